@@ -1,0 +1,59 @@
+GO        ?= go
+ENGINE    ?= $(if $(shell command -v podman),podman,docker)
+IMAGE     ?= localhost/tsappliance:dev
+VERSION   ?= $(shell git describe --tags --always --dirty 2>/dev/null)
+FUZZTIME  ?= 20s
+
+# The steps of a target are in order, and each already uses every core.
+.NOTPARALLEL:
+.PHONY: build test deps lint unit e2e cross fuzz image clean help
+
+build: ## Build bin/tsappliance, statically linked
+	CGO_ENABLED=0 $(GO) build -ldflags '$(if $(VERSION),-X main.version=$(VERSION))' -o bin/tsappliance ./cmd/tsappliance
+
+test: deps lint unit e2e ## Install what is missing, lint, and run every test
+
+deps: ## Install the programs that the tests need (as root on Debian), or name them
+	@scripts/test-deps.sh
+	$(GO) mod download
+
+lint: bin/golangci-lint ## Type-check, vet and lint all code, tests included
+	$(GO) build ./...
+	$(GO) vet ./...
+	bin/golangci-lint run ./...
+
+# Tests run one package at a time, since many start whole tailnets. -p would
+# also make the compiler serial, so a first pass builds them and runs nothing.
+UNIT = $$($(GO) list ./... | grep -Ev '/e2e(/|$$)')
+
+unit: ## Run all but the end-to-end tests, under the race detector
+	$(GO) test -race -exec true $(UNIT) >/dev/null
+	$(GO) test -race -p 1 -timeout 20m $(UNIT)
+
+e2e: ## Run the end-to-end tests (most need root)
+	$(GO) test -count=1 -p 1 -timeout 30m ./e2e/...
+
+cross: deps ## Check that it compiles for macOS, and build the arm64 image
+	CGO_ENABLED=0 GOOS=darwin GOARCH=arm64 $(GO) vet ./...
+	CGO_ENABLED=0 GOOS=linux GOARCH=arm64 $(GO) build -o /dev/null ./cmd/tsappliance
+	$(GO) test -count=1 -timeout 30m -v -run '^TestCrossBuild$$' ./e2e/image -arch arm64
+
+fuzz: ## Run every fuzz target for FUZZTIME
+	@GO='$(GO)' scripts/fuzz.sh $(FUZZTIME)
+
+# Podman's default format, OCI, has no place for the HEALTHCHECK, and
+# podman 4.3 does not set BUILDPLATFORM.
+image: ## Build IMAGE with podman or docker; BUILDER and PLATFORM are optional
+	BUILDAH_FORMAT=docker $(ENGINE) build -t $(IMAGE) --build-arg VERSION=$(VERSION) \
+		--build-arg BUILDPLATFORM=linux/$(subst x86_64,amd64,$(subst aarch64,arm64,$(shell uname -m))) \
+		$(if $(BUILDER),--build-arg BUILDER=$(BUILDER)) $(if $(PLATFORM),--platform $(PLATFORM)) .
+
+clean: ## Remove what was built
+	rm -rf bin
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "%-6s %s\n", $$1, $$2 }' Makefile
+
+bin/golangci-lint: tools/lint/go.mod tools/lint/go.sum
+	$(GO) -C tools/lint build -o '$(CURDIR)/$@' github.com/golangci/golangci-lint/v2/cmd/golangci-lint
+	@touch $@
