@@ -1,0 +1,92 @@
+package lab
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+
+	"golang.org/x/sys/unix"
+)
+
+// raceEnabled reports whether the product is built with the race detector.
+func raceEnabled() bool { return os.Getenv("TSAPPLIANCE_TEST_RACE") == "1" }
+
+var (
+	moduleRoot = sync.OnceValues(func() (string, error) {
+		out, err := exec.Command("go", "env", "GOMOD").Output()
+		return filepath.Dir(strings.TrimSpace(string(out))), err
+	})
+	productDir = sync.OnceValues(func() (string, error) {
+		if raceEnabled() {
+			return build(".", "race", "CGO_ENABLED=1", "-race", "./cmd/tsappliance")
+		}
+		return build(".", "product", "CGO_ENABLED=0", "./cmd/tsappliance")
+	})
+	stockDir = sync.OnceValues(func() (string, error) {
+		return build("tools/stock", "stock", "CGO_ENABLED=0", "tailscale.com/cmd/tailscaled", "tailscale.com/cmd/tailscale")
+	})
+)
+
+// Product returns the directory that holds tsappliance, built once per run.
+func Product(t testing.TB) string {
+	t.Helper()
+	dir, err := productDir()
+	Must(t, "build the product", err)
+	return dir
+}
+
+// Stock returns the directory that holds tailscaled and tailscale, built once per run.
+func Stock(t testing.TB) string {
+	t.Helper()
+	dir, err := stockDir()
+	Must(t, "build stock Tailscale", err)
+	return dir
+}
+
+// build keeps its output between runs, which lets the go command skip linking.
+func build(module, name, env string, args ...string) (_ string, err error) {
+	root, err := moduleRoot()
+	if err != nil {
+		return "", err
+	}
+	if err := dependOnSources(root); err != nil {
+		return "", err
+	}
+	out := filepath.Join(root, "bin", "lab", name)
+	if err := os.MkdirAll(out, 0o755); err != nil {
+		return "", err
+	}
+	// The tests of several packages may be building at once.
+	lock, err := unix.Open(out, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return "", err
+	}
+	defer func() { err = errors.Join(err, unix.Close(lock)) }()
+	if err := unix.Flock(lock, unix.LOCK_EX); err != nil {
+		return "", err
+	}
+	cmd := exec.Command("go", append([]string{"build", "-o", out + "/"}, args...)...)
+	cmd.Dir, cmd.Env = filepath.Join(root, module), append(os.Environ(), env)
+	if text, err := cmd.CombinedOutput(); err != nil {
+		return "", fmt.Errorf("%s: %w\n%s", cmd, err, text)
+	}
+	return out, nil
+}
+
+// dependOnSources lists every source directory. The tests do not import the
+// product, and `go test` would replay a cached pass after it had changed, were
+// it not that the cache also tracks the directories that a test opens.
+func dependOnSources(root string) error {
+	return filepath.WalkDir(root, func(path string, d fs.DirEntry, err error) error {
+		if err == nil && d.IsDir() && path != root && (d.Name() == "bin" || strings.HasPrefix(d.Name(), ".")) {
+			return fs.SkipDir
+		}
+		return err
+	})
+}

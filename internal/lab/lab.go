@@ -1,0 +1,59 @@
+// Package lab builds small networks for tests. A host is an anonymous network
+// namespace, and hosts are joined by bridges that lead nowhere else, so a test
+// neither sees nor changes the machine's own network. The built product and
+// stock tailscaled run on those hosts, each in a root file system of its own.
+//
+//	client ──┬── wan ──┬── pod ──┬── lan ──┬── backend
+//	      control, DERP         DNS        └── gateway ── internet
+//
+// Hosts need Linux and root; New skips the test without them. Everything ends
+// with the test that made it, and processes die with the test binary.
+package lab
+
+import (
+	"os"
+	"testing"
+	"time"
+)
+
+// Patience bounds every wait for something that should happen. It is long
+// because it is only spent in full by a test that fails.
+const Patience = 30 * time.Second
+
+// Need skips the test if err says that the machine lacks what. With CI=true it
+// fails instead, so that a broken runner cannot pass by skipping everything.
+func Need(t testing.TB, what string, err error) {
+	t.Helper()
+	switch {
+	case err == nil:
+	case os.Getenv("CI") == "true":
+		t.Fatalf("needs %s: %v", what, err)
+	default:
+		t.Skipf("needs %s: %v", what, err)
+	}
+}
+
+// WaitFor calls check until it returns nil, and fails the test with its last
+// error after Patience.
+func WaitFor(t testing.TB, what string, check func() error) {
+	t.Helper()
+	deadline := time.Now().Add(Patience)
+	for pause := 5 * time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+		err := check()
+		if err == nil {
+			return
+		}
+		if time.Now().After(deadline) {
+			t.Fatalf("waited %v for %s: %v", Patience, what, err)
+		}
+		time.Sleep(pause)
+	}
+}
+
+// Must ends the test if err is not nil.
+func Must(t testing.TB, what string, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatalf("%s: %v", what, err)
+	}
+}
