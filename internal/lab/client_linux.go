@@ -55,17 +55,17 @@ func (l *Lab) startClient(t testing.TB, h *Host, args []string) *Client {
 	c.Tailscale(t, append([]string{
 		"up", "--login-server", l.Tailnet.URL, "--hostname", c.Name,
 		"--accept-routes", "--accept-dns=false", "--netfilter-mode=off",
-	}, args...)...)
+	}, args...)...).WantExit(t, 0)
 	status, err := c.api.StatusWithoutPeers(t.Context())
 	Must(t, "ask tailscaled for its status", err)
 	c.Node4, c.Node6 = byFamily(t, status.TailscaleIPs)
 	return c
 }
 
-// Tailscale runs the stock command line, which must succeed.
-func (c *Client) Tailscale(t testing.TB, args ...string) {
+// Tailscale starts the stock command line.
+func (c *Client) Tailscale(t testing.TB, args ...string) *Process {
 	t.Helper()
-	c.Exec(t, "tailscale", append([]string{"--socket", clientSocket}, args...)...).WantExit(t, 0)
+	return c.Exec(t, "tailscale", append([]string{"--socket", clientSocket}, args...)...)
 }
 
 // Reach waits until the tunnel to a carries packets over its final path, so
