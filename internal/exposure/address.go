@@ -1,0 +1,70 @@
+package exposure
+
+import (
+	"net/netip"
+	"slices"
+)
+
+// viaRange holds 4via6 addresses: 32 bits of site ID, then an IPv4 address.
+var viaRange = netip.MustParsePrefix("fd7a:115c:a1e0:b1a::/64")
+
+// neverRouted lists what a route or an exit node cannot reach, however wide it
+// is: addresses that mean something only to this host or its link. Cloud
+// metadata services outside the link-local range count as such.
+var neverRouted = prefixes(
+	"0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/4", "255.255.255.255/32",
+	"::/127", "::ffff:0:0/96", "fe80::/10", "ff00::/8",
+	"100.100.100.200/32", "fd00:ec2::254/128", "fd20:ce::254/128",
+)
+
+// notInternet lists what an exit node leaves to subnet routes.
+var notInternet = prefixes("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7")
+
+// NeverRouted returns the ranges that no route reaches.
+func NeverRouted() []netip.Prefix { return slices.Clone(neverRouted) }
+
+func prefixes(texts ...string) []netip.Prefix {
+	out := make([]netip.Prefix, len(texts))
+	for i, text := range texts {
+		out[i] = netip.MustParsePrefix(text)
+	}
+	return out
+}
+
+func within(list []netip.Prefix, addr netip.Addr) bool {
+	for _, p := range list {
+		if p.Contains(addr) {
+			return true
+		}
+	}
+	return false
+}
+
+func isUnicast(addr netip.Addr) bool {
+	return !addr.IsUnspecified() && !addr.IsMulticast() && addr != netip.AddrFrom4([4]byte{255, 255, 255, 255})
+}
+
+// unmapVia returns the IPv4 address inside a 4via6 address, and any other
+// address as it is.
+func unmapVia(addr netip.Addr) netip.Addr {
+	if !viaRange.Contains(addr) {
+		return addr
+	}
+	b := addr.As16()
+	return netip.AddrFrom4([4]byte(b[12:]))
+}
+
+func validVia(p netip.Prefix) bool {
+	b := p.Addr().As16()
+	return p.Bits() >= 96 && b[8] == 0 && b[9] == 0
+}
+
+// hostScoped reports whether all of p is never routed.
+func hostScoped(p netip.Prefix) bool {
+	if viaRange.Contains(p.Addr()) {
+		p = netip.PrefixFrom(unmapVia(p.Addr()), p.Bits()-96)
+	}
+	return slices.ContainsFunc(neverRouted, func(never netip.Prefix) bool {
+		return never.Bits() <= p.Bits() && never.Contains(p.Addr())
+	})
+}

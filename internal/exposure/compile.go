@@ -1,0 +1,145 @@
+package exposure
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+)
+
+// peerAPIPort is the TCP port that Tailscale keeps on the node's own addresses.
+const peerAPIPort = 1
+
+// Grants is what the tailnet has given this node.
+type Grants struct {
+	Addrs      []netip.Addr
+	AllowedIPs []netip.Prefix
+}
+
+// Answer is the latest word from DNS about one name.
+type Answer struct {
+	Addrs []netip.Addr
+	// Err says why the last lookup failed. Addrs are then older ones, or none.
+	Err string
+}
+
+// Facts is everything outside the Spec that a Plan depends on.
+type Facts struct {
+	Grants Grants
+	// DNS lacks the names that have not been looked up yet.
+	DNS       map[string]Answer
+	AdminPort uint16
+}
+
+// Compile makes the Plan for a Spec. A part that cannot be served becomes a
+// Problem and leaves the other parts alone.
+func Compile(spec Spec, facts Facts) *Plan {
+	c := compiler{facts: facts, plan: &Plan{
+		Addrs:     facts.Grants.Addrs,
+		AdminPort: facts.AdminPort,
+	}}
+	for _, p := range spec.Problems {
+		c.report(p)
+	}
+	c.forwards(spec.Forwards)
+	c.routes(spec.Routes)
+	return c.plan
+}
+
+type compiler struct {
+	facts    Facts
+	plan     *Plan
+	reported map[Problem]bool
+}
+
+func (c *compiler) report(p Problem) {
+	if c.reported == nil {
+		c.reported = map[Problem]bool{}
+	}
+	if !c.reported[p] {
+		c.reported[p] = true
+		c.plan.Problems = append(c.plan.Problems, p)
+	}
+}
+
+// forwards gives each port to the first Forward that asks for it.
+func (c *compiler) forwards(forwards []Forward) {
+	forwards = slices.Clone(forwards)
+	slices.SortStableFunc(forwards, compareForwards)
+	for _, f := range forwards {
+		last := len(c.plan.Forwards) - 1
+		switch {
+		case f.Protocol == TCP && f.Port == peerAPIPort:
+			c.report(Problem{f.Origin, PortReserved, "Tailscale keeps TCP port 1 of the node's address for its peer API", "use another port"})
+		case last >= 0 && compareForwards(c.plan.Forwards[last].Forward, f) == 0:
+			c.report(Problem{
+				f.Origin, PortConflict,
+				fmt.Sprintf("%s is already taken by %s", f.frontend(), c.plan.Forwards[last].Origin),
+				"give each port one backend",
+			})
+		default:
+			c.plan.Forwards = append(c.plan.Forwards, PlannedForward{f, c.resolve(f.Origin, f.Backend)})
+		}
+	}
+}
+
+func (c *compiler) resolve(origin Origin, backend Backend) []netip.AddrPort {
+	var out []netip.AddrPort
+	for _, t := range backend {
+		addrs := []netip.Addr{t.Host.Addr}
+		if t.Host.Name != "" {
+			addrs = c.lookup(origin, t.Host.Name)
+		}
+		for _, addr := range addrs {
+			// DNS filters answer 0.0.0.0, which the kernel takes to mean loopback.
+			if addr = addr.Unmap(); isUnicast(addr) {
+				out = append(out, netip.AddrPortFrom(addr, t.Port))
+			}
+		}
+	}
+	slices.SortFunc(out, netip.AddrPort.Compare)
+	return slices.Compact(out)
+}
+
+func (c *compiler) lookup(origin Origin, name string) []netip.Addr {
+	answer := c.facts.DNS[name]
+	switch {
+	case answer.Err == "":
+	case len(answer.Addrs) > 0:
+		c.report(Problem{
+			origin, BackendStale,
+			fmt.Sprintf("resolve %s: %s, so its last known addresses are in use", name, answer.Err),
+			"check the DNS server",
+		})
+	default:
+		c.report(Problem{
+			origin, BackendUnresolved,
+			fmt.Sprintf("resolve %s: %s", name, answer.Err),
+			"check the backend's name and the DNS server",
+		})
+	}
+	return answer.Addrs
+}
+
+func (c *compiler) routes(routes []Route) {
+	routes = slices.Clone(routes)
+	slices.SortStableFunc(routes, func(a, b Route) int {
+		return cmp.Or(cmp.Compare(b.Prefix.Bits(), a.Prefix.Bits()), a.Prefix.Addr().Compare(b.Prefix.Addr()))
+	})
+	for _, r := range slices.CompactFunc(routes, func(a, b Route) bool { return a.Prefix == b.Prefix }) {
+		granted := slices.Contains(c.facts.Grants.AllowedIPs, r.Prefix)
+		c.plan.Routes = append(c.plan.Routes, PlannedRoute{r, granted})
+		if granted || len(c.facts.Grants.Addrs) == 0 {
+			continue // before login, the tailnet has said nothing either way
+		}
+		what := "route " + r.Prefix.String()
+		if r.Prefix.Bits() == 0 {
+			what = "the exit node"
+		}
+		c.report(Problem{
+			r.Origin, RouteNotApproved,
+			"the tailnet has not granted " + what + " to this node",
+			"approve it in the admin console or with autoApprovers; if another router is primary for it, this one is on standby",
+		})
+	}
+}

@@ -1,0 +1,127 @@
+// Package exposure is the model that every other package shares. A [Spec] says
+// what to expose, [Compile] joins it with what the tailnet grants and what DNS
+// answers, and the resulting [Plan] is all that an engine may admit.
+//
+// The package does no I/O and starts no goroutines. Its values are never
+// changed once they have been handed on.
+package exposure
+
+import (
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+)
+
+// Protocol is a transport protocol.
+type Protocol string
+
+// The protocols that can be forwarded.
+const (
+	TCP Protocol = "tcp"
+	UDP Protocol = "udp"
+)
+
+// ProxyProtocol is the version of the PROXY header that a TCP backend gets.
+type ProxyProtocol string
+
+// The PROXY protocol versions. The zero value sends no header.
+const (
+	ProxyV1 ProxyProtocol = "v1"
+	ProxyV2 ProxyProtocol = "v2"
+)
+
+// Spec is what the user wants exposed.
+type Spec struct {
+	Forwards []Forward
+	Routes   []Route
+	// Problems are those that the source found while it made the Spec.
+	Problems []Problem
+}
+
+// Forward sends one port of the node's addresses, or all of them, to a backend.
+type Forward struct {
+	Origin   Origin
+	Protocol Protocol
+	// Port 0 stands for every port that no other Forward names.
+	Port          uint16
+	Backend       Backend
+	ProxyProtocol ProxyProtocol
+}
+
+// Route makes the node a router for a prefix. The two default routes make it
+// an exit node.
+type Route struct {
+	Origin Origin
+	Prefix netip.Prefix
+}
+
+// ExitRoutes returns the routes of an exit node.
+func ExitRoutes(origin Origin) []Route {
+	return []Route{
+		{origin, netip.PrefixFrom(netip.IPv4Unspecified(), 0)},
+		{origin, netip.PrefixFrom(netip.IPv6Unspecified(), 0)},
+	}
+}
+
+// Backend is a set of interchangeable targets.
+type Backend []Target
+
+// Target is an address or a DNS name, and a port. Port 0 keeps the port that
+// the client dialled.
+type Target struct {
+	Host Host
+	Port uint16
+}
+
+func (t Target) String() string {
+	if t.Port == 0 {
+		return t.Host.String()
+	}
+	return net.JoinHostPort(t.Host.String(), strconv.Itoa(int(t.Port)))
+}
+
+// MarshalText writes the target as HOST:PORT.
+func (t Target) MarshalText() ([]byte, error) { return []byte(t.String()), nil }
+
+// UnmarshalText reads what MarshalText wrote.
+func (t *Target) UnmarshalText(text []byte) (err error) {
+	if host, err := ParseHost(string(text)); err == nil {
+		*t = Target{Host: host}
+		return nil
+	}
+	*t, err = ParseTarget(string(text))
+	return err
+}
+
+// Host holds either an address or a DNS name.
+type Host struct {
+	Addr netip.Addr
+	Name string
+}
+
+func (h Host) String() string {
+	if h.Addr.IsValid() {
+		return h.Addr.String()
+	}
+	return h.Name
+}
+
+// Names returns the DNS names that the Spec needs resolved, sorted.
+func (s Spec) Names() []string {
+	var names []string
+	for _, f := range s.Forwards {
+		names = f.Backend.appendNames(names)
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+func (b Backend) appendNames(names []string) []string {
+	for _, t := range b {
+		if t.Host.Name != "" {
+			names = append(names, t.Host.Name)
+		}
+	}
+	return names
+}

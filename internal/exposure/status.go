@@ -1,0 +1,130 @@
+package exposure
+
+import (
+	"fmt"
+	"net/netip"
+	"strings"
+)
+
+// Status is what a running appliance reports. Its JSON form is a public format.
+type Status struct {
+	Version   string       `json:"version"`
+	Ready     bool         `json:"ready"`
+	Engine    string       `json:"engine"`
+	Hostname  string       `json:"hostname"`
+	FQDN      string       `json:"fqdn"`
+	Addresses []netip.Addr `json:"addresses"`
+	Exposures []Exposure   `json:"exposures"`
+	Peers     []Peer       `json:"peers"`
+	Problems  []Problem    `json:"problems"`
+}
+
+// State says whether an exposure carries traffic.
+type State string
+
+// The states.
+const (
+	Serving     State = "serving"
+	NoBackend   State = "no-backend"
+	NotApproved State = "not-approved"
+	NoAddress   State = "no-address"
+)
+
+// Exposure describes one frontend and where it leads.
+type Exposure struct {
+	Origin   Origin   `json:"origin"`
+	Frontend string   `json:"frontend"`
+	Backends []Target `json:"backends"`
+	// Resolved holds the addresses in use, when a backend is a DNS name.
+	Resolved []Target `json:"resolved,omitempty"`
+	State    State    `json:"state,omitempty"`
+}
+
+// Path says how packets reach a peer.
+type Path string
+
+// The paths.
+const (
+	Direct  Path = "direct"
+	Relayed Path = "relayed"
+)
+
+// Peer is a node that has exchanged traffic with this one.
+type Peer struct {
+	Name      string       `json:"name"`
+	Addresses []netip.Addr `json:"addresses"`
+	Path      Path         `json:"path"`
+	// Via is the peer's endpoint, or the relay.
+	Via     string `json:"via"`
+	Active  bool   `json:"active"`
+	RxBytes int64  `json:"rxBytes"`
+	TxBytes int64  `json:"txBytes"`
+}
+
+// Destination prints the backends, with the addresses that their names have.
+func (e Exposure) Destination() string {
+	text := joinTargets(e.Backends)
+	if len(e.Resolved) > 0 {
+		text += " (" + joinTargets(e.Resolved) + ")"
+	}
+	return text
+}
+
+func (e Exposure) String() string {
+	text := joinNonEmpty(" -> ", e.Frontend, e.Destination())
+	if e.State != "" {
+		text += " [" + string(e.State) + "]"
+	}
+	return text
+}
+
+func joinTargets(targets []Target) string {
+	texts := make([]string, len(targets))
+	for i, t := range targets {
+		texts[i] = t.String()
+	}
+	return strings.Join(texts, ", ")
+}
+
+func (f Forward) frontend() string {
+	if f.Port == 0 {
+		return string(f.Protocol) + "/*"
+	}
+	return fmt.Sprintf("%s/%d", f.Protocol, f.Port)
+}
+
+// Exposures lists what the Plan exposes.
+func (p *Plan) Exposures() []Exposure {
+	out := []Exposure{}
+	for _, f := range p.Forwards {
+		out = append(out, p.backendExposure(f.Origin, f.frontend(), f.Backend, f.Addrs))
+	}
+	for _, r := range p.Routes {
+		e := Exposure{Origin: r.Origin, Frontend: "route " + r.Prefix.String(), Backends: []Target{}, State: p.state(r.Granted, NotApproved)}
+		if r.Prefix.Bits() == 0 {
+			e.Frontend = "exit " + r.Prefix.String()
+		}
+		out = append(out, e)
+	}
+	return out
+}
+
+func (p *Plan) backendExposure(origin Origin, frontend string, backend Backend, addrs []netip.AddrPort) Exposure {
+	e := Exposure{Origin: origin, Frontend: frontend, Backends: append([]Target{}, backend...), State: p.state(len(addrs) > 0, NoBackend)}
+	if backend.appendNames(nil) != nil {
+		for _, a := range addrs {
+			e.Resolved = append(e.Resolved, Target{Host{Addr: a.Addr()}, a.Port()})
+		}
+	}
+	return e
+}
+
+func (p *Plan) state(ok bool, otherwise State) State {
+	switch {
+	case len(p.Addrs) == 0:
+		return NoAddress
+	case !ok:
+		return otherwise
+	}
+	return Serving
+}
