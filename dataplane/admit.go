@@ -1,0 +1,117 @@
+package dataplane
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"syscall"
+
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// screen decides which packets the stack sees.
+func (e *Engine) screen(p ipPacket) bool {
+	switch {
+	case !p.valid():
+		e.refuse(labelOther, tuple{}, refusedMalformed, nil)
+		return false
+	case p.proto == header.TCPProtocolNumber:
+		if p.isSegment() && isSYN(p.transport()) {
+			e.reclaimTimeWait(p.tuple())
+		}
+		return true
+	case p.proto == header.UDPProtocolNumber:
+		return true
+	case p.proto == header.ICMPv4ProtocolNumber && p.is4(), p.proto == header.ICMPv6ProtocolNumber && !p.is4():
+		return e.screenICMP(p)
+	default:
+		e.refuse(labelOther, p.tuple(), refusedNotExposed, nil)
+		return false
+	}
+}
+
+// admit decides a new flow and returns the addresses that may serve it. The
+// caller holds e.mu.
+func (e *Engine) admit(proto exposure.Protocol, dst netip.AddrPort) (exposure.Verdict, []netip.AddrPort, refusal) {
+	plan := e.plan.Load()
+	verdict := plan.Lookup(proto, dst)
+	if why := refusalOf(verdict); why != admitted {
+		return verdict, nil, why
+	}
+	if e.draining {
+		return verdict, nil, refusedDraining
+	}
+	addrs := candidates(verdict, dst)
+	if len(addrs) == 0 {
+		return verdict, nil, refusedNoBackend
+	}
+	if proto == exposure.TCP && dst.Port() == plan.AdminPort && reachesThisHost(verdict, addrs) {
+		return verdict, nil, refusedForbidden
+	}
+	return verdict, addrs, admitted
+}
+
+// candidates returns where a flow to dst may be sent.
+func candidates(v exposure.Verdict, dst netip.AddrPort) []netip.AddrPort {
+	switch v.Action {
+	case exposure.Pass:
+		return []netip.AddrPort{netip.AddrPortFrom(v.Dst, dst.Port())}
+	case exposure.Relay:
+		addrs := make([]netip.AddrPort, len(v.Forward.Addrs))
+		for i, addr := range v.Forward.Addrs {
+			if addrs[i] = addr; addr.Port() == 0 {
+				addrs[i] = netip.AddrPortFrom(addr.Addr(), dst.Port())
+			}
+		}
+		return addrs
+	default:
+		return nil
+	}
+}
+
+// reachesThisHost reports whether a flow that keeps the client's choice of port
+// would land on this host. Binding is the one test that is never out of date,
+// and any doubt counts as yes.
+func reachesThisHost(v exposure.Verdict, addrs []netip.AddrPort) bool {
+	if v.Action == exposure.Relay && v.Forward.Port != 0 {
+		return false
+	}
+	for _, addr := range addrs {
+		conn, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(addr.Addr(), 0)))
+		if err == nil {
+			_ = conn.Close()
+		}
+		if !errors.Is(err, syscall.EADDRNOTAVAIL) {
+			return true
+		}
+	}
+	return false
+}
+
+func refusalOf(v exposure.Verdict) refusal {
+	switch v.Action {
+	case exposure.Refuse:
+		return refusedNotExposed
+	case exposure.Forbid:
+		return refusedForbidden
+	case exposure.Hold:
+		return refusedNotApproved
+	default:
+		return admitted
+	}
+}
+
+// dialRefusal names the reason for which a backend could not be reached.
+func dialRefusal(err error) refusal {
+	switch {
+	case errors.Is(err, syscall.ECONNREFUSED):
+		return refusedByBackend
+	case errors.Is(err, syscall.EMFILE), errors.Is(err, syscall.ENFILE), errors.Is(err, syscall.ENOBUFS),
+		errors.Is(err, syscall.EADDRNOTAVAIL):
+		return refusedNoSocket
+	default:
+		return refusedUnreachable
+	}
+}

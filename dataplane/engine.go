@@ -1,0 +1,172 @@
+// Package dataplane is the userspace engine. It is a [tun.Device] in front of a
+// gVisor network stack, and relays the TCP connections and UDP sessions that a
+// Plan admits to ordinary sockets. It needs no privilege.
+//
+// The tunnel, its access rules and the making of Plans belong to the caller.
+// An [Engine] runs from [New] until [Engine.Close].
+package dataplane
+
+import (
+	"context"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/tailscale/wireguard-go/tun"
+	"go.uber.org/zap"
+	"golang.org/x/time/rate"
+	"gvisor.dev/gvisor/pkg/tcpip/stack"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
+
+	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// Options configure an Engine. Only Limits is required.
+type Options struct {
+	Limits Limits
+	Logger *zap.Logger
+	// Metrics receives the engine's collectors.
+	Metrics prometheus.Registerer
+	// PeerOf returns one address for all the source addresses of a peer, so
+	// that they share its limits. It runs on the packet path and must not block.
+	PeerOf func(netip.Addr) netip.Addr
+	// OnDialFailure hears of each backend address that failed. It must not block.
+	OnDialFailure func(netip.AddrPort)
+}
+
+// Engine forwards what its Plan admits.
+type Engine struct {
+	limits    Limits
+	log       *zap.Logger
+	metrics   *metrics
+	peerOf    func(netip.Addr) netip.Addr
+	dialer    *backend.Dialer
+	icmpLimit *rate.Limiter
+
+	link      *link
+	device    *device
+	stack     *stack.Stack
+	forwarder *tcp.Forwarder
+	reclaimMu sync.Mutex // held while link.muted is set
+
+	ctx    context.Context // ends with Close
+	cancel context.CancelFunc
+	wg     sync.WaitGroup // counts flows, sessions and probes; added to under mu
+
+	// mu guards the tables. A flow is looked up and entered under one hold of
+	// it, so Apply cannot miss a flow that an older Plan admitted.
+	mu       sync.Mutex
+	plan     atomic.Pointer[exposure.Plan] // written under mu
+	draining bool
+	pending  map[tuple]*flow // flows whose handshake has not finished
+	flows    map[*flow]struct{}
+	sessions map[tuple]*session
+	quotas   quotas
+}
+
+// tuple names a flow as the client sent it.
+type tuple struct{ src, dst netip.AddrPort }
+
+// New returns an Engine that refuses everything until it is given a Plan.
+func New(opts Options) (*Engine, error) {
+	if err := opts.Limits.validate(); err != nil {
+		return nil, err
+	}
+	e := &Engine{
+		limits: opts.Limits, log: opts.Logger, peerOf: opts.PeerOf,
+		metrics:   newMetrics(opts.Metrics),
+		icmpLimit: rate.NewLimiter(icmpErrorsPerSecond, icmpErrorsPerSecond),
+		link:      newLink(),
+		pending:   map[tuple]*flow{},
+		flows:     map[*flow]struct{}{},
+		sessions:  map[tuple]*session{},
+		quotas:    newQuotas(opts.Limits),
+	}
+	if e.log == nil {
+		e.log = zap.NewNop()
+	}
+	if e.peerOf == nil {
+		e.peerOf = func(addr netip.Addr) netip.Addr { return addr }
+	}
+	e.dialer = &backend.Dialer{Timeout: e.limits.DialTimeout, KeepAlive: e.limits.keepAlive(), OnFailure: opts.OnDialFailure}
+	e.plan.Store(&exposure.Plan{})
+	e.device = newDevice(e.link, e.screen)
+	if err := e.startStack(); err != nil {
+		return nil, err
+	}
+	e.ctx, e.cancel = context.WithCancel(context.Background())
+	return e, nil
+}
+
+// Device returns the device to hand to WireGuard.
+func (e *Engine) Device() tun.Device { return e.device }
+
+// Apply installs a Plan. Flows that it no longer admits are reset. The others
+// stay on their backends, except UDP sessions whose backend has gone: those end,
+// and their next datagram starts a new one.
+func (e *Engine) Apply(plan *exposure.Plan) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.plan.Store(plan)
+	for f := range e.flows {
+		if plan.Lookup(exposure.TCP, f.dst).Action != f.action {
+			f.cancel()
+		}
+	}
+	for _, s := range e.sessions {
+		if !s.leadsTo(candidates(plan.Lookup(exposure.UDP, s.dst), s.dst)) {
+			e.endSessionLocked(s)
+		}
+	}
+}
+
+// Drain refuses new flows and waits for the open ones to end, or for ctx. A UDP
+// session has no end, so it counts as over once it has been quiet for a second.
+func (e *Engine) Drain(ctx context.Context) error {
+	e.mu.Lock()
+	e.draining = true
+	e.mu.Unlock()
+	tick := time.NewTicker(20 * time.Millisecond)
+	defer tick.Stop()
+	for e.busy() {
+		select {
+		case <-tick.C:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+func (e *Engine) busy() bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for _, s := range e.sessions {
+		if s.idleFor() < time.Second {
+			return true
+		}
+	}
+	return len(e.flows) > 0
+}
+
+// Close resets every flow and stops the engine. Call it before the tunnel
+// closes, so that the resets reach their clients.
+func (e *Engine) Close() {
+	e.mu.Lock()
+	e.draining = true
+	for _, s := range e.sessions {
+		e.endSessionLocked(s)
+	}
+	e.mu.Unlock()
+	// A tunnel that has stopped reading must not hold the flows' goroutines.
+	stuck := time.AfterFunc(2*time.Second, e.link.Close)
+	defer stuck.Stop()
+	e.cancel()
+	e.wg.Wait()
+	e.link.flush()
+	e.link.Close()
+	e.stack.Destroy()
+}

@@ -1,0 +1,141 @@
+package dataplane
+
+import (
+	"bytes"
+	"context"
+	"time"
+
+	"github.com/tailscale/wireguard-go/tun"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+	"gvisor.dev/gvisor/pkg/tcpip/stack"
+
+	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+const (
+	icmpErrorsPerSecond = 1000
+	// These bound the pings that wait to hear from a routed host.
+	maxProbes, maxProbesPerPeer = 256, 64
+)
+
+// screenICMP lets through errors, which the stack matches to its connections,
+// and the echo requests that deserve an answer.
+func (e *Engine) screenICMP(p ipPacket) bool {
+	t := p.tuple()
+	verdict := e.plan.Load().LookupPing(t.dst.Addr())
+	why := refusalOf(verdict)
+	message := p.transport()
+	switch {
+	case why != admitted:
+	case p.later:
+		return true // it is of no use without the first fragment
+	case len(message) < header.ICMPv4MinimumSize:
+		why = refusedMalformed
+	case p.is4() && header.ICMPv4(message).Type() == header.ICMPv4DstUnreachable,
+		!p.is4() && header.ICMPv6(message).Type().IsErrorType():
+		return true
+	case p.is4() && header.ICMPv4(message).Type() != header.ICMPv4Echo,
+		!p.is4() && header.ICMPv6(message).Type() != header.ICMPv6EchoRequest:
+		why = refusedNotExposed
+	case verdict.Action == exposure.Pass:
+		if why = e.probe(p, verdict); why == admitted {
+			return false
+		}
+	default:
+		return true
+	}
+	e.refuse(labelICMP, t, why, nil)
+	return false
+}
+
+// probe holds an echo request for a routed host until that host shows life.
+// Answering at once would make every address in the route look alive.
+func (e *Engine) probe(p ipPacket, verdict exposure.Verdict) refusal {
+	t := p.tuple()
+	peer := e.peerOf(t.src.Addr())
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.draining {
+		return refusedDraining
+	}
+	if why := e.quotas.probes.take(peer); why != admitted {
+		return why
+	}
+	request := bytes.Clone(p.data)
+	e.wg.Go(func() {
+		ctx, cancel := context.WithTimeout(e.ctx, 3*time.Second)
+		defer cancel()
+		if err := backend.Ping(ctx, verdict.Dst); err != nil {
+			e.refuse(labelICMP, t, refusedUnreachable, err)
+		} else {
+			e.link.deliver(t.network(), newPacket(request, 0))
+		}
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		e.quotas.probes.release(peer)
+	})
+	return admitted
+}
+
+// onICMPv4 answers echo requests. gVisor answers those of IPv6 itself, but over
+// IPv4 only for addresses that it owns.
+func (e *Engine) onICMPv4(id stack.TransportEndpointID, pkt *stack.PacketBuffer) bool {
+	view := stack.PayloadSince(pkt.TransportHeader())
+	defer view.Release()
+	message := header.ICMPv4(view.ToSlice())
+	if message.Type() != header.ICMPv4Echo || tun.Checksum(message, 0) != 0xffff {
+		return true
+	}
+	message.SetType(header.ICMPv4EchoReply)
+	e.sendICMP(tupleOf(id), message)
+	return true
+}
+
+// sendPortUnreachable tells a client that its datagram found nobody.
+func (e *Engine) sendPortUnreachable(t tuple) {
+	if !e.icmpLimit.Allow() {
+		return
+	}
+	// The message quotes the datagram's headers, which the client matches to a socket.
+	src, dst := stackAddr(t.src.Addr()), stackAddr(t.dst.Addr())
+	var message []byte
+	if t.dst.Addr().Is4() {
+		message = make([]byte, header.ICMPv4MinimumSize+header.IPv4MinimumSize+header.UDPMinimumSize)
+		header.ICMPv4(message).SetType(header.ICMPv4DstUnreachable)
+		header.ICMPv4(message).SetCode(header.ICMPv4PortUnreachable)
+		header.IPv4(message[header.ICMPv4MinimumSize:]).Encode(&header.IPv4Fields{
+			TTL: 64, Protocol: uint8(header.UDPProtocolNumber), SrcAddr: src, DstAddr: dst,
+		})
+	} else {
+		message = make([]byte, header.ICMPv6MinimumSize+header.IPv6MinimumSize+header.UDPMinimumSize)
+		header.ICMPv6(message).SetType(header.ICMPv6DstUnreachable)
+		header.ICMPv6(message).SetCode(header.ICMPv6PortUnreachable)
+		header.IPv6(message[header.ICMPv6MinimumSize:]).Encode(&header.IPv6Fields{
+			HopLimit: 64, TransportProtocol: header.UDPProtocolNumber, SrcAddr: src, DstAddr: dst,
+		})
+	}
+	setLength(message[header.ICMPv4MinimumSize:])
+	header.UDP(message[len(message)-header.UDPMinimumSize:]).Encode(&header.UDPFields{
+		SrcPort: t.src.Port(), DstPort: t.dst.Port(), Length: header.UDPMinimumSize,
+	})
+	e.sendICMP(t, message)
+}
+
+// sendICMP sums a message of t's IP version and sends it to t's client. Like
+// any ICMP message, it may be lost.
+func (e *Engine) sendICMP(t tuple, message header.ICMPv4) {
+	route, ok := e.routeTo(t)
+	if !ok {
+		return
+	}
+	defer route.Release()
+	message.SetChecksum(0) // the field is in the same place in both versions
+	if t.dst.Addr().Is4() {
+		message.SetChecksum(^tun.Checksum(message, 0))
+		send(route, header.ICMPv4ProtocolNumber, message)
+		return
+	}
+	message.SetChecksum(^routeSum(route, header.ICMPv6ProtocolNumber, message))
+	send(route, header.ICMPv6ProtocolNumber, message)
+}

@@ -1,0 +1,95 @@
+package dataplane
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"time"
+)
+
+// MinPeerTimeout is the least value of Limits.PeerTimeout.
+const MinPeerTimeout = 2 * time.Second
+
+// Limits bound what the engine holds. Every field must be positive.
+type Limits struct {
+	// Flows bounds TCP connections, from their first packet to their last.
+	Flows, FlowsPerPeer int
+	// UDPSessions bounds the pairs of UDP source and destination.
+	UDPSessions, UDPSessionsPerPeer int
+	// PendingDials bounds the flows that wait for a backend or for the end of
+	// the client's handshake.
+	PendingDials, PendingDialsPerPeer int
+
+	// DialTimeout bounds each of those two waits.
+	DialTimeout time.Duration
+	// UDPIdleTimeout ends a session that carries nothing in either direction.
+	UDPIdleTimeout time.Duration
+	// PeerTimeout is about how long a client or backend may leave keep-alive
+	// probes unanswered. A connection that is only idle stays open.
+	PeerTimeout time.Duration
+}
+
+// DefaultLimits returns limits that let one peer take at most a quarter of each table.
+func DefaultLimits() Limits {
+	return Limits{
+		Flows: 65536, FlowsPerPeer: 16384,
+		UDPSessions: 16384, UDPSessionsPerPeer: 2048,
+		PendingDials: 4096, PendingDialsPerPeer: 1024,
+		DialTimeout: 10 * time.Second, UDPIdleTimeout: 2 * time.Minute, PeerTimeout: 2 * time.Minute,
+	}
+}
+
+func (l Limits) validate() error {
+	if min(l.Flows, l.FlowsPerPeer, l.UDPSessions, l.UDPSessionsPerPeer, l.PendingDials, l.PendingDialsPerPeer) <= 0 ||
+		min(l.DialTimeout, l.UDPIdleTimeout) <= 0 || l.PeerTimeout < MinPeerTimeout {
+		return errors.New("dataplane: every limit must be positive, and PeerTimeout at least MinPeerTimeout; start from DefaultLimits")
+	}
+	return nil
+}
+
+// keepAlive spends half of PeerTimeout idle and the other half probing.
+func (l Limits) keepAlive() net.KeepAliveConfig {
+	return net.KeepAliveConfig{Enable: true, Idle: l.PeerTimeout / 2, Interval: l.PeerTimeout / 10, Count: 5}
+}
+
+type quotas struct{ flows, dials, sessions, probes quota }
+
+func newQuotas(l Limits) quotas {
+	return quotas{
+		flows:    newQuota(l.Flows, l.FlowsPerPeer, refusedFlowLimit, refusedPeerFlowLimit),
+		dials:    newQuota(l.PendingDials, l.PendingDialsPerPeer, refusedDialLimit, refusedPeerDialLimit),
+		sessions: newQuota(l.UDPSessions, l.UDPSessionsPerPeer, refusedSessionLimit, refusedPeerSessionLimit),
+		probes:   newQuota(maxProbes, maxProbesPerPeer, refusedDialLimit, refusedPeerDialLimit),
+	}
+}
+
+// quota counts one kind of resource, overall and for each peer.
+type quota struct {
+	limit, peerLimit int
+	full, peerFull   refusal
+	used             int
+	byPeer           map[netip.Addr]int
+}
+
+func newQuota(limit, peerLimit int, full, peerFull refusal) quota {
+	return quota{limit: limit, peerLimit: peerLimit, full: full, peerFull: peerFull, byPeer: map[netip.Addr]int{}}
+}
+
+func (q *quota) take(peer netip.Addr) refusal {
+	switch {
+	case q.byPeer[peer] >= q.peerLimit:
+		return q.peerFull
+	case q.used >= q.limit:
+		return q.full
+	}
+	q.used++
+	q.byPeer[peer]++
+	return admitted
+}
+
+func (q *quota) release(peer netip.Addr) {
+	q.used--
+	if q.byPeer[peer]--; q.byPeer[peer] == 0 {
+		delete(q.byPeer, peer)
+	}
+}

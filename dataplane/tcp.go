@@ -1,0 +1,208 @@
+package dataplane
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/pires/go-proxyproto"
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+	"gvisor.dev/gvisor/pkg/tcpip/stack"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
+	"gvisor.dev/gvisor/pkg/waiter"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// flow is one TCP connection. The goroutine in serveTCP owns it.
+type flow struct {
+	tuple
+	peer     netip.Addr
+	action   exposure.Action
+	backends []netip.AddrPort
+	proxy    exposure.ProxyProtocol
+	ctx      context.Context
+	cancel   context.CancelFunc // resets the flow
+}
+
+func isSYN(t header.TCP) bool {
+	return t.Flags()&(header.TCPFlagSyn|header.TCPFlagAck|header.TCPFlagRst|header.TCPFlagFin) == header.TCPFlagSyn
+}
+
+// onStrayTCP gets each segment that belongs to no connection. If it returns
+// false, the stack answers with a reset.
+func (e *Engine) onStrayTCP(id stack.TransportEndpointID, pkt *stack.PacketBuffer) bool {
+	t := tupleOf(id)
+	if !isSYN(pkt.TransportHeader().Slice()) {
+		return e.plan.Load().Lookup(exposure.TCP, t.dst).Action == exposure.Hold
+	}
+	why := e.onSYN(t, pkt)
+	if why == admitted {
+		return true
+	}
+	e.refuse(labelTCP, t, why, nil)
+	return why.silent()
+}
+
+func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {
+	peer := e.peerOf(t.src.Addr())
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.pending[t] != nil {
+		return admitted // a retransmission
+	}
+	verdict, backends, why := e.admit(exposure.TCP, t.dst)
+	if why != admitted {
+		return why
+	}
+	if why := e.quotas.flows.take(peer); why != admitted {
+		return why
+	}
+	if why = e.quotas.dials.take(peer); why == admitted && !e.forwarder.HandlePacket(t.id(), pkt) {
+		e.quotas.dials.release(peer)
+		why = refusedMalformed
+	}
+	if why != admitted {
+		e.quotas.flows.release(peer)
+		return why
+	}
+	f := &flow{tuple: t, peer: peer, action: verdict.Action, backends: backends}
+	if verdict.Forward != nil {
+		f.proxy = verdict.Forward.ProxyProtocol
+	}
+	f.ctx, f.cancel = context.WithCancel(e.ctx)
+	e.pending[t] = f
+	e.flows[f] = struct{}{}
+	e.metrics.pending.Inc()
+	e.wg.Add(1)
+	return admitted
+}
+
+// serveTCP runs in a goroutine of the forwarder's, once for each admitted SYN.
+func (e *Engine) serveTCP(req *tcp.ForwarderRequest) {
+	e.mu.Lock()
+	f := e.pending[tupleOf(req.ID())]
+	e.mu.Unlock()
+	defer e.endFlow(f)
+
+	conn, err := e.dial(f)
+	if err != nil {
+		e.refuse(labelTCP, f.tuple, dialRefusal(err), err)
+		e.endHandshake(f, req, true)
+		return
+	}
+	client, ok := e.accept(f, req)
+	if !ok {
+		reset(conn)
+		return
+	}
+	e.metrics.tcp.total.Inc()
+	e.metrics.tcp.open.Inc()
+	defer e.metrics.tcp.open.Dec()
+	relay(f.ctx, client, conn, &e.metrics.tcp)
+}
+
+func (e *Engine) dial(f *flow) (*net.TCPConn, error) {
+	conn, err := e.dialer.DialTCP(f.ctx, f.backends)
+	if err != nil || f.proxy == "" {
+		return conn, err
+	}
+	version := byte(1)
+	if f.proxy == exposure.ProxyV2 {
+		version = 2
+	}
+	preamble := proxyproto.HeaderProxyFromAddrs(version, net.TCPAddrFromAddrPort(f.src), net.TCPAddrFromAddrPort(f.dst))
+	if _, err := preamble.WriteTo(conn); err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	return conn, nil
+}
+
+// accept answers the SYN and waits for the client to finish the handshake.
+func (e *Engine) accept(f *flow, req *tcp.ForwarderRequest) (*clientEnd, bool) {
+	// CreateEndpoint has no deadline, and waits two minutes for a client that
+	// has gone. Only closing its endpoint ends it, and that may not exist yet.
+	ctx, cancel := context.WithTimeout(f.ctx, e.limits.DialTimeout)
+	defer cancel()
+	returned := make(chan struct{})
+	stop := context.AfterFunc(ctx, func() { e.abortHandshake(f.tuple, returned) })
+	queue := new(waiter.Queue)
+	ep, err := req.CreateEndpoint(queue)
+	stop()
+	close(returned)
+	e.endHandshake(f, req, false)
+	if err != nil {
+		e.refuse(labelTCP, f.tuple, refusedHandshake, errors.New(err.String()))
+		return nil, false
+	}
+	keepAlive := e.limits.keepAlive()
+	// These fail only for values that Limits.validate rules out.
+	_ = ep.SetSockOpt(new(tcpip.KeepaliveIdleOption(keepAlive.Idle)))
+	_ = ep.SetSockOpt(new(tcpip.KeepaliveIntervalOption(keepAlive.Interval)))
+	_ = ep.SetSockOptInt(tcpip.KeepaliveCountOption, keepAlive.Count)
+	ep.SocketOptions().SetKeepAlive(true)
+	return newClientEnd(ep, queue), true
+}
+
+func (e *Engine) abortHandshake(t tuple, returned <-chan struct{}) {
+	for {
+		if ep := e.endpointIn(tcp.StateSynRecv, t); ep != nil {
+			ep.Abort()
+		}
+		select {
+		case <-returned:
+			return
+		case <-time.After(10 * time.Millisecond):
+		}
+	}
+}
+
+// endHandshake frees the tuple in the forwarder's table and ours at once, so
+// that a SYN which passes ours is never taken for a duplicate in the other.
+func (e *Engine) endHandshake(f *flow, req *tcp.ForwarderRequest, sendReset bool) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	req.Complete(sendReset)
+	delete(e.pending, f.tuple)
+	e.quotas.dials.release(f.peer)
+	e.metrics.pending.Dec()
+}
+
+func (e *Engine) endFlow(f *flow) {
+	f.cancel()
+	e.mu.Lock()
+	delete(e.flows, f)
+	e.quotas.flows.release(f.peer)
+	e.mu.Unlock()
+	e.wg.Done()
+}
+
+func (e *Engine) endpointIn(state tcp.EndpointState, t tuple) *tcp.Endpoint {
+	ep, ok := e.stack.FindTransportEndpoint(t.network(), tcp.ProtocolNumber, t.id(), nicID).(*tcp.Endpoint)
+	if !ok || ep.EndpointState() != state {
+		return nil
+	}
+	return ep
+}
+
+// reclaimTimeWait lets a SYN reopen a tuple that is in TIME-WAIT. gVisor does
+// that only for listening endpoints, and a forwarder has none, so a client whose
+// ports wrap would stall.
+func (e *Engine) reclaimTimeWait(t tuple) {
+	ep := e.endpointIn(tcp.StateTimeWait, t)
+	if ep == nil {
+		return
+	}
+	if unread, err := ep.GetSockOptInt(tcpip.ReceiveQueueSizeOption); err != nil || unread > 0 {
+		return // a slow backend has yet to take the old connection's data
+	}
+	// Abort sends a reset, which would reach the client's new connection.
+	e.reclaimMu.Lock()
+	defer e.reclaimMu.Unlock()
+	e.link.muted.Store(&t)
+	ep.Abort()
+	e.link.muted.Store(nil)
+}

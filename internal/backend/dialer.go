@@ -1,0 +1,103 @@
+// Package backend reaches the servers behind the appliance. A [Resolver] keeps
+// their names resolved, and a [Dialer] spreads connections over their
+// addresses. Which backend a flow may reach is the Plan's decision, not this
+// package's.
+package backend
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+)
+
+const (
+	// failedFor is how long an address that failed is tried after the others.
+	failedFor = 10 * time.Second
+	// maxFailed bounds the table of such addresses.
+	maxFailed = 4096
+	// attemptTimeout is how long a silent address may delay the next. It
+	// leaves time for one retransmitted SYN.
+	attemptTimeout = 1500 * time.Millisecond
+)
+
+// ErrNoAddress is returned for a backend that has no address.
+var ErrNoAddress = errors.New("the backend has no address")
+
+// Dialer connects to backends. Set its fields before the first call.
+type Dialer struct {
+	// Timeout bounds one DialTCP, over all addresses.
+	Timeout   time.Duration
+	KeepAlive net.KeepAliveConfig
+	// OnFailure, if set, hears of each address that failed. It must not block.
+	OnFailure func(netip.AddrPort)
+
+	spare sparePorts
+
+	mu     sync.Mutex
+	failed map[netip.AddrPort]time.Time
+}
+
+// Order returns addrs in the order to try them: shuffled,
+// with those that failed lately last.
+func (d *Dialer) Order(addrs []netip.AddrPort) []netip.AddrPort {
+	if len(addrs) < 2 {
+		return addrs
+	}
+	good := make([]netip.AddrPort, 0, len(addrs))
+	var bad []netip.AddrPort
+	d.mu.Lock()
+	for _, addr := range addrs {
+		if at, ok := d.failed[addr]; ok && time.Since(at) < failedFor {
+			bad = append(bad, addr)
+		} else {
+			good = append(good, addr)
+		}
+	}
+	d.mu.Unlock()
+	rand.Shuffle(len(good), func(i, j int) { good[i], good[j] = good[j], good[i] })
+	return append(good, bad...)
+}
+
+// Failed records that addr did not accept a flow.
+func (d *Dialer) Failed(addr netip.AddrPort) {
+	d.mu.Lock()
+	if d.failed == nil || len(d.failed) >= maxFailed {
+		d.failed = map[netip.AddrPort]time.Time{}
+	}
+	d.failed[addr] = time.Now()
+	d.mu.Unlock()
+	if d.OnFailure != nil {
+		d.OnFailure(addr)
+	}
+}
+
+// DialTCP connects to the first of addrs that accepts. It dials one address
+// at a time, so a backend never sees a connection that is then abandoned.
+func (d *Dialer) DialTCP(ctx context.Context, addrs []netip.AddrPort) (*net.TCPConn, error) {
+	ctx, cancel := context.WithTimeout(ctx, d.Timeout)
+	defer cancel()
+	err := ErrNoAddress
+	for i, addr := range d.Order(addrs) {
+		dialer := net.Dialer{KeepAliveConfig: d.KeepAlive}
+		if i < len(addrs)-1 {
+			dialer.Timeout = attemptTimeout
+		}
+		var conn *net.TCPConn
+		if conn, err = d.spare.dial(ctx, dialer, addr); err == nil {
+			return conn, nil
+		}
+		if errors.Is(ctx.Err(), context.Canceled) {
+			break
+		}
+		d.Failed(addr)
+		if ctx.Err() != nil {
+			break
+		}
+	}
+	return nil, fmt.Errorf("dial backend: %w", err)
+}
