@@ -1,0 +1,99 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"tailscale.com/client/local"
+	"tailscale.com/ipn"
+
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+func loginBackoff() retry.Backoff { return retry.Backoff{Min: 2 * time.Second, Max: 5 * time.Minute} }
+
+// firstKey returns the key for a node that has no identity, or "" to log in by
+// URL. It waits out a failing API, but not credentials that cannot be read.
+func (n *Node) firstKey(ctx context.Context) (string, error) {
+	for backoff := loginBackoff(); ; {
+		key, err := n.authKey(ctx)
+		if !errors.Is(err, errMint) {
+			n.see(func(s *sight) { s.rejected = "" })
+			return key, err
+		}
+		n.reject(err)
+		if !backoff.Wait(ctx) {
+			return "", nil
+		}
+	}
+}
+
+func (n *Node) reject(err error) {
+	n.see(func(s *sight) { s.rejected = n.secrets.redact(err.Error()) })
+}
+
+// keepLoggedIn offers the credentials whenever control asks for a login. offered
+// says that tsnet holds a key already; it keeps trying that while control is away.
+func (n *Node) keepLoggedIn(ctx context.Context, client *local.Client, offered bool) {
+	backoff := loginBackoff()
+	for {
+		select {
+		case <-n.sightChanged:
+		case <-ctx.Done():
+			return
+		}
+		s := n.seen()
+		if s.backend == ipn.Running.String() {
+			offered = false
+			backoff.Reset()
+		}
+		if !n.needsLogin(s, offered) {
+			continue
+		}
+		if offered && (!backoff.Wait(ctx) || !n.needsLogin(n.seen(), offered)) {
+			continue
+		}
+		offered = true
+		if err := n.login(ctx, client); err != nil && ctx.Err() == nil {
+			n.reject(err)
+		}
+	}
+}
+
+func (n *Node) seen() sight {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.sight
+}
+
+func (n *Node) needsLogin(s sight, offered bool) bool {
+	switch {
+	case s.backend != ipn.NeedsLogin.String() && s.backend != ipn.NoState.String():
+		return false
+	case n.cfg.Credentials.empty():
+		// A key that expires later gets no login URL unless one is asked for.
+		return !offered && s.backend == ipn.NeedsLogin.String() && s.authURL == "" && s.fqdn != ""
+	case s.rejected != "" || s.authURL != "":
+		return true
+	}
+	return !offered && s.backend == ipn.NeedsLogin.String()
+}
+
+func (n *Node) login(ctx context.Context, client *local.Client) error {
+	key, err := n.authKey(ctx)
+	if err != nil {
+		return err
+	}
+	if key != "" {
+		if err := client.Start(ctx, ipn.Options{AuthKey: key}); err != nil {
+			return err
+		}
+	}
+	// Start has tried the stored node key. An interactive login replaces it, and
+	// with an auth key needs no person.
+	if status, err := client.StatusWithoutPeers(ctx); err != nil || status.BackendState != ipn.NeedsLogin.String() {
+		return err
+	}
+	return client.StartLoginInteractive(ctx)
+}

@@ -1,0 +1,74 @@
+package node
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"tailscale.com/ipn"
+	"tailscale.com/ipn/store"
+	"tailscale.com/ipn/store/mem"
+	"tailscale.com/types/logger"
+
+	"github.com/tsappliance/tsappliance/internal/scratch"
+)
+
+// stateFile has stock tailscaled's name and format.
+const stateFile = "tailscaled.state"
+
+// state is where the node keeps its identity, and a directory that tsnet may write.
+type state struct {
+	dir   string
+	store ipn.StateStore
+	close func() error
+}
+
+func openState(cfg Config, logf logger.Logf) (*state, error) {
+	if cfg.Ephemeral {
+		dir, err := scratch.Dir(cfg.StateDir)
+		if err != nil {
+			return nil, err
+		}
+		return &state{dir, new(mem.Store), func() error { return os.RemoveAll(dir) }}, nil
+	}
+	lock, err := lockDir(cfg.StateDir)
+	if err != nil {
+		return nil, err
+	}
+	path := filepath.Join(cfg.StateDir, stateFile)
+	files, err := store.NewFileStore(logf, path)
+	if err != nil {
+		return nil, errors.Join(
+			fmt.Errorf("open %s: %w; restore the file, or remove it to join as a new node", path, err), lock.Close())
+	}
+	return &state{cfg.StateDir, files, lock.Close}, nil
+}
+
+// lockDir keeps a second process from using the same node key, which would make
+// the two take turns at being reachable.
+func lockDir(dir string) (*os.File, error) {
+	err := os.MkdirAll(dir, 0o700)
+	var lock *os.File
+	if err == nil {
+		lock, err = os.OpenFile(filepath.Join(dir, "tsappliance.lock"), os.O_CREATE|os.O_RDWR, 0o600)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("--state-dir: %w; mount a volume that user %d can write there, or use --ephemeral", err, os.Getuid())
+	}
+	// Some network file systems cannot lock at all, which is no reason to stop.
+	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); errors.Is(err, syscall.EWOULDBLOCK) {
+		return nil, errors.Join(fmt.Errorf("--state-dir: another tsappliance is using %s; give each its own directory", dir), lock.Close())
+	}
+	return lock, nil
+}
+
+func (s *state) hasIdentity() bool {
+	profile, err := s.store.ReadState(ipn.CurrentProfileStateKey)
+	if err != nil || len(profile) == 0 {
+		return false
+	}
+	prefs, err := s.store.ReadState(ipn.StateKey(profile))
+	return err == nil && len(prefs) > 0
+}

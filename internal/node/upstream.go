@@ -1,0 +1,110 @@
+package node
+
+// This file holds every use of tailscale.com beyond its stable API. Check each
+// one when that module is upgraded; the tests of this package pin them.
+
+import (
+	"net"
+	"net/netip"
+	"sync"
+	_ "unsafe" // for go:linkname
+
+	"github.com/tailscale/wireguard-go/tun"
+	"tailscale.com/envknob"
+	"tailscale.com/ipn/ipnext"
+	"tailscale.com/ipn/ipnlocal"
+	"tailscale.com/logtail"
+	"tailscale.com/net/netmon"
+	"tailscale.com/net/netns"
+	"tailscale.com/net/packet"
+	"tailscale.com/net/tsaddr"
+	"tailscale.com/net/tstun"
+	"tailscale.com/syncs"
+	"tailscale.com/types/logger"
+	"tailscale.com/util/cloudenv"
+	"tailscale.com/wgengine/filter"
+	"tailscale.com/wgengine/netstack/gro"
+)
+
+func init() {
+	// Marking sockets needs privilege, and is only of use beside kernel routes.
+	netns.SetEnabled(false)
+	ipnext.RegisterExtension("tsappliance", attach)
+}
+
+// ownedDevice lets attach tell which Node a backend belongs to.
+type ownedDevice struct {
+	tun.Device
+	node *Node
+}
+
+// guts are the parts of tsnet that it does not hand out.
+type guts struct{ backend *ipnlocal.LocalBackend }
+
+// attach runs inside tsnet's start-up, before any peer can send a packet. That
+// is the only moment at which the hooks below can be set without a data race.
+func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
+	wrapper := safe.Sys().Tun.Get()
+	device, ok := wrapper.Unwrap().(*ownedDevice)
+	if !ok {
+		return nil, ipnext.SkipExtension
+	}
+	device.node.guts.Store(&guts{safe.(*ipnlocal.LocalBackend)})
+
+	// tsnet's own stack takes 4via6 traffic even when there is a device, and then
+	// refuses it. This hook runs after the tailnet's access rules.
+	via, toNetstack := tsaddr.TailscaleViaRange(), wrapper.PostFilterPacketInboundFromWireGuard
+	wrapper.PostFilterPacketInboundFromWireGuard = func(p *packet.Parsed, w *tstun.Wrapper, g *gro.GRO) (filter.Response, *gro.GRO) {
+		if p.IPVersion == 6 && via.Contains(p.Dst.Addr()) {
+			return filter.Accept, g
+		}
+		return toNetstack(p, w, g)
+	}
+	return nil, ipnext.SkipExtension
+}
+
+// PeerOf returns the first address of the peer that src belongs to or lies
+// behind, or src if there is none. It does not take tsnet's main lock.
+func (n *Node) PeerOf(src netip.Addr) netip.Addr {
+	if g := n.guts.Load(); g != nil {
+		if peer, ok := g.backend.PeerForIP(src); ok && peer.Node.Addresses().Len() > 0 {
+			return peer.Node.Addresses().At(0).Addr()
+		}
+	}
+	return src
+}
+
+// DisableLogUpload stops every node in the process from sending logs to
+// Tailscale. Call it before any of them starts.
+func DisableLogUpload() {
+	envknob.SetNoLogsNoSupport()
+	logtail.Disable()
+}
+
+// cloud caches which cloud this is. Finding that out, and knowing it, both lead
+// to requests for the metadata service, and there is no setting against them.
+//
+//go:linkname cloud tailscale.com/util/cloudenv.cloudAtomic
+var cloud syncs.AtomicValue[cloudenv.Cloud]
+
+// Isolate confines every node in the process to loopback: no logs, no port
+// mapping, no cloud metadata, and no need for a network. Call it before any of
+// them starts.
+func Isolate() { isolate() }
+
+var isolate = sync.OnceFunc(func() {
+	DisableLogUpload()
+	envknob.Setenv("TS_DISABLE_PORTMAPPER", "true")
+	envknob.Setenv("TS_ASSUME_NETWORK_UP_FOR_TEST", "true")
+	cloud.Store("")
+	netmon.RegisterInterfaceGetter(func() ([]netmon.Interface, error) {
+		all, err := net.Interfaces()
+		var loopback []netmon.Interface
+		for _, i := range all {
+			if i.Flags&net.FlagLoopback != 0 {
+				loopback = append(loopback, netmon.Interface{Interface: &i})
+			}
+		}
+		return loopback, err
+	})
+})

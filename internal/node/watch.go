@@ -1,0 +1,146 @@
+package node
+
+import (
+	"cmp"
+	"context"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"go.uber.org/zap"
+	"tailscale.com/client/local"
+	"tailscale.com/ipn"
+	"tailscale.com/ipn/ipnstate"
+	"tailscale.com/tsconst"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+// sight is the latest that has been seen of tsnet.
+type sight struct {
+	backend string // an ipn.State, as tsnet's status spells it
+	grants  exposure.Grants
+	fqdn    string
+	authURL string
+	// rejected is why control or the API turned the last login down.
+	rejected string
+	// loginErr is why the last login failed, for any cause.
+	loginErr     string
+	offline      bool
+	logsRequired bool
+}
+
+func (s sight) problems() []exposure.Problem {
+	one := func(reason exposure.Reason, message, cure string) []exposure.Problem {
+		return []exposure.Problem{{Reason: reason, Message: message, Cure: cure}}
+	}
+	const checkControl = "check --control-url, DNS and the way out of this network"
+	switch running := s.backend == ipn.Running.String(); {
+	case running && s.offline:
+		return one(exposure.ControlUnreachable, "the control server does not answer; known peers keep working", checkControl)
+	case running:
+		return nil
+	case s.logsRequired:
+		return one(exposure.LogsRequired, "this tailnet has network flow logs on, and stops nodes that upload no logs", "add --upload-logs")
+	case s.backend == ipn.NeedsMachineAuth.String():
+		return one(exposure.NeedsApproval, "the tailnet has not approved this device", "approve it in the admin console, or use a pre-approved key")
+	case s.rejected != "":
+		return one(exposure.LoginFailed, s.rejected, "supply a valid TS_AUTHKEY, or an OAuth client that may use the node's tags")
+	case s.authURL != "":
+		return one(exposure.NeedsLogin, "log in at "+s.authURL, "open the login URL that `tsappliance status` shows, or set TS_AUTHKEY")
+	case s.loginErr != "":
+		return one(exposure.ControlUnreachable, s.loginErr, checkControl)
+	}
+	return nil
+}
+
+// watch follows tsnet until ctx ends. tsnet drops a watcher that falls behind.
+func (n *Node) watch(ctx context.Context, client *local.Client) {
+	backoff := retry.Backoff{Min: 50 * time.Millisecond, Max: 2 * time.Second}
+	for {
+		err := n.watchOnce(ctx, client)
+		if !backoff.Wait(ctx) {
+			return
+		}
+		n.log.Debug("watching tsnet again", zap.Error(err))
+	}
+}
+
+func (n *Node) watchOnce(ctx context.Context, client *local.Client) error {
+	watcher, err := client.WatchIPNBus(ctx, ipn.NotifyInitialState|ipn.NotifyInitialHealthState)
+	if err != nil {
+		return err
+	}
+	defer watcher.Close()
+	for {
+		notify, err := watcher.Next()
+		if err != nil {
+			return err
+		}
+		status, err := client.StatusWithoutPeers(ctx)
+		if err != nil {
+			return err
+		}
+		n.see(func(s *sight) { n.update(s, &notify, status) })
+	}
+}
+
+func (n *Node) see(change func(*sight)) {
+	n.mu.Lock()
+	change(&n.sight)
+	n.mu.Unlock()
+	retry.Wake(n.sightChanged)
+	n.changed()
+}
+
+func (n *Node) update(s *sight, notify *ipn.Notify, status *ipnstate.Status) {
+	s.backend, s.authURL = status.BackendState, status.AuthURL
+	s.grants = exposure.Grants{Addrs: status.TailscaleIPs}
+	if self := status.Self; self != nil {
+		s.fqdn = strings.TrimSuffix(self.DNSName, ".")
+		if self.AllowedIPs != nil {
+			s.grants.AllowedIPs = self.AllowedIPs.AsSlice()
+		}
+	}
+	if notify.ErrMessage != nil {
+		s.rejected = n.secrets.redact(*notify.ErrMessage)
+	}
+	if s.backend == ipn.Running.String() {
+		s.rejected = ""
+	}
+	if health := notify.Health; health != nil {
+		_, s.offline = health.Warnings[tsconst.HealthWarnableNotInMapPoll]
+		_, s.logsRequired = health.Warnings[tsconst.HealthWarnableLocalLogConfigError]
+		s.loginErr = n.secrets.redact(health.Warnings[tsconst.HealthWarnableLoginState].Args["error"])
+	}
+}
+
+// Peers returns the nodes that have exchanged traffic with this one.
+func (n *Node) Peers(ctx context.Context) ([]exposure.Peer, error) {
+	peers := []exposure.Peer{}
+	client := n.client.Load()
+	if client == nil {
+		return peers, nil
+	}
+	status, err := client.Status(ctx)
+	if err != nil {
+		return peers, err
+	}
+	for _, p := range status.Peer {
+		if p.LastHandshake.IsZero() {
+			continue
+		}
+		peer := exposure.Peer{
+			Name: cmp.Or(strings.TrimSuffix(p.DNSName, "."), p.HostName), Addresses: append([]netip.Addr{}, p.TailscaleIPs...),
+			Path: exposure.Direct, Via: p.CurAddr, Active: p.Active, RxBytes: p.RxBytes, TxBytes: p.TxBytes,
+		}
+		if p.CurAddr == "" {
+			peer.Path, peer.Via = exposure.Relayed, cmp.Or(p.PeerRelay, "DERP "+p.Relay)
+		}
+		peers = append(peers, peer)
+	}
+	slices.SortFunc(peers, func(a, b exposure.Peer) int { return cmp.Compare(a.Name, b.Name) })
+	return peers, nil
+}

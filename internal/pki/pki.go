@@ -1,0 +1,91 @@
+// Package pki is a throwaway certificate authority for `tsappliance dev` and
+// for tests. Its keys live in memory only.
+package pki
+
+import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
+	"fmt"
+	"net"
+	"time"
+)
+
+// Certificate is a certificate with its key.
+type Certificate struct {
+	TLS     tls.Certificate
+	CertPEM []byte
+	KeyPEM  []byte
+}
+
+// Authority signs certificates.
+type Authority struct{ root Certificate }
+
+// NewAuthority makes a root that is valid for a year.
+func NewAuthority(name string) (*Authority, error) {
+	root, err := create(&x509.Certificate{
+		Subject:               pkix.Name{CommonName: name},
+		NotAfter:              time.Now().AddDate(1, 0, 0),
+		IsCA:                  true,
+		BasicConstraintsValid: true,
+		KeyUsage:              x509.KeyUsageCertSign,
+	}, nil)
+	return &Authority{root}, err
+}
+
+// PEM returns the root certificate.
+func (a *Authority) PEM() []byte { return a.root.CertPEM }
+
+// Pool returns a pool that trusts only this authority.
+func (a *Authority) Pool() *x509.CertPool {
+	pool := x509.NewCertPool()
+	pool.AddCert(a.root.TLS.Leaf)
+	return pool
+}
+
+// Issue signs a server certificate for DNS names and IP addresses.
+func (a *Authority) Issue(notAfter time.Time, hosts ...string) (Certificate, error) {
+	template := &x509.Certificate{
+		NotAfter:    notAfter,
+		KeyUsage:    x509.KeyUsageDigitalSignature,
+		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
+	}
+	for _, host := range hosts {
+		if ip := net.ParseIP(host); ip != nil {
+			template.IPAddresses = append(template.IPAddresses, ip)
+		} else {
+			template.DNSNames = append(template.DNSNames, host)
+		}
+	}
+	return create(template, &a.root.TLS)
+}
+
+// create signs template with parent, or with its own new key if parent is nil.
+func create(template *x509.Certificate, parent *tls.Certificate) (Certificate, error) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return Certificate{}, fmt.Errorf("generate a key: %w", err)
+	}
+	if parent == nil {
+		parent = &tls.Certificate{Leaf: template, PrivateKey: key}
+	}
+	template.NotBefore = time.Now().Add(-time.Hour)
+	der, err := x509.CreateCertificate(rand.Reader, template, parent.Leaf, key.Public(), parent.PrivateKey)
+	if err != nil {
+		return Certificate{}, fmt.Errorf("sign a certificate: %w", err)
+	}
+	keyDER, err := x509.MarshalPKCS8PrivateKey(key)
+	if err != nil {
+		return Certificate{}, fmt.Errorf("encode a key: %w", err)
+	}
+	c := Certificate{
+		CertPEM: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}),
+		KeyPEM:  pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: keyDER}),
+	}
+	c.TLS, err = tls.X509KeyPair(c.CertPEM, c.KeyPEM)
+	return c, err
+}
