@@ -1,0 +1,120 @@
+package appliance
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/http/pprof"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"go.uber.org/zap"
+	"golang.org/x/net/netutil"
+)
+
+const maxAdminConns = 256
+
+func (a *Appliance) serveAdmin(ctx context.Context) error {
+	errorLog, err := zap.NewStdLogAt(a.log, zap.DebugLevel)
+	if err != nil {
+		return err
+	}
+	server := &http.Server{
+		Handler: a.adminHandler(), ErrorLog: errorLog, MaxHeaderBytes: 16 << 10,
+		// pprof extends the write deadline by the length of a profile.
+		ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute,
+	}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	a.log.Info("admin listening", zap.Stringer("addr", a.admin.Addr()))
+	if err := server.Serve(netutil.LimitListener(a.admin, maxAdminConns)); !errors.Is(err, http.ErrServerClosed) {
+		return fmt.Errorf("serve the admin port: %w", err)
+	}
+	return nil
+}
+
+func (a *Appliance) adminHandler() http.Handler {
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /livez", func(w http.ResponseWriter, _ *http.Request) { reply(w, true, "ok") })
+	mux.HandleFunc("GET /healthz", a.healthz)
+	mux.HandleFunc("GET /readyz", a.readyz)
+	mux.Handle("GET /metrics", promhttp.HandlerFor(
+		prometheus.Gatherers{a.registry, prometheus.GathererFunc(a.gatherNode)},
+		promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError},
+	))
+	mux.Handle("GET /status", loopbackOnly(a.status))
+	mux.Handle("/debug/pprof/", loopbackOnly(pprof.Index))
+	mux.Handle("/debug/pprof/profile", loopbackOnly(pprof.Profile))
+	mux.Handle("/debug/pprof/symbol", loopbackOnly(pprof.Symbol))
+	mux.Handle("/debug/pprof/trace", loopbackOnly(pprof.Trace))
+	return mux
+}
+
+func reply(w http.ResponseWriter, ok bool, lines ...string) {
+	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	if !ok {
+		w.WriteHeader(http.StatusServiceUnavailable)
+	}
+	fmt.Fprintln(w, strings.Join(lines, "\n"))
+}
+
+func (a *Appliance) healthz(w http.ResponseWriter, _ *http.Request) {
+	if len(a.view.Load().plan.Addrs) == 0 {
+		reply(w, false, "no tailnet address")
+		return
+	}
+	reply(w, true, "ok")
+}
+
+func (a *Appliance) readyz(w http.ResponseWriter, r *http.Request) {
+	v := a.readiness()
+	lines := []string{"ok"}
+	if !v.ready {
+		lines[0] = "not ready"
+	}
+	for _, p := range v.problems {
+		if !fromLoopback(r) {
+			p = p.Public()
+		}
+		lines = append(lines, p.String())
+	}
+	reply(w, v.ready, lines...)
+}
+
+func (a *Appliance) status(w http.ResponseWriter, r *http.Request) {
+	ctx, cancel := context.WithTimeout(r.Context(), 2*time.Second)
+	defer cancel()
+	w.Header().Set("Content-Type", "application/json")
+	_ = json.NewEncoder(w).Encode(a.Status(ctx)) // fails only if the caller has gone
+}
+
+func loopbackOnly(h http.HandlerFunc) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !fromLoopback(r) {
+			http.Error(w, "this page is served on loopback only", http.StatusForbidden)
+			return
+		}
+		h(w, r)
+	})
+}
+
+// fromLoopback also looks at the Host header, because a web page can make a
+// browser on this machine fetch from loopback under the page's own name.
+func fromLoopback(r *http.Request) bool {
+	remote, err := netip.ParseAddrPort(r.RemoteAddr)
+	if err != nil || !remote.Addr().IsLoopback() {
+		return false
+	}
+	host, _, err := net.SplitHostPort(r.Host)
+	if err != nil {
+		host = strings.Trim(r.Host, "[]")
+	}
+	_, err = netip.ParseAddr(host)
+	return err == nil || strings.EqualFold(host, "localhost")
+}

@@ -1,0 +1,163 @@
+// Package appliance wires a source of Specs, a node and an engine together. One
+// loop compiles a Plan whenever the Spec, the tailnet or DNS changes, and
+// installs it. The loop does only local work; whatever can be slow is a worker.
+//
+// An [Appliance] runs until the context of [Appliance.Run] ends, then drains.
+package appliance
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/zap"
+
+	"github.com/tsappliance/tsappliance/dataplane"
+	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+// defaultHostname names a node that nothing else has named.
+const defaultHostname = "tsappliance"
+
+// Config is fixed for the life of an Appliance.
+type Config struct {
+	Source Source
+	Node   node.Config
+	// Hostname and Tags name the node.
+	Hostname string
+	Tags     []string
+
+	Limits          dataplane.Limits
+	ResolveInterval time.Duration
+	DrainTimeout    time.Duration
+	AdminAddr       string
+	Version         string
+	Logger          *zap.Logger
+}
+
+// Source says what to expose. It calls publish with each new Spec until ctx
+// ends, and returns an error only if it cannot go on.
+type Source func(ctx context.Context, publish func(exposure.Spec)) error
+
+// Fixed returns a Source whose Spec never changes.
+func Fixed(spec exposure.Spec) Source {
+	return func(_ context.Context, publish func(exposure.Spec)) error {
+		publish(spec)
+		return nil
+	}
+}
+
+// Appliance is one node and all that it exposes.
+type Appliance struct {
+	cfg      Config
+	log      *zap.Logger
+	registry *prometheus.Registry
+	admin    net.Listener
+	node     *node.Node
+	engine   *dataplane.Engine
+	resolver *backend.Resolver
+
+	wake     chan struct{} // something that the Plan depends on has changed
+	hurry    chan struct{}
+	spec     atomic.Pointer[exposure.Spec]
+	view     atomic.Pointer[view]
+	draining atomic.Bool
+}
+
+// New opens the admin port. It writes nothing and contacts nothing. The caller
+// must call Run, which releases what New took.
+func New(cfg Config) (*Appliance, error) {
+	a := &Appliance{
+		cfg: cfg, log: cmp.Or(cfg.Logger, zap.NewNop()), registry: prometheus.NewRegistry(),
+		wake: make(chan struct{}, 1), hurry: make(chan struct{}, 1),
+	}
+	a.view.Store(&view{plan: &exposure.Plan{}, problems: []exposure.Problem{starting("starting")}})
+	var err error
+	if a.admin, err = net.Listen("tcp", cfg.AdminAddr); err != nil {
+		return nil, fmt.Errorf("--admin-addr: %w; choose another address", err)
+	}
+	a.node = node.New(cfg.Node, a.log, a.changed)
+	a.resolver = backend.NewResolver(backend.SystemLookup, cfg.ResolveInterval, a.changed)
+	a.engine, err = dataplane.New(dataplane.Options{
+		Limits: cfg.Limits, Logger: a.log, Metrics: a.registry, PeerOf: a.node.PeerOf, OnDialFailure: a.resolver.Suspect,
+	})
+	if err != nil {
+		return nil, errors.Join(err, a.admin.Close())
+	}
+	a.registerMetrics()
+	return a, nil
+}
+
+// AdminAddr returns the address of the admin port.
+func (a *Appliance) AdminAddr() *net.TCPAddr { return a.admin.Addr().(*net.TCPAddr) }
+
+// SkipDrain cuts the drain short, whether it has begun or not.
+func (a *Appliance) SkipDrain() { retry.Wake(a.hurry) }
+
+func (a *Appliance) changed() { retry.Wake(a.wake) }
+
+// Run serves until ctx ends or a part fails for good. It then goes unready,
+// drains, resets what is left, and leaves the tailnet.
+func (a *Appliance) Run(ctx context.Context) error {
+	// The workers outlive ctx: draining flows need the tunnel, and a Plan that
+	// removes them still applies.
+	workCtx, stopWork := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopWork()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	var workers sync.WaitGroup
+	var mu sync.Mutex
+	var failure error
+	work := func(run func(context.Context) error) {
+		workers.Go(func() {
+			if err := run(workCtx); err != nil {
+				mu.Lock()
+				failure = errors.Join(failure, err)
+				mu.Unlock()
+				stop()
+			}
+		})
+	}
+	work(a.serveAdmin)
+	work(a.loop)
+	work(func(ctx context.Context) error { return a.node.Run(ctx, a.engine.Device()) })
+	work(func(ctx context.Context) error { return a.cfg.Source(ctx, a.publish) })
+
+	<-ctx.Done()
+	a.drain(workCtx)
+	a.engine.Close()
+	stopWork()
+	workers.Wait()
+	a.resolver.Close()
+	return failure
+}
+
+func (a *Appliance) publish(spec exposure.Spec) {
+	a.spec.Store(&spec)
+	a.changed()
+}
+
+func (a *Appliance) drain(ctx context.Context) {
+	a.draining.Store(true)
+	a.log.Info("draining", zap.Duration("timeout", a.cfg.DrainTimeout))
+	ctx, cancel := context.WithCancel(ctx)
+	var timer sync.WaitGroup
+	timer.Go(func() {
+		retry.Sleep(ctx, a.cfg.DrainTimeout, a.hurry)
+		cancel()
+	})
+	if err := a.engine.Drain(ctx); err != nil {
+		a.log.Info("the drain was cut short; resetting the flows that are still open")
+	}
+	cancel()
+	timer.Wait()
+}

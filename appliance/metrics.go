@@ -1,0 +1,61 @@
+package appliance
+
+import (
+	"bytes"
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	dto "github.com/prometheus/client_model/go"
+	"github.com/prometheus/common/expfmt"
+	"github.com/prometheus/common/model"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+var (
+	readyDesc    = prometheus.NewDesc("tsappliance_ready", "1 while the appliance serves its Plan.", nil, nil)
+	problemsDesc = prometheus.NewDesc("tsappliance_problems", "Present problems.", []string{"reason"}, nil)
+	buildDesc    = prometheus.NewDesc("tsappliance_build_info", "Always 1.", []string{"version"}, nil)
+)
+
+func (a *Appliance) registerMetrics() {
+	a.registry.MustRegister(
+		collectors.NewGoCollector(),
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
+		prometheus.CollectorFunc(a.collect),
+	)
+}
+
+func (a *Appliance) collect(out chan<- prometheus.Metric) {
+	v := a.readiness()
+	ready := 0.0
+	if v.ready {
+		ready = 1
+	}
+	out <- prometheus.MustNewConstMetric(readyDesc, prometheus.GaugeValue, ready)
+	out <- prometheus.MustNewConstMetric(buildDesc, prometheus.GaugeValue, 1, a.cfg.Version)
+	counts := map[exposure.Reason]float64{}
+	for _, p := range v.problems {
+		counts[p.Reason]++
+	}
+	for reason, count := range counts {
+		out <- prometheus.MustNewConstMetric(problemsDesc, prometheus.GaugeValue, count, string(reason))
+	}
+}
+
+// gatherNode reads tsnet's metrics, which it offers only as text.
+func (a *Appliance) gatherNode() ([]*dto.MetricFamily, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
+	defer cancel()
+	text, err := a.node.Metrics(ctx)
+	if err != nil {
+		return nil, err
+	}
+	parser := expfmt.NewTextParser(model.UTF8Validation)
+	families, err := parser.TextToMetricFamilies(bytes.NewReader(text))
+	return slices.Collect(maps.Values(families)), err
+}

@@ -1,0 +1,71 @@
+package main
+
+import (
+	"cmp"
+	"net/netip"
+	"os"
+
+	"github.com/tsappliance/tsappliance/appliance"
+	"github.com/tsappliance/tsappliance/internal/demo"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/node"
+)
+
+type devCommand struct {
+	Expose exposeFlags `embed:"" group:"expose"`
+	Limits limitFlags  `embed:"" group:"limits"`
+
+	Once     bool     `help:"Send traffic through the tunnel, verify it, report and exit."`
+	Listen   string   `default:"127.0.0.1:8080" env:"TSAPPLIANCE_DEV_LISTEN" help:"The first local address; further ones take the next free ports."`
+	Reach    []string `placeholder:"[IP:]PORT" help:"Also give a local address to this TCP port of the node, or of a routed host. Repeatable."`
+	LogLevel string   `default:"warn" help:"debug, info, warn or error."`
+}
+
+func (*devCommand) Help() string {
+	return `Starts a control server, a relay and a client node on loopback, runs the appliance on that tailnet, and prints ` +
+		`local addresses whose traffic crosses the WireGuard tunnel. With nothing to expose, it serves a built-in sample.
+
+Examples:
+
+  tsappliance dev --once
+  tsappliance dev --tcp 5432=localhost:5432
+  tsappliance dev --dnat 10.0.0.7 --reach 5432
+  tsappliance dev --route 10.0.0.0/24 --reach 10.0.0.7:80`
+}
+
+func (c *devCommand) Run() error {
+	opts, cfg, err := c.config()
+	if err != nil {
+		return err
+	}
+	_, _ = takeCredentials() // they are for the real tailnet, and must not be used here
+	node.Isolate()
+	ctx, stop := untilSignal(func() { os.Exit(1) })
+	defer stop()
+	return demo.Run(ctx, opts, cfg)
+}
+
+func (c *devCommand) config() (opts demo.Options, cfg appliance.Config, err error) {
+	opts = demo.Options{Once: c.Once, Out: os.Stdout}
+	cfg = appliance.Config{Version: ownVersion()}
+	spec, err := c.Expose.spec()
+	if err := cmp.Or(err, c.Limits.apply(&cfg), checkListenAddr("--listen", c.Listen)); err != nil {
+		return opts, cfg, err
+	}
+	opts.Listen = c.Listen
+	if !c.Expose.empty() {
+		cfg.Source = appliance.Fixed(spec)
+	}
+	for _, text := range c.Reach {
+		dst, err := netip.ParseAddrPort(text)
+		if port, portErr := exposure.ParsePort(text); portErr == nil {
+			dst, err = netip.AddrPortFrom(netip.Addr{}, port), nil
+		}
+		if err != nil || dst.Port() == 0 {
+			return opts, cfg, usagef("--reach: %q is not PORT or IP:PORT; write one such as 5432 or 10.0.0.7:80", text)
+		}
+		opts.Reach = append(opts.Reach, dst)
+	}
+	cfg.Logger, err = newLogger(c.LogLevel)
+	return opts, cfg, err
+}

@@ -1,0 +1,101 @@
+package main
+
+import (
+	"strings"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// exposeFlags say what to expose. run and dev share them.
+type exposeFlags struct {
+	DNAT          []string `name:"dnat" placeholder:"HOST" sep:"none" help:"Forward every TCP and UDP port to this address or DNS name."`
+	TCP           []string `name:"tcp" placeholder:"PORT=HOST:PORT" sep:"none" help:"Forward one TCP port. Repeatable; wins over --dnat."`
+	UDP           []string `name:"udp" placeholder:"PORT=HOST:PORT" sep:"none" help:"Forward one UDP port. Repeatable; wins over --dnat."`
+	Route         []string `placeholder:"CIDR" help:"Act as a subnet router for this prefix, which may be a 4via6 one. Repeatable."`
+	ExitNode      bool     `help:"Act as an exit node."`
+	ProxyProtocol string   `placeholder:"v1|v2" help:"Give the TCP backends of --dnat and --tcp the client's address in a PROXY header."`
+}
+
+func (f *exposeFlags) empty() bool {
+	return len(f.DNAT)+len(f.TCP)+len(f.UDP)+len(f.Route) == 0 && !f.ExitNode
+}
+
+// spec fails on anything that would be a Problem: flags cannot be mended live.
+func (f *exposeFlags) spec() (spec exposure.Spec, err error) {
+	if spec.Forwards, err = f.forwards(); err != nil {
+		return spec, err
+	}
+	for _, text := range f.Route {
+		prefix, err := exposure.ParseRoute(strings.TrimSpace(text))
+		if err != nil {
+			return spec, usagef("--route: %w", err)
+		}
+		spec.Routes = append(spec.Routes, exposure.Route{Origin: exposure.Origin{Field: "--route"}, Prefix: prefix})
+	}
+	if f.ExitNode {
+		spec.Routes = append(spec.Routes, exposure.ExitRoutes(exposure.Origin{Field: "--exit-node"})...)
+	}
+	if problems := exposure.Compile(spec, exposure.Facts{}).Problems; len(problems) > 0 {
+		return spec, usagef("%s: %s; %s", problems[0].Origin, problems[0].Message, problems[0].Cure)
+	}
+	return spec, nil
+}
+
+func (f *exposeFlags) forwards() (forwards []exposure.Forward, err error) {
+	proxy := exposure.ProxyProtocol(f.ProxyProtocol)
+	switch {
+	case proxy != "" && proxy != exposure.ProxyV1 && proxy != exposure.ProxyV2:
+		return nil, usagef("--proxy-protocol: %q is not a version; use v1 or v2", proxy)
+	case proxy != "" && len(f.DNAT)+len(f.TCP) == 0:
+		return nil, usagef("--proxy-protocol %s has no TCP backend to apply to; add --dnat or --tcp", proxy)
+	case len(f.DNAT) > 1:
+		return nil, usagef("--dnat: %q is a second backend; give one, or a DNS name with several addresses", f.DNAT[1])
+	}
+	add := func(flag string, proto exposure.Protocol, port uint16, target exposure.Target) {
+		forward := exposure.Forward{Origin: exposure.Origin{Field: flag}, Protocol: proto, Port: port, Backend: exposure.Backend{target}}
+		if proto == exposure.TCP {
+			forward.ProxyProtocol = proxy
+		}
+		forwards = append(forwards, forward)
+	}
+	for _, text := range f.DNAT {
+		host, err := exposure.ParseHost(text)
+		if target, withPort := exposure.ParseTarget(text); err != nil && withPort == nil {
+			return nil, usagef("--dnat: %q has a port; leave it out, or use --tcp %d=%s", text, target.Port, target)
+		} else if err != nil {
+			return nil, usagef("--dnat: %w", err)
+		}
+		add("--dnat", exposure.TCP, 0, exposure.Target{Host: host})
+		add("--dnat", exposure.UDP, 0, exposure.Target{Host: host})
+	}
+	for _, flag := range []struct {
+		proto  exposure.Protocol
+		values []string
+	}{{exposure.TCP, f.TCP}, {exposure.UDP, f.UDP}} {
+		name := "--" + string(flag.proto)
+		for _, text := range flag.values {
+			port, rest, err := cutPort(name, text, "PORT=HOST:PORT", "5432=10.0.0.7:5432")
+			if err != nil {
+				return nil, err
+			}
+			target, err := exposure.ParseTarget(rest)
+			if err != nil {
+				return nil, usagef("%s %s: %w", name, text, err)
+			}
+			add(name, flag.proto, port, target)
+		}
+	}
+	return forwards, nil
+}
+
+// cutPort splits PORT=REST.
+func cutPort(flag, text, form, example string) (port uint16, rest string, err error) {
+	portText, rest, ok := strings.Cut(text, "=")
+	if !ok {
+		return 0, "", usagef("%s: %q is not %s; write one such as %s", flag, text, form, example)
+	}
+	if port, err = exposure.ParsePort(portText); err != nil {
+		return 0, "", usagef("%s %s: %w", flag, text, err)
+	}
+	return port, rest, nil
+}

@@ -1,0 +1,106 @@
+// Command tsappliance puts services on a Tailscale network, with no operator and
+// no privilege. Run it with --help.
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"runtime/debug"
+
+	"github.com/alecthomas/kong"
+	_ "golang.org/x/crypto/x509roots/fallback" // the image has no CA bundle
+)
+
+// version is set by the linker in release builds.
+var version string
+
+const description = `Put TCP and UDP services on a Tailscale network, with no operator and no privilege.
+
+Examples:
+
+  tsappliance dev                          try it on a built-in tailnet
+  tsappliance run --dnat 10.0.0.7          forward every port to one backend
+  tsappliance run --tcp 5432=db:5432       forward one port
+  tsappliance run --route 10.0.0.0/24      act as a subnet router
+  tsappliance status                       ask a running appliance how it is`
+
+type cli struct {
+	Run     runCommand     `cmd:"" help:"Join a tailnet and serve."`
+	Dev     devCommand     `cmd:"" help:"Try it on a built-in tailnet, with no account, network or privilege."`
+	Status  statusCommand  `cmd:"" help:"Show the state of a running appliance. Exits 1 unless it is ready."`
+	Version versionCommand `cmd:"" help:"Print the version."`
+}
+
+// usageError is a mistake on the command line or in the environment.
+type usageError struct{ error }
+
+func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
+
+// errReported is a failure that has been explained already.
+var errReported = errors.New("reported")
+
+func main() {
+	err := execute(os.Args[1:])
+	if err == nil {
+		return
+	}
+	if !errors.Is(err, errReported) {
+		fmt.Fprintln(os.Stderr, "tsappliance:", err)
+	}
+	if _, ok := errors.AsType[usageError](err); ok {
+		os.Exit(2)
+	}
+	os.Exit(1)
+}
+
+func newParser() (*kong.Kong, error) {
+	return kong.New(new(cli), kong.Name("tsappliance"), kong.Description(description), limitDefaults(),
+		kong.ConfigureHelp(kong.HelpOptions{Compact: true, WrapUpperBound: 110}),
+		kong.ExplicitGroups([]kong.Group{
+			{Key: "expose", Title: "What to expose:"}, {Key: "node", Title: "The node:"}, {Key: "limits", Title: "Limits:"},
+		}))
+}
+
+func execute(args []string) error {
+	parser, err := newParser()
+	if err != nil {
+		return err
+	}
+	if len(args) == 0 {
+		return usagef("no command was given; try `tsappliance dev`, or see `tsappliance --help`")
+	}
+	parsed, err := parser.Parse(args)
+	if err != nil {
+		return usagef("%w\nSee `tsappliance --help`.", err)
+	}
+	return parsed.Run()
+}
+
+type versionCommand struct{}
+
+func (versionCommand) Run() error {
+	_, err := fmt.Printf("tsappliance %s (tailscale.com %s, %s, %s/%s)\n",
+		ownVersion(), moduleVersion("tailscale.com"), runtime.Version(), runtime.GOOS, runtime.GOARCH)
+	return err
+}
+
+func ownVersion() string {
+	if info, ok := debug.ReadBuildInfo(); ok && version == "" && info.Main.Version != "(devel)" {
+		return cmp.Or(info.Main.Version, "devel")
+	}
+	return cmp.Or(version, "devel")
+}
+
+func moduleVersion(path string) string {
+	if info, ok := debug.ReadBuildInfo(); ok {
+		for _, dep := range info.Deps {
+			if dep.Path == path {
+				return dep.Version
+			}
+		}
+	}
+	return "unknown"
+}

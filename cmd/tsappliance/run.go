@@ -1,0 +1,161 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"net"
+	"net/url"
+	"os"
+	"os/signal"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"go.uber.org/zap"
+
+	"github.com/tsappliance/tsappliance/appliance"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/node"
+)
+
+type runCommand struct {
+	Expose exposeFlags `embed:"" group:"expose"`
+	Node   nodeFlags   `embed:"" group:"node"`
+	Limits limitFlags  `embed:"" group:"limits"`
+
+	AdminAddr string `default:":9002" env:"TSAPPLIANCE_ADMIN_ADDR" help:"Where to serve probes, metrics and status."`
+	LogLevel  string `default:"info" help:"debug, info, warn or error."`
+}
+
+type nodeFlags struct {
+	Hostname      string   `placeholder:"NAME" env:"TS_HOSTNAME" help:"The node's name on the tailnet (default tsappliance)."`
+	ControlURL    string   `placeholder:"URL" env:"TS_CONTROL_URL" name:"control-url" help:"The control server, if it is not Tailscale's."`
+	StateDir      string   `placeholder:"DIR" env:"TS_STATE_DIR" help:"Where the node's identity is kept (default ~/.local/state/tsappliance)."`
+	Ephemeral     bool     `help:"Keep the identity in memory, and leave the tailnet on exit."`
+	Tags          []string `placeholder:"TAG" help:"ACL tags to request at login, such as tag:k8s."`
+	WireguardPort string   `placeholder:"PORT" help:"The UDP port for WireGuard (default: any)."`
+	Engine        string   `default:"userspace" help:"The forwarding engine."`
+	UploadLogs    bool     `help:"Send tsnet's logs to Tailscale."`
+}
+
+func (*runCommand) Help() string {
+	return `Credentials come from TS_AUTHKEY, or from TS_CLIENT_ID and TS_CLIENT_SECRET with --tags. Each may be file:PATH. ` +
+		`They are used only when a login is needed. With none, the login URL is shown.
+
+Examples:
+
+  TS_AUTHKEY=file:/run/secrets/key tsappliance run --hostname db --dnat 10.0.0.7
+  tsappliance run --tcp 5432=db:5432 --udp 53=10.0.0.2:53 --proxy-protocol v2
+  tsappliance run --route 10.0.0.0/24 --exit-node`
+}
+
+func (c *runCommand) Run() error {
+	cfg, err := c.config()
+	if err != nil {
+		return err
+	}
+	if !c.Node.UploadLogs {
+		node.DisableLogUpload()
+	}
+	warnOfFileLimit(cfg)
+	a, err := appliance.New(cfg)
+	if err == nil {
+		ctx, stop := untilSignal(a.SkipDrain)
+		defer stop()
+		err = a.Run(ctx)
+	}
+	if err != nil {
+		cfg.Logger.Error(err.Error())
+		return errReported
+	}
+	cfg.Logger.Info("stopped")
+	return nil
+}
+
+func (c *runCommand) config() (cfg appliance.Config, err error) {
+	cfg = appliance.Config{AdminAddr: c.AdminAddr, Version: ownVersion()}
+	spec, err := c.Expose.spec()
+	if err != nil {
+		return cfg, err
+	}
+	cfg.Source = appliance.Fixed(spec)
+	if err := cmp.Or(c.Node.apply(&cfg), c.Limits.apply(&cfg), checkListenAddr("--admin-addr", c.AdminAddr)); err != nil {
+		return cfg, err
+	}
+	if cfg.Logger, err = newLogger(c.LogLevel); err != nil {
+		return cfg, err
+	}
+	if c.Expose.empty() {
+		return cfg, usagef("nothing is exposed; add --dnat HOST, --tcp, --udp, --route or --exit-node")
+	}
+	return cfg, nil
+}
+
+func (f *nodeFlags) apply(cfg *appliance.Config) (err error) {
+	cfg.Node = node.Config{ControlURL: strings.TrimRight(f.ControlURL, "/"), StateDir: f.StateDir, Ephemeral: f.Ephemeral}
+	if f.Engine != "userspace" {
+		return usagef("--engine: %q is not an engine; use userspace", f.Engine)
+	}
+	if f.Hostname != "" {
+		if cfg.Hostname, err = exposure.ParseHostname(f.Hostname); err != nil {
+			return usagef("--hostname: %w", err)
+		}
+	}
+	if cfg.Tags, err = exposure.ParseTags(strings.Join(f.Tags, ",")); err != nil {
+		return usagef("--tags: %w", err)
+	}
+	if u, err := url.Parse(f.ControlURL); f.ControlURL != "" && (err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https") {
+		return usagef("--control-url: %q is not an HTTP URL; write one such as https://headscale.example.com", f.ControlURL)
+	}
+	if f.WireguardPort != "" && f.WireguardPort != "0" {
+		if cfg.Node.Port, err = exposure.ParsePort(f.WireguardPort); err != nil {
+			return usagef("--wireguard-port: %w", err)
+		}
+	}
+	if cfg.Node.Credentials, err = takeCredentials(); err != nil {
+		return err
+	}
+	if cfg.Node.Credentials.ClientSecret != "" && len(cfg.Tags) == 0 {
+		return usagef("TS_CLIENT_SECRET: an OAuth client can only add tagged nodes; set --tags to tags that it owns")
+	}
+	if f.StateDir == "" && !f.Ephemeral {
+		cfg.Node.StateDir, err = defaultStateDir()
+	}
+	return err
+}
+
+func checkListenAddr(flag, addr string) error {
+	_, port, err := net.SplitHostPort(addr)
+	if err == nil {
+		_, err = strconv.ParseUint(port, 10, 16)
+	}
+	if err != nil {
+		return usagef("%s: %q is not [HOST]:PORT; write one such as :9002 or 127.0.0.1:9002", flag, addr)
+	}
+	return nil
+}
+
+// warnOfFileLimit says so if the per-peer limits cannot do their job.
+func warnOfFileLimit(cfg appliance.Config) {
+	var files syscall.Rlimit
+	onePeer := min(cfg.Limits.FlowsPerPeer, cfg.Limits.Flows) + min(cfg.Limits.UDPSessionsPerPeer, cfg.Limits.UDPSessions)
+	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files); err == nil && files.Cur <= uint64(onePeer) {
+		cfg.Logger.Warn("one peer could use up this process's file descriptors; raise the nofile limit or lower --max-flows-per-peer",
+			zap.Uint64("nofile", files.Cur), zap.Int("onePeer", onePeer))
+	}
+}
+
+// untilSignal returns a context that the first SIGTERM or SIGINT ends. A second
+// one calls again.
+func untilSignal(again func()) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(context.Background())
+	signals := make(chan os.Signal, 2)
+	signal.Notify(signals, syscall.SIGTERM, os.Interrupt)
+	go func() {
+		<-signals
+		cancel()
+		<-signals
+		again()
+	}()
+	return ctx, cancel
+}

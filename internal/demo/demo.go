@@ -1,0 +1,172 @@
+// Package demo is `tsappliance dev`. It runs the real appliance on an embedded
+// tailnet, beside a client node, and opens local ports that lead into that
+// client, so that ordinary programs can send traffic across the tunnel.
+//
+// It is a part of the command, and the one internal package that imports
+// appliance. [Run] returns when its context ends, or after one check.
+package demo
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/tsappliance/tsappliance/appliance"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/internal/tailnet"
+)
+
+const startTimeout = time.Minute
+
+// Options configure Run.
+type Options struct {
+	// Listen is the first local address.
+	Listen string
+	// Reach lists further TCP destinations. One without an address is on the node.
+	Reach []netip.AddrPort
+	Once  bool
+	Out   io.Writer
+}
+
+type demo struct {
+	Options
+	sample    *sample // nil if the user said what to expose
+	spec      atomic.Pointer[exposure.Spec]
+	appliance *appliance.Appliance
+	client    *tailnet.Client
+	status    exposure.Status
+}
+
+// Run serves cfg.Source, or the built-in sample if that is nil.
+func Run(ctx context.Context, opts Options, cfg appliance.Config) (err error) {
+	d := &demo{Options: opts}
+	if cfg.Source == nil {
+		if d.sample, err = startSample(); err != nil {
+			return err
+		}
+		defer d.sample.close()
+		cfg.Source = appliance.Fixed(d.sample.spec())
+	}
+	network, err := tailnet.Start(tailnet.Options{})
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, network.Close()) }()
+
+	cfg.Node, cfg.AdminAddr = node.Config{ControlURL: network.URL, Ephemeral: true}, "127.0.0.1:0"
+	cfg.Source = d.remember(cfg.Source)
+	if d.appliance, err = appliance.New(cfg); err != nil {
+		return err
+	}
+	d.appliance.SkipDrain()
+	runCtx, stop := context.WithCancel(ctx)
+	stopped := make(chan error, 1)
+	go func() {
+		stopped <- d.appliance.Run(runCtx)
+		stop()
+	}()
+	err = d.run(runCtx, network)
+	interrupted := runCtx.Err() != nil
+	stop()
+	if runErr := <-stopped; runErr != nil || interrupted && !d.Once {
+		return runErr
+	}
+	return err
+}
+
+func (d *demo) remember(source appliance.Source) appliance.Source {
+	return func(ctx context.Context, publish func(exposure.Spec)) error {
+		return source(ctx, func(spec exposure.Spec) {
+			d.spec.Store(&spec)
+			publish(spec)
+		})
+	}
+}
+
+func (d *demo) run(ctx context.Context, network *tailnet.Tailnet) (err error) {
+	startCtx, cancel := context.WithTimeout(ctx, startTimeout)
+	defer cancel()
+	if err := d.awaitAppliance(startCtx); err != nil {
+		return err
+	}
+	if d.client, err = network.Join(startCtx, "client"); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, d.client.Close()) }()
+	if slices.ContainsFunc(d.spec.Load().Routes, func(r exposure.Route) bool { return r.Prefix.Bits() == 0 }) {
+		if err := d.client.UseExitNode(startCtx, network.Node(d.status.Hostname).StableID); err != nil {
+			return fmt.Errorf("choose the exit node: %w", err)
+		}
+	}
+	if err := d.client.Await(startCtx, d.nodeAddr()); err != nil {
+		return err
+	}
+	fmt.Fprintf(d.Out, "%s is up at %s, on a tailnet inside this process.\n\n", d.status.FQDN, d.nodeAddr())
+	for _, e := range d.status.Exposures {
+		fmt.Fprintf(d.Out, "  %s\n", e)
+	}
+	fmt.Fprintln(d.Out)
+	if d.Once {
+		return d.check(ctx)
+	}
+	return d.serveDoors(ctx)
+}
+
+// awaitAppliance waits until the appliance has done all that it can.
+func (d *demo) awaitAppliance(ctx context.Context) error {
+	for {
+		d.status = d.appliance.Status(ctx)
+		if len(d.status.Addresses) > 0 && !slices.ContainsFunc(d.status.Problems, func(p exposure.Problem) bool {
+			return p.Reason == exposure.Starting || p.Reason == exposure.RouteNotApproved
+		}) {
+			return nil
+		}
+		if !retry.Sleep(ctx, 10*time.Millisecond, nil) {
+			return fmt.Errorf("the appliance did not start: %v", d.status.Problems)
+		}
+	}
+}
+
+func (d *demo) nodeAddr() netip.Addr { return d.status.Addresses[0] }
+
+// target is a destination on the tailnet that gets a local address and a check.
+type target struct {
+	proto exposure.Protocol
+	dst   netip.AddrPort
+}
+
+func (t target) String() string { return fmt.Sprintf("%s %s", t.proto, t.dst) }
+
+func (d *demo) targets() []target {
+	var targets []target
+	add := func(t target) {
+		if !slices.Contains(targets, t) {
+			targets = append(targets, t)
+		}
+	}
+	for _, f := range d.spec.Load().Forwards {
+		if f.Port != 0 {
+			add(target{f.Protocol, netip.AddrPortFrom(d.nodeAddr(), f.Port)})
+		}
+	}
+	for _, dst := range d.Reach {
+		if !dst.Addr().IsValid() {
+			dst = netip.AddrPortFrom(d.nodeAddr(), dst.Port())
+		}
+		add(target{exposure.TCP, dst})
+	}
+	return targets
+}
+
+// hasWildcard reports whether more is exposed than any list of ports can show.
+func (d *demo) hasWildcard() bool {
+	spec := d.spec.Load()
+	return len(spec.Routes) > 0 || slices.ContainsFunc(spec.Forwards, func(f exposure.Forward) bool { return f.Port == 0 })
+}
