@@ -1,0 +1,114 @@
+package image
+
+import (
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"net/netip"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/tsappliance/tsappliance/internal/box"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/tailnet"
+)
+
+func testPublishedPort(t *testing.T, b *box.Box) {
+	c := start(t, b, []string{"--publish=8080:8080"}, "dev")
+	var body string
+	c.await("an answer on port 8080", func() (err error) {
+		body, err = curl(b, "http://127.0.0.1:8080/")
+		return err
+	})
+	if !strings.Contains(body, "tsappliance") {
+		t.Errorf("body = %q, want the sample page", body)
+	}
+	c.await("the health check", c.healthCheck)
+	c.stop()
+}
+
+func testRun(t *testing.T, b *box.Box) {
+	controlURL := startTailnet(t, b)
+	proxy := startClient(t, b, controlURL)
+	backend := startBackend(t, b)
+
+	// serve runs a container from start to stop, and returns its tailnet addresses.
+	serve := func(volume string) []netip.Addr {
+		c := start(t, b, []string{"--volume=" + volume + ":/var/lib/tsappliance"},
+			"run", "--control-url", controlURL, "--dnat", backend.Addr().String())
+		c.await("the health check", c.healthCheck)
+		var status exposure.Status
+		out := b.Run(t, "podman", "exec", c.id, "tsappliance", "status", "-o", "json")
+		if err := json.Unmarshal([]byte(out), &status); err != nil || !status.Ready || len(status.Addresses) == 0 {
+			t.Fatalf("status printed %s (error: %v), want ready with addresses", out, err)
+		}
+		url := "http://" + netip.AddrPortFrom(status.Addresses[0], backend.Port()).String()
+		var body string
+		c.await("the backend's answer", func() (err error) {
+			body, err = curl(b, "--socks5", proxy, url)
+			return err
+		})
+		if body != greeting {
+			t.Errorf("%s answered %q, want %q", url, body, greeting)
+		}
+		c.stop()
+		return status.Addresses
+	}
+
+	first := serve("state")
+	if again := serve("state"); !slices.Equal(again, first) {
+		t.Errorf("a new container on the same volume has addresses %v, want %v", again, first)
+	}
+	// Otherwise the check above would prove nothing about the volume.
+	if other := serve("other"); slices.Equal(other, first) {
+		t.Errorf("a container on an empty volume also has addresses %v", other)
+	}
+}
+
+func curl(b *box.Box, args ...string) (string, error) {
+	return b.Output("curl", append([]string{"--silent", "--show-error", "--fail", "--max-time", "10"}, args...)...)
+}
+
+func startTailnet(t *testing.T, b *box.Box) (controlURL string) {
+	var network *tailnet.Tailnet
+	lab.Must(t, "start the tailnet", b.Do(func() (err error) {
+		network, err = tailnet.Start(tailnet.Options{Addr: box.Addr})
+		return err
+	}))
+	t.Cleanup(func() { lab.Must(t, "stop the tailnet", network.Close()) })
+	return network.URL
+}
+
+// startClient joins stock tailscaled to the tailnet and returns its SOCKS address.
+func startClient(t *testing.T, b *box.Box, controlURL string) string {
+	const proxy, socket = "127.0.0.1:1055", "--socket=/run/tailscaled.sock"
+	bin := lab.Stock(t)
+	b.Start(t, filepath.Join(bin, "tailscaled"), socket, "--socks5-server="+proxy,
+		"--tun=userspace-networking", "--state=mem:", "--no-logs-no-support")
+	lab.WaitFor(t, "the client to log in", func() error {
+		_, err := b.Output(filepath.Join(bin, "tailscale"), socket, "up", "--login-server="+controlURL, "--timeout=20s")
+		return err
+	})
+	return proxy
+}
+
+const greeting = "hello from the backend"
+
+func startBackend(t *testing.T, b *box.Box) netip.AddrPort {
+	var ln *net.TCPListener
+	lab.Must(t, "start the backend", b.Do(func() (err error) {
+		ln, err = net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(box.Addr, 0)))
+		return err
+	}))
+	server := &httptest.Server{Listener: ln, Config: &http.Server{
+		Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, greeting) }),
+	}}
+	server.Start()
+	t.Cleanup(server.Close)
+	return netip.MustParseAddrPort(ln.Addr().String())
+}
