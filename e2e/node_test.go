@@ -178,12 +178,13 @@ func TestEphemeral(t *testing.T) {
 	}
 
 	pod := l.Pod(t)
-	pod.Flags = []string{"--control-url", l.Tailnet.URL, "--ephemeral", "--dnat", backend}
+	pod.Flags = append(pod.Flags, "--ephemeral", "--dnat", backend)
 	first := pod.Run(t)
 	lab.Must(t, "register as ephemeral", contains(registrations.String(), mark))
 	first.Stop(t)
+	wantNothingWritten(t, pod.Container)
 	if second := pod.Run(t); second.Node4 == first.Node4 {
-		t.Errorf("came back as the same node, %s, with nowhere to keep its state", first.Node4)
+		t.Errorf("came back as the same node, %s", first.Node4)
 	}
 }
 
