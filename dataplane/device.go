@@ -17,12 +17,13 @@ type device struct {
 	// screen sees the first packet of each run, and says whether the stack gets it.
 	screen    func(ipPacket) bool
 	events    chan tun.Event
+	closed    chan struct{}
 	closeOnce sync.Once
 	splitter  splitter // used by the one goroutine that calls Read
 }
 
 func newDevice(l *link, screen func(ipPacket) bool) *device {
-	return &device{link: l, screen: screen, events: make(chan tun.Event)}
+	return &device{link: l, screen: screen, events: make(chan tun.Event), closed: make(chan struct{})}
 }
 
 // Write takes packets from peers. It is called from one goroutine for each peer.
@@ -46,7 +47,7 @@ func (d *device) Read(bufs [][]byte, sizes []int, offset int) (int, error) {
 		select {
 		case pkt := <-d.link.out:
 			d.splitter.load(pkt)
-		case <-d.link.closed:
+		case <-d.closed:
 			return 0, os.ErrClosed
 		}
 	}
@@ -65,7 +66,10 @@ func (d *device) Read(bufs [][]byte, sizes []int, offset int) (int, error) {
 }
 
 func (d *device) Close() error {
-	d.closeOnce.Do(func() { close(d.events) })
+	d.closeOnce.Do(func() {
+		close(d.events)
+		close(d.closed)
+	})
 	d.link.Close()
 	return nil
 }

@@ -153,7 +153,7 @@ func (e *Engine) busy() bool {
 }
 
 // Close resets every flow and stops the engine. Call it before the tunnel
-// closes, so that the resets reach their clients.
+// closes, so that the resets reach their clients. The device is the tunnel's to close.
 func (e *Engine) Close() {
 	e.mu.Lock()
 	e.draining = true

@@ -33,7 +33,7 @@ type nodeFlags struct {
 	StateDir      string   `placeholder:"DIR" env:"TS_STATE_DIR" help:"Where the node's identity is kept (default ~/.local/state/tsappliance)."`
 	Ephemeral     bool     `help:"Keep the identity in memory, and leave the tailnet on exit."`
 	Tags          []string `placeholder:"TAG" help:"ACL tags to request at login, such as tag:k8s."`
-	WireguardPort string   `placeholder:"PORT" help:"The UDP port for WireGuard (default: any)."`
+	WireguardPort string   `placeholder:"PORT" help:"The UDP port for WireGuard (default: chosen once, then kept)."`
 	Engine        string   `default:"userspace" help:"The forwarding engine."`
 	UploadLogs    bool     `help:"Send tsnet's logs to Tailscale."`
 }

@@ -60,9 +60,15 @@ func Run(ctx context.Context, opts Options, cfg appliance.Config) (err error) {
 	}
 	defer func() { err = errors.Join(err, network.Close()) }()
 
-	cfg.Node, cfg.AdminAddr = node.Config{ControlURL: network.URL, Ephemeral: true}, "127.0.0.1:0"
+	cfg.Node = node.Config{ControlURL: network.URL, Ephemeral: true}
 	cfg.Source = d.remember(cfg.Source)
-	if d.appliance, err = appliance.New(cfg); err != nil {
+	// The usual port comes first, so that a plain `tsappliance status` finds it.
+	for _, cfg.AdminAddr = range []string{"127.0.0.1:9002", "127.0.0.1:0"} {
+		if d.appliance, err = appliance.New(cfg); err == nil {
+			break
+		}
+	}
+	if err != nil {
 		return err
 	}
 	d.appliance.SkipDrain()

@@ -20,9 +20,6 @@ var neverRouted = prefixes(
 // notInternet lists what an exit node leaves to subnet routes.
 var notInternet = prefixes("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7")
 
-// NeverRouted returns the ranges that no route reaches.
-func NeverRouted() []netip.Prefix { return slices.Clone(neverRouted) }
-
 func prefixes(texts ...string) []netip.Prefix {
 	out := make([]netip.Prefix, len(texts))
 	for i, text := range texts {

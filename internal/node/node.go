@@ -101,7 +101,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	}
 	adverts := n.adverts()
 	server := &tsnet.Server{
-		Dir: state.dir, Store: state.store, Ephemeral: n.cfg.Ephemeral, Port: n.cfg.Port,
+		Dir: state.dir, Store: state.store, Ephemeral: n.cfg.Ephemeral, Port: state.port(n.cfg.Port),
 		ControlURL: n.cfg.ControlURL, Hostname: adverts.Hostname, AdvertiseTags: adverts.Tags, AuthKey: key,
 		Tun: &ownedDevice{device, n}, Logf: n.logf, UserLogf: n.logf,
 	}

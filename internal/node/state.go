@@ -3,8 +3,10 @@ package node
 import (
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"strconv"
 	"syscall"
 
 	"tailscale.com/ipn"
@@ -15,8 +17,12 @@ import (
 	"github.com/tsappliance/tsappliance/internal/scratch"
 )
 
-// stateFile has stock tailscaled's name and format.
-const stateFile = "tailscaled.state"
+const (
+	// stateFile has stock tailscaled's name and format.
+	stateFile = "tailscaled.state"
+	// portKey holds the WireGuard port, in decimal. Stock tailscaled ignores it.
+	portKey ipn.StateKey = "tsappliance-port"
+)
 
 // state is where the node keeps its identity, and a directory that tsnet may write.
 type state struct {
@@ -55,7 +61,7 @@ func lockDir(dir string) (*os.File, error) {
 		lock, err = os.OpenFile(filepath.Join(dir, "tsappliance.lock"), os.O_CREATE|os.O_RDWR, 0o600)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("--state-dir: %w; mount a volume that user %d can write there, or use --ephemeral", err, os.Getuid())
+		return nil, fmt.Errorf("--state-dir: %w; mount a volume there that user %d can write", err, os.Getuid())
 	}
 	// Some network file systems cannot lock at all, which is no reason to stop.
 	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); errors.Is(err, syscall.EWOULDBLOCK) {
@@ -71,4 +77,21 @@ func (s *state) hasIdentity() bool {
 	}
 	prefs, err := s.store.ReadState(ipn.StateKey(profile))
 	return err == nil && len(prefs) > 0
+}
+
+// port returns the WireGuard port. Unless the user chose one, it is picked once
+// and kept: peers that still know it find a restarted node seconds sooner. If it
+// is taken, tsnet uses another.
+func (s *state) port(chosen uint16) uint16 {
+	if chosen != 0 {
+		return chosen
+	}
+	text, _ := s.store.ReadState(portKey)
+	if port, err := strconv.ParseUint(string(text), 10, 16); err == nil {
+		return uint16(port)
+	}
+	const first = 49152
+	port := first + rand.N(1<<16-first)
+	_ = s.store.WriteState(portKey, []byte(strconv.Itoa(port))) // only a speed-up is lost
+	return uint16(port)
 }

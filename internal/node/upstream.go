@@ -6,10 +6,12 @@ package node
 import (
 	"net"
 	"net/netip"
+	"reflect"
 	"sync"
 	_ "unsafe" // for go:linkname
 
 	"github.com/tailscale/wireguard-go/tun"
+	"go.uber.org/zap"
 	"tailscale.com/envknob"
 	"tailscale.com/ipn/ipnext"
 	"tailscale.com/ipn/ipnlocal"
@@ -29,6 +31,9 @@ import (
 func init() {
 	// Marking sockets needs privilege, and is only of use beside kernel routes.
 	netns.SetEnabled(false)
+	// tsnet writes nothing to this directory. But unless it exists, tsnet makes
+	// one somewhere, and panics on a read-only root.
+	envknob.Setenv("TS_LOGS_DIR", "/")
 	ipnext.RegisterExtension("tsappliance", attach)
 }
 
@@ -51,6 +56,10 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 	}
 	device.node.guts.Store(&guts{safe.(*ipnlocal.LocalBackend)})
 
+	if !device.node.log.Core().Enabled(zap.DebugLevel) {
+		muteFilterLog(wrapper)
+	}
+
 	// tsnet's own stack takes 4via6 traffic even when there is a device, and then
 	// refuses it. This hook runs after the tailnet's access rules.
 	via, toNetstack := tsaddr.TailscaleViaRange(), wrapper.PostFilterPacketInboundFromWireGuard
@@ -61,6 +70,15 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 		return toNetstack(p, w, g)
 	}
 	return nil, ipnext.SkipExtension
+}
+
+// muteFilterLog stops the packet filter from preparing a debug log line for every
+// packet, which takes a clock reading and a process-wide lock. If the field has
+// gone, only speed is lost.
+func muteFilterLog(wrapper *tstun.Wrapper) {
+	if field := reflect.ValueOf(wrapper).Elem().FieldByName("filterFlags"); field.IsValid() && field.Type() == reflect.TypeFor[filter.RunFlags]() {
+		*(*filter.RunFlags)(field.Addr().UnsafePointer()) = 0
+	}
 }
 
 // PeerOf returns the first address of the peer that src belongs to or lies

@@ -9,11 +9,14 @@ import (
 	"os"
 	"time"
 
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 	"tailscale.com/ipn"
 	"tailscale.com/ipn/store/mem"
 	"tailscale.com/tailcfg"
 	"tailscale.com/tsnet"
 	"tailscale.com/types/logger"
+	"tailscale.com/wgengine/netstack"
 
 	"github.com/tsappliance/tsappliance/internal/retry"
 	"github.com/tsappliance/tsappliance/internal/scratch"
@@ -34,8 +37,15 @@ func (t *Tailnet) Join(ctx context.Context, hostname string) (*Client, error) {
 	if err := c.Server.Start(); err != nil {
 		return nil, errors.Join(fmt.Errorf("start %s: %w", hostname, err), os.RemoveAll(dir))
 	}
+	// See Close. The option is valid, so this cannot fail.
+	_ = c.Server.Sys().Netstack.Get().(*netstack.Impl).SetTransportProtocolOption(tcp.ProtocolNumber, new(tcpip.TCPTimeWaitTimeoutOption(10*time.Millisecond)))
 	if _, err = c.Server.Up(ctx); err == nil {
 		err = c.editPrefs(ctx, &ipn.MaskedPrefs{RouteAllSet: true, Prefs: ipn.Prefs{RouteAll: true}})
+	}
+	// Peers cannot answer a node until they know its relay.
+	for err == nil && t.Node(hostname).HomeDERP == 0 {
+		retry.Sleep(ctx, 10*time.Millisecond, nil)
+		err = ctx.Err()
 	}
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("join %s: %w", hostname, err), c.Close())
@@ -91,5 +101,15 @@ func (c *Client) Dial(ctx context.Context, network string, dst netip.AddrPort) (
 	return dialer.NetstackDialTCP(ctx, dst)
 }
 
-// Close leaves the tailnet.
-func (c *Client) Close() error { return errors.Join(c.Server.Close(), os.RemoveAll(c.Server.Dir)) }
+// Close leaves the tailnet. tsnet never finishes closing if it has to reset more
+// than 512 connections, so the client keeps none in TIME-WAIT, and this wait ends.
+func (c *Client) Close() (err error) {
+	closed := make(chan error, 1)
+	go func() { closed <- c.Server.Close() }()
+	select {
+	case err = <-closed:
+	case <-time.After(10 * time.Second):
+		err = errors.New("the client node did not stop")
+	}
+	return errors.Join(err, os.RemoveAll(c.Server.Dir))
+}

@@ -1,0 +1,147 @@
+package appliance
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	api "tailscale.com/client/tailscale/v2"
+	"tailscale.com/tstest/integration/testcontrol"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet"
+)
+
+const (
+	authKey      = "tskey-auth-minted"
+	clientSecret = "tskey-client-hush"
+)
+
+func requireKey(c *testcontrol.Server) { c.RequireAuthKey = authKey }
+
+// keyAPI stands in for the part of Tailscale's API that mints keys.
+type keyAPI struct {
+	url    string
+	down   atomic.Bool
+	minted atomic.Int32
+}
+
+func startKeyAPI(t *testing.T) *keyAPI {
+	k := new(keyAPI)
+	mux := http.NewServeMux()
+	mux.HandleFunc("POST /api/v2/oauth/token", func(w http.ResponseWriter, r *http.Request) {
+		if id, secret, _ := r.BasicAuth(); k.down.Load() || id != "id" || secret != clientSecret {
+			http.Error(w, "cannot check "+clientSecret, http.StatusBadGateway)
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		fmt.Fprint(w, `{"access_token":"token","token_type":"Bearer","expires_in":3600}`)
+	})
+	mux.HandleFunc("POST /api/v2/tailnet/-/keys", func(w http.ResponseWriter, r *http.Request) {
+		var req api.CreateKeyRequest
+		err := json.NewDecoder(r.Body).Decode(&req)
+		create := req.Capabilities.Devices.Create
+		if err != nil || r.Header.Get("Authorization") != "Bearer token" || !slices.Equal(create.Tags, []string{"tag:k8s"}) ||
+			create.Reusable || create.Ephemeral || !create.Preauthorized {
+			t.Errorf("key request %+v: %v", req, err)
+		}
+		k.minted.Add(1)
+		fmt.Fprintf(w, `{"key":%q}`, authKey)
+	})
+	server := httptest.NewServer(mux)
+	t.Cleanup(server.Close)
+	k.url = server.URL
+	return k
+}
+
+func (k *keyAPI) use(cfg *Config) {
+	cfg.Tags = []string{"tag:k8s"}
+	cfg.Node.Credentials = node.Credentials{ClientID: "id", ClientSecret: node.Secret(clientSecret + "?baseURL=" + k.url)}
+}
+
+func TestOAuthClientIsUsedOnlyForALogin(t *testing.T) {
+	t.Parallel()
+	keys := startKeyAPI(t)
+	cfg := configFor(t, startTailnet(t, tailnet.Options{}))
+	keys.use(&cfg)
+
+	keys.down.Store(true)
+	first := start(t, cfg)
+	if p := first.awaitProblem(exposure.LoginFailed); !strings.Contains(p.Message, "cannot check [redacted]") {
+		t.Errorf("the problem says %q", p.Message)
+	}
+	keys.down.Store(false)
+	addr := first.awaitReady()
+	must(t, first.stop())
+	for _, entry := range first.logs.All() {
+		if line := fmt.Sprint(entry.Message, entry.ContextMap()); strings.Contains(line, clientSecret) || strings.Contains(line, authKey) {
+			t.Errorf("a secret was logged: %s", line)
+		}
+	}
+
+	keys.down.Store(true)
+	if got := start(t, cfg).awaitReady(); got != addr || keys.minted.Load() != 1 {
+		t.Errorf("after a restart: address %s, want %s; %d keys minted, want 1", got, addr, keys.minted.Load())
+	}
+}
+
+func TestRejectedKeyIsReadAgain(t *testing.T) {
+	t.Parallel()
+	cfg := configFor(t, startTailnet(t, tailnet.Options{Configure: requireKey}))
+	file := filepath.Join(t.TempDir(), "key")
+	must(t, os.WriteFile(file, []byte("tskey-auth-wrong"), 0o600))
+	cfg.Node.Credentials.AuthKey = node.Secret("file:" + file)
+	r := start(t, cfg)
+	r.awaitProblem(exposure.LoginFailed)
+	must(t, os.WriteFile(file, []byte("\ufeff"+authKey+"\r\n"), 0o600))
+	r.awaitReady()
+	if p, ok := r.problem(exposure.LoginFailed); ok {
+		t.Errorf("still reported: %s", p)
+	}
+}
+
+func expire(network *tailnet.Tailnet) {
+	n := network.Node(defaultHostname)
+	n.KeyExpiry = time.Date(2000, 1, 1, 0, 0, 0, 0, time.UTC)
+	network.Control.UpdateNode(n)
+}
+
+func TestLoginURLIsShownAtFirstAndAfterExpiry(t *testing.T) {
+	t.Parallel()
+	network := startTailnet(t, tailnet.Options{Configure: func(c *testcontrol.Server) { c.RequireAuth = true }})
+	r := start(t, configFor(t, network))
+	p := r.awaitProblem(exposure.NeedsLogin)
+	if code, body := r.adminPage("/readyz", "public.example"); code != http.StatusServiceUnavailable || strings.Contains(body, "/auth/") {
+		t.Errorf("/readyz gave a stranger %d %q", code, body)
+	}
+	if !network.Control.CompleteAuth(p.Message) {
+		t.Fatalf("%q holds no login URL", p.Message)
+	}
+	r.awaitReady()
+	expire(network)
+	if again := r.awaitProblem(exposure.NeedsLogin); again == p || r.readiness().ready {
+		t.Errorf("after expiry: %s, ready %v", again, r.readiness().ready)
+	}
+}
+
+func TestStateThatCannotBeUsedIsLeftAlone(t *testing.T) {
+	t.Parallel()
+	cfg := configFor(t, startTailnet(t, tailnet.Options{}))
+	file := filepath.Join(cfg.Node.StateDir, "tailscaled.state")
+	must(t, os.WriteFile(file, []byte("{torn"), 0o600))
+	a, err := New(cfg)
+	must(t, err)
+	err = a.Run(t.Context())
+	if left, _ := os.ReadFile(file); err == nil || !strings.Contains(err.Error(), "restore the file") || string(left) != "{torn" {
+		t.Errorf("Run = %v, and the file holds %q", err, left)
+	}
+}

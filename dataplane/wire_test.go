@@ -1,0 +1,304 @@
+package dataplane
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/testutil"
+	"github.com/tailscale/wireguard-go/conn"
+	"github.com/tailscale/wireguard-go/tun"
+	"go.uber.org/goleak"
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+	"gvisor.dev/gvisor/pkg/tcpip/network/ipv4"
+	"gvisor.dev/gvisor/pkg/tcpip/network/ipv6"
+	"gvisor.dev/gvisor/pkg/tcpip/stack"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/icmp"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/udp"
+	"gvisor.dev/gvisor/pkg/waiter"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/node"
+)
+
+func TestMain(m *testing.M) {
+	node.Isolate()
+	if order := os.Getenv(proxyOrderVar); order != "" {
+		runProxy(order)
+	}
+	goleak.VerifyTestMain(m)
+}
+
+const (
+	patience = 30 * time.Second
+	// wireOffset is the room that WireGuard leaves before each packet.
+	wireOffset = 16
+)
+
+var (
+	node4, node6     = netip.MustParseAddr("100.64.0.1"), netip.MustParseAddr("fd7a:115c:a1e0::1")
+	client4, client6 = netip.MustParseAddr("100.64.0.2"), netip.MustParseAddr("fd7a:115c:a1e0::2")
+	other4           = netip.MustParseAddr("100.64.0.3")
+)
+
+// wire joins an Engine to a client's gVisor stack, with no tunnel between them.
+type wire struct {
+	tb     testing.TB
+	engine *Engine
+	client *stack.Stack
+	// drop, if set, sees each packet in either direction and says whether it is lost.
+	drop atomic.Pointer[func(ipPacket) bool]
+}
+
+func newWire(tb testing.TB, tune ...func(*Limits)) *wire {
+	tb.Helper()
+	limits := DefaultLimits()
+	for _, f := range tune {
+		f(&limits)
+	}
+	engine, err := New(Options{Limits: limits, PeerOf: func(src netip.Addr) netip.Addr {
+		if src == client6 {
+			return client4
+		}
+		return src
+	}})
+	if err != nil {
+		tb.Fatal(err)
+	}
+	clientLink := newLink()
+	w := &wire{tb: tb, engine: engine, client: newClientStack(tb, clientLink)}
+	clientDevice := newDevice(clientLink, ipPacket.valid)
+	var pumps sync.WaitGroup
+	pumps.Go(func() { w.pump(engine.Device(), clientDevice) })
+	pumps.Go(func() { w.pump(clientDevice, engine.Device()) })
+	tb.Cleanup(func() {
+		engine.Close()
+		must(tb, errors.Join(engine.Device().Close(), clientDevice.Close()))
+		pumps.Wait()
+		w.client.Destroy()
+		if q := engine.quotas; q.flows.used+q.dials.used+q.sessions.used+q.probes.used+len(q.flows.byPeer) != 0 {
+			tb.Errorf("quotas are still in use after Close: %+v", q)
+		}
+	})
+	return w
+}
+
+func newClientStack(tb testing.TB, l *link) *stack.Stack {
+	s := stack.New(stack.Options{
+		NetworkProtocols:   []stack.NetworkProtocolFactory{ipv4.NewProtocol, ipv6.NewProtocol},
+		TransportProtocols: []stack.TransportProtocolFactory{tcp.NewProtocol, udp.NewProtocol, icmp.NewProtocol4, icmp.NewProtocol6},
+	})
+	check(tb, s.SetTransportProtocolOption(tcp.ProtocolNumber, new(tcpip.TCPRecovery(0))))
+	check(tb, s.SetTransportProtocolOption(tcp.ProtocolNumber, new(tcpip.TCPTimeWaitTimeoutOption(time.Millisecond))))
+	check(tb, s.CreateNIC(nicID, l))
+	for _, addr := range []netip.Addr{client4, other4, client6} {
+		check(tb, s.AddProtocolAddress(nicID, tcpip.ProtocolAddress{
+			Protocol: networkOf(addr), AddressWithPrefix: stackAddr(addr).WithPrefix(),
+		}, stack.AddressProperties{}))
+	}
+	s.SetRouteTable([]tcpip.Route{{Destination: header.IPv4EmptySubnet, NIC: nicID}, {Destination: header.IPv6EmptySubnet, NIC: nicID}})
+	return s
+}
+
+func check(tb testing.TB, err tcpip.Error) {
+	tb.Helper()
+	if err != nil {
+		tb.Fatal(err)
+	}
+}
+
+func must(tb testing.TB, err error) {
+	tb.Helper()
+	if err != nil {
+		tb.Fatal(err)
+	}
+}
+
+func networkOf(addr netip.Addr) tcpip.NetworkProtocolNumber {
+	return tuple{dst: netip.AddrPortFrom(addr, 0)}.network()
+}
+
+func newBatch() (bufs [][]byte, sizes []int) {
+	bufs = make([][]byte, conn.IdealBatchSize)
+	for i := range bufs {
+		bufs[i] = make([]byte, wireOffset+mtu)
+	}
+	return bufs, make([]int, len(bufs))
+}
+
+func (w *wire) pump(from, to tun.Device) {
+	bufs, sizes := newBatch()
+	var batch [][]byte
+	for {
+		n, err := from.Read(bufs, sizes, wireOffset)
+		if err != nil {
+			return
+		}
+		batch = batch[:0]
+		for i := range n {
+			pkt := bufs[i][:wireOffset+sizes[i]]
+			if drop := w.drop.Load(); drop == nil || !(*drop)(parseIP(pkt[wireOffset:])) {
+				batch = append(batch, pkt)
+			}
+		}
+		_, _ = to.Write(batch, wireOffset)
+	}
+}
+
+func (w *wire) setDrop(drop func(ipPacket) bool) { w.drop.Store(&drop) }
+
+func forward(proto exposure.Protocol, port uint16, backends ...netip.AddrPort) exposure.Forward {
+	f := exposure.Forward{Protocol: proto, Port: port}
+	for _, b := range backends {
+		f.Backend = append(f.Backend, exposure.Target{Host: exposure.Host{Addr: b.Addr()}, Port: b.Port()})
+	}
+	return f
+}
+
+func compile(forwards ...exposure.Forward) *exposure.Plan {
+	return exposure.Compile(exposure.Spec{Forwards: forwards}, exposure.Facts{Grants: exposure.Grants{Addrs: []netip.Addr{node4, node6}}})
+}
+
+func (w *wire) expose(forwards ...exposure.Forward) { w.engine.Apply(compile(forwards...)) }
+
+func full(ap netip.AddrPort) tcpip.FullAddress {
+	return tcpip.FullAddress{Addr: stackAddr(ap.Addr()), Port: ap.Port()}
+}
+
+// clientConn is a client's connection, and the endpoint through which it can be reset.
+type clientConn struct {
+	*gonet.TCPConn
+	ep tcpip.Endpoint
+}
+
+// dialFrom connects from src, whose port may be 0.
+func (w *wire) dialFrom(ctx context.Context, src, dst netip.AddrPort) (*clientConn, error) {
+	queue := new(waiter.Queue)
+	ep, err := w.client.NewEndpoint(tcp.ProtocolNumber, networkOf(dst.Addr()), queue)
+	if err != nil {
+		return nil, fmt.Errorf("socket: %s", err)
+	}
+	entry, ready := waiter.NewChannelEntry(waiter.WritableEvents)
+	queue.EventRegister(&entry)
+	defer queue.EventUnregister(&entry)
+	if err = ep.Bind(full(src)); err == nil {
+		err = ep.Connect(full(dst))
+	}
+	if _, started := err.(*tcpip.ErrConnectStarted); started {
+		select {
+		case <-ready:
+			err = ep.LastError()
+		case <-ctx.Done():
+			err = &tcpip.ErrTimeout{}
+		}
+	}
+	if err != nil {
+		ep.Close()
+		return nil, fmt.Errorf("connect: %s", err)
+	}
+	c := &clientConn{gonet.NewTCPConn(queue, ep), ep}
+	return c, c.SetDeadline(time.Now().Add(patience))
+}
+
+func (w *wire) tryDial(src netip.Addr, port uint16) (*clientConn, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	dst := node4
+	if src.Is6() {
+		dst = node6
+	}
+	return w.dialFrom(ctx, netip.AddrPortFrom(src, 0), netip.AddrPortFrom(dst, port))
+}
+
+func (w *wire) dial(port uint16) *clientConn {
+	w.tb.Helper()
+	c, err := w.tryDial(client4, port)
+	must(w.tb, err)
+	return c
+}
+
+func (w *wire) refused(proto protocolLabel, why refusal) int {
+	return counted(w.engine.metrics.refused.WithLabelValues(string(proto), string(why)))
+}
+
+func (w *wire) openFlows() int {
+	w.engine.mu.Lock()
+	defer w.engine.mu.Unlock()
+	return len(w.engine.flows) + len(w.engine.sessions)
+}
+
+func eventually(tb testing.TB, what string, ok func() bool) {
+	tb.Helper()
+	for deadline := time.Now().Add(patience); !ok(); time.Sleep(2 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			tb.Fatalf("gave up waiting until %s", what)
+		}
+	}
+}
+
+func listen(tb testing.TB) (*net.TCPListener, netip.AddrPort) {
+	tb.Helper()
+	ln, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	must(tb, err)
+	tb.Cleanup(func() { _ = ln.Close() })
+	return ln, netip.MustParseAddrPort(ln.Addr().String())
+}
+
+// serve runs handle for each connection to a new backend, and closes it afterwards.
+func serve(tb testing.TB, handle func(*net.TCPConn)) netip.AddrPort {
+	ln, addr := listen(tb)
+	go func() {
+		for {
+			c, err := ln.AcceptTCP()
+			if err != nil {
+				return
+			}
+			go func() {
+				defer c.Close()
+				handle(c)
+			}()
+		}
+	}()
+	return addr
+}
+
+func echo(c *net.TCPConn) { _, _ = io.Copy(c, struct{ io.Reader }{c}) }
+
+// connect returns both ends of one relayed connection.
+func (w *wire) connect() (*clientConn, *net.TCPConn) {
+	w.tb.Helper()
+	ln, addr := listen(w.tb)
+	w.expose(forward(exposure.TCP, 80, addr))
+	client := w.dial(80)
+	server, err := ln.AcceptTCP()
+	must(w.tb, err)
+	must(w.tb, server.SetDeadline(time.Now().Add(patience)))
+	w.tb.Cleanup(func() { _ = server.Close() })
+	return client, server
+}
+
+func say(tb testing.TB, from io.Writer, to io.Reader, text string) {
+	tb.Helper()
+	_, err := io.WriteString(from, text)
+	must(tb, err)
+	got := make([]byte, len(text))
+	_, err = io.ReadFull(to, got)
+	must(tb, err)
+	if string(got) != text {
+		tb.Fatalf("got %q, want %q", got, text)
+	}
+}
+
+func counted(c prometheus.Collector) int { return int(testutil.ToFloat64(c)) }

@@ -1,0 +1,58 @@
+package exposure
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+)
+
+// outcome is the value that was read, or the error.
+func outcome[T fmt.Stringer](value T, err error) string {
+	if err != nil {
+		return "error: " + err.Error()
+	}
+	return value.String()
+}
+
+func TestParse(t *testing.T) {
+	host := func(s string) string { return outcome(ParseHost(s)) }
+	target := func(s string) string { return outcome(ParseTarget(s)) }
+	route := func(s string) string { return outcome(ParseRoute(s)) }
+	for _, c := range []struct {
+		parse         func(string) string
+		in, want, err string
+	}{
+		{parse: host, in: "::ffff:10.0.0.7", want: "10.0.0.7"},
+		{parse: host, in: "[fd00::7]", want: "fd00::7"},
+		{parse: host, in: "My_DB.internal.", want: "my_db.internal."},
+		{parse: host, in: "10.0.0.256", err: "neither an IP address nor a DNS name"},
+		{parse: host, in: "0.0.0.0", err: "not the address of one host"},
+		{parse: host, in: "a b", err: "neither"},
+		{parse: host, in: "", err: "neither"},
+		{parse: target, in: "[fd00::7]:53", want: "[fd00::7]:53"},
+		{parse: target, in: "db", err: "not HOST:PORT"},
+		{parse: target, in: "db:0", err: "from 1 to 65535"},
+		{parse: target, in: "db:65536", err: "from 1 to 65535"},
+		{parse: route, in: "fd7a:115c:a1e0:b1a:0:7:a01:100/120", want: "fd7a:115c:a1e0:b1a:0:7:a01:100/120"},
+		{parse: route, in: "10.0.0.7/24", err: "write 10.0.0.0/24"},
+		{parse: route, in: "10.0.0.7", err: "write 10.0.0.7/32"},
+		{parse: route, in: "0.0.0.0/0", err: "exit node"},
+		{parse: route, in: "169.254.169.254/32", err: "never routed"},
+		{parse: route, in: "fd7a:115c:a1e0:b1a:0:7:7f00:0/104", err: "never routed"},
+		{parse: route, in: "fd7a:115c:a1e0:b1a::/64", err: "not a 4via6 route"},
+	} {
+		got := c.parse(c.in)
+		if c.err == "" && got != c.want || c.err != "" && !(strings.HasPrefix(got, "error: ") && strings.Contains(got, c.err)) {
+			t.Errorf("%q: got %s; want %s%s", c.in, got, c.want, c.err)
+		}
+	}
+}
+
+func TestTargetSurvivesJSON(t *testing.T) {
+	for _, text := range []string{"db", "db:5432", "fd00::7", "[fd00::7]:53", "10.0.0.7"} {
+		var target Target
+		if err := target.UnmarshalText([]byte(text)); err != nil || target.String() != text {
+			t.Errorf("%s became %s: %v", text, target, err)
+		}
+	}
+}
