@@ -78,7 +78,7 @@ func TestCopyLoopsAllocateNothing(t *testing.T) {
 	defer conn.Close()
 	far, err := ln.Accept()
 	must(t, err)
-	server, err := newBackendEnd(conn)
+	server, err := newBackendEnd(conn, burstSize(node4))
 	must(t, err)
 	m := &mirror{data: make(chan []byte, 1), buf: [2][]byte{make([]byte, 1<<16), make([]byte, 1<<16)}}
 	m.end = newClientEnd(m, new(waiter.Queue))

@@ -5,8 +5,11 @@ import (
 	"errors"
 	"io"
 	"net"
+	"net/netip"
 	"sync"
 	"time"
+
+	"gvisor.dev/gvisor/pkg/tcpip/header"
 )
 
 // resetGrace is how long data that came before a reset may take to be delivered.
@@ -19,17 +22,28 @@ var copyBuffers = sync.Pool{New: func() any { return new(copyBuffer) }}
 
 func takeBuffer() *copyBuffer { return copyBuffers.Get().(*copyBuffer) }
 
+// burstSize is how much of a busy stream to send at once: as many whole segments
+// as WireGuard can pass to the kernel as one message. A short segment ends such
+// a message, so any other size costs about twice as many.
+func burstSize(frontend netip.Addr) int {
+	const segments = 51
+	if frontend.Is4() {
+		return segments * (mtu - header.IPv4MinimumSize - header.TCPHeaderMaximumSize)
+	}
+	return segments * (mtu - header.IPv6MinimumSize - header.TCPHeaderMaximumSize)
+}
+
 // relay carries bytes both ways until the connection is over, and closes both
-// ends. A FIN passes as a FIN and a reset as a reset. Ending ctx resets both.
-func relay(ctx context.Context, client *clientEnd, conn *net.TCPConn, m *protocolMetrics) {
-	server, err := newBackendEnd(conn)
+// ends. A FIN passes as a FIN and a reset as a reset. Cancelling f resets both.
+func relay(f *flow, client *clientEnd, conn *net.TCPConn, m *protocolMetrics) {
+	server, err := newBackendEnd(conn, burstSize(f.dst.Addr()))
 	if err != nil {
 		reset(conn)
 		client.reset()
 		client.finish()
 		return
 	}
-	stop := context.AfterFunc(ctx, func() {
+	stop := context.AfterFunc(f.ctx, func() {
 		reset(conn)
 		client.reset()
 	})

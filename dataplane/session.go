@@ -75,7 +75,7 @@ func (s *session) connectNext() error {
 		if err != nil {
 			return errors.Join(err, conn.Close())
 		}
-		s.conn, s.reader, s.armed = conn, newSocketReader(raw, header.UDPMinimumSize), false
+		s.conn, s.reader, s.armed = conn, newSocketReader(raw, header.UDPMinimumSize, len(copyBuffer{})), false
 		return nil
 	}
 	return err

@@ -16,16 +16,16 @@ import (
 type socketReader struct {
 	raw syscall.RawConn
 	try func(fd uintptr) bool // tryRead, bound once so that reads do not allocate
-	// headroom is left free at the start of each buffer.
-	headroom int
+	// from and to bound the part of each buffer that is filled.
+	from, to int
 
 	buf *copyBuffer
 	n   int
 	err error
 }
 
-func newSocketReader(raw syscall.RawConn, headroom int) *socketReader {
-	r := &socketReader{raw: raw, headroom: headroom}
+func newSocketReader(raw syscall.RawConn, from, to int) *socketReader {
+	r := &socketReader{raw: raw, from: from, to: to}
 	r.try = r.tryRead
 	return r
 }
@@ -43,7 +43,7 @@ func (r *socketReader) read() (*copyBuffer, int, error) {
 func (r *socketReader) tryRead(fd uintptr) (done bool) {
 	buf := takeBuffer()
 	for r.err = syscall.EINTR; errors.Is(r.err, syscall.EINTR); {
-		r.n, r.err = syscall.Read(int(fd), buf[r.headroom:])
+		r.n, r.err = syscall.Read(int(fd), buf[r.from:r.to])
 	}
 	if r.err != nil {
 		copyBuffers.Put(buf)
@@ -70,12 +70,13 @@ type backendEnd struct {
 	sentFIN, sawFIN atomic.Bool
 }
 
-func newBackendEnd(conn *net.TCPConn) (*backendEnd, error) {
+// newBackendEnd reads at most readSize bytes at a time.
+func newBackendEnd(conn *net.TCPConn, readSize int) (*backendEnd, error) {
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return nil, err
 	}
-	b := &backendEnd{conn: conn, raw: raw, reader: newSocketReader(raw, 0)}
+	b := &backendEnd{conn: conn, raw: raw, reader: newSocketReader(raw, 0, readSize)}
 	b.try = b.tryWrite
 	return b, nil
 }

@@ -102,7 +102,7 @@ func (e *Engine) serveTCP(req *tcp.ForwarderRequest) {
 	e.metrics.tcp.total.Inc()
 	e.metrics.tcp.open.Inc()
 	defer e.metrics.tcp.open.Dec()
-	relay(f.ctx, client, conn, &e.metrics.tcp)
+	relay(f, client, conn, &e.metrics.tcp)
 }
 
 func (e *Engine) dial(f *flow) (*net.TCPConn, error) {
