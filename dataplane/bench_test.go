@@ -119,4 +119,3 @@ func BenchmarkRelay(b *testing.B) {
 	w.expose(forwardsTo(benchBackends(b))...)
 	benchProxy(b, w, func(b *testing.B) func() { return b.ReportAllocs })
 }
-
