@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,22 +24,22 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
 	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/serve"
 )
-
-// defaultHostname names a node that nothing else has named.
-const defaultHostname = "tsappliance"
 
 // Config is fixed for the life of an Appliance.
 type Config struct {
 	Source Source
 	Node   node.Config
-	// Hostname and Tags name the node.
+	// Hostname and Tags, if set, override the Spec's.
 	Hostname string
 	Tags     []string
 
 	Limits          dataplane.Limits
 	ResolveInterval time.Duration
 	DrainTimeout    time.Duration
+	HeaderTimeout   time.Duration
+	AccessLog       bool
 	AdminAddr       string
 	Version         string
 	Logger          *zap.Logger
@@ -64,6 +65,7 @@ type Appliance struct {
 	admin    net.Listener
 	node     *node.Node
 	engine   *dataplane.Engine
+	web      *serve.Server
 	resolver *backend.Resolver
 
 	wake     chan struct{} // something that the Plan depends on has changed
@@ -85,12 +87,22 @@ func New(cfg Config) (*Appliance, error) {
 	if a.admin, err = net.Listen("tcp", cfg.AdminAddr); err != nil {
 		return nil, fmt.Errorf("--admin-addr: %w; choose another address", err)
 	}
-	a.node = node.New(cfg.Node, a.log, a.changed)
+	a.node = node.New(cfg.Node, a.log, node.Hooks{
+		Changed: a.changed,
+		Funnel:  func(conn net.Conn, src netip.AddrPort, port uint16) { a.web.ServeFunnel(conn, src, port) },
+	})
 	a.resolver = backend.NewResolver(backend.SystemLookup, cfg.ResolveInterval, a.changed)
+	a.web = serve.New(serve.Options{
+		Identify: a.node.Identify, Logger: a.log, Metrics: a.registry, AccessLog: cfg.AccessLog, HeaderTimeout: cfg.HeaderTimeout,
+		MaxRequests: cfg.Limits.Flows, MaxRequestsPerClient: cfg.Limits.FlowsPerPeer,
+		Dialer: &backend.Dialer{Timeout: cfg.Limits.DialTimeout, PeerTimeout: cfg.Limits.PeerTimeout, OnFailure: a.resolver.Suspect},
+	})
 	a.engine, err = dataplane.New(dataplane.Options{
 		Limits: cfg.Limits, Logger: a.log, Metrics: a.registry, PeerOf: a.node.PeerOf, OnDialFailure: a.resolver.Suspect,
+		ServeConn: a.web.ServeConn,
 	})
 	if err != nil {
+		a.web.Close()
 		return nil, errors.Join(err, a.admin.Close())
 	}
 	a.registerMetrics()
@@ -99,6 +111,9 @@ func New(cfg Config) (*Appliance, error) {
 
 // AdminAddr returns the address of the admin port.
 func (a *Appliance) AdminAddr() *net.TCPAddr { return a.admin.Addr().(*net.TCPAddr) }
+
+// Plan returns the Plan in force.
+func (a *Appliance) Plan() *exposure.Plan { return a.view.Load().plan }
 
 // SkipDrain cuts the drain short, whether it has begun or not.
 func (a *Appliance) SkipDrain() { retry.Wake(a.hurry) }
@@ -137,6 +152,7 @@ func (a *Appliance) Run(ctx context.Context) error {
 	a.engine.Close()
 	stopWork()
 	workers.Wait()
+	a.web.Close()
 	a.resolver.Close()
 	return failure
 }
@@ -155,7 +171,9 @@ func (a *Appliance) drain(ctx context.Context) {
 		retry.Sleep(ctx, a.cfg.DrainTimeout, a.hurry)
 		cancel()
 	})
-	if err := a.engine.Drain(ctx); err != nil {
+	web := make(chan error, 1)
+	go func() { web <- a.web.Drain(ctx) }()
+	if err := errors.Join(a.engine.Drain(ctx), <-web); err != nil {
 		a.log.Info("the drain was cut short; resetting the flows that are still open")
 	}
 	cancel()

@@ -110,7 +110,7 @@ func TestRejectedKeyIsReadAgain(t *testing.T) {
 }
 
 func expire(network *tailnet.Tailnet) {
-	n := network.Node(defaultHostname)
+	n := network.Node(exposure.DefaultHostname)
 	n.KeyExpiry = time.Date(2000, 1, 1, 0, 0, 0, 0, time.UTC)
 	network.Control.UpdateNode(n)
 }

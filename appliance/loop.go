@@ -1,8 +1,8 @@
 package appliance
 
 import (
-	"cmp"
 	"context"
+	"fmt"
 	"net/netip"
 	"slices"
 
@@ -15,11 +15,11 @@ import (
 // view is the outcome of one turn of the loop. It is never changed.
 type view struct {
 	plan     *exposure.Plan
-	hostname string
-	fqdn     string
 	ready    bool
 	problems []exposure.Problem
 }
+
+func isFault(p exposure.Problem) bool { return !p.Warning }
 
 func starting(message string) exposure.Problem {
 	return exposure.Problem{Reason: exposure.Starting, Message: message, Cure: "wait"}
@@ -46,14 +46,19 @@ func (a *Appliance) loop(ctx context.Context) error {
 func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 	state := a.node.State()
 	names := spec.Names()
-	facts := exposure.Facts{Grants: state.Grants, DNS: a.resolver.Answers(names), AdminPort: a.AdminAddr().AddrPort().Port()}
-	next := &view{plan: exposure.Compile(spec, facts), hostname: cmp.Or(a.cfg.Hostname, defaultHostname), fqdn: state.FQDN}
+	facts := exposure.Facts{
+		Hostname: a.cfg.Hostname, Grants: state.Grants, Issued: state.Issued,
+		DNS: a.resolver.Answers(names), AdminPort: a.AdminAddr().AddrPort().Port(),
+	}
+	next := &view{plan: exposure.Compile(spec, facts)}
 	if next.plan.Equal(last.plan) {
 		next.plan = last.plan
 	} else {
+		a.web.Apply(next.plan)
 		a.engine.Apply(next.plan)
 	}
-	a.node.Advertise(node.Adverts{Hostname: next.hostname, Tags: a.cfg.Tags, Routes: next.plan.Advertised()})
+	a.node.Certify(next.plan.WantedCertificates)
+	a.node.Advertise(a.adverts(spec, next.plan))
 
 	next.problems = slices.Concat(state.Problems, next.plan.Problems)
 	switch {
@@ -64,16 +69,27 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 	// Once ready, a new name or route is no reason to take the rest out of service.
 	case !last.ready && len(facts.DNS) < len(names):
 		next.problems = append(next.problems, starting("resolving backends"))
-	case !last.ready && !state.Advertised:
+	case !last.ready && !a.node.State().Advertised:
 		next.problems = append(next.problems, starting("advertising"))
-	case !next.plan.Serves() && len(next.plan.Exposures())+len(next.plan.Problems) > 0:
+	case !next.plan.Serves() && (len(spec.Forwards)+len(spec.Rules) > 0 || slices.ContainsFunc(next.plan.Problems, isFault)):
 		next.problems = append(next.problems, exposure.Problem{
-			Reason: exposure.NothingServed, Message: "nothing that is exposed has a backend", Cure: "mend the other problems",
+			Reason: exposure.NothingServed, Message: "nothing that is exposed can be served", Cure: "mend the other problems",
 		})
 	default:
 		next.ready = true
 	}
 	return next
+}
+
+func (a *Appliance) adverts(spec exposure.Spec, plan *exposure.Plan) node.Adverts {
+	adverts := node.Adverts{Hostname: plan.Hostname, Tags: a.cfg.Tags, DefaultTags: spec.DefaultTags, Routes: plan.Advertised()}
+	if len(adverts.Tags) == 0 {
+		adverts.Tags = spec.Tags
+	}
+	for _, port := range plan.FunnelPorts() {
+		adverts.Funnel = append(adverts.Funnel, fmt.Sprintf("%s:%d", plan.FQDN, port))
+	}
+	return adverts
 }
 
 func (a *Appliance) logChanges(last, next *view) {
@@ -93,7 +109,7 @@ func (a *Appliance) logChanges(last, next *view) {
 		}
 	}
 	if next.ready && !last.ready {
-		a.log.Info("ready", zap.String("fqdn", next.fqdn), zap.Stringers("addresses", next.plan.Addrs))
+		a.log.Info("ready", zap.String("fqdn", next.plan.FQDN), zap.Stringers("addresses", next.plan.Addrs))
 	}
 }
 
@@ -140,8 +156,12 @@ func (a *Appliance) Status(ctx context.Context) exposure.Status {
 	if err != nil {
 		a.log.Debug("list peers", zap.Error(err))
 	}
+	var fqdn string
+	if len(v.plan.Addrs) > 0 {
+		fqdn = v.plan.FQDN
+	}
 	return exposure.Status{
-		Version: a.cfg.Version, Ready: v.ready, Engine: "userspace", Hostname: v.hostname, FQDN: v.fqdn,
+		Version: a.cfg.Version, Ready: v.ready, Engine: "userspace", Hostname: v.plan.Hostname, FQDN: fqdn,
 		Addresses: append([]netip.Addr{}, v.plan.Addrs...), Exposures: v.plan.Exposures(), Peers: peers,
 		Problems: append([]exposure.Problem{}, v.problems...),
 	}

@@ -43,6 +43,9 @@ func (e *Engine) admit(proto exposure.Protocol, dst netip.AddrPort) (exposure.Ve
 	if e.draining {
 		return verdict, nil, refusedDraining
 	}
+	if verdict.Action == exposure.Serve && e.serveConn != nil {
+		return verdict, nil, admitted
+	}
 	addrs := candidates(verdict, dst)
 	if len(addrs) == 0 {
 		return verdict, nil, refusedNoBackend

@@ -8,6 +8,7 @@ package dataplane
 
 import (
 	"context"
+	"net"
 	"net/netip"
 	"sync"
 	"sync/atomic"
@@ -33,6 +34,8 @@ type Options struct {
 	// PeerOf returns one address for all the source addresses of a peer, so
 	// that they share its limits. It runs on the packet path and must not block.
 	PeerOf func(netip.Addr) netip.Addr
+	// ServeConn takes over each connection to an HTTP listener of the Plan.
+	ServeConn func(net.Conn)
 	// OnDialFailure hears of each backend address that failed. It must not block.
 	OnDialFailure func(netip.AddrPort)
 }
@@ -43,6 +46,7 @@ type Engine struct {
 	log       *zap.Logger
 	metrics   *metrics
 	peerOf    func(netip.Addr) netip.Addr
+	serveConn func(net.Conn)
 	dialer    *backend.Dialer
 	icmpLimit *rate.Limiter
 
@@ -58,13 +62,14 @@ type Engine struct {
 
 	// mu guards the tables. A flow is looked up and entered under one hold of
 	// it, so Apply cannot miss a flow that an older Plan admitted.
-	mu       sync.Mutex
-	plan     atomic.Pointer[exposure.Plan] // written under mu
-	draining bool
-	pending  map[tuple]*flow // flows whose handshake has not finished
-	flows    map[*flow]struct{}
-	sessions map[tuple]*session
-	quotas   quotas
+	mu           sync.Mutex
+	plan         atomic.Pointer[exposure.Plan] // written under mu
+	draining     bool
+	pending      map[tuple]*flow // flows whose handshake has not finished
+	flows        map[*flow]struct{}
+	sessions     map[tuple]*session
+	quotas       quotas
+	lastEviction time.Time
 }
 
 // tuple names a flow as the client sent it.
@@ -76,7 +81,7 @@ func New(opts Options) (*Engine, error) {
 		return nil, err
 	}
 	e := &Engine{
-		limits: opts.Limits, log: opts.Logger, peerOf: opts.PeerOf,
+		limits: opts.Limits, log: opts.Logger, peerOf: opts.PeerOf, serveConn: opts.ServeConn,
 		metrics:   newMetrics(opts.Metrics),
 		icmpLimit: rate.NewLimiter(icmpErrorsPerSecond, icmpErrorsPerSecond),
 		link:      newLink(),
@@ -91,7 +96,7 @@ func New(opts Options) (*Engine, error) {
 	if e.peerOf == nil {
 		e.peerOf = func(addr netip.Addr) netip.Addr { return addr }
 	}
-	e.dialer = &backend.Dialer{Timeout: e.limits.DialTimeout, KeepAlive: e.limits.keepAlive(), OnFailure: opts.OnDialFailure}
+	e.dialer = &backend.Dialer{Timeout: e.limits.DialTimeout, PeerTimeout: e.limits.PeerTimeout, OnFailure: opts.OnDialFailure}
 	e.plan.Store(&exposure.Plan{})
 	e.device = newDevice(e.link, e.screen)
 	if err := e.startStack(); err != nil {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strconv"
 	"testing"
 
 	"gvisor.dev/gvisor/pkg/buffer"
@@ -75,7 +76,7 @@ func decodeSegment(t fataler, b []byte) segment {
 
 // meaning is all that a segment's headers say, but for where its data lies and PSH.
 func (s segment) meaning() string {
-	return fmt.Sprint(s.src, s.dst, s.ack, s.flags&^header.TCPFlagPsh, s.window, s.tos, []byte(s.options))
+	return fmt.Sprint(s.src, s.dst, s.ack, s.flags&^header.TCPFlagPsh, s.window, s.tos, strconv.Quote(s.options))
 }
 
 // recorder stands where the stack would.

@@ -2,7 +2,6 @@ package dataplane
 
 import (
 	"errors"
-	"net"
 	"net/netip"
 	"time"
 )
@@ -45,11 +44,6 @@ func (l Limits) validate() error {
 		return errors.New("dataplane: every limit must be positive, and PeerTimeout at least MinPeerTimeout; start from DefaultLimits")
 	}
 	return nil
-}
-
-// keepAlive spends half of PeerTimeout idle and the other half probing.
-func (l Limits) keepAlive() net.KeepAliveConfig {
-	return net.KeepAliveConfig{Enable: true, Idle: l.PeerTimeout / 2, Interval: l.PeerTimeout / 10, Count: 5}
 }
 
 type quotas struct{ flows, dials, sessions, probes quota }

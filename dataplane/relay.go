@@ -4,12 +4,13 @@ import (
 	"context"
 	"errors"
 	"io"
-	"net"
 	"net/netip"
 	"sync"
 	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
+
+	"github.com/tsappliance/tsappliance/internal/backend"
 )
 
 // resetGrace is how long data that came before a reset may take to be delivered.
@@ -35,16 +36,16 @@ func burstSize(frontend netip.Addr) int {
 
 // relay carries bytes both ways until the connection is over, and closes both
 // ends. A FIN passes as a FIN and a reset as a reset. Cancelling f resets both.
-func relay(f *flow, client *clientEnd, conn *net.TCPConn, m *protocolMetrics) {
-	server, err := newBackendEnd(conn, burstSize(f.dst.Addr()))
+func relay(f *flow, client *clientEnd, conn *backend.Conn, m *protocolMetrics) {
+	server, err := newBackendEnd(conn.TCPConn, burstSize(f.dst.Addr()))
 	if err != nil {
-		reset(conn)
+		conn.Reset()
 		client.reset()
 		client.finish()
 		return
 	}
 	stop := context.AfterFunc(f.ctx, func() {
-		reset(conn)
+		conn.Reset()
 		client.reset()
 	})
 	defer stop()
@@ -68,10 +69,14 @@ func relay(f *flow, client *clientEnd, conn *net.TCPConn, m *protocolMetrics) {
 	}
 	<-downDone
 	if upErr != nil || client.isBroken() {
-		reset(conn)
+		grace, cancel := context.WithTimeout(f.ctx, resetGrace)
+		defer cancel()
+		conn.Flush(grace)
+		conn.Reset()
 		client.flushAndReset(resetGrace)
 	} else {
-		_ = conn.Close() // the kernel delivers what is queued
+		conn.Flush(f.ctx)
+		_ = conn.Close() // both ends have said all that they had to
 	}
 	client.finish()
 }

@@ -15,8 +15,13 @@ import (
 	"github.com/tsappliance/tsappliance/internal/backend"
 )
 
-// maxResent is the largest datagram that is kept for another backend address.
-const maxResent = 2048
+const (
+	// maxResent is the largest datagram that is kept for another backend address.
+	maxResent = 2048
+	// spentAfter is how long an answered question keeps its session when room is short.
+	spentAfter       = 5 * time.Second
+	evictionInterval = 100 * time.Millisecond
+)
 
 // session is one client's UDP traffic to one frontend, and its socket to a backend.
 type session struct {
@@ -34,6 +39,7 @@ type session struct {
 	untried []netip.AddrPort // the ones to fall back on
 	closed  bool
 	replied bool
+	sent    int
 	last    []byte // the latest datagram, while it may need sending elsewhere
 	out     []byte
 	sendErr error
@@ -51,6 +57,13 @@ func (s *session) touch() { s.active.Store(int64(time.Since(s.started))) }
 
 func (s *session) idleFor() time.Duration {
 	return time.Since(s.started) - time.Duration(s.active.Load())
+}
+
+// isSpent allows two questions, since resolvers ask for A and AAAA on one port.
+func (s *session) isSpent() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.replied && s.sent <= 2 && s.idleFor() >= spentAfter
 }
 
 func (s *session) backend() netip.AddrPort {
@@ -103,6 +116,7 @@ func (s *session) moveWithin(allowed []netip.AddrPort) bool {
 func (s *session) write(datagram []byte) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.sent++
 	if !s.replied && len(s.untried) > 0 && len(datagram) <= maxResent {
 		s.last = append(s.last[:0], datagram...)
 	} else {

@@ -151,9 +151,3 @@ func (b *backendEnd) awaitClosed() error {
 	}
 	return os.NewSyscallError("read", syscall.ECONNRESET)
 }
-
-// reset closes conn with a RST.
-func reset(conn *net.TCPConn) {
-	_ = conn.SetLinger(0) // both fail only if conn is closed already
-	_ = conn.Close()
-}

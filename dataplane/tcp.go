@@ -14,6 +14,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 	"gvisor.dev/gvisor/pkg/waiter"
 
+	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -88,24 +89,31 @@ func (e *Engine) serveTCP(req *tcp.ForwarderRequest) {
 	e.mu.Unlock()
 	defer e.endFlow(f)
 
-	conn, err := e.dial(f)
-	if err != nil {
-		e.refuse(labelTCP, f.tuple, dialRefusal(err), err)
-		e.endHandshake(f, req, true)
-		return
+	var conn *backend.Conn
+	if f.action != exposure.Serve {
+		var err error
+		if conn, err = e.dial(f); err != nil {
+			e.refuse(labelTCP, f.tuple, dialRefusal(err), err)
+			e.endHandshake(f, req, true)
+			return
+		}
+		defer conn.Reset() // unless the relay has closed it
 	}
 	client, ok := e.accept(f, req)
 	if !ok {
-		reset(conn)
 		return
 	}
 	e.metrics.tcp.total.Inc()
 	e.metrics.tcp.open.Inc()
 	defer e.metrics.tcp.open.Dec()
-	relay(f, client, conn, &e.metrics.tcp)
+	if conn == nil {
+		e.handOver(f, client)
+	} else {
+		relay(f, client, conn, &e.metrics.tcp)
+	}
 }
 
-func (e *Engine) dial(f *flow) (*net.TCPConn, error) {
+func (e *Engine) dial(f *flow) (*backend.Conn, error) {
 	conn, err := e.dialer.DialTCP(f.ctx, f.backends)
 	if err != nil || f.proxy == "" {
 		return conn, err
@@ -138,7 +146,7 @@ func (e *Engine) accept(f *flow, req *tcp.ForwarderRequest) (*clientEnd, bool) {
 		e.refuse(labelTCP, f.tuple, refusedHandshake, errors.New(err.String()))
 		return nil, false
 	}
-	keepAlive := e.limits.keepAlive()
+	keepAlive := backend.KeepAlive(e.limits.PeerTimeout)
 	// These fail only for values that Limits.validate rules out.
 	_ = ep.SetSockOpt(new(tcpip.KeepaliveIdleOption(keepAlive.Idle)))
 	_ = ep.SetSockOpt(new(tcpip.KeepaliveIntervalOption(keepAlive.Interval)))

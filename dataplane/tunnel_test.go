@@ -51,7 +51,7 @@ func awaitNode(b *testing.B, network *tailnet.Tailnet, name string) {
 }
 
 func runNode(ctx context.Context, name, controlURL, dir string, device tun.Device) (*node.Node, func() error) {
-	n := node.New(node.Config{ControlURL: controlURL, StateDir: dir}, zap.NewNop(), func() {})
+	n := node.New(node.Config{ControlURL: controlURL, StateDir: dir}, zap.NewNop(), node.Hooks{Changed: func() {}})
 	n.Advertise(node.Adverts{Hostname: name})
 	return n, func() error { return n.Run(ctx, device) }
 }

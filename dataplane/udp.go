@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"time"
 
 	"github.com/tailscale/wireguard-go/tun"
 	"gvisor.dev/gvisor/pkg/tcpip"
@@ -79,7 +80,9 @@ func (e *Engine) sessionFor(t tuple) (*session, refusal, error) {
 func (e *Engine) startSessionLocked(t tuple, peer netip.Addr) (*session, refusal, error) {
 	_, backends, why := e.admit(exposure.UDP, t.dst)
 	if why == admitted {
-		why = e.quotas.sessions.take(peer)
+		if why = e.quotas.sessions.take(peer); why != admitted && e.evictLocked() {
+			why = e.quotas.sessions.take(peer)
+		}
 	}
 	if why != admitted {
 		return nil, why, nil
@@ -94,6 +97,22 @@ func (e *Engine) startSessionLocked(t tuple, peer netip.Addr) (*session, refusal
 	e.metrics.udp.open.Inc()
 	e.wg.Go(func() { e.serveSession(s) })
 	return s, admitted, nil
+}
+
+// evictLocked makes room by ending the sessions that were one question and its
+// answer. A DNS client takes a new port for each, and would otherwise fill its
+// share at a few queries a second. It reports whether it looked.
+func (e *Engine) evictLocked() bool {
+	if time.Since(e.lastEviction) < evictionInterval {
+		return false
+	}
+	e.lastEviction = time.Now()
+	for _, s := range e.sessions {
+		if s.isSpent() {
+			e.endSessionLocked(s)
+		}
+	}
+	return true
 }
 
 func (e *Engine) endSessionLocked(s *session) {

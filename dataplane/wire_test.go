@@ -302,3 +302,9 @@ func say(tb testing.TB, from io.Writer, to io.Reader, text string) {
 }
 
 func counted(c prometheus.Collector) int { return int(testutil.ToFloat64(c)) }
+
+// reset closes conn with a RST.
+func reset(conn *net.TCPConn) {
+	_ = conn.SetLinger(0)
+	_ = conn.Close()
+}

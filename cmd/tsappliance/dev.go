@@ -15,10 +15,11 @@ type devCommand struct {
 	Expose exposeFlags `embed:"" group:"expose"`
 	Limits limitFlags  `embed:"" group:"limits"`
 
-	Once     bool     `help:"Send traffic through the tunnel, verify it, report and exit."`
-	Listen   string   `default:"127.0.0.1:8080" env:"TSAPPLIANCE_DEV_LISTEN" help:"The first local address; further ones take the next free ports."`
-	Reach    []string `placeholder:"[IP:]PORT" help:"Also give a local address to this TCP port of the node, or of a routed host. Repeatable."`
-	LogLevel string   `default:"warn" help:"debug, info, warn or error."`
+	AccessLog bool     `help:"Log each HTTP request."`
+	Once      bool     `help:"Send traffic through the tunnel, verify it, report and exit."`
+	Listen    string   `default:"127.0.0.1:8080" env:"TSAPPLIANCE_DEV_LISTEN" help:"The first local address; further ones take the next free ports."`
+	Reach     []string `placeholder:"[IP:]PORT" help:"Also give a local address to this TCP port of the node, or of a routed host. Repeatable."`
+	LogLevel  string   `default:"warn" help:"debug, info, warn or error."`
 }
 
 func (*devCommand) Help() string {
@@ -28,6 +29,7 @@ func (*devCommand) Help() string {
 Examples:
 
   tsappliance dev --once
+  tsappliance dev -f manifests/
   tsappliance dev --tcp 5432=localhost:5432
   tsappliance dev --dnat 10.0.0.7 --reach 5432
   tsappliance dev --route 10.0.0.0/24 --reach 10.0.0.7:80`
@@ -47,15 +49,12 @@ func (c *devCommand) Run() error {
 
 func (c *devCommand) config() (opts demo.Options, cfg appliance.Config, err error) {
 	opts = demo.Options{Once: c.Once, Out: os.Stdout}
-	cfg = appliance.Config{Version: ownVersion()}
-	spec, err := c.Expose.spec()
+	cfg = appliance.Config{AccessLog: c.AccessLog, Version: ownVersion()}
+	cfg.Source, err = c.Expose.source()
 	if err := cmp.Or(err, c.Limits.apply(&cfg), checkListenAddr("--listen", c.Listen)); err != nil {
 		return opts, cfg, err
 	}
 	opts.Listen = c.Listen
-	if !c.Expose.empty() {
-		cfg.Source = appliance.Fixed(spec)
-	}
 	for _, text := range c.Reach {
 		dst, err := netip.ParseAddrPort(text)
 		if port, portErr := exposure.ParsePort(text); portErr == nil {
@@ -65,6 +64,9 @@ func (c *devCommand) config() (opts demo.Options, cfg appliance.Config, err erro
 			return opts, cfg, usagef("--reach: %q is not PORT or IP:PORT; write one such as 5432 or 10.0.0.7:80", text)
 		}
 		opts.Reach = append(opts.Reach, dst)
+	}
+	if c.AccessLog && c.LogLevel == "warn" {
+		c.LogLevel = "info"
 	}
 	cfg.Logger, err = newLogger(c.LogLevel)
 	return opts, cfg, err

@@ -1,9 +1,12 @@
 package main
 
 import (
+	"os"
 	"strings"
 
+	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
 // exposeFlags say what to expose. run and dev share them.
@@ -14,14 +17,54 @@ type exposeFlags struct {
 	Route         []string `placeholder:"CIDR" help:"Act as a subnet router for this prefix, which may be a 4via6 one. Repeatable."`
 	ExitNode      bool     `help:"Act as an exit node."`
 	ProxyProtocol string   `placeholder:"v1|v2" help:"Give the TCP backends of --dnat and --tcp the client's address in a PROXY header."`
+
+	HTTP          []string `name:"http" placeholder:"PORT=URL" sep:"none" help:"Proxy HTTP on this port to an http://, h2c:// or https:// backend. Repeatable."`
+	HTTPS         []string `name:"https" placeholder:"PORT=URL" sep:"none" help:"The same over HTTPS, with the tailnet's certificate. Repeatable."`
+	Funnel        bool     `help:"Publish the --https ports to the internet."`
+	AcceptAppCaps []string `placeholder:"CAP" help:"Pass these peer capabilities to the backends of --http and --https."`
+
+	Files fileFlags `embed:""`
 }
 
-func (f *exposeFlags) empty() bool {
-	return len(f.DNAT)+len(f.TCP)+len(f.UDP)+len(f.Route) == 0 && !f.ExitNode
+type fileFlags struct {
+	File  []string `short:"f" placeholder:"FILE|DIR" sep:"none" help:"Take what to expose from Kubernetes manifests. Repeatable."`
+	Class []string `placeholder:"NAME" default:"${classes}" help:"The Ingress and load balancer classes to serve (default ${default})."`
+}
+
+func (f fileFlags) files() manifest.Files {
+	return manifest.Files{Paths: f.File, Classes: f.Class, Stdin: os.Stdin}
+}
+
+// source returns nil if nothing is to be exposed.
+func (f *exposeFlags) source() (appliance.Source, error) {
+	spec, err := f.spec()
+	switch byFlags := len(spec.Forwards)+len(spec.Routes)+len(spec.Rules) > 0; {
+	case err != nil:
+		return nil, err
+	case byFlags && len(f.Files.File) > 0:
+		return nil, usagef("-f %s cannot be combined with flags that expose something; put those in a manifest too", f.Files.File[0])
+	case byFlags:
+		return appliance.Fixed(spec), nil
+	case len(f.Files.File) == 0:
+		return nil, nil
+	}
+	for _, path := range f.Files.File {
+		if info, err := os.Stat(path); path == "-" || err == nil && !info.IsDir() && !info.Mode().IsRegular() {
+			return nil, usagef("-f: %q cannot be read again when it changes; save it to a file", path)
+		}
+	}
+	// There is no last good version to fall back on yet.
+	if spec, ok := f.Files.files().Load(); !ok {
+		return nil, usagef("-f %s: %s; %s", spec.Problems[0].File, spec.Problems[0].Message, spec.Problems[0].Cure)
+	}
+	return f.Files.files().Watch, nil
 }
 
 // spec fails on anything that would be a Problem: flags cannot be mended live.
 func (f *exposeFlags) spec() (spec exposure.Spec, err error) {
+	if err := f.addRules(&spec); err != nil {
+		return spec, err
+	}
 	if spec.Forwards, err = f.forwards(); err != nil {
 		return spec, err
 	}

@@ -21,6 +21,7 @@ type limitFlags struct {
 	DialTimeout            time.Duration `default:"${dialTimeout}" help:"How long to try a backend."`
 	UDPIdleTimeout         time.Duration `default:"${udpIdle}" name:"udp-idle-timeout" help:"When a silent UDP session ends."`
 	PeerTimeout            time.Duration `default:"${peerTimeout}" help:"When a client or backend that answers no probe counts as dead."`
+	HeaderTimeout          time.Duration `default:"10s" help:"How long a TLS handshake, or a request's headers, may take."`
 	ResolveInterval        time.Duration `default:"10s" help:"How often backend names are resolved again."`
 	DrainTimeout           time.Duration `default:"25s" help:"How long open flows may go on after SIGTERM."`
 }
@@ -36,7 +37,7 @@ func limitDefaults() kong.Vars {
 }
 
 func (f *limitFlags) apply(cfg *appliance.Config) error {
-	cfg.ResolveInterval, cfg.DrainTimeout = f.ResolveInterval, f.DrainTimeout
+	cfg.HeaderTimeout, cfg.ResolveInterval, cfg.DrainTimeout = f.HeaderTimeout, f.ResolveInterval, f.DrainTimeout
 	cfg.Limits = dataplane.Limits{
 		Flows: f.MaxFlows, FlowsPerPeer: f.MaxFlowsPerPeer,
 		UDPSessions: f.MaxUDPSessions, UDPSessionsPerPeer: f.MaxUDPSessionsPerPeer,
@@ -54,6 +55,7 @@ func (f *limitFlags) apply(cfg *appliance.Config) error {
 		atLeast("--dial-timeout", f.DialTimeout, shortest),
 		atLeast("--udp-idle-timeout", f.UDPIdleTimeout, shortest),
 		atLeast("--peer-timeout", f.PeerTimeout, dataplane.MinPeerTimeout),
+		atLeast("--header-timeout", f.HeaderTimeout, shortest),
 		atLeast("--resolve-interval", f.ResolveInterval, shortest),
 		atLeast("--drain-timeout", f.DrainTimeout, 0),
 	)

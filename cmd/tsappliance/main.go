@@ -9,15 +9,18 @@ import (
 	"os"
 	"runtime"
 	"runtime/debug"
+	"strings"
 
 	"github.com/alecthomas/kong"
 	_ "golang.org/x/crypto/x509roots/fallback" // the image has no CA bundle
+
+	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
 // version is set by the linker in release builds.
 var version string
 
-const description = `Put TCP and UDP services on a Tailscale network, with no operator and no privilege.
+const description = `Put TCP, UDP and HTTP services on a Tailscale network, with no operator and no privilege.
 
 Examples:
 
@@ -25,11 +28,14 @@ Examples:
   tsappliance run --dnat 10.0.0.7          forward every port to one backend
   tsappliance run --tcp 5432=db:5432       forward one port
   tsappliance run --route 10.0.0.0/24      act as a subnet router
+  tsappliance run --https 443=http://web   serve a web app with a certificate
+  tsappliance run -f manifests/            serve Ingresses, Services and Connectors
   tsappliance status                       ask a running appliance how it is`
 
 type cli struct {
 	Run     runCommand     `cmd:"" help:"Join a tailnet and serve."`
 	Dev     devCommand     `cmd:"" help:"Try it on a built-in tailnet, with no account, network or privilege."`
+	Check   checkCommand   `cmd:"" help:"Show what manifests would expose, offline. Exits 1 if they have a problem."`
 	Status  statusCommand  `cmd:"" help:"Show the state of a running appliance. Exits 1 unless it is ready."`
 	Version versionCommand `cmd:"" help:"Print the version."`
 }
@@ -58,6 +64,7 @@ func main() {
 
 func newParser() (*kong.Kong, error) {
 	return kong.New(new(cli), kong.Name("tsappliance"), kong.Description(description), limitDefaults(),
+		kong.Vars{"classes": strings.Join(manifest.DefaultClasses(), ",")},
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true, WrapUpperBound: 110}),
 		kong.ExplicitGroups([]kong.Group{
 			{Key: "expose", Title: "What to expose:"}, {Key: "node", Title: "The node:"}, {Key: "limits", Title: "Limits:"},

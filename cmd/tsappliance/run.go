@@ -23,6 +23,7 @@ type runCommand struct {
 	Node   nodeFlags   `embed:"" group:"node"`
 	Limits limitFlags  `embed:"" group:"limits"`
 
+	AccessLog bool   `help:"Log each HTTP request."`
 	AdminAddr string `default:":9002" env:"TSAPPLIANCE_ADMIN_ADDR" help:"Where to serve probes, metrics and status."`
 	LogLevel  string `default:"info" help:"debug, info, warn or error."`
 }
@@ -73,20 +74,22 @@ func (c *runCommand) Run() error {
 }
 
 func (c *runCommand) config() (cfg appliance.Config, err error) {
-	cfg = appliance.Config{AdminAddr: c.AdminAddr, Version: ownVersion()}
-	spec, err := c.Expose.spec()
-	if err != nil {
+	cfg = appliance.Config{AdminAddr: c.AdminAddr, AccessLog: c.AccessLog, Version: ownVersion()}
+	if cfg.Source, err = c.Expose.source(); err != nil {
 		return cfg, err
 	}
-	cfg.Source = appliance.Fixed(spec)
 	if err := cmp.Or(c.Node.apply(&cfg), c.Limits.apply(&cfg), checkListenAddr("--admin-addr", c.AdminAddr)); err != nil {
 		return cfg, err
 	}
 	if cfg.Logger, err = newLogger(c.LogLevel); err != nil {
 		return cfg, err
 	}
-	if c.Expose.empty() {
-		return cfg, usagef("nothing is exposed; add --dnat HOST, --tcp, --udp, --route or --exit-node")
+	if cfg.Source == nil {
+		return cfg, usagef("nothing is exposed; add --dnat HOST, --tcp, --udp, --http, --https, --route, --exit-node or -f")
+	}
+	// Manifests have default tags.
+	if cfg.Node.Credentials.ClientSecret != "" && len(cfg.Tags)+len(c.Expose.Files.File) == 0 {
+		return cfg, usagef("TS_CLIENT_SECRET: an OAuth client can only add tagged nodes; set --tags to tags that it owns")
 	}
 	return cfg, nil
 }
@@ -114,9 +117,6 @@ func (f *nodeFlags) apply(cfg *appliance.Config) (err error) {
 	}
 	if cfg.Node.Credentials, err = takeCredentials(); err != nil {
 		return err
-	}
-	if cfg.Node.Credentials.ClientSecret != "" && len(cfg.Tags) == 0 {
-		return usagef("TS_CLIENT_SECRET: an OAuth client can only add tagged nodes; set --tags to tags that it owns")
 	}
 	if f.StateDir == "" && !f.Ephemeral {
 		cfg.Node.StateDir, err = defaultStateDir()

@@ -40,7 +40,7 @@ func (c *statusCommand) Run() error {
 	return err
 }
 
-func printJSON[T exposure.Status](value T) error {
+func printJSON[T exposure.Status | checkReport](value T) error {
 	encoder := json.NewEncoder(os.Stdout)
 	encoder.SetIndent("", "  ")
 	encoder.SetEscapeHTML(false)
@@ -96,7 +96,11 @@ func printStatus(out io.Writer, s exposure.Status) error {
 
 func printProblems(out io.Writer, problems []exposure.Problem) {
 	for _, p := range problems {
-		fmt.Fprintf(out, "\n%s\n  %s\n  Cure: %s\n", strings.TrimSpace(string(p.Reason)+" "+p.Origin.String()), p.Message, p.Cure)
+		title := strings.TrimSpace(string(p.Reason) + " " + p.Origin.String())
+		if p.Warning {
+			title = "Warning: " + title
+		}
+		fmt.Fprintf(out, "\n%s\n  %s\n  Cure: %s\n", title, p.Message, p.Cure)
 	}
 }
 

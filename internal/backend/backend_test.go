@@ -24,10 +24,13 @@ func TestResolver(t *testing.T) {
 		var mu sync.Mutex
 		var addrs []netip.Addr
 		var failure error
-		r := NewResolver(func(ctx context.Context, name string) ([]netip.Addr, error) {
+		r := NewResolver(func(ctx context.Context, family, name string) ([]netip.Addr, error) {
 			if name == "slow" {
 				<-ctx.Done()
 				return nil, ctx.Err()
+			}
+			if family == "ip6" {
+				return nil, &net.DNSError{IsNotFound: true}
 			}
 			mu.Lock()
 			defer mu.Unlock()
@@ -51,7 +54,7 @@ func TestResolver(t *testing.T) {
 		step("{[10.0.0.2] }", 30*time.Second, nil, second)
 		r.Suspect(netip.AddrPortFrom(second, 80))
 		step("{[10.0.0.1] }", minInterval, nil, first)
-		step("{[10.0.0.1] the DNS server gave no usable answer}", time.Minute, errors.New("timeout"))
+		step("{[10.0.0.1] the DNS server gave no usable answer}", time.Minute, &net.DNSError{IsTemporary: true})
 		step("{[] no such host}", minInterval, &net.DNSError{IsNotFound: true})
 		step("{[10.0.0.2] }", 2*minInterval, nil, second)
 	})

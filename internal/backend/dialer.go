@@ -31,8 +31,10 @@ var ErrNoAddress = errors.New("the backend has no address")
 // Dialer connects to backends. Set its fields before the first call.
 type Dialer struct {
 	// Timeout bounds one DialTCP, over all addresses.
-	Timeout   time.Duration
-	KeepAlive net.KeepAliveConfig
+	Timeout time.Duration
+	// PeerTimeout is about how long a connected backend may stay silent when it
+	// owes an answer. With zero, the kernel decides.
+	PeerTimeout time.Duration
 	// OnFailure, if set, hears of each address that failed. It must not block.
 	OnFailure func(netip.AddrPort)
 
@@ -40,6 +42,11 @@ type Dialer struct {
 
 	mu     sync.Mutex
 	failed map[netip.AddrPort]time.Time
+}
+
+// KeepAlive spends half of timeout idle and the other half probing.
+func KeepAlive(timeout time.Duration) net.KeepAliveConfig {
+	return net.KeepAliveConfig{Enable: true, Idle: timeout / 2, Interval: timeout / 10, Count: 5}
 }
 
 // Order returns addrs in the order to try them: shuffled,
@@ -78,26 +85,31 @@ func (d *Dialer) Failed(addr netip.AddrPort) {
 
 // DialTCP connects to the first of addrs that accepts. It dials one address
 // at a time, so a backend never sees a connection that is then abandoned.
-func (d *Dialer) DialTCP(ctx context.Context, addrs []netip.AddrPort) (*net.TCPConn, error) {
+func (d *Dialer) DialTCP(ctx context.Context, addrs []netip.AddrPort) (*Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, d.Timeout)
 	defer cancel()
 	err := ErrNoAddress
 	for i, addr := range d.Order(addrs) {
-		dialer := net.Dialer{KeepAliveConfig: d.KeepAlive}
-		if i < len(addrs)-1 {
-			dialer.Timeout = attemptTimeout
+		var conn *Conn
+		if conn, err = d.DialOne(ctx, addr, i < len(addrs)-1); err == nil || ctx.Err() != nil {
+			return conn, err
 		}
-		var conn *net.TCPConn
-		if conn, err = d.spare.dial(ctx, dialer, addr); err == nil {
-			return conn, nil
-		}
-		if errors.Is(ctx.Err(), context.Canceled) {
-			break
-		}
+	}
+	return nil, err
+}
+
+// DialOne connects to one address. hurried says that others are waiting their turn.
+func (d *Dialer) DialOne(ctx context.Context, addr netip.AddrPort, hurried bool) (*Conn, error) {
+	dialer := net.Dialer{KeepAliveConfig: KeepAlive(d.PeerTimeout), Timeout: d.Timeout}
+	if hurried {
+		dialer.Timeout = min(d.Timeout, attemptTimeout)
+	}
+	conn, err := d.spare.dial(ctx, dialer, addr)
+	if err == nil {
+		return newConn(conn, d.PeerTimeout), nil
+	}
+	if !errors.Is(ctx.Err(), context.Canceled) {
 		d.Failed(addr)
-		if ctx.Err() != nil {
-			break
-		}
 	}
 	return nil, fmt.Errorf("dial backend: %w", err)
 }

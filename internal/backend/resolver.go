@@ -20,12 +20,13 @@ const (
 	maxLookups  = 16
 )
 
-// LookupFunc returns the addresses of a name.
-type LookupFunc func(ctx context.Context, name string) ([]netip.Addr, error)
+// LookupFunc returns the addresses that a name has in one family, "ip4" or "ip6".
+type LookupFunc func(ctx context.Context, family, name string) ([]netip.Addr, error)
 
-// SystemLookup asks the system's resolver.
-func SystemLookup(ctx context.Context, name string) ([]netip.Addr, error) {
-	return net.DefaultResolver.LookupNetIP(ctx, "ip", name)
+// SystemLookup asks the system's resolver. It is strict, so that a server that
+// fails for one search domain is not taken to have said "no such host".
+func SystemLookup(ctx context.Context, family, name string) ([]netip.Addr, error) {
+	return (&net.Resolver{StrictErrors: true}).LookupNetIP(ctx, family, name)
 }
 
 // Resolver keeps a set of names resolved. Each name has its own goroutine, so
@@ -138,21 +139,44 @@ func (r *Resolver) resolve(ctx context.Context, name string, last *exposure.Answ
 	}
 	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
 	defer cancel()
-	addrs, err := r.lookup(ctx, name)
-	if err == nil {
-		for i := range addrs {
-			addrs[i] = addrs[i].Unmap()
-		}
-		slices.SortFunc(addrs, netip.Addr.Compare)
-		return &exposure.Answer{Addrs: slices.Compact(addrs)}
-	}
-	// The resolver's own text holds a source port, which would make each
-	// failure look like a new one.
-	answer := &exposure.Answer{Err: "the DNS server gave no usable answer"}
-	if dnsErr, ok := errors.AsType[*net.DNSError](err); ok && dnsErr.IsNotFound {
+	// Asked together, a failure of one family would hide behind the other's answer.
+	var v6 familyAnswer
+	var other sync.WaitGroup
+	other.Go(func() { v6 = r.resolveFamily(ctx, "ip6", name, last) })
+	v4 := r.resolveFamily(ctx, "ip4", name, last)
+	other.Wait()
+
+	answer := &exposure.Answer{Addrs: append(v4.addrs, v6.addrs...)}
+	slices.SortFunc(answer.Addrs, netip.Addr.Compare)
+	answer.Addrs = slices.Compact(answer.Addrs)
+	// The resolver's own text holds a source port, which would make each failure
+	// look like a new one. Some servers fail for every AAAA query; that is no news.
+	if v4.stale() || v6.stale() || len(answer.Addrs) == 0 && (v4.failed || v6.failed) {
+		answer.Err = "the DNS server gave no usable answer"
+	} else if len(answer.Addrs) == 0 {
 		answer.Err = "no such host"
-	} else if last != nil {
-		answer.Addrs = last.Addrs
 	}
 	return answer
+}
+
+type familyAnswer struct {
+	addrs  []netip.Addr
+	failed bool
+}
+
+func (a familyAnswer) stale() bool { return a.failed && len(a.addrs) > 0 }
+
+func (r *Resolver) resolveFamily(ctx context.Context, family, name string, last *exposure.Answer) (a familyAnswer) {
+	addrs, err := r.lookup(ctx, family, name)
+	if dnsErr, ok := errors.AsType[*net.DNSError](err); ok && !dnsErr.IsNotFound {
+		if a.failed = true; last != nil {
+			addrs = last.Addrs
+		}
+	}
+	for _, addr := range addrs {
+		if addr = addr.Unmap(); addr.Is4() == (family == "ip4") {
+			a.addrs = append(a.addrs, addr)
+		}
+	}
+	return a
 }

@@ -42,12 +42,22 @@ func (d *demo) check(ctx context.Context) error {
 	}
 	run("ping "+d.nodeAddr().String(), d.checkPing)
 	for _, t := range d.targets() {
-		run(t.String(), func(ctx context.Context) (string, error) { return d.checkTarget(ctx, t) })
+		if t.web == nil {
+			run(t.String(), func(ctx context.Context) (string, error) { return d.checkTarget(ctx, t) })
+			continue
+		}
+		for _, url := range d.exampleURLs(t.web) {
+			run(url.String(), func(ctx context.Context) (string, error) { return d.checkURL(ctx, t.dst, url) })
+		}
 	}
 	if d.hasWildcard() && len(d.Reach) == 0 {
 		fmt.Fprint(w, "?\tother ports and hosts\tnot tried; name one with --reach [IP:]PORT\n")
 	}
 	for _, p := range d.status.Problems {
+		if p.Warning {
+			fmt.Fprintf(w, "?\twarning\t%s\n", p)
+			continue
+		}
 		failed++
 		fmt.Fprintf(w, "FAIL\tproblem\t%s\n", p)
 	}

@@ -39,6 +39,7 @@ type demo struct {
 	Options
 	sample    *sample // nil if the user said what to expose
 	spec      atomic.Pointer[exposure.Spec]
+	ca        *authority
 	appliance *appliance.Appliance
 	client    *tailnet.Client
 	status    exposure.Status
@@ -54,13 +55,17 @@ func Run(ctx context.Context, opts Options, cfg appliance.Config) (err error) {
 		defer d.sample.close()
 		cfg.Source = appliance.Fixed(d.sample.spec())
 	}
+	if d.ca, err = newAuthority(); err != nil {
+		return err
+	}
+	defer d.ca.close()
 	network, err := tailnet.Start(tailnet.Options{})
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, network.Close()) }()
 
-	cfg.Node = node.Config{ControlURL: network.URL, Ephemeral: true}
+	cfg.Node = node.Config{ControlURL: network.URL, Ephemeral: true, Issuer: d.ca.issue}
 	cfg.Source = d.remember(cfg.Source)
 	// The usual port comes first, so that a plain `tsappliance status` finds it.
 	for _, cfg.AdminAddr = range []string{"127.0.0.1:9002", "127.0.0.1:0"} {
@@ -90,6 +95,7 @@ func Run(ctx context.Context, opts Options, cfg appliance.Config) (err error) {
 func (d *demo) remember(source appliance.Source) appliance.Source {
 	return func(ctx context.Context, publish func(exposure.Spec)) error {
 		return source(ctx, func(spec exposure.Spec) {
+			spec = d.ca.fillIn(spec)
 			d.spec.Store(&spec)
 			publish(spec)
 		})
@@ -130,7 +136,7 @@ func (d *demo) awaitAppliance(ctx context.Context) error {
 	for {
 		d.status = d.appliance.Status(ctx)
 		if len(d.status.Addresses) > 0 && !slices.ContainsFunc(d.status.Problems, func(p exposure.Problem) bool {
-			return p.Reason == exposure.Starting || p.Reason == exposure.RouteNotApproved
+			return p.Reason == exposure.Starting || p.Reason == exposure.RouteNotApproved || p.Reason == exposure.CertificatePending
 		}) {
 			return nil
 		}
@@ -146,6 +152,8 @@ func (d *demo) nodeAddr() netip.Addr { return d.status.Addresses[0] }
 type target struct {
 	proto exposure.Protocol
 	dst   netip.AddrPort
+	// web is set for a port that serves HTTP.
+	web *exposure.Listener
 }
 
 func (t target) String() string { return fmt.Sprintf("%s %s", t.proto, t.dst) }
@@ -153,20 +161,24 @@ func (t target) String() string { return fmt.Sprintf("%s %s", t.proto, t.dst) }
 func (d *demo) targets() []target {
 	var targets []target
 	add := func(t target) {
-		if !slices.Contains(targets, t) {
+		if !slices.ContainsFunc(targets, func(have target) bool { return have.proto == t.proto && have.dst == t.dst }) {
 			targets = append(targets, t)
 		}
 	}
-	for _, f := range d.spec.Load().Forwards {
+	plan := d.appliance.Plan()
+	for i, l := range plan.Listeners {
+		add(target{exposure.TCP, netip.AddrPortFrom(d.nodeAddr(), l.Port), &plan.Listeners[i]})
+	}
+	for _, f := range plan.Forwards {
 		if f.Port != 0 {
-			add(target{f.Protocol, netip.AddrPortFrom(d.nodeAddr(), f.Port)})
+			add(target{proto: f.Protocol, dst: netip.AddrPortFrom(d.nodeAddr(), f.Port)})
 		}
 	}
 	for _, dst := range d.Reach {
 		if !dst.Addr().IsValid() {
 			dst = netip.AddrPortFrom(d.nodeAddr(), dst.Port())
 		}
-		add(target{exposure.TCP, dst})
+		add(target{proto: exposure.TCP, dst: dst})
 	}
 	return targets
 }

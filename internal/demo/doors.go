@@ -91,7 +91,11 @@ func (d *demo) serveDoors(ctx context.Context) error {
 			return err
 		}
 		open(ln, func() { d.carryTCP(ctx, ln, t.dst) })
-		fmt.Fprintf(w, "  %s\t# %s\n", d.hint(t, dialable(ln.Addr())), t)
+		if t.web != nil {
+			d.printCurls(w, t.web, dialable(ln.Addr()))
+		} else {
+			fmt.Fprintf(w, "  %s\t# %s\n", d.hint(t, dialable(ln.Addr())), t)
+		}
 	}
 	if d.hasWildcard() {
 		ln, err := listenNext(local, listenTCP)

@@ -14,7 +14,7 @@ var viaRange = netip.MustParsePrefix("fd7a:115c:a1e0:b1a::/64")
 var neverRouted = prefixes(
 	"0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/4", "255.255.255.255/32",
 	"::/127", "::ffff:0:0/96", "fe80::/10", "ff00::/8",
-	"100.100.100.200/32", "fd00:ec2::254/128", "fd20:ce::254/128",
+	"100.100.100.200/32", "168.63.129.16/32", "192.0.0.192/32", "fd00:ec2::254/128", "fd20:ce::254/128",
 )
 
 // notInternet lists what an exit node leaves to subnet routes.

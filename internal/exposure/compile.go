@@ -12,8 +12,11 @@ const peerAPIPort = 1
 
 // Grants is what the tailnet has given this node.
 type Grants struct {
-	Addrs      []netip.Addr
-	AllowedIPs []netip.Prefix
+	Addrs       []netip.Addr
+	AllowedIPs  []netip.Prefix
+	FQDN        string
+	CertDomains []string
+	FunnelPorts []uint16
 }
 
 // Answer is the latest word from DNS about one name.
@@ -25,23 +28,28 @@ type Answer struct {
 
 // Facts is everything outside the Spec that a Plan depends on.
 type Facts struct {
-	Grants Grants
+	// Hostname, if set, overrides the Spec's.
+	Hostname string
+	Grants   Grants
 	// DNS lacks the names that have not been looked up yet.
-	DNS       map[string]Answer
+	DNS map[string]Answer
+	// Issued holds the tailnet's certificates, by name.
+	Issued    map[string]Issued
 	AdminPort uint16
 }
 
 // Compile makes the Plan for a Spec. A part that cannot be served becomes a
 // Problem and leaves the other parts alone.
 func Compile(spec Spec, facts Facts) *Plan {
-	c := compiler{facts: facts, plan: &Plan{
+	c := compiler{facts: facts, reported: map[Problem]bool{}, lost: map[Origin]bool{}, plan: &Plan{
 		Addrs:     facts.Grants.Addrs,
 		AdminPort: facts.AdminPort,
 	}}
 	for _, p := range spec.Problems {
 		c.report(p)
 	}
-	c.forwards(spec.Forwards)
+	c.names(spec)
+	c.forwards(c.listeners(spec))
 	c.routes(spec.Routes)
 	return c.plan
 }
@@ -50,12 +58,10 @@ type compiler struct {
 	facts    Facts
 	plan     *Plan
 	reported map[Problem]bool
+	lost     map[Origin]bool // the rules that have lost a conflict
 }
 
 func (c *compiler) report(p Problem) {
-	if c.reported == nil {
-		c.reported = map[Problem]bool{}
-	}
 	if !c.reported[p] {
 		c.reported[p] = true
 		c.plan.Problems = append(c.plan.Problems, p)
@@ -64,23 +70,26 @@ func (c *compiler) report(p Problem) {
 
 // forwards gives each port to the first Forward that asks for it.
 func (c *compiler) forwards(forwards []Forward) {
-	forwards = slices.Clone(forwards)
 	slices.SortStableFunc(forwards, compareForwards)
 	for _, f := range forwards {
 		last := len(c.plan.Forwards) - 1
 		switch {
 		case f.Protocol == TCP && f.Port == peerAPIPort:
-			c.report(Problem{f.Origin, PortReserved, "Tailscale keeps TCP port 1 of the node's address for its peer API", "use another port"})
+			c.report(reservedPort(f.Origin))
 		case last >= 0 && compareForwards(c.plan.Forwards[last].Forward, f) == 0:
-			c.report(Problem{
-				f.Origin, PortConflict,
-				fmt.Sprintf("%s is already taken by %s", f.frontend(), c.plan.Forwards[last].Origin),
-				"give each port one backend",
-			})
+			c.report(takenPort(f.Origin, f.frontend(), c.plan.Forwards[last].Origin))
 		default:
 			c.plan.Forwards = append(c.plan.Forwards, PlannedForward{f, c.resolve(f.Origin, f.Backend)})
 		}
 	}
+}
+
+func reservedPort(origin Origin) Problem {
+	return NewProblem(origin, PortReserved, "Tailscale keeps TCP port 1 of the node's address for its peer API", "use another port")
+}
+
+func takenPort(origin Origin, frontend string, owner Origin) Problem {
+	return NewProblem(origin, PortConflict, fmt.Sprintf("%s is already taken by %s", frontend, owner), "give each port one backend")
 }
 
 func (c *compiler) resolve(origin Origin, backend Backend) []netip.AddrPort {
@@ -103,20 +112,23 @@ func (c *compiler) resolve(origin Origin, backend Backend) []netip.AddrPort {
 
 func (c *compiler) lookup(origin Origin, name string) []netip.Addr {
 	answer := c.facts.DNS[name]
+	if len(answer.Addrs) > 0 && !slices.ContainsFunc(answer.Addrs, isUnicast) {
+		answer = Answer{Err: fmt.Sprintf("%s is not the address of a host", answer.Addrs[0])}
+	}
 	switch {
 	case answer.Err == "":
 	case len(answer.Addrs) > 0:
-		c.report(Problem{
+		c.report(NewProblem(
 			origin, BackendStale,
 			fmt.Sprintf("resolve %s: %s, so its last known addresses are in use", name, answer.Err),
 			"check the DNS server",
-		})
+		))
 	default:
-		c.report(Problem{
+		c.report(NewProblem(
 			origin, BackendUnresolved,
 			fmt.Sprintf("resolve %s: %s", name, answer.Err),
 			"check the backend's name and the DNS server",
-		})
+		))
 	}
 	return answer.Addrs
 }
@@ -136,10 +148,10 @@ func (c *compiler) routes(routes []Route) {
 		if r.Prefix.Bits() == 0 {
 			what = "the exit node"
 		}
-		c.report(Problem{
+		c.report(NewProblem(
 			r.Origin, RouteNotApproved,
-			"the tailnet has not granted " + what + " to this node",
+			"the tailnet has not granted "+what+" to this node",
 			"approve it in the admin console or with autoApprovers; if another router is primary for it, this one is on standby",
-		})
+		))
 	}
 }

@@ -42,7 +42,7 @@ func TestParse(t *testing.T) {
 		{parse: route, in: "fd7a:115c:a1e0:b1a::/64", err: "not a 4via6 route"},
 	} {
 		got := c.parse(c.in)
-		if c.err == "" && got != c.want || c.err != "" && !(strings.HasPrefix(got, "error: ") && strings.Contains(got, c.err)) {
+		if c.err == "" && got != c.want || c.err != "" && (!strings.HasPrefix(got, "error: ") || !strings.Contains(got, c.err)) {
 			t.Errorf("%q: got %s; want %s%s", c.in, got, c.want, c.err)
 		}
 	}

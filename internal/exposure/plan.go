@@ -11,10 +11,20 @@ import (
 
 // Plan is everything that an engine may admit. The zero Plan admits nothing.
 type Plan struct {
-	// Addrs are the addresses that Forwards listen on.
+	// Hostname is the name that the node asks for, and FQDN the one that it has.
+	// Before login they are the same. Aliases are short names that stand for FQDN.
+	Hostname, FQDN string
+	Aliases        []string
+	// Addrs are the addresses of Forwards and Listeners.
 	Addrs []netip.Addr
 	// Forwards are sorted by protocol and port.
 	Forwards []PlannedForward
+	// Listeners are sorted by port. They win over a Forward of all ports.
+	Listeners []Listener
+	// Certificates are keyed by host or wildcard.
+	Certificates map[string]KeyPair
+	// WantedCertificates are the names to get from the tailnet and keep renewed.
+	WantedCertificates []string
 	// Routes are advertised to the tailnet. They are sorted longest first.
 	Routes []PlannedRoute
 	// AdminPort is closed on this host's own addresses, except to a Forward
@@ -52,6 +62,8 @@ const (
 	Relay
 	// Pass the flow on to the address that it was sent to.
 	Pass
+	// Serve HTTP on the flow.
+	Serve
 )
 
 // Verdict is the Plan's answer for one destination.
@@ -73,6 +85,12 @@ func (p *Plan) Lookup(proto Protocol, dst netip.AddrPort) Verdict {
 	}
 	if !slices.Contains(p.Addrs, dst.Addr()) {
 		return p.route(dst.Addr())
+	}
+	if l := p.Listener(dst.Port()); l != nil && proto == TCP {
+		if !l.Open {
+			return Verdict{Action: Refuse}
+		}
+		return Verdict{Action: Serve}
 	}
 	for _, port := range [...]uint16{dst.Port(), 0} {
 		key := Forward{Protocol: proto, Port: port}
@@ -136,6 +154,11 @@ func (p *Plan) Advertised() []netip.Prefix {
 // Serves reports whether the Plan has anything that can carry traffic. A route
 // counts even before it is granted: a standby router is doing its job.
 func (p *Plan) Serves() bool {
+	for _, l := range p.Listeners {
+		if l.Open && slices.ContainsFunc(l.Rules, func(r PlannedRule) bool { return len(r.Addrs) > 0 }) {
+			return true
+		}
+	}
 	return len(p.Routes) > 0 || slices.ContainsFunc(p.Forwards, func(f PlannedForward) bool { return len(f.Addrs) > 0 })
 }
 

@@ -20,16 +20,56 @@ const (
 	PortReserved       Reason = "PortReserved"
 	BackendUnresolved  Reason = "BackendUnresolved"
 	BackendStale       Reason = "BackendStale"
-	RouteNotApproved   Reason = "RouteNotApproved"
+	TagsDiffer         Reason = "TagsDiffer"
+
+	InvalidManifest          Reason = "InvalidManifest"
+	NothingExposed           Reason = "NothingExposed"
+	ReloadFailed             Reason = "ReloadFailed"
+	InvalidIngress           Reason = "InvalidIngressConfiguration"
+	InvalidIngressBackend    Reason = "InvalidIngressBackend"
+	NoValidBackends          Reason = "NoValidBackends"
+	InvalidService           Reason = "InvalidService"
+	ConnectorInvalid         Reason = "ConnectorInvalid"
+	NoEndpoints              Reason = "NoEndpoints"
+	AccessControlNotEnforced Reason = "AccessControlNotEnforced"
+	AnnotationIgnored        Reason = "AnnotationIgnored"
+	IdentityConflict         Reason = "IdentityConflict"
+	RuleConflict             Reason = "RuleConflict"
+
+	HTTPSNotEnabled    Reason = "HTTPSNotEnabled"
+	FunnelNotEnabled   Reason = "FunnelNotEnabled"
+	CertificateMissing Reason = "CertificateMissing"
+	CertificateInvalid Reason = "CertificateInvalid"
+	CertificatePending Reason = "CertificatePending"
+	CertificateFailed  Reason = "CertificateFailed"
+
+	RouteNotApproved Reason = "RouteNotApproved"
 )
 
 // Origin says where a part of the Spec was written.
 type Origin struct {
-	// Field is a flag, or the path of a field in an object.
+	File string `json:"file,omitempty"`
+	// Object is KIND/NAMESPACE/NAME, with the kind in lower case.
+	Object string `json:"object,omitempty"`
+	// Field is a flag, or the path of a field in the object.
 	Field string `json:"field,omitempty"`
 }
 
-func (o Origin) String() string { return o.Field }
+func (o Origin) String() string { return joinNonEmpty(": ", o.File, o.Object, o.Field) }
+
+// At returns the origin of another field of the same object.
+func (o Origin) At(field string) Origin {
+	o.Field = field
+	return o
+}
+
+// Whole returns the origin of the object that o lies in. A flag is its own.
+func (o Origin) Whole() Origin {
+	if o.Object == "" {
+		return o
+	}
+	return o.At("")
+}
 
 // Problem is something that stands between the Spec and its being served.
 type Problem struct {
@@ -39,6 +79,30 @@ type Problem struct {
 	Message string `json:"message"`
 	// Cure is shown to anyone who can reach the admin port.
 	Cure string `json:"cure"`
+	// Warning is set if everything is served all the same, or soon will be.
+	Warning bool `json:"warning,omitempty"`
+}
+
+// NewProblem returns a Problem that is not a warning.
+func NewProblem(origin Origin, reason Reason, message, cure string) Problem {
+	return Problem{Origin: origin, Reason: reason, Message: message, Cure: cure}
+}
+
+// ProblemFrom splits the error of one of this package's parsers, which reads
+// "what is wrong; the cure".
+func ProblemFrom(origin Origin, reason Reason, err error) Problem {
+	text := err.Error()
+	i := strings.LastIndex(text, "; ")
+	if i < 0 {
+		return NewProblem(origin, reason, text, "correct the value")
+	}
+	return NewProblem(origin, reason, text[:i], text[i+2:])
+}
+
+// AsWarning returns p as a warning.
+func (p Problem) AsWarning() Problem {
+	p.Warning = true
+	return p
 }
 
 func (p Problem) String() string {

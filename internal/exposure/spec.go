@@ -31,17 +31,30 @@ const (
 	ProxyV2 ProxyProtocol = "v2"
 )
 
+// DefaultHostname names a node that nothing else has named.
+const DefaultHostname = "tsappliance"
+
 // Spec is what the user wants exposed.
 type Spec struct {
-	Forwards []Forward
-	Routes   []Route
+	// Hostname and Tags name the node, unless its Config does.
+	Hostname string
+	Tags     []string
+	// DefaultTags are for a key that must have tags, when no others are given.
+	DefaultTags []string
+
+	Forwards     []Forward
+	Routes       []Route
+	Rules        []Rule
+	Certificates []Certificate
 	// Problems are those that the source found while it made the Spec.
 	Problems []Problem
 }
 
 // Forward sends one port of the node's addresses, or all of them, to a backend.
 type Forward struct {
-	Origin   Origin
+	Origin Origin
+	// Rank settles a conflict with a Rule: the lower wins.
+	Rank     int
 	Protocol Protocol
 	// Port 0 stands for every port that no other Forward names.
 	Port          uint16
@@ -112,6 +125,9 @@ func (s Spec) Names() []string {
 	var names []string
 	for _, f := range s.Forwards {
 		names = f.Backend.appendNames(names)
+	}
+	for _, r := range s.Rules {
+		names = r.Upstream.Backend.appendNames(names)
 	}
 	slices.Sort(names)
 	return slices.Compact(names)

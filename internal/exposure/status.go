@@ -1,6 +1,7 @@
 package exposure
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -24,10 +25,11 @@ type State string
 
 // The states.
 const (
-	Serving     State = "serving"
-	NoBackend   State = "no-backend"
-	NotApproved State = "not-approved"
-	NoAddress   State = "no-address"
+	Serving       State = "serving"
+	NoBackend     State = "no-backend"
+	NotApproved   State = "not-approved"
+	NoCertificate State = "no-certificate"
+	NoAddress     State = "no-address"
 )
 
 // Exposure describes one frontend and where it leads.
@@ -37,7 +39,13 @@ type Exposure struct {
 	Backends []Target `json:"backends"`
 	// Resolved holds the addresses in use, when a backend is a DNS name.
 	Resolved []Target `json:"resolved,omitempty"`
-	State    State    `json:"state,omitempty"`
+	// Scheme is how an HTTP backend is spoken to.
+	Scheme Scheme `json:"scheme,omitempty"`
+	// Reply is set for an HTTP rule that answers by itself.
+	Reply Reply `json:"reply,omitempty"`
+	// Funnel holds the path prefixes that are open to the internet.
+	Funnel []string `json:"funnel,omitempty"`
+	State  State    `json:"state,omitempty"`
 }
 
 // Path says how packets reach a peer.
@@ -61,11 +69,35 @@ type Peer struct {
 	TxBytes int64  `json:"txBytes"`
 }
 
+// Identity is who a peer is. A host behind a subnet router has the zero Identity.
+type Identity struct {
+	Node string
+	// Tags is comma-separated. A tagged node has no user.
+	Tags                 string
+	Login, Name, Picture string
+	// Caps is a JSON object of the capabilities that were asked for and granted.
+	Caps string
+}
+
 // Destination prints the backends, with the addresses that their names have.
 func (e Exposure) Destination() string {
 	text := joinTargets(e.Backends)
+	switch {
+	case e.Reply == RedirectToHTTPS:
+		return "redirect to HTTPS"
+	case e.Reply == Deny:
+		return "403"
+	case e.Scheme != "" && text == "":
+		return "503"
+	}
 	if len(e.Resolved) > 0 {
 		text += " (" + joinTargets(e.Resolved) + ")"
+	}
+	if e.Scheme != "" && e.Scheme != HTTP {
+		text += " over " + string(e.Scheme)
+	}
+	if len(e.Funnel) > 0 {
+		text += ", Funnel " + strings.Join(e.Funnel, " ")
 	}
 	return text
 }
@@ -99,10 +131,39 @@ func (p *Plan) Exposures() []Exposure {
 	for _, f := range p.Forwards {
 		out = append(out, p.backendExposure(f.Origin, f.frontend(), f.Backend, f.Addrs))
 	}
+	for _, l := range p.Listeners {
+		out = append(out, p.ruleExposures(l)...)
+	}
 	for _, r := range p.Routes {
 		e := Exposure{Origin: r.Origin, Frontend: "route " + r.Prefix.String(), Backends: []Target{}, State: p.state(r.Granted, NotApproved)}
 		if r.Prefix.Bits() == 0 {
 			e.Frontend = "exit " + r.Prefix.String()
+		}
+		out = append(out, e)
+	}
+	return out
+}
+
+func (p *Plan) ruleExposures(l Listener) (out []Exposure) {
+	var anyHostDefault Origin
+	for _, r := range l.Rules {
+		if r.Match == Default && r.Host == "" {
+			anyHostDefault = r.Origin
+		}
+	}
+	for _, r := range l.Rules {
+		if r.Match == Default && r.Host != "" && r.Origin == anyHostDefault {
+			continue // it says nothing new
+		}
+		e := p.backendExposure(r.Origin, r.frontend(), r.Upstream.Backend, r.Addrs)
+		e.Reply, e.Funnel = r.Reply, r.Funnel
+		if r.Reply == "" {
+			e.Scheme = cmp.Or(r.Upstream.Scheme, HTTP)
+		}
+		if l.TLS && !p.Certified(r.Host) {
+			e.State = p.state(false, NoCertificate)
+		} else if r.Reply != "" {
+			e.State = p.state(true, "")
 		}
 		out = append(out, e)
 	}

@@ -2,11 +2,12 @@ package node
 
 import (
 	"context"
-	"slices"
+	"reflect"
 	"time"
 
 	"tailscale.com/client/local"
 	"tailscale.com/ipn"
+	"tailscale.com/util/mak"
 
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -16,7 +17,7 @@ import (
 func (n *Node) Advertise(a Adverts) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if w := n.want; w != nil && w.Hostname == a.Hostname && slices.Equal(w.Tags, a.Tags) && slices.Equal(w.Routes, a.Routes) {
+	if reflect.DeepEqual(n.want, &a) {
 		return
 	}
 	n.want = &a
@@ -38,25 +39,50 @@ func (n *Node) keepAdvertised(ctx context.Context, client *local.Client) {
 			return
 		}
 		want := n.adverts()
-		_, err := client.EditPrefs(ctx, &ipn.MaskedPrefs{
-			HostnameSet: true, AdvertiseRoutesSet: true,
-			Prefs: ipn.Prefs{Hostname: want.Hostname, AdvertiseRoutes: want.Routes},
-		})
+		running := n.seen().running()
+		err := tell(ctx, client, want, running)
 		if ctx.Err() != nil {
 			return
 		}
 		n.mu.Lock()
-		if n.advertErr = ""; err == nil {
+		if n.advertErr = ""; err != nil {
+			n.advertErr = "advertise: " + err.Error()
+		} else if running {
 			n.told = want
-		} else {
-			n.advertErr = "advertise routes: " + err.Error()
 		}
 		n.mu.Unlock()
-		n.changed()
+		n.hooks.Changed()
 		if err == nil {
 			backoff.Reset()
 		} else if backoff.Wait(ctx) {
 			retry.Wake(n.advertsChanged)
 		}
 	}
+}
+
+// tell needs a running node for the serve config, and is called again when it runs.
+func tell(ctx context.Context, client *local.Client, want *Adverts, running bool) error {
+	_, err := client.EditPrefs(ctx, &ipn.MaskedPrefs{
+		HostnameSet: true, AdvertiseRoutesSet: true,
+		Prefs: ipn.Prefs{Hostname: want.Hostname, AdvertiseRoutes: want.Routes},
+	})
+	if err != nil || !running {
+		return err
+	}
+	// The whole config is replaced. One left by stock tailscaled would take its
+	// ports before the device saw them.
+	config := new(ipn.ServeConfig)
+	for _, name := range want.Funnel {
+		mak.Set(&config.AllowFunnel, ipn.HostPort(name), true)
+	}
+	current, err := client.GetServeConfig(ctx)
+	if err != nil {
+		return err
+	}
+	if current != nil {
+		if current.ETag = ""; reflect.DeepEqual(current, config) {
+			return nil
+		}
+	}
+	return client.SetServeConfig(ctx, config)
 }

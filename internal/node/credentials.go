@@ -123,6 +123,9 @@ func mint(ctx context.Context, client *api.Client, request api.CreateKeyRequest)
 func (n *Node) keyRequest(options string) (request api.CreateKeyRequest, base *url.URL, err error) {
 	create := &request.Capabilities.Devices.Create
 	create.Tags, create.Ephemeral, create.Preauthorized = n.adverts().Tags, n.cfg.Ephemeral, true
+	if len(create.Tags) == 0 {
+		create.Tags = n.adverts().DefaultTags
+	}
 	request.Description, request.ExpirySeconds = "tsappliance", int64(time.Hour.Seconds())
 	if len(create.Tags) == 0 {
 		return request, nil, errors.New("an OAuth client can only add tagged nodes; set --tags to tags that it owns")

@@ -44,7 +44,7 @@ func (n *Node) keepLoggedIn(ctx context.Context, client *local.Client, offered b
 			return
 		}
 		s := n.seen()
-		if s.backend == ipn.Running.String() {
+		if s.running() {
 			offered = false
 			backoff.Reset()
 		}
@@ -69,15 +69,12 @@ func (n *Node) seen() sight {
 
 func (n *Node) needsLogin(s sight, offered bool) bool {
 	switch {
-	case s.backend != ipn.NeedsLogin.String() && s.backend != ipn.NoState.String():
+	case !s.deleted && s.backend != ipn.NeedsLogin.String() && s.backend != ipn.NoState.String():
 		return false
 	case n.cfg.Credentials.empty():
-		// A key that expires later gets no login URL unless one is asked for.
-		return !offered && s.backend == ipn.NeedsLogin.String() && s.authURL == "" && s.fqdn != ""
-	case s.rejected != "" || s.authURL != "":
-		return true
+		return s.expired() && s.authURL == "" // no login URL comes unless one is asked for
 	}
-	return !offered && s.backend == ipn.NeedsLogin.String()
+	return s.expired() || s.rejected != "" || s.authURL != "" || !offered && s.backend == ipn.NeedsLogin.String()
 }
 
 func (n *Node) login(ctx context.Context, client *local.Client) error {
@@ -85,14 +82,18 @@ func (n *Node) login(ctx context.Context, client *local.Client) error {
 	if err != nil {
 		return err
 	}
-	if key != "" {
-		if err := client.Start(ctx, ipn.Options{AuthKey: key}); err != nil {
-			return err
-		}
+	prefs, err := client.GetPrefs(ctx)
+	if err != nil {
+		return err
 	}
-	// Start has tried the stored node key. An interactive login replaces it, and
-	// with an auth key needs no person.
-	if status, err := client.StatusWithoutPeers(ctx); err != nil || status.BackendState != ipn.NeedsLogin.String() {
+	prefs.AdvertiseTags, prefs.Persist = n.adverts().Tags, nil
+	expired := n.seen().expired()
+	if err := client.Start(ctx, ipn.Options{AuthKey: key, UpdatePrefs: prefs}); err != nil {
+		return err
+	}
+	// Start tries the stored node key. An interactive login replaces it, and with
+	// an auth key needs no person.
+	if status, err := client.StatusWithoutPeers(ctx); err != nil || !expired && status.BackendState != ipn.NeedsLogin.String() {
 		return err
 	}
 	return client.StartLoginInteractive(ctx)

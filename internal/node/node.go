@@ -9,14 +9,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/tailscale/wireguard-go/tun"
 	"go.uber.org/zap"
 	"tailscale.com/client/local"
-	"tailscale.com/ipn"
 	"tailscale.com/tsnet"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -32,21 +33,36 @@ type Config struct {
 	Ephemeral   bool
 	Port        uint16
 	Credentials Credentials
+	// Issuer, if set, is asked for certificates instead of the tailnet.
+	Issuer Issuer
+}
+
+// Hooks are how a Node calls its owner.
+type Hooks struct {
+	// Changed is called whenever the State may have changed. It must not block.
+	Changed func()
+	// Funnel takes over a connection from the internet client at src.
+	Funnel func(conn net.Conn, src netip.AddrPort, port uint16)
 }
 
 // Adverts is what the node tells the tailnet about itself.
 type Adverts struct {
 	Hostname string
 	// Tags are requested at login. Changing them later would expire the node's key.
-	Tags   []string
-	Routes []netip.Prefix
+	Tags []string
+	// DefaultTags stand in for Tags when an OAuth client mints a key.
+	DefaultTags []string
+	Routes      []netip.Prefix
+	// Funnel lists the HOST:PORT names that are open to the internet.
+	Funnel []string
 }
 
 // State is what the node knows of its place on the tailnet.
 type State struct {
 	// Grants is empty unless the node is logged in and running.
-	Grants   exposure.Grants
-	FQDN     string
+	Grants exposure.Grants
+	// Issued holds the outcome for each name given to Certify, once there is one.
+	Issued   map[string]exposure.Issued
 	Problems []exposure.Problem
 	// Advertised is set while the tailnet has been told the latest Adverts.
 	Advertised bool
@@ -56,13 +72,16 @@ type State struct {
 type Node struct {
 	cfg     Config
 	log     *zap.Logger
-	changed func()
+	hooks   Hooks
+	certs   *certificates
 	secrets redactor
 	client  atomic.Pointer[local.Client] // nil while tsnet is not running
 	guts    atomic.Pointer[guts]
 
 	advertsChanged chan struct{}
 	sightChanged   chan struct{}
+	controlChanged chan struct{}
+	deleted        atomic.Bool
 
 	mu         sync.Mutex
 	want, told *Adverts
@@ -70,12 +89,12 @@ type Node struct {
 	sight      sight
 }
 
-// New returns a Node that calls changed, which must not block, whenever its
-// State may have changed.
-func New(cfg Config, log *zap.Logger, changed func()) *Node {
+// New returns a Node that has not started.
+func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 	return &Node{
-		cfg: cfg, log: log, changed: changed,
-		advertsChanged: make(chan struct{}, 1), sightChanged: make(chan struct{}, 1),
+		cfg: cfg, log: log, hooks: hooks,
+		certs:          &certificates{changed: hooks.Changed, wake: make(chan struct{}, 1), issued: map[string]exposure.Issued{}},
+		advertsChanged: make(chan struct{}, 1), sightChanged: make(chan struct{}, 1), controlChanged: make(chan struct{}, 1),
 	}
 }
 
@@ -94,15 +113,16 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 		return nil
 	}
 	var key string
-	if !state.hasIdentity() {
+	tags, known := state.identity()
+	if !known {
+		tags = n.adverts().Tags
 		if key, err = n.firstKey(ctx); err != nil || ctx.Err() != nil {
 			return err
 		}
 	}
-	adverts := n.adverts()
 	server := &tsnet.Server{
 		Dir: state.dir, Store: state.store, Ephemeral: n.cfg.Ephemeral, Port: state.port(n.cfg.Port),
-		ControlURL: n.cfg.ControlURL, Hostname: adverts.Hostname, AdvertiseTags: adverts.Tags, AuthKey: key,
+		ControlURL: n.cfg.ControlURL, Hostname: n.adverts().Hostname, AdvertiseTags: tags, AuthKey: key,
 		Tun: &ownedDevice{device, n}, Logf: n.logf, UserLogf: n.logf,
 	}
 	client, err := server.LocalClient()
@@ -117,6 +137,12 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	workers.Go(func() { n.watch(ctx, client) })
 	workers.Go(func() { n.keepAdvertised(ctx, client) })
 	workers.Go(func() { n.keepLoggedIn(ctx, client, key != "") })
+	workers.Go(func() { n.watchControl(ctx) })
+	issuer := n.cfg.Issuer
+	if issuer == nil {
+		issuer = client.CertPairWithValidity
+	}
+	workers.Go(func() { n.certs.run(ctx, issuer) })
 	workers.Wait()
 	return nil
 }
@@ -125,9 +151,14 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 func (n *Node) State() State {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	state := State{FQDN: n.sight.fqdn, Problems: n.sight.problems(), Advertised: n.want != nil && n.told == n.want}
-	if n.sight.backend == ipn.Running.String() {
+	state := State{Issued: n.certs.snapshot(), Problems: n.sight.problems(), Advertised: n.want != nil && n.told == n.want}
+	if n.sight.running() {
 		state.Grants = n.sight.grants
+		if slices.ContainsFunc(n.want.Tags, func(tag string) bool { return !slices.Contains(n.sight.tags, tag) }) {
+			state.Problems = append(state.Problems, exposure.NewProblem(exposure.Origin{}, exposure.TagsDiffer,
+				fmt.Sprintf("the node has the tags %v, not %v", n.sight.tags, n.want.Tags),
+				"tags are requested only at login; change them in the admin console").AsWarning())
+		}
 	}
 	if n.advertErr != "" {
 		state.Problems = append(state.Problems, exposure.Problem{
@@ -149,6 +180,9 @@ func (n *Node) Metrics(ctx context.Context) ([]byte, error) {
 
 // logf is tsnet's log, which is chatty and of use only for debugging.
 func (n *Node) logf(format string, args ...any) {
+	if saysDeleted(format, args) && !n.deleted.Swap(true) {
+		retry.Wake(n.controlChanged) // tsnet may hold its lock here
+	}
 	if n.log.Core().Enabled(zap.DebugLevel) {
 		n.log.Named("tsnet").Debug(n.secrets.redact(fmt.Sprintf(format, args...)))
 	}

@@ -70,13 +70,19 @@ func lockDir(dir string) (*os.File, error) {
 	return lock, nil
 }
 
-func (s *state) hasIdentity() bool {
+// identity reports whether the node has logged in before, and the tags that it
+// asked for then. Asking for others now could make control expire its key.
+func (s *state) identity() (tags []string, ok bool) {
 	profile, err := s.store.ReadState(ipn.CurrentProfileStateKey)
 	if err != nil || len(profile) == 0 {
-		return false
+		return nil, false
 	}
-	prefs, err := s.store.ReadState(ipn.StateKey(profile))
-	return err == nil && len(prefs) > 0
+	stored, err := s.store.ReadState(ipn.StateKey(profile))
+	var prefs ipn.Prefs
+	if err != nil || len(stored) == 0 || ipn.PrefsFromBytes(stored, &prefs) != nil {
+		return nil, false
+	}
+	return prefs.AdvertiseTags, true
 }
 
 // port returns the WireGuard port. Unless the user chose one, it is picked once

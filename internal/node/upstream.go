@@ -4,15 +4,18 @@ package node
 // one when that module is upgraded; the tests of this package pin them.
 
 import (
+	"fmt"
 	"net"
 	"net/netip"
 	"reflect"
+	"strings"
 	"sync"
 	_ "unsafe" // for go:linkname
 
 	"github.com/tailscale/wireguard-go/tun"
 	"go.uber.org/zap"
 	"tailscale.com/envknob"
+	"tailscale.com/ipn"
 	"tailscale.com/ipn/ipnext"
 	"tailscale.com/ipn/ipnlocal"
 	"tailscale.com/logtail"
@@ -22,6 +25,7 @@ import (
 	"tailscale.com/net/tsaddr"
 	"tailscale.com/net/tstun"
 	"tailscale.com/syncs"
+	"tailscale.com/tailcfg"
 	"tailscale.com/types/logger"
 	"tailscale.com/util/cloudenv"
 	"tailscale.com/wgengine/filter"
@@ -69,7 +73,7 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 		}
 		return toNetstack(p, w, g)
 	}
-	return nil, ipnext.SkipExtension
+	return funnelHook{device.node}, nil
 }
 
 // muteFilterLog stops the packet filter from preparing a debug log line for every
@@ -81,15 +85,49 @@ func muteFilterLog(wrapper *tstun.Wrapper) {
 	}
 }
 
-// PeerOf returns the first address of the peer that src belongs to or lies
-// behind, or src if there is none. It does not take tsnet's main lock.
-func (n *Node) PeerOf(src netip.Addr) netip.Addr {
-	if g := n.guts.Load(); g != nil {
-		if peer, ok := g.backend.PeerForIP(src); ok && peer.Node.Addresses().Len() > 0 {
-			return peer.Node.Addresses().At(0).Addr()
+// funnelHook is a tsnet extension only to be called once tsnet has set its own
+// Funnel handler, which cannot work beside a device.
+type funnelHook struct{ node *Node }
+
+func (funnelHook) Name() string    { return "tsappliance" }
+func (funnelHook) Shutdown() error { return nil }
+
+func (h funnelHook) Init(ipnext.Host) error {
+	h.node.guts.Load().backend.SetTCPHandlerForFunnelFlow(func(src netip.AddrPort, port uint16) func(net.Conn) {
+		if h.node.hooks.Funnel == nil {
+			return nil
 		}
-	}
-	return src
+		return func(conn net.Conn) {
+			if wrapped, ok := conn.(*ipn.FunnelConn); ok {
+				conn = wrapped.Conn // the wrapper hides CloseWrite
+			}
+			h.node.hooks.Funnel(conn, src, port)
+		}
+	})
+	return nil
+}
+
+// Unlike WhoIs, these three do not take tsnet's main lock, which is held while
+// the state store is written.
+
+func (g *guts) peer(src netip.Addr) (tailcfg.NodeView, bool) {
+	peer, ok := g.backend.PeerForIP(src)
+	return peer.Node, ok
+}
+
+func (g *guts) user(id tailcfg.UserID) (tailcfg.UserProfileView, bool) {
+	return g.backend.UserProfile(id)
+}
+
+func (g *guts) caps(src netip.Addr) tailcfg.PeerCapMap { return g.backend.PeerCaps(src) }
+
+// hearsControl is current, where tsnet's health warning waits eight minutes.
+func (g *guts) hearsControl() bool { return g.backend.HealthTracker().GetInPollNetMap() }
+
+// saysDeleted reports whether a line of tsnet's log is control's word that it
+// does not know this node. tsnet only logs that, and polls again for ever.
+func saysDeleted(format string, args []any) bool {
+	return strings.Contains(format, "Received error") && strings.Contains(fmt.Sprint(args...), "node not found")
 }
 
 // DisableLogUpload stops every node in the process from sending logs to

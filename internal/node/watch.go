@@ -22,14 +22,23 @@ import (
 type sight struct {
 	backend string // an ipn.State, as tsnet's status spells it
 	grants  exposure.Grants
-	fqdn    string
+	tags    []string
 	authURL string
 	// rejected is why control or the API turned the last login down.
 	rejected string
 	// loginErr is why the last login failed, for any cause.
-	loginErr     string
-	offline      bool
+	loginErr string
+	offline  bool
+	// deleted is set while control says that it does not know this node.
+	deleted      bool
 	logsRequired bool
+}
+
+func (s sight) running() bool { return s.backend == ipn.Running.String() && !s.deleted }
+
+// expired reports whether the node had an identity that now needs a login.
+func (s sight) expired() bool {
+	return s.deleted || s.backend == ipn.NeedsLogin.String() && s.grants.FQDN != ""
 }
 
 func (s sight) problems() []exposure.Problem {
@@ -37,7 +46,7 @@ func (s sight) problems() []exposure.Problem {
 		return []exposure.Problem{{Reason: reason, Message: message, Cure: cure}}
 	}
 	const checkControl = "check --control-url, DNS and the way out of this network"
-	switch running := s.backend == ipn.Running.String(); {
+	switch running := s.running(); {
 	case running && s.offline:
 		return one(exposure.ControlUnreachable, "the control server does not answer; known peers keep working", checkControl)
 	case running:
@@ -50,6 +59,8 @@ func (s sight) problems() []exposure.Problem {
 		return one(exposure.LoginFailed, s.rejected, "supply a valid TS_AUTHKEY, or an OAuth client that may use the node's tags")
 	case s.authURL != "":
 		return one(exposure.NeedsLogin, "log in at "+s.authURL, "open the login URL that `tsappliance status` shows, or set TS_AUTHKEY")
+	case s.expired():
+		return one(exposure.NeedsLogin, "control has deleted this node or expired its key", "wait for the new login; supply credentials if there are none")
 	case s.loginErr != "":
 		return one(exposure.ControlUnreachable, s.loginErr, checkControl)
 	}
@@ -87,19 +98,48 @@ func (n *Node) watchOnce(ctx context.Context, client *local.Client) error {
 	}
 }
 
+// watchControl notices what tsnet does not announce: that control has gone
+// quiet, or has forgotten this node.
+func (n *Node) watchControl(ctx context.Context) {
+	const quietFor = 10 * time.Second
+	for heard := time.Now(); retry.Sleep(ctx, time.Second, n.controlChanged); {
+		if n.guts.Load().hearsControl() {
+			heard = time.Now()
+			n.deleted.Store(false)
+		}
+		offline, deleted := time.Since(heard) > quietFor, n.deleted.Load()
+		if s := n.seen(); s.offline != offline || s.deleted != deleted {
+			n.see(func(s *sight) { s.offline, s.deleted = offline, deleted })
+		}
+	}
+}
+
 func (n *Node) see(change func(*sight)) {
 	n.mu.Lock()
+	wasRunning := n.sight.running()
 	change(&n.sight)
+	if n.sight.running() && !wasRunning {
+		n.told = nil
+		retry.Wake(n.advertsChanged)
+	}
 	n.mu.Unlock()
 	retry.Wake(n.sightChanged)
-	n.changed()
+	n.hooks.Changed()
 }
 
 func (n *Node) update(s *sight, notify *ipn.Notify, status *ipnstate.Status) {
 	s.backend, s.authURL = status.BackendState, status.AuthURL
-	s.grants = exposure.Grants{Addrs: status.TailscaleIPs}
+	s.grants = exposure.Grants{Addrs: status.TailscaleIPs, CertDomains: status.CertDomains}
 	if self := status.Self; self != nil {
-		s.fqdn = strings.TrimSuffix(self.DNSName, ".")
+		s.grants.FQDN, s.tags = strings.ToLower(strings.TrimSuffix(self.DNSName, ".")), nil
+		if self.Tags != nil {
+			s.tags = self.Tags.AsSlice()
+		}
+		for _, port := range []uint16{443, 8443, 10000} {
+			if ipn.CheckFunnelAccess(port, self) == nil {
+				s.grants.FunnelPorts = append(s.grants.FunnelPorts, port)
+			}
+		}
 		if self.AllowedIPs != nil {
 			s.grants.AllowedIPs = self.AllowedIPs.AsSlice()
 		}
@@ -107,11 +147,10 @@ func (n *Node) update(s *sight, notify *ipn.Notify, status *ipnstate.Status) {
 	if notify.ErrMessage != nil {
 		s.rejected = n.secrets.redact(*notify.ErrMessage)
 	}
-	if s.backend == ipn.Running.String() {
+	if s.running() {
 		s.rejected = ""
 	}
 	if health := notify.Health; health != nil {
-		_, s.offline = health.Warnings[tsconst.HealthWarnableNotInMapPoll]
 		_, s.logsRequired = health.Warnings[tsconst.HealthWarnableLocalLogConfigError]
 		s.loginErr = n.secrets.redact(health.Warnings[tsconst.HealthWarnableLoginState].Args["error"])
 	}

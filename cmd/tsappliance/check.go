@@ -1,0 +1,79 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+type checkCommand struct {
+	Files    fileFlags `embed:""`
+	Hostname string    `placeholder:"NAME" env:"TS_HOSTNAME" help:"The name that run would be given."`
+	Output   string    `short:"o" default:"table" enum:"table,json" help:"table or json."`
+}
+
+// checkReport is a public format.
+type checkReport struct {
+	Hostname  string              `json:"hostname"`
+	Tags      []string            `json:"tags"`
+	Exposures []exposure.Exposure `json:"exposures"`
+	Problems  []exposure.Problem  `json:"problems"`
+	Warnings  []exposure.Problem  `json:"warnings"`
+}
+
+func (*checkCommand) Help() string {
+	return `It contacts nothing, so it cannot know what the tailnet will grant or what DNS will answer.
+
+Examples:
+
+  tsappliance check -f manifests/
+  helm template ./chart | tsappliance check -f - --class nginx -o json`
+}
+
+func (c *checkCommand) Run() error {
+	if len(c.Files.File) == 0 {
+		return usagef("there is nothing to check; add -f FILE, -f DIR or -f -")
+	}
+	spec, _ := c.Files.files().Load()
+	plan := exposure.Compile(spec, exposure.Facts{Hostname: strings.ToLower(c.Hostname)})
+	report := checkReport{plan.Hostname, spec.Tags, plan.Exposures(), []exposure.Problem{}, []exposure.Problem{}}
+	if len(report.Tags) == 0 {
+		report.Tags = append([]string{}, spec.DefaultTags...)
+	}
+	for i := range report.Exposures {
+		report.Exposures[i].State = ""
+	}
+	for _, p := range plan.Problems {
+		if p.Warning {
+			report.Warnings = append(report.Warnings, p)
+		} else {
+			report.Problems = append(report.Problems, p)
+		}
+	}
+	write := printReport
+	if c.Output == "json" {
+		write = printJSON
+	}
+	if err := write(report); err != nil || len(report.Problems) == 0 {
+		return err
+	}
+	return errReported
+}
+
+func printReport(r checkReport) error {
+	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	if len(r.Exposures) > 0 {
+		fmt.Fprintf(w, "Node:\t%s\nTags:\t%s\n\nFRONTEND\tBACKEND\tFROM\n", r.Hostname, strings.Join(r.Tags, ", "))
+	}
+	for _, e := range r.Exposures {
+		fmt.Fprintf(w, "%s\t%s\t%s\n", e.Frontend, cmp.Or(e.Destination(), "-"), e.Origin.Object)
+	}
+	err := w.Flush()
+	printProblems(os.Stdout, slices.Concat(r.Problems, r.Warnings))
+	return err
+}

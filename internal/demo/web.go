@@ -1,0 +1,118 @@
+package demo
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/pki"
+	"github.com/tsappliance/tsappliance/internal/scratch"
+)
+
+// authority stands in for the tailnet's certificates, and for missing Secrets.
+type authority struct {
+	*pki.Authority
+	file string // the root, for curl
+}
+
+func newAuthority() (*authority, error) {
+	ca, err := pki.NewAuthority("tsappliance dev")
+	if err != nil {
+		return nil, err
+	}
+	dir, err := scratch.Dir()
+	if err != nil {
+		return nil, err
+	}
+	a := &authority{ca, filepath.Join(dir, "ca.pem")}
+	return a, os.WriteFile(a.file, ca.PEM(), 0o600)
+}
+
+func (a *authority) close() { _ = os.RemoveAll(filepath.Dir(a.file)) }
+
+func (a *authority) issue(_ context.Context, name string, _ time.Duration) (certPEM, keyPEM []byte, err error) {
+	cert, err := a.Issue(time.Now().AddDate(0, 3, 0), name)
+	return cert.CertPEM, cert.KeyPEM, err
+}
+
+// fillIn certifies the user's own hosts that have no Secret, as those which
+// cert-manager would serve in a cluster do not.
+func (a *authority) fillIn(spec exposure.Spec) exposure.Spec {
+	spec.Certificates = slices.Clone(spec.Certificates)
+	made := map[string]exposure.KeyPair{}
+	for i, cert := range spec.Certificates {
+		if _, isTailnet := exposure.TailnetLabel(cert.Host); isTailnet || cert.Host == exposure.NodeHost || cert.Pair != (exposure.KeyPair{}) {
+			continue
+		}
+		if _, ok := made[cert.Host]; !ok {
+			certPEM, keyPEM, _ := a.issue(context.Background(), cert.Host, 0) // without them, the Problem stands
+			made[cert.Host] = exposure.KeyPair{Cert: string(certPEM), Key: string(keyPEM)}
+		}
+		spec.Certificates[i].Pair = made[cert.Host]
+	}
+	return spec
+}
+
+// exampleURLs returns a URL for each of the first rules that lead to a backend.
+func (d *demo) exampleURLs(l *exposure.Listener) (urls []url.URL) {
+	const most = 20
+	for _, r := range l.Rules {
+		u := url.URL{Scheme: "http", Host: strings.Replace(cmp.Or(r.Host, d.status.FQDN), "*", "any", 1), Path: cmp.Or(r.Path, "/")}
+		if l.TLS {
+			u.Scheme = "https"
+		}
+		if r.Reply == "" && len(urls) < most && !slices.Contains(urls, u) {
+			urls = append(urls, u)
+		}
+	}
+	return urls
+}
+
+func (d *demo) printCurls(w io.Writer, l *exposure.Listener, at netip.AddrPort) {
+	urls := d.exampleURLs(l)
+	if len(urls) == 0 {
+		fmt.Fprintf(w, "  curl -i --connect-to ::%s http://%s/\n", at, d.status.FQDN)
+	}
+	for _, u := range urls {
+		trust := ""
+		if l.TLS {
+			trust = " --cacert " + d.ca.file
+		}
+		// The URL comes from a manifest, and is pasted into a shell.
+		fmt.Fprintf(w, "  curl%s --connect-to ::%s '%s'\n", trust, at, strings.ReplaceAll(u.String(), "'", "%27"))
+	}
+}
+
+// checkURL passes on any answer but the two that say the backend gave none.
+func (d *demo) checkURL(ctx context.Context, dst netip.AddrPort, u url.URL) (string, error) {
+	roots := d.ca.Pool()
+	for _, cert := range d.spec.Load().Certificates {
+		roots.AppendCertsFromPEM([]byte(cert.Pair.Cert))
+	}
+	transport := &http.Transport{
+		DisableKeepAlives: true, TLSClientConfig: &tls.Config{RootCAs: roots},
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return d.client.Dial(ctx, "tcp", dst) },
+	}
+	resp, err := transport.RoundTrip((&http.Request{Method: http.MethodGet, URL: &u, Header: http.Header{}}).WithContext(ctx))
+	if err != nil {
+		return "", err
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode == http.StatusBadGateway || resp.StatusCode == http.StatusServiceUnavailable {
+		return "", errors.New(resp.Status)
+	}
+	return resp.Status, nil
+}

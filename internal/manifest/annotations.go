@@ -1,0 +1,128 @@
+package manifest
+
+import (
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+const (
+	annotationExpose       = "tailscale.com/expose"
+	annotationHostname     = "tailscale.com/hostname"
+	annotationTags         = "tailscale.com/tags"
+	annotationFunnel       = "tailscale.com/funnel"
+	annotationHTTPEndpoint = "tailscale.com/http-endpoint"
+	annotationHTTPRedirect = "tailscale.com/http-redirect"
+
+	annotationFunnelPaths     = "tsappliance.io/funnel-paths"
+	annotationAppCaps         = "tsappliance.io/accept-app-caps"
+	annotationBackendProtocol = "tsappliance.io/backend-protocol"
+	annotationBackendCA       = "tsappliance.io/backend-ca-secret"
+	annotationBackendName     = "tsappliance.io/backend-server-name"
+	annotationProxyProtocol   = "tsappliance.io/proxy-protocol"
+
+	annotationNginxProtocol = "nginx.ingress.kubernetes.io/backend-protocol"
+)
+
+// Annotations returns the annotations that are honoured on a kind.
+func Annotations(kind Kind) []string {
+	if kind == KindService {
+		return []string{annotationExpose, annotationHostname, annotationTags, annotationProxyProtocol}
+	}
+	return []string{
+		annotationTags, annotationFunnel, annotationHTTPEndpoint, annotationHTTPRedirect, annotationFunnelPaths,
+		annotationAppCaps, annotationBackendProtocol, annotationBackendCA, annotationBackendName, annotationNginxProtocol,
+	}
+}
+
+var (
+	// otherController matches the annotation prefixes of other Ingress controllers.
+	otherController = regexp.MustCompile(`(^|\.)(ingress\.kubernetes\.io|nginx\.(org|com)|haproxy\.(org|com)|haproxy-ingress\.github\.io|` +
+		`konghq\.com|projectcontour\.io|apisix\.apache\.org|pomerium\.io|ingress\.cilium\.io|zalando\.org|router\.openshift\.io)$`)
+	// accessControl matches the names that restrict who is served. Snippets,
+	// middlewares, plugins and filters are in it because they may.
+	accessControl = regexp.MustCompile(`auth|(white|black|allow|deny|block)[-_]?list|source-?range|cidrs|security-groups|` +
+		`waf|modsecurity|owasp|jwt|oidc|snippet|middleware|plugins|skipper-|polic(y|ies)$|allowed_|client-ca|tls\.options`)
+	// moot matches the names that lift limits which we do not have, and those that
+	// only look like access control.
+	moot = regexp.MustCompile(`body-size|buffer|timeout|websocket|^service-upstream$|(ssl|retry|traffic)-policy$`)
+)
+
+// annotations reads those of one object.
+type annotations struct {
+	*translator
+	object *Object
+	reason exposure.Reason // for a bad value
+}
+
+func (a annotations) origin(key string) exposure.Origin {
+	return a.object.origin("metadata.annotations[" + key + "]")
+}
+
+func (a annotations) lookup(key string) (string, bool) {
+	value, ok := a.object.Value.GetAnnotations()[key]
+	return strings.TrimSpace(value), ok
+}
+
+func (a annotations) text(key string) string {
+	value, _ := a.lookup(key)
+	return value
+}
+
+// oneOf returns the value in lower case, or "" if it is absent or not a choice.
+func (a annotations) oneOf(key string, choices ...string) string {
+	value, ok := a.lookup(key)
+	if lower := strings.ToLower(value); !ok || slices.Contains(choices, lower) {
+		return lower
+	}
+	a.report(a.origin(key), a.reason, fmt.Sprintf("%q is not understood", value), "use "+strings.Join(choices, " or "))
+	return ""
+}
+
+func (a annotations) isTrue(key string) bool { return a.oneOf(key, "true", "false") == "true" }
+
+// vet reports the annotations that are not honoured, and whether the object may
+// be served in spite of them.
+func (a annotations) vet() bool {
+	safe := true
+	honoured := Annotations(a.object.Kind)
+	all := a.object.Value.GetAnnotations()
+	for _, key := range slices.Sorted(maps.Keys(all)) {
+		prefix, name, _ := strings.Cut(strings.ToLower(strings.TrimSpace(key)), "/")
+		foreign := otherController.MatchString(prefix) && a.object.Kind == KindIngress || strings.HasSuffix(name, "load-balancer-source-ranges")
+		switch value := strings.ToLower(a.text(key)); {
+		case slices.Contains(honoured, key):
+		// A misspelt funnel-paths or backend-ca-secret would open more than was meant.
+		case prefix == "tsappliance.io", strings.Contains(name, "funnel") && a.object.Kind == KindIngress:
+			safe = false
+			a.report(a.origin(key), a.reason, "there is no such annotation for this kind, so the object is not served",
+				"use one of "+strings.Join(honoured, ", "))
+		case prefix == "tailscale.com":
+			a.warn(a.origin(key), exposure.AnnotationIgnored, "this annotation has no effect here", cureForOperators(name))
+		case !foreign || moot.MatchString(name):
+		case accessControl.MatchString(name) && value != "" && value != "false":
+			safe = false
+			a.report(a.origin(key), exposure.AccessControlNotEnforced,
+				"this annotation may restrict access and is not enforced, so the object is not served",
+				"restrict access in the tailnet's policy or in the backend, then remove the annotation")
+		default:
+			a.warn(a.origin(key), exposure.AnnotationIgnored, "this annotation is for another controller and has no effect",
+				"check that the backend works without it, then remove it")
+		}
+	}
+	return safe
+}
+
+func cureForOperators(name string) string {
+	switch name {
+	case "hostname":
+		return "an Ingress takes its name from spec.tls[0].hosts[0]"
+	case "proxy-class":
+		return "put the pod's settings on the appliance's own pod"
+	}
+	return "check its spelling, or remove it"
+}

@@ -1,0 +1,217 @@
+package manifest
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"reflect"
+	"slices"
+	"strconv"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	kjson "sigs.k8s.io/json"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// maxListDepth bounds Lists within Lists.
+const maxListDepth = 4
+
+type kindInfo struct {
+	// versions are read. retired ones are refused by name; any other is some other project's.
+	versions, retired []string
+	create            func() metav1.Object
+}
+
+var kinds = map[Kind]kindInfo{
+	KindIngress: {
+		[]string{"networking.k8s.io/v1"}, []string{"networking.k8s.io/v1beta1", "extensions/v1beta1"},
+		func() metav1.Object { return new(networkingv1.Ingress) },
+	},
+	KindEndpointSlice: {
+		[]string{"discovery.k8s.io/v1"}, []string{"discovery.k8s.io/v1beta1"},
+		func() metav1.Object { return new(discoveryv1.EndpointSlice) },
+	},
+	KindService:   {[]string{"v1"}, nil, func() metav1.Object { return new(corev1.Service) }},
+	KindSecret:    {[]string{"v1"}, nil, func() metav1.Object { return new(corev1.Secret) }},
+	KindConnector: {[]string{"tsappliance.io/v1alpha1", "tailscale.com/v1alpha1"}, nil, func() metav1.Object { return new(Connector) }},
+}
+
+// decoder reads the documents of one file.
+type decoder struct {
+	file    string
+	objects []*Object
+}
+
+// Decode reads YAML or JSON. It fails if the file cannot be told apart into
+// objects. A fault within one object is in that object's Invalid.
+func Decode(file string, data []byte) ([]*Object, error) {
+	d := &decoder{file: file}
+	documents := yaml.NewDecoder(bytes.NewReader(data))
+	for {
+		var doc yaml.Node
+		err := documents.Decode(&doc)
+		if errors.Is(err, io.EOF) {
+			return d.objects, nil
+		} else if err != nil {
+			return nil, fmt.Errorf("%s; correct the YAML there", strings.TrimPrefix(err.Error(), "yaml: "))
+		}
+		if err := d.document(doc.Content[0], metav1.TypeMeta{}, 0); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// child returns the value of a key of a mapping, or an empty node.
+func child(n *yaml.Node, key string) *yaml.Node {
+	for i := 0; n.Kind == yaml.MappingNode && i+1 < len(n.Content); i += 2 {
+		if value := n.Content[i+1]; n.Content[i].Value == key {
+			return cmp.Or(value.Alias, value)
+		}
+	}
+	return new(yaml.Node)
+}
+
+// document reads one object or List. The items of a typed List have no type of
+// their own, and get inherited.
+func (d *decoder) document(n *yaml.Node, inherited metav1.TypeMeta, depth int) error {
+	if n.Tag == "!!null" {
+		return nil
+	}
+	meta := metav1.TypeMeta{
+		Kind:       cmp.Or(strings.TrimSpace(child(n, "kind").Value), inherited.Kind),
+		APIVersion: cmp.Or(strings.TrimSpace(child(n, "apiVersion").Value), inherited.APIVersion),
+	}
+	itemKind, isList := strings.CutSuffix(meta.Kind, "List")
+	switch items := child(n, "items"); {
+	case meta.Kind == "" && child(n, "metadata").Kind+child(n, "apiVersion").Kind == 0 && n.Kind == yaml.MappingNode:
+		return nil // a values.yaml, say
+	case meta.Kind == "":
+		return fmt.Errorf("line %d: this is not a Kubernetes object; give it an apiVersion and a kind", n.Line)
+	case isList && items.Kind == yaml.SequenceNode && depth >= maxListDepth:
+		return fmt.Errorf("line %d: Lists are nested more than %d deep; flatten them", n.Line, maxListDepth)
+	case isList && items.Kind == yaml.SequenceNode:
+		for _, item := range items.Content {
+			if err := d.document(item, metav1.TypeMeta{Kind: itemKind, APIVersion: meta.APIVersion}, depth+1); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	d.object(n, meta)
+	return nil
+}
+
+func (d *decoder) object(n *yaml.Node, meta metav1.TypeMeta) {
+	kind := Kind(strings.ToLower(meta.Kind))
+	info, known := kinds[kind]
+	group, _, grouped := strings.Cut(meta.APIVersion, "/")
+	sameGroup := func(version string) bool { return strings.HasPrefix(version, group+"/") }
+	if !known || grouped && !slices.ContainsFunc(info.versions, sameGroup) && !slices.Contains(info.retired, meta.APIVersion) {
+		return
+	}
+	metadata := child(n, "metadata")
+	o := &Object{File: d.file, Value: info.create(), Ref: Ref{
+		kind, cmp.Or(child(metadata, "namespace").Value, metav1.NamespaceDefault), child(metadata, "name").Value,
+	}}
+	d.objects = append(d.objects, o)
+	invalid := func(field, message, cure string) {
+		o.Invalid = append(o.Invalid, exposure.NewProblem(o.origin(field), exposure.InvalidManifest,
+			fmt.Sprintf("line %d: %s", lineOf(n, field), message), cure))
+	}
+	prepare(n)
+	fill(n, o.Value, invalid)
+	if !slices.Contains(info.versions, meta.APIVersion) {
+		o.Invalid = nil // they follow from this
+		invalid("apiVersion", fmt.Sprintf("the version %q is not read", meta.APIVersion), "write it as "+info.versions[0])
+	} else if o.Name == "" {
+		invalid("metadata.name", "the object has no name", "give it one")
+	}
+}
+
+// prepare drops what only a server writes, and reads as text the values that
+// people forget to quote.
+func prepare(n *yaml.Node) {
+	metadata := child(n, "metadata")
+	for _, written := range []*yaml.Node{child(n, "status"), child(metadata, "managedFields")} {
+		*written = yaml.Node{Kind: yaml.ScalarNode, Tag: "!!null"}
+	}
+	for _, texts := range []*yaml.Node{child(metadata, "annotations"), child(metadata, "labels")} {
+		for _, value := range texts.Content {
+			if value.Kind == yaml.ScalarNode && value.Tag != "!!merge" && value.Tag != "!!null" {
+				value.Tag = "!!str"
+			}
+		}
+	}
+}
+
+// fill decodes as much of n as it can, as strictly as the API server would.
+func fill(n *yaml.Node, into metav1.Object, invalid func(field, message, cure string)) {
+	var tree map[string]any // the Kubernetes types know only JSON
+	err := n.Decode(&tree)
+	if typeErr, ok := errors.AsType[*yaml.TypeError](err); ok {
+		err = errors.New(typeErr.Errors[0])
+	}
+	delete(tree, "status")
+	text, jsonErr := json.Marshal(tree)
+	if err := cmp.Or(err, jsonErr); err != nil {
+		invalid("", err.Error(), "correct the YAML there")
+	}
+	unknown, err := kjson.UnmarshalStrict(text, into)
+	if err != nil && jsonErr == nil {
+		invalid(describeTypeError(err))
+	}
+	for _, err := range unknown {
+		if field, ok := errors.AsType[kjson.FieldError](err); ok {
+			invalid(field.FieldPath(), "there is no such field", "check its spelling and indentation")
+		}
+	}
+}
+
+func describeTypeError(err error) (field, message, cure string) {
+	mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err)
+	if !ok {
+		return "", err.Error(), "correct the value"
+	}
+	want := "a mapping"
+	switch kind := mismatch.Type.Kind(); kind {
+	case reflect.String:
+		want = "text, in quotes"
+	case reflect.Bool:
+		want = "true or false"
+	case reflect.Int32, reflect.Int64:
+		want = "a whole number, without quotes"
+	case reflect.Slice:
+		want = "a list"
+	}
+	return mismatch.Field, "this field cannot hold a YAML " + mismatch.Value, "write " + want
+}
+
+// lineOf follows a path such as spec.rules[0].host as far as it leads.
+func lineOf(n *yaml.Node, path string) int {
+	line := n.Line
+	for step := range strings.FieldsFuncSeq(path, func(r rune) bool { return r == '.' || r == '[' || r == ']' }) {
+		if i, err := strconv.Atoi(step); err == nil && n.Kind == yaml.SequenceNode && i >= 0 && i < len(n.Content) {
+			n = n.Content[i]
+			line = n.Line
+			continue
+		}
+		if n.Kind == yaml.SequenceNode && len(n.Content) == 1 {
+			n = n.Content[0]
+		}
+		i := slices.IndexFunc(n.Content, func(key *yaml.Node) bool { return key.Value == step })
+		if i < 0 {
+			break
+		}
+		line, n = n.Content[i].Line, child(n, step)
+	}
+	return line
+}

@@ -1,0 +1,80 @@
+// Package manifest turns Kubernetes objects into a Spec, the same way whether
+// they come from files or from an API server. [Translate] is pure. [Files] reads
+// and follows files, until its context ends.
+package manifest
+
+import (
+	"strings"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// Kind is a kind of object, in lower case.
+type Kind string
+
+// The kinds that are read.
+const (
+	KindIngress       Kind = "ingress"
+	KindService       Kind = "service"
+	KindEndpointSlice Kind = "endpointslice"
+	KindSecret        Kind = "secret"
+	KindConnector     Kind = "connector"
+)
+
+// Ref names an object.
+type Ref struct {
+	Kind            Kind
+	Namespace, Name string
+}
+
+func (r Ref) String() string {
+	return strings.Join([]string{string(r.Kind), r.Namespace, r.Name}, "/")
+}
+
+// Object is one input of Translate.
+type Object struct {
+	Ref
+	File string
+	// Value is an Ingress, Service, EndpointSlice, Secret or Connector.
+	Value metav1.Object
+	// Invalid says why Value may be incomplete. Such an object is never served.
+	Invalid []exposure.Problem
+}
+
+func (o *Object) origin(field string) exposure.Origin {
+	return exposure.Origin{File: o.File, Object: o.String(), Field: field}
+}
+
+// Connector is the resource of both tailscale.com and tsappliance.io.
+type Connector struct {
+	metav1.TypeMeta   `json:",inline"`
+	metav1.ObjectMeta `json:"metadata"`
+	Spec              ConnectorSpec `json:"spec"`
+}
+
+// ConnectorSpec has the operator's fields, and DNAT.
+type ConnectorSpec struct {
+	Hostname       string        `json:"hostname,omitempty"`
+	HostnamePrefix string        `json:"hostnamePrefix,omitempty"`
+	Tags           []string      `json:"tags,omitempty"`
+	SubnetRouter   *SubnetRouter `json:"subnetRouter,omitempty"`
+	ExitNode       bool          `json:"exitNode,omitempty"`
+	DNAT           []string      `json:"dnat,omitempty"`
+
+	AppConnector *AppConnector `json:"appConnector,omitempty"`
+	ProxyClass   string        `json:"proxyClass,omitempty"`
+	Replicas     int32         `json:"replicas,omitempty"`
+	Tailnet      string        `json:"tailnet,omitempty"`
+}
+
+// SubnetRouter is the role of routing subnets.
+type SubnetRouter struct {
+	AdvertiseRoutes []string `json:"advertiseRoutes"`
+}
+
+// AppConnector is a role that is read only to be refused by name.
+type AppConnector struct {
+	Routes []string `json:"routes,omitempty"`
+}

@@ -1,0 +1,71 @@
+package manifest
+
+import (
+	"slices"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// place puts a rule on port 443, port 80 or both.
+func (in *ingress) place(r exposure.Rule) {
+	r.Rank, r.AppCaps = in.rank, in.appCaps
+	if in.refused {
+		r.Reply, r.Upstream = exposure.Deny, exposure.Upstream{}
+		r.Implied = r.Implied || r.Match == exposure.Default
+	}
+	secure := in.isSecure(r.Host)
+
+	// A host that this Ingress leaves plain is still served on 443 if a certificate
+	// covers it.
+	onTLS := r
+	onTLS.Port, onTLS.TLS, onTLS.Funnel = httpsPort, true, in.funnel
+	onTLS.Optional = !secure
+	in.spec.Rules = append(in.spec.Rules, onTLS)
+
+	r.Port = httpPort
+	switch {
+	case in.plainToo || in.refused:
+		in.spec.Rules = append(in.spec.Rules, r)
+	case !secure:
+		in.spec.Rules = append(in.spec.Rules, r)
+		in.shieldSecureHosts(r)
+	case in.redirect:
+		in.spec.Rules = append(in.spec.Rules, in.insteadOfPlain(r))
+	}
+}
+
+// isSecure reports whether a rule's host is one that the Ingress wants on HTTPS.
+func (in *ingress) isSecure(host string) bool {
+	label, isTailnet := exposure.TailnetLabel(host)
+	switch {
+	case in.allHostsSecure || host == exposure.NodeHost:
+		return true
+	case host == "":
+		return len(in.secureHosts) > 0 || in.redirect
+	case isTailnet && len(in.secureHosts) == 0:
+		return in.redirect
+	}
+	return slices.ContainsFunc(in.secureHosts, func(secure string) bool {
+		secureLabel, secureIsTailnet := exposure.TailnetLabel(secure)
+		return secure == host || secure == exposure.Wildcard(host) || isTailnet && secureIsTailnet && label == secureLabel
+	})
+}
+
+func (in *ingress) insteadOfPlain(r exposure.Rule) exposure.Rule {
+	r.Upstream, r.AppCaps, r.Reply = exposure.Upstream{}, nil, exposure.Deny
+	if in.redirect {
+		r.Reply = exposure.RedirectToHTTPS
+	}
+	return r
+}
+
+// shieldSecureHosts keeps a plain wildcard from serving the TLS hosts under it.
+func (in *ingress) shieldSecureHosts(wildcard exposure.Rule) {
+	for _, host := range in.secureHosts {
+		if wildcard.Host != "" && exposure.Wildcard(host) == wildcard.Host {
+			shield := in.insteadOfPlain(wildcard)
+			shield.Host, shield.Implied = host, true
+			in.spec.Rules = append(in.spec.Rules, shield)
+		}
+	}
+}

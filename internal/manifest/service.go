@@ -1,0 +1,74 @@
+package manifest
+
+import (
+	"fmt"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+func (t *translator) service(o *Object, svc *corev1.Service) {
+	a := annotations{t, o, exposure.InvalidService}
+	if !t.sound(o) || !a.vet() || !t.admitsService(a, svc) || !t.claimTags(a.origin(annotationTags), a.reason, a.text(annotationTags)) {
+		return
+	}
+	if name, ok := a.lookup(annotationHostname); ok {
+		t.claimHostname(a.origin(annotationHostname), a.reason, name)
+	}
+	t.suggestHostname(o.Namespace, o.Name)
+	proxy := exposure.ProxyProtocol(a.oneOf(annotationProxyProtocol, string(exposure.ProxyV1), string(exposure.ProxyV2)))
+
+	// This is how the operator's users expose a host outside the cluster.
+	if isExternal(svc) && len(svc.Spec.Ports) == 0 {
+		t.forwardAll(o.origin("spec.externalName"), a.reason, svc.Spec.ExternalName, proxy)
+		return
+	} else if len(svc.Spec.Ports) == 0 {
+		t.report(o.origin("spec.ports"), a.reason, "the Service declares no port", "list the ports to expose")
+	}
+	for i, port := range svc.Spec.Ports {
+		origin := o.origin(fmt.Sprintf("spec.ports[%d]", i))
+		proto := exposure.Protocol(strings.ToLower(string(protocolOf(port))))
+		if protocolOf(port) != corev1.ProtocolTCP && protocolOf(port) != corev1.ProtocolUDP {
+			t.report(origin, a.reason, fmt.Sprintf("the protocol %q cannot be forwarded", port.Protocol), "use TCP or UDP")
+			continue
+		}
+		backend, err := t.targets(o.Ref, svc, port)
+		if err != nil {
+			t.add(exposure.ProblemFrom(origin, a.reason, err))
+			continue
+		} else if len(backend) == 0 {
+			t.reportNoEndpoints(origin, svc, port)
+		}
+		t.forward(origin, proto, uint16(port.Port), backend, proxy)
+	}
+}
+
+func (t *translator) admitsService(a annotations, svc *corev1.Service) bool {
+	if len(svc.Spec.LoadBalancerSourceRanges) > 0 {
+		t.report(a.object.origin("spec.loadBalancerSourceRanges"), exposure.AccessControlNotEnforced,
+			"source ranges are not enforced, so the Service is not served", "restrict access in the tailnet's policy, then remove the field")
+		return false
+	}
+	_, annotated := a.lookup(annotationExpose)
+	return !annotated || a.oneOf(annotationExpose, "true", "false") != ""
+}
+
+func (t *translator) forward(origin exposure.Origin, proto exposure.Protocol, port uint16, backend exposure.Backend, proxy exposure.ProxyProtocol) {
+	f := exposure.Forward{Origin: origin, Rank: t.rank, Protocol: proto, Port: port, Backend: backend}
+	if proto == exposure.TCP {
+		f.ProxyProtocol = proxy
+	}
+	t.spec.Forwards = append(t.spec.Forwards, f)
+}
+
+func (t *translator) forwardAll(origin exposure.Origin, reason exposure.Reason, host string, proxy exposure.ProxyProtocol) {
+	backend, err := single(host, 0)
+	if err != nil {
+		t.add(exposure.ProblemFrom(origin, reason, err))
+		return
+	}
+	t.forward(origin, exposure.TCP, 0, backend, proxy)
+	t.forward(origin, exposure.UDP, 0, backend, proxy)
+}

@@ -1,0 +1,173 @@
+package manifest
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// defaultTag is the operator's.
+const defaultTag = "tag:k8s"
+
+// Options say which objects are ours.
+type Options struct {
+	Classes []string
+	// Now is the time against which certificates are checked.
+	Now time.Time
+}
+
+// DefaultClasses returns the classes that are served unless others are named.
+func DefaultClasses() []string { return []string{"tailscale", "tsappliance"} }
+
+type translator struct {
+	Options
+	spec   exposure.Spec
+	byRef  map[Ref]*Object
+	slices map[Ref][]*Object // by Service
+	rank   int               // of the object in hand; the oldest has the lowest
+
+	hostname, tags claim
+	defaultName    string
+}
+
+// Translate makes the Spec for a set of objects. In a conflict the oldest wins,
+// and of those with no age, the first.
+func Translate(objects []*Object, opts Options) exposure.Spec {
+	t := &translator{Options: opts, byRef: map[Ref]*Object{}, slices: map[Ref][]*Object{}}
+	t.spec.DefaultTags = []string{defaultTag}
+	objects = slices.DeleteFunc(slices.Clone(objects), func(o *Object) bool { return !t.index(o) })
+	slices.SortStableFunc(objects, compareAge)
+	for rank, o := range objects {
+		t.rank = rank
+		switch value := o.Value.(type) {
+		case *networkingv1.Ingress:
+			if t.ownsIngress(value) {
+				t.ingress(o, value)
+			}
+		case *corev1.Service:
+			if t.ownsService(value) {
+				t.service(o, value)
+			}
+		case *Connector:
+			t.connector(o, value)
+		}
+	}
+	t.spec.Hostname = cmp.Or(t.hostname.value, t.defaultName)
+	return t.spec
+}
+
+func compareAge(a, b *Object) int {
+	x, y := a.Value.GetCreationTimestamp().Time, b.Value.GetCreationTimestamp().Time
+	if x.IsZero() || y.IsZero() {
+		return y.Compare(x) // one that has yet to be created is the youngest
+	}
+	return x.Compare(y)
+}
+
+func (t *translator) index(o *Object) bool {
+	if first := t.byRef[o.Ref]; first != nil {
+		t.report(o.origin(""), exposure.InvalidManifest, "it is defined in "+first.File+" already", "remove or rename one of the two")
+		return false
+	}
+	t.byRef[o.Ref] = o
+	if o.Kind == KindEndpointSlice {
+		service := Ref{KindService, o.Namespace, o.Value.GetLabels()[discoveryv1.LabelServiceName]}
+		t.slices[service] = append(t.slices[service], o)
+	}
+	return true
+}
+
+func (t *translator) ownsIngress(ing *networkingv1.Ingress) bool {
+	class := ing.Annotations["kubernetes.io/ingress.class"]
+	if ing.Spec.IngressClassName != nil {
+		class = *ing.Spec.IngressClassName
+	}
+	return class == "" || slices.Contains(t.Classes, class)
+}
+
+func (t *translator) ownsService(svc *corev1.Service) bool {
+	class := svc.Spec.LoadBalancerClass
+	expose, annotated := svc.Annotations[annotationExpose]
+	return class != nil && slices.Contains(t.Classes, *class) || annotated && !strings.EqualFold(strings.TrimSpace(expose), "false")
+}
+
+func (t *translator) report(origin exposure.Origin, reason exposure.Reason, message, cure string) {
+	t.add(exposure.NewProblem(origin, reason, message, cure))
+}
+
+func (t *translator) warn(origin exposure.Origin, reason exposure.Reason, message, cure string) {
+	t.add(exposure.NewProblem(origin, reason, message, cure).AsWarning())
+}
+
+func (t *translator) add(problems ...exposure.Problem) {
+	t.spec.Problems = append(t.spec.Problems, problems...)
+}
+
+// sound reports whether o was read whole, and its Problems if not. Those of an
+// object that nothing uses are never reported.
+func (t *translator) sound(o *Object) bool {
+	t.add(o.Invalid...)
+	return len(o.Invalid) == 0
+}
+
+// claim is a setting of the node, and the first object to have asked for it.
+type claim struct {
+	value string
+	by    exposure.Origin
+}
+
+func (t *translator) claim(c *claim, origin exposure.Origin, what, value string) bool {
+	if c.value == "" {
+		*c = claim{value, origin}
+	} else if c.value != value {
+		t.report(origin, exposure.IdentityConflict,
+			fmt.Sprintf("it asks for the %s %q, but %s has asked for %q", what, value, c.by.Whole(), c.value),
+			"one appliance is one node; make them agree, or run another appliance for this object")
+	}
+	return c.value == value
+}
+
+func (t *translator) claimHostname(origin exposure.Origin, reason exposure.Reason, text string) {
+	name, err := exposure.ParseHostname(strings.TrimSpace(text))
+	if err != nil {
+		t.add(exposure.ProblemFrom(origin, reason, err))
+		return
+	}
+	t.claim(&t.hostname, origin, "hostname", name)
+}
+
+// suggestHostname names the node after an object, if nothing does so on purpose.
+func (t *translator) suggestHostname(parts ...string) {
+	const maxLabel = 63
+	name := strings.ReplaceAll(strings.Join(parts, "-"), ".", "-")
+	if name, err := exposure.ParseHostname(strings.Trim(name[:min(len(name), maxLabel)], "-")); err == nil {
+		t.defaultName = cmp.Or(t.defaultName, name)
+	}
+}
+
+// claimTags reports whether the object may be served. Tags decide who may reach
+// the node, so one that asks for others than the node's is not.
+func (t *translator) claimTags(origin exposure.Origin, reason exposure.Reason, text string) bool {
+	tags, err := exposure.ParseTags(text)
+	if err != nil {
+		t.add(exposure.ProblemFrom(origin, reason, err))
+		return false
+	} else if len(tags) == 0 {
+		return true
+	}
+	slices.Sort(tags)
+	tags = slices.Compact(tags)
+	if !t.claim(&t.tags, origin, "tags", strings.Join(tags, ",")) {
+		return false
+	}
+	t.spec.Tags = tags
+	return true
+}

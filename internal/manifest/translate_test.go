@@ -1,0 +1,126 @@
+package manifest
+
+import (
+	"encoding/base64"
+	"flag"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/rogpeppe/go-internal/txtar"
+	"go.uber.org/goleak"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/pki"
+)
+
+var update = flag.Bool("update", false, "rewrite the plan in each golden file")
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// planFor compiles spec on a tailnet that grants all that is asked.
+func planFor(spec exposure.Spec, https bool) *exposure.Plan {
+	offline := exposure.Compile(spec, exposure.Facts{})
+	fqdn := offline.Hostname + ".tail.ts.net"
+	facts := exposure.Facts{
+		Grants: exposure.Grants{Addrs: []netip.Addr{netip.MustParseAddr("100.64.0.1")}, FQDN: fqdn, AllowedIPs: offline.Advertised()},
+		DNS:    map[string]exposure.Answer{},
+	}
+	for _, name := range spec.Names() {
+		facts.DNS[name] = exposure.Answer{Addrs: []netip.Addr{netip.MustParseAddr("10.0.0.1")}}
+	}
+	if https {
+		facts.Grants.CertDomains, facts.Grants.FunnelPorts = []string{fqdn}, []uint16{443}
+		facts.Issued = map[string]exposure.Issued{fqdn: {Pair: exposure.KeyPair{Cert: "issued"}}}
+	}
+	return exposure.Compile(spec, facts)
+}
+
+func describe(spec exposure.Spec, plan *exposure.Plan) string {
+	var b strings.Builder
+	fmt.Fprintln(&b, "node", plan.Hostname, spec.Tags)
+	for _, e := range plan.Exposures() {
+		e.Resolved = nil
+		fmt.Fprintln(&b, e)
+	}
+	for _, p := range plan.Problems {
+		if p.Warning {
+			b.WriteString("warning ")
+		}
+		fmt.Fprintln(&b, p)
+	}
+	return b.String()
+}
+
+// TestGolden reads manifests and the Plan that they make from each archive.
+func TestGolden(t *testing.T) {
+	ca, err := pki.NewAuthority("test")
+	must(t, err)
+	cert, err := ca.Issue(time.Now().Add(time.Hour), "a.example.com")
+	must(t, err)
+	secrets := strings.NewReplacer("$CERT", base64.StdEncoding.EncodeToString(cert.CertPEM), "$KEY", base64.StdEncoding.EncodeToString(cert.KeyPEM))
+	paths, err := filepath.Glob("testdata/*.txtar")
+	if err != nil || len(paths) == 0 {
+		t.Fatalf("no golden files: %v", err)
+	}
+	for _, path := range paths {
+		t.Run(filepath.Base(path), func(t *testing.T) {
+			archive, err := txtar.ParseFile(path)
+			must(t, err)
+			var objects []*Object
+			var want string
+			archive.Files = slices.DeleteFunc(archive.Files, func(f txtar.File) bool {
+				if f.Name == "plan" {
+					want = string(f.Data)
+					return true
+				}
+				decoded, err := Decode(f.Name, []byte(secrets.Replace(string(f.Data))))
+				must(t, err)
+				objects = append(objects, decoded...)
+				return false
+			})
+			spec := Translate(objects, Options{Classes: DefaultClasses(), Now: time.Now()})
+			got := describe(spec, planFor(spec, !strings.HasPrefix(string(archive.Comment), "no-https")))
+			if *update {
+				archive.Files = append(archive.Files, txtar.File{Name: "plan", Data: []byte(got)})
+				must(t, os.WriteFile(path, txtar.Format(archive), 0o644))
+			} else if diff := cmp.Diff(want, got); diff != "" {
+				t.Error(diff)
+			}
+		})
+	}
+}
+
+func FuzzDecode(f *testing.F) {
+	paths, err := filepath.Glob("testdata/*.txtar")
+	must(f, err)
+	for _, path := range paths {
+		archive, err := txtar.ParseFile(path)
+		must(f, err)
+		f.Add(archive.Files[0].Data)
+	}
+	f.Fuzz(func(t *testing.T, data []byte) {
+		objects, err := Decode("fuzz", data)
+		if err != nil {
+			return
+		}
+		for _, p := range planFor(Translate(objects, Options{Classes: DefaultClasses()}), true).Problems {
+			if p.Message == "" || p.Cure == "" {
+				t.Errorf("a Problem lacks its message or cure: %+v", p)
+			}
+		}
+	})
+}

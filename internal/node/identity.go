@@ -1,0 +1,63 @@
+package node
+
+import (
+	"encoding/json"
+	"net/netip"
+	"strings"
+
+	"tailscale.com/tailcfg"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// Identify says who is at src, as of the latest word from control, with those of
+// the named capabilities that it has been granted. It returns false if src
+// belongs to no live peer.
+func (n *Node) Identify(src netip.Addr, caps []string) (who exposure.Identity, ok bool) {
+	g := n.guts.Load()
+	if g == nil {
+		return who, false
+	}
+	peer, ok := g.peer(src)
+	if !ok || peer.Expired() {
+		return who, false
+	}
+	if !peer.Addresses().ContainsFunc(func(p netip.Prefix) bool { return p.Addr() == src }) {
+		return who, true // a host behind a subnet router is not that router
+	}
+	who.Node = strings.TrimSuffix(peer.Name(), ".")
+	if peer.IsTagged() {
+		who.Tags = strings.Join(peer.Tags().AsSlice(), ",")
+	} else if user, ok := g.user(peer.User()); ok {
+		who.Login, who.Name, who.Picture = user.LoginName(), user.DisplayName(), user.ProfilePicURL()
+	}
+	if len(caps) > 0 {
+		who.Caps = selectCaps(g.caps(src), caps)
+	}
+	return who, true
+}
+
+func selectCaps(granted tailcfg.PeerCapMap, names []string) string {
+	selected := tailcfg.PeerCapMap{}
+	for _, name := range names {
+		if values, ok := granted[tailcfg.PeerCapability(name)]; ok {
+			selected[tailcfg.PeerCapability(name)] = values
+		}
+	}
+	text, err := json.Marshal(selected)
+	if err != nil {
+		return "{}" // a grant that is not JSON grants nothing
+	}
+	return string(text)
+}
+
+// PeerOf returns the first address of the peer that src belongs to or lies
+// behind, or src if there is none.
+func (n *Node) PeerOf(src netip.Addr) netip.Addr {
+	if g := n.guts.Load(); g != nil {
+		if peer, ok := g.peer(src); ok && peer.Addresses().Len() > 0 {
+			return peer.Addresses().At(0).Addr()
+		}
+	}
+	return src
+}

@@ -1,0 +1,90 @@
+package serve
+
+import (
+	"context"
+	"crypto/tls"
+	"net"
+	"net/netip"
+	"sync"
+)
+
+// via is the way by which a caller came.
+type via string
+
+const (
+	viaTailnet via = "tailnet"
+	viaFunnel  via = "funnel"
+)
+
+// caller is the far end of a connection.
+type caller struct {
+	addr netip.AddrPort
+	port uint16 // the one that it dialled
+	via  via
+}
+
+type callerConn struct {
+	net.Conn
+	caller  caller
+	release func() // may be nil
+}
+
+func (c *callerConn) Close() error {
+	if c.release != nil {
+		c.release()
+	}
+	return c.Conn.Close()
+}
+
+// CloseWrite lets an upgraded connection pass on a half-close, and lets the
+// server deliver an error before it closes.
+func (c *callerConn) CloseWrite() error {
+	if half, ok := c.Conn.(interface{ CloseWrite() error }); ok {
+		return half.CloseWrite()
+	}
+	return c.Close()
+}
+
+type callerKey struct{}
+
+func withCaller(ctx context.Context, conn net.Conn) context.Context {
+	if secure, ok := conn.(*tls.Conn); ok {
+		conn = secure.NetConn()
+	}
+	return context.WithValue(ctx, callerKey{}, &conn.(*callerConn).caller)
+}
+
+func callerOf(ctx context.Context) *caller { return ctx.Value(callerKey{}).(*caller) }
+
+// handoff is the listener through which connections reach the HTTP server.
+type handoff struct {
+	conns  chan net.Conn
+	closed chan struct{}
+	once   sync.Once
+}
+
+func newHandoff() *handoff { return &handoff{conns: make(chan net.Conn), closed: make(chan struct{})} }
+
+func (h *handoff) give(conn net.Conn) {
+	select {
+	case h.conns <- conn:
+	case <-h.closed:
+		_ = conn.Close()
+	}
+}
+
+func (h *handoff) Accept() (net.Conn, error) {
+	select {
+	case conn := <-h.conns:
+		return conn, nil
+	case <-h.closed:
+		return nil, net.ErrClosed
+	}
+}
+
+func (h *handoff) Close() error {
+	h.once.Do(func() { close(h.closed) })
+	return nil
+}
+
+func (*handoff) Addr() net.Addr { return &net.TCPAddr{} }

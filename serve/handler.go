@@ -1,0 +1,171 @@
+package serve
+
+import (
+	"context"
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// exchange is one request, and what was decided about it.
+type exchange struct {
+	caller *caller
+	tls    bool
+	host   string // as rules spell it
+	path   string // as the client did
+	route  *route
+	who    exposure.Identity
+	cancel context.CancelCauseFunc
+	// failure is why the backend gave no answer.
+	failure error
+}
+
+type exchangeKey struct{}
+
+func exchangeOf(r *http.Request) *exchange { return r.Context().Value(exchangeKey{}).(*exchange) }
+
+// refusal is the reason for which a request got an answer of ours.
+type refusal string
+
+const (
+	admitted            refusal = ""
+	refusedBadTarget    refusal = "bad_target"
+	refusedAmbiguous    refusal = "ambiguous_path"
+	refusedNoRule       refusal = "no_rule"
+	refusedNotPublished refusal = "not_published"
+	refusedDenied       refusal = "denied"
+	refusedUnknownPeer  refusal = "unknown_peer"
+	refusedNoBackend    refusal = "no_backend"
+	refusedRequestLimit refusal = "request_limit"
+	refusedConnLimit    refusal = "connection_limit"
+)
+
+// answer holds nothing of the request, and tells the internet nothing of what
+// is not published.
+func (r refusal) answer() (code int, text string) {
+	switch r {
+	case refusedBadTarget:
+		return http.StatusBadRequest, "the request's host or target is malformed"
+	case refusedAmbiguous:
+		return http.StatusBadRequest, "the path can be read in ways that lead to different rules"
+	case refusedDenied, refusedUnknownPeer:
+		return http.StatusForbidden, "forbidden"
+	case refusedNoBackend:
+		return http.StatusServiceUnavailable, "no backend is available"
+	case refusedRequestLimit:
+		return http.StatusServiceUnavailable, "too many requests are in flight"
+	default:
+		return http.StatusNotFound, "not found"
+	}
+}
+
+// decide finds the route for x under this site.
+func (s *site) decide(x *exchange) (*route, refusal) {
+	l := s.listeners[x.caller.port]
+	public := x.caller.via == viaFunnel
+	host := s.fullName(x.host)
+	if l == nil || l.tls != x.tls {
+		return nil, refusedNoRule
+	} else if public && host != s.plan.FQDN {
+		return nil, refusedNotPublished
+	}
+	paths := []string{x.path}
+	if !isPlain(x.path) {
+		if paths = readings(x.path); paths == nil {
+			return nil, refusedAmbiguous
+		}
+	}
+	rt := l.router.find(host, paths[0])
+	for i, path := range paths {
+		same := i == 0 || l.router.find(host, path) == rt
+		if public && (!same || !rt.publishes(path)) {
+			return nil, refusedNotPublished
+		} else if !same {
+			return nil, refusedAmbiguous
+		}
+	}
+	switch {
+	case rt == nil:
+		return nil, refusedNoRule
+	case rt.Reply == exposure.Deny:
+		return rt, refusedDenied
+	}
+	return rt, admitted
+}
+
+func (r *route) publishes(path string) bool {
+	return r != nil && slices.ContainsFunc(r.Funnel, func(prefix string) bool { return exposure.UnderPrefix(path, prefix) })
+}
+
+func (s *Server) identify(x *exchange) (exposure.Identity, bool) {
+	if x.caller.via != viaTailnet {
+		return exposure.Identity{}, true
+	}
+	return s.opts.Identify(x.caller.addr.Addr(), x.route.AppCaps)
+}
+
+func (s *Server) handle(w http.ResponseWriter, r *http.Request) {
+	x := &exchange{caller: callerOf(r.Context()), tls: r.TLS != nil}
+	out := &recorder{ResponseWriter: w, started: time.Now()}
+	defer s.record(x, r, out) // the proxy panics to cut a response short
+	why := s.serve(x, out, r)
+	if why == admitted {
+		return
+	}
+	s.metrics.refuse(why)
+	if why == refusedUnknownPeer {
+		w.Header().Set("Connection", "close")
+	}
+	code, text := why.answer()
+	http.Error(out, text, code)
+}
+
+func (s *Server) serve(x *exchange, w http.ResponseWriter, r *http.Request) (why refusal) {
+	var hostOK, pathOK, known bool
+	x.host, hostOK = hostName(r.Host)
+	x.path, pathOK = rawPath(r.RequestURI)
+	if !hostOK || !pathOK || r.Method == http.MethodConnect {
+		return refusedBadTarget
+	}
+	site := s.site.Load()
+	if x.route, why = site.decide(x); why != admitted {
+		return why
+	}
+	if x.who, known = s.identify(x); !known {
+		return refusedUnknownPeer
+	}
+	switch {
+	case x.route.Reply == exposure.RedirectToHTTPS:
+		w.Header().Set("Location", site.secureURL(x, r))
+		w.WriteHeader(http.StatusMovedPermanently)
+		return admitted
+	case len(x.route.Addrs) == 0:
+		return refusedNoBackend
+	}
+	ctx, cancel := context.WithCancelCause(context.WithValue(r.Context(), exchangeKey{}, x))
+	defer cancel(nil)
+	x.cancel = cancel
+	if !s.inFlight.add(x) {
+		return refusedRequestLimit
+	}
+	defer s.inFlight.remove(x)
+	s.metrics.inFlight.Inc()
+	defer s.metrics.inFlight.Dec()
+	s.forward(w, r.WithContext(ctx))
+	return admitted
+}
+
+// secureURL never names a host that the client made up.
+func (s *site) secureURL(x *exchange, r *http.Request) string {
+	host := s.fullName(x.host)
+	if host == "" || x.route.Host == "" && !s.plan.Certified(host) {
+		host = s.plan.FQDN
+	}
+	url := "https://" + host + x.path
+	if r.URL.RawQuery != "" {
+		url += "?" + r.URL.RawQuery
+	}
+	return url
+}

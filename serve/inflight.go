@@ -1,0 +1,94 @@
+package serve
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+// recheckInterval is how long a stream may outlast the identity that opened it.
+const recheckInterval = time.Second
+
+var errRevoked = errors.New("the request's rule or its caller's identity has changed")
+
+// inFlight is the requests that are with a backend.
+type inFlight struct {
+	limit, clientLimit int
+
+	mu       sync.Mutex
+	all      map[*exchange]struct{}
+	byClient map[netip.Addr]int
+}
+
+func newInFlight(limit, clientLimit int) inFlight {
+	return inFlight{limit: limit, clientLimit: clientLimit, all: map[*exchange]struct{}{}, byClient: map[netip.Addr]int{}}
+}
+
+// account is whose share a request counts against. The whole internet is one
+// client, so that it cannot starve the tailnet.
+func (c *caller) account() netip.Addr {
+	if c.via == viaFunnel {
+		return netip.Addr{}
+	}
+	return c.addr.Addr()
+}
+
+func (f *inFlight) add(x *exchange) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	client := x.caller.account()
+	if len(f.all) >= f.limit || f.byClient[client] >= f.clientLimit {
+		return false
+	}
+	f.all[x] = struct{}{}
+	f.byClient[client]++
+	return true
+}
+
+func (f *inFlight) remove(x *exchange) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	delete(f.all, x)
+	client := x.caller.account()
+	if f.byClient[client]--; f.byClient[client] == 0 {
+		delete(f.byClient, client)
+	}
+}
+
+func (f *inFlight) list() []*exchange {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return slices.Collect(maps.Keys(f.all))
+}
+
+func (s *Server) keepChecking(ctx context.Context) {
+	for retry.Sleep(ctx, recheckInterval, nil) {
+		s.recheck()
+	}
+}
+
+// recheck ends each request whose rule has gone, or whose backend was told of an
+// identity that the caller no longer has. WebSockets and other streams would
+// otherwise outlive both.
+func (s *Server) recheck() {
+	site := s.site.Load()
+	for _, x := range s.inFlight.list() {
+		now, why := site.decide(x)
+		who, known := s.identify(x)
+		if why != admitted || now.Reply != "" || !known || who != x.who || !site.has(x.caller.port, x.route) {
+			x.cancel(errRevoked)
+		}
+	}
+}
+
+// has reports whether the site has a rule for what r matches.
+func (s *site) has(port uint16, r *route) bool {
+	_, ok := s.listeners[port].rules[ruleKey{r.Host, r.Path, r.Match}]
+	return ok
+}

@@ -1,0 +1,78 @@
+package serve
+
+import (
+	"cmp"
+	"strconv"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// No label comes from a request: resources are those of the Plan, and codes are classes.
+type metrics struct {
+	requests *prometheus.CounterVec
+	latency  *prometheus.HistogramVec
+	refused  *prometheus.CounterVec
+	failures prometheus.Counter
+	inFlight prometheus.Gauge
+	unrouted *resourceMetrics
+}
+
+type resourceMetrics struct {
+	byClass [5]prometheus.Counter
+	latency prometheus.Observer
+}
+
+func newMetrics(reg prometheus.Registerer) *metrics {
+	auto := promauto.With(reg)
+	m := &metrics{
+		requests: auto.NewCounterVec(prometheus.CounterOpts{
+			Name: "tsappliance_http_requests_total", Help: "HTTP requests that have ended.",
+		}, []string{"resource", "code"}),
+		latency: auto.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "tsappliance_http_response_seconds", Help: "Time from a request's headers to its response's.",
+			Buckets: []float64{.001, .005, .025, .1, .25, 1, 2.5, 10},
+		}, []string{"resource"}),
+		refused: auto.NewCounterVec(prometheus.CounterOpts{
+			Name: "tsappliance_http_refused_total", Help: "HTTP requests and Funnel connections that reached no backend.",
+		}, []string{"reason"}),
+		failures: auto.NewCounter(prometheus.CounterOpts{
+			Name: "tsappliance_http_backend_failures_total", Help: "HTTP requests that were answered 502.",
+		}),
+		inFlight: auto.NewGauge(prometheus.GaugeOpts{
+			Name: "tsappliance_http_requests_in_flight", Help: "HTTP requests that are with a backend.",
+		}),
+	}
+	m.unrouted = m.forResource("none")
+	m.refused.WithLabelValues(string(refusedNoBackend))
+	return m
+}
+
+func resourceLabel(origin exposure.Origin) string { return cmp.Or(origin.Object, origin.Field) }
+
+func (m *metrics) forResource(label string) *resourceMetrics {
+	r := &resourceMetrics{latency: m.latency.WithLabelValues(label)}
+	for i := range r.byClass {
+		r.byClass[i] = m.requests.WithLabelValues(label, strconv.Itoa(i+1)+"xx")
+	}
+	return r
+}
+
+func (m *metrics) forget(label string) {
+	m.latency.DeleteLabelValues(label)
+	for i := range len(resourceMetrics{}.byClass) {
+		m.requests.DeleteLabelValues(label, strconv.Itoa(i+1)+"xx")
+	}
+}
+
+func (m *metrics) refuse(why refusal) { m.refused.WithLabelValues(string(why)).Inc() }
+
+func (r *resourceMetrics) observe(code int, latency time.Duration) {
+	r.byClass[min(code/100, len(r.byClass))-1].Inc()
+	if latency > 0 {
+		r.latency.Observe(latency.Seconds())
+	}
+}

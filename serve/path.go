@@ -1,0 +1,101 @@
+package serve
+
+import (
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// A path reaches its backend byte for byte, and backends disagree on what the
+// bytes mean. So a request is served only if every reading of its path that some
+// server is known to make leads to the same rule.
+
+// habit is one thing that some servers do to a path and others do not.
+type habit func(string) string
+
+var (
+	encodedSlash     = strings.NewReplacer("%2f", "/", "%2F", "/")
+	encodedDot       = strings.NewReplacer("%2e", ".", "%2E", ".")
+	encodedSemicolon = strings.NewReplacer("%3b", ";", "%3B", ";")
+	backslash        = strings.NewReplacer(`\`, "/", "%5c", "/", "%5C", "/")
+	// keptSlash survives decoding as an escape, so that it stays within its segment.
+	keptSlash  = strings.NewReplacer("%2f", "%252F", "%2F", "%252F")
+	parameters = regexp.MustCompile(`;[^/]*`)
+	slashes    = regexp.MustCompile(`//+`)
+)
+
+// habits are in the order in which a server would apply them.
+var habits = []habit{
+	func(p string) string { return strings.ReplaceAll(p, "%25", "%") }, // decoding twice
+	func(p string) string { p, _, _ = strings.Cut(p, "#"); p, _, _ = strings.Cut(p, "%00"); return p },
+	encodedSlash.Replace,
+	encodedDot.Replace,
+	encodedSemicolon.Replace,
+	backslash.Replace,
+	func(p string) string { return parameters.ReplaceAllLiteralString(p, "") },
+	func(p string) string { return slashes.ReplaceAllLiteralString(p, "/") },
+	removeDotSegments,
+}
+
+// maxReadings bounds the work for one path. No honest path comes near it.
+const maxReadings = 32
+
+// isPlain reports whether raw has only one reading, which is raw itself.
+func isPlain(raw string) bool {
+	return !strings.ContainsAny(raw, `%;\#`) && !strings.Contains(raw, "//") && !strings.Contains(raw, "/.")
+}
+
+// readings returns each distinct way to read raw, decoded, with the literal one
+// first. It returns nil if there are too many.
+func readings(raw string) []string {
+	all := []string{raw}
+	for _, apply := range habits {
+		for _, before := range all {
+			if after := apply(before); !slices.Contains(all, after) {
+				all = append(all, after)
+			}
+		}
+		if len(all) > maxReadings {
+			return nil
+		}
+	}
+	for i, path := range all {
+		all[i] = exposure.DecodePath(keptSlash.Replace(path))
+	}
+	return all
+}
+
+// removeDotSegments follows RFC 3986, section 5.2.4.
+func removeDotSegments(path string) string {
+	if !strings.Contains(path, "/.") {
+		return path
+	}
+	var kept []string
+	var dots bool
+	for segment := range strings.SplitSeq(path[1:], "/") {
+		if dots = segment == "." || segment == ".."; !dots {
+			kept = append(kept, segment)
+		} else if segment == ".." && len(kept) > 0 {
+			kept = kept[:len(kept)-1]
+		}
+	}
+	if dots {
+		kept = append(kept, "")
+	}
+	return "/" + strings.Join(kept, "/")
+}
+
+// rawPath returns the path of a request target as the client wrote it.
+func rawPath(target string) (path string, ok bool) {
+	path, _, _ = strings.Cut(target, "?")
+	if strings.HasPrefix(path, "/") {
+		return path, true
+	}
+	_, rest, absolute := strings.Cut(path, "://")
+	if slash := strings.IndexByte(rest, '/'); slash >= 0 {
+		return rest[slash:], absolute
+	}
+	return "/", absolute
+}

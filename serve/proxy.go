@@ -1,0 +1,115 @@
+package serve
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log"
+	"net/http"
+	"net/http/httputil"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+const (
+	// flushInterval is the longest that part of a response of known length waits.
+	// Others are flushed at every write.
+	flushInterval = 5 * time.Millisecond
+	// bodyGrace is how long the rest of an upload is awaited after the answer.
+	bodyGrace = 2 * time.Second
+	// statusClientGone is what nginx logs for a client that left before its answer.
+	statusClientGone = 499
+)
+
+func newProxy(transport http.RoundTripper, errorLog *log.Logger) *httputil.ReverseProxy {
+	return &httputil.ReverseProxy{
+		Rewrite: rewrite, Transport: transport, BufferPool: new(bufferPool), FlushInterval: flushInterval,
+		ErrorLog: errorLog, ErrorHandler: badGateway,
+	}
+}
+
+func (s *Server) forward(w http.ResponseWriter, r *http.Request) {
+	// An upgrade to h2c would be a tunnel to the backend, past every rule and header.
+	if httpguts.HeaderValuesContainsToken(r.Header["Upgrade"], "h2c") {
+		r.Header.Del("Upgrade")
+	}
+	if r.ProtoMajor != 1 || r.ContentLength == 0 {
+		s.proxy.ServeHTTP(w, r)
+		return
+	}
+	// Otherwise HTTP/1.1 discards the rest of an upload once the answer begins.
+	control := http.NewResponseController(w)
+	_ = control.EnableFullDuplex() // HTTP/1.1 always supports it
+	body := &upload{ReadCloser: r.Body}
+	r.Body = body
+	s.proxy.ServeHTTP(w, r)
+	if !body.ended.Load() {
+		// The backend answered early. Settle the body here: once the handler has
+		// returned, a late read of it would race with that of the next request.
+		_, _ = control.Flush(), control.SetReadDeadline(time.Now().Add(bodyGrace))
+		_ = body.ReadCloser.Close()
+	}
+}
+
+// upload notes whether a request's body has been read to its end. Closing it is
+// left to the server.
+type upload struct {
+	io.ReadCloser
+	ended atomic.Bool
+}
+
+func (u *upload) Read(b []byte) (int, error) {
+	n, err := u.ReadCloser.Read(b)
+	if err != nil {
+		u.ended.Store(true)
+	}
+	return n, err
+}
+
+func (*upload) Close() error { return nil }
+
+func rewrite(pr *httputil.ProxyRequest) {
+	x := exchangeOf(pr.In)
+	url := pr.Out.URL
+	url.Scheme, url.User, url.RawQuery = "http", nil, pr.In.URL.RawQuery
+	if x.route.Upstream.Scheme == exposure.HTTPS {
+		url.Scheme = "https"
+	}
+	// Opaque is sent as it is, where Path would be encoded afresh. But Go takes
+	// an Opaque that begins with two slashes for a host.
+	if !strings.HasPrefix(x.path, "//") {
+		url.Opaque = x.path
+	}
+	dropReserved(pr.Out.Header)
+	dropReserved(pr.Out.Trailer)
+	describeCaller(pr.Out.Header, x, pr.In.Host)
+}
+
+func badGateway(w http.ResponseWriter, r *http.Request, err error) {
+	x := exchangeOf(r)
+	if errors.Is(context.Cause(r.Context()), context.Canceled) {
+		w.WriteHeader(statusClientGone)
+		return
+	}
+	x.failure = err
+	http.Error(w, "the backend did not answer", http.StatusBadGateway)
+}
+
+type proxyBuffer [32 << 10]byte
+
+type bufferPool struct{ pool sync.Pool }
+
+func (p *bufferPool) Get() []byte {
+	if buf, ok := p.pool.Get().(*proxyBuffer); ok {
+		return buf[:]
+	}
+	return new(proxyBuffer)[:]
+}
+
+func (p *bufferPool) Put(buf []byte) { p.pool.Put((*proxyBuffer)(buf)) }

@@ -1,0 +1,70 @@
+package serve
+
+import (
+	"cmp"
+	"net/http"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+func (s *Server) record(x *exchange, r *http.Request, out *recorder) {
+	counters := s.metrics.unrouted
+	if x.route != nil {
+		counters = x.route.metrics
+	}
+	counters.observe(out.status(), out.latency)
+	if x.failure != nil {
+		s.metrics.failures.Inc()
+	}
+	level := zap.DebugLevel
+	if s.opts.AccessLog {
+		level = zap.InfoLevel
+	}
+	// The query is left out: it often holds a token.
+	if entry := s.log.Check(level, "request"); entry != nil {
+		var origin exposure.Origin
+		if x.route != nil {
+			origin = x.route.Origin
+		}
+		entry.Write(
+			zap.Stringer("client", x.caller.addr), zap.String("via", string(x.caller.via)),
+			zap.String("user", x.who.Login), zap.String("node", x.who.Node),
+			zap.String("method", r.Method), zap.String("host", r.Host), zap.String("path", x.path), zap.String("protocol", r.Proto),
+			zap.Int("status", out.status()), zap.Int64("bytes", out.bytes), zap.Duration("duration", time.Since(out.started)),
+			zap.Stringer("rule", origin), zap.Error(x.failure),
+		)
+	}
+}
+
+// recorder notes what was answered, and how soon.
+type recorder struct {
+	http.ResponseWriter
+	started time.Time
+	code    int
+	latency time.Duration
+	bytes   int64
+}
+
+func (r *recorder) Unwrap() http.ResponseWriter { return r.ResponseWriter }
+
+// status counts an answer with no header as an upgrade, which bypasses the writer.
+func (r *recorder) status() int { return cmp.Or(r.code, http.StatusSwitchingProtocols) }
+
+func (r *recorder) WriteHeader(code int) {
+	if code >= http.StatusOK {
+		r.code, r.latency = code, time.Since(r.started)
+		if _, typed := r.Header()["Content-Type"]; !typed {
+			r.Header()["Content-Type"] = nil // or the server would guess one
+		}
+	}
+	r.ResponseWriter.WriteHeader(code)
+}
+
+func (r *recorder) Write(b []byte) (int, error) {
+	n, err := r.ResponseWriter.Write(b)
+	r.bytes += int64(n)
+	return n, err
+}

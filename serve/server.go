@@ -1,0 +1,172 @@
+// Package serve answers HTTP on the connections that an engine hands it. It
+// chooses a certificate, routes by host and path, says who the caller is, and
+// proxies to the backend.
+//
+// It opens no listener and decides nothing that the Plan has not. A [Server]
+// runs from [New] until [Server.Close].
+package serve
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/zap"
+
+	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+const (
+	maxHeaderBytes = 64 << 10
+	idleTimeout    = 2 * time.Minute
+	// maxPublicConns bounds the connections that no engine has counted.
+	maxPublicConns = 4096
+)
+
+// Options configure a Server.
+type Options struct {
+	// Identify says who is at src, with those of the named capabilities that the
+	// tailnet grants it. It returns false for a peer that the tailnet has dropped.
+	// It is called for every request.
+	Identify func(src netip.Addr, caps []string) (exposure.Identity, bool)
+	Dialer   *backend.Dialer
+	// HeaderTimeout bounds a TLS handshake, and the reading of a request's headers.
+	HeaderTimeout time.Duration
+	// MaxRequests and MaxRequestsPerClient bound the requests in flight.
+	MaxRequests, MaxRequestsPerClient int
+	AccessLog                         bool
+	Logger                            *zap.Logger
+	Metrics                           prometheus.Registerer
+}
+
+// Server is the HTTP side of an appliance.
+type Server struct {
+	opts     Options
+	log      *zap.Logger
+	metrics  *metrics
+	http     *http.Server
+	proxy    *httputil.ReverseProxy
+	tls      *tls.Config
+	incoming *handoff
+	public   atomic.Int32 // open connections that did not come through an engine
+	inFlight inFlight
+
+	applyMu sync.Mutex
+	site    atomic.Pointer[site]
+
+	stop context.CancelFunc
+	wg   sync.WaitGroup
+}
+
+// New returns a Server that has no routes until it is given a Plan.
+func New(opts Options) *Server {
+	s := &Server{opts: opts, log: cmp.Or(opts.Logger, zap.NewNop()), metrics: newMetrics(opts.Metrics), incoming: newHandoff()}
+	s.inFlight = newInFlight(opts.MaxRequests, opts.MaxRequestsPerClient)
+	s.site.Store(s.build(&exposure.Plan{}, &site{}))
+	errorLog, _ := zap.NewStdLogAt(s.log, zap.DebugLevel) // fails only for an unknown level
+	s.proxy = newProxy(balancer{opts.Dialer}, errorLog)
+	s.tls = &tls.Config{
+		MinVersion: tls.VersionTLS12, NextProtos: []string{"h2", "http/1.1"},
+		GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+			return s.site.Load().certificate(hello.ServerName), nil
+		},
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	s.stop = stop
+	s.http = &http.Server{
+		Handler: http.HandlerFunc(s.handle), ErrorLog: errorLog, Protocols: new(http.Protocols),
+		BaseContext: func(net.Listener) context.Context { return ctx }, ConnContext: withCaller,
+		// There is no ReadTimeout or WriteTimeout: a body may stream for ever.
+		ReadHeaderTimeout: opts.HeaderTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderBytes,
+	}
+	s.http.Protocols.SetHTTP1(true)
+	s.http.Protocols.SetHTTP2(true)
+	s.http.Protocols.SetUnencryptedHTTP2(true)
+	s.wg.Go(func() { _ = s.http.Serve(s.incoming) }) // ends only by Shutdown or Close
+	s.wg.Go(func() { s.keepChecking(ctx) })
+	return s
+}
+
+// Apply installs a Plan. A request in flight ends only if the Plan would now
+// refuse it; one whose backend has changed stays on the old one.
+func (s *Server) Apply(plan *exposure.Plan) {
+	s.applyMu.Lock()
+	defer s.applyMu.Unlock()
+	old := s.site.Load()
+	next := s.build(plan, old)
+	s.site.Store(next)
+	s.recheck()
+	old.retire(next, s.metrics)
+}
+
+// ServeConn takes over a connection from a peer. Its local address gives the port.
+func (s *Server) ServeConn(conn net.Conn) {
+	s.accept(&callerConn{Conn: conn, caller: caller{addr: addrPort(conn.RemoteAddr()), port: addrPort(conn.LocalAddr()).Port(), via: viaTailnet}})
+}
+
+// ServeFunnel takes over a connection from the internet client at src.
+func (s *Server) ServeFunnel(conn net.Conn, src netip.AddrPort, port uint16) {
+	s.acceptPublic(conn, caller{addr: src, port: port, via: viaFunnel})
+}
+
+func (s *Server) acceptPublic(conn net.Conn, from caller) {
+	c := &callerConn{Conn: conn, caller: from, release: sync.OnceFunc(func() { s.public.Add(-1) })}
+	if s.public.Add(1) > maxPublicConns {
+		s.metrics.refuse(refusedConnLimit)
+		_ = c.Close()
+		return
+	}
+	s.accept(c)
+}
+
+func (s *Server) accept(c *callerConn) {
+	switch l := s.site.Load().listeners[c.caller.port]; {
+	case l == nil:
+		_ = c.Close()
+	case l.tls:
+		s.incoming.give(tls.Server(c, s.tls))
+	default:
+		s.incoming.give(c)
+	}
+}
+
+// Drain closes idle connections, tells the others to reconnect, and waits for
+// the requests in flight or for ctx.
+func (s *Server) Drain(ctx context.Context) error {
+	if err := s.http.Shutdown(ctx); err != nil {
+		return err
+	}
+	// Shutdown does not wait for upgraded connections.
+	for len(s.inFlight.list()) > 0 {
+		if !retry.Sleep(ctx, 20*time.Millisecond, nil) {
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+// Close ends every request and connection.
+func (s *Server) Close() {
+	s.stop()
+	_ = s.http.Close() // its error is the listener's, which has none
+	s.wg.Wait()
+	s.Apply(&exposure.Plan{})
+}
+
+func addrPort(addr net.Addr) netip.AddrPort {
+	tcp, ok := addr.(*net.TCPAddr)
+	if !ok {
+		return netip.AddrPort{}
+	}
+	return netip.AddrPortFrom(tcp.AddrPort().Addr().Unmap(), tcp.AddrPort().Port())
+}

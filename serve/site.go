@@ -1,0 +1,126 @@
+package serve
+
+import (
+	"crypto/tls"
+	"net/http"
+	"slices"
+	"strings"
+
+	"go.uber.org/zap"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// site is a Plan made ready for requests. It is never changed.
+type site struct {
+	plan      *exposure.Plan
+	listeners map[uint16]*listener
+	// These carry over from one site to the next, as far as it still needs them.
+	keyPairs   map[exposure.KeyPair]*tls.Certificate
+	transports map[transportKey]*http.Transport
+	counters   map[string]*resourceMetrics
+}
+
+type listener struct {
+	tls    bool
+	router *router
+	rules  map[ruleKey]struct{}
+}
+
+type ruleKey struct {
+	host, path string
+	match      exposure.Match
+}
+
+// route is a rule, and what serving it needs.
+type route struct {
+	*exposure.PlannedRule
+	// transport is the usual one. Upgrades need HTTP/1.1, and gRPC needs HTTP/2.
+	transport, upgrades, grpc *http.Transport
+	metrics                   *resourceMetrics
+}
+
+// carry returns the value under key in next, taking it from old or making it.
+func carry[K comparable, V comparable](next, old map[K]V, key K, create func(K) V) V {
+	value, ok := next[key]
+	if !ok {
+		if value, ok = old[key]; !ok {
+			value = create(key)
+		}
+		next[key] = value
+	}
+	return value
+}
+
+func (s *Server) build(plan *exposure.Plan, old *site) *site {
+	next := &site{
+		plan: plan, listeners: map[uint16]*listener{}, keyPairs: map[exposure.KeyPair]*tls.Certificate{},
+		transports: map[transportKey]*http.Transport{}, counters: map[string]*resourceMetrics{},
+	}
+	for _, pair := range plan.Certificates {
+		carry(next.keyPairs, old.keyPairs, pair, s.parseKeyPair)
+	}
+	for _, l := range plan.Listeners {
+		if !l.Open {
+			continue
+		}
+		routes := make([]*route, len(l.Rules))
+		keys := make(map[ruleKey]struct{}, len(l.Rules))
+		for i := range l.Rules {
+			r := &route{PlannedRule: &l.Rules[i]}
+			usual, upgrades, grpc := transportKeys(r.Upstream)
+			r.transport = carry(next.transports, old.transports, usual, s.newTransport)
+			r.upgrades = carry(next.transports, old.transports, upgrades, s.newTransport)
+			r.grpc = carry(next.transports, old.transports, grpc, s.newTransport)
+			r.metrics = carry(next.counters, old.counters, resourceLabel(r.Origin), s.metrics.forResource)
+			routes[i], keys[ruleKey{r.Host, r.Path, r.Match}] = r, struct{}{}
+		}
+		next.listeners[l.Port] = &listener{l.TLS, newRouter(routes), keys}
+	}
+	return next
+}
+
+// retire releases what next has not taken over.
+func (s *site) retire(next *site, m *metrics) {
+	for key, transport := range s.transports {
+		if next.transports[key] == nil {
+			transport.CloseIdleConnections()
+		}
+	}
+	for label := range s.counters {
+		if next.counters[label] == nil {
+			m.forget(label)
+		}
+	}
+}
+
+func (s *Server) parseKeyPair(pair exposure.KeyPair) *tls.Certificate {
+	cert, err := tls.X509KeyPair([]byte(pair.Cert), []byte(pair.Key))
+	if err != nil { // every source checks its pairs first
+		s.log.Error("a certificate in the Plan cannot be used", zap.Error(err))
+		return nil
+	}
+	return &cert
+}
+
+// fullName spells the node's short names as its FQDN.
+func (s *site) fullName(host string) string {
+	if slices.Contains(s.plan.Aliases, host) {
+		return s.plan.FQDN
+	}
+	return host
+}
+
+// certificate returns the certificate for a server name. A client that names no
+// host gets the node's own. One that names an unknown host gets none.
+func (s *site) certificate(serverName string) *tls.Certificate {
+	host := s.fullName(strings.ToLower(serverName))
+	if host == "" {
+		host = s.plan.FQDN
+	}
+	pair, ok := s.plan.Certificates[host]
+	if !ok {
+		pair = s.plan.Certificates[exposure.Wildcard(host)]
+	}
+	return s.keyPairs[pair]
+}
