@@ -145,3 +145,20 @@ func TestStateThatCannotBeUsedIsLeftAlone(t *testing.T) {
 		t.Errorf("Run = %v, and the file holds %q", err, left)
 	}
 }
+
+func TestChangedTagsDoNotCostTheIdentity(t *testing.T) {
+	t.Parallel()
+	network := startTailnet(t, tailnet.Options{})
+	cfg := configFor(t, network)
+	cfg.Tags = []string{"tag:a"}
+	first := start(t, cfg)
+	addr := first.awaitReady()
+	must(t, first.stop())
+
+	cfg.Tags = []string{"tag:b"}
+	second := start(t, cfg)
+	second.awaitProblem(exposure.TagsDiffer)
+	if got := second.awaitReady(); got != addr || !network.Node(exposure.DefaultHostname).KeyExpiry.IsZero() {
+		t.Errorf("it came back as %s, want %s with its key intact", got, addr)
+	}
+}

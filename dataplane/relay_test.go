@@ -9,6 +9,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -290,6 +291,34 @@ func TestCloseResetsBothEnds(t *testing.T) {
 	for _, c := range []io.Reader{client, server} {
 		if _, err := io.ReadAll(c); !isReset(err) {
 			t.Errorf("%T got %v", c, err)
+		}
+	}
+}
+
+// The kernel takes megabytes for a backend that is not reading yet.
+func TestQueuedUploadIsDelivered(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only Linux shows a socket's send queue")
+	}
+	for _, ending := range []string{"FIN", "reset"} {
+		w := newWire(t)
+		client, server := w.connect()
+		payload := randomBytes(400 << 10)
+		_, err := client.Write(payload)
+		must(t, err)
+		eventually(t, "it is relayed", func() bool { return counted(w.engine.metrics.tcp.toBackend) == len(payload) })
+		if ending == "reset" {
+			client.ep.Abort()
+		} else {
+			must(t, errors.Join(server.CloseWrite(), client.CloseWrite()))
+		}
+		brief, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+		if w.engine.Drain(brief) == nil {
+			t.Errorf("after a %s, the flow ended with data still queued", ending)
+		}
+		cancel()
+		if got, err := io.ReadAll(server); !bytes.Equal(got, payload) || isReset(err) != (ending == "reset") {
+			t.Errorf("before a %s, %d of %d bytes arrived: %v", ending, len(got), len(payload), err)
 		}
 	}
 }

@@ -197,3 +197,23 @@ func TestPing(t *testing.T) {
 		}
 	}
 }
+
+func TestAnsweredQuestionsMakeRoom(t *testing.T) {
+	t.Parallel()
+	w := newWire(t, func(l *Limits) { l.UDPSessionsPerPeer = 2 })
+	backend, _ := serveUDP(t, "")
+	w.expose(forward(exposure.UDP, 53, backend))
+	conversation := w.dialUDP(client4, 53)
+	for range 3 {
+		conversation.ask(t, nil)
+	}
+	w.dialUDP(client4, 53).ask(t, nil)
+	eventually(t, "a third session fits", func() bool {
+		_, why, _ := w.engine.sessionFor(tuple{netip.AddrPortFrom(client4, 1), netip.AddrPortFrom(node4, 53)})
+		return why == admitted
+	})
+	conversation.ask(t, nil)
+	if got := counted(w.engine.metrics.udp.total); got != 3 {
+		t.Errorf("%d sessions were started, want 3: the quiet conversation was evicted", got)
+	}
+}

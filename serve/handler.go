@@ -122,7 +122,7 @@ func (s *Server) handle(w http.ResponseWriter, r *http.Request) {
 	http.Error(out, text, code)
 }
 
-func (s *Server) serve(x *exchange, w http.ResponseWriter, r *http.Request) (why refusal) {
+func (s *Server) serve(x *exchange, w *recorder, r *http.Request) (why refusal) {
 	var hostOK, pathOK, known bool
 	x.host, hostOK = hostName(r.Host)
 	x.path, pathOK = rawPath(r.RequestURI)

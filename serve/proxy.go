@@ -34,7 +34,7 @@ func newProxy(transport http.RoundTripper, errorLog *log.Logger) *httputil.Rever
 	}
 }
 
-func (s *Server) forward(w http.ResponseWriter, r *http.Request) {
+func (s *Server) forward(w *recorder, r *http.Request) {
 	// An upgrade to h2c would be a tunnel to the backend, past every rule and header.
 	if httpguts.HeaderValuesContainsToken(r.Header["Upgrade"], "h2c") {
 		r.Header.Del("Upgrade")
@@ -46,15 +46,14 @@ func (s *Server) forward(w http.ResponseWriter, r *http.Request) {
 	// Otherwise HTTP/1.1 discards the rest of an upload once the answer begins.
 	control := http.NewResponseController(w)
 	_ = control.EnableFullDuplex() // HTTP/1.1 always supports it
-	body := &upload{ReadCloser: r.Body}
-	r.Body = body
+	w.upload = &upload{ReadCloser: r.Body}
+	r.Body = w.upload
+	defer func() {
+		if w.upload.unfinished() {
+			_ = control.SetReadDeadline(time.Now().Add(bodyGrace))
+		}
+	}()
 	s.proxy.ServeHTTP(w, r)
-	if !body.ended.Load() {
-		// The backend answered early. Settle the body here: once the handler has
-		// returned, a late read of it would race with that of the next request.
-		_, _ = control.Flush(), control.SetReadDeadline(time.Now().Add(bodyGrace))
-		_ = body.ReadCloser.Close()
-	}
 }
 
 // upload notes whether a request's body has been read to its end. Closing it is
@@ -66,11 +65,13 @@ type upload struct {
 
 func (u *upload) Read(b []byte) (int, error) {
 	n, err := u.ReadCloser.Read(b)
-	if err != nil {
+	if errors.Is(err, io.EOF) {
 		u.ended.Store(true)
 	}
 	return n, err
 }
+
+func (u *upload) unfinished() bool { return u != nil && !u.ended.Load() }
 
 func (*upload) Close() error { return nil }
 

@@ -46,6 +46,7 @@ type recorder struct {
 	code    int
 	latency time.Duration
 	bytes   int64
+	upload  *upload // nil unless it is read while the answer is written
 }
 
 func (r *recorder) Unwrap() http.ResponseWriter { return r.ResponseWriter }
@@ -56,6 +57,10 @@ func (r *recorder) status() int { return cmp.Or(r.code, http.StatusSwitchingProt
 func (r *recorder) WriteHeader(code int) {
 	if code >= http.StatusOK {
 		r.code, r.latency = code, time.Since(r.started)
+		if r.upload.unfinished() {
+			// What is left of it must never be read as the next request.
+			r.Header().Set("Connection", "close")
+		}
 		if _, typed := r.Header()["Content-Type"]; !typed {
 			r.Header()["Content-Type"] = nil // or the server would guess one
 		}

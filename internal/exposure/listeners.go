@@ -94,11 +94,11 @@ func (c *compiler) certificates(spec Spec) map[string]bool {
 func (c *compiler) tailnetCertificate(cert Certificate) bool {
 	p, grants := c.plan, c.facts.Grants
 	if len(grants.Addrs) == 0 {
-		return true // before login, the tailnet has said nothing either way
+		return !cert.Implied // before login, the tailnet has said nothing either way
 	}
 	if !slices.Contains(grants.CertDomains, p.FQDN) {
 		if !cert.Implied {
-			c.report(NewProblem(cert.Origin, HTTPSNotEnabled, "this tailnet issues no certificate for "+p.FQDN,
+			c.report(NewProblem(cert.Origin.Whole(), HTTPSNotEnabled, "this tailnet issues no certificate for "+p.FQDN,
 				"enable HTTPS in the tailnet's DNS settings; headscale cannot, so there supply a TLS Secret or serve plain HTTP"))
 		}
 		return false
@@ -128,10 +128,13 @@ func (c *compiler) listeners(spec Spec) []Forward {
 	byPort := map[uint16][]Rule{}
 	for _, r := range spec.Rules {
 		r.Host = c.canonical(r.Host)
-		covered := r.Host == "" && len(certified) > 0 || r.Host != "" && (certified[r.Host] || certified[Wildcard(r.Host)] || wildcards[r.Host])
-		if !r.Optional || covered {
-			byPort[r.Port] = append(byPort[r.Port], r)
-		}
+		byPort[r.Port] = append(byPort[r.Port], r)
+	}
+	// An optional rule with no certificate is no reason to open a port. If the port
+	// opens anyway the rule stays, or its host would fall through to a wider one.
+	opensPort := func(r Rule) bool {
+		covered := certified[r.Host] || r.Host == "" && len(certified) > 0 || r.Host != "" && (certified[Wildcard(r.Host)] || wildcards[r.Host])
+		return r.Reply != Deny && (!r.Optional || covered)
 	}
 	forwards := slices.Clone(spec.Forwards)
 	for _, port := range slices.Sorted(maps.Keys(byPort)) {
@@ -139,7 +142,7 @@ func (c *compiler) listeners(spec Spec) []Forward {
 		slices.SortStableFunc(rules, func(a, b Rule) int { return compareBools(a.Implied, b.Implied) })
 		first := slices.IndexFunc(rules, func(r Rule) bool { return r.Reply != Deny && !r.Optional })
 		if first < 0 {
-			first = slices.IndexFunc(rules, func(r Rule) bool { return r.Reply != Deny })
+			first = slices.IndexFunc(rules, opensPort)
 		}
 		if first >= 0 && c.claim(rules[first], rules, &forwards) {
 			c.listener(port, rules[first].TLS, rules)

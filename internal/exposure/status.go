@@ -155,6 +155,9 @@ func (p *Plan) ruleExposures(l Listener) (out []Exposure) {
 		if r.Match == Default && r.Host != "" && r.Origin == anyHostDefault {
 			continue // it says nothing new
 		}
+		if r.Optional && !p.Certified(r.Host) && (len(p.WantedCertificates) == 0 || !HostsOverlap(r.Host, p.FQDN)) {
+			continue // nobody asked for it
+		}
 		e := p.backendExposure(r.Origin, r.frontend(), r.Upstream.Backend, r.Addrs)
 		e.Reply, e.Funnel = r.Reply, r.Funnel
 		if r.Reply == "" {

@@ -1,0 +1,171 @@
+package serve
+
+import (
+	"bufio"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"net/netip"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+
+	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+const (
+	patience = 30 * time.Second
+	fqdn     = "web.tail.ts.net"
+)
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// rig is a Server that is handed loopback connections.
+type rig struct {
+	*Server
+	t    *testing.T
+	ln   net.Listener
+	logs *observer.ObservedLogs
+	// who is nil for a peer that the tailnet has dropped.
+	who atomic.Pointer[exposure.Identity]
+}
+
+func newRig(t *testing.T, tune ...func(*Options)) *rig {
+	core, logs := observer.New(zap.DebugLevel)
+	r := &rig{t: t, logs: logs}
+	r.who.Store(&exposure.Identity{Node: "laptop", Login: "user@example.com"})
+	opts := Options{
+		Dialer: &backend.Dialer{Timeout: patience}, HeaderTimeout: patience, MaxRequests: 100, MaxRequestsPerClient: 100, Logger: zap.New(core),
+		Identify: func(netip.Addr, []string) (exposure.Identity, bool) {
+			if who := r.who.Load(); who != nil {
+				return *who, true
+			}
+			return exposure.Identity{}, false
+		},
+	}
+	for _, f := range tune {
+		f(&opts)
+	}
+	var err error
+	r.ln, err = net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	r.Server = New(opts)
+	t.Cleanup(func() {
+		r.Close()
+		must(t, r.ln.Close())
+	})
+	return r
+}
+
+// rule is on the rig's port, whatever Port says.
+func rule(host, prefix string, backends ...string) exposure.PlannedRule {
+	r := exposure.PlannedRule{Rule: exposure.Rule{Origin: exposure.Origin{Field: prefix}, Host: host, Match: exposure.Prefix, Path: prefix}}
+	for _, addr := range backends {
+		r.Addrs = append(r.Addrs, netip.MustParseAddrPort(addr))
+	}
+	return r
+}
+
+func (r *rig) route(rules ...exposure.PlannedRule) {
+	r.Apply(&exposure.Plan{
+		FQDN: fqdn, Aliases: []string{"web"},
+		Listeners: []exposure.Listener{{Port: addrPort(r.ln.Addr()).Port(), Open: true, Rules: rules}},
+	})
+}
+
+// rawConn is a client that writes requests byte for byte.
+type rawConn struct {
+	net.Conn
+	t  *testing.T
+	in *bufio.Reader
+}
+
+func (r *rig) dial(by via) *rawConn {
+	r.t.Helper()
+	near, err := net.Dial("tcp", r.ln.Addr().String())
+	must(r.t, err)
+	far, err := r.ln.Accept()
+	must(r.t, err)
+	must(r.t, near.SetDeadline(time.Now().Add(patience)))
+	r.t.Cleanup(func() { _ = near.Close() })
+	if by == viaFunnel {
+		r.ServeFunnel(far, netip.MustParseAddrPort("203.0.113.7:1234"), addrPort(r.ln.Addr()).Port())
+	} else {
+		r.ServeConn(far)
+	}
+	return &rawConn{near, r.t, bufio.NewReader(near)}
+}
+
+func (c *rawConn) send(text string) {
+	c.t.Helper()
+	_, err := io.WriteString(c, text)
+	must(c.t, err)
+}
+
+// answer is a response whose body is read on demand.
+type answer struct {
+	code   int
+	header http.Header
+	body   io.Reader
+}
+
+func (c *rawConn) answer() answer {
+	c.t.Helper()
+	resp, err := http.ReadResponse(c.in, nil) //nolint:bodyclose // the connection is closed with the test
+	must(c.t, err)
+	return answer{resp.StatusCode, resp.Header, resp.Body}
+}
+
+// seen is what a reporting backend got.
+type seen struct {
+	Backend, Target, Host, Proto, Body string
+	Header                             http.Header
+}
+
+func (c *rawConn) get(host, target, headers string) (code int, s seen) {
+	c.t.Helper()
+	c.send(fmt.Sprintf("GET %s HTTP/1.1\r\nHost: %s\r\n%s\r\n", target, host, headers))
+	return c.report()
+}
+
+func (c *rawConn) report() (code int, s seen) {
+	c.t.Helper()
+	a := c.answer()
+	body, err := io.ReadAll(a.body)
+	must(c.t, err)
+	if a.code == http.StatusOK {
+		must(c.t, json.Unmarshal(body, &s))
+	}
+	return a.code, s
+}
+
+func reporter(name string) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		body, _ := io.ReadAll(r.Body)
+		_ = json.NewEncoder(w).Encode(seen{name, r.RequestURI, r.Host, r.Proto, string(body), r.Header})
+	}
+}
+
+func startBackend(t *testing.T, h http.HandlerFunc) string {
+	server := httptest.NewServer(h)
+	t.Cleanup(func() {
+		server.CloseClientConnections()
+		server.Close()
+	})
+	return server.Listener.Addr().String()
+}

@@ -1,0 +1,131 @@
+package serve
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+func newRoute(host string, match exposure.Match, path string) *route {
+	return &route{PlannedRule: &exposure.PlannedRule{Rule: exposure.Rule{Host: host, Match: match, Path: path}}}
+}
+
+// modelFind is the Ingress specification read literally: every rule is tried,
+// element by element, and the best match wins.
+func modelFind(routes []*route, host, path string) (best *route) {
+	elements := func(p string) []string { return strings.Split(strings.TrimSuffix(p, "/"), "/") }
+	var bestScore []int
+	for _, r := range routes {
+		hostScore := 0
+		switch labels, want := strings.Split(host, "."), strings.Split(r.Host, "."); {
+		case r.Host == "":
+		case r.Host == host:
+			hostScore = 2
+		case want[0] == "*" && slices.Equal(labels[1:], want[1:]):
+			hostScore = 1
+		default:
+			continue
+		}
+		var score []int
+		switch have, want := elements(path), elements(r.Path); {
+		case r.Match == exposure.Default:
+			score = []int{0, hostScore}
+		case r.Match == exposure.Exact && path == r.Path:
+			score = []int{1, hostScore, 1}
+		case r.Match == exposure.Prefix && len(have) >= len(want) && slices.Equal(have[:len(want)], want):
+			score = []int{1, hostScore, 0, len(want)}
+		}
+		if slices.Compare(score, bestScore) > 0 {
+			best, bestScore = r, score
+		}
+	}
+	return best
+}
+
+func TestRouterMatchesModel(t *testing.T) {
+	path := rapid.Custom(func(t *rapid.T) string {
+		return "/" + strings.Join(rapid.SliceOfN(rapid.SampledFrom([]string{"a", "b", "ab", "A"}), 0, 3).Draw(t, "segments"), "/")
+	})
+	slash := rapid.SampledFrom([]string{"", "/"})
+	rule := rapid.Custom(func(t *rapid.T) *route {
+		host := rapid.SampledFrom([]string{"", "x.com", "a.x.com", "*.x.com", "*.a.x.com"}).Draw(t, "host")
+		switch match := rapid.SampledFrom([]exposure.Match{exposure.Prefix, exposure.Exact, exposure.Default}).Draw(t, "match"); match {
+		case exposure.Default:
+			return newRoute(host, match, "")
+		case exposure.Exact:
+			return newRoute(host, match, path.Draw(t, "path")+slash.Draw(t, "slash"))
+		default:
+			return newRoute(host, match, path.Draw(t, "path"))
+		}
+	})
+	rapid.Check(t, func(t *rapid.T) {
+		routes := rapid.SliceOfDistinct(rule, func(r *route) ruleKey { return ruleKey{r.Host, r.Path, r.Match} }).Draw(t, "rules")
+		r := newRouter(routes)
+		for range 50 {
+			host := rapid.SampledFrom([]string{"", "x.com", "a.x.com", "b.x.com", "b.a.x.com", "c.b.a.x.com", "ax.com"}).Draw(t, "host")
+			target := path.Draw(t, "target") + slash.Draw(t, "slash")
+			if got, want := r.find(host, target), modelFind(routes, host, target); got != want {
+				t.Fatalf("%s%s: got %+v, want %+v", host, target, got, want)
+			}
+		}
+	})
+}
+
+func TestHostName(t *testing.T) {
+	for header, want := range map[string]string{
+		"App.Example.COM.:443": "app.example.com", "web:": "web", "[FD00::1]:80": "[fd00::1]", "10.0.0.1": "10.0.0.1", "": "",
+	} {
+		if got, ok := hostName(header); !ok || got != want {
+			t.Errorf("%q: got %q, %v; want %q", header, got, ok, want)
+		}
+	}
+	for _, header := range []string{"a.com:80:80", "a.com..", ".a.com", "a..com", "a.com:x", "*.a.com", "a%2ecom", "a.com,b.com", ":80", ".", "[a.com]", "[::1", "u@a.com"} {
+		if got, ok := hostName(header); ok {
+			t.Errorf("%q was read as %q", header, got)
+		}
+	}
+}
+
+func FuzzReadings(f *testing.F) {
+	for _, seed := range []string{"a/../b", "%2e%2e/%2f;x", "/\\%252e#", "%"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, rest string) {
+		raw := "/" + rest
+		all := readings(raw)
+		if isPlain(raw) && !slices.Equal(all, []string{raw}) {
+			t.Errorf("%q takes the short cut, but reads as %q", raw, all)
+		}
+		for _, path := range all {
+			if !strings.HasPrefix(path, "/") {
+				t.Errorf("%q reads as %q", raw, path)
+			}
+		}
+	})
+}
+
+// BenchmarkRoute puts half of the rules on one host and gives each of the rest
+// a host of its own. Requests go to all of them in turn.
+func BenchmarkRoute(b *testing.B) {
+	for _, n := range []int{10, 100, 1000, 10000} {
+		b.Run(fmt.Sprint(n), func(b *testing.B) {
+			routes, requests := make([]*route, n), make([]exchange, n)
+			for i := range routes {
+				routes[i] = newRoute(fmt.Sprintf("app%05d.example.com", i*(i%2)), exposure.Prefix, fmt.Sprintf("/api/v%05d", i))
+				requests[i] = exchange{caller: &caller{port: 80}, host: routes[i].Host, path: routes[i].Path + "/users/7"}
+			}
+			s := &site{plan: &exposure.Plan{}, listeners: map[uint16]*listener{80: {router: newRouter(routes)}}}
+			b.ReportAllocs()
+			for i := 0; b.Loop(); i = (i + 1) % n {
+				if got, _ := s.decide(&requests[i]); got != routes[i] {
+					b.Fatal("wrong route")
+				}
+			}
+		})
+	}
+}
