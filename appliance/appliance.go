@@ -29,8 +29,9 @@ import (
 
 // Config is fixed for the life of an Appliance.
 type Config struct {
-	Source Source
-	Node   node.Config
+	Source    Source
+	Recorders []Recorder
+	Node      node.Config
 	// Hostname and Tags, if set, override the Spec's.
 	Hostname string
 	Tags     []string
@@ -40,14 +41,26 @@ type Config struct {
 	DrainTimeout    time.Duration
 	HeaderTimeout   time.Duration
 	AccessLog       bool
-	AdminAddr       string
-	Version         string
-	Logger          *zap.Logger
+	// PodAddr is where rules for in-cluster callers listen. The zero value is every address.
+	PodAddr   netip.Addr
+	AdminAddr string
+	Version   string
+	Logger    *zap.Logger
 }
 
 // Source says what to expose. It calls publish with each new Spec until ctx
 // ends, and returns an error only if it cannot go on.
 type Source func(ctx context.Context, publish func(exposure.Spec)) error
+
+// Recorder keeps a record of the appliance somewhere else, such as an API server.
+type Recorder interface {
+	// Run works until ctx ends, and calls changed when its Problems have. An error
+	// stops the appliance at once, with no drain.
+	Run(ctx context.Context, changed func()) error
+	// Record takes the latest Report, and returns the Recorder's own Problems. One
+	// with the reason Starting keeps the appliance from becoming ready. It must not block.
+	Record(exposure.Report) []exposure.Problem
+}
 
 // Fixed returns a Source whose Spec never changes.
 func Fixed(spec exposure.Spec) Source {
@@ -66,6 +79,7 @@ type Appliance struct {
 	node     *node.Node
 	engine   *dataplane.Engine
 	web      *serve.Server
+	local    *localPorts
 	resolver *backend.Resolver
 
 	wake     chan struct{} // something that the Plan depends on has changed
@@ -82,7 +96,7 @@ func New(cfg Config) (*Appliance, error) {
 		cfg: cfg, log: cmp.Or(cfg.Logger, zap.NewNop()), registry: prometheus.NewRegistry(),
 		wake: make(chan struct{}, 1), hurry: make(chan struct{}, 1),
 	}
-	a.view.Store(&view{plan: &exposure.Plan{}, problems: []exposure.Problem{starting("starting")}})
+	a.view.Store(&view{plan: &exposure.Plan{}, problems: []exposure.Problem{exposure.Wait("starting")}})
 	var err error
 	if a.admin, err = net.Listen("tcp", cfg.AdminAddr); err != nil {
 		return nil, fmt.Errorf("--admin-addr: %w; choose another address", err)
@@ -105,6 +119,7 @@ func New(cfg Config) (*Appliance, error) {
 		a.web.Close()
 		return nil, errors.Join(err, a.admin.Close())
 	}
+	a.local = &localPorts{addr: cfg.PodAddr, serve: a.web.ServeCluster, retry: a.changed}
 	a.registerMetrics()
 	return a, nil
 }
@@ -132,26 +147,35 @@ func (a *Appliance) Run(ctx context.Context) error {
 	var workers sync.WaitGroup
 	var mu sync.Mutex
 	var failure error
-	work := func(run func(context.Context) error) {
-		workers.Go(func() {
-			if err := run(workCtx); err != nil {
-				mu.Lock()
-				failure = errors.Join(failure, err)
-				mu.Unlock()
-				stop()
-			}
-		})
+	fail := func(err error) {
+		if err != nil {
+			mu.Lock()
+			failure = errors.Join(failure, err)
+			mu.Unlock()
+			a.SkipDrain()
+			stop()
+		}
 	}
+	work := func(run func(context.Context) error) { workers.Go(func() { fail(run(workCtx)) }) }
 	work(a.serveAdmin)
 	work(a.loop)
 	work(func(ctx context.Context) error { return a.node.Run(ctx, a.engine.Device()) })
 	work(func(ctx context.Context) error { return a.cfg.Source(ctx, a.publish) })
+	// Recorders stop last, so that they save what the node writes as it stops.
+	recordCtx, stopRecording := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopRecording()
+	var recorders sync.WaitGroup
+	for _, r := range a.cfg.Recorders {
+		recorders.Go(func() { fail(r.Run(recordCtx, a.changed)) })
+	}
 
 	<-ctx.Done()
 	a.drain(workCtx)
 	a.engine.Close()
 	stopWork()
 	workers.Wait()
+	stopRecording()
+	recorders.Wait()
 	a.web.Close()
 	a.resolver.Close()
 	return failure
@@ -164,6 +188,7 @@ func (a *Appliance) publish(spec exposure.Spec) {
 
 func (a *Appliance) drain(ctx context.Context) {
 	a.draining.Store(true)
+	a.changed()
 	a.log.Info("draining", zap.Duration("timeout", a.cfg.DrainTimeout))
 	ctx, cancel := context.WithCancel(ctx)
 	var timer sync.WaitGroup

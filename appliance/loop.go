@@ -1,9 +1,9 @@
 package appliance
 
 import (
+	"cmp"
 	"context"
 	"fmt"
-	"net/netip"
 	"slices"
 
 	"go.uber.org/zap"
@@ -14,18 +14,18 @@ import (
 
 // view is the outcome of one turn of the loop. It is never changed.
 type view struct {
-	plan     *exposure.Plan
-	ready    bool
-	problems []exposure.Problem
+	plan      *exposure.Plan
+	resources []exposure.Resource
+	ready     bool
+	problems  []exposure.Problem
 }
 
 func isFault(p exposure.Problem) bool { return !p.Warning }
 
-func starting(message string) exposure.Problem {
-	return exposure.Problem{Reason: exposure.Starting, Message: message, Cure: "wait"}
-}
+func isStarting(p exposure.Problem) bool { return p.Reason == exposure.Starting }
 
 func (a *Appliance) loop(ctx context.Context) error {
+	defer a.local.close()
 	for {
 		select {
 		case <-a.wake:
@@ -42,7 +42,7 @@ func (a *Appliance) loop(ctx context.Context) error {
 }
 
 // turn installs the Plan before it advertises it, so that a peer which hears of
-// a route finds it served.
+// a route finds it served, and records it only after both.
 func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 	state := a.node.State()
 	names := spec.Names()
@@ -50,39 +50,54 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 		Hostname: a.cfg.Hostname, Grants: state.Grants, Issued: state.Issued,
 		DNS: a.resolver.Answers(names), AdminPort: a.AdminAddr().AddrPort().Port(),
 	}
-	next := &view{plan: exposure.Compile(spec, facts)}
+	next := &view{plan: exposure.Compile(spec, facts), resources: spec.Resources}
 	if next.plan.Equal(last.plan) {
 		next.plan = last.plan
 	} else {
 		a.web.Apply(next.plan)
 		a.engine.Apply(next.plan)
 	}
-	a.node.Certify(next.plan.WantedCertificates)
-	a.node.Advertise(a.adverts(spec, next.plan))
+	next.problems = slices.Concat(state.Problems, next.plan.Problems, a.local.apply(next.plan, a.draining.Load()))
+	if !spec.Incomplete {
+		a.node.Certify(next.plan.WantedCertificates)
+		a.node.Advertise(a.adverts(spec, next.plan))
+	}
 
-	next.problems = slices.Concat(state.Problems, next.plan.Problems)
+	joined := len(state.Grants.Addrs) > 0
 	switch {
-	case len(state.Grants.Addrs) == 0:
-		if len(state.Problems) == 0 {
-			next.problems = append(next.problems, starting("joining the tailnet"))
-		}
+	case spec.Incomplete:
+		next.problems = append(next.problems, exposure.Wait("reading what to expose"))
+	case !joined && len(state.Problems) == 0:
+		next.problems = append(next.problems, exposure.Wait("joining the tailnet"))
 	// Once ready, a new name or route is no reason to take the rest out of service.
-	case !last.ready && len(facts.DNS) < len(names):
-		next.problems = append(next.problems, starting("resolving backends"))
-	case !last.ready && !a.node.State().Advertised:
-		next.problems = append(next.problems, starting("advertising"))
-	case !next.plan.Serves() && (len(spec.Forwards)+len(spec.Rules) > 0 || slices.ContainsFunc(next.plan.Problems, isFault)):
-		next.problems = append(next.problems, exposure.Problem{
-			Reason: exposure.NothingServed, Message: "nothing that is exposed can be served", Cure: "mend the other problems",
-		})
-	default:
-		next.ready = true
+	case !joined || last.ready:
+	case len(facts.DNS) < len(names):
+		next.problems = append(next.problems, exposure.Wait("resolving backends"))
+	case !a.node.State().Advertised:
+		next.problems = append(next.problems, exposure.Wait("advertising"))
+	}
+	report := exposure.Report{Revision: spec.Revision, Plan: next.plan, NodeID: state.ID, Problems: slices.Clip(next.problems)}
+	for _, r := range a.cfg.Recorders {
+		next.problems = append(next.problems, r.Record(report)...)
+	}
+	if next.ready = joined && !slices.ContainsFunc(next.problems, isStarting); next.ready && servesNothing(spec, next.plan) {
+		next.ready = false
+		next.problems = append(next.problems,
+			exposure.NewProblem(exposure.Origin{}, exposure.NothingServed, "nothing that is exposed can be served", "mend the other problems"))
 	}
 	return next
 }
 
+// servesNothing is false if nothing was asked for.
+func servesNothing(spec exposure.Spec, plan *exposure.Plan) bool {
+	return !plan.Serves() && (len(spec.Forwards)+len(spec.Rules) > 0 || slices.ContainsFunc(plan.Problems, isFault))
+}
+
 func (a *Appliance) adverts(spec exposure.Spec, plan *exposure.Plan) node.Adverts {
-	adverts := node.Adverts{Hostname: plan.Hostname, Tags: a.cfg.Tags, DefaultTags: spec.DefaultTags, Routes: plan.Advertised()}
+	adverts := node.Adverts{
+		Hostname: cmp.Or(a.cfg.Hostname, spec.Hostname), Routes: plan.Advertised(),
+		Tags: a.cfg.Tags, DefaultTags: spec.DefaultTags, Provisional: spec.Provisional,
+	}
 	if len(adverts.Tags) == 0 {
 		adverts.Tags = spec.Tags
 	}
@@ -135,34 +150,4 @@ func added[T comparable](before, after []T) []T {
 		had[v] = true
 	}
 	return slices.DeleteFunc(slices.Clone(after), func(v T) bool { return had[v] })
-}
-
-// readiness returns the latest view, as a drain changes it.
-func (a *Appliance) readiness() view {
-	v := *a.view.Load()
-	if a.draining.Load() {
-		v.ready = false
-		v.problems = append(slices.Clip(v.problems), exposure.Problem{
-			Reason: exposure.Draining, Message: "shutting down", Cure: "wait for the open flows to end",
-		})
-	}
-	return v
-}
-
-// Status reports what the appliance is doing.
-func (a *Appliance) Status(ctx context.Context) exposure.Status {
-	v := a.readiness()
-	peers, err := a.node.Peers(ctx)
-	if err != nil {
-		a.log.Debug("list peers", zap.Error(err))
-	}
-	var fqdn string
-	if len(v.plan.Addrs) > 0 {
-		fqdn = v.plan.FQDN
-	}
-	return exposure.Status{
-		Version: a.cfg.Version, Ready: v.ready, Engine: "userspace", Hostname: v.plan.Hostname, FQDN: fqdn,
-		Addresses: append([]netip.Addr{}, v.plan.Addrs...), Exposures: v.plan.Exposures(), Peers: peers,
-		Problems: append([]exposure.Problem{}, v.problems...),
-	}
 }

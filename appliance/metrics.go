@@ -17,9 +17,13 @@ import (
 )
 
 var (
-	readyDesc    = prometheus.NewDesc("tsappliance_ready", "1 while the appliance serves its Plan.", nil, nil)
-	problemsDesc = prometheus.NewDesc("tsappliance_problems", "Present problems.", []string{"reason"}, nil)
-	buildDesc    = prometheus.NewDesc("tsappliance_build_info", "Always 1.", []string{"version"}, nil)
+	readyDesc     = prometheus.NewDesc("tsappliance_ready", "1 while the appliance serves its Plan.", nil, nil)
+	problemsDesc  = prometheus.NewDesc("tsappliance_problems", "Present problems.", []string{"reason"}, nil)
+	resourcesDesc = prometheus.NewDesc("tsappliance_resources", "Objects that are meant to be exposed.", []string{"kind"}, nil)
+	routersDesc   = prometheus.NewDesc("tsappliance_subnet_routers", "Objects and flags that route subnets.", nil, nil)
+	exitsDesc     = prometheus.NewDesc("tsappliance_exit_nodes", "Objects and flags that make the node an exit node.", nil, nil)
+	dnatsDesc     = prometheus.NewDesc("tsappliance_dnats", "Objects and flags that forward every port.", nil, nil)
+	buildDesc     = prometheus.NewDesc("tsappliance_build_info", "Always 1.", []string{"version"}, nil)
 )
 
 func (a *Appliance) registerMetrics() {
@@ -44,6 +48,33 @@ func (a *Appliance) collect(out chan<- prometheus.Metric) {
 	}
 	for reason, count := range counts {
 		out <- prometheus.MustNewConstMetric(problemsDesc, prometheus.GaugeValue, count, string(reason))
+	}
+	kinds := map[string]float64{"ingress": 0, "service": 0, "connector": 0}
+	for _, r := range v.resources {
+		kinds[r.Kind]++
+	}
+	for kind, count := range kinds {
+		out <- prometheus.MustNewConstMetric(resourcesDesc, prometheus.GaugeValue, count, kind)
+	}
+	collectRoles(out, v.plan)
+}
+
+func collectRoles(out chan<- prometheus.Metric, plan *exposure.Plan) {
+	roles := map[*prometheus.Desc]map[exposure.Origin]bool{routersDesc: {}, exitsDesc: {}, dnatsDesc: {}}
+	for _, r := range plan.Routes {
+		role := routersDesc
+		if r.Prefix.Bits() == 0 {
+			role = exitsDesc
+		}
+		roles[role][r.Origin.Whole()] = true
+	}
+	for _, f := range plan.Forwards {
+		if f.Port == 0 {
+			roles[dnatsDesc][f.Origin.Whole()] = true
+		}
+	}
+	for role, origins := range roles {
+		out <- prometheus.MustNewConstMetric(role, prometheus.GaugeValue, float64(len(origins)))
 	}
 }
 

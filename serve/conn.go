@@ -14,6 +14,7 @@ type via string
 const (
 	viaTailnet via = "tailnet"
 	viaFunnel  via = "funnel"
+	viaCluster via = "cluster"
 )
 
 // caller is the far end of a connection.

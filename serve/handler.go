@@ -89,6 +89,8 @@ func (s *site) decide(x *exchange) (*route, refusal) {
 	switch {
 	case rt == nil:
 		return nil, refusedNoRule
+	case x.caller.via == viaCluster && !rt.InCluster:
+		return nil, refusedNotPublished
 	case rt.Reply == exposure.Deny:
 		return rt, refusedDenied
 	}

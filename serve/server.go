@@ -119,6 +119,11 @@ func (s *Server) ServeFunnel(conn net.Conn, src netip.AddrPort, port uint16) {
 	s.acceptPublic(conn, caller{addr: src, port: port, via: viaFunnel})
 }
 
+// ServeCluster takes over a connection to the host's own address.
+func (s *Server) ServeCluster(conn net.Conn) {
+	s.acceptPublic(conn, caller{addr: addrPort(conn.RemoteAddr()), port: addrPort(conn.LocalAddr()).Port(), via: viaCluster})
+}
+
 func (s *Server) acceptPublic(conn net.Conn, from caller) {
 	c := &callerConn{Conn: conn, caller: from, release: sync.OnceFunc(func() { s.public.Add(-1) })}
 	if s.public.Add(1) > maxPublicConns {

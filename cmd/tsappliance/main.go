@@ -37,6 +37,7 @@ type cli struct {
 	Dev     devCommand     `cmd:"" help:"Try it on a built-in tailnet, with no account, network or privilege."`
 	Check   checkCommand   `cmd:"" help:"Show what manifests would expose, offline. Exits 1 if they have a problem."`
 	Status  statusCommand  `cmd:"" help:"Show the state of a running appliance. Exits 1 unless it is ready."`
+	Cleanup cleanupCommand `cmd:"" help:"Remove a stopped appliance's device, status and state."`
 	Version versionCommand `cmd:"" help:"Print the version."`
 }
 
@@ -67,7 +68,8 @@ func newParser() (*kong.Kong, error) {
 		kong.Vars{"classes": strings.Join(manifest.DefaultClasses(), ",")},
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true, WrapUpperBound: 110}),
 		kong.ExplicitGroups([]kong.Group{
-			{Key: "expose", Title: "What to expose:"}, {Key: "node", Title: "The node:"}, {Key: "limits", Title: "Limits:"},
+			{Key: "expose", Title: "What to expose:"}, {Key: "node", Title: "The node:"}, {Key: "cluster", Title: "Kubernetes:"},
+			{Key: "limits", Title: "Limits:"},
 		}))
 }
 

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"net"
+	"net/netip"
 	"net/url"
 	"os"
 	"os/signal"
@@ -19,9 +20,10 @@ import (
 )
 
 type runCommand struct {
-	Expose exposeFlags `embed:"" group:"expose"`
-	Node   nodeFlags   `embed:"" group:"node"`
-	Limits limitFlags  `embed:"" group:"limits"`
+	Expose  exposeFlags  `embed:"" group:"expose"`
+	Node    nodeFlags    `embed:"" group:"node"`
+	Cluster clusterFlags `embed:"" group:"cluster"`
+	Limits  limitFlags   `embed:"" group:"limits"`
 
 	AccessLog bool   `help:"Log each HTTP request."`
 	AdminAddr string `default:":9002" env:"TSAPPLIANCE_ADMIN_ADDR" help:"Where to serve probes, metrics and status."`
@@ -47,6 +49,7 @@ Examples:
 
   TS_AUTHKEY=file:/run/secrets/key tsappliance run --hostname db --dnat 10.0.0.7
   tsappliance run --tcp 5432=db:5432 --udp 53=10.0.0.2:53 --proxy-protocol v2
+  tsappliance run --watch ingress/web --state-secret web-0
   tsappliance run --route 10.0.0.0/24 --exit-node`
 }
 
@@ -84,14 +87,24 @@ func (c *runCommand) config() (cfg appliance.Config, err error) {
 	if cfg.Logger, err = newLogger(c.LogLevel); err != nil {
 		return cfg, err
 	}
-	if cfg.Source == nil {
-		return cfg, usagef("nothing is exposed; add --dnat HOST, --tcp, --udp, --http, --https, --route, --exit-node or -f")
+	if watching := len(c.Cluster.Watch) > 0; watching && cfg.Source != nil {
+		return cfg, usagef("--watch %s cannot be combined with -f, or with flags that expose something; keep one source", c.Cluster.Watch[0])
+	} else if !watching && cfg.Source == nil {
+		return cfg, usagef("nothing is exposed; add --dnat HOST, --tcp, --udp, --http, --https, --route, --exit-node, -f or --watch")
 	}
 	// Manifests have default tags.
-	if cfg.Node.Credentials.ClientSecret != "" && len(cfg.Tags)+len(c.Expose.Files.File) == 0 {
+	if cfg.Node.Credentials.ClientSecret != "" && len(cfg.Tags)+len(c.Expose.Files.File)+len(c.Cluster.Watch) == 0 {
 		return cfg, usagef("TS_CLIENT_SECRET: an OAuth client can only add tagged nodes; set --tags to tags that it owns")
 	}
-	return cfg, nil
+	cfg.PodAddr, _ = netip.ParseAddr(os.Getenv("POD_IP")) // without one, every address
+	kube, err := c.Cluster.connect(&cfg.Node, c.Expose.Files.Class, cfg.Logger)
+	if kube.watcher != nil {
+		cfg.Source, cfg.Recorders = kube.watcher.Watch, append(cfg.Recorders, kube.watcher)
+	}
+	if kube.secret != nil {
+		cfg.Recorders = append(cfg.Recorders, kube.secret)
+	}
+	return cfg, err
 }
 
 func (f *nodeFlags) apply(cfg *appliance.Config) (err error) {
@@ -115,12 +128,7 @@ func (f *nodeFlags) apply(cfg *appliance.Config) (err error) {
 			return usagef("--wireguard-port: %w", err)
 		}
 	}
-	if cfg.Node.Credentials, err = takeCredentials(); err != nil {
-		return err
-	}
-	if f.StateDir == "" && !f.Ephemeral {
-		cfg.Node.StateDir, err = defaultStateDir()
-	}
+	cfg.Node.Credentials, err = takeCredentials()
 	return err
 }
 

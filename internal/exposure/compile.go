@@ -12,11 +12,12 @@ const peerAPIPort = 1
 
 // Grants is what the tailnet has given this node.
 type Grants struct {
-	Addrs       []netip.Addr
-	AllowedIPs  []netip.Prefix
-	FQDN        string
-	CertDomains []string
-	FunnelPorts []uint16
+	Addrs      []netip.Addr
+	AllowedIPs []netip.Prefix
+	// Hostname is the name that the node goes by, and FQDN what control made of it.
+	Hostname, FQDN string
+	CertDomains    []string
+	FunnelPorts    []uint16
 }
 
 // Answer is the latest word from DNS about one name.

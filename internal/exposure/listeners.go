@@ -16,6 +16,8 @@ type Listener struct {
 	Open bool
 	// Funnel is set if some of the rules are open to the internet.
 	Funnel bool
+	// InCluster is set if some are served on the host's own address.
+	InCluster bool
 	// Rules never share a host, match and path.
 	Rules []PlannedRule
 }
@@ -43,7 +45,7 @@ func (c *compiler) canonical(host string) string {
 
 func (c *compiler) names(spec Spec) {
 	p := c.plan
-	p.Hostname = cmp.Or(c.facts.Hostname, spec.Hostname, DefaultHostname)
+	p.Hostname = cmp.Or(c.facts.Hostname, spec.Hostname, c.facts.Grants.Hostname, DefaultHostname)
 	p.FQDN = cmp.Or(c.facts.Grants.FQDN, p.Hostname)
 	// Control may have changed the name, to keep it unique.
 	given, _ := TailnetLabel(p.FQDN)
@@ -110,7 +112,7 @@ func (c *compiler) tailnetCertificate(cert Certificate) bool {
 	}
 	switch {
 	case issued.Err != "":
-		c.report(NewProblem(Origin{}, CertificateFailed, fmt.Sprintf("get a certificate for %s: %s", p.FQDN, issued.Err),
+		c.report(NewProblem(cert.Origin.Whole(), CertificateFailed, fmt.Sprintf("get a certificate for %s: %s", p.FQDN, issued.Err),
 			"check that the certificate authority can be reached; a rate limit is waited out"))
 	case issued.Pair == KeyPair{}:
 		c.report(NewProblem(Origin{}, CertificatePending, "a certificate for "+p.FQDN+" has been ordered", "wait").AsWarning())
@@ -207,6 +209,7 @@ func (c *compiler) listener(port uint16, tls bool, rules []Rule) {
 			owners[k] = r.Origin
 			r.Funnel = c.funnel(r)
 			l.Funnel = l.Funnel || len(r.Funnel) > 0
+			l.InCluster = l.InCluster || r.InCluster
 			l.Rules = append(l.Rules, PlannedRule{r, c.resolve(r.Origin, r.Upstream.Backend)})
 		case r.wanted() && !c.lost[r.Origin]:
 			c.lost[r.Origin] = true // once, though it may lose on both ports

@@ -36,6 +36,14 @@ const (
 	IdentityConflict         Reason = "IdentityConflict"
 	RuleConflict             Reason = "RuleConflict"
 
+	MissingPermission Reason = "MissingPermission"
+	APIUnreachable    Reason = "APIUnreachable"
+	ResourceNotFound  Reason = "ResourceNotFound"
+	ManagedByOperator Reason = "ManagedByOperator"
+	StatusNotWritten  Reason = "StatusNotWritten"
+	StateNotSaved     Reason = "StateNotSaved"
+	ListenFailed      Reason = "ListenFailed"
+
 	HTTPSNotEnabled    Reason = "HTTPSNotEnabled"
 	FunnelNotEnabled   Reason = "FunnelNotEnabled"
 	CertificateMissing Reason = "CertificateMissing"
@@ -87,6 +95,9 @@ type Problem struct {
 func NewProblem(origin Origin, reason Reason, message, cure string) Problem {
 	return Problem{Origin: origin, Reason: reason, Message: message, Cure: cure}
 }
+
+// Wait returns the Problem of an appliance that is still doing something at start.
+func Wait(doing string) Problem { return NewProblem(Origin{}, Starting, doing, "wait") }
 
 // ProblemFrom splits the error of one of this package's parsers, which reads
 // "what is wrong; the cure".

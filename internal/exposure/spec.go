@@ -46,8 +46,24 @@ type Spec struct {
 	Routes       []Route
 	Rules        []Rule
 	Certificates []Certificate
+	// Resources are the objects that the Spec was asked to expose.
+	Resources []Resource
+
+	// Revision lets a source tell which of its Specs a Report is about.
+	Revision uint64
+	// Incomplete is set until the source has seen enough to say anything.
+	Incomplete bool
+	// Provisional is set while an object that may bring tags has yet to exist.
+	Provisional bool
 	// Problems are those that the source found while it made the Spec.
 	Problems []Problem
+}
+
+// Resource is an object that is meant to be exposed, served or not.
+type Resource struct {
+	Kind string
+	// Object is as in Origin.
+	Object string
 }
 
 // Forward sends one port of the node's addresses, or all of them, to a backend.

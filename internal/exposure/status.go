@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 )
 
@@ -18,6 +19,20 @@ type Status struct {
 	Exposures []Exposure   `json:"exposures"`
 	Peers     []Peer       `json:"peers"`
 	Problems  []Problem    `json:"problems"`
+}
+
+// Report is what became of a Spec. It is for those who record that elsewhere.
+type Report struct {
+	Revision uint64
+	Plan     *Plan
+	// NodeID is control's stable name for the node.
+	NodeID   string
+	Problems []Problem
+}
+
+// Has reports whether there is a Problem with one of the reasons.
+func (r Report) Has(reasons ...Reason) bool {
+	return slices.ContainsFunc(r.Problems, func(p Problem) bool { return slices.Contains(reasons, p.Reason) })
 }
 
 // State says whether an exposure carries traffic.

@@ -72,6 +72,8 @@ type Rule struct {
 	AppCaps []string
 	// Funnel holds the path prefixes that are open to the internet.
 	Funnel []string
+	// InCluster serves the rule on the host's own address as well.
+	InCluster bool
 }
 
 // Upstream is an HTTP backend. One with no targets answers 503.

@@ -17,6 +17,7 @@ const (
 	annotationFunnel       = "tailscale.com/funnel"
 	annotationHTTPEndpoint = "tailscale.com/http-endpoint"
 	annotationHTTPRedirect = "tailscale.com/http-redirect"
+	annotationInCluster    = "tailscale.com/experimental-forward-cluster-traffic-via-ingress"
 
 	annotationFunnelPaths     = "tsappliance.io/funnel-paths"
 	annotationAppCaps         = "tsappliance.io/accept-app-caps"
@@ -34,7 +35,7 @@ func Annotations(kind Kind) []string {
 		return []string{annotationExpose, annotationHostname, annotationTags, annotationProxyProtocol}
 	}
 	return []string{
-		annotationTags, annotationFunnel, annotationHTTPEndpoint, annotationHTTPRedirect, annotationFunnelPaths,
+		annotationTags, annotationFunnel, annotationHTTPEndpoint, annotationHTTPRedirect, annotationInCluster, annotationFunnelPaths,
 		annotationAppCaps, annotationBackendProtocol, annotationBackendCA, annotationBackendName, annotationNginxProtocol,
 	}
 }

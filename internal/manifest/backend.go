@@ -56,12 +56,13 @@ func (t *translator) targets(ref Ref, svc *corev1.Service, port corev1.ServicePo
 		return nil, fmt.Errorf("%d is not a port; use a number from 1 to %d", port.Port, maxPort)
 	}
 	clusterIP := svc.Spec.ClusterIP
-	switch {
+	switch headless := clusterIP == corev1.ClusterIPNone; {
 	case isExternal(svc):
 		return single(svc.Spec.ExternalName, port.Port)
-	case len(t.slices[ref]) > 0:
+	case t.InCluster && headless, !t.InCluster && len(t.slices[ref]) > 0:
+		t.needs[Ref{KindEndpointSlice, ref.Namespace, ref.Name}] = true
 		return t.endpoints(ref, port)
-	case clusterIP != "" && clusterIP != corev1.ClusterIPNone:
+	case clusterIP != "" && !headless:
 		return single(clusterIP, port.Port)
 	// With nothing to translate the port, the name leads to the container itself.
 	case validPort(port.TargetPort.IntVal):

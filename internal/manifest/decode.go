@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"reflect"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,6 +18,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
 	kjson "sigs.k8s.io/json"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -45,6 +47,14 @@ var kinds = map[Kind]kindInfo{
 	KindConnector: {[]string{"tsappliance.io/v1alpha1", "tailscale.com/v1alpha1"}, nil, func() metav1.Object { return new(Connector) }},
 }
 
+// New returns an empty value of a kind.
+func New(kind Kind) metav1.Object {
+	if kind == KindOperatorConnector {
+		kind = KindConnector
+	}
+	return kinds[kind].create()
+}
+
 // decoder reads the documents of one file.
 type decoder struct {
 	file    string
@@ -55,7 +65,7 @@ type decoder struct {
 // objects. A fault within one object is in that object's Invalid.
 func Decode(file string, data []byte) ([]*Object, error) {
 	d := &decoder{file: file}
-	documents := yaml.NewDecoder(bytes.NewReader(data))
+	documents := yaml.NewDecoder(bytes.NewReader(plainEscapes(data)))
 	for {
 		var doc yaml.Node
 		err := documents.Decode(&doc)
@@ -68,6 +78,23 @@ func Decode(file string, data []byte) ([]*Object, error) {
 			return nil, err
 		}
 	}
+}
+
+var jsonEscape = regexp.MustCompile(`(?i)\\(ud[89ab]..\\u....|.)`)
+
+// plainEscapes rewrites the two escapes of JSON that the YAML parser lacks: that
+// of a slash, and a surrogate pair.
+func plainEscapes(data []byte) []byte {
+	if !json.Valid(data) {
+		return data
+	}
+	return jsonEscape.ReplaceAllFunc(data, func(escape []byte) []byte {
+		var text string
+		if len(escape) == 2 && escape[1] != '/' || json.Unmarshal(slices.Concat([]byte(`"`), escape, []byte(`"`)), &text) != nil {
+			return escape
+		}
+		return []byte(text)
+	})
 }
 
 // child returns the value of a key of a mapping, or an empty node.
@@ -119,7 +146,7 @@ func (d *decoder) object(n *yaml.Node, meta metav1.TypeMeta) {
 		return
 	}
 	metadata := child(n, "metadata")
-	o := &Object{File: d.file, Value: info.create(), Ref: Ref{
+	o := &Object{File: d.file, Role: Candidate, Value: info.create(), Ref: Ref{
 		kind, cmp.Or(child(metadata, "namespace").Value, metav1.NamespaceDefault), child(metadata, "name").Value,
 	}}
 	d.objects = append(d.objects, o)
@@ -132,9 +159,15 @@ func (d *decoder) object(n *yaml.Node, meta metav1.TypeMeta) {
 	if !slices.Contains(info.versions, meta.APIVersion) {
 		o.Invalid = nil // they follow from this
 		invalid("apiVersion", fmt.Sprintf("the version %q is not read", meta.APIVersion), "write it as "+info.versions[0])
-	} else if o.Name == "" {
-		invalid("metadata.name", "the object has no name", "give it one")
 	}
+	checkName := func(field string, name *string) {
+		if validation.IsDNS1123Subdomain(*name) != nil {
+			*name = strconv.Quote(*name) // it is printed from here on
+			invalid(field, *name+" is not a valid name", "use lower-case letters, digits, hyphens and dots")
+		}
+	}
+	checkName("metadata.name", &o.Name)
+	checkName("metadata.namespace", &o.Namespace)
 }
 
 // prepare drops what only a server writes, and reads as text the values that

@@ -117,7 +117,7 @@ func (f Files) translate(s snapshot) (spec exposure.Spec, ok bool) {
 		}
 		objects = append(objects, decoded...)
 	}
-	spec = Translate(objects, Options{Classes: f.Classes, Now: time.Now()})
+	spec, _ = Translate(objects, Options{Classes: f.Classes, Now: time.Now()})
 	if len(spec.Forwards)+len(spec.Routes)+len(spec.Rules)+len(spec.Problems) == 0 {
 		spec.Problems = append(spec.Problems, exposure.NewProblem(exposure.Origin{File: strings.Join(f.Paths, ", ")}, exposure.NothingExposed,
 			fmt.Sprintf("none of the %d objects is one to expose", len(objects)),

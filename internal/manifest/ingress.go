@@ -28,11 +28,11 @@ type ingress struct {
 	// allHostsSecure is set by a tls entry with no hosts.
 	allHostsSecure bool
 
-	plainToo, redirect bool
-	funnel, appCaps    []string
-	scheme             exposure.Scheme
-	ca                 string
-	caOK               bool
+	plainToo, redirect, onPod bool
+	funnel, appCaps           []string
+	scheme                    exposure.Scheme
+	ca                        string
+	caOK                      bool
 }
 
 func (t *translator) ingress(o *Object, ing *networkingv1.Ingress) {
@@ -63,6 +63,7 @@ func (t *translator) ingress(o *Object, ing *networkingv1.Ingress) {
 func (in *ingress) readAnnotations() {
 	in.plainToo = in.oneOf(annotationHTTPEndpoint, "enabled", "disabled") == "enabled"
 	in.redirect = in.isTrue(annotationHTTPRedirect) && !in.plainToo
+	in.onPod = in.isTrue(annotationInCluster)
 	in.ca, in.caOK = in.backendCA()
 	in.scheme, _ = schemeNamed(cmp.Or(
 		in.oneOf(annotationBackendProtocol, "http", "h2c", "https"), in.oneOf(annotationNginxProtocol, "http", "https", "grpc", "grpcs")))
@@ -182,9 +183,11 @@ func (in *ingress) resolve(origin exposure.Origin, backend networkingv1.IngressB
 	return u, nil
 }
 
-// backendService takes a Service that is not defined for a bare name in DNS.
+// backendService takes a Service that no file defines for a bare name in DNS.
 func (in *ingress) backendService(ref Ref) (*corev1.Service, error) {
-	switch o := in.byRef[ref]; {
+	switch o := in.find(ref); {
+	case o == nil && in.InCluster:
+		return nil, fmt.Errorf("there is no Service %q; create it, or correct the name", ref.Name)
 	case o == nil:
 		return &corev1.Service{ObjectMeta: metav1.ObjectMeta{Name: ref.Name}}, nil
 	case !in.sound(o):

@@ -21,6 +21,8 @@ const (
 	KindEndpointSlice Kind = "endpointslice"
 	KindSecret        Kind = "secret"
 	KindConnector     Kind = "connector"
+	// KindOperatorConnector is the operator's, read from an API server. It has no namespace.
+	KindOperatorConnector Kind = "connector.tailscale.com"
 )
 
 // Ref names an object.
@@ -30,13 +32,30 @@ type Ref struct {
 }
 
 func (r Ref) String() string {
+	if r.Namespace == "" {
+		return string(r.Kind) + "/" + r.Name
+	}
 	return strings.Join([]string{string(r.Kind), r.Namespace, r.Name}, "/")
 }
+
+// Role says why an object is among the inputs.
+type Role uint8
+
+// The roles, from the weakest claim to be exposed to the strongest.
+const (
+	// Dependency is an object that is there only because another names it.
+	Dependency Role = iota
+	// Candidate is exposed if it is of one of our classes.
+	Candidate
+	// Named is exposed whatever its class or type.
+	Named
+)
 
 // Object is one input of Translate.
 type Object struct {
 	Ref
 	File string
+	Role Role
 	// Value is an Ingress, Service, EndpointSlice, Secret or Connector.
 	Value metav1.Object
 	// Invalid says why Value may be incomplete. Such an object is never served.
@@ -51,7 +70,18 @@ func (o *Object) origin(field string) exposure.Origin {
 type Connector struct {
 	metav1.TypeMeta   `json:",inline"`
 	metav1.ObjectMeta `json:"metadata"`
-	Spec              ConnectorSpec `json:"spec"`
+	Spec              ConnectorSpec   `json:"spec"`
+	Status            ConnectorStatus `json:"status,omitzero"`
+}
+
+// ConnectorStatus is what is really served.
+type ConnectorStatus struct {
+	DNAT         string             `json:"dnat,omitempty"`
+	SubnetRoutes string             `json:"subnetRoutes,omitempty"`
+	IsExitNode   bool               `json:"isExitNode"`
+	Hostname     string             `json:"hostname,omitempty"`
+	TailnetIPs   []string           `json:"tailnetIPs,omitempty"`
+	Conditions   []metav1.Condition `json:"conditions,omitempty"`
 }
 
 // ConnectorSpec has the operator's fields, and DNAT.

@@ -8,7 +8,7 @@ import (
 
 // place puts a rule on port 443, port 80 or both.
 func (in *ingress) place(r exposure.Rule) {
-	r.Rank, r.AppCaps = in.rank, in.appCaps
+	r.Rank, r.AppCaps, r.InCluster = in.rank, in.appCaps, in.onPod && !in.refused
 	if in.refused {
 		r.Reply, r.Upstream = exposure.Deny, exposure.Upstream{}
 		r.Implied = r.Implied || r.Match == exposure.Default

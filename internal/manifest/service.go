@@ -52,7 +52,7 @@ func (t *translator) admitsService(a annotations, svc *corev1.Service) bool {
 		return false
 	}
 	_, annotated := a.lookup(annotationExpose)
-	return !annotated || a.oneOf(annotationExpose, "true", "false") != ""
+	return !annotated || a.object.Role == Named || a.oneOf(annotationExpose, "true", "false") != ""
 }
 
 func (t *translator) forward(origin exposure.Origin, proto exposure.Protocol, port uint16, backend exposure.Backend, proxy exposure.ProxyProtocol) {

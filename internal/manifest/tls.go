@@ -16,7 +16,7 @@ import (
 
 // secret returns a function that reads the keys of a Secret.
 func (t *translator) secret(namespace, name string) (func(key string) string, error) {
-	o := t.byRef[Ref{KindSecret, namespace, name}]
+	o := t.find(Ref{KindSecret, namespace, name})
 	if o == nil || !t.sound(o) {
 		return nil, fmt.Errorf("the Secret %q is missing or unreadable", name)
 	}

@@ -20,6 +20,9 @@ const defaultTag = "tag:k8s"
 // Options say which objects are ours.
 type Options struct {
 	Classes []string
+	// InCluster says that the objects come from an API server. One that is missing
+	// then does not exist, and a Service's address works.
+	InCluster bool
 	// Now is the time against which certificates are checked.
 	Now time.Time
 }
@@ -32,7 +35,8 @@ type translator struct {
 	spec   exposure.Spec
 	byRef  map[Ref]*Object
 	slices map[Ref][]*Object // by Service
-	rank   int               // of the object in hand; the oldest has the lowest
+	needs  map[Ref]bool
+	rank   int // of the object in hand; the oldest has the lowest
 
 	hostname, tags claim
 	defaultName    string
@@ -40,28 +44,65 @@ type translator struct {
 
 // Translate makes the Spec for a set of objects. In a conflict the oldest wins,
 // and of those with no age, the first.
-func Translate(objects []*Object, opts Options) exposure.Spec {
-	t := &translator{Options: opts, byRef: map[Ref]*Object{}, slices: map[Ref][]*Object{}}
+//
+// needs holds the other objects that it looked for, found or not. A Ref to an
+// EndpointSlice there stands for all those of the Service with that name.
+func Translate(objects []*Object, opts Options) (spec exposure.Spec, needs map[Ref]bool) {
+	t := &translator{Options: opts, needs: map[Ref]bool{}, byRef: map[Ref]*Object{}, slices: map[Ref][]*Object{}}
 	t.spec.DefaultTags = []string{defaultTag}
 	objects = slices.DeleteFunc(slices.Clone(objects), func(o *Object) bool { return !t.index(o) })
 	slices.SortStableFunc(objects, compareAge)
 	for rank, o := range objects {
+		if !t.exposes(o) {
+			continue
+		}
 		t.rank = rank
+		t.spec.Resources = append(t.spec.Resources, exposure.Resource{Kind: string(o.Kind), Object: o.String()})
 		switch value := o.Value.(type) {
 		case *networkingv1.Ingress:
-			if t.ownsIngress(value) {
-				t.ingress(o, value)
-			}
+			t.ingress(o, value)
 		case *corev1.Service:
-			if t.ownsService(value) {
-				t.service(o, value)
-			}
+			t.service(o, value)
 		case *Connector:
 			t.connector(o, value)
 		}
 	}
 	t.spec.Hostname = cmp.Or(t.hostname.value, t.defaultName)
-	return t.spec
+	return t.spec, t.needs
+}
+
+// exposes reports whether o is ours to expose.
+func (t *translator) exposes(o *Object) bool {
+	ours := o.Role == Named
+	switch value := o.Value.(type) {
+	case *networkingv1.Ingress:
+		ours = ours || t.ownsIngress(value)
+	case *corev1.Service:
+		ours = ours || t.ownsService(value)
+	case *Connector:
+		ours = true
+	}
+	if !ours || o.Role == Dependency || o.Value.GetDeletionTimestamp() != nil {
+		return false
+	}
+	// A file that was saved from a cluster is not the operator's, whatever it says.
+	if t.InCluster && HeldByOperator(o) {
+		t.report(o.origin("metadata.finalizers"), exposure.ManagedByOperator, "the Tailscale operator holds this object, so it is left alone",
+			"stop the operator, then remove its finalizer")
+		return false
+	}
+	return true
+}
+
+// HeldByOperator reports whether o carries a finalizer of the Tailscale operator.
+func HeldByOperator(o *Object) bool {
+	return slices.ContainsFunc(o.Value.GetFinalizers(), func(name string) bool { return strings.HasPrefix(name, "tailscale.com/") })
+}
+
+// find returns an object that another one names, or nil.
+func (t *translator) find(ref Ref) *Object {
+	t.needs[ref] = true
+	return t.byRef[ref]
 }
 
 func compareAge(a, b *Object) int {
@@ -90,7 +131,7 @@ func (t *translator) ownsIngress(ing *networkingv1.Ingress) bool {
 	if ing.Spec.IngressClassName != nil {
 		class = *ing.Spec.IngressClassName
 	}
-	return class == "" || slices.Contains(t.Classes, class)
+	return class == "" && !t.InCluster || slices.Contains(t.Classes, class)
 }
 
 func (t *translator) ownsService(svc *corev1.Service) bool {

@@ -92,7 +92,7 @@ func TestGolden(t *testing.T) {
 				objects = append(objects, decoded...)
 				return false
 			})
-			spec := Translate(objects, Options{Classes: DefaultClasses(), Now: time.Now()})
+			spec, _ := Translate(objects, Options{Classes: DefaultClasses(), Now: time.Now()})
 			got := describe(spec, planFor(spec, !strings.HasPrefix(string(archive.Comment), "no-https")))
 			if *update {
 				archive.Files = append(archive.Files, txtar.File{Name: "plan", Data: []byte(got)})
@@ -117,7 +117,8 @@ func FuzzDecode(f *testing.F) {
 		if err != nil {
 			return
 		}
-		for _, p := range planFor(Translate(objects, Options{Classes: DefaultClasses()}), true).Problems {
+		spec, _ := Translate(objects, Options{Classes: DefaultClasses()})
+		for _, p := range planFor(spec, true).Problems {
 			if p.Message == "" || p.Cure == "" {
 				t.Errorf("a Problem lacks its message or cure: %+v", p)
 			}

@@ -63,7 +63,7 @@ func (n *Node) keepAdvertised(ctx context.Context, client *local.Client) {
 // tell needs a running node for the serve config, and is called again when it runs.
 func tell(ctx context.Context, client *local.Client, want *Adverts, running bool) error {
 	_, err := client.EditPrefs(ctx, &ipn.MaskedPrefs{
-		HostnameSet: true, AdvertiseRoutesSet: true,
+		HostnameSet: want.Hostname != "", AdvertiseRoutesSet: true,
 		Prefs: ipn.Prefs{Hostname: want.Hostname, AdvertiseRoutes: want.Routes},
 	})
 	if err != nil || !running {

@@ -1,7 +1,6 @@
 package node
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -61,8 +60,14 @@ func (s Secret) read(variable string) (string, error) {
 	return value, nil
 }
 
-// authKey returns the key to log in with, or "" if there are no credentials.
-func (n *Node) authKey(ctx context.Context) (string, error) {
+// apiAccess is an OAuth client, and the options that followed its secret.
+type apiAccess struct {
+	client                   *api.Client
+	ephemeral, preauthorized bool
+}
+
+// credentials reads the credentials. At most one of the results is set.
+func (n *Node) credentials(controlURL string) (authKey string, access *apiAccess, err error) {
 	creds := n.cfg.Credentials
 	source, variable := creds.AuthKey, "TS_AUTHKEY"
 	if source == "" {
@@ -70,93 +75,95 @@ func (n *Node) authKey(ctx context.Context) (string, error) {
 	}
 	value, err := source.read(variable)
 	if err != nil || value == "" {
-		return "", err
+		return "", nil, err
 	}
 	if creds.AuthKey != "" && !strings.HasPrefix(value, oauthSecretPrefix) {
 		n.secrets.add(value)
-		return value, nil
+		return value, nil, nil
 	}
 	secret, options, _ := strings.Cut(value, "?")
 	n.secrets.add(secret)
-	request, base, err := n.keyRequest(options)
-	if err != nil {
-		return "", fmt.Errorf("%s: %w", variable, err)
-	}
 	id, err := creds.ClientID.read("TS_CLIENT_ID")
 	if err != nil {
-		return "", err
+		return "", nil, err
 	}
-	client := &api.Client{BaseURL: base, Tailnet: "-", UserAgent: "tsappliance", Auth: &api.OAuth{ClientID: id, ClientSecret: secret}}
-	key, err := mint(ctx, client, request)
-	if err != nil {
-		return "", fmt.Errorf("%w: %w", errMint, err)
+	access = &apiAccess{
+		client:    &api.Client{Tailnet: "-", UserAgent: "tsappliance", Auth: &api.OAuth{ClientID: id, ClientSecret: secret}},
+		ephemeral: n.cfg.Ephemeral, preauthorized: true,
 	}
-	n.secrets.add(key)
-	return key, nil
+	if !access.setOptions(options, controlURL) {
+		return "", nil, fmt.Errorf("%s: the options after ? are not understood; use ephemeral=BOOL, preauthorized=BOOL or baseURL=URL", variable)
+	}
+	return "", access, nil
 }
 
-// mint does not wait for the call past ctx: the client fetches its OAuth token
-// with no context and no deadline.
-func mint(ctx context.Context, client *api.Client, request api.CreateKeyRequest) (string, error) {
-	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
-	defer cancel()
-	var key *api.Key
-	done := make(chan error, 1)
-	go func() {
-		var err error
-		key, err = client.Keys().CreateAuthKey(ctx, request)
-		done <- err
-	}()
-	select {
-	case err := <-done:
+// setOptions reads the query that Tailscale's tools accept after an OAuth secret.
+func (a *apiAccess) setOptions(options, base string) (ok bool) {
+	if base == "" || ipn.IsLoginServerSynonym(base) {
+		base = "https://api.tailscale.com"
+	}
+	query, err := url.ParseQuery(options)
+	for name := range query {
 		if err != nil {
-			return "", err
+			return false
 		}
-		return key.Key, nil
-	case <-ctx.Done():
-		return "", ctx.Err()
+		switch value := query.Get(name); name {
+		case "ephemeral":
+			a.ephemeral, err = strconv.ParseBool(value)
+		case "preauthorized":
+			a.preauthorized, err = strconv.ParseBool(value)
+		case "baseURL":
+			base = value
+		default:
+			return false
+		}
 	}
+	if err == nil {
+		a.client.BaseURL, err = url.Parse(base)
+	}
+	return err == nil
 }
 
-// keyRequest describes a single-use key, and returns the API to ask for it.
-// options is the query that Tailscale's tools accept after an OAuth secret.
-func (n *Node) keyRequest(options string) (request api.CreateKeyRequest, base *url.URL, err error) {
+// authKey returns the key to log in with, or "" if there are no credentials. An
+// OAuth client mints one for a single use.
+func (n *Node) authKey(ctx context.Context, controlURL string) (string, error) {
+	key, access, err := n.credentials(controlURL)
+	if access == nil {
+		return key, err
+	}
+	request := api.CreateKeyRequest{Description: "tsappliance", ExpirySeconds: int64(time.Hour.Seconds())}
 	create := &request.Capabilities.Devices.Create
-	create.Tags, create.Ephemeral, create.Preauthorized = n.adverts().Tags, n.cfg.Ephemeral, true
+	create.Tags, create.Ephemeral, create.Preauthorized = n.adverts().Tags, access.ephemeral, access.preauthorized
 	if len(create.Tags) == 0 {
 		create.Tags = n.adverts().DefaultTags
 	}
-	request.Description, request.ExpirySeconds = "tsappliance", int64(time.Hour.Seconds())
 	if len(create.Tags) == 0 {
-		return request, nil, errors.New("an OAuth client can only add tagged nodes; set --tags to tags that it owns")
+		return "", errors.New("an OAuth client can only add tagged nodes; set --tags to tags that it owns")
 	}
-	badOptions := errors.New("the options after ? are not understood; use ephemeral=BOOL, preauthorized=BOOL or baseURL=URL")
-	query, err := url.ParseQuery(options)
-	if err != nil {
-		return request, nil, badOptions
+	var minted *api.Key
+	if err := callAPI(ctx, func(ctx context.Context) (err error) {
+		minted, err = access.client.Keys().CreateAuthKey(ctx, request)
+		return err
+	}); err != nil {
+		return "", fmt.Errorf("%w: %w", errMint, err)
 	}
-	for name := range query {
-		switch name {
-		case "ephemeral":
-			create.Ephemeral, err = strconv.ParseBool(query.Get(name))
-		case "preauthorized":
-			create.Preauthorized, err = strconv.ParseBool(query.Get(name))
-		case "baseURL":
-		default:
-			err = badOptions
-		}
-		if err != nil {
-			return request, nil, badOptions
-		}
+	n.secrets.add(minted.Key)
+	return minted.Key, nil
+}
+
+// callAPI does not wait for call past its deadline: the client fetches its OAuth
+// token with no context.
+func callAPI(ctx context.Context, call func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+	defer cancel()
+	done := make(chan error, 1)
+	go func() { done <- call(ctx) }()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
 	}
-	apiURL := n.cfg.ControlURL
-	if apiURL == "" || ipn.IsLoginServerSynonym(apiURL) {
-		apiURL = "https://api.tailscale.com"
-	}
-	if base, err = url.Parse(cmp.Or(query.Get("baseURL"), apiURL)); err != nil {
-		return request, nil, badOptions
-	}
-	return request, base, nil
 }
 
 // redactor removes credentials from text. Servers quote them in their errors.

@@ -16,8 +16,14 @@ func loginBackoff() retry.Backoff { return retry.Backoff{Min: 2 * time.Second, M
 // firstKey returns the key for a node that has no identity, or "" to log in by
 // URL. It waits out a failing API, but not credentials that cannot be read.
 func (n *Node) firstKey(ctx context.Context) (string, error) {
+	// A minted key fixes the node's tags for good.
+	for a := n.adverts(); a.Provisional && len(a.Tags) == 0 && n.cfg.Credentials.ClientSecret != ""; a = n.adverts() {
+		if !retry.Sleep(ctx, time.Minute, n.advertsChanged) {
+			return "", nil
+		}
+	}
 	for backoff := loginBackoff(); ; {
-		key, err := n.authKey(ctx)
+		key, err := n.authKey(ctx, n.cfg.ControlURL)
 		if !errors.Is(err, errMint) {
 			n.see(func(s *sight) { s.rejected = "" })
 			return key, err
@@ -78,11 +84,11 @@ func (n *Node) needsLogin(s sight, offered bool) bool {
 }
 
 func (n *Node) login(ctx context.Context, client *local.Client) error {
-	key, err := n.authKey(ctx)
+	prefs, err := client.GetPrefs(ctx)
 	if err != nil {
 		return err
 	}
-	prefs, err := client.GetPrefs(ctx)
+	key, err := n.authKey(ctx, prefs.ControlURL)
 	if err != nil {
 		return err
 	}

@@ -6,6 +6,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,6 +19,7 @@ import (
 	"github.com/tailscale/wireguard-go/tun"
 	"go.uber.org/zap"
 	"tailscale.com/client/local"
+	"tailscale.com/ipn"
 	"tailscale.com/tsnet"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -29,7 +31,9 @@ type Config struct {
 	ControlURL string
 	// StateDir holds the identity. An Ephemeral node keeps that in memory, and
 	// uses the directory only as a last resort for scratch files.
-	StateDir    string
+	StateDir string
+	// OpenStore, if set, gives the store to use instead of StateDir. It may wait.
+	OpenStore   func(context.Context) (ipn.StateStore, error)
 	Ephemeral   bool
 	Port        uint16
 	Credentials Credentials
@@ -47,7 +51,10 @@ type Hooks struct {
 
 // Adverts is what the node tells the tailnet about itself.
 type Adverts struct {
+	// Hostname is empty to keep the one that the node has.
 	Hostname string
+	// Provisional says that Tags may be missing, so no key is minted yet.
+	Provisional bool
 	// Tags are requested at login. Changing them later would expire the node's key.
 	Tags []string
 	// DefaultTags stand in for Tags when an OAuth client mints a key.
@@ -61,6 +68,8 @@ type Adverts struct {
 type State struct {
 	// Grants is empty unless the node is logged in and running.
 	Grants exposure.Grants
+	// ID is control's stable name for the node.
+	ID string
 	// Issued holds the outcome for each name given to Certify, once there is one.
 	Issued   map[string]exposure.Issued
 	Problems []exposure.Problem
@@ -101,9 +110,9 @@ func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 // Run joins the tailnet through device, once Advertise has given it a name.
 // It fails only for what no retry can mend.
 func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
-	state, err := openState(n.cfg, n.logf)
+	state, err := openState(ctx, n.cfg, n.logf)
 	if err != nil {
-		return err
+		return ignoreIfDone(ctx, err)
 	}
 	defer func() { err = errors.Join(err, state.close()) }()
 	select {
@@ -113,21 +122,16 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 		return nil
 	}
 	var key string
-	tags, known := state.identity()
+	stored, known := state.identity()
 	if !known {
-		tags = n.adverts().Tags
 		if key, err = n.firstKey(ctx); err != nil || ctx.Err() != nil {
 			return err
 		}
+		stored.AdvertiseTags = n.adverts().Tags
 	}
-	server := &tsnet.Server{
-		Dir: state.dir, Store: state.store, Ephemeral: n.cfg.Ephemeral, Port: state.port(n.cfg.Port),
-		ControlURL: n.cfg.ControlURL, Hostname: n.adverts().Hostname, AdvertiseTags: tags, AuthKey: key,
-		Tun: &ownedDevice{device, n}, Logf: n.logf, UserLogf: n.logf,
-	}
-	client, err := server.LocalClient()
+	server, client, err := n.start(state, stored, key, device)
 	if err != nil {
-		return fmt.Errorf("start tsnet: %s", n.secrets.redact(err.Error()))
+		return err
 	}
 	defer func() { err = errors.Join(err, server.Close()) }()
 	n.client.Store(client)
@@ -147,11 +151,37 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	return nil
 }
 
+func ignoreIfDone(ctx context.Context, err error) error {
+	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
+		return nil
+	}
+	return err
+}
+
+// start asks for the tags that the node logged in with. Asking for others now
+// could make control expire its key.
+func (n *Node) start(state *state, stored *ipn.Prefs, key string, device tun.Device) (*tsnet.Server, *local.Client, error) {
+	server := &tsnet.Server{
+		Dir: state.dir, Store: state.store, Ephemeral: n.cfg.Ephemeral, Port: state.port(n.cfg.Port),
+		ControlURL: cmp.Or(n.cfg.ControlURL, stored.ControlURL), AdvertiseTags: stored.AdvertiseTags, AuthKey: key,
+		Hostname: cmp.Or(n.adverts().Hostname, stored.Hostname, exposure.DefaultHostname),
+		Logf:     n.logf, UserLogf: n.logf,
+	}
+	if device != nil {
+		server.Tun = &ownedDevice{device, n}
+	}
+	client, err := server.LocalClient()
+	if err != nil {
+		return nil, nil, fmt.Errorf("start tsnet: %s", n.secrets.redact(err.Error()))
+	}
+	return server, client, nil
+}
+
 // State returns the node's present state.
 func (n *Node) State() State {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	state := State{Issued: n.certs.snapshot(), Problems: n.sight.problems(), Advertised: n.want != nil && n.told == n.want}
+	state := State{ID: n.sight.id, Issued: n.certs.snapshot(), Problems: n.sight.problems(), Advertised: n.want != nil && n.told == n.want}
 	if n.sight.running() {
 		state.Grants = n.sight.grants
 		if slices.ContainsFunc(n.want.Tags, func(tag string) bool { return !slices.Contains(n.sight.tags, tag) }) {

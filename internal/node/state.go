@@ -1,6 +1,8 @@
 package node
 
 import (
+	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -12,7 +14,9 @@ import (
 	"tailscale.com/ipn"
 	"tailscale.com/ipn/store"
 	"tailscale.com/ipn/store/mem"
+	"tailscale.com/tailcfg"
 	"tailscale.com/types/logger"
+	"tailscale.com/types/persist"
 
 	"github.com/tsappliance/tsappliance/internal/scratch"
 )
@@ -31,13 +35,18 @@ type state struct {
 	close func() error
 }
 
-func openState(cfg Config, logf logger.Logf) (*state, error) {
-	if cfg.Ephemeral {
-		dir, err := scratch.Dir(cfg.StateDir)
-		if err != nil {
-			return nil, err
+func openState(ctx context.Context, cfg Config, logf logger.Logf) (_ *state, err error) {
+	if cfg.Ephemeral || cfg.OpenStore != nil {
+		s := &state{store: new(mem.Store)}
+		if cfg.OpenStore != nil {
+			keepCertificatesInStore()
+			if s.store, err = cfg.OpenStore(ctx); err != nil {
+				return nil, err
+			}
 		}
-		return &state{dir, new(mem.Store), func() error { return os.RemoveAll(dir) }}, nil
+		s.dir, err = scratch.Dir(cfg.StateDir)
+		s.close = func() error { return os.RemoveAll(s.dir) }
+		return s, err
 	}
 	lock, err := lockDir(cfg.StateDir)
 	if err != nil {
@@ -70,19 +79,23 @@ func lockDir(dir string) (*os.File, error) {
 	return lock, nil
 }
 
-// identity reports whether the node has logged in before, and the tags that it
-// asked for then. Asking for others now could make control expire its key.
-func (s *state) identity() (tags []string, ok bool) {
-	profile, err := s.store.ReadState(ipn.CurrentProfileStateKey)
-	if err != nil || len(profile) == 0 {
-		return nil, false
+// identity reports whether the node has logged in before, and its settings then.
+// Only plain fields are read: an attestation key of stock tailscaled's would not parse.
+func (s *state) identity() (_ *ipn.Prefs, ok bool) {
+	var stored struct {
+		ControlURL, Hostname string
+		AdvertiseTags        []string
+		Config               struct{ NodeID tailcfg.StableNodeID }
 	}
-	stored, err := s.store.ReadState(ipn.StateKey(profile))
-	var prefs ipn.Prefs
-	if err != nil || len(stored) == 0 || ipn.PrefsFromBytes(stored, &prefs) != nil {
-		return nil, false
+	profile, _ := s.store.ReadState(ipn.CurrentProfileStateKey)
+	text, _ := s.store.ReadState(ipn.StateKey(profile))
+	if len(profile) == 0 || json.Unmarshal(text, &stored) != nil {
+		return new(ipn.Prefs), false
 	}
-	return prefs.AdvertiseTags, true
+	return &ipn.Prefs{
+		ControlURL: stored.ControlURL, Hostname: stored.Hostname, AdvertiseTags: stored.AdvertiseTags,
+		Persist: &persist.Persist{NodeID: stored.Config.NodeID},
+	}, true
 }
 
 // port returns the WireGuard port. Unless the user chose one, it is picked once

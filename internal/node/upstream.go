@@ -10,11 +10,13 @@ import (
 	"reflect"
 	"strings"
 	"sync"
+	"sync/atomic"
 	_ "unsafe" // for go:linkname
 
 	"github.com/tailscale/wireguard-go/tun"
 	"go.uber.org/zap"
 	"tailscale.com/envknob"
+	"tailscale.com/hostinfo"
 	"tailscale.com/ipn"
 	"tailscale.com/ipn/ipnext"
 	"tailscale.com/ipn/ipnlocal"
@@ -136,6 +138,15 @@ func DisableLogUpload() {
 	envknob.SetNoLogsNoSupport()
 	logtail.Disable()
 }
+
+// environment caches what kind of host this is.
+//
+//go:linkname environment tailscale.com/hostinfo.envType
+var environment atomic.Value
+
+// keepCertificatesInStore makes tsnet put certificates in a store of ours, which
+// it does only if it finds itself in a pod.
+func keepCertificatesInStore() { environment.Store(hostinfo.Kubernetes) }
 
 // cloud caches which cloud this is. Finding that out, and knowing it, both lead
 // to requests for the metadata service, and there is no setting against them.

@@ -22,6 +22,7 @@ import (
 type sight struct {
 	backend string // an ipn.State, as tsnet's status spells it
 	grants  exposure.Grants
+	id      string
 	tags    []string
 	authURL string
 	// rejected is why control or the API turned the last login down.
@@ -132,6 +133,7 @@ func (n *Node) update(s *sight, notify *ipn.Notify, status *ipnstate.Status) {
 	s.grants = exposure.Grants{Addrs: status.TailscaleIPs, CertDomains: status.CertDomains}
 	if self := status.Self; self != nil {
 		s.grants.FQDN, s.tags = strings.ToLower(strings.TrimSuffix(self.DNSName, ".")), nil
+		s.id, s.grants.Hostname = string(self.ID), strings.ToLower(self.HostName)
 		if self.Tags != nil {
 			s.tags = self.Tags.AsSlice()
 		}

@@ -11,6 +11,9 @@ import (
 // places first, then fallbacks.
 func Dir(fallbacks ...string) (dir string, err error) {
 	for _, parent := range append([]string{os.TempDir(), "/dev/shm"}, fallbacks...) {
+		if parent == "" {
+			continue
+		}
 		if dir, err = os.MkdirTemp(parent, "tsappliance-"); err == nil {
 			return dir, nil
 		}

@@ -1,0 +1,85 @@
+package appliance
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// listenRetry is how soon a port that could not be had is tried again.
+const listenRetry = 5 * time.Second
+
+// localPorts listens on the host's own address for callers inside the cluster.
+// Only the loop uses it.
+type localPorts struct {
+	addr  netip.Addr
+	serve func(net.Conn)
+	retry func()
+
+	open  map[uint16]net.Listener
+	timer *time.Timer
+	wg    sync.WaitGroup
+}
+
+// apply opens and closes ports to match the Plan.
+func (l *localPorts) apply(plan *exposure.Plan, draining bool) (problems []exposure.Problem) {
+	next := map[uint16]net.Listener{}
+	for _, want := range plan.Listeners {
+		if !want.InCluster || !want.Open || draining {
+			continue
+		}
+		ln, err := l.listener(want.Port)
+		if err != nil {
+			problems = append(problems, exposure.NewProblem(exposure.Origin{}, exposure.ListenFailed,
+				fmt.Sprintf("in-cluster callers are not served: %v", err),
+				"free the port, and give the pod the sysctl net.ipv4.ip_unprivileged_port_start=0, as the chart's inCluster.enabled does"))
+			continue
+		}
+		next[want.Port] = ln
+	}
+	for port, ln := range l.open {
+		if next[port] == nil {
+			_ = ln.Close()
+		}
+	}
+	if l.open = next; l.timer != nil {
+		l.timer.Stop()
+	}
+	if len(problems) > 0 {
+		l.timer = time.AfterFunc(listenRetry, l.retry)
+	}
+	return problems
+}
+
+func (l *localPorts) listener(port uint16) (net.Listener, error) {
+	if ln := l.open[port]; ln != nil {
+		return ln, nil
+	}
+	ln, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(l.addr, port)))
+	if err != nil {
+		return nil, err
+	}
+	l.wg.Go(func() {
+		for {
+			switch conn, err := ln.Accept(); {
+			case err == nil:
+				l.serve(conn)
+			case errors.Is(err, net.ErrClosed):
+				return
+			default:
+				time.Sleep(50 * time.Millisecond) // out of descriptors, most likely
+			}
+		}
+	})
+	return ln, nil
+}
+
+func (l *localPorts) close() {
+	l.apply(&exposure.Plan{}, true)
+	l.wg.Wait()
+}

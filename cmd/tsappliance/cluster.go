@@ -1,0 +1,114 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"os"
+	"strings"
+
+	"github.com/go-logr/zapr"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/klog/v2"
+
+	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/kubewatch"
+)
+
+const defaultStateSecret = "tsappliance"
+
+// clusterFlags are shared by run and cleanup.
+type clusterFlags struct {
+	Watch       []string `placeholder:"KIND[/NAME]" help:"Expose this ingress, service or connector, or all of the kind that are of our class. Repeatable."`
+	Namespace   string   `short:"n" placeholder:"NAME" env:"POD_NAMESPACE" help:"The namespace (default: the pod's, or the kubeconfig's)."`
+	Kubeconfig  string   `placeholder:"FILE" help:"Reach the API server with this, instead of the pod's own credentials or KUBECONFIG."`
+	StateSecret string   `placeholder:"NAME" help:"The Secret that keeps the identity, in a cluster ($$TS_KUBE_SECRET; default tsappliance)."`
+}
+
+// cluster is what the flags ask of an API server. Either part may be nil.
+type cluster struct {
+	watcher *kubewatch.Watcher
+	secret  *kubewatch.StateSecret
+}
+
+// connect contacts nothing. It also settles where the node keeps its state.
+func (f *clusterFlags) connect(cfg *node.Config, classes []string, log *zap.Logger) (c cluster, err error) {
+	var selectors []kubewatch.Selector
+	for _, text := range f.Watch {
+		selector, err := kubewatch.ParseSelector(text)
+		if err != nil {
+			return c, usagef("--watch: %w", err)
+		}
+		selectors = append(selectors, selector)
+	}
+	secret, err := f.stateSecret(cfg)
+	if err == nil && secret == "" && cfg.StateDir == "" && !cfg.Ephemeral {
+		cfg.StateDir, err = defaultStateDir()
+	}
+	if err != nil || secret == "" && len(selectors) == 0 {
+		return c, err
+	}
+	client, err := f.client()
+	if err != nil {
+		return c, err
+	}
+	// What client-go has to say is either a Problem already or of use only for debugging.
+	klog.SetLogger(zapr.NewLogger(log.Named("client-go").WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
+		if !core.Enabled(zap.DebugLevel) {
+			return zapcore.NewNopCore()
+		}
+		return core
+	}))))
+	if len(selectors) > 0 {
+		c.watcher = kubewatch.NewWatcher(client, selectors, classes, log)
+	}
+	if secret != "" {
+		c.secret = kubewatch.NewStateSecret(client, secret, log)
+		cfg.OpenStore = c.secret.Open
+	}
+	return c, nil
+}
+
+// stateSecret returns "" if the state is kept elsewhere.
+func (f *clusterFlags) stateSecret(cfg *node.Config) (name string, err error) {
+	fromEnv, isSet := os.LookupEnv("TS_KUBE_SECRET")
+	inCluster := os.Getenv("KUBERNETES_SERVICE_HOST") != "" || f.Kubeconfig != "" || len(f.Watch) > 0
+	switch {
+	case f.StateSecret != "" && cfg.Ephemeral:
+		return "", usagef("--state-secret %s and --ephemeral exclude each other; keep one", f.StateSecret)
+	case cfg.StateDir != "" || cfg.Ephemeral:
+		return "", nil
+	case f.StateSecret != "" || inCluster && isSet:
+		name = cmp.Or(f.StateSecret, fromEnv)
+	case inCluster:
+		name = defaultStateSecret
+	}
+	if name != "" && validation.IsDNS1123Subdomain(name) != nil {
+		return "", usagef("--state-secret: %q is not the name of a Secret; use lower-case letters, digits, hyphens and dots", name)
+	}
+	return name, nil
+}
+
+func (f *clusterFlags) client() (*kubewatch.Client, error) {
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	rules.ExplicitPath, rules.MigrationRules = f.Kubeconfig, nil
+	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, new(clientcmd.ConfigOverrides))
+	config, err := loader.ClientConfig()
+	if clientcmd.IsEmptyConfig(err) {
+		err = errors.New("there is no service account token and no kubeconfig")
+	}
+	if err != nil {
+		return nil, usagef("--kubeconfig: %w; give one, or mount the pod's token; without --watch, --state-dir needs neither", err)
+	}
+	namespace, _, _ := loader.Namespace() // ClientConfig has read the same files
+	if namespace = strings.TrimSpace(cmp.Or(f.Namespace, namespace)); validation.IsDNS1123Label(namespace) != nil {
+		return nil, usagef("--namespace: %q is not the name of a namespace; give one, in lower case", namespace)
+	}
+	client, err := kubewatch.NewClient(config, namespace, kubewatch.Pod{Name: os.Getenv("POD_NAME"), UID: os.Getenv("POD_UID")})
+	if err != nil {
+		return nil, usagef("--kubeconfig: %w; correct the file", err)
+	}
+	return client, nil
+}

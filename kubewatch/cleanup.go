@@ -1,0 +1,64 @@
+package kubewatch
+
+import (
+	"context"
+	"errors"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/manifest"
+)
+
+// ClearStatus removes what an appliance has written on the objects that it exposes.
+func (w *Watcher) ClearStatus(ctx context.Context) error {
+	var objects []*manifest.Object
+	for ref, role := range w.roots {
+		f := &feed{client: w.client, ref: ref, changed: func() {}}
+		list, err := w.client.endpoint(ref).List(ctx, f.narrow(metav1.ListOptions{}))
+		if apierrors.IsNotFound(err) {
+			continue // the CRD has gone, and its objects with it
+		} else if err != nil {
+			return errors.New(access{Ref: ref, verbs: []string{"list"}}.explain(err, exposure.APIUnreachable).String())
+		}
+		for i := range list.Items {
+			value, err := f.convert(&list.Items[i])
+			if err != nil {
+				return err
+			}
+			objects = append(objects, &manifest.Object{Ref: w.client.ref(ref.Kind, value.GetName()), Role: role, Value: value})
+		}
+	}
+	for _, o := range objects {
+		if spec, _ := manifest.Translate([]*manifest.Object{o}, manifest.Options{Classes: w.classes, InCluster: true}); len(spec.Resources) == 0 {
+			continue
+		}
+		if err := applyStatus(ctx, w.client, o, nil); err != nil {
+			return errors.New(statusAccess(o).explain(err, exposure.StatusNotWritten).String())
+		}
+	}
+	return nil
+}
+
+// Claim takes the Secret from whichever pod holds it, and reports whether it
+// exists. Unlike Run, it creates nothing and tries only once.
+func (s *StateSecret) Claim(ctx context.Context) (exists bool, err error) {
+	if _, err = s.get(ctx); apierrors.IsNotFound(err) {
+		return false, nil
+	} else if err == nil {
+		err = s.claim(ctx)
+	}
+	if err != nil {
+		return false, errors.New(s.explain(err).String())
+	}
+	return true, nil
+}
+
+// Delete removes the Secret, if it exists.
+func (s *StateSecret) Delete(ctx context.Context) error {
+	if err := s.client.endpoint(s.ref).Delete(ctx, s.ref.Name, metav1.DeleteOptions{}); err != nil && !apierrors.IsNotFound(err) {
+		return errors.New(access{Ref: s.ref, verbs: []string{"delete"}}.explain(err, exposure.StateNotSaved).String())
+	}
+	return nil
+}

@@ -1,0 +1,226 @@
+package kubewatch
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"tailscale.com/tailcfg"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+const (
+	// annotationDisplaced lists the pods that held the Secret before. Without it, the
+	// container of a displaced pod would restart and take the Secret back.
+	annotationDisplaced = "tsappliance.io/displaced-pods"
+	maxDisplaced        = 8
+	// finalSaveTimeout bounds the save at shutdown.
+	finalSaveTimeout = 3 * time.Second
+)
+
+var errDisplaced = errors.New("another pod has taken over this node")
+
+// Run takes the Secret and keeps it up to date until ctx ends. It fails if
+// another pod takes it: two that share a node key would take turns at being reachable.
+func (s *StateSecret) Run(ctx context.Context, changed func()) error {
+	err := s.persist(ctx, changed, s.claim)
+	if err == nil {
+		err = s.keep(ctx, changed)
+	}
+	if errors.Is(err, errDisplaced) {
+		return fmt.Errorf("%s: %w; give each pod its own --state-secret, and delete this pod", s.ref, err)
+	}
+	return nil
+}
+
+func (s *StateSecret) keep(ctx context.Context, changed func()) error {
+	var watching sync.WaitGroup
+	defer watching.Wait()
+	watchCtx, stop := context.WithCancel(ctx)
+	defer stop()
+	f := &feed{client: s.client, ref: s.ref, log: s.log, changed: func() { retry.Wake(s.wake) }}
+	watching.Go(func() { f.run(watchCtx) })
+
+	for retry.Sleep(ctx, time.Hour, s.wake) {
+		seen := f.state()
+		inDoubt := seen.synced && (len(seen.objects) == 0 || !s.matches(seen.objects[0].(*corev1.Secret)))
+		if inDoubt || s.dirty() {
+			if err := s.persist(ctx, changed, s.save); errors.Is(err, errDisplaced) {
+				return err
+			}
+		}
+		s.setProblem(seen.problem, changed)
+		retry.Sleep(ctx, batchTime, nil)
+	}
+	if !s.dirty() {
+		return nil
+	}
+	last, cancel := context.WithTimeout(context.WithoutCancel(ctx), finalSaveTimeout)
+	defer cancel()
+	if err := s.save(last); err != nil {
+		s.log.Warn("the latest state was not saved", zap.Error(err))
+	}
+	return nil
+}
+
+// persist repeats step until it works, the pod is displaced, or ctx ends.
+func (s *StateSecret) persist(ctx context.Context, changed func(), step func(context.Context) error) error {
+	for backoff := (retry.Backoff{Min: 100 * time.Millisecond, Max: 5 * time.Second}); ; {
+		err := step(ctx)
+		if err == nil || errors.Is(err, errDisplaced) {
+			s.setProblem(exposure.Problem{}, changed)
+			return err
+		}
+		s.log.Debug("write the state Secret", zap.Error(err))
+		if !apierrors.IsConflict(err) && ctx.Err() == nil {
+			s.setProblem(s.explain(err), changed)
+		}
+		if !backoff.Wait(ctx) {
+			return ctx.Err()
+		}
+	}
+}
+
+func (s *StateSecret) explain(err error) exposure.Problem {
+	return access{Ref: s.ref, verbs: []string{"get", "create", "patch", "list", "watch"}}.explain(err, exposure.StateNotSaved)
+}
+
+func (s *StateSecret) setProblem(p exposure.Problem, changed func()) {
+	s.mu.Lock()
+	s.problem = p
+	s.mu.Unlock()
+	changed()
+}
+
+func (s *StateSecret) dirty() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.unsaved) > 0
+}
+
+// matches reports whether the Secret has all that is in memory, our UID included.
+func (s *StateSecret) matches(secret *corev1.Secret) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.changesLocked(secret)) == 0
+}
+
+// changesLocked leaves alone the keys that others have added. Nil removes a key.
+func (s *StateSecret) changesLocked(secret *corev1.Secret) map[string][]byte {
+	changes := map[string][]byte{}
+	for _, key := range slices.Concat(slices.Collect(maps.Keys(s.data)), slices.Collect(maps.Keys(s.unsaved))) {
+		if !bytes.Equal(secret.Data[key], s.data[key]) {
+			changes[key] = s.data[key]
+		}
+	}
+	return changes
+}
+
+func (s *StateSecret) get(ctx context.Context) (*corev1.Secret, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	raw, err := s.client.endpoint(s.ref).Get(ctx, s.ref.Name, metav1.GetOptions{})
+	if err != nil {
+		return nil, err
+	}
+	secret := new(corev1.Secret)
+	return secret, runtime.DefaultUnstructuredConverter.FromUnstructured(raw.Object, secret)
+}
+
+// getOrCreate creates by applying, which unlike a plain create a Role can limit by name.
+func (s *StateSecret) getOrCreate(ctx context.Context) (*corev1.Secret, error) {
+	secret, err := s.get(ctx)
+	if !apierrors.IsNotFound(err) {
+		return secret, err
+	}
+	if err := apply(ctx, s.client, s.ref, "", struct{}{}); err != nil {
+		return nil, err
+	}
+	return s.get(ctx)
+}
+
+// patch fails with a conflict unless the Secret is still as it was read.
+func (s *StateSecret) patch(ctx context.Context, read *corev1.Secret, data map[string][]byte, annotations map[string]string) error {
+	body, err := json.Marshal(&corev1.Secret{ObjectMeta: metav1.ObjectMeta{ResourceVersion: read.ResourceVersion, Annotations: annotations}, Data: data})
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	_, err = s.client.endpoint(s.ref).Patch(ctx, s.ref.Name, types.MergePatchType, body, metav1.PatchOptions{FieldManager: fieldManager})
+	return err
+}
+
+func (s *StateSecret) claim(ctx context.Context) error {
+	secret, err := s.getOrCreate(ctx)
+	if err != nil {
+		return err
+	}
+	displaced := strings.Fields(secret.Annotations[annotationDisplaced])
+	var annotations map[string]string
+	if holder := string(secret.Data[keyPodUID]); holder != "" && holder != s.holder {
+		if slices.Contains(displaced, s.holder) {
+			return errDisplaced
+		}
+		displaced = append(displaced[max(0, len(displaced)-maxDisplaced+1):], holder)
+		annotations = map[string]string{annotationDisplaced: strings.Join(displaced, " ")}
+	}
+	ours := map[string][]byte{
+		keyPodUID: []byte(s.holder), keyCapVer: []byte(strconv.Itoa(int(tailcfg.CurrentCapabilityVersion))), keyHTTPSEndpoint: nil,
+	}
+	if err := s.patch(ctx, secret, ours, annotations); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.data = map[string][]byte{}
+	maps.Copy(s.data, secret.Data)
+	maps.Copy(s.data, ours)
+	delete(s.data, keyHTTPSEndpoint)
+	close(s.opened)
+	return nil
+}
+
+// save also restores a Secret that someone has deleted or emptied.
+func (s *StateSecret) save(ctx context.Context) error {
+	secret, err := s.getOrCreate(ctx)
+	if err != nil {
+		return err
+	}
+	if holder := string(secret.Data[keyPodUID]); holder != "" && holder != s.holder {
+		return errDisplaced
+	}
+	s.mu.Lock()
+	changes, saving := s.changesLocked(secret), maps.Clone(s.data)
+	unsaved := slices.Collect(maps.Keys(s.unsaved))
+	s.mu.Unlock()
+	if len(changes) > 0 {
+		if err := s.patch(ctx, secret, changes, nil); err != nil {
+			return err
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, key := range unsaved {
+		if bytes.Equal(s.data[key], saving[key]) {
+			delete(s.unsaved, key)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,141 @@
+package kubewatch
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"regexp"
+	"slices"
+	"sync"
+
+	"go.uber.org/zap"
+	"tailscale.com/ipn"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+// These keys are the operator's, so either of us can take over the other's Secret.
+const (
+	keyDeviceID      = "device_id"
+	keyDeviceFQDN    = "device_fqdn"
+	keyDeviceIPs     = "device_ips"
+	keyCapVer        = "tailscale_capver"
+	keyPodUID        = "pod_uid"
+	keyHTTPSEndpoint = "https_endpoint"
+	noHTTPS          = "no-https"
+)
+
+var illegalInKey = regexp.MustCompile(`[^-._a-zA-Z0-9]`)
+
+// StateSecret keeps a node's state in a Secret. tsnet writes state while it holds
+// its main lock, so a write only changes memory, and Run saves it. Each save is one
+// atomic patch, which leaves a Secret that starts whenever the process is killed.
+type StateSecret struct {
+	client *Client
+	ref    manifest.Ref
+	holder string // our pod's UID
+	log    *zap.Logger
+	opened chan struct{}
+	wake   chan struct{}
+
+	mu   sync.Mutex
+	data map[string][]byte
+	// unsaved holds the keys that have changed since they were last saved.
+	unsaved map[string]bool
+	problem exposure.Problem
+}
+
+// NewStateSecret contacts nothing.
+func NewStateSecret(client *Client, name string, log *zap.Logger) *StateSecret {
+	return &StateSecret{
+		client: client, ref: client.ref(manifest.KindSecret, name), holder: cmp.Or(client.pod.UID, rand.Text()), log: log,
+		opened: make(chan struct{}), wake: make(chan struct{}, 1), unsaved: map[string]bool{},
+	}
+}
+
+// Open waits until Run or Claim has taken the Secret, and returns it as tsnet's store.
+func (s *StateSecret) Open(ctx context.Context) (ipn.StateStore, error) {
+	select {
+	case <-s.opened:
+		return store{s}, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+// Record notes the node's name and addresses in the Secret. The appliance is not
+// ready until its identity has been saved.
+func (s *StateSecret) Record(report exposure.Report) (problems []exposure.Problem) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if plan := report.Plan; len(plan.Addrs) > 0 {
+		addrs, _ := json.Marshal(plan.Addrs) // addresses always encode
+		s.setLocked(keyDeviceID, []byte(report.NodeID))
+		s.setLocked(keyDeviceFQDN, []byte(plan.FQDN+"."))
+		s.setLocked(keyDeviceIPs, addrs)
+		var endpoint []byte
+		if plan.Certified(plan.FQDN) && slices.ContainsFunc(plan.Listeners, func(l exposure.Listener) bool { return l.TLS }) {
+			endpoint = []byte(plan.FQDN)
+		} else if !report.Has(exposure.CertificatePending) {
+			endpoint = []byte(noHTTPS)
+		}
+		s.setLocked(keyHTTPSEndpoint, endpoint)
+	}
+	if s.data == nil || s.unsaved[string(ipn.CurrentProfileStateKey)] || s.unsaved[keyDeviceID] {
+		problems = append(problems, exposure.Wait("the node's identity is not in its Secret yet"))
+	}
+	// The watches report an API server that is away, but there may be none.
+	if s.problem.Reason != "" && !slices.Contains(report.Problems, s.problem) {
+		problems = append(problems, s.problem)
+	}
+	return problems
+}
+
+// setLocked removes the key if value is empty.
+func (s *StateSecret) setLocked(key string, value []byte) {
+	if bytes.Equal(s.data[key], value) {
+		return
+	}
+	if len(value) == 0 {
+		delete(s.data, key)
+	} else {
+		s.data[key] = bytes.Clone(value)
+	}
+	s.unsaved[key] = true
+	retry.Wake(s.wake)
+}
+
+// store is a StateSecret as tsnet sees it.
+type store struct{ *StateSecret }
+
+func secretKey(key string) string { return illegalInKey.ReplaceAllLiteralString(key, "_") }
+
+func (s store) ReadState(key ipn.StateKey) ([]byte, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	value, ok := s.data[secretKey(string(key))]
+	if !ok {
+		return nil, ipn.ErrStateNotExist
+	}
+	return bytes.Clone(value), nil
+}
+
+func (s store) WriteState(key ipn.StateKey, value []byte) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.setLocked(secretKey(string(key)), value)
+	return nil
+}
+
+// WriteTLSCertAndKey keeps a certificate from ever being saved without its key.
+func (s store) WriteTLSCertAndKey(domain string, cert, key []byte) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.setLocked(secretKey(domain+".crt"), cert)
+	s.setLocked(secretKey(domain+".key"), key)
+	return nil
+}

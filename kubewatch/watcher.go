@@ -1,0 +1,186 @@
+package kubewatch
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+const (
+	// holdTime is how long a change waits for an object that it newly names, so
+	// that its rule does not answer 503 meanwhile.
+	holdTime = 500 * time.Millisecond
+	// batchTime spaces translations when changes come in a burst.
+	batchTime = 20 * time.Millisecond
+	// reviewInterval is how often unchanged objects are translated again, since
+	// certificates expire.
+	reviewInterval = time.Hour
+	// maxFeeds bounds the open watches.
+	maxFeeds = 2000
+)
+
+// Watcher is a source of Specs in an API server, and records there what became of them.
+type Watcher struct {
+	client  *Client
+	classes []string
+	log     *zap.Logger
+	roots   map[manifest.Ref]manifest.Role
+	wake    chan struct{}
+
+	// latest is what the newest Spec was made from.
+	latest atomic.Pointer[inputs]
+	writer *writer
+}
+
+type inputs struct {
+	revision uint64
+	objects  []*manifest.Object
+	exposed  map[string]bool
+}
+
+// NewWatcher returns a Watcher for the selected objects and all that they name.
+func NewWatcher(client *Client, selectors []Selector, classes []string, log *zap.Logger) *Watcher {
+	w := &Watcher{client: client, classes: classes, log: log, roots: map[manifest.Ref]manifest.Role{}, wake: make(chan struct{}, 1)}
+	for _, s := range selectors {
+		role := manifest.Named
+		if s.name == "" {
+			role = manifest.Candidate
+		}
+		w.roots[client.ref(s.kind, s.name)] = role
+	}
+	w.writer = newWriter(client, log, &w.latest)
+	return w
+}
+
+type runningFeed struct {
+	*feed
+	stop context.CancelFunc
+}
+
+// Watch publishes a Spec after each change, until ctx ends. The Specs are marked
+// incomplete until every object has been seen once.
+func (w *Watcher) Watch(ctx context.Context, publish func(exposure.Spec)) error {
+	var running sync.WaitGroup
+	defer running.Wait()
+	feeds := map[manifest.Ref]runningFeed{}
+	var revision uint64
+	var waitingSince time.Time
+	for wait := time.Duration(0); retry.Sleep(ctx, wait, w.wake); retry.Sleep(ctx, batchTime, nil) {
+		wait = reviewInterval
+		in, spec, needs, settled := w.translate(feeds)
+		wanted, overflow := w.wanted(needs)
+		spec.Problems = append(spec.Problems, overflow...)
+		for ref := range wanted {
+			if _, have := feeds[ref]; !have {
+				feedCtx, stop := context.WithCancel(ctx)
+				f := &feed{client: w.client, ref: ref, log: w.log, changed: func() { retry.Wake(w.wake) }}
+				feeds[ref], settled = runningFeed{f, stop}, false
+				running.Go(func() { f.run(feedCtx) })
+			}
+		}
+		for ref, f := range feeds {
+			if !wanted[ref] {
+				f.stop()
+				delete(feeds, ref)
+				retry.Wake(w.wake) // its Problem, or the wait for it, goes with it
+			}
+		}
+		if settled {
+			waitingSince = time.Time{}
+		} else if waitingSince.IsZero() {
+			waitingSince = time.Now()
+		}
+		switch left := holdTime - time.Since(waitingSince); {
+		case revision == 0 && (!settled || spec.Incomplete):
+			publish(exposure.Spec{Incomplete: true, Problems: slices.DeleteFunc(spec.Problems, func(p exposure.Problem) bool { return p.Object != "" })})
+		case !settled && left > 0:
+			wait = left
+		default:
+			revision++
+			in.revision, spec.Revision, spec.Incomplete = revision, revision, false
+			w.latest.Store(in)
+			publish(spec)
+		}
+	}
+	return nil
+}
+
+// wanted returns the feeds that cover the roots and what they need.
+func (w *Watcher) wanted(needs map[manifest.Ref]bool) (wanted map[manifest.Ref]bool, problems []exposure.Problem) {
+	wanted = map[manifest.Ref]bool{}
+	for _, ref := range slices.Concat(slices.Collect(maps.Keys(w.roots)), slices.SortedFunc(maps.Keys(needs), compareRefs)) {
+		_, isRoot := w.roots[ref]
+		_, covered := w.roots[w.client.ref(ref.Kind, "")]
+		switch {
+		case covered && ref.Name != "", !isRoot && validation.IsDNS1123Subdomain(ref.Name) != nil:
+		case len(wanted) >= maxFeeds:
+			return wanted, []exposure.Problem{exposure.NewProblem(exposure.Origin{}, exposure.ResourceNotFound,
+				fmt.Sprintf("more than %d objects are named, and the rest are not read", maxFeeds), "add --watch service, or use several appliances")}
+		default:
+			wanted[ref] = true
+		}
+	}
+	return wanted, nil
+}
+
+func compareRefs(a, b manifest.Ref) int {
+	return cmp.Or(cmp.Compare(a.Kind, b.Kind), cmp.Compare(a.Name, b.Name))
+}
+
+// translate marks the Spec incomplete if a feed of roots has never been read.
+func (w *Watcher) translate(feeds map[manifest.Ref]runningFeed) (in *inputs, spec exposure.Spec, needs map[manifest.Ref]bool, settled bool) {
+	in, settled = &inputs{exposed: map[string]bool{}}, true
+	var problems []exposure.Problem
+	synced, found := map[manifest.Ref]bool{}, map[manifest.Ref]bool{}
+	for _, ref := range slices.SortedFunc(maps.Keys(feeds), compareRefs) {
+		state := feeds[ref].state()
+		synced[ref], settled = state.synced, settled && state.settled()
+		if state.problem.Reason != "" {
+			problems = append(problems, state.problem)
+		}
+		for _, value := range state.objects {
+			// A slice that moves between Services is in two feeds for a moment.
+			if own := w.client.ref(ref.Kind, value.GetName()); !found[own] {
+				found[own] = true
+				in.objects = append(in.objects, &manifest.Object{Ref: own, Role: max(w.roots[ref], w.roots[own]), Value: value})
+			}
+		}
+	}
+	spec, needs = manifest.Translate(in.objects, manifest.Options{Classes: w.classes, InCluster: true, Now: time.Now()})
+	for _, r := range spec.Resources {
+		in.exposed[r.Object] = true
+	}
+	for _, ref := range slices.SortedFunc(maps.Keys(w.roots), compareRefs) {
+		if !synced[ref] && !synced[w.client.ref(ref.Kind, "")] {
+			spec.Incomplete = true
+		} else if ref.Name != "" && !found[ref] {
+			spec.Provisional = len(spec.Resources) == 0
+			problems = append(problems, exposure.NewProblem(exposure.Origin{Object: ref.String()}, exposure.ResourceNotFound,
+				"it does not exist", "create it, or correct --watch and --namespace"))
+		}
+	}
+	spec.Problems = append(problems, spec.Problems...)
+	return in, spec, needs, settled
+}
+
+// Run writes status and Events until ctx ends. It leaves them in place then: they
+// say that an address is assigned, not that a pod is alive.
+func (w *Watcher) Run(ctx context.Context, changed func()) error {
+	w.writer.run(ctx, changed)
+	return nil
+}
+
+// Record takes what became of a Spec, and returns the Problems of writing that down.
+func (w *Watcher) Record(report exposure.Report) []exposure.Problem { return w.writer.record(report) }

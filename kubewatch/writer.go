@@ -1,0 +1,165 @@
+package kubewatch
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+// startGrace is how long a new pod waits for a stored certificate or an approval
+// before it writes that it lacks one. A restart then changes no status.
+const startGrace = time.Second
+
+// writer keeps status and Events in step with the latest Report.
+type writer struct {
+	client *Client
+	log    *zap.Logger
+	latest *atomic.Pointer[inputs]
+	wake   chan struct{}
+
+	mu       sync.Mutex
+	report   exposure.Report
+	problems []exposure.Problem
+
+	// These belong to run.
+	joinedAt time.Time
+	written  map[types.UID]*lastWrite
+	events   map[string]bool
+}
+
+// lastWrite keeps the same status from being written again at once: the watch may
+// not show it yet, or another controller may be overwriting it.
+type lastWrite struct {
+	status  *status
+	backoff retry.Backoff
+	again   time.Time
+}
+
+func newWriter(client *Client, log *zap.Logger, latest *atomic.Pointer[inputs]) *writer {
+	return &writer{client: client, log: log, latest: latest, wake: make(chan struct{}, 1)}
+}
+
+func (w *writer) record(report exposure.Report) []exposure.Problem {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if report.Revision != w.report.Revision || report.Plan != w.report.Plan || !slices.Equal(report.Problems, w.report.Problems) {
+		w.report = report
+		retry.Wake(w.wake)
+	}
+	return w.problems
+}
+
+// pass is one round of writing.
+type pass struct {
+	problems []exposure.Problem
+	// due is how soon there is more to do, even if nothing changes.
+	due time.Duration
+}
+
+func (p *pass) fail(problem exposure.Problem) {
+	// The watches report an API server that is away.
+	if problem.Reason != exposure.APIUnreachable && !slices.Contains(p.problems, problem) {
+		p.problems = append(p.problems, problem)
+	}
+	p.due = min(p.due, 5*time.Second)
+}
+
+func (w *writer) run(ctx context.Context, changed func()) {
+	for due := time.Hour; retry.Sleep(ctx, due, w.wake); {
+		w.mu.Lock()
+		report := w.report
+		w.mu.Unlock()
+		in := w.latest.Load()
+		if due = time.Hour; in == nil || in.revision != report.Revision || report.Has(exposure.Starting) {
+			continue // another Report is on its way
+		}
+		if len(report.Plan.Addrs) > 0 && w.joinedAt.IsZero() {
+			w.joinedAt = time.Now()
+		}
+		if left := startGrace - time.Since(w.joinedAt); left > 0 && report.Has(exposure.CertificatePending, exposure.RouteNotApproved) {
+			due = left
+			continue
+		}
+		p := &pass{due: due}
+		// Control being out of reach says nothing against an address assigned earlier.
+		if len(report.Plan.Addrs) > 0 || !report.Has(exposure.ControlUnreachable) {
+			w.writeStatuses(ctx, p, in, report)
+		}
+		w.writeEvents(ctx, p, in, report)
+		w.mu.Lock()
+		w.problems, due = p.problems, p.due
+		w.mu.Unlock()
+		changed()
+	}
+}
+
+func (w *writer) writeStatuses(ctx context.Context, p *pass, in *inputs, report exposure.Report) {
+	all := shares(report)
+	written := map[types.UID]*lastWrite{}
+	for _, o := range in.objects {
+		if o.Role == manifest.Dependency || manifest.HeldByOperator(o) {
+			continue
+		}
+		observed := observedStatus(o)
+		var desired *status // nil takes our fields off an object that has stopped being ours
+		if in.exposed[o.String()] {
+			desired = desiredStatus(o, report.Plan, all[o.String()], observed)
+		} else if !observed.names(report.Plan.FQDN) {
+			continue
+		}
+		last := w.written[o.Value.GetUID()]
+		if last == nil || !sameStatus(last.status, desired) {
+			last = &lastWrite{status: desired, backoff: retry.Backoff{Min: 2 * time.Second, Max: 5 * time.Minute}}
+		}
+		written[o.Value.GetUID()] = last
+		if sameStatus(observed, desired) {
+			continue
+		}
+		if time.Now().After(last.again) {
+			if err := applyStatus(ctx, w.client, o, desired); err != nil {
+				w.log.Debug("write status", zap.Stringer("of", o.Ref), zap.Error(err))
+				p.fail(statusAccess(o).explain(err, exposure.StatusNotWritten))
+				continue
+			}
+			last.again = time.Now().Add(last.backoff.Next())
+		}
+		p.due = min(p.due, time.Until(last.again))
+	}
+	w.written = written
+}
+
+// sameStatus ignores when a condition changed.
+func sameStatus(a, b *status) bool {
+	if a == nil || b == nil || len(a.Conditions) != len(b.Conditions) {
+		return a == b
+	}
+	other := *b
+	other.Conditions = slices.Clone(b.Conditions)
+	for i := range other.Conditions {
+		other.Conditions[i].LastTransitionTime = a.Conditions[i].LastTransitionTime
+	}
+	return equality.Semantic.DeepEqual(a, &other)
+}
+
+func statusAccess(o *manifest.Object) access {
+	return access{Ref: o.Ref, subresource: "status", verbs: []string{"patch"}}
+}
+
+// applyStatus counts an object that has gone, or been replaced, as done.
+func applyStatus(ctx context.Context, client *Client, o *manifest.Object, s *status) error {
+	if err := apply(ctx, client, o.Ref, o.Value.GetUID(), s, "status"); !apierrors.IsNotFound(err) && !apierrors.IsConflict(err) {
+		return err
+	}
+	return nil
+}
