@@ -73,7 +73,9 @@ func (s *site) decide(x *exchange) (*route, refusal) {
 	}
 	paths := []string{x.path}
 	if !isPlain(x.path) {
-		if paths = readings(x.path); paths == nil {
+		if paths = readings(x.path); paths == nil && public {
+			return nil, refusedNotPublished
+		} else if paths == nil {
 			return nil, refusedAmbiguous
 		}
 	}

@@ -24,6 +24,7 @@ func TestNoSpellingEscapesItsRule(t *testing.T) {
 		http.StatusBadRequest: {
 			"//admin", "/x/../admin", "/./admin", "/x/%2e%2E/admin", "/x/..%2fadmin", "/admin%2Fx", "/%2fadmin", `/x\..\admin`, "/admin%5cx",
 			"/admin;x", "/x/..;/admin", "/;/admin", "/admin/../x", "/%2561dmin", "/admin%00", "/admin#x", "/x/%2e%2e/../admin", "/x%2fy/../admin",
+			"//x/admin", `/\x/admin`, `/x/a%5cb/..\..\admin`, "/x/a;x%2Fy/..%2F..%2Fadmin",
 		},
 		http.StatusServiceUnavailable: {"/missing/x"},
 		http.StatusOK:                 {"/administrator", "/Admin", "/x/admin", "/x?/../admin"},

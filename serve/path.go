@@ -19,11 +19,15 @@ var (
 	encodedSlash     = strings.NewReplacer("%2f", "/", "%2F", "/")
 	encodedDot       = strings.NewReplacer("%2e", ".", "%2E", ".")
 	encodedSemicolon = strings.NewReplacer("%3b", ";", "%3B", ";")
-	backslash        = strings.NewReplacer(`\`, "/", "%5c", "/", "%5C", "/")
+	encodedBackslash = strings.NewReplacer("%5c", "/", "%5C", "/")
 	// keptSlash survives decoding as an escape, so that it stays within its segment.
 	keptSlash  = strings.NewReplacer("%2f", "%252F", "%2F", "%252F")
 	parameters = regexp.MustCompile(`;[^/]*`)
-	slashes    = regexp.MustCompile(`//+`)
+	authority  = regexp.MustCompile(`^//+[^/]*/?`)
+	// A parent segment beside an unusual separator has more readings than can be listed.
+	parent           = regexp.MustCompile(`(?i)(/|\\|%(25)*(2f|5c))(\.|%(25)*2e){2}($|[/\\;%#])`)
+	unusualSeparator = regexp.MustCompile(`(?i)[\\;]|%(25)*(2f|5c|3b)`)
+	slashes          = regexp.MustCompile(`//+`)
 )
 
 // habits are in the order in which a server would apply them.
@@ -33,7 +37,9 @@ var habits = []habit{
 	encodedSlash.Replace,
 	encodedDot.Replace,
 	encodedSemicolon.Replace,
-	backslash.Replace,
+	func(p string) string { return strings.ReplaceAll(p, `\`, "/") },
+	func(p string) string { return authority.ReplaceAllLiteralString(p, "/") }, // as a browser's URL parser does
+	encodedBackslash.Replace,
 	func(p string) string { return parameters.ReplaceAllLiteralString(p, "") },
 	func(p string) string { return slashes.ReplaceAllLiteralString(p, "/") },
 	removeDotSegments,
@@ -50,6 +56,9 @@ func isPlain(raw string) bool {
 // readings returns each distinct way to read raw, decoded, with the literal one
 // first. It returns nil if there are too many.
 func readings(raw string) []string {
+	if parent.MatchString(raw) && unusualSeparator.MatchString(raw) {
+		return nil
+	}
 	all := []string{raw}
 	for _, apply := range habits {
 		for _, before := range all {

@@ -2,8 +2,11 @@ package main
 
 import (
 	"errors"
+	"os"
 	"os/exec"
+	"regexp"
 	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/rogpeppe/go-internal/testscript"
@@ -37,5 +40,21 @@ func exits(ts *testscript.TestScript, _ bool, args []string) {
 	}
 	if strconv.Itoa(code) != args[0] {
 		ts.Fatalf("exit code %d, want %s", code, args[0])
+	}
+}
+
+func TestReferenceHasEveryFlag(t *testing.T) {
+	parser, err := newParser()
+	page, readErr := os.ReadFile("../../docs/reference.md")
+	if err != nil || readErr != nil {
+		t.Fatal(err, readErr)
+	}
+	for _, command := range parser.Model.Children {
+		for _, flag := range command.Flags {
+			row := regexp.MustCompile("(?m)^\\| `--" + flag.Name + "[ `].*").Find(page)
+			if row == nil || flag.Default != "" && !strings.Contains(string(row), "`"+flag.Default+"`") {
+				t.Errorf("docs/reference.md lacks --%s, or its default %q", flag.Name, flag.Default)
+			}
+		}
 	}
 }

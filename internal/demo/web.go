@@ -74,7 +74,7 @@ func (d *demo) exampleURLs(l *exposure.Listener) (urls []url.URL) {
 		if l.TLS {
 			u.Scheme = "https"
 		}
-		if r.Reply == "" && len(urls) < most && !slices.Contains(urls, u) {
+		if r.Reply == "" && (!l.TLS || d.appliance.Plan().Certified(u.Host)) && len(urls) < most && !slices.Contains(urls, u) {
 			urls = append(urls, u)
 		}
 	}

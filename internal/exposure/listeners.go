@@ -65,6 +65,9 @@ func (c *compiler) certificates(spec Spec) map[string]bool {
 	owners := map[string]Origin{}
 	for _, cert := range spec.Certificates {
 		host := c.canonical(cert.Host)
+		if c.yieldsToTailnet(cert) {
+			continue
+		}
 		if have, taken := p.Certificates[host]; cert.Pair != (KeyPair{}) && !taken {
 			p.Certificates[host], owners[host], hosts[host] = cert.Pair, cert.Origin, true
 		} else if cert.Pair != (KeyPair{}) && have != cert.Pair {
@@ -90,6 +93,19 @@ func (c *compiler) certificates(spec Spec) map[string]bool {
 		}
 	}
 	return hosts
+}
+
+// yieldsToTailnet reports whether cert is a Secret for the node's name that is not
+// valid for it. Charts often bring one, and the operator never reads it.
+func (c *compiler) yieldsToTailnet(cert Certificate) bool {
+	fqdn := c.plan.FQDN
+	if cert.Pair == (KeyPair{}) || c.canonical(cert.Host) != fqdn || !slices.Contains(c.facts.Grants.CertDomains, fqdn) ||
+		slices.Contains(cert.Names, fqdn) || slices.Contains(cert.Names, Wildcard(fqdn)) {
+		return false
+	}
+	c.report(NewProblem(cert.Origin, CertificateInvalid, "the Secret is not valid for "+fqdn+", so the tailnet's certificate is used",
+		"remove secretName").AsWarning())
+	return true
 }
 
 // tailnetCertificate reports whether the node's name has a certificate or may get one.
@@ -130,7 +146,9 @@ func (c *compiler) listeners(spec Spec) []Forward {
 	byPort := map[uint16][]Rule{}
 	for _, r := range spec.Rules {
 		r.Host = c.canonical(r.Host)
-		byPort[r.Port] = append(byPort[r.Port], r)
+		if r.NotFor == "" || c.canonical(r.NotFor) != r.Host {
+			byPort[r.Port] = append(byPort[r.Port], r)
+		}
 	}
 	// An optional rule with no certificate is no reason to open a port. If the port
 	// opens anyway the rule stays, or its host would fall through to a wider one.
@@ -150,7 +168,27 @@ func (c *compiler) listeners(spec Spec) []Forward {
 			c.listener(port, rules[first].TLS, rules)
 		}
 	}
+	c.reportUnpublished(spec.Rules)
 	return forwards
+}
+
+// reportUnpublished finds the objects that ask for Funnel and get nothing.
+func (c *compiler) reportUnpublished(rules []Rule) {
+	explained := map[Origin]bool{}
+	for _, p := range c.plan.Problems {
+		explained[p.Origin] = explained[p.Origin] || p.Reason == FunnelNotEnabled || p.Reason == HTTPSNotEnabled
+	}
+	for _, l := range c.plan.Listeners {
+		for _, r := range l.Rules {
+			explained[r.Origin.Whole()] = explained[r.Origin.Whole()] || len(r.Funnel) > 0
+		}
+	}
+	for _, r := range rules {
+		if len(r.Funnel) > 0 && r.Reply == "" && !explained[r.Origin.Whole()] {
+			c.report(NewProblem(r.Origin.Whole(), NothingPublished, "Funnel is asked for, but no rule is for "+c.plan.FQDN+" and a published path",
+				"Funnel serves only the node's own name; check the rules' hosts and the funnel paths"))
+		}
+	}
 }
 
 // wanted reports whether losing r is a Problem.

@@ -30,6 +30,7 @@ const (
 	NoValidBackends          Reason = "NoValidBackends"
 	InvalidService           Reason = "InvalidService"
 	ConnectorInvalid         Reason = "ConnectorInvalid"
+	BackendGuessed           Reason = "BackendGuessed"
 	NoEndpoints              Reason = "NoEndpoints"
 	AccessControlNotEnforced Reason = "AccessControlNotEnforced"
 	AnnotationIgnored        Reason = "AnnotationIgnored"
@@ -46,6 +47,7 @@ const (
 
 	HTTPSNotEnabled    Reason = "HTTPSNotEnabled"
 	FunnelNotEnabled   Reason = "FunnelNotEnabled"
+	NothingPublished   Reason = "NothingPublished"
 	CertificateMissing Reason = "CertificateMissing"
 	CertificateInvalid Reason = "CertificateInvalid"
 	CertificatePending Reason = "CertificatePending"

@@ -160,14 +160,12 @@ func (p *Plan) Exposures() []Exposure {
 }
 
 func (p *Plan) ruleExposures(l Listener) (out []Exposure) {
-	var anyHostDefault Origin
+	anyHost := map[Origin]bool{}
 	for _, r := range l.Rules {
-		if r.Match == Default && r.Host == "" {
-			anyHostDefault = r.Origin
-		}
+		anyHost[r.Origin] = anyHost[r.Origin] || r.Host == ""
 	}
 	for _, r := range l.Rules {
-		if r.Match == Default && r.Host != "" && r.Origin == anyHostDefault {
+		if r.Implied && r.Host != "" && anyHost[r.Origin] {
 			continue // it says nothing new
 		}
 		if r.Optional && !p.Certified(r.Host) && (len(p.WantedCertificates) == 0 || !HostsOverlap(r.Host, p.FQDN)) {

@@ -65,6 +65,9 @@ type Rule struct {
 	// Optional marks a TLS rule that is wanted only if it can be served. Its twin
 	// on a plain port is the one that reports Problems.
 	Optional bool
+	// NotFor leaves a plain rule out if that TLS host turns out to be another name
+	// for its own, as a short name and an FQDN are.
+	NotFor string
 
 	Reply    Reply
 	Upstream Upstream
@@ -99,6 +102,8 @@ type Certificate struct {
 	Host string
 	// Pair is the user's own. Without one, only the node's name can be served.
 	Pair KeyPair
+	// Names are those that Pair is valid for.
+	Names []string
 	// Missing says why there is no Pair.
 	Missing string
 	// Implied marks one that is welcome but was not asked for.

@@ -26,6 +26,7 @@ const (
 	annotationBackendName     = "tsappliance.io/backend-server-name"
 	annotationProxyProtocol   = "tsappliance.io/proxy-protocol"
 
+	annotationAllowHTTP     = "kubernetes.io/ingress.allow-http"
 	annotationNginxProtocol = "nginx.ingress.kubernetes.io/backend-protocol"
 )
 
@@ -36,21 +37,23 @@ func Annotations(kind Kind) []string {
 	}
 	return []string{
 		annotationTags, annotationFunnel, annotationHTTPEndpoint, annotationHTTPRedirect, annotationInCluster, annotationFunnelPaths,
-		annotationAppCaps, annotationBackendProtocol, annotationBackendCA, annotationBackendName, annotationNginxProtocol,
+		annotationAppCaps, annotationBackendProtocol, annotationBackendCA, annotationBackendName, annotationNginxProtocol, annotationAllowHTTP,
 	}
 }
 
 var (
 	// otherController matches the annotation prefixes of other Ingress controllers.
 	otherController = regexp.MustCompile(`(^|\.)(ingress\.kubernetes\.io|nginx\.(org|com)|haproxy\.(org|com)|haproxy-ingress\.github\.io|` +
-		`konghq\.com|projectcontour\.io|apisix\.apache\.org|pomerium\.io|ingress\.cilium\.io|zalando\.org|router\.openshift\.io)$`)
+		`ngrok\.com|higress\.io|citrix\.com|konghq\.com|projectcontour\.io|apisix\.apache\.org|pomerium\.io|ingress\.cilium\.io|zalando\.org|router\.openshift\.io)$`)
 	// accessControl matches the names that restrict who is served. Snippets,
 	// middlewares, plugins and filters are in it because they may.
 	accessControl = regexp.MustCompile(`auth|(white|black|allow|deny|block)[-_]?list|source-?range|cidrs|security-groups|` +
-		`waf|modsecurity|owasp|jwt|oidc|snippet|middleware|plugins|skipper-|polic(y|ies)$|allowed_|client-ca|tls\.options`)
+		`waf|modsecurity|owasp|jwt|oidc|snippet|middleware|plugins|modules|skipper-|polic(y|ies)$|allowed_|client-ca|tls\.options`)
+	// plainlyAccessControl matches the names that do so under any prefix.
+	plainlyAccessControl = regexp.MustCompile(`^auth($|-)|basic-auth|(white|black|allow|deny)-?list|source-?range`)
 	// moot matches the names that lift limits which we do not have, and those that
 	// only look like access control.
-	moot = regexp.MustCompile(`body-size|buffer|timeout|websocket|^service-upstream$|(ssl|retry|traffic)-policy$`)
+	moot = regexp.MustCompile(`body-size|buffer|timeout|websocket|^service-upstream$|(ssl|retry)-policy$`)
 )
 
 // annotations reads those of one object.
@@ -94,7 +97,8 @@ func (a annotations) vet() bool {
 	all := a.object.Value.GetAnnotations()
 	for _, key := range slices.Sorted(maps.Keys(all)) {
 		prefix, name, _ := strings.Cut(strings.ToLower(strings.TrimSpace(key)), "/")
-		foreign := otherController.MatchString(prefix) && a.object.Kind == KindIngress || strings.HasSuffix(name, "load-balancer-source-ranges")
+		foreign := a.object.Kind == KindIngress && (otherController.MatchString(prefix) || plainlyAccessControl.MatchString(name)) ||
+			strings.HasSuffix(name, "load-balancer-source-ranges")
 		switch value := strings.ToLower(a.text(key)); {
 		case slices.Contains(honoured, key):
 		// A misspelt funnel-paths or backend-ca-secret would open more than was meant.

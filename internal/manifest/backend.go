@@ -51,7 +51,7 @@ func servicePort(svc *corev1.Service, want networkingv1.ServiceBackendPort) (cor
 
 // targets returns where one port of a Service leads. It is empty, with no
 // error, if the Service has no ready endpoint.
-func (t *translator) targets(ref Ref, svc *corev1.Service, port corev1.ServicePort) (exposure.Backend, error) {
+func (t *translator) targets(origin exposure.Origin, ref Ref, svc *corev1.Service, port corev1.ServicePort) (exposure.Backend, error) {
 	if !validPort(port.Port) {
 		return nil, fmt.Errorf("%d is not a port; use a number from 1 to %d", port.Port, maxPort)
 	}
@@ -64,11 +64,28 @@ func (t *translator) targets(ref Ref, svc *corev1.Service, port corev1.ServicePo
 		return t.endpoints(ref, port)
 	case clusterIP != "" && !headless:
 		return single(clusterIP, port.Port)
+	}
+	if other, taken := t.inDNS[ref.Name]; taken && other != ref {
+		return nil, fmt.Errorf("the name %q in DNS already stands for %s; give one of the two a clusterIP or an externalName", ref.Name, other)
+	}
+	t.inDNS[ref.Name] = ref
 	// With nothing to translate the port, the name leads to the container itself.
-	case validPort(port.TargetPort.IntVal):
+	if validPort(port.TargetPort.IntVal) {
 		return single(ref.Name, port.TargetPort.IntVal)
+	} else if name := port.TargetPort.StrVal; name != "" {
+		t.warn(origin, exposure.BackendGuessed, fmt.Sprintf("only a pod can say which port %q is, so %d is used", name, port.Port),
+			"if the container listens on another, write that number as the Service's targetPort")
 	}
 	return single(ref.Name, port.Port)
+}
+
+// noteElsewhere warns if a Service that is not defined is so in another namespace.
+func (t *translator) noteElsewhere(origin exposure.Origin, ref Ref) {
+	if namespace, ok := t.serviceNamespaces[ref.Name]; ok {
+		t.warn(origin, exposure.BackendGuessed,
+			fmt.Sprintf("the Service %q is in %s, not in %s, so its name in DNS is used", ref.Name, namespace, ref.Namespace),
+			"give both objects the same namespace")
+	}
 }
 
 func isExternal(svc *corev1.Service) bool {

@@ -4,13 +4,11 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/utils/ptr"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
@@ -22,6 +20,8 @@ type ingress struct {
 	annotations
 	// refused is set if it must not be served. Its rules then answer 403.
 	refused bool
+	// nameless is set if it asked for a name that the node does not have.
+	nameless bool
 
 	certificates []exposure.Certificate
 	secureHosts  []string
@@ -47,6 +47,7 @@ func (t *translator) ingress(o *Object, ing *networkingv1.Ingress) {
 		Origin: o.origin(""), Host: exposure.NodeHost, Implied: len(in.funnel) == 0 && (len(in.secureHosts) > 0 || !in.redirect),
 	})
 	rules := in.rules(ing)
+	t.suggestHostname(o.Namespace, o.Name, "ingress")
 	for _, r := range rules {
 		in.place(r)
 	}
@@ -56,13 +57,13 @@ func (t *translator) ingress(o *Object, ing *networkingv1.Ingress) {
 	if len(rules) == 0 {
 		in.report(o.origin("spec"), exposure.NoValidBackends, "the Ingress has no usable path and no default backend", "add one")
 	}
-	t.suggestHostname(o.Namespace, o.Name, "ingress")
 	t.spec.Certificates = append(t.spec.Certificates, in.certificates...)
 }
 
 func (in *ingress) readAnnotations() {
 	in.plainToo = in.oneOf(annotationHTTPEndpoint, "enabled", "disabled") == "enabled"
 	in.redirect = in.isTrue(annotationHTTPRedirect) && !in.plainToo
+	in.allHostsSecure = in.oneOf(annotationAllowHTTP, "true", "false") == "false"
 	in.onPod = in.isTrue(annotationInCluster)
 	in.ca, in.caOK = in.backendCA()
 	in.scheme, _ = schemeNamed(cmp.Or(
@@ -85,63 +86,6 @@ func (in *ingress) readAnnotations() {
 	}
 }
 
-// rules returns the Ingress's rules, not yet given a port.
-func (in *ingress) rules(ing *networkingv1.Ingress) (rules []exposure.Rule) {
-	var hosts []string
-	for i, rule := range ing.Spec.Rules {
-		field, host := fmt.Sprintf("spec.rules[%d]", i), ""
-		if rule.Host != "" {
-			var err error
-			if host, err = exposure.ParseRuleHost(rule.Host); err != nil {
-				in.add(exposure.ProblemFrom(in.object.origin(field+".host"), in.reason, err))
-				continue
-			}
-			hosts = append(hosts, host)
-		}
-		for j, path := range ptr.Deref(rule.HTTP, networkingv1.HTTPIngressRuleValue{}).Paths {
-			if r, ok := in.pathRule(fmt.Sprintf("%s.http.paths[%d]", field, j), host, path); ok {
-				rules = append(rules, r)
-			}
-		}
-	}
-	if ing.Spec.DefaultBackend == nil {
-		return rules
-	}
-	origin := in.object.origin("spec.defaultBackend")
-	fallback := exposure.Rule{Origin: origin, Match: exposure.Default, Upstream: in.upstream(origin, *ing.Spec.DefaultBackend)}
-	rules = append(rules, fallback)
-	// Its own hosts keep it, even if an older Ingress has the default for the rest.
-	hosts = append(hosts, in.secureHosts...)
-	slices.Sort(hosts)
-	for _, fallback.Host = range slices.Compact(hosts) {
-		fallback.Implied = true
-		rules = append(rules, fallback)
-	}
-	return rules
-}
-
-func (in *ingress) pathRule(field, host string, path networkingv1.HTTPIngressPath) (r exposure.Rule, ok bool) {
-	r = exposure.Rule{Origin: in.object.origin(field), Host: host, Match: exposure.Prefix}
-	switch kind := ptr.Deref(path.PathType, networkingv1.PathTypePrefix); kind {
-	case networkingv1.PathTypeExact:
-		r.Match = exposure.Exact
-	case networkingv1.PathTypePrefix, networkingv1.PathTypeImplementationSpecific:
-	default:
-		in.report(r.Origin.At(field+".pathType"), in.reason, fmt.Sprintf("%q is not a path type", kind), "use Prefix, Exact or ImplementationSpecific")
-		return r, false
-	}
-	var err error
-	if r.Path, err = exposure.ParseRulePath(cmp.Or(path.Path, "/"), r.Match); err != nil {
-		in.add(exposure.ProblemFrom(r.Origin.At(field+".path"), in.reason, err))
-		return r, false
-	}
-	if strings.ContainsAny(r.Path, "*(") {
-		in.warn(r.Origin.At(field+".path"), in.reason, fmt.Sprintf("%q is matched as it stands, not as a pattern", path.Path), "write the plain prefix")
-	}
-	r.Upstream = in.upstream(r.Origin.At(field+".backend"), path.Backend)
-	return r, true
-}
-
 // upstream has no targets if the backend cannot be used, so its rule answers 503.
 func (in *ingress) upstream(origin exposure.Origin, backend networkingv1.IngressBackend) exposure.Upstream {
 	if in.refused || !in.caOK {
@@ -160,7 +104,7 @@ func (in *ingress) resolve(origin exposure.Origin, backend networkingv1.IngressB
 		return u, errors.New("the backend is not a Service; set service.name and service.port")
 	}
 	ref := Ref{KindService, in.object.Namespace, backend.Service.Name}
-	svc, err := in.backendService(ref)
+	svc, err := in.backendService(origin, ref)
 	if err != nil {
 		return u, err
 	}
@@ -168,12 +112,12 @@ func (in *ingress) resolve(origin exposure.Origin, backend networkingv1.IngressB
 	if err != nil {
 		return u, err
 	}
-	if u.Backend, err = in.targets(ref, svc, port); err != nil {
+	if u.Backend, err = in.targets(origin, ref, svc, port); err != nil {
 		return u, err
 	} else if len(u.Backend) == 0 {
 		in.reportNoEndpoints(origin, svc, port)
 	}
-	if u.Scheme = cmp.Or(in.scheme, schemeOf(port)); in.ca != "" && in.scheme == "" {
+	if u.Scheme = cmp.Or(in.scheme, schemeOf(port)); in.ca != "" {
 		u.Scheme = exposure.HTTPS // whoever names an authority expects TLS
 	}
 	if u.Scheme == exposure.HTTPS {
@@ -184,11 +128,12 @@ func (in *ingress) resolve(origin exposure.Origin, backend networkingv1.IngressB
 }
 
 // backendService takes a Service that no file defines for a bare name in DNS.
-func (in *ingress) backendService(ref Ref) (*corev1.Service, error) {
+func (in *ingress) backendService(origin exposure.Origin, ref Ref) (*corev1.Service, error) {
 	switch o := in.find(ref); {
 	case o == nil && in.InCluster:
 		return nil, fmt.Errorf("there is no Service %q; create it, or correct the name", ref.Name)
 	case o == nil:
+		in.noteElsewhere(origin, ref)
 		return &corev1.Service{ObjectMeta: metav1.ObjectMeta{Name: ref.Name}}, nil
 	case !in.sound(o):
 		return nil, fmt.Errorf("the Service %q cannot be read; correct it", ref.Name)

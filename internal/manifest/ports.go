@@ -2,6 +2,7 @@ package manifest
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
@@ -27,6 +28,10 @@ func (in *ingress) place(r exposure.Rule) {
 	case in.plainToo || in.refused:
 		in.spec.Rules = append(in.spec.Rules, r)
 	case !secure:
+		label, _, _ := strings.Cut(r.Host, ".")
+		if i := slices.IndexFunc(in.secureHosts, func(h string) bool { return h == label || strings.HasPrefix(h, r.Host+".") }); i >= 0 {
+			r.NotFor = in.secureHosts[i]
+		}
 		in.spec.Rules = append(in.spec.Rules, r)
 		in.shieldSecureHosts(r)
 	case in.redirect:

@@ -34,7 +34,7 @@ func (t *translator) service(o *Object, svc *corev1.Service) {
 			t.report(origin, a.reason, fmt.Sprintf("the protocol %q cannot be forwarded", port.Protocol), "use TCP or UDP")
 			continue
 		}
-		backend, err := t.targets(o.Ref, svc, port)
+		backend, err := t.targets(origin, o.Ref, svc, port)
 		if err != nil {
 			t.add(exposure.ProblemFrom(origin, a.reason, err))
 			continue

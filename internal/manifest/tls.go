@@ -40,6 +40,9 @@ func (t *translator) keyPair(namespace, name string) (exposure.KeyPair, *x509.Ce
 	pair := exposure.KeyPair{Cert: get(corev1.TLSCertKey), Key: get(corev1.TLSPrivateKeyKey)}
 	parsed, err := tls.X509KeyPair([]byte(pair.Cert), []byte(pair.Key))
 	if err != nil {
+		if !t.InCluster { // this makes an edit a broken one, so the working pair is kept
+			t.report(t.byRef[Ref{KindSecret, namespace, name}].origin("data"), exposure.InvalidManifest, err.Error(), "give tls.crt and tls.key in PEM")
+		}
 		return exposure.KeyPair{}, nil, fmt.Errorf("the Secret %q has no usable tls.crt and tls.key: %w", name, err)
 	}
 	return pair, parsed.Leaf, nil
@@ -58,8 +61,9 @@ func (in *ingress) tlsEntry(i int, entry networkingv1.IngressTLS) (hosts []strin
 			in.refused = true
 			continue
 		}
-		if label, ok := exposure.TailnetLabel(host); ok && i == 0 && j == 0 && !in.refused {
-			in.claimHostname(origin, in.reason, label)
+		if label, ok := exposure.TailnetLabel(host); ok && i == 0 && j == 0 {
+			// Even a refused Ingress keeps the name, or refusing it would rename the node.
+			in.nameless = !in.claimHostname(origin, in.reason, label)
 		}
 		hosts = append(hosts, host)
 	}
@@ -74,6 +78,7 @@ func (in *ingress) tlsEntry(i int, entry networkingv1.IngressTLS) (hosts []strin
 		if pairErr != nil {
 			cert.Missing = pairErr.Error()
 		} else {
+			cert.Names = leaf.DNSNames
 			in.checkLeaf(cert.Origin.At(field+".secretName"), leaf, host)
 		}
 		in.certificates = append(in.certificates, cert)

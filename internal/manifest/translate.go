@@ -32,11 +32,13 @@ func DefaultClasses() []string { return []string{"tailscale", "tsappliance"} }
 
 type translator struct {
 	Options
-	spec   exposure.Spec
-	byRef  map[Ref]*Object
-	slices map[Ref][]*Object // by Service
-	needs  map[Ref]bool
-	rank   int // of the object in hand; the oldest has the lowest
+	spec              exposure.Spec
+	byRef             map[Ref]*Object
+	slices            map[Ref][]*Object // by Service
+	needs             map[Ref]bool
+	serviceNamespaces map[string]string
+	inDNS             map[string]Ref // the Services that are reached by their bare names
+	rank              int            // of the object in hand; the oldest has the lowest
 
 	hostname, tags claim
 	defaultName    string
@@ -48,7 +50,8 @@ type translator struct {
 // needs holds the other objects that it looked for, found or not. A Ref to an
 // EndpointSlice there stands for all those of the Service with that name.
 func Translate(objects []*Object, opts Options) (spec exposure.Spec, needs map[Ref]bool) {
-	t := &translator{Options: opts, needs: map[Ref]bool{}, byRef: map[Ref]*Object{}, slices: map[Ref][]*Object{}}
+	t := &translator{Options: opts, needs: map[Ref]bool{}, serviceNamespaces: map[string]string{},
+		inDNS: map[string]Ref{}, byRef: map[Ref]*Object{}, slices: map[Ref][]*Object{}}
 	t.spec.DefaultTags = []string{defaultTag}
 	objects = slices.DeleteFunc(slices.Clone(objects), func(o *Object) bool { return !t.index(o) })
 	slices.SortStableFunc(objects, compareAge)
@@ -119,6 +122,9 @@ func (t *translator) index(o *Object) bool {
 		return false
 	}
 	t.byRef[o.Ref] = o
+	if o.Kind == KindService {
+		t.serviceNamespaces[o.Name] = o.Namespace
+	}
 	if o.Kind == KindEndpointSlice {
 		service := Ref{KindService, o.Namespace, o.Value.GetLabels()[discoveryv1.LabelServiceName]}
 		t.slices[service] = append(t.slices[service], o)
@@ -176,13 +182,13 @@ func (t *translator) claim(c *claim, origin exposure.Origin, what, value string)
 	return c.value == value
 }
 
-func (t *translator) claimHostname(origin exposure.Origin, reason exposure.Reason, text string) {
+func (t *translator) claimHostname(origin exposure.Origin, reason exposure.Reason, text string) bool {
 	name, err := exposure.ParseHostname(strings.TrimSpace(text))
 	if err != nil {
 		t.add(exposure.ProblemFrom(origin, reason, err))
-		return
+		return false
 	}
-	t.claim(&t.hostname, origin, "hostname", name)
+	return t.claim(&t.hostname, origin, "hostname", name)
 }
 
 // suggestHostname names the node after an object, if nothing does so on purpose.

@@ -125,3 +125,33 @@ func FuzzDecode(f *testing.F) {
 		}
 	})
 }
+
+func rulesOf(t *testing.T, yaml, fqdn string) (rules []string) {
+	objects, err := Decode("test", []byte("apiVersion: networking.k8s.io/v1\nkind: Ingress\nmetadata: {name: web}\n"+yaml))
+	must(t, err)
+	spec, _ := Translate(objects, Options{})
+	grants := exposure.Grants{Addrs: []netip.Addr{netip.MustParseAddr("100.64.0.1")}, FQDN: fqdn}
+	for _, l := range exposure.Compile(spec, exposure.Facts{Grants: grants}).Listeners {
+		for _, r := range l.Rules {
+			rules = append(rules, fmt.Sprintf("%d %s%s", l.Port, r.Host, r.Path))
+		}
+	}
+	return rules
+}
+
+// These rules are in the Plan but not in its printed form.
+func TestRulesBehindThePrintedPlan(t *testing.T) {
+	const path = "http: {paths: [{path: /admin, backend: {service: {name: a, port: {number: 80}}}}]}"
+	for _, c := range []struct {
+		name, spec, fqdn string
+		want             []string
+	}{
+		{"a rule with no host is bound to the TLS host", "{" + path + "}", "web.tail.ts.net", []string{"443 /admin", "443 web.tail.ts.net/admin"}},
+		{"headscale's FQDN is the TLS host", "{host: web.hs.example, " + path + "}", "web.hs.example", nil},
+		{"a like name elsewhere is not", "{host: web.hs.example, " + path + "}", "web.tail.ts.net", []string{"80 web.hs.example/admin"}},
+	} {
+		if got := rulesOf(t, "spec: {tls: [{hosts: [web]}], rules: ["+c.spec+"]}", c.fqdn); !slices.Equal(got, c.want) {
+			t.Errorf("%s: got %q, want %q", c.name, got, c.want)
+		}
+	}
+}

@@ -1,0 +1,96 @@
+package manifest
+
+import (
+	"cmp"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+
+	networkingv1 "k8s.io/api/networking/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// rules returns the Ingress's rules, not yet given a port.
+func (in *ingress) rules(ing *networkingv1.Ingress) (rules []exposure.Rule) {
+	var hosts []string
+	for i, rule := range ing.Spec.Rules {
+		field, host := fmt.Sprintf("spec.rules[%d]", i), ""
+		if rule.Host != "" {
+			var err error
+			if host, err = exposure.ParseRuleHost(rule.Host); err != nil {
+				in.add(exposure.ProblemFrom(in.object.origin(field+".host"), in.reason, err))
+				continue
+			}
+			hosts = append(hosts, host)
+		}
+		for j, path := range ptr.Deref(rule.HTTP, networkingv1.HTTPIngressRuleValue{}).Paths {
+			rules = append(rules, in.bind(in.pathRule(fmt.Sprintf("%s.http.paths[%d]", field, j), host, path), in.secureHosts)...)
+		}
+	}
+	if ing.Spec.DefaultBackend == nil {
+		return rules
+	}
+	origin := in.object.origin("spec.defaultBackend")
+	fallback := exposure.Rule{Origin: origin, Match: exposure.Default, Upstream: in.upstream(origin, *ing.Spec.DefaultBackend)}
+	return append(rules, in.bind(fallback, slices.Concat(hosts, in.secureHosts))...)
+}
+
+// bind repeats a rule that has no host under the Ingress's own hosts, where another
+// Ingress's rules would otherwise hide it. An Ingress that was denied its name keeps
+// only those: on the node's name it would take over the winner's requests.
+func (in *ingress) bind(r exposure.Rule, hosts []string) (rules []exposure.Rule) {
+	if r.Host != "" {
+		return []exposure.Rule{r}
+	} else if !in.nameless {
+		rules = append(rules, r)
+	}
+	r.Implied = true
+	for _, r.Host = range slices.Compact(slices.Sorted(slices.Values(hosts))) {
+		rules = append(rules, r)
+	}
+	return rules
+}
+
+// pathRule always gives a rule, so that the requests that were meant for a bad one
+// do not fall through to a wider one.
+func (in *ingress) pathRule(field, host string, path networkingv1.HTTPIngressPath) exposure.Rule {
+	r := exposure.Rule{Origin: in.object.origin(field), Host: host, Match: exposure.Prefix}
+	blocker := r
+	blocker.Path = literalPrefix(path.Path)
+	switch kind := ptr.Deref(path.PathType, networkingv1.PathTypePrefix); kind {
+	case networkingv1.PathTypeExact:
+		r.Match = exposure.Exact
+	case networkingv1.PathTypePrefix, networkingv1.PathTypeImplementationSpecific:
+	default:
+		in.report(r.Origin.At(field+".pathType"), in.reason, fmt.Sprintf("%q is not a path type", kind), "use Prefix, Exact or ImplementationSpecific")
+		return blocker
+	}
+	var err error
+	if r.Path, err = exposure.ParseRulePath(cmp.Or(path.Path, "/"), r.Match); err != nil {
+		in.add(exposure.ProblemFrom(r.Origin.At(field+".path"), in.reason, err))
+		return blocker
+	}
+	if isPattern := strings.ContainsAny(r.Path, patternMarks); isPattern && in.refused {
+		return blocker
+	} else if isPattern {
+		in.warn(r.Origin.At(field+".path"), in.reason, fmt.Sprintf("%q is matched as it stands, not as a pattern", path.Path), "write the plain prefix")
+	}
+	r.Upstream = in.upstream(r.Origin.At(field+".backend"), path.Backend)
+	return r
+}
+
+const patternMarks = `*([{?|$\`
+
+// literalPrefix returns the longest prefix that holds all that a pattern can match.
+func literalPrefix(pattern string) string {
+	literal := strings.TrimPrefix(pattern, "^")
+	if i := strings.IndexAny(literal, patternMarks); i >= 0 && strings.HasPrefix(literal[i:], "(/") {
+		literal = literal[:i] // as in /name(/|$)(.*)
+	} else if i >= 0 {
+		literal = literal[:strings.LastIndexByte(literal[:i], '/')+1]
+	}
+	return path.Clean("/" + exposure.DecodePath(literal))
+}
