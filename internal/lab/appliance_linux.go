@@ -34,7 +34,8 @@ func (l *Lab) Pod(t testing.TB) *Pod {
 		Container: NewContainer(t, h, Product(t), Nobody),
 		Flags:     []string{"--control-url", l.Tailnet.URL, "--hostname", h.Name, "--state-dir", StateDir},
 	}
-	p.Env = []string{"TS_DISABLE_PORTMAPPER=1"}
+	// Until a Pebble serves the pod, its orders go to a closed port of its own.
+	p.Env = []string{"TS_DISABLE_PORTMAPPER=1", "TS_DEBUG_ACME_DIRECTORY_URL=https://127.0.0.1:9/dir"}
 	p.WriteFile(t, "/etc/resolv.conf", "nameserver "+l.DNS.addr.String()+"\n")
 	return p
 }

@@ -31,6 +31,9 @@ var (
 	stockDir = sync.OnceValues(func() (string, error) {
 		return build("tools/stock", "stock", "CGO_ENABLED=0", "tailscale.com/cmd/tailscaled", "tailscale.com/cmd/tailscale")
 	})
+	pebbleDir = sync.OnceValues(func() (string, error) {
+		return build("tools/pebble", "pebble", "CGO_ENABLED=0", "github.com/letsencrypt/pebble/v2/cmd/pebble")
+	})
 )
 
 // Product returns the directory that holds tsappliance, built once per run.

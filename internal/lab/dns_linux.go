@@ -1,12 +1,16 @@
 package lab
 
 import (
+	"encoding/binary"
+	"io"
+	"net"
 	"net/netip"
 	"strings"
 	"sync"
 	"testing"
 
 	"golang.org/x/net/dns/dnsmessage"
+	"tailscale.com/tailcfg"
 )
 
 // DNS is a name server whose answers a test can change.
@@ -15,12 +19,14 @@ type DNS struct {
 
 	mu    sync.Mutex
 	names map[string][]netip.Addr
+	texts map[string][]string
 }
 
 func (h *Host) serveDNS(t testing.TB, addr netip.Addr) *DNS {
 	t.Helper()
-	d := &DNS{addr: addr, names: map[string][]netip.Addr{}}
+	d := &DNS{addr: addr, names: map[string][]netip.Addr{}, texts: map[string][]string{}}
 	h.ServeUDP(t, 53, d.answer)
+	h.ServeTCP(t, netip.AddrPortFrom(addr, 53), d.answerStream)
 	return d
 }
 
@@ -31,18 +37,41 @@ func (d *DNS) Set(name string, addrs ...netip.Addr) {
 	d.names[name+"."] = addrs
 }
 
+// publish adds the TXT record that a node has asked control for.
+func (d *DNS) publish(req *tailcfg.SetDNSRequest) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.texts[req.Name+"."] = append(d.texts[req.Name+"."], req.Value)
+	return nil
+}
+
+// answerStream answers one query over TCP, which is how pebble asks.
+func (d *DNS) answerStream(conn net.Conn) {
+	var size [2]byte
+	if _, err := io.ReadFull(conn, size[:]); err != nil {
+		return
+	}
+	query := make([]byte, binary.BigEndian.Uint16(size[:]))
+	if _, err := io.ReadFull(conn, query); err != nil {
+		return
+	}
+	reply := d.answer(query)
+	_, _ = conn.Write(append(binary.BigEndian.AppendUint16(nil, uint16(len(reply))), reply...)) // the sender notices the loss
+}
+
 func (d *DNS) answer(query []byte) []byte {
 	var msg dnsmessage.Message
 	if msg.Unpack(query) != nil || len(msg.Questions) != 1 {
 		return nil
 	}
 	q := msg.Questions[0]
+	name := strings.ToLower(q.Name.String())
 	d.mu.Lock()
-	addrs := d.names[strings.ToLower(q.Name.String())]
+	addrs, texts := d.names[name], d.texts[name]
 	d.mu.Unlock()
 
 	msg.Response, msg.Authoritative, msg.RecursionAvailable, msg.Additionals = true, true, true, nil
-	if len(addrs) == 0 {
+	if len(addrs)+len(texts) == 0 {
 		msg.RCode = dnsmessage.RCodeNameError
 	}
 	header := dnsmessage.ResourceHeader{Name: q.Name, Class: dnsmessage.ClassINET}
@@ -52,6 +81,11 @@ func (d *DNS) answer(query []byte) []byte {
 			msg.Answers = append(msg.Answers, dnsmessage.Resource{Header: header, Body: &dnsmessage.AResource{A: addr.As4()}})
 		case addr.Is6() && q.Type == dnsmessage.TypeAAAA:
 			msg.Answers = append(msg.Answers, dnsmessage.Resource{Header: header, Body: &dnsmessage.AAAAResource{AAAA: addr.As16()}})
+		}
+	}
+	for _, text := range texts {
+		if q.Type == dnsmessage.TypeTXT {
+			msg.Answers = append(msg.Answers, dnsmessage.Resource{Header: header, Body: &dnsmessage.TXTResource{TXT: []string{text}}})
 		}
 	}
 	reply, err := msg.Pack()

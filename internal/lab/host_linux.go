@@ -110,6 +110,13 @@ func (h *Host) AddRoute(t testing.TB, dst netip.Prefix, via netip.Addr) {
 	Must(t, "add a route to "+dst.String(), h.links.RouteAdd(&netlink.Route{Dst: ipNet(dst), Gw: via.AsSlice()}))
 }
 
+// Mute drops every packet that the host sends to addr from now on, without a word to addr.
+func (h *Host) Mute(t testing.TB, addr netip.Addr) {
+	t.Helper()
+	route := &netlink.Route{Dst: ipNet(netip.PrefixFrom(addr, addr.BitLen())), Type: unix.RTN_BLACKHOLE}
+	Must(t, "drop packets to "+addr.String(), h.links.RouteAdd(route))
+}
+
 func (h *Host) link(t testing.TB, name string) netlink.Link {
 	t.Helper()
 	link, err := h.links.LinkByName(name)

@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/vishvananda/netlink"
+	"tailscale.com/tstest/integration/testcontrol"
 
 	"github.com/tsappliance/tsappliance/internal/tailnet"
 )
@@ -29,7 +30,8 @@ var (
 // Lab is a tailnet and the networks under it.
 type Lab struct {
 	Tailnet *tailnet.Tailnet
-	// DNS is the resolver of every pod.
+	// DNS is the resolver of every pod. It also has the records that nodes ask
+	// control to publish.
 	DNS *DNS
 
 	// hub holds the bridges, has the first address on each, and forwards nothing.
@@ -49,6 +51,13 @@ func New(t testing.TB, opts tailnet.Options) *Lab {
 	l.DNS = l.hub.serveDNS(t, l.lan.hubAddr())
 
 	opts.Addr = l.wan.hubAddr()
+	configure := opts.Configure
+	opts.Configure = func(c *testcontrol.Server) {
+		c.OnSetDNS = l.DNS.publish
+		if configure != nil {
+			configure(c)
+		}
+	}
 	Must(t, "start the tailnet", l.hub.Do(func() (err error) {
 		l.Tailnet, err = tailnet.Start(opts)
 		return err

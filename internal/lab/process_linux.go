@@ -25,7 +25,26 @@ type Process struct {
 // it, and shows its output if the test failed.
 func (c *Container) Exec(t testing.TB, program string, args ...string) *Process {
 	t.Helper()
-	p := &Process{cmd: exec.Command("/bin/"+program, args...), done: make(chan struct{})}
+	return c.start(t, "/bin/"+program, args...)
+}
+
+// Shell runs a command line with the machine's own shell and programs, which
+// stay in the container from then on.
+func (c *Container) Shell(t testing.TB, line string) *Process {
+	t.Helper()
+	for _, dir := range []string{"/usr", "/lib", "/lib64"} {
+		if _, err := os.Stat(dir); err == nil {
+			c.bind(t, dir, dir)
+		}
+	}
+	_, err := os.Stat("/usr/bin/sh")
+	Need(t, "a shell under /usr", err)
+	return c.start(t, "/usr/bin/sh", "-c", "PATH=/bin:/usr/bin:/usr/local/bin\n"+line)
+}
+
+func (c *Container) start(t testing.TB, program string, args ...string) *Process {
+	t.Helper()
+	p := &Process{cmd: exec.Command(program, args...), done: make(chan struct{})}
 	p.cmd.Dir, p.cmd.Env = "/", append([]string{"PATH=/bin"}, c.Env...)
 	p.cmd.Stdout, p.cmd.Stderr = &p.Stdout, &p.Stderr
 	p.cmd.SysProcAttr = &syscall.SysProcAttr{

@@ -1,0 +1,132 @@
+package lab
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"net/http"
+	"net/http/httputil"
+	"net/netip"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/pki"
+)
+
+const (
+	frontPort      = 13000
+	acmePort       = 14000
+	managementPort = 15000
+)
+
+// Pebble is Let's Encrypt's test authority, on the LAN. It really validates
+// challenges, against the lab's DNS.
+type Pebble struct {
+	// Roots verifies the certificates that it issues.
+	Roots *x509.CertPool
+
+	host    *Host
+	process *Process
+	// ca signs the certificate of its own API.
+	ca *pki.Authority
+}
+
+// Pebble starts an authority whose certificates are valid for lifetime.
+func (l *Lab) Pebble(t testing.TB, lifetime time.Duration) *Pebble {
+	t.Helper()
+	bin, err := pebbleDir()
+	Must(t, "build pebble", err)
+	p := &Pebble{Roots: x509.NewCertPool(), host: l.newHost(t, "pebble", l.lan)}
+	p.ca, err = pki.NewAuthority("pebble's API")
+	Must(t, "make an authority", err)
+	cert, err := p.ca.Issue(time.Now().AddDate(0, 0, 1), p.host.IPv4.String())
+	Must(t, "certify pebble", err)
+
+	c := NewContainer(t, p.host, bin, Nobody)
+	c.Env = []string{"PEBBLE_VA_NOSLEEP=1", "PEBBLE_WFE_NONCEREJECT=0", "PEBBLE_AUTHZREUSE=0"}
+	c.WriteFile(t, "/cert.pem", string(cert.CertPEM))
+	c.WriteFile(t, "/key.pem", string(cert.KeyPEM))
+	c.WriteFile(t, "/pebble.json", fmt.Sprintf(`{"pebble": {
+		"listenAddress": ":%d", "managementListenAddress": ":%d",
+		"certificate": "/cert.pem", "privateKey": "/key.pem", "keyAlgorithm": "ecdsa",
+		"retryAfter": {"authz": 1, "order": 1},
+		"profiles": {"default": {"validityPeriod": %d}}
+	}}`, acmePort, managementPort, int(lifetime.Seconds())))
+	p.process = c.Exec(t, "pebble", "-config", "/pebble.json", "-dnsserver", netip.AddrPortFrom(l.DNS.addr, 53).String())
+
+	WaitFor(t, "pebble to start", func() error {
+		root, rootErr := p.get(t, managementPort, "/roots/0")
+		_, err := p.get(t, acmePort, "/dir")
+		if err = errors.Join(err, rootErr); err == nil && !p.Roots.AppendCertsFromPEM(root) {
+			err = fmt.Errorf("the root is %q", root)
+		}
+		return err
+	})
+	p.serveFront(t, cert.TLS)
+	return p
+}
+
+// serveFront adds the order's URL to the answer that finalizes it. Let's Encrypt
+// sends that and Tailscale's client needs it, but pebble leaves it out.
+func (p *Pebble) serveFront(t testing.TB, cert tls.Certificate) {
+	t.Helper()
+	proxy := &httputil.ReverseProxy{
+		Transport: p.transport(),
+		ErrorLog:  log.New(&p.process.Stderr, "", 0),
+		// Pebble makes its URLs from the Host, which stays the front's.
+		Rewrite: func(r *httputil.ProxyRequest) {
+			r.Out.URL.Scheme, r.Out.URL.Host = "https", netip.AddrPortFrom(p.host.IPv4, acmePort).String()
+		},
+		ModifyResponse: func(resp *http.Response) error {
+			if id, ok := strings.CutPrefix(resp.Request.URL.Path, "/finalize-order/"); ok {
+				resp.Header.Set("Location", p.url(frontPort, "/my-order/"+id))
+			}
+			return nil
+		},
+	}
+	srv := &http.Server{Handler: proxy, ReadHeaderTimeout: Patience, ErrorLog: proxy.ErrorLog}
+	ln := tls.NewListener(p.host.ListenTCP(t, frontPort), &tls.Config{Certificates: []tls.Certificate{cert}})
+	var wg sync.WaitGroup
+	wg.Go(func() { _ = srv.Serve(ln) }) // ends with Close
+	t.Cleanup(func() {
+		Must(t, "close pebble's front", srv.Close())
+		wg.Wait()
+	})
+}
+
+// Serve makes the processes that pod starts from now on order from p.
+func (p *Pebble) Serve(t testing.TB, pod *Pod) {
+	t.Helper()
+	pod.WriteFile(t, "/pebble.pem", string(p.ca.PEM()))
+	pod.Env = append(pod.Env, "SSL_CERT_FILE=/pebble.pem", "TS_DEBUG_ACME_DIRECTORY_URL="+p.url(frontPort, "/dir"))
+}
+
+// Orders counts the orders placed so far.
+func (p *Pebble) Orders() int { return strings.Count(p.process.Stdout.String(), "Added order ") }
+
+func (p *Pebble) url(port uint16, path string) string {
+	return "https://" + netip.AddrPortFrom(p.host.IPv4, port).String() + path
+}
+
+func (p *Pebble) transport() *http.Transport {
+	return &http.Transport{DialContext: p.host.DialContext, DisableKeepAlives: true, TLSClientConfig: &tls.Config{RootCAs: p.ca.Pool()}}
+}
+
+func (p *Pebble) get(t testing.TB, port uint16, path string) ([]byte, error) {
+	req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, p.url(port, path), nil)
+	if err != nil {
+		return nil, err
+	}
+	client := http.Client{Timeout: Patience, Transport: p.transport()}
+	resp, err := client.Do(req)
+	if err != nil {
+		return nil, err
+	}
+	body, err := io.ReadAll(resp.Body)
+	return body, errors.Join(err, resp.Body.Close())
+}
