@@ -1,0 +1,42 @@
+//go:build linux
+
+package e2e
+
+import (
+	"io"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/lab"
+)
+
+// Keep-alives stop while data is unacknowledged, and the kernel alone would go
+// on sending the query for a quarter of an hour.
+func TestSilentBackendIsReapedWithAQueryInFlight(t *testing.T) {
+	const timeout = 3 * time.Second
+	s := newSite(t)
+	a := s.dnat(t, "--peer-timeout", timeout.String())
+	client, server := wire{s.client, a.Node4, s.backend}.connect(t)
+	pass(t, server, client, "ready")
+
+	s.backend.Mute(t, s.pod.IPv4)
+	start := time.Now()
+	_, err := io.WriteString(client, "are you there?")
+	lab.Must(t, "write", err)
+	wantReadError(t, client, syscall.ECONNRESET)
+	if took := time.Since(start); took < timeout*2/3 || took > 3*timeout {
+		t.Errorf("reset after %v, want about %v", took, timeout)
+	}
+	a.WaitMetric(t, 0, "tsappliance_flows", "protocol=tcp")
+}
+
+// A FIN would tell the backend that an upload that was cut short is complete.
+func TestKilledApplianceResetsTheBackend(t *testing.T) {
+	s := newSite(t)
+	a := s.dnat(t)
+	client, server := wire{s.client, a.Node4, s.backend}.connect(t)
+	pass(t, client, server, "the first half")
+	a.Kill(t)
+	wantReadError(t, server, syscall.ECONNRESET)
+}
