@@ -7,14 +7,19 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"reflect"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"go.uber.org/zap"
 	api "tailscale.com/client/tailscale/v2"
+	"tailscale.com/tailcfg"
 	"tailscale.com/tstest/integration/testcontrol"
+	"tailscale.com/types/key"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
@@ -28,11 +33,12 @@ const (
 
 func requireKey(c *testcontrol.Server) { c.RequireAuthKey = authKey }
 
-// keyAPI stands in for the part of Tailscale's API that mints keys.
+// keyAPI stands in for the part of Tailscale's API that mints keys and deletes devices.
 type keyAPI struct {
-	url    string
-	down   atomic.Bool
-	minted atomic.Int32
+	url     string
+	deleted atomic.Value
+	down    atomic.Bool
+	minted  atomic.Int32
 }
 
 func startKeyAPI(t *testing.T) *keyAPI {
@@ -56,6 +62,10 @@ func startKeyAPI(t *testing.T) *keyAPI {
 		}
 		k.minted.Add(1)
 		fmt.Fprintf(w, `{"key":%q}`, authKey)
+	})
+	mux.HandleFunc("DELETE /api/v2/device/{id}", func(w http.ResponseWriter, r *http.Request) {
+		k.deleted.Store(r.PathValue("id"))
+		http.Error(w, `{"message":"not found"}`, http.StatusNotFound)
 	})
 	server := httptest.NewServer(mux)
 	t.Cleanup(server.Close)
@@ -160,5 +170,88 @@ func TestChangedTagsDoNotCostTheIdentity(t *testing.T) {
 	second.awaitProblem(exposure.TagsDiffer)
 	if got := second.awaitReady(); got != addr || !network.Node(exposure.DefaultHostname).KeyExpiry.IsZero() {
 		t.Errorf("it came back as %s, want %s with its key intact", got, addr)
+	}
+}
+
+// forget deletes a node, for which the control server has no call.
+func forget(network *tailnet.Tailnet, n *tailcfg.Node) {
+	server := reflect.ValueOf(network.Control).Elem()
+	mu := (*sync.Mutex)(server.FieldByName("mu").Addr().UnsafePointer())
+	mu.Lock()
+	delete(*(*map[key.NodePublic]*tailcfg.Node)(server.FieldByName("nodes").Addr().UnsafePointer()), n.Key)
+	mu.Unlock()
+	network.Control.SetNodeCapMap(n.Key, nil) // wakes its stream, which then ends
+	for _, other := range network.Control.AllNodes() {
+		network.Control.UpdateNode(other)
+	}
+}
+
+func TestDeletedNodeLogsInAgain(t *testing.T) {
+	t.Parallel()
+	network := startTailnet(t, tailnet.Options{Configure: requireKey})
+	keys := startKeyAPI(t)
+	cfg := configFor(t, network)
+	keys.use(&cfg)
+	r := start(t, cfg)
+	r.awaitReady()
+	eventually(t, "the node has settled", func() bool { return network.Node(exposure.DefaultHostname).HomeDERP != 0 })
+
+	keys.down.Store(true)
+	old := network.Node(exposure.DefaultHostname)
+	forget(network, old)
+	r.awaitProblem(exposure.LoginFailed)
+	if r.readiness().ready {
+		t.Error("a deleted node is ready")
+	}
+	keys.down.Store(false)
+	r.awaitReady()
+	if now := network.Node(exposure.DefaultHostname); now == nil || now.Key == old.Key {
+		t.Errorf("it is ready as %v", now)
+	}
+}
+
+func TestExpiredNodeLogsInAgain(t *testing.T) {
+	t.Parallel()
+	var control *testcontrol.Server
+	var expired atomic.Pointer[key.NodePublic]
+	network := startTailnet(t, tailnet.Options{Configure: func(c *testcontrol.Server) {
+		// This control server passes an old key's expiry on to its successor.
+		control, c.HoldMapRequest = c, func(req *tailcfg.MapRequest) func() {
+			if old, n := expired.Load(), control.Node(req.NodeKey); old != nil && n != nil && n.Key != *old && !n.KeyExpiry.IsZero() {
+				n.KeyExpiry = time.Time{}
+				control.UpdateNode(n)
+			}
+			return nil
+		}
+	}})
+	keys := startKeyAPI(t)
+	cfg := configFor(t, network)
+	keys.use(&cfg)
+	r := start(t, cfg)
+	addr := r.awaitReady()
+	keys.down.Store(true)
+	expired.Store(&network.Node(exposure.DefaultHostname).Key)
+	expire(network)
+	r.awaitProblem(exposure.LoginFailed)
+	keys.down.Store(false)
+	if got := r.awaitReady(); got != addr {
+		t.Errorf("it came back as %s, want %s", got, addr)
+	}
+}
+
+func TestRemoveCountsGoneAsDone(t *testing.T) {
+	t.Parallel()
+	network, keys := startTailnet(t, tailnet.Options{}), startKeyAPI(t)
+	cfg := configFor(t, network)
+	keys.use(&cfg)
+	r := start(t, cfg)
+	r.awaitReady()
+	must(t, r.stop())
+	for range 2 {
+		must(t, node.Remove(t.Context(), cfg.Node, zap.NewNop()))
+	}
+	_, err := os.Stat(filepath.Join(cfg.Node.StateDir, "tailscaled.state"))
+	if want := string(network.Node(exposure.DefaultHostname).StableID); keys.deleted.Load() != want || err == nil {
+		t.Errorf("deleted %v, want %s; the state file: %v", keys.deleted.Load(), want, err)
 	}
 }

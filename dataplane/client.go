@@ -2,6 +2,7 @@ package dataplane
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"io"
 	"os"
@@ -191,6 +192,10 @@ func (c *clientEnd) finish() {
 	c.mu.Unlock()
 	c.ep.Close()
 	c.checkEnded()
-	<-c.done
+	// A client need not close its own side, and the stack is silent when it only
+	// acknowledges our FIN.
+	for backoff := (retry.Backoff{Min: 5 * time.Millisecond, Max: 250 * time.Millisecond}); !c.flushed(); {
+		retry.Sleep(context.Background(), backoff.Next(), c.done)
+	}
 	c.queue.EventUnregister(&c.entry)
 }

@@ -102,6 +102,8 @@ func newClientStack(tb testing.TB, l *link) *stack.Stack {
 	})
 	check(tb, s.SetTransportProtocolOption(tcp.ProtocolNumber, new(tcpip.TCPRecovery(0))))
 	check(tb, s.SetTransportProtocolOption(tcp.ProtocolNumber, new(tcpip.TCPTimeWaitTimeoutOption(time.Millisecond))))
+	// Linux lets a client's window grow about this far.
+	check(tb, s.SetTransportProtocolOption(tcp.ProtocolNumber, &tcpip.TCPReceiveBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: 6 << 20, Max: 6 << 20}))
 	check(tb, s.CreateNIC(nicID, l))
 	for _, addr := range []netip.Addr{client4, other4, client6} {
 		check(tb, s.AddProtocolAddress(nicID, tcpip.ProtocolAddress{

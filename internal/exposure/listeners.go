@@ -128,8 +128,10 @@ func (c *compiler) tailnetCertificate(cert Certificate) bool {
 	}
 	switch {
 	case issued.Err != "":
-		c.report(NewProblem(cert.Origin.Whole(), CertificateFailed, fmt.Sprintf("get a certificate for %s: %s", p.FQDN, issued.Err),
-			"check that the certificate authority can be reached; a rate limit is waited out"))
+		failed := NewProblem(cert.Origin.Whole(), CertificateFailed, fmt.Sprintf("get a certificate for %s: %s", p.FQDN, issued.Err),
+			"check that the certificate authority can be reached; a rate limit is waited out")
+		failed.Warning = cert.Implied || issued.Pair != KeyPair{}
+		c.report(failed)
 	case issued.Pair == KeyPair{}:
 		c.report(NewProblem(Origin{}, CertificatePending, "a certificate for "+p.FQDN+" has been ordered", "wait").AsWarning())
 	}

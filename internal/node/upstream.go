@@ -155,14 +155,15 @@ func keepCertificatesInStore() { environment.Store(hostinfo.Kubernetes) }
 var cloud syncs.AtomicValue[cloudenv.Cloud]
 
 // Isolate confines every node in the process to loopback: no logs, no port
-// mapping, no cloud metadata, and no need for a network. Call it before any of
-// them starts.
+// mapping, no cloud metadata, no certificate authority, and no need for a
+// network. Call it before any of them starts.
 func Isolate() { isolate() }
 
 var isolate = sync.OnceFunc(func() {
 	DisableLogUpload()
 	envknob.Setenv("TS_DISABLE_PORTMAPPER", "true")
 	envknob.Setenv("TS_ASSUME_NETWORK_UP_FOR_TEST", "true")
+	envknob.Setenv("TS_DEBUG_ACME_DIRECTORY_URL", "https://127.0.0.1:1")
 	cloud.Store("")
 	netmon.RegisterInterfaceGetter(func() ([]netmon.Interface, error) {
 		all, err := net.Interfaces()
