@@ -179,10 +179,10 @@ func forget(network *tailnet.Tailnet, n *tailcfg.Node) {
 	mu := (*sync.Mutex)(server.FieldByName("mu").Addr().UnsafePointer())
 	mu.Lock()
 	delete(*(*map[key.NodePublic]*tailcfg.Node)(server.FieldByName("nodes").Addr().UnsafePointer()), n.Key)
-	mu.Unlock()
-	network.Control.SetNodeCapMap(n.Key, nil) // wakes its stream, which then ends
-	for _, other := range network.Control.AllNodes() {
-		network.Control.UpdateNode(other)
+	defer mu.Unlock()
+	select { // its stream ends once it is woken
+	case (*(*map[tailcfg.NodeID]chan int)(server.FieldByName("updates").Addr().UnsafePointer()))[n.ID] <- 0:
+	default:
 	}
 }
 
