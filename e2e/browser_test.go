@@ -144,7 +144,7 @@ type eventStream struct {
 
 func (b *browser) openEvents(t *testing.T, app *webApp, url string) eventStream {
 	t.Helper()
-	resp, err := b.client.Do(b.request(t, http.MethodGet, url+"?events", nil)) //nolint:bodyclose // by the cleanup
+	resp, err := b.client.Do(b.request(t, http.MethodGet, url+"?events", nil))
 	lab.Must(t, "ask for events", err)
 	t.Cleanup(func() { _ = resp.Body.Close() }) // the stream may have been cut
 	if resp.StatusCode != http.StatusOK {
