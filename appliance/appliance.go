@@ -29,7 +29,8 @@ import (
 
 // Config is fixed for the life of an Appliance.
 type Config struct {
-	Source    Source
+	Source Source
+	// Each Recorder's Report has the Problems of those before it.
 	Recorders []Recorder
 	Node      node.Config
 	// Hostname and Tags, if set, override the Spec's.

@@ -76,8 +76,8 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 	case !a.node.State().Advertised:
 		next.problems = append(next.problems, exposure.Wait("advertising"))
 	}
-	report := exposure.Report{Revision: spec.Revision, Plan: next.plan, NodeID: state.ID, Problems: slices.Clip(next.problems)}
 	for _, r := range a.cfg.Recorders {
+		report := exposure.Report{Revision: spec.Revision, Plan: next.plan, NodeID: state.ID, Problems: slices.Clip(next.problems)}
 		next.problems = append(next.problems, r.Record(report)...)
 	}
 	if next.ready = joined && !slices.ContainsFunc(next.problems, isStarting); next.ready && servesNothing(spec, next.plan) {
@@ -95,8 +95,11 @@ func servesNothing(spec exposure.Spec, plan *exposure.Plan) bool {
 
 func (a *Appliance) adverts(spec exposure.Spec, plan *exposure.Plan) node.Adverts {
 	adverts := node.Adverts{
-		Hostname: cmp.Or(a.cfg.Hostname, spec.Hostname), Routes: plan.Advertised(),
+		Hostname: cmp.Or(a.cfg.Hostname, spec.Hostname), DefaultHostname: plan.Hostname, Routes: plan.Advertised(),
 		Tags: a.cfg.Tags, DefaultTags: spec.DefaultTags, Provisional: spec.Provisional,
+	}
+	if len(plan.Addrs) > 0 { // the Plan then knows the name that the node has
+		adverts.Hostname = plan.Hostname
 	}
 	if len(adverts.Tags) == 0 {
 		adverts.Tags = spec.Tags

@@ -12,7 +12,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net/url"
 	"slices"
 	"strings"
 	"time"
@@ -101,9 +100,17 @@ func apply[S comparable](ctx context.Context, c *Client, ref manifest.Ref, uid t
 	if err != nil {
 		return err
 	}
+	return c.patch(ctx, ref, types.ApplyPatchType, body, subresource...)
+}
+
+func (c *Client) patch(ctx context.Context, ref manifest.Ref, kind types.PatchType, body []byte, subresource ...string) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	_, err = c.endpoint(ref).Patch(ctx, ref.Name, types.ApplyPatchType, body, metav1.PatchOptions{FieldManager: fieldManager, Force: new(true)}, subresource...)
+	options := metav1.PatchOptions{FieldManager: fieldManager}
+	if kind == types.ApplyPatchType {
+		options.Force = new(true)
+	}
+	_, err := c.endpoint(ref).Patch(ctx, ref.Name, kind, body, options, subresource...)
 	return err
 }
 
@@ -127,7 +134,8 @@ func (a access) rule() string {
 // for one that the server understood and turned down.
 func (a access) explain(err error, otherwise exposure.Reason) exposure.Problem {
 	what := resources[a.Kind].GroupResource().String()
-	switch _, noAnswer := errors.AsType[*url.Error](err); {
+	refusal, answered := errors.AsType[*apierrors.StatusError](err)
+	switch refused := answered && refusal.Status().Code/100 == 4 && !apierrors.IsTooManyRequests(err); {
 	case apierrors.IsForbidden(err) && strings.Contains(err.Error(), " cannot "):
 		role := "the pod's Role in " + a.Namespace
 		if a.Namespace == "" {
@@ -140,7 +148,7 @@ func (a access) explain(err error, otherwise exposure.Reason) exposure.Problem {
 	case apierrors.IsUnauthorized(err):
 		return exposure.NewProblem(exposure.Origin{}, exposure.APIUnreachable, "the API server does not accept the pod's credentials",
 			"check its service account, or the kubeconfig").AsWarning()
-	case noAnswer || apierrors.ReasonForError(err) == metav1.StatusReasonUnknown || otherwise == exposure.APIUnreachable:
+	case !refused || otherwise == exposure.APIUnreachable:
 		// The error's own text differs for each request, and would make many Problems of one.
 		return exposure.NewProblem(exposure.Origin{}, exposure.APIUnreachable, "the API server gives no answer, so changes are not seen",
 			"check the API server and the way to it; --log-level debug shows the errors").AsWarning()

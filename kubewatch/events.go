@@ -1,10 +1,10 @@
 package kubewatch
 
 import (
-	"cmp"
 	"context"
 	"crypto/sha256"
 	"fmt"
+	"slices"
 	"strings"
 
 	"go.uber.org/zap"
@@ -19,14 +19,21 @@ import (
 	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
+// passing holds the reasons that are not worth an Event, or cannot get one.
+var passing = []exposure.Reason{exposure.Starting, exposure.CertificatePending, exposure.APIUnreachable}
+
 // writeEvents makes one Event of each Problem. The Event's name follows from the
 // Problem, so a restart finds it there and adds none.
-func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, report exposure.Report) {
+func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, problems []exposure.Problem) {
 	subjects := w.subjects(in)
 	done := map[string]bool{}
-	for _, problem := range report.Problems {
+	for _, problem := range problems {
 		subject, ok := subjects[problem.Object]
-		if !ok || problem.Reason == exposure.CertificatePending || problem.Reason == exposure.APIUnreachable {
+		// The Events of a cluster-scoped object would go to a namespace that is not ours.
+		if !ok || subject.Namespace == "" {
+			subject, problem.Field = subjects[""], problem.Origin.String()
+		}
+		if subject.Namespace == "" || slices.Contains(passing, problem.Reason) {
 			continue
 		}
 		if problem.Reason == exposure.NeedsLogin {
@@ -37,8 +44,7 @@ func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, report ex
 			continue
 		}
 		switch err := w.client.createEvent(ctx, event); {
-		// The Events of a cluster-scoped object go to a namespace that is not ours.
-		case err == nil, apierrors.IsAlreadyExists(err), apierrors.IsForbidden(err) && event.Namespace != w.client.namespace:
+		case err == nil, apierrors.IsAlreadyExists(err):
 			done[event.Name] = true
 		default:
 			w.log.Debug("write an Event", zap.Error(err))
@@ -73,7 +79,7 @@ func newEvent(subject corev1.ObjectReference, p exposure.Problem) *corev1.Event 
 	return &corev1.Event{
 		TypeMeta: resources[kindEvent].typeMeta(),
 		ObjectMeta: metav1.ObjectMeta{
-			Namespace: cmp.Or(subject.Namespace, metav1.NamespaceDefault),
+			Namespace: subject.Namespace,
 			Name:      fmt.Sprintf("%s.%x", strings.TrimRight(subject.Name[:min(len(subject.Name), maxStem)], "-."), sum[:8]),
 		},
 		InvolvedObject: subject, Type: corev1.EventTypeWarning, Reason: string(p.Reason), Message: describe(p),

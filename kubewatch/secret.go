@@ -161,10 +161,7 @@ func (s *StateSecret) patch(ctx context.Context, read *corev1.Secret, data map[s
 	if err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	_, err = s.client.endpoint(s.ref).Patch(ctx, s.ref.Name, types.MergePatchType, body, metav1.PatchOptions{FieldManager: fieldManager})
-	return err
+	return s.client.patch(ctx, s.ref, types.MergePatchType, body)
 }
 
 func (s *StateSecret) claim(ctx context.Context) error {
@@ -190,7 +187,11 @@ func (s *StateSecret) claim(ctx context.Context) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.data = map[string][]byte{}
-	maps.Copy(s.data, secret.Data)
+	for key, value := range secret.Data {
+		if nodeKey.MatchString(key) {
+			s.data[key] = value
+		}
+	}
 	maps.Copy(s.data, ours)
 	delete(s.data, keyHTTPSEndpoint)
 	close(s.opened)

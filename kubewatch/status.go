@@ -10,6 +10,7 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"tailscale.com/net/tsaddr"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/manifest"
@@ -78,6 +79,14 @@ func holdsAddress(svc *corev1.Service) bool { return svc.Spec.Type == corev1.Ser
 func (s *status) names(fqdn string) bool {
 	return s.LoadBalancer != nil && slices.ContainsFunc(s.LoadBalancer.Ingress, func(e corev1.LoadBalancerIngress) bool { return e.Hostname == fqdn }) ||
 		len(s.Conditions) > 0 && strings.HasPrefix(s.Conditions[0].Message, fqdn+": ")
+}
+
+// heldByAnother reports whether the status has an address that is not a tailnet's.
+func (s *status) heldByAnother(fqdn string) bool {
+	return s.LoadBalancer != nil && slices.ContainsFunc(s.LoadBalancer.Ingress, func(e corev1.LoadBalancerIngress) bool {
+		addr, _ := netip.ParseAddr(e.IP)
+		return e.Hostname != fqdn && !strings.HasSuffix(e.Hostname, ".ts.net") && (e.Hostname == "" || !tsaddr.IsTailscaleIP(addr))
+	})
 }
 
 // served is one object's share of a Plan.

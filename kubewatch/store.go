@@ -29,7 +29,11 @@ const (
 	noHTTPS          = "no-https"
 )
 
-var illegalInKey = regexp.MustCompile(`[^-._a-zA-Z0-9]`)
+var (
+	illegalInKey = regexp.MustCompile(`[^-._a-zA-Z0-9]`)
+	// nodeKey matches the keys that are the node's. Any others are left to their owners.
+	nodeKey = regexp.MustCompile(`^(_.*|profile-.*|device_.*|tsappliance-.*|acme-account\.key\.pem|.*\..*\.(crt|key))$`)
+)
 
 // StateSecret keeps a node's state in a Secret. tsnet writes state while it holds
 // its main lock, so a write only changes memory, and Run saves it. Each save is one

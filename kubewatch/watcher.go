@@ -60,7 +60,7 @@ func NewWatcher(client *Client, selectors []Selector, classes []string, log *zap
 		}
 		w.roots[client.ref(s.kind, s.name)] = role
 	}
-	w.writer = newWriter(client, log, &w.latest)
+	w.writer = newWriter(client, classes, log, &w.latest)
 	return w
 }
 
@@ -166,12 +166,13 @@ func (w *Watcher) translate(feeds map[manifest.Ref]runningFeed) (in *inputs, spe
 		if !synced[ref] && !synced[w.client.ref(ref.Kind, "")] {
 			spec.Incomplete = true
 		} else if ref.Name != "" && !found[ref] {
-			spec.Provisional = len(spec.Resources) == 0
 			problems = append(problems, exposure.NewProblem(exposure.Origin{Object: ref.String()}, exposure.ResourceNotFound,
 				"it does not exist", "create it, or correct --watch and --namespace"))
 		}
 	}
 	spec.Problems = append(problems, spec.Problems...)
+	accepted := len(spec.Forwards)+len(spec.Routes) > 0 || slices.ContainsFunc(spec.Rules, func(r exposure.Rule) bool { return r.Reply == "" })
+	spec.Provisional = !accepted && len(spec.Problems) > 0
 	return in, spec, needs, settled
 }
 

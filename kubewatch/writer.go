@@ -1,7 +1,9 @@
 package kubewatch
 
 import (
+	"cmp"
 	"context"
+	"encoding/json"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -21,12 +23,16 @@ import (
 // before it writes that it lacks one. A restart then changes no status.
 const startGrace = time.Second
 
+// contestedAfter is how many writes of one status show that someone else writes it too.
+const contestedAfter = 3
+
 // writer keeps status and Events in step with the latest Report.
 type writer struct {
-	client *Client
-	log    *zap.Logger
-	latest *atomic.Pointer[inputs]
-	wake   chan struct{}
+	client  *Client
+	log     *zap.Logger
+	classes []string
+	latest  *atomic.Pointer[inputs]
+	wake    chan struct{}
 
 	mu       sync.Mutex
 	report   exposure.Report
@@ -44,10 +50,11 @@ type lastWrite struct {
 	status  *status
 	backoff retry.Backoff
 	again   time.Time
+	writes  int
 }
 
-func newWriter(client *Client, log *zap.Logger, latest *atomic.Pointer[inputs]) *writer {
-	return &writer{client: client, log: log, latest: latest, wake: make(chan struct{}, 1)}
+func newWriter(client *Client, classes []string, log *zap.Logger, latest *atomic.Pointer[inputs]) *writer {
+	return &writer{client: client, classes: classes, log: log, latest: latest, wake: make(chan struct{}, 1)}
 }
 
 func (w *writer) record(report exposure.Report) []exposure.Problem {
@@ -80,8 +87,8 @@ func (w *writer) run(ctx context.Context, changed func()) {
 		w.mu.Lock()
 		report := w.report
 		w.mu.Unlock()
-		in := w.latest.Load()
-		if due = time.Hour; in == nil || in.revision != report.Revision || report.Has(exposure.Starting) {
+		in := cmp.Or(w.latest.Load(), new(inputs))
+		if due = time.Hour; in.revision != report.Revision || report.Plan == nil {
 			continue // another Report is on its way
 		}
 		if len(report.Plan.Addrs) > 0 && w.joinedAt.IsZero() {
@@ -93,10 +100,10 @@ func (w *writer) run(ctx context.Context, changed func()) {
 		}
 		p := &pass{due: due}
 		// Control being out of reach says nothing against an address assigned earlier.
-		if len(report.Plan.Addrs) > 0 || !report.Has(exposure.ControlUnreachable) {
+		if !report.Has(exposure.Starting) && (len(report.Plan.Addrs) > 0 || !report.Has(exposure.ControlUnreachable)) {
 			w.writeStatuses(ctx, p, in, report)
 		}
-		w.writeEvents(ctx, p, in, report)
+		w.writeEvents(ctx, p, in, slices.Concat(report.Problems, p.problems))
 		w.mu.Lock()
 		w.problems, due = p.problems, p.due
 		w.mu.Unlock()
@@ -115,28 +122,62 @@ func (w *writer) writeStatuses(ctx context.Context, p *pass, in *inputs, report 
 		var desired *status // nil takes our fields off an object that has stopped being ours
 		if in.exposed[o.String()] {
 			desired = desiredStatus(o, report.Plan, all[o.String()], observed)
+			// An object of another class may have a public address, which must stay.
+			if observed.heldByAnother(report.Plan.FQDN) && !slices.Contains(w.classes, manifest.ClassOf(o.Value)) {
+				observed.LoadBalancer, desired.LoadBalancer = nil, nil
+			}
 		} else if !observed.names(report.Plan.FQDN) {
 			continue
 		}
 		last := w.written[o.Value.GetUID()]
-		if last == nil || !sameStatus(last.status, desired) {
+		if last == nil || !sameStatus(last.status, desired) || time.Since(last.again) > 10*time.Minute {
 			last = &lastWrite{status: desired, backoff: retry.Backoff{Min: 2 * time.Second, Max: 5 * time.Minute}}
 		}
 		written[o.Value.GetUID()] = last
-		if sameStatus(observed, desired) {
-			continue
+		if !sameStatus(observed, desired) {
+			w.writeStatus(ctx, p, o, last)
 		}
-		if time.Now().After(last.again) {
-			if err := applyStatus(ctx, w.client, o, desired); err != nil {
-				w.log.Debug("write status", zap.Stringer("of", o.Ref), zap.Error(err))
-				p.fail(statusAccess(o).explain(err, exposure.StatusNotWritten))
-				continue
-			}
-			last.again = time.Now().Add(last.backoff.Next())
+		if last.writes >= contestedAfter && desired != nil {
+			p.problems = append(p.problems, exposure.NewProblem(exposure.Origin{Object: o.String(), Field: "status"}, exposure.StatusNotWritten,
+				"something else keeps changing it", "let only one appliance or controller select this object").AsWarning())
 		}
-		p.due = min(p.due, time.Until(last.again))
 	}
 	w.written = written
+}
+
+func (w *writer) writeStatus(ctx context.Context, p *pass, o *manifest.Object, last *lastWrite) {
+	if time.Now().After(last.again) {
+		err := applyStatus(ctx, w.client, o, last.status)
+		if _, isConnector := o.Value.(*manifest.Connector); err == nil && isConnector && last.writes > 0 && last.status != nil {
+			err = dropLeftovers(ctx, w.client, o, last.status)
+		}
+		if err != nil {
+			w.log.Debug("write status", zap.Stringer("of", o.Ref), zap.Error(err))
+			p.fail(statusAccess(o).explain(err, exposure.StatusNotWritten))
+			return
+		}
+		last.writes++
+		last.again = time.Now().Add(last.backoff.Next())
+	}
+	p.due = min(p.due, time.Until(last.again))
+}
+
+// dropLeftovers removes the fields of a Connector's status that s leaves out. An
+// apply cannot, if an earlier writer such as the operator owns them.
+func dropLeftovers(ctx context.Context, client *Client, o *manifest.Object, s *status) error {
+	nulls := map[string]*string{}
+	for field, unset := range map[string]bool{
+		"dnat": s.DNAT == "", "subnetRoutes": s.SubnetRoutes == "", "hostname": s.Hostname == "", "tailnetIPs": s.TailnetIPs == nil,
+	} {
+		if unset {
+			nulls[field] = nil
+		}
+	}
+	body, err := json.Marshal(map[string]map[string]*string{"status": nulls})
+	if err != nil {
+		return err
+	}
+	return client.patch(ctx, o.Ref, types.MergePatchType, body, "status")
 }
 
 // sameStatus ignores when a condition changed.

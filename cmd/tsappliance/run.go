@@ -98,11 +98,11 @@ func (c *runCommand) config() (cfg appliance.Config, err error) {
 	}
 	cfg.PodAddr, _ = netip.ParseAddr(os.Getenv("POD_IP")) // without one, every address
 	kube, err := c.Cluster.connect(&cfg.Node, c.Expose.Files.Class, cfg.Logger)
+	if kube.secret != nil { // first, so that no status names an address that is not saved
+		cfg.Recorders = append(cfg.Recorders, kube.secret)
+	}
 	if kube.watcher != nil {
 		cfg.Source, cfg.Recorders = kube.watcher.Watch, append(cfg.Recorders, kube.watcher)
-	}
-	if kube.secret != nil {
-		cfg.Recorders = append(cfg.Recorders, kube.secret)
 	}
 	return cfg, err
 }

@@ -45,7 +45,11 @@ func (c *compiler) canonical(host string) string {
 
 func (c *compiler) names(spec Spec) {
 	p := c.plan
-	p.Hostname = cmp.Or(c.facts.Hostname, spec.Hostname, c.facts.Grants.Hostname, DefaultHostname)
+	kept := c.facts.Grants.Hostname
+	if kept == DefaultHostname {
+		kept = ""
+	}
+	p.Hostname = cmp.Or(c.facts.Hostname, spec.Hostname, kept, spec.DefaultHostname, DefaultHostname)
 	p.FQDN = cmp.Or(c.facts.Grants.FQDN, p.Hostname)
 	// Control may have changed the name, to keep it unique.
 	given, _ := TailnetLabel(p.FQDN)

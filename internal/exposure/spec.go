@@ -39,6 +39,9 @@ type Spec struct {
 	// Hostname and Tags name the node, unless its Config does.
 	Hostname string
 	Tags     []string
+	// DefaultHostname is for a node that has no name yet. It must not rename one
+	// when objects come and go.
+	DefaultHostname string
 	// DefaultTags are for a key that must have tags, when no others are given.
 	DefaultTags []string
 
@@ -53,7 +56,8 @@ type Spec struct {
 	Revision uint64
 	// Incomplete is set until the source has seen enough to say anything.
 	Incomplete bool
-	// Provisional is set while an object that may bring tags has yet to exist.
+	// Provisional is set while nothing is accepted, and an object that may bring
+	// tags is missing or refused.
 	Provisional bool
 	// Problems are those that the source found while it made the Spec.
 	Problems []Problem

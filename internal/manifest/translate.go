@@ -10,6 +10,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
@@ -41,7 +43,6 @@ type translator struct {
 	rank              int            // of the object in hand; the oldest has the lowest
 
 	hostname, tags claim
-	defaultName    string
 }
 
 // Translate makes the Spec for a set of objects. In a conflict the oldest wins,
@@ -70,7 +71,7 @@ func Translate(objects []*Object, opts Options) (spec exposure.Spec, needs map[R
 			t.connector(o, value)
 		}
 	}
-	t.spec.Hostname = cmp.Or(t.hostname.value, t.defaultName)
+	t.spec.Hostname = t.hostname.value
 	return t.spec, t.needs
 }
 
@@ -132,18 +133,25 @@ func (t *translator) index(o *Object) bool {
 	return true
 }
 
-func (t *translator) ownsIngress(ing *networkingv1.Ingress) bool {
-	class := ing.Annotations["kubernetes.io/ingress.class"]
-	if ing.Spec.IngressClassName != nil {
-		class = *ing.Spec.IngressClassName
+// ClassOf returns the class of an Ingress or a Service, or "".
+func ClassOf(object metav1.Object) string {
+	switch value := object.(type) {
+	case *networkingv1.Ingress:
+		return ptr.Deref(value.Spec.IngressClassName, value.Annotations["kubernetes.io/ingress.class"])
+	case *corev1.Service:
+		return ptr.Deref(value.Spec.LoadBalancerClass, "")
 	}
+	return ""
+}
+
+func (t *translator) ownsIngress(ing *networkingv1.Ingress) bool {
+	class := ClassOf(ing)
 	return class == "" && !t.InCluster || slices.Contains(t.Classes, class)
 }
 
 func (t *translator) ownsService(svc *corev1.Service) bool {
-	class := svc.Spec.LoadBalancerClass
 	expose, annotated := svc.Annotations[annotationExpose]
-	return class != nil && slices.Contains(t.Classes, *class) || annotated && !strings.EqualFold(strings.TrimSpace(expose), "false")
+	return slices.Contains(t.Classes, ClassOf(svc)) || annotated && !strings.EqualFold(strings.TrimSpace(expose), "false")
 }
 
 func (t *translator) report(origin exposure.Origin, reason exposure.Reason, message, cure string) {
@@ -196,7 +204,7 @@ func (t *translator) suggestHostname(parts ...string) {
 	const maxLabel = 63
 	name := strings.ReplaceAll(strings.Join(parts, "-"), ".", "-")
 	if name, err := exposure.ParseHostname(strings.Trim(name[:min(len(name), maxLabel)], "-")); err == nil {
-		t.defaultName = cmp.Or(t.defaultName, name)
+		t.spec.DefaultHostname = cmp.Or(t.spec.DefaultHostname, name)
 	}
 }
 

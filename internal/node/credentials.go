@@ -134,8 +134,10 @@ func (n *Node) authKey(ctx context.Context, controlURL string) (string, error) {
 	request := api.CreateKeyRequest{Description: "tsappliance", ExpirySeconds: int64(time.Hour.Seconds())}
 	create := &request.Capabilities.Devices.Create
 	create.Tags, create.Ephemeral, create.Preauthorized = n.adverts().Tags, access.ephemeral, access.preauthorized
-	if len(create.Tags) == 0 {
-		create.Tags = n.adverts().DefaultTags
+	for _, fallback := range [][]string{n.seen().tags, n.adverts().DefaultTags} {
+		if len(create.Tags) == 0 {
+			create.Tags = fallback
+		}
 	}
 	if len(create.Tags) == 0 {
 		return "", errors.New("an OAuth client can only add tagged nodes; set --tags to tags that it owns")

@@ -18,10 +18,12 @@ func loginBackoff() retry.Backoff { return retry.Backoff{Min: 2 * time.Second, M
 func (n *Node) firstKey(ctx context.Context) (string, error) {
 	// A minted key fixes the node's tags for good.
 	for a := n.adverts(); a.Provisional && len(a.Tags) == 0 && n.cfg.Credentials.ClientSecret != ""; a = n.adverts() {
+		n.see(func(s *sight) { s.awaitingTags = true })
 		if !retry.Sleep(ctx, time.Minute, n.advertsChanged) {
 			return "", nil
 		}
 	}
+	n.see(func(s *sight) { s.awaitingTags = false })
 	for backoff := loginBackoff(); ; {
 		key, err := n.authKey(ctx, n.cfg.ControlURL)
 		if !errors.Is(err, errMint) {
@@ -92,7 +94,9 @@ func (n *Node) login(ctx context.Context, client *local.Client) error {
 	if err != nil {
 		return err
 	}
-	prefs.AdvertiseTags, prefs.Persist = n.adverts().Tags, nil
+	if prefs.Persist = nil; len(n.adverts().Tags) > 0 {
+		prefs.AdvertiseTags = n.adverts().Tags
+	}
 	expired := n.seen().expired()
 	if err := client.Start(ctx, ipn.Options{AuthKey: key, UpdatePrefs: prefs}); err != nil {
 		return err

@@ -53,6 +53,8 @@ type Hooks struct {
 type Adverts struct {
 	// Hostname is empty to keep the one that the node has.
 	Hostname string
+	// DefaultHostname is for a node that has none.
+	DefaultHostname string
 	// Provisional says that Tags may be missing, so no key is minted yet.
 	Provisional bool
 	// Tags are requested at login. Changing them later would expire the node's key.
@@ -164,7 +166,7 @@ func (n *Node) start(state *state, stored *ipn.Prefs, key string, device tun.Dev
 	server := &tsnet.Server{
 		Dir: state.dir, Store: state.store, Ephemeral: n.cfg.Ephemeral, Port: state.port(n.cfg.Port),
 		ControlURL: cmp.Or(n.cfg.ControlURL, stored.ControlURL), AdvertiseTags: stored.AdvertiseTags, AuthKey: key,
-		Hostname: cmp.Or(n.adverts().Hostname, stored.Hostname, exposure.DefaultHostname),
+		Hostname: cmp.Or(n.adverts().Hostname, stored.Hostname, n.adverts().DefaultHostname, exposure.DefaultHostname),
 		Logf:     n.logf, UserLogf: n.logf,
 	}
 	if device != nil {

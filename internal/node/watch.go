@@ -28,8 +28,9 @@ type sight struct {
 	// rejected is why control or the API turned the last login down.
 	rejected string
 	// loginErr is why the last login failed, for any cause.
-	loginErr string
-	offline  bool
+	loginErr     string
+	awaitingTags bool
+	offline      bool
 	// deleted is set while control says that it does not know this node.
 	deleted      bool
 	logsRequired bool
@@ -60,6 +61,8 @@ func (s sight) problems() []exposure.Problem {
 		return one(exposure.LoginFailed, s.rejected, "supply a valid TS_AUTHKEY, or an OAuth client that may use the node's tags")
 	case s.authURL != "":
 		return one(exposure.NeedsLogin, "log in at "+s.authURL, "open the login URL that `tsappliance status` shows, or set TS_AUTHKEY")
+	case s.awaitingTags:
+		return one(exposure.Starting, "waiting for an object to say which tags the node gets", "mend the other problems, or set --tags")
 	case s.expired():
 		return one(exposure.NeedsLogin, "control has deleted this node or expired its key", "wait for the new login; supply credentials if there are none")
 	case s.loginErr != "":
@@ -132,7 +135,10 @@ func (n *Node) update(s *sight, notify *ipn.Notify, status *ipnstate.Status) {
 	s.backend, s.authURL = status.BackendState, status.AuthURL
 	s.grants = exposure.Grants{Addrs: status.TailscaleIPs, CertDomains: status.CertDomains}
 	if self := status.Self; self != nil {
-		s.grants.FQDN, s.tags = strings.ToLower(strings.TrimSuffix(self.DNSName, ".")), nil
+		s.grants.FQDN = strings.ToLower(strings.TrimSuffix(self.DNSName, "."))
+		if s.running() { // otherwise they are kept, for the next login
+			s.tags = nil
+		}
 		s.id, s.grants.Hostname = string(self.ID), strings.ToLower(self.HostName)
 		if self.Tags != nil {
 			s.tags = self.Tags.AsSlice()
