@@ -24,9 +24,10 @@ LABEL org.opencontainers.image.title="tsappliance" \
 COPY LICENSE /LICENSE
 COPY --from=build /out/tsappliance /usr/local/bin/tsappliance
 COPY --from=build --chown=65532:65532 /state /var/lib/tsappliance
+# TS_STATE_DIR would keep a pod from using its state Secret; this only moves the default.
 # A published port arrives on the container's own address, not on its loopback.
 ENV PATH=/usr/local/bin \
-    TS_STATE_DIR=/var/lib/tsappliance \
+    XDG_STATE_HOME=/var/lib \
     TSAPPLIANCE_DEV_LISTEN=0.0.0.0:8080
 # Numeric, so that Kubernetes can verify runAsNonRoot.
 USER 65532:65532

@@ -1,0 +1,85 @@
+{{/* The flags that run and cleanup share. */}}
+{{- define "tsappliance.args" -}}
+{{- range .Values.watch }}
+- {{ printf "--watch=%s" . | quote }}
+{{- end }}
+{{- range .Values.classes }}
+- {{ printf "--class=%s" . | quote }}
+{{- end }}
+{{- with include "tsappliance.stateSecret" . }}
+- {{ printf "--state-secret=%s" . | quote }}
+{{- end }}
+{{- with .Values.controlURL }}
+- {{ printf "--control-url=%s" . | quote }}
+{{- end }}
+{{- end }}
+
+{{/* A container, but for its arguments, ports and probes. */}}
+{{- define "tsappliance.container" -}}
+{{- $values := .root.Values }}
+{{- $auth := include "tsappliance.authType" .root -}}
+image: {{ printf "%s:%s" $values.image.repository $values.image.tag | quote }}
+imagePullPolicy: {{ $values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+env:
+  - name: POD_NAMESPACE
+    valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+  {{- if not .hook }}
+  - name: POD_NAME
+    valueFrom: {fieldRef: {fieldPath: metadata.name}}
+  - name: POD_UID
+    valueFrom: {fieldRef: {fieldPath: metadata.uid}}
+  - name: POD_IP
+    valueFrom: {fieldRef: {fieldPath: status.podIP}}
+  {{- end }}
+  {{- if eq $auth "authKey" }}
+  - name: TS_AUTHKEY
+    value: file:/etc/tsappliance/auth/authkey
+  {{- else if eq $auth "oauth" }}
+  - name: TS_CLIENT_ID
+    value: file:/etc/tsappliance/auth/client_id
+  - name: TS_CLIENT_SECRET
+    value: file:/etc/tsappliance/auth/client_secret
+  {{- end }}
+  {{- with $values.extraEnv }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+volumeMounts:
+  - name: tmp
+    mountPath: /tmp
+  {{- if $auth }}
+  - name: auth
+    mountPath: /etc/tsappliance/auth
+    readOnly: true
+  {{- end }}
+  {{- with $values.extraVolumeMounts }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{ pick $values "resources" "securityContext" | toYaml }}
+{{- end }}
+
+{{/* A pod's spec, but for its containers, affinity and security context. */}}
+{{- define "tsappliance.pod" -}}
+{{- $values := .root.Values -}}
+serviceAccountName: {{ .name | quote }}
+# A Service named tsappliance would otherwise set TSAPPLIANCE_ variables.
+enableServiceLinks: false
+volumes:
+  - name: tmp
+    emptyDir: {medium: Memory, sizeLimit: 16Mi}
+  {{- if include "tsappliance.authType" .root }}
+  - name: auth
+    secret:
+      secretName: {{ $values.auth.existingSecret | default (printf "%s-auth" .name) | quote }}
+      # A node that has logged in starts without it.
+      optional: true
+  {{- end }}
+  {{- with $values.extraVolumes }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" "dnsPolicy" "dnsConfig" }}
+{{- if get $values $key }}
+{{ pick $values $key | toYaml }}
+{{- end }}
+{{- end }}
+{{- end }}

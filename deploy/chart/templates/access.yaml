@@ -1,0 +1,1 @@
+{{ include "tsappliance.access" (dict "root" . "name" (include "tsappliance.fullname" .)) }}

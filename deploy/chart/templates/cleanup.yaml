@@ -1,0 +1,47 @@
+{{- if .Values.cleanup.enabled }}
+{{- /* The release's own account and credentials are gone by now, so the hook has its own. */}}
+{{- $hook := dict "root" . "name" (printf "%s-cleanup" (include "tsappliance.fullname" .)) "hook" true }}
+{{- $labels := set (include "tsappliance.selector" . | fromYaml) "app.kubernetes.io/component" "cleanup" }}
+{{- include "tsappliance.access" $hook }}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  {{- include "tsappliance.metadata" (merge (dict "weight" 1) $hook) | nindent 2 }}
+spec:
+  backoffLimit: 3
+  template:
+    metadata:
+      labels:
+        {{- merge $labels (.Values.podLabels | default dict) | toYaml | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: cleanup
+          args:
+            - cleanup
+            {{- with include "tsappliance.args" . | trim }}
+            {{- nindent 12 . }}
+            {{- end }}
+          {{- include "tsappliance.container" $hook | nindent 10 }}
+      securityContext:
+        {{- toYaml .Values.podSecurityContext | nindent 8 }}
+      {{- include "tsappliance.pod" $hook | nindent 6 }}
+      affinity:
+        {{- with (.Values.affinity | default dict).nodeAffinity }}
+        nodeAffinity:
+          {{- toYaml . | nindent 10 }}
+        {{- end }}
+        # Helm starts this while the appliance may still be draining. All Linux
+        # nodes are one domain of this key, so the pod waits until that one is gone.
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/os
+              labelSelector:
+                matchLabels:
+                  {{- include "tsappliance.selector" . | nindent 18 }}
+{{- end }}
