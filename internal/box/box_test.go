@@ -41,6 +41,18 @@ func TestMachineWideSysctlsAreReadOnly(t *testing.T) {
 	}
 }
 
+func TestFakeSysctlIsPrivate(t *testing.T) {
+	const path = "/proc/sys/vm/overcommit_memory"
+	b := New(t)
+	b.FakeSysctl(t, "vm/overcommit_memory", "fake")
+	if inside := b.Run(t, "cat", path); inside != "fake" {
+		t.Errorf("the box reads %q, want fake", inside)
+	}
+	if outside, err := os.ReadFile(path); err != nil || strings.Contains(string(outside), "fake") {
+		t.Errorf("the machine reads %q (error: %v), want its own value", outside, err)
+	}
+}
+
 func TestLeavesNothingBehind(t *testing.T) {
 	var traces []string
 	t.Run("box", func(t *testing.T) {

@@ -1,0 +1,274 @@
+package deploy
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	"go.yaml.in/yaml/v3"
+
+	"github.com/tsappliance/tsappliance/internal/box"
+	"github.com/tsappliance/tsappliance/internal/lab"
+)
+
+// everything turns on each optional object.
+const everything = `
+watch: [ingress, service/db, connector, connector.tailscale.com/office]
+auth: {clientID: id, clientSecret: secret}
+inCluster: {enabled: true}
+cleanup: {enabled: true}
+podMonitor: {enabled: true, interval: 30s}
+`
+
+// object has the fields that the tests look at, of any kind.
+type object struct {
+	Kind     string
+	Metadata metadata
+	Rules    []struct {
+		APIGroups     []string `yaml:"apiGroups"`
+		Resources     []string
+		ResourceNames []string `yaml:"resourceNames"`
+		Verbs         []string
+	}
+	Spec struct {
+		Template struct {
+			Metadata metadata
+			Spec     yaml.Node
+		}
+	}
+}
+
+type metadata struct {
+	Name                string
+	Labels, Annotations map[string]string
+}
+
+// rules returns a role's rules, one to a line.
+func (o object) rules() (lines []string) {
+	for _, r := range o.Rules {
+		lines = append(lines, fmt.Sprint(r.APIGroups, r.Resources, r.ResourceNames, r.Verbs))
+	}
+	return lines
+}
+
+// pod returns a workload's pod spec as sorted lines of the form PATH=VALUE.
+func (o object) pod() []string {
+	return slices.Sorted(slices.Values(flatten("", &o.Spec.Template.Spec)))
+}
+
+func flatten(path string, node *yaml.Node) (lines []string) {
+	switch node.Kind {
+	case yaml.MappingNode:
+		for pair := range slices.Chunk(node.Content, 2) {
+			lines = append(lines, flatten(path+"."+pair[0].Value, pair[1])...)
+		}
+	case yaml.SequenceNode:
+		for _, item := range node.Content {
+			lines = append(lines, flatten(path, item)...)
+		}
+	default:
+		lines = []string{strings.TrimPrefix(path, ".") + "=" + node.Value}
+	}
+	return lines
+}
+
+func helm(t *testing.T, values string, args ...string) ([]byte, error) {
+	t.Helper()
+	var stderr bytes.Buffer
+	cmd := exec.CommandContext(t.Context(), box.KubeProgram(t, "helm"), append(args, "--values=-")...)
+	cmd.Env = []string{"HOME=" + t.TempDir()} // away from the user's clusters and plugins
+	cmd.Stdin, cmd.Stderr = strings.NewReader(values), &stderr
+	out, err := cmd.Output()
+	if err != nil {
+		err = fmt.Errorf("%w\n%s%s", err, out, &stderr)
+	}
+	return out, err
+}
+
+// render returns a release's objects by KIND/NAME.
+func render(t *testing.T, release, values string) map[string]object {
+	t.Helper()
+	out, err := helm(t, values, "template", release, "./chart", "--namespace=shop")
+	lab.Must(t, "helm template", err)
+	return parse(t, out)
+}
+
+func parse(t *testing.T, text []byte) map[string]object {
+	t.Helper()
+	objects := map[string]object{}
+	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
+		var o object
+		err := decoder.Decode(&o)
+		if errors.Is(err, io.EOF) {
+			return objects
+		}
+		lab.Must(t, "parse the manifests", err)
+		objects[o.Kind+"/"+o.Metadata.Name] = o
+	}
+}
+
+func TestLint(t *testing.T) {
+	_, err := helm(t, everything, "lint", "--strict", "./chart")
+	lab.Must(t, "helm lint", err)
+}
+
+func TestRefusals(t *testing.T) {
+	for values, want := range map[string]string{
+		`watch: []`:                                               "watch is empty",
+		`watch: [pod/web]`:                                        "watch",
+		`watch: [ingress/]`:                                       "watch",
+		`watch: [connector.tailscale.com]`:                        "watch",
+		`watch: [ingress], replicas: 2`:                           "replicas",
+		`watch: [ingress], auth: {key: k}`:                        "key",
+		`watch: [ingress], tags: [k8s]`:                           "tags",
+		`watch: [ingress], hostname: a.b`:                         "hostname",
+		`watch: [ingress], tlsSecrets: [""]`:                      "tlsSecrets",
+		`watch: [ingress], controlURL: example.test`:              "controlURL",
+		`watch: [ingress], auth: {clientID: id}`:                  "together",
+		`watch: [ingress], auth: {authKey: k, existingSecret: s}`: "only one of",
+		`watch: [ingress], ephemeral: true, stateSecret: s`:       "keeps no state",
+	} {
+		if _, err := helm(t, "{"+values+"}", "template", "./chart"); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: error = %v, want %q in it", values, err, want)
+		}
+	}
+}
+
+func TestLeastRole(t *testing.T) {
+	const events, endpoints = "[] [events] [] [create]", "[discovery.k8s.io] [endpointslices] [] [list watch]"
+	for _, test := range []struct {
+		values, role string
+		want         []string
+	}{
+		{`{watch: [connector/a, connector/b], stateSecret: adopted}`, "Role/tsappliance", []string{
+			"[tsappliance.io] [connectors] [a b] [list watch]",
+			"[tsappliance.io] [connectors/status] [a b] [patch]",
+			events,
+			"[] [secrets] [adopted] [get list watch patch create]",
+		}},
+		{`{watch: [service/db, service], ephemeral: true}`, "Role/tsappliance", []string{
+			"[] [services] [] [list watch]",
+			"[] [services/status] [] [patch]",
+			endpoints, events,
+		}},
+		{`{watch: [ingress/web], tlsSecrets: [tls], ephemeral: true}`, "Role/tsappliance", []string{
+			"[networking.k8s.io] [ingresses] [web] [list watch]",
+			"[networking.k8s.io] [ingresses/status] [web] [patch]",
+			"[] [services] [] [list watch]",
+			endpoints,
+			"[] [secrets] [tls] [list watch]",
+			events,
+		}},
+		{`{watch: [ingress/web], tlsSecrets: [tls], cleanup: {enabled: true}}`, "Role/tsappliance-cleanup", []string{
+			"[networking.k8s.io] [ingresses] [web] [list watch]",
+			"[networking.k8s.io] [ingresses/status] [web] [patch]",
+			"[] [secrets] [tsappliance-0] [get list watch patch create delete]",
+		}},
+		{everything, "ClusterRole/shop:tsappliance", []string{
+			"[tailscale.com] [connectors] [office] [list watch]",
+			"[tailscale.com] [connectors/status] [office] [patch]",
+		}},
+	} {
+		if diff := cmp.Diff(test.want, render(t, "tsappliance", test.values)[test.role].rules()); diff != "" {
+			t.Errorf("%s with %s (-want +got):\n%s", test.role, test.values, diff)
+		}
+	}
+}
+
+func TestPodSettings(t *testing.T) {
+	objects := render(t, "tsappliance", everything+`
+hostname: edge
+tags: ["tag:a", "tag:b"]
+classes: [private]
+drainSeconds: 60
+extraArgs: [--access-log]
+extraEnv: [{name: HTTPS_PROXY, value: proxy}]
+podLabels: {team: shop, app.kubernetes.io/name: other}
+priorityClassName: high
+tolerations: [{key: edge}]
+affinity: {nodeAffinity: {preferredDuringSchedulingIgnoredDuringExecution: [{weight: 1}]}}
+`)
+	both := []string{
+		"containers.args=--class=private", "containers.args=--state-secret=tsappliance-0",
+		"containers.env.name=HTTPS_PROXY", "containers.env.name=TS_CLIENT_SECRET",
+		"priorityClassName=high", "tolerations.key=edge",
+		"affinity.nodeAffinity.preferredDuringSchedulingIgnoredDuringExecution.weight=1",
+	}
+	for name, own := range map[string][]string{
+		"StatefulSet/tsappliance": {
+			"containers.args=--hostname=edge", "containers.args=--tags=tag:a,tag:b", "containers.args=--access-log",
+			"containers.args=--drain-timeout=60s", "terminationGracePeriodSeconds=65",
+			"securityContext.sysctls.name=net.ipv4.ip_unprivileged_port_start",
+			"volumes.secret.secretName=tsappliance-auth",
+		},
+		"Job/tsappliance-cleanup": {"volumes.secret.secretName=tsappliance-cleanup-auth"},
+	} {
+		pod := objects[name].pod()
+		for _, want := range slices.Concat(both, own) {
+			if !slices.Contains(pod, want) {
+				t.Errorf("the pod of %s lacks %s", name, want)
+			}
+		}
+		if slices.Contains(pod, "containers.env.name=TS_AUTHKEY") {
+			t.Errorf("the pod of %s has two kinds of credentials", name)
+		}
+		if labels := objects[name].Spec.Template.Metadata.Labels; labels["team"] != "shop" || labels["app.kubernetes.io/name"] != "tsappliance" {
+			t.Errorf("the pod of %s has labels %v, want the user's, with the selector's winning", name, labels)
+		}
+	}
+}
+
+// The hook runs when the release's own objects are gone.
+func TestCleanupHasItsOwnObjects(t *testing.T) {
+	objects := render(t, "tsappliance", everything)
+	for _, name := range []string{
+		"Job/tsappliance-cleanup", "Secret/tsappliance-cleanup-auth", "ServiceAccount/tsappliance-cleanup",
+		"Role/tsappliance-cleanup", "RoleBinding/tsappliance-cleanup",
+		"ClusterRole/shop:tsappliance-cleanup", "ClusterRoleBinding/shop:tsappliance-cleanup",
+	} {
+		if hook := objects[name].Metadata.Annotations["helm.sh/hook"]; hook != "post-delete" {
+			t.Errorf("the hook of %s = %q, want post-delete", name, hook)
+		}
+	}
+}
+
+// Two releases with one name would share a state Secret, and so a node key.
+func TestLongNamesStayDistinct(t *testing.T) {
+	first := render(t, strings.Repeat("a", 52)+"1", everything)
+	for name, o := range render(t, strings.Repeat("a", 52)+"2", everything) {
+		if _, ok := first[name]; ok {
+			t.Errorf("both releases have %s", name)
+		}
+		if o.Kind == "StatefulSet" && len(o.Metadata.Name) > 52 {
+			t.Errorf("%s has too long a name to label its pods", name)
+		}
+	}
+}
+
+func TestExamplesMatchTheChart(t *testing.T) {
+	for _, test := range []struct{ file, kind, release, values string }{
+		{"statefulset.yaml", "StatefulSet", "web-tsappliance", "watch: [ingress/web]"},
+		{"deployment.yaml", "Deployment", "db-tsappliance", "watch: [service/db]\nephemeral: true"},
+	} {
+		text, err := os.ReadFile("examples/" + test.file)
+		lab.Must(t, "read the example", err)
+		example, chart := parse(t, text), render(t, test.release, test.values+"\nauth: {existingSecret: tailscale}")
+		role, workload := "Role/"+test.release, test.kind+"/"+test.release
+		if diff := cmp.Diff(chart[role].rules(), example[role].rules()); diff != "" {
+			t.Errorf("the Role in %s (-chart +example):\n%s", test.file, diff)
+		}
+		// The examples leave out what Kubernetes defaults to.
+		pod := append(example[workload].pod(), "containers.imagePullPolicy=IfNotPresent", "terminationGracePeriodSeconds=30")
+		slices.Sort(pod)
+		if diff := cmp.Diff(chart[workload].pod(), pod); diff != "" {
+			t.Errorf("the pod in %s (-chart +example):\n%s", test.file, diff)
+		}
+	}
+}
