@@ -64,7 +64,7 @@ func (c *cluster) startControlPlane(t *testing.T) {
 		"--tls-cert-file="+cert, "--tls-private-key-file="+key, "--authorization-mode=RBAC",
 		"--token-auth-file="+c.write(t, "tokens.csv", []byte(token+",admin,admin,system:masters\n")),
 		"--service-account-issuer=https://kubernetes.default.svc",
-		"--service-account-key-file="+key, "--service-account-signing-key-file="+key)
+		"--service-account-key-file="+cert, "--service-account-signing-key-file="+key)
 
 	c.kubectl(t, "config", "set-cluster", "box", "--server=https://"+box.Addr.String()+":6443", "--certificate-authority="+c.caFile)
 	c.kubectl(t, "config", "set-credentials", "admin", "--token="+token)
