@@ -15,6 +15,7 @@ test: deps lint unit e2e ## Install what is missing, lint, and run every test
 
 deps: ## Install the programs that the tests need (as root on Debian), or name them
 	@scripts/test-deps.sh
+	@GO='$(GO)' scripts/kube-assets.sh
 	$(GO) mod download
 
 lint: bin/golangci-lint ## Type-check, vet and lint all code, tests included

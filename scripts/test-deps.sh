@@ -29,6 +29,8 @@ need nftables nft
 need util-linux nsenter
 need podman podman
 need runc runc
+need containerd containerd
+need conntrack conntrack
 need containernetworking-plugins /usr/lib/cni/bridge /usr/libexec/cni/bridge /opt/cni/bin/bridge
 
 if ((${#missing[@]} == 0)); then
