@@ -1,0 +1,121 @@
+//go:build linux
+
+package kube
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"os/exec"
+	"slices"
+	"strings"
+	"testing"
+
+	authenticationv1 "k8s.io/api/authentication/v1"
+	authorizationv1 "k8s.io/api/authorization/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/tsappliance/tsappliance/internal/lab"
+)
+
+const (
+	chartDir = moduleRoot + "/deploy/chart"
+	// release also names the ServiceAccount and the Role.
+	release     = "tsappliance"
+	stateSecret = "state"
+)
+
+// values are the chart's values that decide what the Role allows.
+type values struct {
+	Watch       []string `json:"watch"`
+	TLSSecrets  []string `json:"tlsSecrets,omitempty"`
+	StateSecret string   `json:"stateSecret"`
+	Cleanup     toggle   `json:"cleanup"`
+}
+
+type toggle struct {
+	Enabled bool `json:"enabled"`
+}
+
+func watching(selectors ...string) values { return values{Watch: selectors} }
+
+// install applies the chart's accounts and rights, and none of its workloads.
+func (s scope) install(t *testing.T, v values) {
+	t.Helper()
+	v.StateSecret = cmp.Or(v.StateSecret, stateSecret)
+	input, err := json.Marshal(v)
+	lab.Must(t, "encode the values", err)
+	var stderr strings.Builder
+	helm := exec.CommandContext(t.Context(), program(t, "helm"), "template", release, chartDir, "--namespace", s.namespace, "--values", "-")
+	helm.Env = []string{"HOME=" + t.TempDir()}
+	helm.Stdin, helm.Stderr = strings.NewReader(string(input)), &stderr
+	output, err := helm.Output()
+	if err != nil {
+		t.Fatalf("%s: %v\n%s", helm, err, &stderr)
+	}
+
+	roles := map[string]rbacv1.Role{}
+	for _, o := range parse(t, string(output)) {
+		switch o.GetKind() {
+		case "ServiceAccount", "Role", "RoleBinding":
+			lab.Must(t, "apply "+o.GetName(), s.put(t.Context(), o))
+		case "ClusterRole", "ClusterRoleBinding":
+			lab.Must(t, "apply "+o.GetName(), s.global().put(t.Context(), o))
+		}
+		if strings.HasSuffix(o.GetKind(), "Role") {
+			roles[o.GetName()] = convert[rbacv1.Role](t, o)
+		}
+	}
+	for name, role := range roles {
+		// Each is named after its account; a ClusterRole also after the namespace.
+		s.waitAllowed(t, strings.TrimPrefix(name, s.namespace+":"), role.Rules[0])
+	}
+}
+
+// grant gives a ServiceAccount one more rule, which is written in YAML.
+func (s scope) grant(t *testing.T, account, role, rule string) {
+	t.Helper()
+	text := fmt.Sprintf(`
+{apiVersion: rbac.authorization.k8s.io/v1, kind: Role, metadata: {name: %[2]s}, rules: [%[3]s]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: %[2]s}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: %[2]s}
+subjects: [{kind: ServiceAccount, name: %[1]s}]`, account, role, rule)
+	s.apply(t, text)
+	s.waitAllowed(t, account, convert[rbacv1.Role](t, parse(t, text)[0]).Rules[0])
+}
+
+// waitAllowed waits for the authorizer, which learns of a Role a moment after it is written.
+func (s scope) waitAllowed(t *testing.T, account string, rule rbacv1.PolicyRule) {
+	t.Helper()
+	resource, subresource, _ := strings.Cut(rule.Resources[0], "/")
+	review := parse(t, fmt.Sprintf(`
+apiVersion: authorization.k8s.io/v1
+kind: SubjectAccessReview
+spec:
+  user: %q
+  resourceAttributes: {namespace: %q, verb: %q, group: %q, resource: %q, subresource: %q, name: %q}`,
+		s.user(account), s.namespace, rule.Verbs[0], rule.APIGroups[0], resource, subresource, slices.Concat(rule.ResourceNames, []string{""})[0]))[0]
+	lab.WaitFor(t, "the Role to take effect", func() error {
+		answer, err := s.admin.Resource(accessReviews).Create(t.Context(), review, metav1.CreateOptions{})
+		if err != nil {
+			return err
+		}
+		return differs(convert[authorizationv1.SubjectAccessReview](t, answer).Status.Allowed, true)
+	})
+}
+
+func (s scope) user(account string) string {
+	return "system:serviceaccount:" + s.namespace + ":" + account
+}
+
+func (s scope) token(t *testing.T, account string) string {
+	t.Helper()
+	request := parse(t, "{apiVersion: authentication.k8s.io/v1, kind: TokenRequest, metadata: {name: "+account+"}}")[0]
+	answer, err := s.resource(serviceAccounts).Create(t.Context(), request, metav1.CreateOptions{}, "token")
+	lab.Must(t, "get a token of "+account, err)
+	return convert[authenticationv1.TokenRequest](t, answer).Status.Token
+}
