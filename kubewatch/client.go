@@ -12,6 +12,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/http"
 	"slices"
 	"strings"
 	"time"
@@ -72,8 +73,29 @@ type Client struct {
 func NewClient(config *rest.Config, namespace string, pod Pod) (*Client, error) {
 	config = rest.CopyConfig(config)
 	config.UserAgent, config.QPS, config.Burst = fieldManager, 100, 400
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return failureTap{next} })
 	api, err := dynamic.NewForConfig(config)
 	return &Client{api, namespace, pod}, err
+}
+
+// failureTap ends a request's retries at its first broken connection, if its
+// context came from withoutRetries. client-go would try for ten seconds, and then
+// report a watch that failed as one that is empty.
+type failureTap struct{ next http.RoundTripper }
+
+type failKey struct{}
+
+func withoutRetries(ctx context.Context) (context.Context, context.CancelCauseFunc) {
+	ctx, fail := context.WithCancelCause(ctx)
+	return context.WithValue(ctx, failKey{}, fail), fail
+}
+
+func (t failureTap) RoundTrip(r *http.Request) (*http.Response, error) {
+	resp, err := t.next.RoundTrip(r)
+	if fail, ok := r.Context().Value(failKey{}).(context.CancelCauseFunc); ok && err != nil {
+		fail(err)
+	}
+	return resp, err
 }
 
 func (c *Client) ref(kind manifest.Kind, name string) manifest.Ref {

@@ -1,6 +1,7 @@
 package kubewatch
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -79,21 +80,21 @@ func (f *feed) narrow(options metav1.ListOptions) metav1.ListOptions {
 func (f *feed) run(ctx context.Context) {
 	endpoint := f.client.endpoint(f.ref)
 	reflector := cache.NewReflectorWithOptions(&cache.ListWatch{
-		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-			ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+		ListWithContextFunc: func(round context.Context, options metav1.ListOptions) (runtime.Object, error) {
+			round, cancel := context.WithTimeout(round, requestTimeout)
 			defer cancel()
 			if options.ResourceVersion == "0" {
 				options.ResourceVersion = "" // a cache could answer with what has since been removed
 			}
-			list, err := endpoint.List(ctx, f.narrow(options))
+			list, err := endpoint.List(round, f.narrow(options))
 			if err != nil {
 				f.note(ctx, err)
 			}
 			return list, err
 		},
-		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-			watcher, err := endpoint.Watch(ctx, f.narrow(options))
-			if f.note(ctx, err); err != nil {
+		WatchFuncWithContext: func(round context.Context, options metav1.ListOptions) (watch.Interface, error) {
+			watcher, err := endpoint.Watch(round, f.narrow(options))
+			if f.note(ctx, cmp.Or(context.Cause(round), err)); err != nil {
 				// An error that the reflector knows, it retries by itself up to a minute apart.
 				return nil, errors.New(err.Error())
 			}
@@ -103,8 +104,12 @@ func (f *feed) run(ctx context.Context) {
 
 	for backoff := (retry.Backoff{Min: 200 * time.Millisecond, Max: 5 * time.Second}); ; {
 		began := time.Now()
-		_ = reflector.ListAndWatchWithContext(ctx) // note has seen the error
-		if time.Since(began) > time.Minute {
+		round, end := withoutRetries(ctx)
+		_ = reflector.ListAndWatchWithContext(round) // note has seen the error
+		if err := context.Cause(round); err != nil {
+			f.note(ctx, err)
+		}
+		if end(nil); time.Since(began) > time.Minute {
 			backoff.Reset()
 		}
 		if !backoff.Wait(ctx) {
@@ -115,7 +120,7 @@ func (f *feed) run(ctx context.Context) {
 
 func (f *feed) note(ctx context.Context, err error) {
 	var problem exposure.Problem
-	if errors.Is(ctx.Err(), context.Canceled) {
+	if ctx.Err() != nil {
 		return
 	} else if err != nil {
 		f.log.Debug("watch failed", zap.Stringer("of", f.ref), zap.Error(err))

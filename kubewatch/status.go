@@ -85,7 +85,7 @@ func (s *status) names(fqdn string) bool {
 func (s *status) heldByAnother(fqdn string) bool {
 	return s.LoadBalancer != nil && slices.ContainsFunc(s.LoadBalancer.Ingress, func(e corev1.LoadBalancerIngress) bool {
 		addr, _ := netip.ParseAddr(e.IP)
-		return e.Hostname != fqdn && !strings.HasSuffix(e.Hostname, ".ts.net") && (e.Hostname == "" || !tsaddr.IsTailscaleIP(addr))
+		return e.Hostname != fqdn && !strings.HasSuffix(e.Hostname, ".ts.net") && !tsaddr.IsTailscaleIP(addr)
 	})
 }
 
