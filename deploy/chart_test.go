@@ -239,6 +239,14 @@ func TestCleanupHasItsOwnObjects(t *testing.T) {
 	}
 }
 
+// Otherwise the hook would look for the default state Secret, and be refused.
+func TestCleanupKnowsOfEphemeral(t *testing.T) {
+	pod := render(t, "tsappliance", everything+"ephemeral: true")["Job/tsappliance-cleanup"].pod()
+	if !slices.Contains(pod, "containers.args=--ephemeral") {
+		t.Errorf("the hook's pod lacks --ephemeral:\n%s", strings.Join(pod, "\n"))
+	}
+}
+
 // Two releases with one name would share a state Secret, and so a node key.
 func TestLongNamesStayDistinct(t *testing.T) {
 	first := render(t, strings.Repeat("a", 52)+"1", everything)

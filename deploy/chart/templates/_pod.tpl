@@ -8,6 +8,8 @@
 {{- end }}
 {{- with include "tsappliance.stateSecret" . }}
 - {{ printf "--state-secret=%s" . | quote }}
+{{- else }}
+- --ephemeral
 {{- end }}
 {{- with .Values.controlURL }}
 - {{ printf "--control-url=%s" . | quote }}

@@ -24,9 +24,7 @@ spec:
         - name: cleanup
           args:
             - cleanup
-            {{- with include "tsappliance.args" . | trim }}
-            {{- nindent 12 . }}
-            {{- end }}
+            {{- include "tsappliance.args" . | trim | nindent 12 }}
           {{- include "tsappliance.container" $hook | nindent 10 }}
       securityContext:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}

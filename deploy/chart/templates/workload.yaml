@@ -43,12 +43,7 @@ spec:
         - name: tsappliance
           args:
             - run
-            {{- with include "tsappliance.args" . | trim }}
-            {{- nindent 12 . }}
-            {{- end }}
-            {{- if .Values.ephemeral }}
-            - --ephemeral
-            {{- end }}
+            {{- include "tsappliance.args" . | trim | nindent 12 }}
             {{- with .Values.hostname }}
             - {{ printf "--hostname=%s" . | quote }}
             {{- end }}
