@@ -169,7 +169,7 @@ func (d *demo) targets() []target {
 	for i, l := range plan.Listeners {
 		add(target{exposure.TCP, netip.AddrPortFrom(d.nodeAddr(), l.Port), &plan.Listeners[i]})
 	}
-	for _, f := range plan.Forwards {
+	for _, f := range d.spec.Load().Forwards { // in the order in which they were given
 		if f.Port != 0 {
 			add(target{proto: f.Protocol, dst: netip.AddrPortFrom(d.nodeAddr(), f.Port)})
 		}

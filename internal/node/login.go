@@ -27,7 +27,7 @@ func (n *Node) firstKey(ctx context.Context) (string, error) {
 	for backoff := loginBackoff(); ; {
 		key, err := n.authKey(ctx, n.cfg.ControlURL)
 		if !errors.Is(err, errMint) {
-			n.see(func(s *sight) { s.rejected = "" })
+			n.see(func(s *sight) { s.noKey = "" })
 			return key, err
 		}
 		n.reject(err)
@@ -38,7 +38,7 @@ func (n *Node) firstKey(ctx context.Context) (string, error) {
 }
 
 func (n *Node) reject(err error) {
-	n.see(func(s *sight) { s.rejected = n.secrets.redact(err.Error()) })
+	n.see(func(s *sight) { s.noKey = n.secrets.redact(err.Error()) })
 }
 
 // keepLoggedIn offers the credentials whenever control asks for a login. offered
@@ -82,7 +82,7 @@ func (n *Node) needsLogin(s sight, offered bool) bool {
 	case n.cfg.Credentials.empty():
 		return s.expired() && s.authURL == "" // no login URL comes unless one is asked for
 	}
-	return s.expired() || s.rejected != "" || s.authURL != "" || !offered && s.backend == ipn.NeedsLogin.String()
+	return s.expired() || s.rejected != "" || s.noKey != "" || s.authURL != "" || !offered && s.backend == ipn.NeedsLogin.String()
 }
 
 func (n *Node) login(ctx context.Context, client *local.Client) error {
@@ -97,6 +97,7 @@ func (n *Node) login(ctx context.Context, client *local.Client) error {
 	if prefs.Persist = nil; len(n.adverts().Tags) > 0 {
 		prefs.AdvertiseTags = n.adverts().Tags
 	}
+	n.see(func(s *sight) { s.noKey = "" })
 	expired := n.seen().expired()
 	if err := client.Start(ctx, ipn.Options{AuthKey: key, UpdatePrefs: prefs}); err != nil {
 		return err

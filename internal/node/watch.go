@@ -25,8 +25,10 @@ type sight struct {
 	id      string
 	tags    []string
 	authURL string
-	// rejected is why control or the API turned the last login down.
+	// rejected is why control turned the last login down.
 	rejected string
+	// noKey is why no key could be read or minted for it.
+	noKey string
 	// loginErr is why the last login failed, for any cause.
 	loginErr     string
 	awaitingTags bool
@@ -57,8 +59,8 @@ func (s sight) problems() []exposure.Problem {
 		return one(exposure.LogsRequired, "this tailnet has network flow logs on, and stops nodes that upload no logs", "add --upload-logs")
 	case s.backend == ipn.NeedsMachineAuth.String():
 		return one(exposure.NeedsApproval, "the tailnet has not approved this device", "approve it in the admin console, or use a pre-approved key")
-	case s.rejected != "":
-		return one(exposure.LoginFailed, s.rejected, "supply a valid TS_AUTHKEY, or an OAuth client that may use the node's tags")
+	case s.rejected != "" || s.noKey != "":
+		return one(exposure.LoginFailed, cmp.Or(s.noKey, s.rejected), "supply a valid TS_AUTHKEY, or an OAuth client that may use the node's tags")
 	case s.authURL != "":
 		return one(exposure.NeedsLogin, "log in at "+s.authURL, "open the login URL that `tsappliance status` shows, or set TS_AUTHKEY")
 	case s.awaitingTags:
@@ -156,7 +158,7 @@ func (n *Node) update(s *sight, notify *ipn.Notify, status *ipnstate.Status) {
 		s.rejected = n.secrets.redact(*notify.ErrMessage)
 	}
 	if s.running() {
-		s.rejected = ""
+		s.rejected, s.noKey = "", ""
 	}
 	if health := notify.Health; health != nil {
 		_, s.logsRequired = health.Warnings[tsconst.HealthWarnableLocalLogConfigError]
