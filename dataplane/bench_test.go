@@ -72,10 +72,11 @@ func forwardsTo(backends map[uint16]netip.AddrPort) (forwards []exposure.Forward
 	return forwards
 }
 
+func (w *wire) dialPort(port uint16) (net.Conn, error) { return w.tryDial(client4, port) }
+
 // benchProxy measures one proxy. meter starts counting its costs, and returns
 // the function that reports them.
-func benchProxy(b *testing.B, w *wire, meter func(*testing.B) (report func())) {
-	dial := func(port uint16) (net.Conn, error) { return w.tryDial(client4, port) }
+func benchProxy(b *testing.B, dial func(port uint16) (net.Conn, error), meter func(*testing.B) (report func())) {
 	run := func(name string, port uint16, bytes int, step func(net.Conn, []byte) error) {
 		b.Run(name, func(b *testing.B) {
 			c, err := dial(port)
@@ -117,5 +118,5 @@ func benchProxy(b *testing.B, w *wire, meter func(*testing.B) (report func())) {
 func BenchmarkRelay(b *testing.B) {
 	w := newWire(b)
 	w.expose(forwardsTo(benchBackends(b))...)
-	benchProxy(b, w, func(b *testing.B) func() { return b.ReportAllocs })
+	benchProxy(b, w.dialPort, func(b *testing.B) func() { return b.ReportAllocs })
 }

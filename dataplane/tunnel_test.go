@@ -39,9 +39,9 @@ func BenchmarkTunnel(b *testing.B) {
 			network, err := tailnet.Start(tailnet.Options{})
 			must(b, err)
 			b.Cleanup(func() { _ = network.Close() })
-			proxy := startProxy(b, proxyOrder{kind == "baseline", network.URL, b.TempDir(), benchBackends(b)})
+			proxy := startProxy(b, proxyOrder{kind == "baseline", network.URL, b.TempDir(), benchBackends(b)}, (*exec.Cmd).Start)
 			awaitNode(b, network, "proxy")
-			benchProxy(b, startTunnelClient(b, network), proxy.meter)
+			benchProxy(b, startTunnelClient(b, network).dialPort, proxy.meter)
 		})
 	}
 }
@@ -96,14 +96,14 @@ type proxyProcess struct {
 	answers *json.Decoder
 }
 
-func startProxy(b *testing.B, order proxyOrder) *proxyProcess {
+func startProxy(b *testing.B, order proxyOrder, start func(*exec.Cmd) error) *proxyProcess {
 	text, err := json.Marshal(order)
 	must(b, err)
 	cmd := exec.Command(os.Args[0])
 	cmd.Env, cmd.Stderr = append(os.Environ(), proxyOrderVar+"="+string(text), "GOMAXPROCS=1"), os.Stderr
 	in, inErr := cmd.StdinPipe()
 	out, outErr := cmd.StdoutPipe()
-	must(b, errors.Join(inErr, outErr, cmd.Start()))
+	must(b, errors.Join(inErr, outErr, start(cmd)))
 	b.Cleanup(func() { must(b, errors.Join(in.Close(), cmd.Wait())) })
 	return &proxyProcess{in, json.NewDecoder(out)}
 }
