@@ -1,6 +1,6 @@
 module github.com/tsappliance/tsappliance
 
-go 1.26.8
+go 1.26.6
 
 require (
 	github.com/alecthomas/kong v1.17.0
