@@ -16,6 +16,7 @@ import (
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/tsappliance/tsappliance/internal/box"
 	"github.com/tsappliance/tsappliance/internal/lab"
 )
 
@@ -47,7 +48,7 @@ func (s scope) install(t *testing.T, v values) {
 	input, err := json.Marshal(v)
 	lab.Must(t, "encode the values", err)
 	var stderr strings.Builder
-	helm := exec.CommandContext(t.Context(), program(t, "helm"), "template", release, chartDir, "--namespace", s.namespace, "--values", "-")
+	helm := exec.CommandContext(t.Context(), box.KubeProgram(t, "helm"), "template", release, chartDir, "--namespace", s.namespace, "--values", "-")
 	helm.Env = []string{"HOME=" + t.TempDir()}
 	helm.Stdin, helm.Stderr = strings.NewReader(string(input)), &stderr
 	output, err := helm.Output()

@@ -20,6 +20,7 @@ import (
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/rest"
 
+	"github.com/tsappliance/tsappliance/internal/box"
 	"github.com/tsappliance/tsappliance/internal/lab"
 	"github.com/tsappliance/tsappliance/internal/pki"
 )
@@ -82,8 +83,8 @@ func newCluster(t *testing.T, host *lab.Host) *cluster {
 // start also installs the chart's CRDs.
 func (c *cluster) start(t *testing.T) {
 	t.Helper()
-	program(t, "helm")
-	c.etcd = startDaemon(t, c.host, c.dir, program(t, "etcd"), "--data-dir=etcd", "--unsafe-no-fsync",
+	box.KubeProgram(t, "helm")
+	c.etcd = startDaemon(t, c.host, c.dir, box.KubeProgram(t, "etcd"), "--data-dir=etcd", "--unsafe-no-fsync",
 		"--listen-client-urls=http://127.0.0.1:2379", "--advertise-client-urls=http://127.0.0.1:2379",
 		"--listen-peer-urls=http://127.0.0.1:2380")
 	c.startServer(t)
@@ -98,7 +99,7 @@ func (c *cluster) start(t *testing.T) {
 
 func (c *cluster) startServer(t *testing.T) {
 	t.Helper()
-	c.server = startDaemon(t, c.host, c.dir, program(t, "kube-apiserver"),
+	c.server = startDaemon(t, c.host, c.dir, box.KubeProgram(t, "kube-apiserver"),
 		"--etcd-servers=http://127.0.0.1:2379", "--bind-address="+apiAddr.Addr().String(), fmt.Sprint("--secure-port=", apiAddr.Port()),
 		"--advertise-address="+apiAddr.Addr().String(), "--endpoint-reconciler-type=none",
 		"--tls-cert-file=tls.crt", "--tls-private-key-file=tls.key", "--token-auth-file=tokens.csv", "--authorization-mode=RBAC",

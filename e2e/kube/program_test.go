@@ -3,9 +3,7 @@
 package kube
 
 import (
-	"os"
 	"os/exec"
-	"path/filepath"
 	"runtime"
 	"strings"
 	"syscall"
@@ -15,21 +13,6 @@ import (
 )
 
 const moduleRoot = "../.."
-
-// program returns the path of a Kubernetes program, or skips the test.
-func program(t *testing.T, name string) string {
-	t.Helper()
-	for _, dir := range []string{os.Getenv("KUBEBUILDER_ASSETS"), filepath.Join(moduleRoot, "bin/kube/bin")} {
-		if path, err := exec.LookPath(filepath.Join(dir, name)); dir != "" && err == nil {
-			path, err = filepath.Abs(path)
-			lab.Must(t, "find "+name, err)
-			return path
-		}
-	}
-	path, err := exec.LookPath(name)
-	lab.Need(t, name+", which `make deps` fetches", err)
-	return path
-}
 
 // daemon is a program on a lab host. Unlike a lab.Process it sees the machine's
 // files, since it may need shared libraries, and it can outlive a test.
