@@ -197,16 +197,15 @@ func TestDeletedNodeLogsInAgain(t *testing.T) {
 	eventually(t, "the node has settled", func() bool { return network.Node(exposure.DefaultHostname).HomeDERP != 0 })
 
 	keys.down.Store(true)
-	old := network.Node(exposure.DefaultHostname)
-	forget(network, old)
+	forget(network, network.Node(exposure.DefaultHostname))
 	r.awaitProblem(exposure.LoginFailed)
 	if r.readiness().ready {
 		t.Error("a deleted node is ready")
 	}
 	keys.down.Store(false)
 	r.awaitReady()
-	if now := network.Node(exposure.DefaultHostname); now == nil || now.Key == old.Key {
-		t.Errorf("it is ready as %v", now)
+	if now := network.Node(exposure.DefaultHostname); now == nil || keys.minted.Load() != 2 {
+		t.Errorf("it is ready as %v, after %d keys", now, keys.minted.Load())
 	}
 }
 

@@ -17,9 +17,11 @@ import (
 )
 
 func TestDeviceAllocatesNothing(t *testing.T) {
-	w := newWire(t)
+	engine, err := New(Options{Limits: DefaultLimits()})
+	must(t, err)
+	defer engine.Close()
 	d, _ := recordedDevice(false)
-	d.screen = w.engine.screen
+	d.screen = engine.screen
 	batch := bulkRun(client4, 128)
 	pkt := gsoPacket(segment{
 		src: netip.AddrPortFrom(node4, 1), dst: netip.AddrPortFrom(client4, 2), flags: header.TCPFlagAck, payload: randomBytes(60000),

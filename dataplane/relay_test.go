@@ -99,6 +99,7 @@ func TestResetFollowsTheLastWords(t *testing.T) {
 	}
 
 	client, server = w.connect()
+	say(t, server, client, "ready") // a reset within the handshake takes its data with it
 	_, err = io.WriteString(client, "cancel")
 	must(t, err)
 	client.ep.Abort()

@@ -98,13 +98,14 @@ func (n *Node) login(ctx context.Context, client *local.Client) error {
 		prefs.AdvertiseTags = n.adverts().Tags
 	}
 	n.see(func(s *sight) { s.noKey = "" })
-	expired := n.seen().expired()
+	// tsnet would go on with an abandoned call, and start a control client after Close.
+	ctx = context.WithoutCancel(ctx)
 	if err := client.Start(ctx, ipn.Options{AuthKey: key, UpdatePrefs: prefs}); err != nil {
 		return err
 	}
-	// Start tries the stored node key. An interactive login replaces it, and with
-	// an auth key needs no person.
-	if status, err := client.StatusWithoutPeers(ctx); err != nil || !expired && status.BackendState != ipn.NeedsLogin.String() {
+	// Start logs in by itself if it has a node key, and a second login beside that
+	// one could spend a single-use key twice. With a key, this needs no person.
+	if status, err := client.StatusWithoutPeers(ctx); err != nil || status.BackendState != ipn.NeedsLogin.String() {
 		return err
 	}
 	return client.StartLoginInteractive(ctx)
