@@ -112,12 +112,12 @@ func (a *Appliance) adverts(spec exposure.Spec, plan *exposure.Plan) node.Advert
 
 func (a *Appliance) logChanges(last, next *view) {
 	for _, p := range added(last.problems, next.problems) {
-		if p.Reason != exposure.Starting {
+		if !isStarting(p) {
 			a.log.Warn(p.Message, zap.String("reason", string(p.Reason)), originField(p.Origin), zap.String("cure", p.Cure))
 		}
 	}
 	for _, p := range added(next.problems, last.problems) {
-		if p.Reason != exposure.Starting {
+		if !isStarting(p) {
 			a.log.Info("problem cleared", zap.String("reason", string(p.Reason)), originField(p.Origin))
 		}
 	}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"os"
 	"sync"
 	"time"
 
@@ -123,8 +122,8 @@ func (c *clientEnd) read(buf []byte) (int, error) {
 	return 0, io.EOF
 }
 
-// write waits until all of b is queued, or until expired is closed.
-func (c *clientEnd) write(b []byte, expired <-chan struct{}) (int, error) {
+// write waits until all of b is queued.
+func (c *clientEnd) write(b []byte) (int, error) {
 	c.src.Reset(b)
 	defer c.src.Reset(nil)
 	written := 0
@@ -135,11 +134,7 @@ func (c *clientEnd) write(b []byte, expired <-chan struct{}) (int, error) {
 		switch err.(type) {
 		case nil:
 		case *tcpip.ErrWouldBlock:
-			select {
-			case <-c.writable:
-			case <-expired:
-				return written, os.ErrDeadlineExceeded
-			}
+			<-c.writable
 		default:
 			return written, errClientGone
 		}

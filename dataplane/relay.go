@@ -121,7 +121,7 @@ func copyDown(client *clientEnd, server *backendEnd, m *protocolMetrics) error {
 		} else if err != nil {
 			return err
 		}
-		n, err = client.write(buf[:n], nil)
+		n, err = client.write(buf[:n])
 		copyBuffers.Put(buf)
 		m.toClient.Add(float64(n))
 		if err != nil {
