@@ -1,0 +1,125 @@
+package tsapi
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+
+	api "tailscale.com/client/tailscale/v2"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// These are the operator's, so that it and we can share a Service.
+const (
+	annotationOwners = "tailscale.com/owner-references"
+	anyPort          = "do-not-validate"
+)
+
+const comment = "Managed by tsappliance. Changes made here are undone."
+
+type owners struct {
+	// Refs are kept as they were written, whatever fields they have.
+	Refs []json.RawMessage `json:"ownerRefs"`
+}
+
+type ownerRef struct {
+	OperatorID string          `json:"operatorID"`
+	Resource   json.RawMessage `json:"resource,omitempty"`
+}
+
+// ownersOf returns where id is among a Service's owners, or -1. open says that the
+// Service was made to be shared.
+func ownersOf(s *api.Service, id string) (o owners, index int, open bool) {
+	if json.Unmarshal([]byte(s.Annotations[annotationOwners]), &o) != nil {
+		return owners{}, -1, false
+	}
+	index, open = -1, len(o.Refs) > 0
+	for i, text := range o.Refs {
+		var ref ownerRef
+		if json.Unmarshal(text, &ref) != nil || i == 0 && ref.Resource != nil && string(ref.Resource) != "null" {
+			open = false
+		}
+		if ref.OperatorID == id {
+			index = i
+		}
+	}
+	return o, index, open
+}
+
+func withOwners(s api.Service, o owners) *api.Service {
+	text, _ := json.Marshal(o) // each part has been read as JSON
+	annotations := map[string]string{}
+	maps.Copy(annotations, s.Annotations)
+	annotations[annotationOwners] = string(text)
+	s.Annotations = annotations
+	return &s
+}
+
+// step is what to do about one Service. The zero value is nothing.
+type step struct {
+	put    *api.Service
+	delete bool
+	// owned says whether the group is an owner once that is done.
+	owned bool
+}
+
+func (s step) writes() bool { return s.put != nil || s.delete }
+
+// decide compares a Service as it is with what the group id wants. Either may be nil.
+func decide(have *api.Service, want *exposure.Service, id string) step {
+	if have == nil {
+		if want == nil || want.Refused {
+			return step{}
+		}
+		have = &api.Service{Name: string(want.Name), Comment: comment}
+		return join(have, want, owners{}, -1, id)
+	}
+	o, index, open := ownersOf(have, id)
+	switch {
+	case want == nil && index < 0:
+		return step{}
+	case want == nil && len(o.Refs) == 1:
+		return step{delete: true}
+	case want == nil:
+		return step{put: withOwners(*have, owners{slices.Delete(o.Refs, index, index+1)})}
+	case want.Refused || !open:
+		return step{owned: index >= 0}
+	}
+	return join(have, want, o, index, id)
+}
+
+// join lets owners that disagree come to rest: ports are united, and only the first
+// owner says which tags, and so which access rules, the Service has.
+func join(have *api.Service, want *exposure.Service, o owners, index int, id string) step {
+	next := have
+	if index < 0 {
+		ref, _ := json.Marshal(ownerRef{OperatorID: id}) // a string always encodes
+		index, o.Refs = len(o.Refs), append(o.Refs, ref)
+		next = withOwners(*have, o)
+	}
+	ports, tags := []string{anyPort}, have.Tags
+	if len(want.Ports) > 0 {
+		ports = nil
+	}
+	for _, port := range want.Ports {
+		ports = append(ports, fmt.Sprint("tcp:", port))
+	}
+	if len(o.Refs) > 1 {
+		if ports = asSet(slices.Concat(ports, have.Ports)); slices.Contains(ports, anyPort) {
+			ports = []string{anyPort}
+		}
+	}
+	if index == 0 {
+		tags = want.Tags
+	}
+	if next == have && slices.Equal(asSet(ports), asSet(have.Ports)) && slices.Equal(asSet(tags), asSet(have.Tags)) {
+		return step{owned: true}
+	}
+	put := *next
+	put.Ports, put.Tags = ports, tags
+	return step{put: &put, owned: true}
+}
+
+func asSet(list []string) []string { return slices.Compact(slices.Sorted(slices.Values(list))) }
