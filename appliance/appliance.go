@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -24,6 +25,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
 	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/kubewatch"
 	"github.com/tsappliance/tsappliance/serve"
 )
 
@@ -32,7 +34,11 @@ type Config struct {
 	Source Source
 	// Each Recorder's Report has the Problems of those before it.
 	Recorders []Recorder
-	Node      node.Config
+	// Group, if set, makes the appliance one of several replicas.
+	Group *kubewatch.Group
+	// ManageServices lets the Group's leader define Tailscale Services, with the node's OAuth client.
+	ManageServices bool
+	Node           node.Config
 	// Hostname and Tags, if set, override the Spec's.
 	Hostname string
 	Tags     []string
@@ -82,12 +88,14 @@ type Appliance struct {
 	web      *serve.Server
 	local    *localPorts
 	resolver *backend.Resolver
+	replica  *replica
 
-	wake     chan struct{} // something that the Plan depends on has changed
-	hurry    chan struct{}
-	spec     atomic.Pointer[exposure.Spec]
-	view     atomic.Pointer[view]
-	draining atomic.Bool
+	wake      chan struct{} // something that the Plan depends on has changed
+	hurry     chan struct{}
+	spec      atomic.Pointer[exposure.Spec]
+	view      atomic.Pointer[view]
+	draining  atomic.Bool
+	withdrawn atomic.Bool
 }
 
 // New opens the admin port. It writes nothing and contacts nothing. The caller
@@ -102,10 +110,15 @@ func New(cfg Config) (*Appliance, error) {
 	if a.admin, err = net.Listen("tcp", cfg.AdminAddr); err != nil {
 		return nil, fmt.Errorf("--admin-addr: %w; choose another address", err)
 	}
+	if cfg.Group != nil {
+		cfg.Node.Vault = cfg.Group
+		a.cfg.Recorders = slices.Concat([]Recorder{cfg.Group}, cfg.Recorders)
+	}
 	a.node = node.New(cfg.Node, a.log, node.Hooks{
 		Changed: a.changed,
 		Funnel:  func(conn net.Conn, src netip.AddrPort, port uint16) { a.web.ServeFunnel(conn, src, port) },
 	})
+	a.replica = newReplica(cfg, a.node)
 	a.resolver = backend.NewResolver(backend.SystemLookup, cfg.ResolveInterval, a.changed)
 	a.web = serve.New(serve.Options{
 		Identify: a.node.Identify, Logger: a.log, Metrics: a.registry, AccessLog: cfg.AccessLog, HeaderTimeout: cfg.HeaderTimeout,
@@ -114,7 +127,7 @@ func New(cfg Config) (*Appliance, error) {
 	})
 	a.engine, err = dataplane.New(dataplane.Options{
 		Limits: cfg.Limits, Logger: a.log, Metrics: a.registry, PeerOf: a.node.PeerOf, OnDialFailure: a.resolver.Suspect,
-		ServeConn: a.web.ServeConn,
+		ServeConn: a.web.ServeConn, OnHeld: a.node.Strayed,
 	})
 	if err != nil {
 		a.web.Close()
@@ -160,6 +173,7 @@ func (a *Appliance) Run(ctx context.Context) error {
 	work := func(run func(context.Context) error) { workers.Go(func() { fail(run(workCtx)) }) }
 	work(a.serveAdmin)
 	work(a.loop)
+	work(func(ctx context.Context) error { return a.replica.run(ctx, a.changed) })
 	work(func(ctx context.Context) error { return a.node.Run(ctx, a.engine.Device()) })
 	work(func(ctx context.Context) error { return a.cfg.Source(ctx, a.publish) })
 	// Recorders stop last, so that they save what the node writes as it stops.
@@ -185,23 +199,4 @@ func (a *Appliance) Run(ctx context.Context) error {
 func (a *Appliance) publish(spec exposure.Spec) {
 	a.spec.Store(&spec)
 	a.changed()
-}
-
-func (a *Appliance) drain(ctx context.Context) {
-	a.draining.Store(true)
-	a.changed()
-	a.log.Info("draining", zap.Duration("timeout", a.cfg.DrainTimeout))
-	ctx, cancel := context.WithCancel(ctx)
-	var timer sync.WaitGroup
-	timer.Go(func() {
-		retry.Sleep(ctx, a.cfg.DrainTimeout, a.hurry)
-		cancel()
-	})
-	web := make(chan error, 1)
-	go func() { web <- a.web.Drain(ctx) }()
-	if err := errors.Join(a.engine.Drain(ctx), <-web); err != nil {
-		a.log.Info("the drain was cut short; resetting the flows that are still open")
-	}
-	cancel()
-	timer.Wait()
 }

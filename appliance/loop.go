@@ -14,10 +14,10 @@ import (
 
 // view is the outcome of one turn of the loop. It is never changed.
 type view struct {
-	plan      *exposure.Plan
-	resources []exposure.Resource
-	ready     bool
-	problems  []exposure.Problem
+	plan                      *exposure.Plan
+	resources                 []exposure.Resource
+	ready, leading, withdrawn bool
+	problems                  []exposure.Problem
 }
 
 func isFault(p exposure.Problem) bool { return !p.Warning }
@@ -48,18 +48,19 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 	names := spec.Names()
 	facts := exposure.Facts{
 		Hostname: a.cfg.Hostname, Grants: state.Grants, Issued: state.Issued,
-		DNS: a.resolver.Answers(names), AdminPort: a.AdminAddr().AddrPort().Port(),
+		DNS: a.resolver.Answers(names), AdminPort: a.AdminAddr().AddrPort().Port(), Withdrawn: a.withdrawn.Load(),
 	}
-	next := &view{plan: exposure.Compile(spec, facts), resources: spec.Resources}
+	a.replica.inform(&facts)
+	next := &view{plan: exposure.Compile(spec, facts), resources: spec.Resources, leading: a.replica.leading(), withdrawn: facts.Withdrawn}
 	if next.plan.Equal(last.plan) {
 		next.plan = last.plan
 	} else {
 		a.web.Apply(next.plan)
 		a.engine.Apply(next.plan)
 	}
-	next.problems = slices.Concat(state.Problems, next.plan.Problems, a.local.apply(next.plan, a.draining.Load()))
+	next.problems = slices.Concat(state.Problems, next.plan.Problems, a.local.apply(next.plan, a.draining.Load()), a.replica.register(spec, next.leading))
 	if !spec.Incomplete {
-		a.node.Certify(next.plan.WantedCertificates)
+		a.node.Certify(certifies(next.plan, next.leading))
 		a.node.Advertise(a.adverts(spec, next.plan))
 	}
 
@@ -77,7 +78,10 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 		next.problems = append(next.problems, exposure.Wait("advertising"))
 	}
 	for _, r := range a.cfg.Recorders {
-		report := exposure.Report{Revision: spec.Revision, Plan: next.plan, NodeID: state.ID, Problems: slices.Clip(next.problems)}
+		report := exposure.Report{
+			Revision: spec.Revision, Plan: next.plan, NodeID: state.ID, Problems: slices.Clip(next.problems),
+			Follower: !next.leading, Draining: a.draining.Load(),
+		}
 		next.problems = append(next.problems, r.Record(report)...)
 	}
 	if next.ready = joined && !slices.ContainsFunc(next.problems, isStarting); next.ready && servesNothing(spec, next.plan) {
@@ -95,7 +99,7 @@ func servesNothing(spec exposure.Spec, plan *exposure.Plan) bool {
 
 func (a *Appliance) adverts(spec exposure.Spec, plan *exposure.Plan) node.Adverts {
 	adverts := node.Adverts{
-		Hostname: cmp.Or(a.cfg.Hostname, spec.Hostname), DefaultHostname: plan.Hostname, Routes: plan.Advertised(),
+		Hostname: cmp.Or(a.cfg.Hostname, spec.Hostname), DefaultHostname: plan.Hostname, Routes: plan.Prefixes(),
 		Tags: a.cfg.Tags, DefaultTags: spec.DefaultTags, Provisional: spec.Provisional,
 	}
 	if len(plan.Addrs) > 0 { // the Plan then knows the name that the node has
@@ -103,6 +107,14 @@ func (a *Appliance) adverts(spec exposure.Spec, plan *exposure.Plan) node.Advert
 	}
 	if len(adverts.Tags) == 0 {
 		adverts.Tags = spec.Tags
+	}
+	for _, site := range plan.VIPs {
+		if site.Hosted {
+			adverts.Hosted = append(adverts.Hosted, site.VIP.Service)
+		}
+		if site.Hosted && site.Advertised {
+			adverts.Active = append(adverts.Active, site.VIP.Service)
+		}
 	}
 	for _, port := range plan.FunnelPorts() {
 		adverts.Funnel = append(adverts.Funnel, fmt.Sprintf("%s:%d", plan.FQDN, port))
@@ -125,6 +137,9 @@ func (a *Appliance) logChanges(last, next *view) {
 		for _, line := range added(exposureLines(last.plan), exposureLines(next.plan)) {
 			a.log.Info("exposing " + line)
 		}
+	}
+	if a.cfg.Group != nil && next.leading != last.leading {
+		a.log.Info("the Lease has changed hands", zap.Bool("leader", next.leading))
 	}
 	if next.ready && !last.ready {
 		a.log.Info("ready", zap.String("fqdn", next.plan.FQDN), zap.Stringers("addresses", next.plan.Addrs))

@@ -23,6 +23,8 @@ var (
 	routersDesc   = prometheus.NewDesc("tsappliance_subnet_routers", "Objects and flags that route subnets.", nil, nil)
 	exitsDesc     = prometheus.NewDesc("tsappliance_exit_nodes", "Objects and flags that make the node an exit node.", nil, nil)
 	dnatsDesc     = prometheus.NewDesc("tsappliance_dnats", "Objects and flags that forward every port.", nil, nil)
+	leaderDesc    = prometheus.NewDesc("tsappliance_leader", "1 unless another replica leads, or none does.", nil, nil)
+	vipsDesc      = prometheus.NewDesc("tsappliance_vips", "Plain VIPs and Tailscale Services.", []string{"state"}, nil)
 	buildDesc     = prometheus.NewDesc("tsappliance_build_info", "Always 1.", []string{"version"}, nil)
 )
 
@@ -36,11 +38,20 @@ func (a *Appliance) registerMetrics() {
 
 func (a *Appliance) collect(out chan<- prometheus.Metric) {
 	v := a.readiness()
-	ready := 0.0
-	if v.ready {
-		ready = 1
+	for desc, is := range map[*prometheus.Desc]bool{readyDesc: v.ready, leaderDesc: v.leading} {
+		value := 0.0
+		if is {
+			value = 1
+		}
+		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value)
 	}
-	out <- prometheus.MustNewConstMetric(readyDesc, prometheus.GaugeValue, ready)
+	states := map[exposure.State]float64{exposure.Serving: 0}
+	for _, vip := range v.plan.VIPStatuses() {
+		states[vip.State]++
+	}
+	for state, count := range states {
+		out <- prometheus.MustNewConstMetric(vipsDesc, prometheus.GaugeValue, count, string(state))
+	}
 	out <- prometheus.MustNewConstMetric(buildDesc, prometheus.GaugeValue, 1, a.cfg.Version)
 	counts := map[exposure.Reason]float64{}
 	for _, p := range v.problems {
@@ -68,9 +79,11 @@ func collectRoles(out chan<- prometheus.Metric, plan *exposure.Plan) {
 		}
 		roles[role][r.Origin.Whole()] = true
 	}
-	for _, f := range plan.Forwards {
-		if f.Port == 0 {
-			roles[dnatsDesc][f.Origin.Whole()] = true
+	for _, site := range plan.Sites() {
+		for _, f := range site.Forwards {
+			if f.Port == 0 {
+				roles[dnatsDesc][f.Origin.Whole()] = true
+			}
 		}
 	}
 	for role, origins := range roles {

@@ -40,7 +40,9 @@ func (e *Engine) admit(proto exposure.Protocol, dst netip.AddrPort) (exposure.Ve
 	if why := refusalOf(verdict); why != admitted {
 		return verdict, nil, why
 	}
-	if e.draining {
+	if (e.draining || e.paused && proto == exposure.TCP) && plan.IsVIP(dst.Addr()) {
+		return verdict, nil, refusedHandover
+	} else if e.draining {
 		return verdict, nil, refusedDraining
 	}
 	if verdict.Action == exposure.Serve && e.serveConn != nil {

@@ -38,6 +38,8 @@ type Options struct {
 	ServeConn func(net.Conn)
 	// OnDialFailure hears of each backend address that failed. It must not block.
 	OnDialFailure func(netip.AddrPort)
+	// OnHeld hears of each packet for an address that is not granted. It must not block.
+	OnHeld func()
 }
 
 // Engine forwards what its Plan admits.
@@ -47,6 +49,7 @@ type Engine struct {
 	metrics   *metrics
 	peerOf    func(netip.Addr) netip.Addr
 	serveConn func(net.Conn)
+	onHeld    func()
 	dialer    *backend.Dialer
 	icmpLimit *rate.Limiter
 
@@ -65,6 +68,7 @@ type Engine struct {
 	mu           sync.Mutex
 	plan         atomic.Pointer[exposure.Plan] // written under mu
 	draining     bool
+	paused       bool
 	pending      map[tuple]*flow // flows whose handshake has not finished
 	flows        map[*flow]struct{}
 	sessions     map[tuple]*session
@@ -81,7 +85,7 @@ func New(opts Options) (*Engine, error) {
 		return nil, err
 	}
 	e := &Engine{
-		limits: opts.Limits, log: opts.Logger, peerOf: opts.PeerOf, serveConn: opts.ServeConn,
+		limits: opts.Limits, log: opts.Logger, peerOf: opts.PeerOf, serveConn: opts.ServeConn, onHeld: opts.OnHeld,
 		metrics:   newMetrics(opts.Metrics),
 		icmpLimit: rate.NewLimiter(icmpErrorsPerSecond, icmpErrorsPerSecond),
 		link:      newLink(),
@@ -126,6 +130,27 @@ func (e *Engine) Apply(plan *exposure.Plan) {
 			e.endSessionLocked(s)
 		}
 	}
+}
+
+// PauseVIPs makes the engine ignore new connections to VIPs, or take them again.
+// Their clients retry, and by then may have another replica to go to.
+func (e *Engine) PauseVIPs(paused bool) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.paused = paused
+}
+
+// VIPFlows returns the TCP connections that are open on VIPs.
+func (e *Engine) VIPFlows() []exposure.Flow {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	var flows []exposure.Flow
+	for f := range e.flows {
+		if e.plan.Load().IsVIP(f.dst.Addr()) {
+			flows = append(flows, exposure.Flow{Src: f.src, Dst: f.dst})
+		}
+	}
+	return flows
 }
 
 // Drain refuses new flows and waits for the open ones to end, or for ctx. A UDP

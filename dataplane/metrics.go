@@ -15,6 +15,7 @@ const (
 	refusedForbidden        refusal = "forbidden"
 	refusedNotApproved      refusal = "not_approved"
 	refusedDraining         refusal = "draining"
+	refusedHandover         refusal = "handover"
 	refusedNoBackend        refusal = "no_backend"
 	refusedByBackend        refusal = "backend_refused"
 	refusedUnreachable      refusal = "backend_unreachable"
@@ -33,7 +34,7 @@ const (
 // silent reports whether the client is left to retry instead of being told no.
 // A full dial table is a full listen backlog: it empties within moments.
 func (r refusal) silent() bool {
-	return r == refusedNotApproved || r == refusedDialLimit || r == refusedPeerDialLimit
+	return r == refusedNotApproved || r == refusedHandover || r == refusedDialLimit || r == refusedPeerDialLimit
 }
 
 type protocolLabel string
@@ -100,6 +101,9 @@ func newMetrics(reg prometheus.Registerer) *metrics {
 // refuse counts a refusal. err may be nil.
 func (e *Engine) refuse(proto protocolLabel, t tuple, why refusal, err error) {
 	e.metrics.refused.WithLabelValues(string(proto), string(why)).Inc()
+	if why == refusedNotApproved && e.onHeld != nil {
+		e.onHeld()
+	}
 	if entry := e.log.Check(zap.DebugLevel, "refused"); entry != nil {
 		entry.Write(zap.String("protocol", string(proto)), zap.Stringer("client", t.src), zap.Stringer("frontend", t.dst),
 			zap.String("reason", string(why)), zap.Error(err))

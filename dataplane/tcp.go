@@ -38,7 +38,11 @@ func isSYN(t header.TCP) bool {
 func (e *Engine) onStrayTCP(id stack.TransportEndpointID, pkt *stack.PacketBuffer) bool {
 	t := tupleOf(id)
 	if !isSYN(pkt.TransportHeader().Slice()) {
-		return e.plan.Load().Lookup(exposure.TCP, t.dst).Action == exposure.Hold
+		held := e.plan.Load().Lookup(exposure.TCP, t.dst).Action == exposure.Hold
+		if held {
+			e.refuse(labelTCP, t, refusedNotApproved, nil)
+		}
+		return held
 	}
 	why := e.onSYN(t, pkt)
 	if why == admitted {

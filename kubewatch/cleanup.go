@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -27,11 +28,11 @@ func (w *Watcher) ClearStatus(ctx context.Context) error {
 			if err != nil {
 				return err
 			}
-			objects = append(objects, &manifest.Object{Ref: w.client.ref(ref.Kind, value.GetName()), Role: role, Value: value})
+			objects = append(objects, &manifest.Object{Ref: refOf(ref.Kind, value), Role: role, Value: value})
 		}
 	}
 	for _, o := range objects {
-		if spec, _ := manifest.Translate([]*manifest.Object{o}, manifest.Options{Classes: w.classes, InCluster: true}); len(spec.Resources) == 0 {
+		if spec, _ := manifest.Translate([]*manifest.Object{o}, w.options); len(spec.Resources) == 0 {
 			continue
 		}
 		if err := applyStatus(ctx, w.client, o, nil); err != nil {
@@ -44,7 +45,7 @@ func (w *Watcher) ClearStatus(ctx context.Context) error {
 // Claim takes the Secret from whichever pod holds it, and reports whether it
 // exists. Unlike Run, it creates nothing and tries only once.
 func (s *StateSecret) Claim(ctx context.Context) (exists bool, err error) {
-	if _, err = s.get(ctx); apierrors.IsNotFound(err) {
+	if err = s.client.get(ctx, s.ref, new(corev1.Secret)); apierrors.IsNotFound(err) {
 		return false, nil
 	} else if err == nil {
 		err = s.claim(ctx)
@@ -56,9 +57,23 @@ func (s *StateSecret) Claim(ctx context.Context) (exists bool, err error) {
 }
 
 // Delete removes the Secret, if it exists.
-func (s *StateSecret) Delete(ctx context.Context) error {
-	if err := s.client.endpoint(s.ref).Delete(ctx, s.ref.Name, metav1.DeleteOptions{}); err != nil && !apierrors.IsNotFound(err) {
-		return errors.New(access{Ref: s.ref, verbs: []string{"delete"}}.explain(err, exposure.StateNotSaved).String())
+func (s *StateSecret) Delete(ctx context.Context) error { return s.client.remove(ctx, s.ref) }
+
+// Dissolve deletes what the replicas share. It first calls release with the group's
+// name in owner references, if it has one, since that is then lost.
+func (g *Group) Dissolve(ctx context.Context, release func(owner string) error) error {
+	var secret corev1.Secret
+	if err := g.client.get(ctx, g.shared.ref, &secret); err != nil && !apierrors.IsNotFound(err) {
+		return errors.New(g.shared.explain(err).String())
 	}
-	return nil
+	if secret.Data[keyServices] != nil {
+		if err := release(string(secret.Data[keyOwner])); err != nil {
+			return err
+		}
+	}
+	errs := []error{g.client.remove(ctx, g.lease.ref)}
+	for _, b := range g.boards() {
+		errs = append(errs, g.client.remove(ctx, b.ref))
+	}
+	return errors.Join(errs...)
 }

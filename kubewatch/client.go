@@ -1,8 +1,9 @@
 // Package kubewatch is the appliance's side of a Kubernetes API server. A
 // [Watcher] turns the objects that it is told to watch into Specs, and writes
-// back their status and Events. A [StateSecret] keeps the node's identity.
+// back their status and Events. A [StateSecret] keeps the node's identity, and a
+// [Group] what replicas share.
 //
-// It adds no finalizer, and stays within one namespace. Nothing in it is on the
+// It adds no finalizer, and stays within its namespaces. Nothing in it is on the
 // path of traffic, so an API server that is down stops none. Each part runs until
 // its context ends.
 package kubewatch
@@ -11,14 +12,12 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"net/http"
-	"slices"
-	"strings"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/dynamic"
@@ -32,6 +31,7 @@ const (
 	fieldManager   = "tsappliance"
 	requestTimeout = 15 * time.Second
 	kindEvent      = manifest.Kind("event")
+	kindLease      = manifest.Kind("lease")
 )
 
 // resource is how the API server knows a kind.
@@ -51,6 +51,7 @@ var resources = map[manifest.Kind]resource{
 	manifest.KindSecret:            newResource("", "v1", "secrets", "Secret"),
 	manifest.KindConnector:         newResource("tsappliance.io", "v1alpha1", "connectors", "Connector"),
 	manifest.KindOperatorConnector: newResource("tailscale.com", "v1alpha1", "connectors", "Connector"),
+	kindLease:                      newResource("coordination.k8s.io", "v1", "leases", "Lease"),
 	kindEvent:                      newResource("", "v1", "events", "Event"),
 }
 
@@ -61,21 +62,25 @@ func (r resource) typeMeta() metav1.TypeMeta {
 // Pod names the pod that this process runs in. Either field may be empty.
 type Pod struct{ Name, UID string }
 
-// Client reaches one namespace of an API server. It is client-go's dynamic client:
+// Client reaches some namespaces of an API server. It is client-go's dynamic client:
 // the typed one would double the size of the binary for kinds that are never used.
 type Client struct {
-	api       dynamic.Interface
-	namespace string
-	pod       Pod
+	api dynamic.Interface
+	// namespace is home: it has the pod's own objects, and those that are watched by name.
+	namespace  string
+	namespaces []string
+	pod        Pod
+	// manager owns the fields that are written.
+	manager string
 }
 
-// NewClient contacts nothing.
-func NewClient(config *rest.Config, namespace string, pod Pod) (*Client, error) {
+// NewClient contacts nothing. The first namespace is home.
+func NewClient(config *rest.Config, namespaces []string, pod Pod) (*Client, error) {
 	config = rest.CopyConfig(config)
 	config.UserAgent, config.QPS, config.Burst = fieldManager, 100, 400
 	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return failureTap{next} })
 	api, err := dynamic.NewForConfig(config)
-	return &Client{api, namespace, pod}, err
+	return &Client{api, namespaces[0], namespaces, pod, fieldManager}, err
 }
 
 // failureTap ends a request's retries at its first broken connection, if its
@@ -109,6 +114,45 @@ func (c *Client) endpoint(ref manifest.Ref) dynamic.ResourceInterface {
 	return c.api.Resource(resources[ref.Kind].GroupVersionResource).Namespace(ref.Namespace)
 }
 
+func (c *Client) get(ctx context.Context, ref manifest.Ref, into metav1.Object) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	raw, err := c.endpoint(ref).Get(ctx, ref.Name, metav1.GetOptions{})
+	if err != nil {
+		return err
+	}
+	return runtime.DefaultUnstructuredConverter.FromUnstructured(raw.Object, into)
+}
+
+// getOrCreate creates by applying, which unlike a plain create a Role can limit by name.
+func (c *Client) getOrCreate(ctx context.Context, ref manifest.Ref, into metav1.Object) error {
+	if err := c.get(ctx, ref, into); !apierrors.IsNotFound(err) {
+		return err
+	}
+	if err := apply(ctx, c, ref, "", struct{}{}); err != nil {
+		return err
+	}
+	return c.get(ctx, ref, into)
+}
+
+// merge patches in the fields that are set. If they include a resource version, it
+// fails with a conflict unless the object still has that.
+func (c *Client) merge(ctx context.Context, ref manifest.Ref, fields metav1.Object) error {
+	body, err := json.Marshal(fields)
+	if err != nil {
+		return err
+	}
+	return c.patch(ctx, ref, types.MergePatchType, body)
+}
+
+// remove counts an object that is gone as removed.
+func (c *Client) remove(ctx context.Context, ref manifest.Ref) error {
+	if err := c.endpoint(ref).Delete(ctx, ref.Name, metav1.DeleteOptions{}); err != nil && !apierrors.IsNotFound(err) {
+		return errors.New(access{Ref: ref, verbs: []string{"delete"}}.explain(err, exposure.StateNotSaved).String())
+	}
+	return nil
+}
+
 // applied is the body of a server-side apply.
 type applied[S comparable] struct {
 	metav1.TypeMeta `json:",inline"`
@@ -128,52 +172,10 @@ func apply[S comparable](ctx context.Context, c *Client, ref manifest.Ref, uid t
 func (c *Client) patch(ctx context.Context, ref manifest.Ref, kind types.PatchType, body []byte, subresource ...string) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	options := metav1.PatchOptions{FieldManager: fieldManager}
+	options := metav1.PatchOptions{FieldManager: c.manager}
 	if kind == types.ApplyPatchType {
 		options.Force = new(true)
 	}
 	_, err := c.endpoint(ref).Patch(ctx, ref.Name, kind, body, options, subresource...)
 	return err
-}
-
-// access is what a request needs, in the terms of a Role.
-type access struct {
-	manifest.Ref // Name is empty for all of the kind
-	subresource  string
-	verbs        []string
-}
-
-func (a access) rule() string {
-	r := resources[a.Kind]
-	rule := fmt.Sprintf("{apiGroups: [%q], resources: [%s], verbs: [%s]", r.Group, strings.TrimSuffix(r.Resource+"/"+a.subresource, "/"), strings.Join(a.verbs, ", "))
-	if a.Name != "" {
-		rule += ", resourceNames: [" + a.Name + "]"
-	}
-	return rule + "}"
-}
-
-// explain turns the failure of a request into a Problem. otherwise is the reason
-// for one that the server understood and turned down.
-func (a access) explain(err error, otherwise exposure.Reason) exposure.Problem {
-	what := resources[a.Kind].GroupResource().String()
-	refusal, answered := errors.AsType[*apierrors.StatusError](err)
-	switch refused := answered && refusal.Status().Code/100 == 4 && !apierrors.IsTooManyRequests(err); {
-	case apierrors.IsForbidden(err) && strings.Contains(err.Error(), " cannot "):
-		role := "the pod's Role in " + a.Namespace
-		if a.Namespace == "" {
-			role = "a ClusterRole of the pod's"
-		}
-		return exposure.NewProblem(exposure.Origin{}, exposure.MissingPermission,
-			fmt.Sprintf("the pod may not %s %s", strings.Join(a.verbs, " and "), what), fmt.Sprintf("add to %s: %s", role, a.rule()))
-	case apierrors.IsNotFound(err) && slices.Contains(a.verbs, "list"):
-		return exposure.NewProblem(exposure.Origin{}, exposure.ResourceNotFound, "the cluster has no resource "+what, "install its CRD")
-	case apierrors.IsUnauthorized(err):
-		return exposure.NewProblem(exposure.Origin{}, exposure.APIUnreachable, "the API server does not accept the pod's credentials",
-			"check its service account, or the kubeconfig").AsWarning()
-	case !refused || otherwise == exposure.APIUnreachable:
-		// The error's own text differs for each request, and would make many Problems of one.
-		return exposure.NewProblem(exposure.Origin{}, exposure.APIUnreachable, "the API server gives no answer, so changes are not seen",
-			"check the API server and the way to it; --log-level debug shows the errors").AsWarning()
-	}
-	return exposure.NewProblem(exposure.Origin{}, otherwise, fmt.Sprintf("write %s %s: %v", what, a.Name, err), "check the cluster's quotas and admission rules")
 }

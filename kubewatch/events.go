@@ -20,7 +20,7 @@ import (
 )
 
 // passing holds the reasons that are not worth an Event, or cannot get one.
-var passing = []exposure.Reason{exposure.Starting, exposure.CertificatePending, exposure.APIUnreachable}
+var passing = []exposure.Reason{exposure.Starting, exposure.CertificatePending, exposure.ServicePending, exposure.APIUnreachable}
 
 // writeEvents makes one Event of each Problem. The Event's name follows from the
 // Problem, so a restart finds it there and adds none.
@@ -33,7 +33,7 @@ func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, problems 
 		if !ok || subject.Namespace == "" {
 			subject, problem.Field = subjects[""], problem.Origin.String()
 		}
-		if subject.Namespace == "" || slices.Contains(passing, problem.Reason) {
+		if standby := problem.Reason == exposure.VIPNotApproved && problem.Warning; standby || subject.Namespace == "" || slices.Contains(passing, problem.Reason) {
 			continue
 		}
 		if problem.Reason == exposure.NeedsLogin {
@@ -48,7 +48,7 @@ func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, problems 
 			done[event.Name] = true
 		default:
 			w.log.Debug("write an Event", zap.Error(err))
-			p.fail(access{Ref: w.client.ref(kindEvent, ""), verbs: []string{"create"}}.explain(err, exposure.StatusNotWritten))
+			p.fail(access{Ref: manifest.Ref{Kind: kindEvent, Namespace: subject.Namespace}, verbs: []string{"create"}}.explain(err, exposure.StatusNotWritten))
 		}
 	}
 	w.events = done

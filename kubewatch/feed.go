@@ -140,7 +140,13 @@ func (f *feed) convert(item any) (metav1.Object, error) {
 	}
 	value := manifest.New(f.ref.Kind)
 	err := runtime.DefaultUnstructuredConverter.FromUnstructured(raw.Object, value)
-	value.SetManagedFields(nil)
+	var ours []metav1.ManagedFieldsEntry // the rest only takes up memory
+	for _, entry := range value.GetManagedFields() {
+		if entry.Manager == f.client.manager {
+			ours = append(ours, metav1.ManagedFieldsEntry{Manager: entry.Manager})
+		}
+	}
+	value.SetManagedFields(ours)
 	return value, err
 }
 

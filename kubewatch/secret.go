@@ -3,7 +3,6 @@ package kubewatch
 import (
 	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -17,8 +16,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/types"
 	"tailscale.com/tailcfg"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -98,7 +95,7 @@ func (s *StateSecret) persist(ctx context.Context, changed func(), step func(con
 }
 
 func (s *StateSecret) explain(err error) exposure.Problem {
-	return access{Ref: s.ref, verbs: []string{"get", "create", "patch", "list", "watch"}}.explain(err, exposure.StateNotSaved)
+	return access{Ref: s.ref, verbs: keptVerbs}.explain(err, exposure.StateNotSaved)
 }
 
 func (s *StateSecret) setProblem(p exposure.Problem, changed func()) {
@@ -132,36 +129,14 @@ func (s *StateSecret) changesLocked(secret *corev1.Secret) map[string][]byte {
 	return changes
 }
 
-func (s *StateSecret) get(ctx context.Context) (*corev1.Secret, error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	raw, err := s.client.endpoint(s.ref).Get(ctx, s.ref.Name, metav1.GetOptions{})
-	if err != nil {
-		return nil, err
-	}
-	secret := new(corev1.Secret)
-	return secret, runtime.DefaultUnstructuredConverter.FromUnstructured(raw.Object, secret)
-}
-
-// getOrCreate creates by applying, which unlike a plain create a Role can limit by name.
 func (s *StateSecret) getOrCreate(ctx context.Context) (*corev1.Secret, error) {
-	secret, err := s.get(ctx)
-	if !apierrors.IsNotFound(err) {
-		return secret, err
-	}
-	if err := apply(ctx, s.client, s.ref, "", struct{}{}); err != nil {
-		return nil, err
-	}
-	return s.get(ctx)
+	secret := new(corev1.Secret)
+	return secret, s.client.getOrCreate(ctx, s.ref, secret)
 }
 
 // patch fails with a conflict unless the Secret is still as it was read.
 func (s *StateSecret) patch(ctx context.Context, read *corev1.Secret, data map[string][]byte, annotations map[string]string) error {
-	body, err := json.Marshal(&corev1.Secret{ObjectMeta: metav1.ObjectMeta{ResourceVersion: read.ResourceVersion, Annotations: annotations}, Data: data})
-	if err != nil {
-		return err
-	}
-	return s.client.patch(ctx, s.ref, types.MergePatchType, body)
+	return s.client.merge(ctx, s.ref, &corev1.Secret{ObjectMeta: metav1.ObjectMeta{ResourceVersion: read.ResourceVersion, Annotations: annotations}, Data: data})
 }
 
 func (s *StateSecret) claim(ctx context.Context) error {

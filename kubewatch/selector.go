@@ -13,6 +13,13 @@ import (
 type Selector struct {
 	kind manifest.Kind
 	name string
+	// members narrows it to the objects of the proxy group.
+	members bool
+}
+
+// Members selects the objects that are annotated for the proxy group.
+func Members() []Selector {
+	return []Selector{{kind: manifest.KindIngress, members: true}, {kind: manifest.KindService, members: true}}
 }
 
 // ParseSelector reads KIND or KIND/NAME.

@@ -82,21 +82,28 @@ func (s *status) names(fqdn string) bool {
 }
 
 // heldByAnother reports whether the status has an address that is not a tailnet's.
-func (s *status) heldByAnother(fqdn string) bool {
+func (s *status) heldByAnother(at place) bool {
 	return s.LoadBalancer != nil && slices.ContainsFunc(s.LoadBalancer.Ingress, func(e corev1.LoadBalancerIngress) bool {
 		addr, _ := netip.ParseAddr(e.IP)
-		return e.Hostname != fqdn && !strings.HasSuffix(e.Hostname, ".ts.net") && !tsaddr.IsTailscaleIP(addr)
+		return (e.Hostname == "" || e.Hostname != at.hostname) && !slices.Contains(at.claimed, addr) && !strings.HasSuffix(e.Hostname, ".ts.net") && !tsaddr.IsTailscaleIP(addr)
 	})
 }
 
 // served is one object's share of a Plan.
 type served struct {
 	accepted bool
+	sites    []*exposure.Site
 	ports    []corev1.PortStatus
 	dnat     string
 	routes   []string
 	exit     bool
 	fault    *exposure.Problem // its first
+}
+
+func (s *served) accept(site *exposure.Site) {
+	if s.accepted = true; !slices.Contains(s.sites, site) {
+		s.sites = append(s.sites, site)
+	}
 }
 
 func shares(report exposure.Report) map[string]served {
@@ -107,23 +114,27 @@ func shares(report exposure.Report) map[string]served {
 		all[origin.Object] = s
 	}
 	plan := report.Plan
-	for _, l := range plan.Listeners {
-		port := corev1.PortStatus{Port: int32(l.Port), Protocol: corev1.ProtocolTCP}
-		for _, r := range l.Rules {
-			edit(r.Origin, func(s *served) {
-				s.accepted = s.accepted || r.Reply != exposure.Deny
-				if r.Reply != exposure.Deny && (!l.TLS || plan.Certified(r.Host)) && !slices.Contains(s.ports, port) {
-					s.ports = append(s.ports, port)
+	for _, site := range plan.Sites() {
+		for _, l := range site.Listeners {
+			port := corev1.PortStatus{Port: int32(l.Port), Protocol: corev1.ProtocolTCP}
+			for _, r := range l.Rules {
+				if r.Reply == exposure.Deny {
+					continue
+				}
+				edit(r.Origin, func(s *served) {
+					if s.accept(site); (!l.TLS || site.Certified(r.Host)) && !slices.Contains(s.ports, port) {
+						s.ports = append(s.ports, port)
+					}
+				})
+			}
+		}
+		for _, f := range site.Forwards {
+			edit(f.Origin, func(s *served) {
+				if s.accept(site); f.Port == 0 {
+					s.dnat = f.Backend[0].String()
 				}
 			})
 		}
-	}
-	for _, f := range plan.Forwards {
-		edit(f.Origin, func(s *served) {
-			if s.accepted = true; f.Port == 0 {
-				s.dnat = f.Backend[0].String()
-			}
-		})
 	}
 	for _, r := range plan.Routes {
 		edit(r.Origin, func(s *served) {
@@ -143,13 +154,13 @@ func shares(report exposure.Report) map[string]served {
 }
 
 // desiredStatus rests on the Plan alone. observed gives only a condition's age.
-func desiredStatus(o *manifest.Object, plan *exposure.Plan, share served, observed *status) *status {
-	live := share.accepted && len(plan.Addrs) > 0
+func desiredStatus(o *manifest.Object, at place, share served, observed *status) *status {
+	live := share.accepted && len(at.addrs) > 0
 	s := new(status)
 	switch value := o.Value.(type) {
 	case *networkingv1.Ingress:
 		if s.LoadBalancer = newLoadBalancer(); live {
-			s.LoadBalancer = newLoadBalancer(corev1.LoadBalancerIngress{Hostname: plan.FQDN, IP: addressLike("", plan), Ports: share.ports})
+			s.LoadBalancer = newLoadBalancer(corev1.LoadBalancerIngress{Hostname: at.hostname, IP: at.addressLike(""), Ports: share.ports})
 		}
 	case *corev1.Service:
 		if holdsAddress(value) {
@@ -158,44 +169,40 @@ func desiredStatus(o *manifest.Object, plan *exposure.Plan, share served, observ
 		if holdsAddress(value) && live {
 			// In any other mode, kube-proxy would capture the tailnet address.
 			s.LoadBalancer = newLoadBalancer(corev1.LoadBalancerIngress{
-				Hostname: plan.FQDN, IP: addressLike(value.Spec.ClusterIP, plan), IPMode: new(corev1.LoadBalancerIPModeProxy),
+				Hostname: at.hostname, IP: at.addressLike(value.Spec.ClusterIP), IPMode: new(corev1.LoadBalancerIPModeProxy),
 			})
 		}
-		s.Conditions = readiness(o, plan, share, observed, serviceReady, "Exposed", "Pending")
+		s.Conditions = readiness(o, at, share, observed, serviceReady, "Exposed", "Pending")
 	case *manifest.Connector:
 		if s.IsExitNode = new(live && share.exit); live {
-			s.SubnetRoutes, s.Hostname = strings.Join(share.routes, ","), plan.FQDN
-			for _, addr := range plan.Addrs {
+			s.SubnetRoutes, s.Hostname = strings.Join(share.routes, ","), at.hostname
+			for _, addr := range at.addrs {
 				s.TailnetIPs = append(s.TailnetIPs, addr.String())
 			}
 		}
 		if live && o.Kind == manifest.KindConnector { // the operator's CRD has no such field
 			s.DNAT = share.dnat
 		}
-		s.Conditions = readiness(o, plan, share, observed, connectorReady, "ConnectorCreated", "ConnectorCreating")
+		s.Conditions = readiness(o, at, share, observed, connectorReady, "ConnectorCreated", "ConnectorCreating")
 	}
 	return s
 }
 
-// addressLike returns the node's address of clusterIP's family; IPv4 if there is none.
-func addressLike(clusterIP string, plan *exposure.Plan) string {
-	like, _ := netip.ParseAddr(clusterIP)
-	return plan.Addrs[max(0, slices.IndexFunc(plan.Addrs, func(a netip.Addr) bool { return a.Is6() == like.Is6() }))].String()
-}
-
-func readiness(o *manifest.Object, plan *exposure.Plan, share served, observed *status, kind, ready, pending string) []metav1.Condition {
+func readiness(o *manifest.Object, at place, share served, observed *status, kind, ready, pending string) []metav1.Condition {
 	c := metav1.Condition{Type: kind, Status: metav1.ConditionFalse, ObservedGeneration: o.Value.GetGeneration()}
 	switch {
 	case share.fault != nil:
 		c.Reason, c.Message = string(share.fault.Reason), describe(*share.fault)
-	case len(plan.Addrs) == 0:
+	case !at.joined:
 		c.Reason, c.Message = pending, "the node is not logged in; see the pod's status"
 	case !share.accepted:
 		c.Reason, c.Message = string(exposure.RuleConflict), "an older object exposes all that this one asks for"
+	case len(at.addrs) == 0:
+		c.Reason, c.Message = pending, "no replica serves it yet"
 	default:
 		c.Status, c.Reason, c.Message = metav1.ConditionTrue, ready, "on the tailnet"
 	}
-	c.Message = plan.FQDN + ": " + c.Message
+	c.Message = at.name + ": " + c.Message
 	conditions := slices.Clone(observed.Conditions)
 	meta.SetStatusCondition(&conditions, c)
 	return conditions

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -34,7 +35,7 @@ const (
 // Watcher is a source of Specs in an API server, and records there what became of them.
 type Watcher struct {
 	client  *Client
-	classes []string
+	options manifest.Options
 	log     *zap.Logger
 	roots   map[manifest.Ref]manifest.Role
 	wake    chan struct{}
@@ -51,17 +52,35 @@ type inputs struct {
 }
 
 // NewWatcher returns a Watcher for the selected objects and all that they name.
-func NewWatcher(client *Client, selectors []Selector, classes []string, log *zap.Logger) *Watcher {
-	w := &Watcher{client: client, classes: classes, log: log, roots: map[manifest.Ref]manifest.Role{}, wake: make(chan struct{}, 1)}
+func NewWatcher(client *Client, selectors []Selector, options manifest.Options, log *zap.Logger) *Watcher {
+	options.InCluster = true
+	w := &Watcher{client: client, options: options, log: log, roots: map[manifest.Ref]manifest.Role{}, wake: make(chan struct{}, 1)}
 	for _, s := range selectors {
-		role := manifest.Named
-		if s.name == "" {
-			role = manifest.Candidate
+		if s.name != "" {
+			w.roots[client.ref(s.kind, s.name)] = manifest.Named
+			continue
 		}
-		w.roots[client.ref(s.kind, s.name)] = role
+		role := manifest.Candidate
+		if s.members {
+			role = manifest.Member
+		}
+		for _, namespace := range client.namespaces {
+			ref := manifest.Ref{Kind: s.kind, Namespace: namespace}
+			w.roots[ref] = max(w.roots[ref], role)
+		}
 	}
-	w.writer = newWriter(client, classes, log, &w.latest)
+	w.writer = newWriter(client, options.Classes, log, &w.latest)
 	return w
+}
+
+func refOf(kind manifest.Kind, value metav1.Object) manifest.Ref {
+	return manifest.Ref{Kind: kind, Namespace: value.GetNamespace(), Name: value.GetName()}
+}
+
+// allOf returns the Ref to every object of ref's kind and namespace.
+func allOf(ref manifest.Ref) manifest.Ref {
+	ref.Name = ""
+	return ref
 }
 
 type runningFeed struct {
@@ -122,7 +141,7 @@ func (w *Watcher) wanted(needs map[manifest.Ref]bool) (wanted map[manifest.Ref]b
 	wanted = map[manifest.Ref]bool{}
 	for _, ref := range slices.Concat(slices.Collect(maps.Keys(w.roots)), slices.SortedFunc(maps.Keys(needs), compareRefs)) {
 		_, isRoot := w.roots[ref]
-		_, covered := w.roots[w.client.ref(ref.Kind, "")]
+		_, covered := w.roots[allOf(ref)]
 		switch {
 		case covered && ref.Name != "", !isRoot && validation.IsDNS1123Subdomain(ref.Name) != nil:
 		case len(wanted) >= maxFeeds:
@@ -136,7 +155,7 @@ func (w *Watcher) wanted(needs map[manifest.Ref]bool) (wanted map[manifest.Ref]b
 }
 
 func compareRefs(a, b manifest.Ref) int {
-	return cmp.Or(cmp.Compare(a.Kind, b.Kind), cmp.Compare(a.Name, b.Name))
+	return cmp.Or(cmp.Compare(a.Kind, b.Kind), cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 }
 
 // translate marks the Spec incomplete if a feed of roots has never been read.
@@ -152,18 +171,20 @@ func (w *Watcher) translate(feeds map[manifest.Ref]runningFeed) (in *inputs, spe
 		}
 		for _, value := range state.objects {
 			// A slice that moves between Services is in two feeds for a moment.
-			if own := w.client.ref(ref.Kind, value.GetName()); !found[own] {
+			if own := refOf(ref.Kind, value); !found[own] {
 				found[own] = true
 				in.objects = append(in.objects, &manifest.Object{Ref: own, Role: max(w.roots[ref], w.roots[own]), Value: value})
 			}
 		}
 	}
-	spec, needs = manifest.Translate(in.objects, manifest.Options{Classes: w.classes, InCluster: true, Now: time.Now()})
+	options := w.options
+	options.Now = time.Now()
+	spec, needs = manifest.Translate(in.objects, options)
 	for _, r := range spec.Resources {
 		in.exposed[r.Object] = true
 	}
 	for _, ref := range slices.SortedFunc(maps.Keys(w.roots), compareRefs) {
-		if !synced[ref] && !synced[w.client.ref(ref.Kind, "")] {
+		if !synced[ref] && !synced[allOf(ref)] {
 			spec.Incomplete = true
 		} else if ref.Name != "" && !found[ref] {
 			problems = append(problems, exposure.NewProblem(exposure.Origin{Object: ref.String()}, exposure.ResourceNotFound,
@@ -172,7 +193,7 @@ func (w *Watcher) translate(feeds map[manifest.Ref]runningFeed) (in *inputs, spe
 	}
 	spec.Problems = append(problems, spec.Problems...)
 	accepted := len(spec.Forwards)+len(spec.Routes) > 0 || slices.ContainsFunc(spec.Rules, func(r exposure.Rule) bool { return r.Reply == "" })
-	spec.Provisional = !accepted && len(spec.Problems) > 0
+	spec.Provisional = !accepted && len(spec.Problems) > 0 && options.ProxyGroup == ""
 	return in, spec, needs, settled
 }
 

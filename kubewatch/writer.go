@@ -23,6 +23,8 @@ import (
 // before it writes that it lacks one. A restart then changes no status.
 const startGrace = time.Second
 
+var awaited = []exposure.Reason{exposure.CertificatePending, exposure.RouteNotApproved, exposure.VIPNotApproved, exposure.ServiceNotApproved}
+
 // contestedAfter is how many writes of one status show that someone else writes it too.
 const contestedAfter = 3
 
@@ -60,7 +62,9 @@ func newWriter(client *Client, classes []string, log *zap.Logger, latest *atomic
 func (w *writer) record(report exposure.Report) []exposure.Problem {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if report.Revision != w.report.Revision || report.Plan != w.report.Plan || !slices.Equal(report.Problems, w.report.Problems) {
+	if report.Draining {
+		w.report = exposure.Report{}
+	} else if report.Follower != w.report.Follower || report.Revision != w.report.Revision || report.Plan != w.report.Plan || !slices.Equal(report.Problems, w.report.Problems) {
 		w.report = report
 		retry.Wake(w.wake)
 	}
@@ -91,16 +95,19 @@ func (w *writer) run(ctx context.Context, changed func()) {
 		if due = time.Hour; in.revision != report.Revision || report.Plan == nil {
 			continue // another Report is on its way
 		}
-		if len(report.Plan.Addrs) > 0 && w.joinedAt.IsZero() {
+		if report.Follower {
+			w.joinedAt, w.written = time.Time{}, nil
+			report.Problems = slices.DeleteFunc(slices.Clone(report.Problems), func(p exposure.Problem) bool { return p.Object != "" })
+		} else if len(report.Plan.Addrs) > 0 && w.joinedAt.IsZero() {
 			w.joinedAt = time.Now()
 		}
-		if left := startGrace - time.Since(w.joinedAt); left > 0 && report.Has(exposure.CertificatePending, exposure.RouteNotApproved) {
+		if left := startGrace - time.Since(w.joinedAt); left > 0 && report.Has(awaited...) {
 			due = left
 			continue
 		}
 		p := &pass{due: due}
 		// Control being out of reach says nothing against an address assigned earlier.
-		if !report.Has(exposure.Starting) && (len(report.Plan.Addrs) > 0 || !report.Has(exposure.ControlUnreachable)) {
+		if !report.Follower && !report.Has(exposure.Starting) && (len(report.Plan.Addrs) > 0 || !report.Has(exposure.ControlUnreachable)) {
 			w.writeStatuses(ctx, p, in, report)
 		}
 		w.writeEvents(ctx, p, in, slices.Concat(report.Problems, p.problems))
@@ -121,12 +128,14 @@ func (w *writer) writeStatuses(ctx context.Context, p *pass, in *inputs, report 
 		observed := observedStatus(o)
 		var desired *status // nil takes our fields off an object that has stopped being ours
 		if in.exposed[o.String()] {
-			desired = desiredStatus(o, report.Plan, all[o.String()], observed)
+			share := all[o.String()]
+			place := w.placeOf(report.Plan, share, observed)
+			desired = desiredStatus(o, place, share, observed)
 			// An object of another class may have a public address, which must stay.
-			if observed.heldByAnother(report.Plan.FQDN) && !slices.Contains(w.classes, manifest.ClassOf(o.Value)) {
+			if observed.heldByAnother(place) && !slices.Contains(w.classes, manifest.ClassOf(o.Value)) {
 				observed.LoadBalancer, desired.LoadBalancer = nil, nil
 			}
-		} else if !observed.names(report.Plan.FQDN) {
+		} else if !observed.names(report.Plan.FQDN) && !w.hasWritten(o) {
 			continue
 		}
 		last := w.written[o.Value.GetUID()]
@@ -143,6 +152,13 @@ func (w *writer) writeStatuses(ctx context.Context, p *pass, in *inputs, report 
 		}
 	}
 	w.written = written
+}
+
+// hasWritten reports whether the object's address is ours, where that names no node.
+// Only a group has a field manager of its own; without one, memory must do.
+func (w *writer) hasWritten(o *manifest.Object) bool {
+	last := w.written[o.Value.GetUID()]
+	return len(o.Value.GetManagedFields()) > 0 && (w.client.manager != fieldManager || last != nil && sameStatus(last.status, observedStatus(o)))
 }
 
 func (w *writer) writeStatus(ctx context.Context, p *pass, o *manifest.Object, last *lastWrite) {

@@ -5,7 +5,6 @@ import (
 	"crypto/tls"
 	"net"
 	"net/netip"
-	"sync"
 )
 
 // via is the way by which a caller came.
@@ -20,8 +19,9 @@ const (
 // caller is the far end of a connection.
 type caller struct {
 	addr netip.AddrPort
-	port uint16 // the one that it dialled
-	via  via
+	// dialled has no address unless the caller is on the tailnet.
+	dialled netip.AddrPort
+	via     via
 }
 
 type callerConn struct {
@@ -56,36 +56,3 @@ func withCaller(ctx context.Context, conn net.Conn) context.Context {
 }
 
 func callerOf(ctx context.Context) *caller { return ctx.Value(callerKey{}).(*caller) }
-
-// handoff is the listener through which connections reach the HTTP server.
-type handoff struct {
-	conns  chan net.Conn
-	closed chan struct{}
-	once   sync.Once
-}
-
-func newHandoff() *handoff { return &handoff{conns: make(chan net.Conn), closed: make(chan struct{})} }
-
-func (h *handoff) give(conn net.Conn) {
-	select {
-	case h.conns <- conn:
-	case <-h.closed:
-		_ = conn.Close()
-	}
-}
-
-func (h *handoff) Accept() (net.Conn, error) {
-	select {
-	case conn := <-h.conns:
-		return conn, nil
-	case <-h.closed:
-		return nil, net.ErrClosed
-	}
-}
-
-func (h *handoff) Close() error {
-	h.once.Do(func() { close(h.closed) })
-	return nil
-}
-
-func (*handoff) Addr() net.Addr { return &net.TCPAddr{} }

@@ -63,12 +63,12 @@ func (r refusal) answer() (code int, text string) {
 
 // decide finds the route for x under this site.
 func (s *site) decide(x *exchange) (*route, refusal) {
-	l := s.listeners[x.caller.port]
+	l := s.listeners[x.caller.dialled.Port()]
 	public := x.caller.via == viaFunnel
 	host := s.fullName(x.host)
 	if l == nil || l.tls != x.tls {
 		return nil, refusedNoRule
-	} else if public && host != s.plan.FQDN {
+	} else if public && host != s.FQDN {
 		return nil, refusedNotPublished
 	}
 	paths := []string{x.path}
@@ -107,7 +107,7 @@ func (s *Server) identify(x *exchange) (exposure.Identity, bool) {
 	if x.caller.via != viaTailnet {
 		return exposure.Identity{}, true
 	}
-	return s.opts.Identify(x.caller.addr.Addr(), x.route.AppCaps)
+	return s.opts.Identify(x.caller.addr.Addr(), x.caller.dialled.Addr(), x.route.AppCaps)
 }
 
 func (s *Server) handle(w http.ResponseWriter, r *http.Request) {
@@ -133,7 +133,7 @@ func (s *Server) serve(x *exchange, w *recorder, r *http.Request) (why refusal) 
 	if !hostOK || !pathOK || r.Method == http.MethodConnect {
 		return refusedBadTarget
 	}
-	site := s.site.Load()
+	site := s.table.Load().siteOf(x.caller)
 	if x.route, why = site.decide(x); why != admitted {
 		return why
 	}
@@ -164,8 +164,8 @@ func (s *Server) serve(x *exchange, w *recorder, r *http.Request) (why refusal) 
 // secureURL never names a host that the client made up.
 func (s *site) secureURL(x *exchange, r *http.Request) string {
 	host := s.fullName(x.host)
-	if host == "" || x.route.Host == "" && !s.plan.Certified(host) {
-		host = s.plan.FQDN
+	if host == "" || x.route.Host == "" && !s.Certified(host) {
+		host = s.DefaultHost()
 	}
 	url := "https://" + host + x.path
 	if r.URL.RawQuery != "" {

@@ -77,11 +77,12 @@ func (s *Server) keepChecking(ctx context.Context) {
 // identity that the caller no longer has. WebSockets and other streams would
 // otherwise outlive both.
 func (s *Server) recheck() {
-	site := s.site.Load()
+	table := s.table.Load()
 	for _, x := range s.inFlight.list() {
+		site := table.siteOf(x.caller)
 		now, why := site.decide(x)
 		who, known := s.identify(x)
-		if why != admitted || now.Reply != "" || !known || who != x.who || !site.has(x.caller.port, x.route) {
+		if why != admitted || now.Reply != "" || !known || who != x.who || !site.has(x.caller.dialled.Port(), x.route) {
 			x.cancel(errRevoked)
 		}
 	}

@@ -51,7 +51,7 @@ func newRig(t *testing.T, tune ...func(*Options)) *rig {
 	r.who.Store(&exposure.Identity{Node: "laptop", Login: "user@example.com"})
 	opts := Options{
 		Dialer: &backend.Dialer{Timeout: patience}, HeaderTimeout: patience, MaxRequests: 100, MaxRequestsPerClient: 100, Logger: zap.New(core),
-		Identify: func(netip.Addr, []string) (exposure.Identity, bool) {
+		Identify: func(_, _ netip.Addr, _ []string) (exposure.Identity, bool) {
 			if who := r.who.Load(); who != nil {
 				return *who, true
 			}
@@ -82,10 +82,10 @@ func rule(host, prefix string, backends ...string) exposure.PlannedRule {
 }
 
 func (r *rig) route(rules ...exposure.PlannedRule) {
-	r.Apply(&exposure.Plan{
-		FQDN: fqdn, Aliases: []string{"web"},
+	r.Apply(&exposure.Plan{Site: exposure.Site{
+		FQDN: fqdn, Aliases: []string{"web"}, Addrs: []netip.Addr{addrPort(r.ln.Addr()).Addr()},
 		Listeners: []exposure.Listener{{Port: addrPort(r.ln.Addr()).Port(), Open: true, Rules: rules}},
-	})
+	}})
 }
 
 // rawConn is a client that writes requests byte for byte.

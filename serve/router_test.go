@@ -2,6 +2,7 @@ package serve
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"testing"
@@ -117,9 +118,9 @@ func BenchmarkRoute(b *testing.B) {
 			routes, requests := make([]*route, n), make([]exchange, n)
 			for i := range routes {
 				routes[i] = newRoute(fmt.Sprintf("app%05d.example.com", i*(i%2)), exposure.Prefix, fmt.Sprintf("/api/v%05d", i))
-				requests[i] = exchange{caller: &caller{port: 80}, host: routes[i].Host, path: routes[i].Path + "/users/7"}
+				requests[i] = exchange{caller: &caller{dialled: netip.AddrPortFrom(netip.Addr{}, 80)}, host: routes[i].Host, path: routes[i].Path + "/users/7"}
 			}
-			s := &site{plan: &exposure.Plan{}, listeners: map[uint16]*listener{80: {router: newRouter(routes)}}}
+			s := &site{Site: new(exposure.Site), listeners: map[uint16]*listener{80: {router: newRouter(routes)}}}
 			b.ReportAllocs()
 			for i := 0; b.Loop(); i = (i + 1) % n {
 				if got, _ := s.decide(&requests[i]); got != routes[i] {

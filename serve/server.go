@@ -10,8 +10,8 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
+	"errors"
 	"net"
-	"net/http"
 	"net/http/httputil"
 	"net/netip"
 	"sync"
@@ -36,9 +36,9 @@ const (
 // Options configure a Server.
 type Options struct {
 	// Identify says who is at src, with those of the named capabilities that the
-	// tailnet grants it. It returns false for a peer that the tailnet has dropped.
+	// tailnet grants it at dst. It returns false for a peer that the tailnet has dropped.
 	// It is called for every request.
-	Identify func(src netip.Addr, caps []string) (exposure.Identity, bool)
+	Identify func(src, dst netip.Addr, caps []string) (exposure.Identity, bool)
 	Dialer   *backend.Dialer
 	// HeaderTimeout bounds a TLS handshake, and the reading of a request's headers.
 	HeaderTimeout time.Duration
@@ -51,18 +51,19 @@ type Options struct {
 
 // Server is the HTTP side of an appliance.
 type Server struct {
-	opts     Options
-	log      *zap.Logger
-	metrics  *metrics
-	http     *http.Server
-	proxy    *httputil.ReverseProxy
-	tls      *tls.Config
-	incoming *handoff
-	public   atomic.Int32 // open connections that did not come through an engine
-	inFlight inFlight
+	opts    Options
+	log     *zap.Logger
+	metrics *metrics
+	proxy   *httputil.ReverseProxy
+	tls     *tls.Config
+	// usual takes the new connections until Retire, and parting from then on.
+	usual, parting *door
+	retired        atomic.Bool
+	public         atomic.Int32 // open connections that did not come through an engine
+	inFlight       inFlight
 
 	applyMu sync.Mutex
-	site    atomic.Pointer[site]
+	table   atomic.Pointer[table]
 
 	stop context.CancelFunc
 	wg   sync.WaitGroup
@@ -70,29 +71,21 @@ type Server struct {
 
 // New returns a Server that has no routes until it is given a Plan.
 func New(opts Options) *Server {
-	s := &Server{opts: opts, log: cmp.Or(opts.Logger, zap.NewNop()), metrics: newMetrics(opts.Metrics), incoming: newHandoff()}
+	s := &Server{opts: opts, log: cmp.Or(opts.Logger, zap.NewNop()), metrics: newMetrics(opts.Metrics)}
 	s.inFlight = newInFlight(opts.MaxRequests, opts.MaxRequestsPerClient)
-	s.site.Store(s.build(&exposure.Plan{}, &site{}))
+	s.table.Store(s.build(&exposure.Plan{}, &table{}))
 	errorLog, _ := zap.NewStdLogAt(s.log, zap.DebugLevel) // fails only for an unknown level
 	s.proxy = newProxy(balancer{opts.Dialer}, errorLog)
 	s.tls = &tls.Config{
 		MinVersion: tls.VersionTLS12, NextProtos: []string{"h2", "http/1.1"},
 		GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
-			return s.site.Load().certificate(hello.ServerName), nil
+			return s.table.Load().certificate(&hello.Conn.(*callerConn).caller, hello.ServerName), nil
 		},
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	s.stop = stop
-	s.http = &http.Server{
-		Handler: http.HandlerFunc(s.handle), ErrorLog: errorLog, Protocols: new(http.Protocols),
-		BaseContext: func(net.Listener) context.Context { return ctx }, ConnContext: withCaller,
-		// There is no ReadTimeout or WriteTimeout: a body may stream for ever.
-		ReadHeaderTimeout: opts.HeaderTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderBytes,
-	}
-	s.http.Protocols.SetHTTP1(true)
-	s.http.Protocols.SetHTTP2(true)
-	s.http.Protocols.SetUnencryptedHTTP2(true)
-	s.wg.Go(func() { _ = s.http.Serve(s.incoming) }) // ends only by Shutdown or Close
+	s.usual, s.parting = s.openDoor(ctx, errorLog), s.openDoor(ctx, errorLog)
+	s.parting.http.SetKeepAlivesEnabled(false)
 	s.wg.Go(func() { s.keepChecking(ctx) })
 	return s
 }
@@ -102,26 +95,26 @@ func New(opts Options) *Server {
 func (s *Server) Apply(plan *exposure.Plan) {
 	s.applyMu.Lock()
 	defer s.applyMu.Unlock()
-	old := s.site.Load()
+	old := s.table.Load()
 	next := s.build(plan, old)
-	s.site.Store(next)
+	s.table.Store(next)
 	s.recheck()
 	old.retire(next, s.metrics)
 }
 
-// ServeConn takes over a connection from a peer. Its local address gives the port.
+// ServeConn takes over a connection from a peer. Its local address gives the site and the port.
 func (s *Server) ServeConn(conn net.Conn) {
-	s.accept(&callerConn{Conn: conn, caller: caller{addr: addrPort(conn.RemoteAddr()), port: addrPort(conn.LocalAddr()).Port(), via: viaTailnet}})
+	s.accept(&callerConn{Conn: conn, caller: caller{addr: addrPort(conn.RemoteAddr()), dialled: addrPort(conn.LocalAddr()), via: viaTailnet}})
 }
 
 // ServeFunnel takes over a connection from the internet client at src.
 func (s *Server) ServeFunnel(conn net.Conn, src netip.AddrPort, port uint16) {
-	s.acceptPublic(conn, caller{addr: src, port: port, via: viaFunnel})
+	s.acceptPublic(conn, caller{addr: src, dialled: netip.AddrPortFrom(netip.Addr{}, port), via: viaFunnel})
 }
 
 // ServeCluster takes over a connection to the host's own address.
 func (s *Server) ServeCluster(conn net.Conn) {
-	s.acceptPublic(conn, caller{addr: addrPort(conn.RemoteAddr()), port: addrPort(conn.LocalAddr()).Port(), via: viaCluster})
+	s.acceptPublic(conn, caller{addr: addrPort(conn.RemoteAddr()), dialled: netip.AddrPortFrom(netip.Addr{}, addrPort(conn.LocalAddr()).Port()), via: viaCluster})
 }
 
 func (s *Server) acceptPublic(conn net.Conn, from caller) {
@@ -135,20 +128,32 @@ func (s *Server) acceptPublic(conn net.Conn, from caller) {
 }
 
 func (s *Server) accept(c *callerConn) {
-	switch l := s.site.Load().listeners[c.caller.port]; {
+	door := s.usual
+	if s.retired.Load() {
+		door = s.parting
+	}
+	switch l := s.table.Load().siteOf(&c.caller).listeners[c.caller.dialled.Port()]; {
 	case l == nil:
 		_ = c.Close()
 	case l.tls:
-		s.incoming.give(tls.Server(c, s.tls))
+		door.give(tls.Server(c, s.tls))
 	default:
-		s.incoming.give(c)
+		door.give(c)
 	}
+}
+
+// Retire tells every client to reconnect once its request is answered, and closes
+// idle connections. New ones are still served, for one request each. It returns when
+// those that were open have closed, or ctx ends.
+func (s *Server) Retire(ctx context.Context) error {
+	s.retired.Store(true)
+	return s.usual.shut(ctx)
 }
 
 // Drain closes idle connections, tells the others to reconnect, and waits for
 // the requests in flight or for ctx.
 func (s *Server) Drain(ctx context.Context) error {
-	if err := s.http.Shutdown(ctx); err != nil {
+	if err := errors.Join(s.Retire(ctx), s.parting.shut(ctx)); err != nil {
 		return err
 	}
 	// Shutdown does not wait for upgraded connections.
@@ -163,7 +168,7 @@ func (s *Server) Drain(ctx context.Context) error {
 // Close ends every request and connection.
 func (s *Server) Close() {
 	s.stop()
-	_ = s.http.Close() // its error is the listener's, which has none
+	_, _ = s.usual.http.Close(), s.parting.http.Close() // their errors are the listeners', which have none
 	s.wg.Wait()
 	s.Apply(&exposure.Plan{})
 }

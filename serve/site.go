@@ -1,6 +1,7 @@
 package serve
 
 import (
+	"cmp"
 	"crypto/tls"
 	"net/http"
 	"slices"
@@ -11,14 +12,30 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-// site is a Plan made ready for requests. It is never changed.
-type site struct {
-	plan      *exposure.Plan
-	listeners map[uint16]*listener
-	// These carry over from one site to the next, as far as it still needs them.
+// table is a Plan made ready for requests. It is never changed.
+type table struct {
+	plan  *exposure.Plan
+	sites map[*exposure.Site]*site
+	// These carry over from one table to the next, as far as it still needs them.
 	keyPairs   map[exposure.KeyPair]*tls.Certificate
 	transports map[transportKey]*http.Transport
 	counters   map[string]*resourceMetrics
+}
+
+type site struct {
+	*exposure.Site
+	listeners map[uint16]*listener
+}
+
+// nowhere is the site of an address that the Plan does not have.
+var nowhere = &site{Site: new(exposure.Site)}
+
+// siteOf goes by the address that was dialled, and never by what a request says.
+func (t *table) siteOf(c *caller) *site {
+	if c.via != viaTailnet {
+		return t.sites[&t.plan.Site]
+	}
+	return cmp.Or(t.sites[t.plan.SiteAt(c.dialled.Addr())], nowhere)
 }
 
 type listener struct {
@@ -52,15 +69,23 @@ func carry[K comparable, V comparable](next, old map[K]V, key K, create func(K) 
 	return value
 }
 
-func (s *Server) build(plan *exposure.Plan, old *site) *site {
-	next := &site{
-		plan: plan, listeners: map[uint16]*listener{}, keyPairs: map[exposure.KeyPair]*tls.Certificate{},
+func (s *Server) build(plan *exposure.Plan, old *table) *table {
+	next := &table{
+		plan: plan, sites: map[*exposure.Site]*site{}, keyPairs: map[exposure.KeyPair]*tls.Certificate{},
 		transports: map[transportKey]*http.Transport{}, counters: map[string]*resourceMetrics{},
 	}
-	for _, pair := range plan.Certificates {
+	for _, planned := range plan.Sites() {
+		next.sites[planned] = s.buildSite(planned, next, old)
+	}
+	return next
+}
+
+func (s *Server) buildSite(planned *exposure.Site, next, old *table) *site {
+	built := &site{planned, map[uint16]*listener{}}
+	for _, pair := range planned.Certificates {
 		carry(next.keyPairs, old.keyPairs, pair, s.parseKeyPair)
 	}
-	for _, l := range plan.Listeners {
+	for _, l := range planned.Listeners {
 		if !l.Open {
 			continue
 		}
@@ -75,19 +100,19 @@ func (s *Server) build(plan *exposure.Plan, old *site) *site {
 			r.metrics = carry(next.counters, old.counters, resourceLabel(r.Origin), s.metrics.forResource)
 			routes[i], keys[ruleKey{r.Host, r.Path, r.Match}] = r, struct{}{}
 		}
-		next.listeners[l.Port] = &listener{l.TLS, newRouter(routes), keys}
+		built.listeners[l.Port] = &listener{l.TLS, newRouter(routes), keys}
 	}
-	return next
+	return built
 }
 
 // retire releases what next has not taken over.
-func (s *site) retire(next *site, m *metrics) {
-	for key, transport := range s.transports {
+func (t *table) retire(next *table, m *metrics) {
+	for key, transport := range t.transports {
 		if next.transports[key] == nil {
 			transport.CloseIdleConnections()
 		}
 	}
-	for label := range s.counters {
+	for label := range t.counters {
 		if next.counters[label] == nil {
 			m.forget(label)
 		}
@@ -103,24 +128,25 @@ func (s *Server) parseKeyPair(pair exposure.KeyPair) *tls.Certificate {
 	return &cert
 }
 
-// fullName spells the node's short names as its FQDN.
+// fullName spells the site's short names as its FQDN.
 func (s *site) fullName(host string) string {
-	if slices.Contains(s.plan.Aliases, host) {
-		return s.plan.FQDN
+	if slices.Contains(s.Aliases, host) {
+		return s.FQDN
 	}
 	return host
 }
 
 // certificate returns the certificate for a server name. A client that names no
-// host gets the node's own. One that names an unknown host gets none.
-func (s *site) certificate(serverName string) *tls.Certificate {
+// host gets the site's own. One that names an unknown host gets none.
+func (t *table) certificate(c *caller, serverName string) *tls.Certificate {
+	s := t.siteOf(c)
 	host := s.fullName(strings.ToLower(serverName))
 	if host == "" {
-		host = s.plan.FQDN
+		host = s.DefaultHost()
 	}
-	pair, ok := s.plan.Certificates[host]
+	pair, ok := s.Certificates[host]
 	if !ok {
-		pair = s.plan.Certificates[exposure.Wildcard(host)]
+		pair = s.Certificates[exposure.Wildcard(host)]
 	}
-	return s.keyPairs[pair]
+	return t.keyPairs[pair]
 }

@@ -39,7 +39,11 @@ func (c *checkCommand) Run() error {
 	if len(c.Files.File) == 0 {
 		return usagef("there is nothing to check; add -f FILE, -f DIR or -f -")
 	}
-	spec, _ := c.Files.files().Load()
+	files, err := c.Files.files()
+	if err != nil {
+		return err
+	}
+	spec, _ := files.Load()
 	plan := exposure.Compile(spec, exposure.Facts{Hostname: strings.ToLower(c.Hostname)})
 	report := checkReport{plan.Hostname, spec.Tags, plan.Exposures(), []exposure.Problem{}, []exposure.Problem{}}
 	if len(report.Tags) == 0 {
@@ -71,7 +75,7 @@ func printReport(r checkReport) error {
 		fmt.Fprintf(w, "Node:\t%s\nTags:\t%s\n\nFRONTEND\tBACKEND\tFROM\n", r.Hostname, strings.Join(r.Tags, ", "))
 	}
 	for _, e := range r.Exposures {
-		fmt.Fprintf(w, "%s\t%s\t%s\n", e.Frontend, cmp.Or(e.Destination(), "-"), e.Origin.Object)
+		fmt.Fprintf(w, "%s\t%s\t%s\n", e.Place(), cmp.Or(e.Destination(), "-"), e.Origin.Object)
 	}
 	err := w.Flush()
 	printProblems(os.Stdout, slices.Concat(r.Problems, r.Warnings))

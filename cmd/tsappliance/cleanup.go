@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"time"
@@ -11,19 +12,20 @@ import (
 
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/tsapi"
 )
 
 type cleanupCommand struct {
 	Node     nodeFlags     `embed:"" group:"node"`
 	Cluster  clusterFlags  `embed:"" group:"cluster"`
-	Class    []string      `placeholder:"NAME" default:"${classes}" help:"The classes that were served (default ${default})."`
+	Select   selectFlags   `embed:""`
 	Timeout  time.Duration `default:"1m" help:"When to give up."`
 	LogLevel string        `default:"info" help:"debug, info, warn or error."`
 }
 
 func (*cleanupCommand) Help() string {
 	return `Give it the flags and credentials that run had, once the appliance has stopped. With an OAuth client it deletes ` +
-		`the device; otherwise it logs the node out. What is gone already counts as done.
+		`the device; otherwise it logs the node out. For replicas, it also releases their Services and deletes what they share. What is gone already counts as done.
 
 Example:
 
@@ -39,7 +41,11 @@ func (c *cleanupCommand) Run() error {
 	if err != nil {
 		return err
 	}
-	kube, err := c.Cluster.connect(&cfg.Node, c.Class, log)
+	opts, err := c.Select.options()
+	if err != nil {
+		return err
+	}
+	kube, err := c.Cluster.connect(&cfg.Node, opts, false, log)
 	if err != nil {
 		return err
 	}
@@ -69,6 +75,14 @@ func cleanUp(ctx context.Context, cfg node.Config, kube cluster, log *zap.Logger
 	}
 	if err == nil && kube.watcher != nil {
 		err = kube.watcher.ClearStatus(ctx)
+	}
+	if err == nil && kube.group != nil {
+		err = kube.group.Dissolve(ctx, func(owner string) error {
+			if err := tsapi.Release(ctx, node.New(cfg, log, node.Hooks{}).CallAPI, owner); err != nil {
+				return fmt.Errorf("release the group's Services: %w; supply the OAuth client that made them", err)
+			}
+			return nil
+		})
 	}
 	if err == nil && kube.secret != nil {
 		err = kube.secret.Delete(ctx)

@@ -13,6 +13,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
 
+	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/node"
 	"github.com/tsappliance/tsappliance/kubewatch"
 )
@@ -22,20 +23,29 @@ const defaultStateSecret = "tsappliance"
 // clusterFlags are shared by run and cleanup.
 type clusterFlags struct {
 	Watch       []string `placeholder:"KIND[/NAME]" help:"Expose this ingress, service or connector, or all of the kind that are of our class. Repeatable."`
-	Namespace   string   `short:"n" placeholder:"NAME" env:"POD_NAMESPACE" help:"The namespace (default: the pod's, or the kubeconfig's)."`
+	Namespace   []string `short:"n" placeholder:"NAME" help:"A namespace to watch ($$POD_NAMESPACE; default: the pod's). Repeatable; the first keeps the state."`
+	Lease       string   `placeholder:"NAME" help:"Be one of the replicas that share this Lease (default: the proxy group's name)."`
 	Kubeconfig  string   `placeholder:"FILE" help:"Reach the API server with this, instead of the pod's own credentials or KUBECONFIG."`
 	StateSecret string   `placeholder:"NAME" help:"The Secret that keeps the identity, in a cluster ($$TS_KUBE_SECRET; default tsappliance)."`
 }
 
-// cluster is what the flags ask of an API server. Either part may be nil.
+// cluster is what the flags ask of an API server. Any part may be nil.
 type cluster struct {
 	watcher *kubewatch.Watcher
 	secret  *kubewatch.StateSecret
+	group   *kubewatch.Group
 }
 
-// connect contacts nothing. It also settles where the node keeps its state.
-func (f *clusterFlags) connect(cfg *node.Config, classes []string, log *zap.Logger) (c cluster, err error) {
+// connect contacts nothing. It also settles where the node keeps its state. A proxy
+// group is looked for in the cluster unless it is in files.
+func (f *clusterFlags) connect(cfg *node.Config, opts manifest.Options, inFiles bool, log *zap.Logger) (c cluster, err error) {
 	var selectors []kubewatch.Selector
+	if opts.ProxyGroup != "" && !inFiles {
+		selectors, f.Lease = kubewatch.Members(), cmp.Or(f.Lease, opts.ProxyGroup)
+	}
+	if f.Lease != "" && validation.IsDNS1123Label(f.Lease) != nil {
+		return c, usagef("--lease: %q is not a name; use up to 63 lower-case letters, digits and hyphens", f.Lease)
+	}
 	for _, text := range f.Watch {
 		selector, err := kubewatch.ParseSelector(text)
 		if err != nil {
@@ -47,7 +57,7 @@ func (f *clusterFlags) connect(cfg *node.Config, classes []string, log *zap.Logg
 	if err == nil && secret == "" && cfg.StateDir == "" && !cfg.Ephemeral {
 		cfg.StateDir, err = defaultStateDir()
 	}
-	if err != nil || secret == "" && len(selectors) == 0 {
+	if err != nil || secret == "" && f.Lease == "" && len(selectors) == 0 {
 		return c, err
 	}
 	client, err := f.client()
@@ -62,19 +72,22 @@ func (f *clusterFlags) connect(cfg *node.Config, classes []string, log *zap.Logg
 		return core
 	}))))
 	if len(selectors) > 0 {
-		c.watcher = kubewatch.NewWatcher(client, selectors, classes, log)
+		c.watcher = kubewatch.NewWatcher(client, selectors, opts, log)
 	}
 	if secret != "" {
 		c.secret = kubewatch.NewStateSecret(client, secret, log)
 		cfg.OpenStore = c.secret.Open
 	}
-	return c, nil
+	if f.Lease != "" {
+		c.group, err = kubewatch.NewGroup(client, f.Lease, log)
+	}
+	return c, err
 }
 
 // stateSecret returns "" if the state is kept elsewhere.
 func (f *clusterFlags) stateSecret(cfg *node.Config) (name string, err error) {
 	fromEnv, isSet := os.LookupEnv("TS_KUBE_SECRET")
-	inCluster := os.Getenv("KUBERNETES_SERVICE_HOST") != "" || f.Kubeconfig != "" || len(f.Watch) > 0
+	inCluster := os.Getenv("KUBERNETES_SERVICE_HOST") != "" || f.Kubeconfig != "" || len(f.Watch) > 0 || f.Lease != ""
 	switch {
 	case f.StateSecret != "" && cfg.Ephemeral:
 		return "", usagef("--state-secret %s and --ephemeral exclude each other; keep one", f.StateSecret)
@@ -82,6 +95,10 @@ func (f *clusterFlags) stateSecret(cfg *node.Config) (name string, err error) {
 		return "", nil
 	case f.StateSecret != "" || inCluster && isSet:
 		name = cmp.Or(f.StateSecret, fromEnv)
+	case f.Lease != "": // replicas run with the same flags, and must not share a node
+		if name = os.Getenv("POD_NAME"); name == "" {
+			return "", usagef("--state-secret: each replica needs its own; name one, set POD_NAME, or use --ephemeral")
+		}
 	case inCluster:
 		name = defaultStateSecret
 	}
@@ -103,10 +120,16 @@ func (f *clusterFlags) client() (*kubewatch.Client, error) {
 		return nil, usagef("--kubeconfig: %w; give one, or mount the pod's token; without --watch, --state-dir needs neither", err)
 	}
 	namespace, _, _ := loader.Namespace() // ClientConfig has read the same files
-	if namespace = strings.TrimSpace(cmp.Or(f.Namespace, namespace)); validation.IsDNS1123Label(namespace) != nil {
-		return nil, usagef("--namespace: %q is not the name of a namespace; give one, in lower case", namespace)
+	namespaces := f.Namespace
+	if len(namespaces) == 0 {
+		namespaces = []string{cmp.Or(os.Getenv("POD_NAMESPACE"), namespace)}
 	}
-	client, err := kubewatch.NewClient(config, namespace, kubewatch.Pod{Name: os.Getenv("POD_NAME"), UID: os.Getenv("POD_UID")})
+	for i, name := range namespaces {
+		if namespaces[i] = strings.TrimSpace(name); validation.IsDNS1123Label(namespaces[i]) != nil {
+			return nil, usagef("--namespace: %q is not the name of a namespace; give one, in lower case", name)
+		}
+	}
+	client, err := kubewatch.NewClient(config, namespaces, kubewatch.Pod{Name: os.Getenv("POD_NAME"), UID: os.Getenv("POD_UID")})
 	if err != nil {
 		return nil, usagef("--kubeconfig: %w; correct the file", err)
 	}

@@ -27,22 +27,29 @@ type exposeFlags struct {
 }
 
 type fileFlags struct {
-	File  []string `short:"f" placeholder:"FILE|DIR" sep:"none" help:"Take what to expose from Kubernetes manifests. Repeatable."`
-	Class []string `placeholder:"NAME" default:"${classes}" help:"The Ingress and load balancer classes to serve (default ${default})."`
+	File   []string    `short:"f" placeholder:"FILE|DIR" sep:"none" help:"Take what to expose from Kubernetes manifests. Repeatable."`
+	Select selectFlags `embed:""`
 }
 
-func (f fileFlags) files() manifest.Files {
-	return manifest.Files{Paths: f.File, Classes: f.Class, Stdin: os.Stdin}
+func (f fileFlags) files() (manifest.Files, error) {
+	opts, err := f.Select.options()
+	return manifest.Files{Paths: f.File, Options: opts, Stdin: os.Stdin}, err
 }
 
 // source returns nil if nothing is to be exposed.
 func (f *exposeFlags) source() (appliance.Source, error) {
-	spec, err := f.spec()
+	files, err := f.Files.files()
+	if err != nil {
+		return nil, err
+	}
+	spec, err := f.spec(files.VIPs)
 	switch byFlags := len(spec.Forwards)+len(spec.Routes)+len(spec.Rules) > 0; {
 	case err != nil:
 		return nil, err
 	case byFlags && len(f.Files.File) > 0:
 		return nil, usagef("-f %s cannot be combined with flags that expose something; put those in a manifest too", f.Files.File[0])
+	case byFlags && files.ProxyGroup != "":
+		return nil, usagef("--proxy-group %s serves Ingresses and Services; for flags that expose something, use --service", files.ProxyGroup)
 	case byFlags:
 		return appliance.Fixed(spec), nil
 	case len(f.Files.File) == 0:
@@ -54,19 +61,23 @@ func (f *exposeFlags) source() (appliance.Source, error) {
 		}
 	}
 	// There is no last good version to fall back on yet.
-	if spec, ok := f.Files.files().Load(); !ok {
+	if spec, ok := files.Load(); !ok {
 		return nil, usagef("-f %s: %s; %s", spec.Problems[0].File, spec.Problems[0].Message, spec.Problems[0].Cure)
 	}
-	return f.Files.files().Watch, nil
+	return files.Watch, nil
 }
 
 // spec fails on anything that would be a Problem: flags cannot be mended live.
-func (f *exposeFlags) spec() (spec exposure.Spec, err error) {
-	if err := f.addRules(&spec); err != nil {
+func (f *exposeFlags) spec(vips []exposure.VIP) (spec exposure.Spec, err error) {
+	var part exposure.Spec
+	if err := f.addRules(&part); err != nil {
 		return spec, err
 	}
-	if spec.Forwards, err = f.forwards(); err != nil {
+	if part.Forwards, err = f.forwards(); err != nil {
 		return spec, err
+	}
+	if spec.Place(part, vips); len(vips) > 0 && len(f.Route) > 0 && len(part.Forwards)+len(part.Rules) == 0 {
+		return spec, usagef("%s has nothing to serve, since routes have addresses of their own; add --dnat, --tcp, --udp, --http or --https", vips[0])
 	}
 	for _, text := range f.Route {
 		prefix, err := exposure.ParseRoute(strings.TrimSpace(text))

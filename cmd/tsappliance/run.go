@@ -50,7 +50,9 @@ Examples:
   TS_AUTHKEY=file:/run/secrets/key tsappliance run --hostname db --dnat 10.0.0.7
   tsappliance run --tcp 5432=db:5432 --udp 53=10.0.0.2:53 --proxy-protocol v2
   tsappliance run --watch ingress/web --state-secret web-0
-  tsappliance run --route 10.0.0.0/24 --exit-node`
+  tsappliance run --route 10.0.0.0/24 --exit-node
+  tsappliance run --vip 100.64.200.1 --tcp 5432=db:5432
+  tsappliance run --proxy-group ingress`
 }
 
 func (c *runCommand) Run() error {
@@ -87,17 +89,19 @@ func (c *runCommand) config() (cfg appliance.Config, err error) {
 	if cfg.Logger, err = newLogger(c.LogLevel); err != nil {
 		return cfg, err
 	}
+	opts, _ := c.Expose.Files.Select.options() // source has checked them
 	if watching := len(c.Cluster.Watch) > 0; watching && cfg.Source != nil {
 		return cfg, usagef("--watch %s cannot be combined with -f, or with flags that expose something; keep one source", c.Cluster.Watch[0])
-	} else if !watching && cfg.Source == nil {
-		return cfg, usagef("nothing is exposed; add --dnat HOST, --tcp, --udp, --http, --https, --route, --exit-node, -f or --watch")
+	} else if !watching && cfg.Source == nil && opts.ProxyGroup == "" {
+		return cfg, usagef("nothing is exposed; add --dnat HOST, --tcp, --udp, --http, --https, --route, --exit-node, -f, --watch or --proxy-group")
 	}
 	// Manifests have default tags.
-	if cfg.Node.Credentials.ClientSecret != "" && len(cfg.Tags)+len(c.Expose.Files.File)+len(c.Cluster.Watch) == 0 {
+	if cfg.Node.Credentials.ClientSecret != "" && len(cfg.Tags)+len(c.Expose.Files.File)+len(c.Cluster.Watch)+len(opts.ProxyGroup) == 0 {
 		return cfg, usagef("TS_CLIENT_SECRET: an OAuth client can only add tagged nodes; set --tags to tags that it owns")
 	}
 	cfg.PodAddr, _ = netip.ParseAddr(os.Getenv("POD_IP")) // without one, every address
-	kube, err := c.Cluster.connect(&cfg.Node, c.Expose.Files.Class, cfg.Logger)
+	kube, err := c.Cluster.connect(&cfg.Node, opts, cfg.Source != nil, cfg.Logger)
+	cfg.Group, cfg.ManageServices = kube.group, opts.ProxyGroup != "" && cfg.Node.Credentials.HasOAuth()
 	if kube.secret != nil { // first, so that no status names an address that is not saved
 		cfg.Recorders = append(cfg.Recorders, kube.secret)
 	}

@@ -69,16 +69,21 @@ func fetchStatus(addr string) (status exposure.Status, err error) {
 
 func printStatus(out io.Writer, s exposure.Status) error {
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	ready := "no"
-	if s.Ready {
-		ready = "yes"
-	}
 	fmt.Fprintf(w, "Node:\t%s\nAddresses:\t%s\nEngine:\t%s\nReady:\t%s\n",
-		cmp.Or(s.FQDN, s.Hostname), cmp.Or(joinAddrs(s.Addresses), "none"), s.Engine, ready)
+		cmp.Or(s.FQDN, s.Hostname), cmp.Or(joinAddrs(s.Addresses), "none"), s.Engine, yesOrNo(s.Ready))
+	if s.Leader != nil {
+		fmt.Fprintf(w, "Leader:\t%s\n", yesOrNo(*s.Leader))
+	}
+	if len(s.VIPs) > 0 {
+		fmt.Fprint(w, "\nVIP\tADDRESSES\tSTATE\n")
+		for _, v := range s.VIPs {
+			fmt.Fprintf(w, "%s\t%s\t%s\n", cmp.Or(v.FQDN, v.Name.String()), cmp.Or(joinAddrs(v.Addresses), "-"), v.State)
+		}
+	}
 	if len(s.Exposures) > 0 {
 		fmt.Fprint(w, "\nFRONTEND\tBACKEND\tSTATE\n")
 		for _, e := range s.Exposures {
-			fmt.Fprintf(w, "%s\t%s\t%s\n", e.Frontend, cmp.Or(e.Destination(), "-"), e.State)
+			fmt.Fprintf(w, "%s\t%s\t%s\n", e.Place(), cmp.Or(e.Destination(), "-"), e.State)
 		}
 	}
 	if len(s.Peers) > 0 {
@@ -92,6 +97,13 @@ func printStatus(out io.Writer, s exposure.Status) error {
 	}
 	printProblems(out, s.Problems)
 	return nil
+}
+
+func yesOrNo(is bool) string {
+	if is {
+		return "yes"
+	}
+	return "no"
 }
 
 func printProblems(out io.Writer, problems []exposure.Problem) {

@@ -46,7 +46,7 @@ func (d *demo) check(ctx context.Context) error {
 			run(t.String(), func(ctx context.Context) (string, error) { return d.checkTarget(ctx, t) })
 			continue
 		}
-		for _, url := range d.exampleURLs(t.web) {
+		for _, url := range exampleURLs(t) {
 			run(url.String(), func(ctx context.Context) (string, error) { return d.checkURL(ctx, t.dst, url) })
 		}
 	}

@@ -117,8 +117,12 @@ func (d *demo) run(ctx context.Context, network *tailnet.Tailnet) (err error) {
 			return fmt.Errorf("choose the exit node: %w", err)
 		}
 	}
-	if err := d.client.Await(startCtx, d.nodeAddr()); err != nil {
-		return err
+	for _, site := range d.appliance.Plan().Sites() {
+		if !site.IsVIP() || site.Active() {
+			if err := d.client.Await(startCtx, site.Addrs[0]); err != nil {
+				return err
+			}
+		}
 	}
 	fmt.Fprintf(d.Out, "%s is up at %s, on a tailnet inside this process.\n\n", d.status.FQDN, d.nodeAddr())
 	for _, e := range d.status.Exposures {
@@ -131,12 +135,17 @@ func (d *demo) run(ctx context.Context, network *tailnet.Tailnet) (err error) {
 	return d.serveDoors(ctx)
 }
 
+// passing holds the Problems that this tailnet mends by itself.
+var passing = []exposure.Reason{
+	exposure.Starting, exposure.RouteNotApproved, exposure.VIPNotApproved, exposure.ServiceNotApproved, exposure.CertificatePending,
+}
+
 // awaitAppliance waits until the appliance has done all that it can.
 func (d *demo) awaitAppliance(ctx context.Context) error {
 	for {
 		d.status = d.appliance.Status(ctx)
 		if len(d.status.Addresses) > 0 && !slices.ContainsFunc(d.status.Problems, func(p exposure.Problem) bool {
-			return p.Reason == exposure.Starting || p.Reason == exposure.RouteNotApproved || p.Reason == exposure.CertificatePending
+			return slices.Contains(passing, p.Reason)
 		}) {
 			return nil
 		}
@@ -153,7 +162,8 @@ type target struct {
 	proto exposure.Protocol
 	dst   netip.AddrPort
 	// web is set for a port that serves HTTP.
-	web *exposure.Listener
+	web  *exposure.Listener
+	site *exposure.Site
 }
 
 func (t target) String() string { return fmt.Sprintf("%s %s", t.proto, t.dst) }
@@ -166,17 +176,27 @@ func (d *demo) targets() []target {
 		}
 	}
 	plan := d.appliance.Plan()
-	for i, l := range plan.Listeners {
-		add(target{exposure.TCP, netip.AddrPortFrom(d.nodeAddr(), l.Port), &plan.Listeners[i]})
+	addrs := map[exposure.VIP]netip.Addr{}
+	for _, site := range plan.Sites() {
+		if len(site.Addrs) == 0 {
+			continue
+		}
+		addrs[site.VIP] = site.Addrs[0]
+		for i, l := range site.Listeners {
+			add(target{exposure.TCP, netip.AddrPortFrom(site.Addrs[0], l.Port), &site.Listeners[i], site})
+		}
 	}
+	portsOf := d.nodeAddr()
 	for _, f := range d.spec.Load().Forwards { // in the order in which they were given
-		if f.Port != 0 {
-			add(target{proto: f.Protocol, dst: netip.AddrPortFrom(d.nodeAddr(), f.Port)})
+		if addr, ok := addrs[f.VIP]; ok && f.Port != 0 {
+			add(target{proto: f.Protocol, dst: netip.AddrPortFrom(addr, f.Port)})
+		} else if ok {
+			portsOf = addr
 		}
 	}
 	for _, dst := range d.Reach {
 		if !dst.Addr().IsValid() {
-			dst = netip.AddrPortFrom(d.nodeAddr(), dst.Port())
+			dst = netip.AddrPortFrom(portsOf, dst.Port())
 		}
 		add(target{proto: exposure.TCP, dst: dst})
 	}

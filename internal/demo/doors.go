@@ -92,7 +92,7 @@ func (d *demo) serveDoors(ctx context.Context) error {
 		}
 		open(ln, func() { d.carryTCP(ctx, ln, t.dst) })
 		if t.web != nil {
-			d.printCurls(w, t.web, dialable(ln.Addr()))
+			d.printCurls(w, t, dialable(ln.Addr()))
 		} else {
 			fmt.Fprintf(w, "  %s\t# %s\n", d.hint(t, dialable(ln.Addr())), t)
 		}

@@ -67,28 +67,29 @@ func (a *authority) fillIn(spec exposure.Spec) exposure.Spec {
 }
 
 // exampleURLs returns a URL for each of the first rules that lead to a backend.
-func (d *demo) exampleURLs(l *exposure.Listener) (urls []url.URL) {
+func exampleURLs(t target) (urls []url.URL) {
 	const most = 20
+	l := t.web
 	for _, r := range l.Rules {
-		u := url.URL{Scheme: "http", Host: strings.Replace(cmp.Or(r.Host, d.status.FQDN), "*", "any", 1), Path: cmp.Or(r.Path, "/")}
+		u := url.URL{Scheme: "http", Host: strings.Replace(cmp.Or(r.Host, t.site.DefaultHost()), "*", "any", 1), Path: cmp.Or(r.Path, "/")}
 		if l.TLS {
 			u.Scheme = "https"
 		}
-		if r.Reply == "" && (!l.TLS || d.appliance.Plan().Certified(u.Host)) && len(urls) < most && !slices.Contains(urls, u) {
+		if r.Reply == "" && (!l.TLS || t.site.Certified(u.Host)) && len(urls) < most && !slices.Contains(urls, u) {
 			urls = append(urls, u)
 		}
 	}
 	return urls
 }
 
-func (d *demo) printCurls(w io.Writer, l *exposure.Listener, at netip.AddrPort) {
-	urls := d.exampleURLs(l)
+func (d *demo) printCurls(w io.Writer, t target, at netip.AddrPort) {
+	urls := exampleURLs(t)
 	if len(urls) == 0 {
-		fmt.Fprintf(w, "  curl -i --connect-to ::%s http://%s/\n", at, d.status.FQDN)
+		fmt.Fprintf(w, "  curl -i --connect-to ::%s http://%s/\n", at, t.site.DefaultHost())
 	}
 	for _, u := range urls {
 		trust := ""
-		if l.TLS {
+		if t.web.TLS {
 			trust = " --cacert " + d.ca.file
 		}
 		// The URL comes from a manifest, and is pasted into a shell.

@@ -3,6 +3,7 @@ package exposure
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 )
@@ -18,6 +19,8 @@ type Grants struct {
 	Hostname, FQDN string
 	CertDomains    []string
 	FunnelPorts    []uint16
+	// Services holds the addresses of those that the node may host.
+	Services map[ServiceName][]netip.Addr
 }
 
 // Answer is the latest word from DNS about one name.
@@ -37,27 +40,46 @@ type Facts struct {
 	// Issued holds the tailnet's certificates, by name.
 	Issued    map[string]Issued
 	AdminPort uint16
+	Shared    Shared
+	// Withdrawn is set once the node is handing its VIPs over.
+	Withdrawn bool
 }
 
 // Compile makes the Plan for a Spec. A part that cannot be served becomes a
 // Problem and leaves the other parts alone.
 func Compile(spec Spec, facts Facts) *Plan {
 	c := compiler{facts: facts, reported: map[Problem]bool{}, lost: map[Origin]bool{}, plan: &Plan{
-		Addrs:     facts.Grants.Addrs,
+		Site:      Site{Addrs: facts.Grants.Addrs},
+		byAddr:    map[netip.Addr]int{},
 		AdminPort: facts.AdminPort,
 	}}
 	for _, p := range spec.Problems {
 		c.report(p)
 	}
 	c.names(spec)
-	c.forwards(c.listeners(spec))
+	parts := spec.byVIP()
+	c.fill(&c.plan.Site, parts[VIP{}])
+	defined := map[ServiceName]bool{}
+	for _, s := range spec.Services {
+		defined[s.Name] = true
+	}
+	for _, vip := range slices.SortedFunc(maps.Keys(parts), compareVIPs)[1:] {
+		c.vip(vip, parts[vip], defined[vip.Service])
+	}
 	c.routes(spec.Routes)
 	return c.plan
+}
+
+// fill plans what is served at a Site, whose names are known.
+func (c *compiler) fill(site *Site, part *Spec) {
+	c.site = site
+	c.forwards(c.listeners(*part))
 }
 
 type compiler struct {
 	facts    Facts
 	plan     *Plan
+	site     *Site // the one in hand
 	reported map[Problem]bool
 	lost     map[Origin]bool // the rules that have lost a conflict
 }
@@ -73,14 +95,14 @@ func (c *compiler) report(p Problem) {
 func (c *compiler) forwards(forwards []Forward) {
 	slices.SortStableFunc(forwards, compareForwards)
 	for _, f := range forwards {
-		last := len(c.plan.Forwards) - 1
+		last := len(c.site.Forwards) - 1
 		switch {
-		case f.Protocol == TCP && f.Port == peerAPIPort:
+		case f.Protocol == TCP && f.Port == peerAPIPort && !c.site.IsVIP():
 			c.report(reservedPort(f.Origin))
-		case last >= 0 && compareForwards(c.plan.Forwards[last].Forward, f) == 0:
-			c.report(takenPort(f.Origin, f.frontend(), c.plan.Forwards[last].Origin))
+		case last >= 0 && compareForwards(c.site.Forwards[last].Forward, f) == 0:
+			c.report(takenPort(f.Origin, f.frontend(), c.site.Forwards[last].Origin))
 		default:
-			c.plan.Forwards = append(c.plan.Forwards, PlannedForward{f, c.resolve(f.Origin, f.Backend)})
+			c.site.Forwards = append(c.site.Forwards, PlannedForward{f, c.resolve(f.Origin, f.Backend)})
 		}
 	}
 }
@@ -154,5 +176,22 @@ func (c *compiler) routes(routes []Route) {
 			"the tailnet has not granted "+what+" to this node",
 			"approve it in the admin console or with autoApprovers; if another router is primary for it, this one is on standby",
 		))
+	}
+}
+
+func (c *compiler) names(spec Spec) {
+	p := c.plan
+	kept := c.facts.Grants.Hostname
+	if kept == DefaultHostname {
+		kept = ""
+	}
+	p.Hostname = cmp.Or(c.facts.Hostname, spec.Hostname, kept, spec.DefaultHostname, DefaultHostname)
+	p.FQDN = cmp.Or(c.facts.Grants.FQDN, p.Hostname)
+	// Control may have changed the name, to keep it unique.
+	given, _ := TailnetLabel(p.FQDN)
+	for _, name := range []string{p.Hostname, given, spec.Hostname} {
+		if name != "" && !slices.Contains(p.Aliases, name) {
+			p.Aliases = append(p.Aliases, name)
+		}
 	}
 }

@@ -1,14 +1,13 @@
 package exposure
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
 )
 
-// Listener is a TCP port of the node on which HTTP is served.
+// Listener is a TCP port of a Site on which HTTP is served.
 type Listener struct {
 	Port uint16
 	TLS  bool
@@ -28,118 +27,13 @@ type PlannedRule struct {
 	Addrs []netip.AddrPort
 }
 
-// Issued is the outcome so far of asking the tailnet for a certificate.
-type Issued struct {
-	Pair KeyPair
-	Err  string
-}
-
-// canonical spells every name of the node as its FQDN.
+// canonical spells every name of the Site as its FQDN.
 func (c *compiler) canonical(host string) string {
 	label, isTailnet := TailnetLabel(host)
-	if host == NodeHost || isTailnet && slices.Contains(c.plan.Aliases, label) {
-		return c.plan.FQDN
+	if host == NodeHost || isTailnet && slices.Contains(c.site.Aliases, label) {
+		return c.site.FQDN
 	}
 	return host
-}
-
-func (c *compiler) names(spec Spec) {
-	p := c.plan
-	kept := c.facts.Grants.Hostname
-	if kept == DefaultHostname {
-		kept = ""
-	}
-	p.Hostname = cmp.Or(c.facts.Hostname, spec.Hostname, kept, spec.DefaultHostname, DefaultHostname)
-	p.FQDN = cmp.Or(c.facts.Grants.FQDN, p.Hostname)
-	// Control may have changed the name, to keep it unique.
-	given, _ := TailnetLabel(p.FQDN)
-	for _, name := range []string{p.Hostname, given, spec.Hostname} {
-		if name != "" && !slices.Contains(p.Aliases, name) {
-			p.Aliases = append(p.Aliases, name)
-		}
-	}
-}
-
-// certificates fills in the Plan's certificates, and returns the hosts that have
-// one or can expect one.
-func (c *compiler) certificates(spec Spec) map[string]bool {
-	p := c.plan
-	p.Certificates = map[string]KeyPair{}
-	hosts := map[string]bool{}
-	owners := map[string]Origin{}
-	for _, cert := range spec.Certificates {
-		host := c.canonical(cert.Host)
-		if c.yieldsToTailnet(cert) {
-			continue
-		}
-		if have, taken := p.Certificates[host]; cert.Pair != (KeyPair{}) && !taken {
-			p.Certificates[host], owners[host], hosts[host] = cert.Pair, cert.Origin, true
-		} else if cert.Pair != (KeyPair{}) && have != cert.Pair {
-			c.report(NewProblem(cert.Origin, RuleConflict,
-				fmt.Sprintf("%s already has its certificate from %s", host, owners[host]), "name one Secret for each host"))
-		}
-	}
-	nodeIsRouted := slices.ContainsFunc(spec.Rules, func(r Rule) bool {
-		return r.TLS && r.Reply != Deny && HostsOverlap(c.canonical(r.Host), p.FQDN)
-	})
-	for _, cert := range spec.Certificates {
-		host := c.canonical(cert.Host)
-		_, own := owners[host]
-		_, ownWildcard := owners[Wildcard(host)]
-		switch {
-		case own || ownWildcard:
-		case host != p.FQDN:
-			c.report(NewProblem(cert.Origin, CertificateMissing,
-				fmt.Sprintf("%s has no certificate: %s", host, cert.Missing),
-				"supply a TLS Secret for the host; the tailnet certifies only this node's own name"))
-		case nodeIsRouted && c.tailnetCertificate(cert):
-			hosts[host] = true
-		}
-	}
-	return hosts
-}
-
-// yieldsToTailnet reports whether cert is a Secret for the node's name that is not
-// valid for it. Charts often bring one, and the operator never reads it.
-func (c *compiler) yieldsToTailnet(cert Certificate) bool {
-	fqdn := c.plan.FQDN
-	if cert.Pair == (KeyPair{}) || c.canonical(cert.Host) != fqdn || !slices.Contains(c.facts.Grants.CertDomains, fqdn) ||
-		slices.Contains(cert.Names, fqdn) || slices.Contains(cert.Names, Wildcard(fqdn)) {
-		return false
-	}
-	c.report(NewProblem(cert.Origin, CertificateInvalid, "the Secret is not valid for "+fqdn+", so the tailnet's certificate is used",
-		"remove secretName").AsWarning())
-	return true
-}
-
-// tailnetCertificate reports whether the node's name has a certificate or may get one.
-func (c *compiler) tailnetCertificate(cert Certificate) bool {
-	p, grants := c.plan, c.facts.Grants
-	if len(grants.Addrs) == 0 {
-		return !cert.Implied // before login, the tailnet has said nothing either way
-	}
-	if !slices.Contains(grants.CertDomains, p.FQDN) {
-		if !cert.Implied {
-			c.report(NewProblem(cert.Origin.Whole(), HTTPSNotEnabled, "this tailnet issues no certificate for "+p.FQDN,
-				"enable HTTPS in the tailnet's DNS settings; headscale cannot, so there supply a TLS Secret or serve plain HTTP"))
-		}
-		return false
-	}
-	p.WantedCertificates = []string{p.FQDN}
-	issued := c.facts.Issued[p.FQDN]
-	if issued.Pair != (KeyPair{}) {
-		p.Certificates[p.FQDN] = issued.Pair
-	}
-	switch {
-	case issued.Err != "":
-		failed := NewProblem(cert.Origin.Whole(), CertificateFailed, fmt.Sprintf("get a certificate for %s: %s", p.FQDN, issued.Err),
-			"check that the certificate authority can be reached; a rate limit is waited out")
-		failed.Warning = cert.Implied || issued.Pair != KeyPair{}
-		c.report(failed)
-	case issued.Pair == KeyPair{}:
-		c.report(NewProblem(Origin{}, CertificatePending, "a certificate for "+p.FQDN+" has been ordered", "wait").AsWarning())
-	}
-	return true
 }
 
 // listeners plans the HTTP ports, and returns the Forwards that they leave room for.
@@ -174,8 +68,25 @@ func (c *compiler) listeners(spec Spec) []Forward {
 			c.listener(port, rules[first].TLS, rules)
 		}
 	}
-	c.reportUnpublished(spec.Rules)
+	if c.site.IsVIP() {
+		c.reportNodeOnly(spec.Rules)
+	} else {
+		c.reportUnpublished(spec.Rules)
+	}
 	return forwards
+}
+
+// reportNodeOnly finds the objects that ask for what a VIP cannot have.
+func (c *compiler) reportNodeOnly(rules []Rule) {
+	for _, r := range rules {
+		if len(r.Funnel) > 0 && r.Reply == "" {
+			c.report(NewProblem(r.Origin.Whole(), NothingPublished, "Funnel reaches only a node's own name, never a VIP", "turn Funnel off, or use no VIP"))
+		}
+		if r.InCluster {
+			c.report(NewProblem(r.Origin.Whole(), AnnotationIgnored, "what is on a VIP is not served on the pod's address",
+				"call the backend's Service from inside the cluster").AsWarning())
+		}
+	}
 }
 
 // reportUnpublished finds the objects that ask for Funnel and get nothing.
@@ -184,14 +95,14 @@ func (c *compiler) reportUnpublished(rules []Rule) {
 	for _, p := range c.plan.Problems {
 		explained[p.Origin] = explained[p.Origin] || p.Reason == FunnelNotEnabled || p.Reason == HTTPSNotEnabled
 	}
-	for _, l := range c.plan.Listeners {
+	for _, l := range c.site.Listeners {
 		for _, r := range l.Rules {
 			explained[r.Origin.Whole()] = explained[r.Origin.Whole()] || len(r.Funnel) > 0
 		}
 	}
 	for _, r := range rules {
 		if len(r.Funnel) > 0 && r.Reply == "" && !explained[r.Origin.Whole()] {
-			c.report(NewProblem(r.Origin.Whole(), NothingPublished, "Funnel is asked for, but no rule is for "+c.plan.FQDN+" and a published path",
+			c.report(NewProblem(r.Origin.Whole(), NothingPublished, "Funnel is asked for, but no rule is for "+c.site.FQDN+" and a published path",
 				"Funnel serves only the node's own name; check the rules' hosts and the funnel paths"))
 		}
 	}
@@ -212,7 +123,7 @@ func compareBools(a, b bool) int {
 
 // claim settles whether first's port serves HTTP or is forwarded.
 func (c *compiler) claim(first Rule, rules []Rule, forwards *[]Forward) bool {
-	if first.Port == peerAPIPort {
+	if first.Port == peerAPIPort && !c.site.IsVIP() {
 		c.report(reservedPort(first.Origin))
 		return false
 	}
@@ -241,7 +152,7 @@ func (c *compiler) listener(port uint16, tls bool, rules []Rule) {
 		host, path string
 		match      Match
 	}
-	l := Listener{Port: port, TLS: tls, Open: !tls || len(c.plan.Certificates) > 0}
+	l := Listener{Port: port, TLS: tls, Open: !tls || len(c.site.Certificates) > 0}
 	owners := map[key]Origin{}
 	for _, r := range rules {
 		k := key{r.Host, r.Path, r.Match}
@@ -251,7 +162,7 @@ func (c *compiler) listener(port uint16, tls bool, rules []Rule) {
 			c.report(takenPort(r.Origin, fmt.Sprintf("tcp/%d", port), rules[0].Origin))
 		case !taken:
 			owners[k] = r.Origin
-			r.Funnel = c.funnel(r)
+			r.Funnel, r.InCluster = c.funnel(r), r.InCluster && !c.site.IsVIP()
 			l.Funnel = l.Funnel || len(r.Funnel) > 0
 			l.InCluster = l.InCluster || r.InCluster
 			l.Rules = append(l.Rules, PlannedRule{r, c.resolve(r.Origin, r.Upstream.Backend)})
@@ -261,13 +172,13 @@ func (c *compiler) listener(port uint16, tls bool, rules []Rule) {
 				fmt.Sprintf("%s is already routed by %s", r.frontend(), owner), "remove one of the two, or change its host or path"))
 		}
 	}
-	c.plan.Listeners = append(c.plan.Listeners, l)
+	c.site.Listeners = append(c.site.Listeners, l)
 }
 
 // funnel returns the prefixes of r that can be published.
 func (c *compiler) funnel(r Rule) []string {
 	grants := c.facts.Grants
-	if len(r.Funnel) == 0 || !r.TLS || r.Reply != "" || !HostsOverlap(r.Host, c.plan.FQDN) {
+	if len(r.Funnel) == 0 || c.site.IsVIP() || !r.TLS || r.Reply != "" || !HostsOverlap(r.Host, c.site.FQDN) {
 		return nil
 	}
 	if len(grants.Addrs) > 0 && !slices.Contains(grants.FunnelPorts, r.Port) {
@@ -279,41 +190,4 @@ func (c *compiler) funnel(r Rule) []string {
 	return slices.DeleteFunc(slices.Clone(r.Funnel), func(prefix string) bool {
 		return r.Match != Default && !UnderPrefix(r.Path, prefix) && (r.Match == Exact || !UnderPrefix(prefix, r.Path))
 	})
-}
-
-// Listener returns the HTTP listener on port, or nil.
-func (p *Plan) Listener(port uint16) *Listener {
-	for i := range p.Listeners {
-		if p.Listeners[i].Port == port {
-			return &p.Listeners[i]
-		}
-	}
-	return nil
-}
-
-// FunnelPorts returns the ports that are open to the internet.
-func (p *Plan) FunnelPorts() []uint16 {
-	var ports []uint16
-	for _, l := range p.Listeners {
-		if l.Funnel && l.Open {
-			ports = append(ports, l.Port)
-		}
-	}
-	return ports
-}
-
-// Certified reports whether some name that matches host has a certificate.
-func (p *Plan) Certified(host string) bool {
-	if _, ok := p.Certificates[host]; ok {
-		return true
-	}
-	if _, ok := p.Certificates[Wildcard(host)]; ok || host != "" && host[0] != '*' {
-		return ok
-	}
-	for have := range p.Certificates {
-		if HostsOverlap(have, host) {
-			return true
-		}
-	}
-	return false
 }

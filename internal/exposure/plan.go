@@ -11,18 +11,13 @@ import (
 
 // Plan is everything that an engine may admit. The zero Plan admits nothing.
 type Plan struct {
-	// Hostname is the name that the node asks for, and FQDN the one that it has.
-	// Before login they are the same. Aliases are short names that stand for FQDN.
-	Hostname, FQDN string
-	Aliases        []string
-	// Addrs are the addresses of Forwards and Listeners.
-	Addrs []netip.Addr
-	// Forwards are sorted by protocol and port.
-	Forwards []PlannedForward
-	// Listeners are sorted by port. They win over a Forward of all ports.
-	Listeners []Listener
-	// Certificates are keyed by host or wildcard.
-	Certificates map[string]KeyPair
+	// Hostname is the name that the node asks for. Before login it is the FQDN too.
+	Hostname string
+	// Site is the node's own.
+	Site
+	// VIPs are sorted, plain ones first.
+	VIPs   []Site
+	byAddr map[netip.Addr]int // indexes VIPs
 	// WantedCertificates are the names to get from the tailnet and keep renewed.
 	WantedCertificates []string
 	// Routes are advertised to the tailnet. They are sorted longest first.
@@ -45,6 +40,9 @@ type PlannedRoute struct {
 	Route
 	Granted bool
 }
+
+// Flow names a connection as the client sent it.
+type Flow struct{ Src, Dst netip.AddrPort }
 
 // Action is what becomes of a new flow.
 type Action uint8
@@ -83,33 +81,51 @@ func (p *Plan) Lookup(proto Protocol, dst netip.AddrPort) Verdict {
 	if dst.Port() == 0 {
 		return Verdict{Action: Refuse}
 	}
-	if !slices.Contains(p.Addrs, dst.Addr()) {
+	switch site := p.SiteAt(dst.Addr()); {
+	case site == nil:
 		return p.route(dst.Addr())
+	case site.IsVIP() && !site.Granted:
+		return Verdict{Action: Hold}
+	default:
+		return site.lookup(proto, dst.Port())
 	}
-	if l := p.Listener(dst.Port()); l != nil && proto == TCP {
-		if !l.Open {
-			return Verdict{Action: Refuse}
-		}
-		return Verdict{Action: Serve}
-	}
-	for _, port := range [...]uint16{dst.Port(), 0} {
-		key := Forward{Protocol: proto, Port: port}
-		i, ok := slices.BinarySearchFunc(p.Forwards, key, func(f PlannedForward, key Forward) int {
-			return compareForwards(f.Forward, key)
-		})
-		if ok {
-			return Verdict{Action: Relay, Forward: &p.Forwards[i]}
-		}
-	}
-	return Verdict{Action: Refuse}
 }
 
 // LookupPing decides an echo request. Relay means that the node itself answers.
 func (p *Plan) LookupPing(dst netip.Addr) Verdict {
-	if slices.Contains(p.Addrs, dst) {
+	switch site := p.SiteAt(dst); {
+	case site == nil:
+		return p.route(dst)
+	case site.IsVIP() && !site.Granted:
+		return Verdict{Action: Hold}
+	default:
 		return Verdict{Action: Relay}
 	}
-	return p.route(dst)
+}
+
+// SiteAt returns the Site that has addr, or nil. A Site wins over a route that covers it.
+func (p *Plan) SiteAt(addr netip.Addr) *Site {
+	if slices.Contains(p.Addrs, addr) {
+		return &p.Site
+	} else if i, ok := p.byAddr[addr]; ok {
+		return &p.VIPs[i]
+	}
+	return nil
+}
+
+// IsVIP reports whether addr is that of a VIP.
+func (p *Plan) IsVIP(addr netip.Addr) bool {
+	_, ok := p.byAddr[addr]
+	return ok
+}
+
+// Sites returns the node's own Site, and then the VIPs.
+func (p *Plan) Sites() []*Site {
+	sites := []*Site{&p.Site}
+	for i := range p.VIPs {
+		sites = append(sites, &p.VIPs[i])
+	}
+	return sites
 }
 
 func (p *Plan) route(dst netip.Addr) Verdict {
@@ -142,24 +158,35 @@ func compareForwards(a, b Forward) int {
 	return cmp.Or(cmp.Compare(a.Protocol, b.Protocol), cmp.Compare(a.Port, b.Port))
 }
 
-// Advertised returns the prefixes that the node offers to the tailnet.
-func (p *Plan) Advertised() []netip.Prefix {
+// Prefixes returns those that the node offers to the tailnet.
+func (p *Plan) Prefixes() []netip.Prefix {
 	var out []netip.Prefix
 	for _, r := range p.Routes {
 		out = append(out, r.Prefix)
 	}
+	for _, s := range p.VIPs {
+		if addr := s.VIP.Addr; s.Advertised && addr.IsValid() && !slices.Contains(out, hostPrefix(addr)) {
+			out = append(out, hostPrefix(addr))
+		}
+	}
 	return out
 }
 
-// Serves reports whether the Plan has anything that can carry traffic. A route
-// counts even before it is granted: a standby router is doing its job.
-func (p *Plan) Serves() bool {
+// FunnelPorts returns the ports that are open to the internet.
+func (p *Plan) FunnelPorts() []uint16 {
+	var ports []uint16
 	for _, l := range p.Listeners {
-		if l.Open && slices.ContainsFunc(l.Rules, func(r PlannedRule) bool { return len(r.Addrs) > 0 }) {
-			return true
+		if l.Funnel && l.Open {
+			ports = append(ports, l.Port)
 		}
 	}
-	return len(p.Routes) > 0 || slices.ContainsFunc(p.Forwards, func(f PlannedForward) bool { return len(f.Addrs) > 0 })
+	return ports
+}
+
+// Serves reports whether the Plan has anything that can carry traffic. A route or
+// a VIP counts even before it is granted: a standby is doing its job.
+func (p *Plan) Serves() bool {
+	return len(p.Routes) > 0 || slices.ContainsFunc(p.Sites(), (*Site).Serves)
 }
 
 // Equal reports whether two Plans are the same in every part.

@@ -53,7 +53,14 @@ const (
 	CertificatePending Reason = "CertificatePending"
 	CertificateFailed  Reason = "CertificateFailed"
 
-	RouteNotApproved Reason = "RouteNotApproved"
+	RouteNotApproved   Reason = "RouteNotApproved"
+	VIPNotApproved     Reason = "VIPNotApproved"
+	InvalidVIP         Reason = "InvalidVIP"
+	ServiceNotApproved Reason = "ServiceNotApproved"
+	ServiceNotOwned    Reason = "ServiceNotOwned"
+	ServicePending     Reason = "ServicePending"
+	ServiceNotSynced   Reason = "ServiceNotSynced"
+	GroupNotSynced     Reason = "GroupNotSynced"
 )
 
 // Origin says where a part of the Spec was written.

@@ -49,6 +49,8 @@ type Spec struct {
 	Routes       []Route
 	Rules        []Rule
 	Certificates []Certificate
+	// Services are those that a proxy group defines.
+	Services []Service
 	// Resources are the objects that the Spec was asked to expose.
 	Resources []Resource
 
@@ -70,9 +72,10 @@ type Resource struct {
 	Object string
 }
 
-// Forward sends one port of the node's addresses, or all of them, to a backend.
+// Forward sends one port of a Site, or all of them, to a backend.
 type Forward struct {
 	Origin Origin
+	VIP    VIP
 	// Rank settles a conflict with a Rule: the lower wins.
 	Rank     int
 	Protocol Protocol

@@ -16,9 +16,21 @@ type Status struct {
 	Hostname  string       `json:"hostname"`
 	FQDN      string       `json:"fqdn"`
 	Addresses []netip.Addr `json:"addresses"`
-	Exposures []Exposure   `json:"exposures"`
-	Peers     []Peer       `json:"peers"`
-	Problems  []Problem    `json:"problems"`
+	// Leader is present only among replicas that share a Lease.
+	Leader    *bool       `json:"leader,omitempty"`
+	VIPs      []VIPStatus `json:"vips"`
+	Exposures []Exposure  `json:"exposures"`
+	Peers     []Peer      `json:"peers"`
+	Problems  []Problem   `json:"problems"`
+}
+
+// VIPStatus says whether this node serves a VIP.
+type VIPStatus struct {
+	Name VIP `json:"name"`
+	// FQDN is set for a Service.
+	FQDN      string       `json:"fqdn,omitempty"`
+	Addresses []netip.Addr `json:"addresses"`
+	State     State        `json:"state"`
 }
 
 // Report is what became of a Spec. It is for those who record that elsewhere.
@@ -28,6 +40,10 @@ type Report struct {
 	// NodeID is control's stable name for the node.
 	NodeID   string
 	Problems []Problem
+	// Follower is set while another replica speaks for this one.
+	Follower bool
+	// Draining is set from SIGTERM on. What was recorded until then still holds.
+	Draining bool
 }
 
 // Has reports whether there is a Problem with one of the reasons.
@@ -43,6 +59,7 @@ const (
 	Serving       State = "serving"
 	NoBackend     State = "no-backend"
 	NotApproved   State = "not-approved"
+	Standby       State = "standby"
 	NoCertificate State = "no-certificate"
 	NoAddress     State = "no-address"
 )
@@ -50,6 +67,7 @@ const (
 // Exposure describes one frontend and where it leads.
 type Exposure struct {
 	Origin   Origin   `json:"origin"`
+	VIP      VIP      `json:"vip,omitzero"`
 	Frontend string   `json:"frontend"`
 	Backends []Target `json:"backends"`
 	// Resolved holds the addresses in use, when a backend is a DNS name.
@@ -117,8 +135,11 @@ func (e Exposure) Destination() string {
 	return text
 }
 
+// Place prints the frontend, after its VIP.
+func (e Exposure) Place() string { return joinNonEmpty(" ", e.VIP.String(), e.Frontend) }
+
 func (e Exposure) String() string {
-	text := joinNonEmpty(" -> ", e.Frontend, e.Destination())
+	text := joinNonEmpty(" -> ", e.Place(), e.Destination())
 	if e.State != "" {
 		text += " [" + string(e.State) + "]"
 	}
@@ -143,14 +164,16 @@ func (f Forward) frontend() string {
 // Exposures lists what the Plan exposes.
 func (p *Plan) Exposures() []Exposure {
 	out := []Exposure{}
-	for _, f := range p.Forwards {
-		out = append(out, p.backendExposure(f.Origin, f.frontend(), f.Backend, f.Addrs))
-	}
-	for _, l := range p.Listeners {
-		out = append(out, p.ruleExposures(l)...)
+	for _, s := range p.Sites() {
+		for _, f := range s.Forwards {
+			out = append(out, p.backendExposure(s, f.Origin, f.frontend(), f.Backend, f.Addrs))
+		}
+		for _, l := range s.Listeners {
+			out = append(out, p.ruleExposures(s, l)...)
+		}
 	}
 	for _, r := range p.Routes {
-		e := Exposure{Origin: r.Origin, Frontend: "route " + r.Prefix.String(), Backends: []Target{}, State: p.state(r.Granted, NotApproved)}
+		e := Exposure{Origin: r.Origin, Frontend: "route " + r.Prefix.String(), Backends: []Target{}, State: p.state(&p.Site, r.Granted, NotApproved)}
 		if r.Prefix.Bits() == 0 {
 			e.Frontend = "exit " + r.Prefix.String()
 		}
@@ -159,7 +182,7 @@ func (p *Plan) Exposures() []Exposure {
 	return out
 }
 
-func (p *Plan) ruleExposures(l Listener) (out []Exposure) {
+func (p *Plan) ruleExposures(s *Site, l Listener) (out []Exposure) {
 	anyHost := map[Origin]bool{}
 	for _, r := range l.Rules {
 		anyHost[r.Origin] = anyHost[r.Origin] || r.Host == ""
@@ -168,26 +191,26 @@ func (p *Plan) ruleExposures(l Listener) (out []Exposure) {
 		if r.Implied && r.Host != "" && anyHost[r.Origin] {
 			continue // it says nothing new
 		}
-		if r.Optional && !p.Certified(r.Host) && (len(p.WantedCertificates) == 0 || !HostsOverlap(r.Host, p.FQDN)) {
+		if r.Optional && !s.Certified(r.Host) && (!slices.Contains(p.WantedCertificates, s.FQDN) || !HostsOverlap(r.Host, s.FQDN)) {
 			continue // nobody asked for it
 		}
-		e := p.backendExposure(r.Origin, r.frontend(), r.Upstream.Backend, r.Addrs)
+		e := p.backendExposure(s, r.Origin, r.frontend(), r.Upstream.Backend, r.Addrs)
 		e.Reply, e.Funnel = r.Reply, r.Funnel
 		if r.Reply == "" {
 			e.Scheme = cmp.Or(r.Upstream.Scheme, HTTP)
 		}
-		if l.TLS && !p.Certified(r.Host) {
-			e.State = p.state(false, NoCertificate)
+		if l.TLS && !s.Certified(r.Host) {
+			e.State = p.state(s, false, NoCertificate)
 		} else if r.Reply != "" {
-			e.State = p.state(true, "")
+			e.State = p.state(s, true, "")
 		}
 		out = append(out, e)
 	}
 	return out
 }
 
-func (p *Plan) backendExposure(origin Origin, frontend string, backend Backend, addrs []netip.AddrPort) Exposure {
-	e := Exposure{Origin: origin, Frontend: frontend, Backends: append([]Target{}, backend...), State: p.state(len(addrs) > 0, NoBackend)}
+func (p *Plan) backendExposure(s *Site, origin Origin, frontend string, backend Backend, addrs []netip.AddrPort) Exposure {
+	e := Exposure{Origin: origin, VIP: s.VIP, Frontend: frontend, Backends: append([]Target{}, backend...), State: p.state(s, len(addrs) > 0, NoBackend)}
 	if backend.appendNames(nil) != nil {
 		for _, a := range addrs {
 			e.Resolved = append(e.Resolved, Target{Host{Addr: a.Addr()}, a.Port()})
@@ -196,10 +219,31 @@ func (p *Plan) backendExposure(origin Origin, frontend string, backend Backend, 
 	return e
 }
 
-func (p *Plan) state(ok bool, otherwise State) State {
+// VIPStatuses describes each VIP.
+func (p *Plan) VIPStatuses() []VIPStatus {
+	out := []VIPStatus{}
+	for _, s := range p.Sites()[1:] {
+		lack := NoBackend
+		if slices.ContainsFunc(s.Listeners, func(l Listener) bool { return !l.Open }) {
+			lack = NoCertificate
+		}
+		status := VIPStatus{Name: s.VIP, Addresses: append([]netip.Addr{}, s.Addrs...), State: p.state(s, s.Serves(), lack)}
+		if s.VIP.Service != "" {
+			status.FQDN = s.FQDN
+		}
+		out = append(out, status)
+	}
+	return out
+}
+
+func (p *Plan) state(s *Site, ok bool, otherwise State) State {
 	switch {
 	case len(p.Addrs) == 0:
 		return NoAddress
+	case s.IsVIP() && !s.Granted && len(s.Published) > 0:
+		return Standby
+	case s.IsVIP() && !s.Granted:
+		return NotApproved
 	case !ok:
 		return otherwise
 	}

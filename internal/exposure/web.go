@@ -10,7 +10,7 @@ import (
 	"unicode"
 )
 
-// NodeHost stands for the node's own name where a Spec cannot know it.
+// NodeHost stands for a Site's own name where a Spec cannot know it.
 const NodeHost = "@"
 
 // Match is how a Rule's path is compared with a request's.
@@ -49,6 +49,7 @@ const (
 // Rule routes HTTP requests on one port.
 type Rule struct {
 	Origin Origin
+	VIP    VIP
 	// Rank settles a conflict with a Forward: the lower wins. Among Rules, the
 	// first in the Spec does.
 	Rank int
@@ -98,6 +99,7 @@ func (KeyPair) String() string { return "[key pair]" }
 // Certificate asks for TLS on a host.
 type Certificate struct {
 	Origin Origin
+	VIP    VIP
 	// Host is a name, a *.wildcard or NodeHost.
 	Host string
 	// Pair is the user's own. Without one, only the node's name can be served.

@@ -18,6 +18,8 @@ const (
 	annotationHTTPEndpoint = "tailscale.com/http-endpoint"
 	annotationHTTPRedirect = "tailscale.com/http-redirect"
 	annotationInCluster    = "tailscale.com/experimental-forward-cluster-traffic-via-ingress"
+	annotationVIP          = "tailscale.com/expose-via-vip"
+	annotationProxyGroup   = "tailscale.com/proxy-group"
 
 	annotationFunnelPaths     = "tsappliance.io/funnel-paths"
 	annotationAppCaps         = "tsappliance.io/accept-app-caps"
@@ -33,11 +35,12 @@ const (
 // Annotations returns the annotations that are honoured on a kind.
 func Annotations(kind Kind) []string {
 	if kind == KindService {
-		return []string{annotationExpose, annotationHostname, annotationTags, annotationProxyProtocol}
+		return []string{annotationExpose, annotationHostname, annotationTags, annotationProxyProtocol, annotationVIP, annotationProxyGroup}
 	}
 	return []string{
 		annotationTags, annotationFunnel, annotationHTTPEndpoint, annotationHTTPRedirect, annotationInCluster, annotationFunnelPaths,
 		annotationAppCaps, annotationBackendProtocol, annotationBackendCA, annotationBackendName, annotationNginxProtocol, annotationAllowHTTP,
+		annotationVIP, annotationProxyGroup,
 	}
 }
 

@@ -60,7 +60,6 @@ func (t *translator) targets(origin exposure.Origin, ref Ref, svc *corev1.Servic
 	case isExternal(svc):
 		return single(svc.Spec.ExternalName, port.Port)
 	case t.InCluster && headless, !t.InCluster && len(t.slices[ref]) > 0:
-		t.needs[Ref{KindEndpointSlice, ref.Namespace, ref.Name}] = true
 		return t.endpoints(ref, port)
 	case clusterIP != "" && !headless:
 		return single(clusterIP, port.Port)
@@ -102,6 +101,7 @@ func single(host string, port int32) (exposure.Backend, error) {
 
 // endpoints falls back on those that are terminating but still serve, as kube-proxy does.
 func (t *translator) endpoints(service Ref, port corev1.ServicePort) (exposure.Backend, error) {
+	t.needs[Ref{KindEndpointSlice, service.Namespace, service.Name}] = true
 	var ready, serving exposure.Backend
 	for _, o := range t.slices[service] {
 		slice := o.Value.(*discoveryv1.EndpointSlice)

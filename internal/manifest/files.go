@@ -20,8 +20,9 @@ const maxBytes = 16 << 20
 
 // Files is a source of Specs in files and directories.
 type Files struct {
-	Paths   []string
-	Classes []string
+	Paths []string
+	// Options say which objects are ours. InCluster and Now are not read.
+	Options
 	// Stdin is what the path "-" reads.
 	Stdin io.Reader
 }
@@ -117,7 +118,7 @@ func (f Files) translate(s snapshot) (spec exposure.Spec, ok bool) {
 		}
 		objects = append(objects, decoded...)
 	}
-	spec, _ = Translate(objects, Options{Classes: f.Classes, Now: time.Now()})
+	spec, _ = Translate(objects, Options{Classes: f.Classes, ProxyGroup: f.ProxyGroup, VIPs: f.VIPs, Now: time.Now()})
 	if len(spec.Forwards)+len(spec.Routes)+len(spec.Rules)+len(spec.Problems) == 0 {
 		spec.Problems = append(spec.Problems, exposure.NewProblem(exposure.Origin{File: strings.Join(f.Paths, ", ")}, exposure.NothingExposed,
 			fmt.Sprintf("none of the %d objects is one to expose", len(objects)),

@@ -57,7 +57,7 @@ func (t *translator) ingress(o *Object, ing *networkingv1.Ingress) {
 	if len(rules) == 0 {
 		in.report(o.origin("spec"), exposure.NoValidBackends, "the Ingress has no usable path and no default backend", "add one")
 	}
-	t.spec.Certificates = append(t.spec.Certificates, in.certificates...)
+	t.at.part.Certificates = append(t.at.part.Certificates, in.certificates...)
 }
 
 func (in *ingress) readAnnotations() {

@@ -45,7 +45,9 @@ type Role uint8
 const (
 	// Dependency is an object that is there only because another names it.
 	Dependency Role = iota
-	// Candidate is exposed if it is of one of our classes.
+	// Member is exposed if it is annotated for our proxy group.
+	Member
+	// Candidate is exposed for that too, or if it is of one of our classes.
 	Candidate
 	// Named is exposed whatever its class or type.
 	Named

@@ -21,21 +21,21 @@ func (in *ingress) place(r exposure.Rule) {
 	onTLS := r
 	onTLS.Port, onTLS.TLS, onTLS.Funnel = httpsPort, true, in.funnel
 	onTLS.Optional = !secure
-	in.spec.Rules = append(in.spec.Rules, onTLS)
+	in.at.part.Rules = append(in.at.part.Rules, onTLS)
 
 	r.Port = httpPort
 	switch {
 	case in.plainToo || in.refused:
-		in.spec.Rules = append(in.spec.Rules, r)
+		in.at.part.Rules = append(in.at.part.Rules, r)
 	case !secure:
 		label, _, _ := strings.Cut(r.Host, ".")
 		if i := slices.IndexFunc(in.secureHosts, func(h string) bool { return h == label || strings.HasPrefix(h, r.Host+".") }); i >= 0 {
 			r.NotFor = in.secureHosts[i]
 		}
-		in.spec.Rules = append(in.spec.Rules, r)
+		in.at.part.Rules = append(in.at.part.Rules, r)
 		in.shieldSecureHosts(r)
 	case in.redirect:
-		in.spec.Rules = append(in.spec.Rules, in.insteadOfPlain(r))
+		in.at.part.Rules = append(in.at.part.Rules, in.insteadOfPlain(r))
 	}
 }
 
@@ -70,7 +70,7 @@ func (in *ingress) shieldSecureHosts(wildcard exposure.Rule) {
 		if wildcard.Host != "" && exposure.Wildcard(host) == wildcard.Host {
 			shield := in.insteadOfPlain(wildcard)
 			shield.Host, shield.Implied = host, true
-			in.spec.Rules = append(in.spec.Rules, shield)
+			in.at.part.Rules = append(in.at.part.Rules, shield)
 		}
 	}
 }

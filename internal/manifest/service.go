@@ -14,7 +14,7 @@ func (t *translator) service(o *Object, svc *corev1.Service) {
 	if !t.sound(o) || !a.vet() || !t.admitsService(a, svc) || !t.claimTags(a.origin(annotationTags), a.reason, a.text(annotationTags)) {
 		return
 	}
-	if name, ok := a.lookup(annotationHostname); ok {
+	if name, ok := a.lookup(annotationHostname); ok && t.at.service == nil {
 		t.claimHostname(a.origin(annotationHostname), a.reason, name)
 	}
 	t.suggestHostname(o.Namespace, o.Name)
@@ -38,7 +38,14 @@ func (t *translator) service(o *Object, svc *corev1.Service) {
 		if err != nil {
 			t.add(exposure.ProblemFrom(origin, a.reason, err))
 			continue
-		} else if len(backend) == 0 {
+		}
+		// Another cluster may host the same Service, and should then get its traffic.
+		if t.at.service != nil && t.InCluster && !isExternal(svc) {
+			if ready, _ := t.endpoints(o.Ref, port); len(ready) == 0 {
+				backend = nil
+			}
+		}
+		if len(backend) == 0 {
 			t.reportNoEndpoints(origin, svc, port)
 		}
 		t.forward(origin, proto, uint16(port.Port), backend, proxy)
@@ -60,7 +67,7 @@ func (t *translator) forward(origin exposure.Origin, proto exposure.Protocol, po
 	if proto == exposure.TCP {
 		f.ProxyProtocol = proxy
 	}
-	t.spec.Forwards = append(t.spec.Forwards, f)
+	t.at.part.Forwards = append(t.at.part.Forwards, f)
 }
 
 func (t *translator) forwardAll(origin exposure.Origin, reason exposure.Reason, host string, proxy exposure.ProxyProtocol) {

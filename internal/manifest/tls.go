@@ -61,7 +61,7 @@ func (in *ingress) tlsEntry(i int, entry networkingv1.IngressTLS) (hosts []strin
 			in.refused = true
 			continue
 		}
-		if label, ok := exposure.TailnetLabel(host); ok && i == 0 && j == 0 {
+		if label, ok := exposure.TailnetLabel(host); ok && i == 0 && j == 0 && (len(in.at.vips) == 0 || pairErr != nil) {
 			// Even a refused Ingress keeps the name, or refusing it would rename the node.
 			in.nameless = !in.claimHostname(origin, in.reason, label)
 		}

@@ -1,8 +1,6 @@
 package manifest
 
 import (
-	"cmp"
-	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -22,6 +20,10 @@ const defaultTag = "tag:k8s"
 // Options say which objects are ours.
 type Options struct {
 	Classes []string
+	// ProxyGroup is the group whose members become Tailscale Services.
+	ProxyGroup string
+	// VIPs are for the objects that ask for none.
+	VIPs []exposure.VIP
 	// InCluster says that the objects come from an API server. One that is missing
 	// then does not exist, and a Service's address works.
 	InCluster bool
@@ -40,7 +42,9 @@ type translator struct {
 	needs             map[Ref]bool
 	serviceNamespaces map[string]string
 	inDNS             map[string]Ref // the Services that are reached by their bare names
-	rank              int            // of the object in hand; the oldest has the lowest
+	services          map[exposure.ServiceName]exposure.Origin
+	at                *placement // of the object in hand
+	rank              int        // of the object in hand; the oldest has the lowest
 
 	hostname, tags claim
 }
@@ -52,7 +56,8 @@ type translator struct {
 // EndpointSlice there stands for all those of the Service with that name.
 func Translate(objects []*Object, opts Options) (spec exposure.Spec, needs map[Ref]bool) {
 	t := &translator{Options: opts, needs: map[Ref]bool{}, serviceNamespaces: map[string]string{},
-		inDNS: map[string]Ref{}, byRef: map[Ref]*Object{}, slices: map[Ref][]*Object{}}
+		inDNS: map[string]Ref{}, byRef: map[Ref]*Object{}, slices: map[Ref][]*Object{}, services: map[exposure.ServiceName]exposure.Origin{}}
+	t.spec.DefaultHostname = opts.ProxyGroup
 	t.spec.DefaultTags = []string{defaultTag}
 	objects = slices.DeleteFunc(slices.Clone(objects), func(o *Object) bool { return !t.index(o) })
 	slices.SortStableFunc(objects, compareAge)
@@ -60,7 +65,7 @@ func Translate(objects []*Object, opts Options) (spec exposure.Spec, needs map[R
 		if !t.exposes(o) {
 			continue
 		}
-		t.rank = rank
+		t.rank, t.at = rank, t.locate(o)
 		t.spec.Resources = append(t.spec.Resources, exposure.Resource{Kind: string(o.Kind), Object: o.String()})
 		switch value := o.Value.(type) {
 		case *networkingv1.Ingress:
@@ -70,6 +75,7 @@ func Translate(objects []*Object, opts Options) (spec exposure.Spec, needs map[R
 		case *Connector:
 			t.connector(o, value)
 		}
+		t.settle(o.Kind)
 	}
 	t.spec.Hostname = t.hostname.value
 	return t.spec, t.needs
@@ -86,7 +92,10 @@ func (t *translator) exposes(o *Object) bool {
 	case *Connector:
 		ours = true
 	}
-	if !ours || o.Role == Dependency || o.Value.GetDeletionTimestamp() != nil {
+	if group, _ := groupOf(o.Value); o.Role == Member || group != "" && t.InCluster && o.Role != Named {
+		ours = false // another appliance serves it, unless it is a member
+	}
+	if !ours && !t.isMember(o) || o.Role == Dependency || o.Value.GetDeletionTimestamp() != nil {
 		return false
 	}
 	// A file that was saved from a cluster is not the operator's, whatever it says.
@@ -171,58 +180,4 @@ func (t *translator) add(problems ...exposure.Problem) {
 func (t *translator) sound(o *Object) bool {
 	t.add(o.Invalid...)
 	return len(o.Invalid) == 0
-}
-
-// claim is a setting of the node, and the first object to have asked for it.
-type claim struct {
-	value string
-	by    exposure.Origin
-}
-
-func (t *translator) claim(c *claim, origin exposure.Origin, what, value string) bool {
-	if c.value == "" {
-		*c = claim{value, origin}
-	} else if c.value != value {
-		t.report(origin, exposure.IdentityConflict,
-			fmt.Sprintf("it asks for the %s %q, but %s has asked for %q", what, value, c.by.Whole(), c.value),
-			"one appliance is one node; make them agree, or run another appliance for this object")
-	}
-	return c.value == value
-}
-
-func (t *translator) claimHostname(origin exposure.Origin, reason exposure.Reason, text string) bool {
-	name, err := exposure.ParseHostname(strings.TrimSpace(text))
-	if err != nil {
-		t.add(exposure.ProblemFrom(origin, reason, err))
-		return false
-	}
-	return t.claim(&t.hostname, origin, "hostname", name)
-}
-
-// suggestHostname names the node after an object, if nothing does so on purpose.
-func (t *translator) suggestHostname(parts ...string) {
-	const maxLabel = 63
-	name := strings.ReplaceAll(strings.Join(parts, "-"), ".", "-")
-	if name, err := exposure.ParseHostname(strings.Trim(name[:min(len(name), maxLabel)], "-")); err == nil {
-		t.spec.DefaultHostname = cmp.Or(t.spec.DefaultHostname, name)
-	}
-}
-
-// claimTags reports whether the object may be served. Tags decide who may reach
-// the node, so one that asks for others than the node's is not.
-func (t *translator) claimTags(origin exposure.Origin, reason exposure.Reason, text string) bool {
-	tags, err := exposure.ParseTags(text)
-	if err != nil {
-		t.add(exposure.ProblemFrom(origin, reason, err))
-		return false
-	} else if len(tags) == 0 {
-		return true
-	}
-	slices.Sort(tags)
-	tags = slices.Compact(tags)
-	if !t.claim(&t.tags, origin, "tags", strings.Join(tags, ",")) {
-		return false
-	}
-	t.spec.Tags = tags
-	return true
 }

@@ -36,7 +36,7 @@ func planFor(spec exposure.Spec, https bool) *exposure.Plan {
 	offline := exposure.Compile(spec, exposure.Facts{})
 	fqdn := offline.Hostname + ".tail.ts.net"
 	facts := exposure.Facts{
-		Grants: exposure.Grants{Addrs: []netip.Addr{netip.MustParseAddr("100.64.0.1")}, FQDN: fqdn, AllowedIPs: offline.Advertised()},
+		Grants: exposure.Grants{Addrs: []netip.Addr{netip.MustParseAddr("100.64.0.1")}, FQDN: fqdn, AllowedIPs: offline.Prefixes()},
 		DNS:    map[string]exposure.Answer{},
 	}
 	for _, name := range spec.Names() {
@@ -46,12 +46,23 @@ func planFor(spec exposure.Spec, https bool) *exposure.Plan {
 		facts.Grants.CertDomains, facts.Grants.FunnelPorts = []string{fqdn}, []uint16{443}
 		facts.Issued = map[string]exposure.Issued{fqdn: {Pair: exposure.KeyPair{Cert: "issued"}}}
 	}
+	facts.Grants.Services = map[exposure.ServiceName][]netip.Addr{}
+	for i, s := range spec.Services {
+		name := s.Name.Label() + ".tail.ts.net"
+		facts.Grants.Services[s.Name] = []netip.Addr{netip.AddrFrom4([4]byte{100, 100, 0, byte(i)})}
+		if https {
+			facts.Grants.CertDomains, facts.Issued[name] = append(facts.Grants.CertDomains, name), facts.Issued[fqdn]
+		}
+	}
 	return exposure.Compile(spec, facts)
 }
 
 func describe(spec exposure.Spec, plan *exposure.Plan) string {
 	var b strings.Builder
 	fmt.Fprintln(&b, "node", plan.Hostname, spec.Tags)
+	for _, s := range spec.Services {
+		fmt.Fprintf(&b, "service %q %v %v refused=%t\n", s.Name, s.Tags, s.Ports, s.Refused)
+	}
 	for _, e := range plan.Exposures() {
 		e.Resolved = nil
 		fmt.Fprintln(&b, e)
@@ -92,7 +103,11 @@ func TestGolden(t *testing.T) {
 				objects = append(objects, decoded...)
 				return false
 			})
-			spec, _ := Translate(objects, Options{Classes: DefaultClasses(), Now: time.Now()})
+			var group string
+			if strings.HasPrefix(string(archive.Comment), "group") {
+				group = "edge"
+			}
+			spec, _ := Translate(objects, Options{Classes: DefaultClasses(), ProxyGroup: group, Now: time.Now()})
 			got := describe(spec, planFor(spec, !strings.HasPrefix(string(archive.Comment), "no-https")))
 			if *update {
 				archive.Files = append(archive.Files, txtar.File{Name: "plan", Data: []byte(got)})

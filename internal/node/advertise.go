@@ -1,12 +1,16 @@
 package node
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"reflect"
+	"slices"
 	"time"
 
 	"tailscale.com/client/local"
 	"tailscale.com/ipn"
+	"tailscale.com/tailcfg"
 	"tailscale.com/util/mak"
 
 	"github.com/tsappliance/tsappliance/internal/retry"
@@ -61,27 +65,55 @@ func (n *Node) keepAdvertised(ctx context.Context, client *local.Client) {
 }
 
 // tell needs a running node for the serve config, and is called again when it runs.
+// A Service is never active without its entry there, which gives it its ports.
 func tell(ctx context.Context, client *local.Client, want *Adverts, running bool) error {
-	_, err := client.EditPrefs(ctx, &ipn.MaskedPrefs{
-		HostnameSet: want.Hostname != "", AdvertiseRoutesSet: true,
+	prefs := &ipn.MaskedPrefs{
+		HostnameSet: want.Hostname != "", AdvertiseRoutesSet: true, AdvertiseServicesSet: true,
 		Prefs: ipn.Prefs{Hostname: want.Hostname, AdvertiseRoutes: want.Routes},
-	})
-	if err != nil || !running {
-		return err
 	}
-	// The whole config is replaced. One left by stock tailscaled would take its
-	// ports before the device saw them.
-	config := new(ipn.ServeConfig)
-	for _, name := range want.Funnel {
-		mak.Set(&config.AllowFunnel, ipn.HostPort(name), true)
+	if !running {
+		_, err := client.EditPrefs(ctx, prefs)
+		return err
 	}
 	current, err := client.GetServeConfig(ctx)
 	if err != nil {
 		return err
 	}
-	if current != nil {
-		if current.ETag = ""; reflect.DeepEqual(current, config) {
-			return nil
+	current = cmp.Or(current, new(ipn.ServeConfig))
+	var later []string
+	for _, name := range want.Active {
+		if entry := current.Services[tailcfg.ServiceName(name)]; entry != nil && entry.Tun {
+			prefs.AdvertiseServices = append(prefs.AdvertiseServices, string(name))
+		} else {
+			later = append(later, string(name))
+		}
+	}
+	if _, err = client.EditPrefs(ctx, prefs); err == nil {
+		err = replaceServeConfig(ctx, client, current, want)
+	}
+	if err == nil && len(later) > 0 {
+		prefs.AdvertiseServices = slices.Sorted(slices.Values(append(prefs.AdvertiseServices, later...)))
+		_, err = client.EditPrefs(ctx, prefs)
+	}
+	return err
+}
+
+// replaceServeConfig keeps nothing of the current one. One left by stock tailscaled
+// would take its ports before the device saw them.
+func replaceServeConfig(ctx context.Context, client *local.Client, current *ipn.ServeConfig, want *Adverts) error {
+	config := new(ipn.ServeConfig)
+	for _, name := range want.Funnel {
+		mak.Set(&config.AllowFunnel, ipn.HostPort(name), true)
+	}
+	for _, name := range want.Hosted {
+		mak.Set(&config.Services, tailcfg.ServiceName(name), &ipn.ServiceConfig{Tun: true})
+	}
+	if current.ETag = ""; reflect.DeepEqual(current, config) {
+		return nil
+	}
+	for _, entry := range current.Services {
+		if entry != nil && !entry.Tun { // tsnet will not change its kind in one step
+			return errors.Join(client.SetServeConfig(ctx, new(ipn.ServeConfig)), client.SetServeConfig(ctx, config))
 		}
 	}
 	return client.SetServeConfig(ctx, config)

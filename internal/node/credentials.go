@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/url"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -153,21 +154,6 @@ func (n *Node) authKey(ctx context.Context, controlURL string) (string, error) {
 	return minted.Key, nil
 }
 
-// callAPI does not wait for call past its deadline: the client fetches its OAuth
-// token with no context.
-func callAPI(ctx context.Context, call func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
-	defer cancel()
-	done := make(chan error, 1)
-	go func() { done <- call(ctx) }()
-	select {
-	case err := <-done:
-		return err
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
 // redactor removes credentials from text. Servers quote them in their errors.
 type redactor struct {
 	mu     sync.Mutex
@@ -178,7 +164,7 @@ func (r *redactor) add(secret string) {
 	const keep = 8
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if secret != "" {
+	if secret != "" && !slices.Contains(r.recent, secret) {
 		r.recent = append(r.recent[max(0, len(r.recent)-keep+1):], secret)
 	}
 }

@@ -11,9 +11,9 @@ import (
 )
 
 // Identify says who is at src, as of the latest word from control, with those of
-// the named capabilities that it has been granted. It returns false if src
+// the named capabilities that it has been granted at dst. It returns false if src
 // belongs to no live peer.
-func (n *Node) Identify(src netip.Addr, caps []string) (who exposure.Identity, ok bool) {
+func (n *Node) Identify(src, dst netip.Addr, caps []string) (who exposure.Identity, ok bool) {
 	g := n.guts.Load()
 	if g == nil {
 		return who, false
@@ -32,7 +32,7 @@ func (n *Node) Identify(src netip.Addr, caps []string) (who exposure.Identity, o
 		who.Login, who.Name, who.Picture = user.LoginName(), user.DisplayName(), user.ProfilePicURL()
 	}
 	if len(caps) > 0 {
-		who.Caps = selectCaps(g.caps(src), caps)
+		who.Caps = selectCaps(g.caps(src, dst), caps)
 	}
 	return who, true
 }

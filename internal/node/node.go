@@ -39,6 +39,8 @@ type Config struct {
 	Credentials Credentials
 	// Issuer, if set, is asked for certificates instead of the tailnet.
 	Issuer Issuer
+	// Vault, if set, keeps the ACME account and the certificates of Services.
+	Vault Vault
 }
 
 // Hooks are how a Node calls its owner.
@@ -62,6 +64,9 @@ type Adverts struct {
 	// DefaultTags stand in for Tags when an OAuth client mints a key.
 	DefaultTags []string
 	Routes      []netip.Prefix
+	// Hosted are the Services that the node is set up for. It asks for the traffic
+	// of those among them that are Active.
+	Hosted, Active []exposure.ServiceName
 	// Funnel lists the HOST:PORT names that are open to the internet.
 	Funnel []string
 }
@@ -92,7 +97,9 @@ type Node struct {
 	advertsChanged chan struct{}
 	sightChanged   chan struct{}
 	controlChanged chan struct{}
+	strayed        chan struct{}
 	deleted        atomic.Bool
+	api            apiClient
 
 	mu         sync.Mutex
 	want, told *Adverts
@@ -106,6 +113,7 @@ func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 		cfg: cfg, log: log, hooks: hooks,
 		certs:          &certificates{changed: hooks.Changed, wake: make(chan struct{}, 1), issued: map[string]exposure.Issued{}},
 		advertsChanged: make(chan struct{}, 1), sightChanged: make(chan struct{}, 1), controlChanged: make(chan struct{}, 1),
+		strayed: make(chan struct{}, 1),
 	}
 }
 
@@ -144,6 +152,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	workers.Go(func() { n.keepAdvertised(ctx, client) })
 	workers.Go(func() { n.keepLoggedIn(ctx, client, key != "") })
 	workers.Go(func() { n.watchControl(ctx) })
+	workers.Go(func() { n.followStrays(ctx) })
 	issuer := n.cfg.Issuer
 	if issuer == nil {
 		issuer = client.CertPairWithValidity
@@ -168,6 +177,12 @@ func (n *Node) start(state *state, stored *ipn.Prefs, key string, device tun.Dev
 		ControlURL: cmp.Or(n.cfg.ControlURL, stored.ControlURL), AdvertiseTags: stored.AdvertiseTags, AuthKey: key,
 		Hostname: cmp.Or(n.adverts().Hostname, stored.Hostname, n.adverts().DefaultHostname, exposure.DefaultHostname),
 		Logf:     n.logf, UserLogf: n.logf,
+	}
+	n.api.controlURL.Store(&server.ControlURL)
+	if n.cfg.Vault != nil {
+		keepCertificatesInStore()
+		renewWithAnyAccount()
+		server.Store = vaultStore{state.store, n}
 	}
 	if device != nil {
 		server.Tun = &ownedDevice{device, n}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/tailscale/wireguard-go/tun"
 	"go.uber.org/zap"
+	"tailscale.com/control/controlclient"
 	"tailscale.com/envknob"
 	"tailscale.com/hostinfo"
 	"tailscale.com/ipn"
@@ -50,7 +51,10 @@ type ownedDevice struct {
 }
 
 // guts are the parts of tsnet that it does not hand out.
-type guts struct{ backend *ipnlocal.LocalBackend }
+type guts struct {
+	backend *ipnlocal.LocalBackend
+	control atomic.Pointer[controlclient.Client]
+}
 
 // attach runs inside tsnet's start-up, before any peer can send a packet. That
 // is the only moment at which the hooks below can be set without a data race.
@@ -60,7 +64,7 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 	if !ok {
 		return nil, ipnext.SkipExtension
 	}
-	device.node.guts.Store(&guts{safe.(*ipnlocal.LocalBackend)})
+	device.node.guts.Store(&guts{backend: safe.(*ipnlocal.LocalBackend)})
 
 	if !device.node.log.Core().Enabled(zap.DebugLevel) {
 		muteFilterLog(wrapper)
@@ -75,7 +79,7 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 		}
 		return toNetstack(p, w, g)
 	}
-	return funnelHook{device.node}, nil
+	return extension{device.node}, nil
 }
 
 // muteFilterLog stops the packet filter from preparing a debug log line for every
@@ -87,14 +91,18 @@ func muteFilterLog(wrapper *tstun.Wrapper) {
 	}
 }
 
-// funnelHook is a tsnet extension only to be called once tsnet has set its own
-// Funnel handler, which cannot work beside a device.
-type funnelHook struct{ node *Node }
+// extension hears of each control client. Its Init is also the first call after
+// tsnet has set its own Funnel handler, which cannot work beside a device.
+type extension struct{ node *Node }
 
-func (funnelHook) Name() string    { return "tsappliance" }
-func (funnelHook) Shutdown() error { return nil }
+func (extension) Name() string    { return "tsappliance" }
+func (extension) Shutdown() error { return nil }
 
-func (h funnelHook) Init(ipnext.Host) error {
+func (h extension) Init(host ipnext.Host) error {
+	host.Hooks().NewControlClient.Add(func(client controlclient.Client, _ ipn.LoginProfileView) func() {
+		h.node.guts.Load().control.Store(&client)
+		return func() { h.node.guts.Load().control.CompareAndSwap(&client, nil) }
+	})
 	h.node.guts.Load().backend.SetTCPHandlerForFunnelFlow(func(src netip.AddrPort, port uint16) func(net.Conn) {
 		if h.node.hooks.Funnel == nil {
 			return nil
@@ -121,10 +129,26 @@ func (g *guts) user(id tailcfg.UserID) (tailcfg.UserProfileView, bool) {
 	return g.backend.UserProfile(id)
 }
 
-func (g *guts) caps(src netip.Addr) tailcfg.PeerCapMap { return g.backend.PeerCaps(src) }
+func (g *guts) caps(src, dst netip.Addr) tailcfg.PeerCapMap { return g.backend.PeerCapsForIP(src, dst) }
 
 // hearsControl is current, where tsnet's health warning waits eight minutes.
 func (g *guts) hearsControl() bool { return g.backend.HealthTracker().GetInPollNetMap() }
+
+// pollAfresh ends the poll for the network map. The next one starts with all of it.
+func (g *guts) pollAfresh() {
+	if client := g.control.Load(); client != nil && g.hearsControl() {
+		(*client).SetPaused(true)
+		(*client).SetPaused(false)
+	}
+}
+
+// self returns this node as control last described it.
+func (g *guts) self() tailcfg.NodeView {
+	if nm := g.backend.NetMapNoPeers(); nm != nil {
+		return nm.SelfNode
+	}
+	return tailcfg.NodeView{}
+}
 
 // saysDeleted reports whether a line of tsnet's log is control's word that it
 // does not know this node. tsnet only logs that, and polls again for ever.
@@ -147,6 +171,10 @@ var environment atomic.Value
 // keepCertificatesInStore makes tsnet put certificates in a store of ours, which
 // it does only if it finds itself in a pod.
 func keepCertificatesInStore() { environment.Store(hostinfo.Kubernetes) }
+
+// renewWithAnyAccount stops tsnet from telling the authority which certificate an
+// order replaces. That fails if another account ordered the first.
+func renewWithAnyAccount() { envknob.Setenv("TS_DEBUG_ACME_FORCE_RENEWAL", "true") }
 
 // cloud caches which cloud this is. Finding that out, and knowing it, both lead
 // to requests for the metadata service, and there is no setting against them.

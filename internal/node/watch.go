@@ -12,6 +12,7 @@ import (
 	"tailscale.com/client/local"
 	"tailscale.com/ipn"
 	"tailscale.com/ipn/ipnstate"
+	"tailscale.com/tailcfg"
 	"tailscale.com/tsconst"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -133,6 +134,18 @@ func (n *Node) see(change func(*sight)) {
 	n.hooks.Changed()
 }
 
+// hostedServices takes a capability that cannot be read to grant nothing.
+func hostedServices(caps tailcfg.NodeCapMap) map[exposure.ServiceName][]netip.Addr {
+	values, _ := tailcfg.UnmarshalNodeCapJSON[map[exposure.ServiceName][]netip.Addr](caps, tailcfg.NodeAttrServiceHost)
+	if len(values) != 1 {
+		return nil
+	}
+	for _, addrs := range values[0] {
+		slices.SortFunc(addrs, netip.Addr.Compare)
+	}
+	return values[0]
+}
+
 func (n *Node) update(s *sight, notify *ipn.Notify, status *ipnstate.Status) {
 	s.backend, s.authURL = status.BackendState, status.AuthURL
 	s.grants = exposure.Grants{Addrs: status.TailscaleIPs, CertDomains: status.CertDomains}
@@ -150,6 +163,7 @@ func (n *Node) update(s *sight, notify *ipn.Notify, status *ipnstate.Status) {
 				s.grants.FunnelPorts = append(s.grants.FunnelPorts, port)
 			}
 		}
+		s.grants.Services = hostedServices(self.CapMap)
 		if self.AllowedIPs != nil {
 			s.grants.AllowedIPs = self.AllowedIPs.AsSlice()
 		}

@@ -1,0 +1,102 @@
+package appliance
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+const (
+	// pauseLimit is how long new connections are ignored so that the last ones can
+	// end. With control's own delay, it should stay within a client's first retry.
+	pauseLimit = 200 * time.Millisecond
+	// withdrawLimit bounds the wait for control to confirm. It is not part of the drain timeout.
+	withdrawLimit = 2 * time.Second
+)
+
+func (a *Appliance) drain(ctx context.Context) {
+	a.draining.Store(true)
+	a.changed()
+	a.log.Info("draining", zap.Duration("timeout", a.cfg.DrainTimeout))
+	var waits sync.WaitGroup
+	defer waits.Wait()
+	ctx, skip := context.WithCancel(ctx)
+	defer skip()
+	waits.Go(func() {
+		select {
+		case <-a.hurry:
+			skip()
+		case <-ctx.Done():
+		}
+	})
+	limited, cancel := context.WithTimeout(ctx, a.cfg.DrainTimeout)
+	defer cancel()
+
+	if len(a.Plan().VIPs) > 0 {
+		waits.Go(func() { _ = a.web.Retire(limited) }) // Drain reports what is left
+		a.quietVIPs(limited)
+		a.withdraw(ctx)
+	}
+	web := make(chan error, 1)
+	go func() { web <- a.web.Drain(limited) }()
+	if err := errors.Join(a.engine.Drain(limited), <-web); err != nil {
+		a.log.Info("the drain was cut short; resetting the flows that are still open")
+	}
+}
+
+// quietVIPs waits for a moment at which no connection is open on a VIP, and leaves
+// them paused. None survives the withdrawal: tsnet's filter closes at once, and the
+// client's packets go to another replica. Nor can the others take new connections
+// before it, so until that moment comes, this replica goes on taking them.
+func (a *Appliance) quietVIPs(ctx context.Context) {
+	defer a.engine.PauseVIPs(true)
+	for a.awaitEnd(ctx, a.engine.VIPFlows()) {
+		a.engine.PauseVIPs(true)
+		pause, cancel := context.WithTimeout(ctx, pauseLimit)
+		quiet := a.awaitEnd(pause, a.engine.VIPFlows())
+		if cancel(); quiet {
+			return
+		}
+		a.engine.PauseVIPs(false)
+	}
+}
+
+// awaitEnd reports whether all of flows ended before ctx did.
+func (a *Appliance) awaitEnd(ctx context.Context, flows []exposure.Flow) bool {
+	for backoff := (retry.Backoff{Min: 2 * time.Millisecond, Max: 25 * time.Millisecond}); len(flows) > 0 && backoff.Wait(ctx); {
+		open := map[exposure.Flow]bool{}
+		for _, f := range a.engine.VIPFlows() {
+			open[f] = true
+		}
+		flows = slices.DeleteFunc(flows, func(f exposure.Flow) bool { return !open[f] })
+	}
+	return ctx.Err() == nil
+}
+
+func (a *Appliance) withdraw(ctx context.Context) {
+	var addrs []netip.Addr
+	for _, site := range a.Plan().VIPs {
+		if site.Advertised {
+			addrs = append(addrs, site.Addrs...)
+		}
+	}
+	a.withdrawn.Store(true)
+	a.changed()
+	ctx, cancel := context.WithTimeout(ctx, withdrawLimit)
+	defer cancel()
+	for !a.view.Load().withdrawn && retry.Sleep(ctx, time.Millisecond, nil) {
+	}
+	if err := a.node.AwaitWithdrawn(ctx, addrs); err != nil {
+		a.log.Info("control has not confirmed that the VIPs are withdrawn")
+		return
+	}
+	a.log.Info("the VIPs are withdrawn")
+}

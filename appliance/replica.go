@@ -1,0 +1,68 @@
+package appliance
+
+import (
+	"context"
+	"slices"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/tsapi"
+	"github.com/tsappliance/tsappliance/kubewatch"
+)
+
+// replica is the appliance's part in a group. Without a group, it leads and shares nothing.
+type replica struct {
+	group *kubewatch.Group
+	// registrar is nil unless the group manages its Services.
+	registrar *tsapi.Registrar
+}
+
+func newReplica(cfg Config, n *node.Node) *replica {
+	r := &replica{group: cfg.Group}
+	if cfg.Group != nil && cfg.ManageServices {
+		r.registrar = tsapi.NewRegistrar(n.CallAPI)
+	}
+	return r
+}
+
+func (r *replica) run(ctx context.Context, changed func()) error {
+	if r.registrar != nil {
+		r.registrar.Run(ctx, func(owned map[exposure.ServiceName]bool) {
+			if owned != nil && r.group.Leading() {
+				r.group.ShareOwned(owned)
+			}
+			changed()
+		})
+	}
+	return nil
+}
+
+func (r *replica) leading() bool { return r.group == nil || r.group.Leading() }
+
+// inform adds what the other replicas know.
+func (r *replica) inform(facts *exposure.Facts) {
+	if r.group == nil {
+		return
+	}
+	if facts.Shared = r.group.Shared(); r.registrar == nil {
+		facts.Shared.Owned = nil
+	}
+	for name, pair := range r.group.Certificates() {
+		facts.Issued[name] = exposure.Issued{Pair: pair, Err: facts.Issued[name].Err}
+	}
+}
+
+// certifies returns the names that this replica orders. A Service's is the leader's.
+func certifies(plan *exposure.Plan, leading bool) []string {
+	return slices.DeleteFunc(slices.Clone(plan.WantedCertificates), func(name string) bool { return !leading && name != plan.FQDN })
+}
+
+// register must not see a Spec that is incomplete: it would delete what that lacks.
+func (r *replica) register(spec exposure.Spec, leading bool) []exposure.Problem {
+	if r.registrar == nil {
+		return nil
+	} else if !leading || spec.Incomplete {
+		return r.registrar.Pursue(tsapi.Goal{})
+	}
+	return r.registrar.Pursue(tsapi.Goal{Owner: r.group.Owner(), Services: spec.Services})
+}

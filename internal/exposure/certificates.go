@@ -1,0 +1,104 @@
+package exposure
+
+import (
+	"fmt"
+	"slices"
+)
+
+// Issued is the outcome so far of asking the tailnet for a certificate.
+type Issued struct {
+	Pair KeyPair
+	Err  string
+}
+
+// certificates fills in the Site's certificates, and returns the hosts that have
+// one or can expect one.
+func (c *compiler) certificates(spec Spec) map[string]bool {
+	p := c.site
+	p.Certificates = map[string]KeyPair{}
+	hosts := map[string]bool{}
+	owners := map[string]Origin{}
+	for _, cert := range spec.Certificates {
+		host := c.canonical(cert.Host)
+		if c.yieldsToTailnet(cert) {
+			continue
+		}
+		if have, taken := p.Certificates[host]; cert.Pair != (KeyPair{}) && !taken {
+			p.Certificates[host], owners[host], hosts[host] = cert.Pair, cert.Origin, true
+		} else if cert.Pair != (KeyPair{}) && have != cert.Pair {
+			c.report(NewProblem(cert.Origin, RuleConflict,
+				fmt.Sprintf("%s already has its certificate from %s", host, owners[host]), "name one Secret for each host"))
+		}
+	}
+	nodeIsRouted := slices.ContainsFunc(spec.Rules, func(r Rule) bool {
+		return r.TLS && r.Reply != Deny && HostsOverlap(c.canonical(r.Host), p.FQDN)
+	})
+	for _, cert := range spec.Certificates {
+		host := c.canonical(cert.Host)
+		_, own := owners[host]
+		_, ownWildcard := owners[Wildcard(host)]
+		switch {
+		case own || ownWildcard:
+		case host != p.FQDN:
+			c.report(NewProblem(cert.Origin, CertificateMissing,
+				fmt.Sprintf("%s has no certificate: %s", host, cert.Missing),
+				"supply a TLS Secret for the host; the tailnet certifies only its own names"))
+		case nodeIsRouted && c.tailnetCertificate(cert):
+			hosts[host] = true
+		}
+	}
+	return hosts
+}
+
+// yieldsToTailnet reports whether cert is a Secret for the node's name that is not
+// valid for it. Charts often bring one, and the operator never reads it.
+func (c *compiler) yieldsToTailnet(cert Certificate) bool {
+	fqdn := c.site.FQDN
+	if cert.Pair == (KeyPair{}) || c.canonical(cert.Host) != fqdn || !slices.Contains(c.facts.Grants.CertDomains, fqdn) ||
+		slices.Contains(cert.Names, fqdn) || slices.Contains(cert.Names, Wildcard(fqdn)) {
+		return false
+	}
+	c.report(NewProblem(cert.Origin, CertificateInvalid, "the Secret is not valid for "+fqdn+", so the tailnet's certificate is used",
+		"remove secretName").AsWarning())
+	return true
+}
+
+// tailnetCertificate reports whether the node's name has a certificate or may get one.
+func (c *compiler) tailnetCertificate(cert Certificate) bool {
+	p, grants := c.site, c.facts.Grants
+	switch listed := slices.Contains(grants.CertDomains, p.FQDN); {
+	case cert.Implied && p.VIP.Addr.IsValid():
+		return false // the node's name does not lead to this address
+	case len(grants.Addrs) == 0:
+		return !cert.Implied // before login, the tailnet has said nothing either way
+	case p.VIP.Service != "" && len(grants.CertDomains) > 0 && (!listed || !p.Hosted):
+		if p.Granted && !cert.Implied {
+			c.report(NewProblem(cert.Origin.Whole(), CertificatePending, "the tailnet does not let this node certify "+p.FQDN+" yet", "wait").AsWarning())
+		}
+		return true
+	}
+	if !slices.Contains(grants.CertDomains, p.FQDN) {
+		if !cert.Implied {
+			c.report(NewProblem(cert.Origin.Whole(), HTTPSNotEnabled, "this tailnet issues no certificate for "+p.FQDN,
+				"enable HTTPS in the tailnet's DNS settings; headscale cannot, so there supply a TLS Secret or serve plain HTTP"))
+		}
+		return false
+	}
+	if !slices.Contains(c.plan.WantedCertificates, p.FQDN) {
+		c.plan.WantedCertificates = append(c.plan.WantedCertificates, p.FQDN)
+	}
+	issued := c.facts.Issued[p.FQDN]
+	if issued.Pair != (KeyPair{}) {
+		p.Certificates[p.FQDN] = issued.Pair
+	}
+	switch {
+	case issued.Err != "":
+		failed := NewProblem(cert.Origin.Whole(), CertificateFailed, fmt.Sprintf("get a certificate for %s: %s", p.FQDN, issued.Err),
+			"check that the certificate authority can be reached; a rate limit is waited out")
+		failed.Warning = cert.Implied || issued.Pair != KeyPair{}
+		c.report(failed)
+	case issued.Pair == KeyPair{}:
+		c.report(NewProblem(Origin{}, CertificatePending, "a certificate for "+p.FQDN+" has been ordered", "wait").AsWarning())
+	}
+	return true
+}

@@ -1,0 +1,102 @@
+package exposure
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+)
+
+// vip plans one VIP. It is admitted only as far as the tailnet grants it.
+func (c *compiler) vip(vip VIP, part *Spec, defined bool) {
+	origins := part.origins()
+	if slices.Contains(c.plan.Addrs, vip.Addr) {
+		c.reportAll(origins, NewProblem(Origin{}, InvalidVIP, vip.String()+" is this node's own address", "choose a free address"))
+		return
+	}
+	site := Site{VIP: vip, FQDN: c.plan.FQDN, Aliases: c.plan.Aliases}
+	owned, known := c.facts.Shared.Owned[vip.Service]
+	if vip.Service == "" {
+		site.Addrs = []netip.Addr{vip.Addr}
+		site.Granted = slices.Contains(c.facts.Grants.AllowedIPs, hostPrefix(vip.Addr)) && !c.facts.Withdrawn
+	} else {
+		site.FQDN, site.Aliases = c.serviceNames(vip.Service, part)
+		if site.Hosted = owned || !defined || c.facts.Shared.Owned == nil; site.Hosted {
+			site.Addrs = c.facts.Grants.Services[vip.Service]
+		}
+		site.Granted = len(site.Addrs) > 0
+	}
+	c.fill(&site, part)
+	// A route must outlast a backend's absence, since withdrawing it cuts open flows.
+	site.Advertised = !c.facts.Withdrawn && (site.Hosted && site.Serves() || vip.Service == "" && len(site.Forwards)+len(site.Listeners) > 0)
+	if site.Published = c.facts.Shared.Served[vip]; site.Active() {
+		site.Published = site.Addrs
+	}
+	for _, addr := range site.Addrs {
+		c.plan.byAddr[addr] = len(c.plan.VIPs)
+	}
+	c.plan.VIPs = append(c.plan.VIPs, site)
+
+	switch {
+	case site.Granted || len(c.plan.Addrs) == 0 || c.facts.Withdrawn:
+	case vip.Service != "" && !site.Hosted && known:
+		c.reportAll(origins, NewProblem(Origin{}, ServiceNotOwned, fmt.Sprintf("%s exists, and was not made by a proxy group", vip),
+			"give the object another name, or delete that Service"))
+	case vip.Service != "" && !site.Hosted:
+		c.reportAll(origins, NewProblem(Origin{}, ServicePending, fmt.Sprintf("%s has not been created yet", vip), "wait").AsWarning())
+	default:
+		c.reportAll(origins, notGranted(&site))
+	}
+}
+
+func notGranted(site *Site) Problem {
+	p := NewProblem(Origin{}, ServiceNotApproved, fmt.Sprintf("the tailnet has not made this node a host of %s", site.VIP),
+		"define the Service, tag the node, and approve it as a host in the admin console or with autoApprovers")
+	if addr := site.VIP.Addr; addr.IsValid() {
+		p = NewProblem(Origin{}, VIPNotApproved, fmt.Sprintf("the tailnet has not granted %s to this node", hostPrefix(addr)),
+			"approve exactly that route, in the admin console or with autoApprovers; if another replica is primary for it, this one is on standby")
+	}
+	if len(site.Published) > 0 {
+		p.Message, p.Warning = p.Message+", and another replica serves it", true
+	}
+	return p
+}
+
+func hostPrefix(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }
+
+// serviceNames also takes the first tailnet name that part asks for as an alias, as
+// the node does when it is given another name than its manifests'.
+func (c *compiler) serviceNames(name ServiceName, part *Spec) (fqdn string, aliases []string) {
+	fqdn, aliases = name.Label(), []string{name.Label()}
+	if _, domain, ok := strings.Cut(c.facts.Grants.FQDN, "."); ok {
+		fqdn += "." + domain
+	}
+	if len(part.Certificates) > 0 {
+		if label, ok := TailnetLabel(part.Certificates[0].Host); ok && label != name.Label() {
+			aliases = append(aliases, label)
+		}
+	}
+	return fqdn, aliases
+}
+
+// origins returns the objects that the Spec's parts come from. Flags count as one.
+func (s *Spec) origins() (origins []Origin) {
+	add := func(origin Origin) {
+		if origin = origin.At(""); !slices.Contains(origins, origin) {
+			origins = append(origins, origin)
+		}
+	}
+	for _, f := range s.Forwards {
+		add(f.Origin)
+	}
+	for _, r := range s.Rules {
+		add(r.Origin)
+	}
+	return origins
+}
+
+func (c *compiler) reportAll(origins []Origin, p Problem) {
+	for _, p.Origin = range origins {
+		c.report(p)
+	}
+}

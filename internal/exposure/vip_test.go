@@ -1,0 +1,67 @@
+package exposure
+
+import (
+	"net/netip"
+	"slices"
+	"testing"
+)
+
+var (
+	ownAddr, vipAddr = netip.MustParseAddr("100.64.0.1"), netip.MustParseAddr("100.64.9.1")
+	oneBackend       = Backend{{Host: Host{Addr: netip.MustParseAddr("10.0.0.7")}, Port: 80}}
+)
+
+func TestPlainVIPNeedsItsOwnPrefix(t *testing.T) {
+	spec := Spec{Routes: append(ExitRoutes(Origin{}), Route{Prefix: netip.MustParsePrefix("100.64.9.0/24")})}
+	spec.Place(Spec{Forwards: []Forward{{Protocol: TCP, Port: 80, Backend: oneBackend}}}, []VIP{{Addr: vipAddr}})
+	for name, c := range map[string]struct {
+		allowed         []netip.Prefix
+		withdrawn       bool
+		exposed, closed Action
+	}{
+		"nothing":        {nil, false, Hold, Hold},
+		"wider prefixes": {prefixes("100.64.9.0/24", "0.0.0.0/0"), false, Hold, Hold},
+		"its own":        {prefixes("100.64.9.1/32", "100.64.9.0/24", "100.64.8.1/32"), false, Relay, Refuse},
+		"withdrawn":      {prefixes("100.64.9.1/32"), true, Hold, Hold},
+	} {
+		plan := Compile(spec, Facts{Grants: Grants{Addrs: []netip.Addr{ownAddr}, AllowedIPs: c.allowed}, Withdrawn: c.withdrawn})
+		for dst, want := range map[string]Action{"100.64.9.1:80": c.exposed, "100.64.9.1:81": c.closed, "100.64.0.1:80": Refuse, "100.64.8.1:80": Refuse} {
+			if got := plan.Lookup(TCP, netip.MustParseAddrPort(dst)).Action; got != want {
+				t.Errorf("%s: %s gets action %d, want %d", name, dst, got, want)
+			}
+		}
+		if advertised := slices.Contains(plan.Prefixes(), hostPrefix(vipAddr)); advertised == c.withdrawn {
+			t.Errorf("%s: advertised is %t", name, advertised)
+		}
+	}
+}
+
+func TestServiceIsAdvertisedOnlyWhenItCanBeServed(t *testing.T) {
+	const name, fqdn = ServiceName("svc:web"), "web.tail.ts.net"
+	spec := Spec{Services: []Service{{Name: name}}}
+	spec.Place(Spec{
+		Rules:        []Rule{{Port: 443, TLS: true, Match: Default, Upstream: Upstream{Backend: oneBackend}}},
+		Certificates: []Certificate{{Host: NodeHost}},
+	}, []VIP{{Service: name}})
+	certified := map[string]Issued{fqdn: {Pair: KeyPair{Cert: "issued"}}}
+	for title, c := range map[string]struct {
+		owned              map[ServiceName]bool
+		issued             map[string]Issued
+		hosted, advertised bool
+		action             Action
+	}{
+		"no certificate yet": {nil, nil, true, false, Refuse},
+		"certified":          {nil, certified, true, true, Serve},
+		"not created yet":    {map[ServiceName]bool{}, certified, false, false, Refuse},
+		"someone else's":     {map[ServiceName]bool{name: false}, certified, false, false, Refuse},
+		"ours":               {map[ServiceName]bool{name: true}, certified, true, true, Serve},
+	} {
+		plan := Compile(spec, Facts{Issued: c.issued, Shared: Shared{Owned: c.owned}, Grants: Grants{
+			Addrs: []netip.Addr{ownAddr}, FQDN: "pod.tail.ts.net", CertDomains: []string{fqdn}, Services: map[ServiceName][]netip.Addr{name: {vipAddr}},
+		}})
+		site, action := plan.VIPs[0], plan.Lookup(TCP, netip.AddrPortFrom(vipAddr, 443)).Action
+		if site.Hosted != c.hosted || site.Advertised != c.advertised || action != c.action || slices.Contains(plan.WantedCertificates, fqdn) != c.hosted {
+			t.Errorf("%s: hosted %t, advertised %t, action %d, orders %v", title, site.Hosted, site.Advertised, action, plan.WantedCertificates)
+		}
+	}
+}

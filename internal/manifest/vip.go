@@ -1,0 +1,126 @@
+package manifest
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// placement is where on the tailnet one object goes, and what it puts there.
+type placement struct {
+	// vips is empty for the node's own addresses.
+	vips []exposure.VIP
+	// service is set for a member of the proxy group.
+	service *exposure.Service
+	// lost is set if the object asks for a place that it cannot have. It then has
+	// none: any other would be under other access rules.
+	lost bool
+	part exposure.Spec
+}
+
+func (p *placement) onService() bool { return len(p.vips) > 0 && p.vips[0].Service != "" }
+
+// groupOf returns the proxy group that an object asks for. The operator's egress
+// Services have the same annotation, and must never be exposed.
+func groupOf(object metav1.Object) (group string, isEgress bool) {
+	all := object.GetAnnotations()
+	group = strings.ToLower(strings.TrimSpace(all[annotationProxyGroup]))
+	return group, group != "" && slices.ContainsFunc(slices.Collect(maps.Keys(all)), func(key string) bool {
+		return strings.HasPrefix(key, "tailscale.com/") && strings.Contains(key, "tailnet-")
+	})
+}
+
+func (t *translator) isMember(o *Object) bool {
+	group, isEgress := groupOf(o.Value)
+	return group != "" && group == t.ProxyGroup && !isEgress && (o.Kind == KindIngress || o.Kind == KindService)
+}
+
+// locate reads the annotations that move o off the node's own addresses.
+func (t *translator) locate(o *Object) *placement {
+	a := annotations{t, o, exposure.InvalidVIP}
+	text, onVIP := a.lookup(annotationVIP)
+	switch group, _ := groupOf(o.Value); {
+	case group != "" && !t.isMember(o):
+		t.report(a.origin(annotationProxyGroup), a.reason, fmt.Sprintf("the object belongs to the proxy group %q, and is not served here", group),
+			"run with --proxy-group "+group+", or remove the annotation")
+		return &placement{lost: true}
+	case group != "":
+		p := t.locateMember(a)
+		if onVIP {
+			t.report(a.origin(annotationVIP), a.reason, "a proxy group's Service has an address of its own", "keep one of the two annotations")
+			p.lost = true
+		}
+		return p
+	case onVIP:
+		vips, err := exposure.ParseVIPs(text)
+		if err != nil {
+			t.add(exposure.ProblemFrom(a.origin(annotationVIP), a.reason, err))
+		}
+		return &placement{vips: vips, lost: err != nil}
+	}
+	return &placement{vips: t.VIPs}
+}
+
+func (t *translator) locateMember(a annotations) *placement {
+	origin, label := serviceLabel(a)
+	name, err := exposure.ParseServiceName(label)
+	p := &placement{service: &exposure.Service{Origin: a.object.origin(""), Name: name}, vips: []exposure.VIP{{Service: name}}}
+	if first, taken := t.services[name]; err != nil {
+		t.add(exposure.ProblemFrom(origin, a.reason, err))
+		p.lost = true
+	} else if taken {
+		t.report(origin, exposure.IdentityConflict, fmt.Sprintf("%s is already the Service of %s", name, first), "give each object a name of its own")
+		p.service, p.lost = nil, true
+	} else {
+		t.services[name] = p.service.Origin
+	}
+	return p
+}
+
+// serviceLabel names a member's Service as the operator does.
+func serviceLabel(a annotations) (exposure.Origin, string) {
+	o := a.object
+	switch value := o.Value.(type) {
+	case *networkingv1.Ingress:
+		if tls := value.Spec.TLS; len(tls) > 0 && len(tls[0].Hosts) > 0 && !strings.HasPrefix(tls[0].Hosts[0], "*") {
+			label, _, _ := strings.Cut(tls[0].Hosts[0], ".")
+			return o.origin("spec.tls[0].hosts[0]"), label
+		}
+		return o.origin("metadata.name"), joinLabel(o.Namespace, o.Name, "ingress")
+	case *corev1.Service:
+		if label, ok := a.lookup(annotationHostname); ok {
+			return a.origin(annotationHostname), label
+		}
+	}
+	return o.origin("metadata.name"), joinLabel(o.Namespace, o.Name)
+}
+
+// settle adds what the object in hand exposes to the Spec.
+func (t *translator) settle(kind Kind) {
+	p := t.at
+	if !p.lost {
+		t.spec.Place(p.part, p.vips)
+	}
+	if p.service == nil {
+		return
+	}
+	serves := func(r exposure.Rule) bool { return r.Reply != exposure.Deny }
+	p.service.Refused = p.lost || len(p.part.Forwards) == 0 && !slices.ContainsFunc(p.part.Rules, serves)
+	if len(p.service.Tags) == 0 {
+		p.service.Tags = []string{defaultTag}
+	}
+	if kind == KindIngress {
+		p.service.Ports = []uint16{httpsPort}
+	}
+	if slices.ContainsFunc(p.part.Rules, func(r exposure.Rule) bool { return r.Port == httpPort && serves(r) }) {
+		p.service.Ports = append(p.service.Ports, httpPort)
+	}
+	t.spec.Services = append(t.spec.Services, *p.service)
+}

@@ -1,0 +1,62 @@
+package node
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+// When a router withdraws a route, headscale 0.28 tells its peers who has the route
+// now, but tells neither the old holder nor the new. Only a fresh poll shows that.
+
+// Strayed says that a packet came for an address which the node has not been granted.
+// It does not block.
+func (n *Node) Strayed() { retry.Wake(n.strayed) }
+
+// followStrays takes such a packet as a sign that its sender knows more than we do.
+// It grants nothing: only control's answer does.
+func (n *Node) followStrays(ctx context.Context) {
+	const calmAfter = 10 * time.Second
+	backoff := retry.Backoff{Min: 300 * time.Millisecond, Max: calmAfter / 2}
+	for {
+		since := time.Now()
+		select {
+		case <-n.strayed:
+		case <-ctx.Done():
+			return
+		}
+		if time.Since(since) > calmAfter {
+			backoff.Reset()
+		}
+		n.guts.Load().pollAfresh()
+		if !backoff.Wait(ctx) {
+			return
+		}
+		select {
+		case <-n.strayed: // it may be older than the answer
+		default:
+		}
+	}
+}
+
+// AwaitWithdrawn returns once control shows that it no longer sends this node the
+// traffic of addrs, nor counts on it as a standby; or when ctx ends.
+func (n *Node) AwaitWithdrawn(ctx context.Context, addrs []netip.Addr) error {
+	const tick, pollEvery = 10 * time.Millisecond, 30
+	g := n.guts.Load()
+	isVIP := func(p netip.Prefix) bool { return p.IsSingleIP() && slices.Contains(addrs, p.Addr()) }
+	for ticks := 1; g != nil && retry.Sleep(ctx, tick, nil); ticks++ {
+		self := g.self()
+		offered := self.Valid() && self.Hostinfo().Valid() && self.Hostinfo().RoutableIPs().ContainsFunc(isVIP)
+		if !self.Valid() || n.State().Advertised && !offered && !self.AllowedIPs().ContainsFunc(isVIP) {
+			return nil
+		}
+		if ticks%pollEvery == 0 {
+			g.pollAfresh()
+		}
+	}
+	return ctx.Err()
+}

@@ -1,0 +1,58 @@
+package kubewatch
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/manifest"
+)
+
+// keptVerbs are those needed on an object of our own.
+var keptVerbs = []string{"get", "create", "patch", "list", "watch"}
+
+// access is what a request needs, in the terms of a Role.
+type access struct {
+	manifest.Ref // Name is empty for all of the kind
+	subresource  string
+	verbs        []string
+}
+
+func (a access) rule() string {
+	r := resources[a.Kind]
+	rule := fmt.Sprintf("{apiGroups: [%q], resources: [%s], verbs: [%s]", r.Group, strings.TrimSuffix(r.Resource+"/"+a.subresource, "/"), strings.Join(a.verbs, ", "))
+	if a.Name != "" {
+		rule += ", resourceNames: [" + a.Name + "]"
+	}
+	return rule + "}"
+}
+
+// explain turns the failure of a request into a Problem. otherwise is the reason
+// for one that the server understood and turned down.
+func (a access) explain(err error, otherwise exposure.Reason) exposure.Problem {
+	what := resources[a.Kind].GroupResource().String()
+	refusal, answered := errors.AsType[*apierrors.StatusError](err)
+	switch refused := answered && refusal.Status().Code/100 == 4 && !apierrors.IsTooManyRequests(err); {
+	case apierrors.IsForbidden(err) && strings.Contains(err.Error(), " cannot "):
+		role := "the pod's Role in " + a.Namespace
+		if a.Namespace == "" {
+			role = "a ClusterRole of the pod's"
+		}
+		return exposure.NewProblem(exposure.Origin{}, exposure.MissingPermission,
+			fmt.Sprintf("the pod may not %s %s", strings.Join(a.verbs, " and "), what), fmt.Sprintf("add to %s: %s", role, a.rule()))
+	case apierrors.IsNotFound(err) && slices.Contains(a.verbs, "list"):
+		return exposure.NewProblem(exposure.Origin{}, exposure.ResourceNotFound, "the cluster has no resource "+what, "install its CRD")
+	case apierrors.IsUnauthorized(err):
+		return exposure.NewProblem(exposure.Origin{}, exposure.APIUnreachable, "the API server does not accept the pod's credentials",
+			"check its service account, or the kubeconfig").AsWarning()
+	case !refused || otherwise == exposure.APIUnreachable:
+		// The error's own text differs for each request, and would make many Problems of one.
+		return exposure.NewProblem(exposure.Origin{}, exposure.APIUnreachable, "the API server gives no answer, so changes are not seen",
+			"check the API server and the way to it; --log-level debug shows the errors").AsWarning()
+	}
+	return exposure.NewProblem(exposure.Origin{}, otherwise, fmt.Sprintf("write %s %s: %v", what, a.Name, err), "check the cluster's quotas and admission rules")
+}

@@ -1,0 +1,183 @@
+package kubewatch
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net/netip"
+	"reflect"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+// The keys of the shared Secret.
+const (
+	keyOwner    = "owner-id"
+	keyAccount  = "acme-account.key.pem"
+	keyServices = "services"
+	// keyServes is followed by a pod's name.
+	keyServes = "serves."
+)
+
+const (
+	// A replica repeats what it serves every restateAfter. One that has not for
+	// forgetAfter is gone for good.
+	restateAfter = 10 * time.Minute
+	forgetAfter  = 3 * restateAfter
+)
+
+// serves is one replica's word on the VIPs that it is active on.
+type serves struct {
+	At   time.Time                     `json:"at"`
+	VIPs map[exposure.VIP][]netip.Addr `json:"vips"`
+}
+
+// Group is the replicas that share a Lease, and the Secrets that are named after it.
+type Group struct {
+	client *Client
+	self   string // our key in the shared Secret
+	lease  *lease
+	shared *board
+	shards [certificateShards]*board
+
+	mu       sync.Mutex
+	expiries map[string]time.Time // of certificates, by their PEM
+}
+
+// NewGroup contacts nothing. It makes client write as the group.
+func NewGroup(client *Client, name string, log *zap.Logger) (*Group, error) {
+	account, err := newAccountKey()
+	if err != nil {
+		return nil, err
+	}
+	client.manager = fieldManager + "-" + name
+	newBoard := func(suffix string) *board {
+		f := &feed{client: client, ref: client.ref(manifest.KindSecret, name+"-"+suffix), log: log}
+		return &board{feed: f, wake: make(chan struct{}, 1), posted: map[string][]byte{}}
+	}
+	pod := cmp.Or(client.pod.Name, rand.Text())
+	g := &Group{client: client, self: keyServes + secretKey(pod), shared: newBoard("shared"), lease: &lease{
+		client: client, ref: client.ref(kindLease, name), holder: pod + "_" + cmp.Or(client.pod.UID, rand.Text()), log: log, wake: make(chan struct{}, 1),
+	}}
+	g.shared.founding = map[string][]byte{keyOwner: []byte(client.manager + "-" + rand.Text()), keyAccount: account}
+	for i := range g.shards {
+		g.shards[i] = newBoard(fmt.Sprint("certs-", i))
+	}
+	return g, nil
+}
+
+func (g *Group) boards() []*board { return append(g.shards[:len(g.shards):len(g.shards)], g.shared) }
+
+// Run campaigns, and keeps the Secrets in step, until ctx ends.
+func (g *Group) Run(ctx context.Context, changed func()) error {
+	var running sync.WaitGroup
+	running.Go(func() { g.lease.run(ctx, changed) })
+	for _, b := range g.boards() {
+		running.Go(func() { b.run(ctx, changed) })
+	}
+	for retry.Sleep(ctx, restateAfter/2, nil) {
+		changed() // words and certificates expire
+	}
+	running.Wait()
+	return nil
+}
+
+// Leading reports whether this replica holds the Lease.
+func (g *Group) Leading() bool {
+	_, leading := g.lease.state()
+	return leading
+}
+
+// Owner returns the group's name in owner references, or "" until it has one.
+func (g *Group) Owner() string {
+	data, _ := g.shared.read()
+	return string(data[keyOwner])
+}
+
+// Shared returns what the other replicas have said. Its Owned is not nil.
+func (g *Group) Shared() exposure.Shared {
+	data, _ := g.shared.read()
+	shared := exposure.Shared{Served: map[exposure.VIP][]netip.Addr{}}
+	if json.Unmarshal(data[keyServices], &shared.Owned) != nil || shared.Owned == nil {
+		shared.Owned = map[exposure.ServiceName]bool{}
+	}
+	for key, text := range data {
+		if word := readServes(key, text); key != g.self && time.Since(word.At) < forgetAfter {
+			maps.Copy(shared.Served, word.VIPs)
+		}
+	}
+	return shared
+}
+
+func readServes(key string, text []byte) (word serves) {
+	if !strings.HasPrefix(key, keyServes) || json.Unmarshal(text, &word) != nil {
+		return serves{}
+	}
+	return word
+}
+
+// ShareOwned tells the replicas which Services are the group's.
+func (g *Group) ShareOwned(owned map[exposure.ServiceName]bool) {
+	text, _ := json.Marshal(owned) // names always encode
+	if data, _ := g.shared.read(); !bytes.Equal(data[keyServices], text) {
+		g.shared.post(map[string][]byte{keyServices: text})
+	}
+}
+
+// Record shares what this replica serves. It stands for the Lease only while it is
+// on the tailnet and knows what to expose, since a leader speaks for all.
+func (g *Group) Record(report exposure.Report) (problems []exposure.Problem) {
+	synced := true
+	for _, b := range g.boards() {
+		synced = synced && b.state().synced
+		problems = append(problems, b.problems()...)
+	}
+	fit := synced && len(report.Plan.Addrs) > 0 && !report.Draining && !report.Has(exposure.Starting)
+	if problems = append(problems, g.lease.stand(fit && !report.Has(exposure.ControlUnreachable))); fit {
+		g.state(report)
+	}
+	if !synced {
+		problems = append(problems, exposure.Wait("reading what the replicas share"))
+	}
+	var news []exposure.Problem
+	for _, p := range problems {
+		if p.Reason != "" && !slices.Contains(report.Problems, p) && !slices.Contains(news, p) {
+			news = append(news, p)
+		}
+	}
+	return news
+}
+
+func (g *Group) state(report exposure.Report) {
+	word := serves{time.Now(), map[exposure.VIP][]netip.Addr{}}
+	for _, site := range report.Plan.VIPs {
+		if site.Active() {
+			word.VIPs[site.VIP] = site.Addrs
+		}
+	}
+	data, _ := g.shared.read()
+	last := readServes(g.self, data[g.self])
+	if len(word.VIPs)+len(last.VIPs) == 0 || reflect.DeepEqual(word.VIPs, last.VIPs) && time.Since(last.At) < restateAfter {
+		return
+	}
+	changes := map[string][]byte{}
+	for key, text := range data {
+		if strings.HasPrefix(key, keyServes) && time.Since(readServes(key, text).At) > forgetAfter {
+			changes[key] = nil
+		}
+	}
+	changes[g.self], _ = json.Marshal(word) // addresses always encode
+	g.shared.post(changes)
+}

@@ -1,0 +1,121 @@
+package kubewatch
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+	coordinationv1 "k8s.io/api/coordination/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+const (
+	leaseDuration = 15 * time.Second
+	// leaseTrust is how long a leader goes on without a renewal.
+	leaseTrust = 10 * time.Second
+	leaseRound = 2 * time.Second
+)
+
+// lease elects a leader. It fences nothing: it only saves work that is harmless to
+// repeat. client-go's elector would link every typed client.
+type lease struct {
+	client *Client
+	ref    manifest.Ref
+	holder string
+	log    *zap.Logger
+	wake   chan struct{}
+
+	mu       sync.Mutex
+	standing bool
+	renewed  time.Time
+	problem  exposure.Problem
+
+	// These belong to run. A Lease expires by our own clock, which needs no other to agree.
+	version string
+	seenAt  time.Time
+	held    bool
+}
+
+// stand says whether this replica is fit to lead.
+func (l *lease) stand(standing bool) exposure.Problem {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.standing != standing {
+		l.standing = standing
+		retry.Wake(l.wake)
+	}
+	return l.problem
+}
+
+func (l *lease) state() (standing, leading bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.standing, l.standing && time.Since(l.renewed) < leaseTrust
+}
+
+func (l *lease) run(ctx context.Context, changed func()) {
+	for led := false; retry.Sleep(ctx, leaseRound, l.wake); {
+		standing, _ := l.state()
+		if !standing && !l.held {
+			continue
+		}
+		began := time.Now()
+		err := l.round(ctx, standing)
+		var problem exposure.Problem
+		if err != nil && !apierrors.IsConflict(err) && ctx.Err() == nil {
+			l.log.Debug("write the Lease", zap.Error(err))
+			problem = access{Ref: l.ref, verbs: []string{"get", "create", "patch"}}.explain(err, exposure.GroupNotSynced)
+		}
+		l.mu.Lock()
+		news := l.problem != problem
+		if l.problem = problem; !l.held {
+			l.renewed = time.Time{}
+		} else if err == nil {
+			l.renewed = began
+		}
+		l.mu.Unlock()
+		if _, leading := l.state(); leading != led || news {
+			led = leading
+			changed()
+		}
+	}
+	if l.held {
+		_ = l.round(context.WithoutCancel(ctx), false) // otherwise it expires
+	}
+}
+
+// round takes, renews or releases the Lease.
+func (l *lease) round(ctx context.Context, standing bool) error {
+	ctx, cancel := context.WithTimeout(ctx, 2*leaseRound)
+	defer cancel()
+	var have coordinationv1.Lease
+	if err := l.client.getOrCreate(ctx, l.ref, &have); err != nil {
+		return err
+	}
+	if have.ResourceVersion != l.version {
+		l.version, l.seenAt = have.ResourceVersion, time.Now()
+	}
+	holder, now := ptr.Deref(have.Spec.HolderIdentity, ""), metav1.NowMicro()
+	spec := coordinationv1.LeaseSpec{HolderIdentity: &l.holder, RenewTime: &now, LeaseDurationSeconds: new(int32(leaseDuration.Seconds()))}
+	switch l.held = holder == l.holder; {
+	case l.held && !standing:
+		spec.HolderIdentity = new("")
+	case l.held:
+	case !standing || holder != "" && time.Since(l.seenAt) < leaseDuration:
+		return nil
+	default:
+		spec.AcquireTime, spec.LeaseTransitions = &now, new(ptr.Deref(have.Spec.LeaseTransitions, -1)+1)
+	}
+	err := l.client.merge(ctx, l.ref, &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{ResourceVersion: have.ResourceVersion}, Spec: spec})
+	if err == nil {
+		l.held = standing
+	}
+	return err
+}

@@ -1,0 +1,108 @@
+package kubewatch
+
+import (
+	"context"
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"hash/crc32"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// certificateShards is how many Secrets hold the certificates. One would be full at
+// some 250, and a Role could not name one for each. The number is part of the format.
+const certificateShards = 8
+
+func newAccountKey() ([]byte, error) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return nil, err
+	}
+	der, err := x509.MarshalECPrivateKey(key)
+	return pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: der}), err
+}
+
+// Account returns the key of the group's ACME account.
+func (g *Group) Account() ([]byte, error) {
+	for deadline := time.Now().Add(requestTimeout); time.Now().Before(deadline); time.Sleep(batchTime) {
+		if data, _ := g.shared.read(); len(data[keyAccount]) > 0 {
+			return data[keyAccount], nil
+		}
+	}
+	return nil, errors.New("the replicas' ACME account is not in " + g.shared.ref.String() + " yet")
+}
+
+func (g *Group) shard(name string) *board {
+	return g.shards[crc32.ChecksumIEEE([]byte(name))%certificateShards]
+}
+
+func pairIn(data map[string][]byte, name string) exposure.KeyPair {
+	return exposure.KeyPair{Cert: string(data[name+".crt"]), Key: string(data[name+".key"])}
+}
+
+// ReadCertificate asks the API server before it says that there is none. A new
+// leader's watch may not show the old one's last order yet.
+func (g *Group) ReadCertificate(name string) (exposure.KeyPair, error) {
+	b := g.shard(name)
+	if data, _ := b.read(); len(data[name+".crt"]) > 0 {
+		return pairIn(data, name), nil
+	}
+	var secret corev1.Secret
+	if err := g.client.get(context.Background(), b.ref, &secret); err != nil && !apierrors.IsNotFound(err) {
+		return exposure.KeyPair{}, errors.New(b.explain(err).String())
+	}
+	return pairIn(secret.Data, name), nil
+}
+
+// SaveCertificate hands a certificate to every replica.
+func (g *Group) SaveCertificate(name string, pair exposure.KeyPair) {
+	g.shard(name).post(map[string][]byte{name + ".crt": []byte(pair.Cert), name + ".key": []byte(pair.Key)})
+}
+
+// Certificates returns those that have not expired, by name. The leader removes the
+// others, so those of Services that have gone do not pile up.
+func (g *Group) Certificates() map[string]exposure.KeyPair {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	pairs, expiries := map[string]exposure.KeyPair{}, map[string]time.Time{}
+	for _, b := range g.shards {
+		data, _ := b.read()
+		for key, text := range data {
+			name, isCert := strings.CutSuffix(key, ".crt")
+			if !isCert || len(text) == 0 {
+				continue
+			}
+			pair := pairIn(data, name)
+			expiry, known := g.expiries[pair.Cert]
+			if !known {
+				expiry = expiryOf(pair)
+			}
+			if expiries[pair.Cert] = expiry; time.Now().Before(expiry) {
+				pairs[name] = pair
+			} else if time.Since(expiry) > 24*time.Hour && g.Leading() {
+				b.post(map[string][]byte{name + ".crt": nil, name + ".key": nil})
+			}
+		}
+	}
+	g.expiries = expiries
+	return pairs
+}
+
+// expiryOf returns the zero time for a pair that cannot be used.
+func expiryOf(pair exposure.KeyPair) time.Time {
+	parsed, err := tls.X509KeyPair([]byte(pair.Cert), []byte(pair.Key))
+	if err != nil {
+		return time.Time{}
+	}
+	return parsed.Leaf.NotAfter
+}

@@ -1,0 +1,101 @@
+package serve
+
+import (
+	"context"
+	"log"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+// firstRequestGrace is how long a shutdown waits for a new connection to say something.
+const firstRequestGrace = time.Second
+
+// door is one HTTP server and the way into it. There are two, because only
+// Shutdown tells an idle HTTP/2 client to leave, and that also ends the listening.
+type door struct {
+	*handoff
+	http *http.Server
+
+	mu sync.Mutex
+	// silent holds the connections whose first request is still to come.
+	silent map[net.Conn]struct{}
+}
+
+func (s *Server) openDoor(ctx context.Context, errorLog *log.Logger) *door {
+	d := &door{handoff: newHandoff(), silent: map[net.Conn]struct{}{}}
+	d.http = &http.Server{
+		Handler: http.HandlerFunc(s.handle), ErrorLog: errorLog, Protocols: new(http.Protocols),
+		BaseContext: func(net.Listener) context.Context { return ctx }, ConnContext: withCaller, ConnState: d.note,
+		// There is no ReadTimeout or WriteTimeout: a body may stream for ever.
+		ReadHeaderTimeout: s.opts.HeaderTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderBytes,
+	}
+	d.http.Protocols.SetHTTP1(true)
+	d.http.Protocols.SetHTTP2(true)
+	d.http.Protocols.SetUnencryptedHTTP2(true)
+	s.wg.Go(func() { _ = d.http.Serve(d.handoff) }) // ends only by Shutdown or Close
+	return d
+}
+
+func (d *door) note(conn net.Conn, state http.ConnState) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if state == http.StateNew {
+		d.silent[conn] = struct{}{}
+	} else {
+		delete(d.silent, conn)
+	}
+}
+
+func (d *door) expecting() bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return len(d.silent) > 0
+}
+
+// shut lets the connections that have just arrived make their request first.
+// Shutdown would read it and hang up, and no client retries that.
+func (d *door) shut(ctx context.Context) error {
+	d.http.SetKeepAlivesEnabled(false)
+	grace, cancel := context.WithTimeout(ctx, firstRequestGrace)
+	defer cancel()
+	for retry.Sleep(grace, 5*time.Millisecond, nil) && d.expecting() {
+	}
+	return d.http.Shutdown(ctx)
+}
+
+// handoff is the listener through which connections reach the HTTP server.
+type handoff struct {
+	conns  chan net.Conn
+	closed chan struct{}
+	once   sync.Once
+}
+
+func newHandoff() *handoff { return &handoff{conns: make(chan net.Conn), closed: make(chan struct{})} }
+
+func (h *handoff) give(conn net.Conn) {
+	select {
+	case h.conns <- conn:
+	case <-h.closed:
+		_ = conn.Close()
+	}
+}
+
+func (h *handoff) Accept() (net.Conn, error) {
+	select {
+	case conn := <-h.conns:
+		return conn, nil
+	case <-h.closed:
+		return nil, net.ErrClosed
+	}
+}
+
+func (h *handoff) Close() error {
+	h.once.Do(func() { close(h.closed) })
+	return nil
+}
+
+func (*handoff) Addr() net.Addr { return &net.TCPAddr{} }
