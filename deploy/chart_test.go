@@ -37,7 +37,10 @@ type object struct {
 		ResourceNames []string `yaml:"resourceNames"`
 		Verbs         []string
 	}
-	Spec struct {
+	RoleRef  metadata `yaml:"roleRef"`
+	Subjects []metadata
+	Spec     struct {
+		Rest     map[string]yaml.Node `yaml:",inline"`
 		Template struct {
 			Metadata metadata
 			Spec     yaml.Node
@@ -46,7 +49,7 @@ type object struct {
 }
 
 type metadata struct {
-	Name                string
+	Name, Namespace     string
 	Labels, Annotations map[string]string
 }
 
@@ -115,8 +118,10 @@ func parse(t *testing.T, text []byte) map[string]object {
 }
 
 func TestLint(t *testing.T) {
-	_, err := helm(t, everything, "lint", "--strict", "./chart")
-	lab.Must(t, "helm lint", err)
+	for _, values := range []string{everything, everything + group} {
+		_, err := helm(t, values, "lint", "--strict", "./chart")
+		lab.Must(t, "helm lint", err)
+	}
 }
 
 func TestRefusals(t *testing.T) {
@@ -125,7 +130,6 @@ func TestRefusals(t *testing.T) {
 		`watch: [pod/web]`:                                        "watch",
 		`watch: [ingress/]`:                                       "watch",
 		`watch: [connector.tailscale.com]`:                        "watch",
-		`watch: [ingress], replicas: 2`:                           "replicas",
 		`watch: [ingress], auth: {key: k}`:                        "key",
 		`watch: [ingress], tags: [k8s]`:                           "tags",
 		`watch: [ingress], hostname: a.b`:                         "hostname",
@@ -134,6 +138,17 @@ func TestRefusals(t *testing.T) {
 		`watch: [ingress], auth: {clientID: id}`:                  "together",
 		`watch: [ingress], auth: {authKey: k, existingSecret: s}`: "only one of",
 		`watch: [ingress], ephemeral: true, stateSecret: s`:       "keeps no state",
+
+		`watch: [ingress], replicas: 2`:                                     "set vips, service or proxyGroup, or annotatedVIPs",
+		`proxyGroup: g, replicas: 0`:                                        "replicas",
+		`proxyGroup: g, replicas: 2, stateSecret: s`:                        "unset stateSecret",
+		`proxyGroup: g, replicas: 11, hostname: ` + strings.Repeat("a", 61): "shorten it",
+		`proxyGroup: a.b`:                                                   "proxyGroup",
+		`proxyGroup: g, namespaces: [Blog]`:                                 "namespaces",
+		`proxyGroup: g, podDisruptionBudget: {maxUnavailable: one}`:         "maxUnavailable",
+		`watch: [ingress/web], namespaces: [blog]`:                          "watch a whole kind",
+		`watch: [ingress], vips: [10.0.0.1/32]`:                             "vips",
+		`watch: [ingress], service: web`:                                    "service",
 	} {
 		if _, err := helm(t, "{"+values+"}", "template", "./chart"); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: error = %v, want %q in it", values, err, want)
@@ -170,6 +185,27 @@ func TestLeastRole(t *testing.T) {
 			"[networking.k8s.io] [ingresses] [web] [list watch]",
 			"[networking.k8s.io] [ingresses/status] [web] [patch]",
 			"[] [secrets] [tsappliance-0] [get list watch patch create delete]",
+		}},
+		{`{watch: [connector/a], vips: [10.99.0.1], replicas: 2}`, "Role/tsappliance", []string{
+			"[tsappliance.io] [connectors] [a] [list watch]",
+			"[tsappliance.io] [connectors/status] [a] [patch]",
+			events,
+			"[coordination.k8s.io] [leases] [tsappliance] [get list watch patch create]",
+			"[] [secrets] [tsappliance-0 tsappliance-1 " + sharedSecrets("tsappliance") + "] [get list watch patch create]",
+		}},
+		{group + "ephemeral: true\ncleanup: {enabled: true}", "Role/tsappliance-cleanup", []string{
+			"[networking.k8s.io] [ingresses] [] [list watch]",
+			"[networking.k8s.io] [ingresses/status] [] [patch]",
+			"[] [services] [] [list watch]",
+			"[] [services/status] [] [patch]",
+			"[coordination.k8s.io] [leases] [edge] [get list watch patch create delete]",
+			"[] [secrets] [" + sharedSecrets("edge") + "] [get list watch patch create delete]",
+		}},
+		// A further namespace has neither the named objects nor the pods' own.
+		{`{watch: [service, ingress/web], annotatedVIPs: true, namespaces: [blog]}`, "Role/shop:tsappliance", []string{
+			"[] [services] [] [list watch]",
+			"[] [services/status] [] [patch]",
+			endpoints, events,
 		}},
 		{everything, "ClusterRole/shop:tsappliance", []string{
 			"[tailscale.com] [connectors] [office] [list watch]",

@@ -2,19 +2,42 @@
 # alone is every one of our class. The kinds are ingress, service and connector;
 # connector.tailscale.com/NAME is one of the Tailscale operator's Connectors.
 watch: []
+# Further namespaces in which a KIND alone, or a proxy group, finds objects. Each
+# must exist, and gets a Role and a RoleBinding.
+namespaces: []
 # The ingressClassName and loadBalancerClass values that count as ours, in place
 # of the program's defaults.
 classes: []
-# The TLS and CA Secrets that the watched objects name. No others can be read.
+# The TLS and CA Secrets that the watched objects name, in any of the namespaces.
+# No others can be read.
 tlsSecrets: []
 
+# Each replica is a node. Several need one of the four shared addresses below.
+replicas: 1
+# Serve on these IP addresses, advertised as routes, and not on the node's own.
+vips: []
+# Serve on this Tailscale Service, as in svc:web. It must exist.
+service: ""
+# Host a Tailscale Service for each object whose tailscale.com/proxy-group is
+# this. With watch empty, every Ingress and Service is considered.
+proxyGroup: ""
+# Says that the watched objects carry tailscale.com/expose-via-vip.
+annotatedVIPs: false
+
+# Only with several replicas.
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
 # The node's name and ACL tags. They win over those that the objects ask for.
+# Several replicas are named HOSTNAME-ORDINAL, or by default after their pods.
 hostname: ""
 tags: []
 # The control server, if it is not Tailscale's.
 controlURL: ""
 
-# Credentials are read only to log in. With none, the log shows a login URL.
+# Credentials to log in with. With none, the log shows a login URL. A proxy group
+# also manages its Tailscale Services with an OAuth client.
 auth:
   # A Secret with the key authkey (type authKey), or with client_id and
   # client_secret (type oauth).
@@ -25,9 +48,9 @@ auth:
   clientID: ""
   clientSecret: ""
 
-# Keep the identity in memory: a Deployment, and a new node for each pod.
+# Keep the identity in memory, so that each pod is a new node.
 ephemeral: false
-# The Secret that holds the identity. The default is the pod's name.
+# The Secret that holds a single replica's identity. The default is the pod's name.
 stateSecret: ""
 
 inCluster:
@@ -36,7 +59,8 @@ inCluster:
   enabled: false
 
 cleanup:
-  # On uninstall, remove the device, the objects' status and the state Secret.
+  # On uninstall, remove the devices, the objects' status and the state Secrets,
+  # and the Lease, Secrets and Tailscale Services that replicas share.
   enabled: false
 
 podMonitor:
@@ -80,8 +104,10 @@ annotations: {}
 podLabels: {}
 podAnnotations: {}
 nodeSelector: {}
-affinity: {}
 tolerations: []
+# Several replicas prefer different nodes and zones, unless podAntiAffinity or
+# topologySpreadConstraints is set.
+affinity: {}
 topologySpreadConstraints: []
 priorityClassName: ""
 dnsPolicy: ""

@@ -1,12 +1,15 @@
 {{/*
 The rules for one watched kind. The argument also has kind, group and resource.
 An empty resourceNames allows every name, so no list here may be left empty.
+A named object is looked for only in the release's namespace.
 */}}
 {{- define "tsappliance.kindRules" -}}
-{{- $all := has .kind .root.Values.watch }}
+{{- $watch := .root.Values.watch | default list }}
+{{- if and .root.Values.proxyGroup (not $watch) }}{{ $watch = list "ingress" "service" }}{{ end }}
+{{- $all := has .kind $watch }}
 {{- $names := list }}
-{{- range .root.Values.watch }}
-{{- if hasPrefix (printf "%s/" $.kind) . }}{{ $names = append $names (base .) }}{{ end }}
+{{- range $watch }}
+{{- if and (not $.namespace) (hasPrefix (printf "%s/" $.kind) .) }}{{ $names = append $names (base .) }}{{ end }}
 {{- end }}
 {{- if or $all $names }}
 - apiGroups: [{{ .group | quote }}]
@@ -26,11 +29,11 @@ An empty resourceNames allows every name, so no list here may be left empty.
 
 {{- define "tsappliance.rules" -}}
 {{- $values := .root.Values }}
-{{- $ingresses := include "tsappliance.kindRules" (dict "root" .root "kind" "ingress" "group" "networking.k8s.io" "resource" "ingresses") }}
-{{- $services := include "tsappliance.kindRules" (dict "root" .root "kind" "service" "group" "" "resource" "services") }}
+{{- $ingresses := include "tsappliance.kindRules" (dict "root" .root "namespace" .namespace "kind" "ingress" "group" "networking.k8s.io" "resource" "ingresses") }}
+{{- $services := include "tsappliance.kindRules" (dict "root" .root "namespace" .namespace "kind" "service" "group" "" "resource" "services") }}
 {{- $ingresses }}
 {{- $services }}
-{{- include "tsappliance.kindRules" (dict "root" .root "kind" "connector" "group" "tsappliance.io" "resource" "connectors") }}
+{{- include "tsappliance.kindRules" (dict "root" .root "namespace" .namespace "kind" "connector" "group" "tsappliance.io" "resource" "connectors") }}
 {{- if not .hook }}
 {{- if $ingresses }}
 # An Ingress may name any Service as its backend.
@@ -53,12 +56,28 @@ An empty resourceNames allows every name, so no list here may be left empty.
   resources: [events]
   verbs: [create]
 {{- end }}
-{{- with include "tsappliance.stateSecret" .root }}
-# The Secret is made by server-side apply, so the name limits create as well.
+{{- if not .namespace }}
+{{- include "tsappliance.ownRules" . }}
+{{- end }}
+{{- end }}
+
+{{/* The objects that the pods make. They do so by server-side apply, so the names limit create as well. */}}
+{{- define "tsappliance.ownRules" -}}
+{{- $verbs := printf "[get, list, watch, patch, create%s]" (ternary "" ", delete" (empty .hook)) }}
+{{- $secrets := include "tsappliance.stateSecrets" .root | splitList " " | compact }}
+{{- with $lease := include "tsappliance.lease" .root }}
+{{- $secrets = append $secrets (printf "%s-shared" $lease) }}
+{{- range until 8 }}{{ $secrets = append $secrets (printf "%s-certs-%d" $lease .) }}{{ end }}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [{{ quote $lease }}]
+  verbs: {{ $verbs }}
+{{- end }}
+{{- with $secrets }}
 - apiGroups: [""]
   resources: [secrets]
-  resourceNames: [{{ quote . }}]
-  verbs: [get, list, watch, patch, create{{ if $.hook }}, delete{{ end }}]
+  resourceNames: {{ toJson . }}
+  verbs: {{ $verbs }}
 {{- end }}
 {{- end }}
 
@@ -69,6 +88,28 @@ subjects:
     namespace: {{ .root.Release.Namespace | quote }}
 {{- end }}
 
+{{/* A Role and its binding. Away from home, the name tells apart releases of different namespaces. */}}
+{{- define "tsappliance.role" -}}
+{{- $role := pick . "root" "name" "hook" "namespace" }}
+{{- if .namespace }}{{ $_ := set $role "name" (printf "%s:%s" .root.Release.Namespace .name) }}{{ end -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "tsappliance.metadata" $role | nindent 2 }}
+rules:
+  {{- include "tsappliance.rules" . | trim | default "[]" | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "tsappliance.metadata" $role | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ $role.name | quote }}
+{{ include "tsappliance.subjects" . }}
+{{- end }}
+
 {{/* A ServiceAccount, its permissions, and the inline credentials. */}}
 {{- define "tsappliance.access" -}}
 apiVersion: v1
@@ -76,22 +117,11 @@ kind: ServiceAccount
 metadata:
   {{- include "tsappliance.metadata" . | nindent 2 }}
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  {{- include "tsappliance.metadata" . | nindent 2 }}
-rules:
-  {{- include "tsappliance.rules" . | trim | default "[]" | nindent 2 }}
+{{ include "tsappliance.role" . }}
+{{- range include "tsappliance.furtherNamespaces" .root | fromJsonArray }}
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  {{- include "tsappliance.metadata" . | nindent 2 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: Role
-  name: {{ .name | quote }}
-{{ include "tsappliance.subjects" . }}
+{{ include "tsappliance.role" (dict "root" $.root "name" $.name "hook" $.hook "namespace" .) }}
+{{- end }}
 {{- $clusterRules := include "tsappliance.kindRules" (dict "root" .root "kind" "connector.tailscale.com" "group" "tailscale.com" "resource" "connectors") }}
 {{- if $clusterRules }}
 {{- $clusterName := printf "%s:%s" .root.Release.Namespace .name }}

@@ -8,13 +8,6 @@
 {{- end -}}
 {{- end }}
 
-{{/* Empty for an ephemeral node. */}}
-{{- define "tsappliance.stateSecret" -}}
-{{- if not .Values.ephemeral -}}
-{{- .Values.stateSecret | default (printf "%s-0" (include "tsappliance.fullname" .)) -}}
-{{- end -}}
-{{- end }}
-
 {{/* authKey, oauth, or empty with no credentials. */}}
 {{- define "tsappliance.authType" -}}
 {{- with .Values.auth -}}
@@ -22,7 +15,7 @@
 {{- end -}}
 {{- end }}
 
-{{/* Selects the pod that serves, and not the cleanup hook's. */}}
+{{/* Selects the pods that serve, and not the cleanup hook's. */}}
 {{- define "tsappliance.selector" -}}
 app.kubernetes.io/name: tsappliance
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
@@ -38,11 +31,12 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{/*
 The templates below, and those in _access.tpl and _pod.tpl, serve both the
 appliance and the cleanup hook. Their argument is a dict of root (the chart's
-context), name (of the objects) and hook (true for the cleanup hook).
+context), name (of the objects), hook (true for the cleanup hook) and namespace
+(only for one other than the release's).
 */}}
 {{- define "tsappliance.metadata" -}}
 name: {{ .name | quote }}
-namespace: {{ .root.Release.Namespace | quote }}
+namespace: {{ .namespace | default .root.Release.Namespace | quote }}
 {{ include "tsappliance.marks" . }}
 {{- end }}
 

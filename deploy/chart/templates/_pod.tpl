@@ -1,18 +1,40 @@
 {{/* The flags that run and cleanup share. */}}
 {{- define "tsappliance.args" -}}
+{{- $ordinal := ternary "$(JOB_COMPLETION_INDEX)" "$(POD_ORDINAL)" (not (empty .hook)) }}
+{{- with .root }}
 {{- range .Values.watch }}
 - {{ printf "--watch=%s" . | quote }}
 {{- end }}
 {{- range .Values.classes }}
 - {{ printf "--class=%s" . | quote }}
 {{- end }}
-{{- with include "tsappliance.stateSecret" . }}
-- {{ printf "--state-secret=%s" . | quote }}
-{{- else }}
+{{- with include "tsappliance.furtherNamespaces" . | fromJsonArray }}
+{{- range prepend . $.root.Release.Namespace }}
+- {{ printf "--namespace=%s" . | quote }}
+{{- end }}
+{{- end }}
+{{- range .Values.vips }}
+- {{ printf "--vip=%s" . | quote }}
+{{- end }}
+{{- with .Values.service }}
+- {{ printf "--service=%s" . | quote }}
+{{- end }}
+{{- with .Values.proxyGroup }}
+- {{ printf "--proxy-group=%s" . | quote }}
+{{- end }}
+{{- with include "tsappliance.lease" . }}
+- {{ printf "--lease=%s" . | quote }}
+{{- end }}
+{{- if .Values.ephemeral }}
 - --ephemeral
+{{- else if include "tsappliance.several" . }}
+- {{ printf "--state-secret=%s-%s" (include "tsappliance.fullname" .) $ordinal | quote }}
+{{- else }}
+- {{ printf "--state-secret=%s" (include "tsappliance.stateSecrets" .) | quote }}
 {{- end }}
 {{- with .Values.controlURL }}
 - {{ printf "--control-url=%s" . | quote }}
+{{- end }}
 {{- end }}
 {{- end }}
 
@@ -33,6 +55,10 @@ env:
     valueFrom: {fieldRef: {fieldPath: metadata.uid}}
   - name: POD_IP
     valueFrom: {fieldRef: {fieldPath: status.podIP}}
+  {{- if include "tsappliance.several" .root }}
+  - name: POD_ORDINAL
+    valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
+  {{- end }}
   {{- end }}
   {{- if eq $auth "authKey" }}
   - name: TS_AUTHKEY

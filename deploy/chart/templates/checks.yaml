@@ -1,6 +1,6 @@
 {{- /* Mistakes that span values, for which a schema's message would be no help. */}}
 {{- $auth := .Values.auth }}
-{{- if not (or .Values.watch .Values.extraArgs) }}
+{{- if not (or .Values.watch .Values.proxyGroup .Values.extraArgs) }}
 {{- fail "watch is empty: name what to serve, as in --set 'watch={ingress/web}'" }}
 {{- end }}
 {{- if gt (len (compact (list $auth.existingSecret $auth.authKey (or $auth.clientID $auth.clientSecret)))) 1 }}
@@ -11,4 +11,20 @@
 {{- end }}
 {{- if and .Values.ephemeral .Values.stateSecret }}
 {{- fail "stateSecret: an ephemeral node keeps no state; unset one of the two" }}
+{{- end }}
+{{- if include "tsappliance.several" . }}
+{{- if not (include "tsappliance.lease" .) }}
+{{- fail "replicas: several replicas need a shared address; set vips, service or proxyGroup, or annotatedVIPs=true if the watched objects carry tailscale.com/expose-via-vip" }}
+{{- end }}
+{{- if .Values.stateSecret }}
+{{- fail "stateSecret: each replica keeps its state in a Secret named after its pod; unset stateSecret, or set replicas=1" }}
+{{- end }}
+{{- if gt (len (printf "%s-%d" .Values.hostname (sub .Values.replicas 1))) 63 }}
+{{- fail "hostname: with a replica's -ORDINAL it has more than 63 characters; shorten it" }}
+{{- end }}
+{{- end }}
+{{- if and (include "tsappliance.furtherNamespaces" . | fromJsonArray) .Values.watch }}
+{{- if not (or (has "ingress" .Values.watch) (has "service" .Values.watch) (has "connector" .Values.watch)) }}
+{{- fail "namespaces: KIND/NAME is looked for only in the release's namespace; watch a whole kind, as in --set 'watch={ingress}'" }}
+{{- end }}
 {{- end }}

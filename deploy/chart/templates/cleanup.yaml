@@ -9,7 +9,15 @@ kind: Job
 metadata:
   {{- include "tsappliance.metadata" (merge (dict "weight" 1) $hook) | nindent 2 }}
 spec:
+  {{- if and (include "tsappliance.several" .) (not .Values.ephemeral) }}
+  # One pod for each state Secret. One that keeps failing does not stop the others.
+  completionMode: Indexed
+  completions: {{ int .Values.replicas }}
+  parallelism: {{ int .Values.replicas }}
+  backoffLimitPerIndex: 3
+  {{- else }}
   backoffLimit: 3
+  {{- end }}
   template:
     metadata:
       labels:
@@ -24,7 +32,7 @@ spec:
         - name: cleanup
           args:
             - cleanup
-            {{- include "tsappliance.args" . | trim | nindent 12 }}
+            {{- include "tsappliance.args" $hook | trim | nindent 12 }}
           {{- include "tsappliance.container" $hook | nindent 10 }}
       securityContext:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}
@@ -35,7 +43,7 @@ spec:
           {{- toYaml . | nindent 10 }}
         {{- end }}
         # Helm starts this while the appliance may still be draining. All Linux
-        # nodes are one domain of this key, so the pod waits until that one is gone.
+        # nodes are one domain of this key, so the pod waits until every replica is gone.
         podAntiAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             - topologyKey: kubernetes.io/os

@@ -1,12 +1,14 @@
 {{- $name := include "tsappliance.fullname" . }}
 {{- $appliance := dict "root" . "name" $name }}
+{{- $kind := include "tsappliance.kind" . }}
+{{- $several := include "tsappliance.several" . }}
 {{- $security := deepCopy (.Values.podSecurityContext | default dict) }}
 {{- if .Values.inCluster.enabled }}
 {{- $lowPorts := dict "name" "net.ipv4.ip_unprivileged_port_start" "value" "0" }}
 {{- $_ := set $security "sysctls" (append ($security.sysctls | default list) $lowPorts | uniq) }}
 {{- end -}}
 apiVersion: apps/v1
-kind: {{ ternary "Deployment" "StatefulSet" .Values.ephemeral }}
+kind: {{ $kind }}
 metadata:
   name: {{ quote $name }}
   namespace: {{ quote .Release.Namespace }}
@@ -17,8 +19,8 @@ metadata:
     {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
-  replicas: 1
-  {{- if .Values.ephemeral }}
+  replicas: {{ int .Values.replicas | max 1 }}
+  {{- if eq $kind "Deployment" }}
   # Two pods would be two nodes, contending for one name and one status.
   strategy:
     type: Recreate
@@ -26,6 +28,13 @@ spec:
   serviceName: {{ quote $name }}
   # With OrderedReady, an upgrade could not replace a pod that is not ready.
   podManagementPolicy: Parallel
+  {{- end }}
+  {{- if $several }}
+  # One pod at a time, whatever the policy above. Clients need a moment to learn
+  # of a new replica before the next one may go.
+  updateStrategy:
+    type: RollingUpdate
+  minReadySeconds: 5
   {{- end }}
   selector:
     matchLabels:
@@ -43,9 +52,11 @@ spec:
         - name: tsappliance
           args:
             - run
-            {{- include "tsappliance.args" . | trim | nindent 12 }}
-            {{- with .Values.hostname }}
-            - {{ printf "--hostname=%s" . | quote }}
+            {{- include "tsappliance.args" $appliance | trim | nindent 12 }}
+            {{- if $several }}
+            - {{ printf "--hostname=%s-$(POD_ORDINAL)" (.Values.hostname | default $name) | quote }}
+            {{- else if .Values.hostname }}
+            - {{ printf "--hostname=%s" .Values.hostname | quote }}
             {{- end }}
             {{- with .Values.tags }}
             - {{ printf "--tags=%s" (join "," .) | quote }}
@@ -73,11 +84,6 @@ spec:
       securityContext:
         {{- toYaml $security | nindent 8 }}
       {{- include "tsappliance.pod" $appliance | nindent 6 }}
-      {{- with .Values.affinity }}
-      affinity:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
-      {{- with .Values.topologySpreadConstraints }}
-      topologySpreadConstraints:
-        {{- toYaml . | nindent 8 }}
+      {{- with include "tsappliance.placement" . | trim }}
+      {{- . | nindent 6 }}
       {{- end }}

@@ -1,0 +1,56 @@
+{{/* Empty for one replica. */}}
+{{- define "tsappliance.several" -}}
+{{- if gt (int .Values.replicas) 1 }}true{{ end -}}
+{{- end }}
+
+{{/* The Lease's name, which also begins the shared Secrets'. Empty with no shared address. */}}
+{{- define "tsappliance.lease" -}}
+{{- if or .Values.vips .Values.service .Values.proxyGroup .Values.annotatedVIPs -}}
+{{- .Values.proxyGroup | default (include "tsappliance.fullname" .) -}}
+{{- end -}}
+{{- end }}
+
+{{/*
+Ephemeral replicas are a StatefulSet too, for the ordinals in their hostnames.
+The count has no say, since a change of kind would stop every pod at once.
+*/}}
+{{- define "tsappliance.kind" -}}
+{{- if and .Values.ephemeral (not (include "tsappliance.lease" .)) }}Deployment{{ else }}StatefulSet{{ end -}}
+{{- end }}
+
+{{/* The names of the state Secrets, separated by spaces. Empty for ephemeral nodes. */}}
+{{- define "tsappliance.stateSecrets" -}}
+{{- if .Values.stateSecret -}}
+{{- .Values.stateSecret -}}
+{{- else if not .Values.ephemeral -}}
+{{- range until (int .Values.replicas | max 1 | int) }}{{ if . }} {{ end }}{{ include "tsappliance.fullname" $ }}-{{ . }}{{ end -}}
+{{- end -}}
+{{- end }}
+
+{{/* The namespaces other than the release's, as a JSON list. */}}
+{{- define "tsappliance.furtherNamespaces" -}}
+{{- without (.Values.namespaces | default list) .Release.Namespace | toJson -}}
+{{- end }}
+
+{{/*
+The pod's affinity and spread constraints. The default keeps replicas off one node
+by anti-affinity: as a second constraint, that would be ignored on nodes with no zone.
+*/}}
+{{- define "tsappliance.placement" -}}
+{{- $affinity := deepCopy (.Values.affinity | default dict) }}
+{{- $spread := .Values.topologySpreadConstraints }}
+{{- if and (include "tsappliance.several" .) (not $spread) (not $affinity.podAntiAffinity) }}
+{{- $replicas := dict "matchLabels" (include "tsappliance.selector" . | fromYaml) }}
+{{- $apart := dict "weight" 100 "podAffinityTerm" (dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $replicas) }}
+{{- $_ := set $affinity "podAntiAffinity" (dict "preferredDuringSchedulingIgnoredDuringExecution" (list $apart)) }}
+{{- $spread = list (dict "topologyKey" "topology.kubernetes.io/zone" "maxSkew" 1 "whenUnsatisfiable" "ScheduleAnyway" "labelSelector" $replicas) }}
+{{- end }}
+{{- with $affinity }}
+affinity:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with $spread }}
+topologySpreadConstraints:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
