@@ -13,6 +13,7 @@ import (
 
 	authenticationv1 "k8s.io/api/authentication/v1"
 	authorizationv1 "k8s.io/api/authorization/v1"
+	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -27,12 +28,23 @@ const (
 	stateSecret = "state"
 )
 
-// values are the chart's values that decide what the Role allows.
+// values are the chart's values that decide what the Roles allow.
 type values struct {
-	Watch       []string `json:"watch"`
-	TLSSecrets  []string `json:"tlsSecrets,omitempty"`
-	StateSecret string   `json:"stateSecret"`
-	Cleanup     toggle   `json:"cleanup"`
+	Watch         []string `json:"watch,omitempty"`
+	Namespaces    []string `json:"namespaces,omitempty"`
+	Replicas      int      `json:"replicas,omitempty"`
+	VIPs          []string `json:"vips,omitempty"`
+	Service       string   `json:"service,omitempty"`
+	ProxyGroup    string   `json:"proxyGroup,omitempty"`
+	AnnotatedVIPs bool     `json:"annotatedVIPs,omitempty"`
+	TLSSecrets    []string `json:"tlsSecrets,omitempty"`
+	StateSecret   string   `json:"stateSecret"`
+	Cleanup       toggle   `json:"cleanup"`
+}
+
+// workload is what a StatefulSet and a Job have in common.
+type workload struct {
+	Spec struct{ Template corev1.PodTemplateSpec }
 }
 
 type toggle struct {
@@ -41,10 +53,12 @@ type toggle struct {
 
 func watching(selectors ...string) values { return values{Watch: selectors} }
 
-// install applies the chart's accounts and rights, and none of its workloads.
-func (s scope) install(t *testing.T, v values) {
+// install applies the chart's accounts and rights. It returns its workloads, which nothing would run.
+func (s scope) install(t *testing.T, v values) (workloads map[string]corev1.PodSpec) {
 	t.Helper()
-	v.StateSecret = cmp.Or(v.StateSecret, stateSecret)
+	if v.Replicas <= 1 {
+		v.StateSecret = cmp.Or(v.StateSecret, stateSecret)
+	}
 	input, err := json.Marshal(v)
 	lab.Must(t, "encode the values", err)
 	var stderr strings.Builder
@@ -56,22 +70,27 @@ func (s scope) install(t *testing.T, v values) {
 		t.Fatalf("%s: %v\n%s", helm, err, &stderr)
 	}
 
-	roles := map[string]rbacv1.Role{}
+	var roles []rbacv1.Role
+	workloads = map[string]corev1.PodSpec{}
 	for _, o := range parse(t, string(output)) {
 		switch o.GetKind() {
 		case "ServiceAccount", "Role", "RoleBinding":
-			lab.Must(t, "apply "+o.GetName(), s.put(t.Context(), o))
+			lab.Must(t, "apply "+o.GetName(), scope{s.cluster, o.GetNamespace()}.put(t.Context(), o))
+		case "StatefulSet", "Job":
+			workloads[o.GetKind()] = convert[workload](t, o).Spec.Template.Spec
 		case "ClusterRole", "ClusterRoleBinding":
 			lab.Must(t, "apply "+o.GetName(), s.global().put(t.Context(), o))
 		}
 		if strings.HasSuffix(o.GetKind(), "Role") {
-			roles[o.GetName()] = convert[rbacv1.Role](t, o)
+			roles = append(roles, convert[rbacv1.Role](t, o))
 		}
 	}
-	for name, role := range roles {
-		// Each is named after its account; a ClusterRole also after the namespace.
-		s.waitAllowed(t, strings.TrimPrefix(name, s.namespace+":"), role.Rules[0])
+	for _, role := range roles {
+		// Each is named after its account; one outside the namespace also after that.
+		user := s.user(strings.TrimPrefix(role.Name, s.namespace+":"))
+		scope{s.cluster, role.Namespace}.waitUserAllowed(t, user, role.Rules[0])
 	}
+	return workloads
 }
 
 // grant gives a ServiceAccount one more rule, which is written in YAML.
@@ -92,6 +111,11 @@ subjects: [{kind: ServiceAccount, name: %[1]s}]`, account, role, rule)
 // waitAllowed waits for the authorizer, which learns of a Role a moment after it is written.
 func (s scope) waitAllowed(t *testing.T, account string, rule rbacv1.PolicyRule) {
 	t.Helper()
+	s.waitUserAllowed(t, s.user(account), rule)
+}
+
+func (s scope) waitUserAllowed(t *testing.T, user string, rule rbacv1.PolicyRule) {
+	t.Helper()
 	resource, subresource, _ := strings.Cut(rule.Resources[0], "/")
 	review := parse(t, fmt.Sprintf(`
 apiVersion: authorization.k8s.io/v1
@@ -99,7 +123,7 @@ kind: SubjectAccessReview
 spec:
   user: %q
   resourceAttributes: {namespace: %q, verb: %q, group: %q, resource: %q, subresource: %q, name: %q}`,
-		s.user(account), s.namespace, rule.Verbs[0], rule.APIGroups[0], resource, subresource, slices.Concat(rule.ResourceNames, []string{""})[0]))[0]
+		user, s.namespace, rule.Verbs[0], rule.APIGroups[0], resource, subresource, slices.Concat(rule.ResourceNames, []string{""})[0]))[0]
 	lab.WaitFor(t, "the Role to take effect", func() error {
 		answer, err := s.admin.Resource(accessReviews).Create(t.Context(), review, metav1.CreateOptions{})
 		if err != nil {
