@@ -27,7 +27,7 @@ const (
 	anonymous  = "hello node="
 )
 
-// TestChart follows one release from install to uninstall.
+// TestChart follows a release of one pod, and then one of two, from install to uninstall.
 func TestChart(t *testing.T) {
 	c := newCluster(t)
 	c.buildImages(t)
@@ -49,6 +49,9 @@ func TestChart(t *testing.T) {
 		{"from the cluster", r.reachFromCluster},
 		{"a new pod is the same node", r.replacePod},
 		{"uninstall", r.uninstall},
+		{"install replicas", r.installReplicas},
+		{"a rolling restart keeps the VIP", r.restartReplicas},
+		{"uninstall replicas", r.uninstallReplicas},
 	} {
 		if !t.Run(step.name, step.run) {
 			return
@@ -180,13 +183,7 @@ func (r *release) uninstall(t *testing.T) {
 	lab.Must(t, "close the flow", flow.Close())
 	lab.Must(t, "uninstall", <-done)
 
-	await(t, "the release's objects to go", func() error {
-		names, err := r.tryKubectl("get", "--output=name", "statefulsets,jobs,pods,services,secrets,serviceaccounts,roles,rolebindings")
-		if err == nil && strings.Contains(names, releaseName) {
-			err = fmt.Errorf("the namespace has:\n%s", names)
-		}
-		return err
-	})
+	r.awaitGone(t, releaseName)
 	for _, object := range []string{"ingress/web", "service/db"} {
 		if status, err := r.loadBalancer(object); err != nil || len(status.Ingress) > 0 {
 			t.Errorf("the status of %s = %+v (error: %v), want none", object, status, err)
@@ -194,6 +191,19 @@ func (r *release) uninstall(t *testing.T) {
 	}
 	// This waits for the objects to go, which a finalizer would prevent.
 	r.kubectl(t, "delete", "ingress/web", "service/db", "secret/web-tls")
+}
+
+// awaitGone waits until no object of the namespace is named after a release.
+func (r *release) awaitGone(t *testing.T, name string) {
+	t.Helper()
+	await(t, "the release's objects to go", func() error {
+		names, err := r.tryKubectl("get", "--output=name",
+			"statefulsets,jobs,pods,services,secrets,serviceaccounts,roles,rolebindings,leases,poddisruptionbudgets")
+		if err == nil && strings.Contains(names, name) {
+			err = fmt.Errorf("the namespace has:\n%s", names)
+		}
+		return err
+	})
 }
 
 // roundTrip makes one request and leaves the connection open.

@@ -37,7 +37,7 @@ func startTailnet(t *testing.T, b *box.Box) (network *tailnet.Tailnet) {
 		"--tun=userspace-networking", "--state=mem:", "--no-logs-no-support")
 	await(t, "the client to log in", func() error {
 		_, err := b.Output(filepath.Join(bin, "tailscale"), socket, "up",
-			"--login-server="+network.URL, "--auth-key="+authKey, "--hostname=laptop", "--timeout=20s")
+			"--login-server="+network.URL, "--auth-key="+authKey, "--hostname=laptop", "--accept-routes", "--timeout=20s")
 		return err
 	})
 	return network
