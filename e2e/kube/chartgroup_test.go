@@ -66,7 +66,10 @@ func TestChartAllowsAGroupInTwoNamespaces(t *testing.T) {
 	s := newSite(t, values{ProxyGroup: "edge"})
 	further := scope{s.cluster, s.namespace + "-b"}
 	s.global().apply(t, "{apiVersion: v1, kind: Namespace, metadata: {name: "+further.namespace+"}}")
-	workloads := s.install(t, values{ProxyGroup: "edge", Replicas: 2, Namespaces: []string{further.namespace}, Cleanup: toggle{true}})
+	workloads := s.install(t, values{
+		ProxyGroup: "edge", Watch: []string{"ingress", "service"},
+		Replicas: 2, Namespaces: []string{further.namespace}, Cleanup: toggle{true},
+	})
 	scopes := []scope{s.scope, further}
 	for i, in := range scopes {
 		in.apply(t, fmt.Sprintf(groupObjects, i))
