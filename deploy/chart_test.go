@@ -148,6 +148,7 @@ func TestRefusals(t *testing.T) {
 		`proxyGroup: g, podDisruptionBudget: {maxUnavailable: one}`:         "maxUnavailable",
 		`watch: [ingress/web], namespaces: [blog]`:                          "watch a whole kind",
 		`watch: [ingress], vips: [10.0.0.1/32]`:                             "vips",
+		`watch: [ingress], service: "svc:web", vips: [10.0.0.1]`:            "exclude each other",
 		`watch: [ingress], service: web`:                                    "service",
 	} {
 		if _, err := helm(t, "{"+values+"}", "template", "./chart"); err == nil || !strings.Contains(err.Error(), want) {
@@ -193,7 +194,7 @@ func TestLeastRole(t *testing.T) {
 			"[coordination.k8s.io] [leases] [tsappliance] [get list watch patch create]",
 			"[] [secrets] [tsappliance-0 tsappliance-1 " + sharedSecrets("tsappliance") + "] [get list watch patch create]",
 		}},
-		{group + "ephemeral: true\ncleanup: {enabled: true}", "Role/tsappliance-cleanup", []string{
+		{group + "watch: [ingress/web]\nephemeral: true\ncleanup: {enabled: true}", "Role/tsappliance-cleanup", []string{
 			"[networking.k8s.io] [ingresses] [] [list watch]",
 			"[networking.k8s.io] [ingresses/status] [] [patch]",
 			"[] [services] [] [list watch]",

@@ -68,6 +68,9 @@ func TestReplicasAreReplacedOneAtATime(t *testing.T) {
 		objects := render(t, "tsappliance", values)
 		objects["StatefulSet/tsappliance"].wantSpec(t, map[string]string{"replicas": "3", "minReadySeconds": "5"})
 		objects["PodDisruptionBudget/tsappliance"].wantSpec(t, map[string]string{"maxUnavailable": "1"})
+		if !slices.Contains(objects["StatefulSet/tsappliance"].pod(), "terminationGracePeriodSeconds=35") {
+			t.Errorf("with %s a replica has no time to withdraw after its drain", values)
+		}
 	}
 }
 

@@ -16,10 +16,10 @@ tlsSecrets: []
 replicas: 1
 # Serve on these IP addresses, advertised as routes, and not on the node's own.
 vips: []
-# Serve on this Tailscale Service, as in svc:web. It must exist.
+# Serve on this Tailscale Service, as in svc:web, instead of vips. It must exist.
 service: ""
 # Host a Tailscale Service for each object whose tailscale.com/proxy-group is
-# this. With watch empty, every Ingress and Service is considered.
+# this, beside whatever watch names. The Role then covers every Ingress and Service.
 proxyGroup: ""
 # Says that the watched objects carry tailscale.com/expose-via-vip.
 annotatedVIPs: false
@@ -76,7 +76,8 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# How long open flows may go on after SIGTERM. The pod gets 5 seconds more.
+# How long open flows may go on after SIGTERM. The pod gets 5 seconds more,
+# or 10 with a shared address.
 drainSeconds: 25
 
 resources:

@@ -5,7 +5,7 @@ A named object is looked for only in the release's namespace.
 */}}
 {{- define "tsappliance.kindRules" -}}
 {{- $watch := .root.Values.watch | default list }}
-{{- if and .root.Values.proxyGroup (not $watch) }}{{ $watch = list "ingress" "service" }}{{ end }}
+{{- if .root.Values.proxyGroup }}{{ $watch = concat $watch (list "ingress" "service") }}{{ end }}
 {{- $all := has .kind $watch }}
 {{- $names := list }}
 {{- range $watch }}

@@ -12,6 +12,9 @@
 {{- if and .Values.ephemeral .Values.stateSecret }}
 {{- fail "stateSecret: an ephemeral node keeps no state; unset one of the two" }}
 {{- end }}
+{{- if and .Values.vips .Values.service }}
+{{- fail "vips and service exclude each other; unset one of the two" }}
+{{- end }}
 {{- if include "tsappliance.several" . }}
 {{- if not (include "tsappliance.lease" .) }}
 {{- fail "replicas: several replicas need a shared address; set vips, service or proxyGroup, or annotatedVIPs=true if the watched objects carry tailscale.com/expose-via-vip" }}
@@ -23,7 +26,7 @@
 {{- fail "hostname: with a replica's -ORDINAL it has more than 63 characters; shorten it" }}
 {{- end }}
 {{- end }}
-{{- if and (include "tsappliance.furtherNamespaces" . | fromJsonArray) .Values.watch }}
+{{- if and (include "tsappliance.furtherNamespaces" . | fromJsonArray) .Values.watch (not .Values.proxyGroup) }}
 {{- if not (or (has "ingress" .Values.watch) (has "service" .Values.watch) (has "connector" .Values.watch)) }}
 {{- fail "namespaces: KIND/NAME is looked for only in the release's namespace; watch a whole kind, as in --set 'watch={ingress}'" }}
 {{- end }}

@@ -80,7 +80,8 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 3
           {{- include "tsappliance.container" $appliance | nindent 10 }}
-      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 5 }}
+      {{- /* After the drain, a replica has yet to withdraw its VIPs and release the Lease. */}}
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds (ternary 5 10 (empty (include "tsappliance.lease" .))) }}
       securityContext:
         {{- toYaml $security | nindent 8 }}
       {{- include "tsappliance.pod" $appliance | nindent 6 }}
