@@ -6,6 +6,7 @@ package tailnet
 
 import (
 	"cmp"
+	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"tailscale.com/derp/derpserver"
@@ -48,15 +50,29 @@ type Tailnet struct {
 	closers []func() error
 	wg      sync.WaitGroup
 
+	// ctx ends with Close.
+	ctx          context.Context
+	cancel       context.CancelFunc
+	manualRoutes bool
+	certDomains  atomic.Pointer[[]string] // see setCertDomains
+
+	// mu guards what follows, and is held while the control server is told of it.
 	mu       sync.Mutex
-	approved map[key.NodePublic][]netip.Prefix
+	members  map[key.NodePublic]*member
+	services map[tailcfg.ServiceName]*service
+	lastVIP  netip.Addr
+	domains  []string
 }
 
 // Start opens every socket before it returns, on the calling thread, so a
 // caller that has entered a network namespace gets a tailnet inside it.
 func Start(opts Options) (_ *Tailnet, err error) {
 	addr := cmp.Or(opts.Addr, netip.AddrFrom4([4]byte{127, 0, 0, 1}))
-	t := &Tailnet{approved: map[key.NodePublic][]netip.Prefix{}}
+	ctx, cancel := context.WithCancel(context.Background())
+	t := &Tailnet{
+		ctx: ctx, cancel: cancel, manualRoutes: opts.ManualRoutes,
+		members: map[key.NodePublic]*member{}, services: map[tailcfg.ServiceName]*service{}, lastVIP: firstVIP,
+	}
 	defer func() {
 		if err != nil {
 			err = errors.Join(fmt.Errorf("start the embedded tailnet: %w", err), t.Close())
@@ -72,16 +88,14 @@ func Start(opts Options) (_ *Tailnet, err error) {
 	}
 	t.URL = "http://" + ln.Addr().String()
 	t.Control = &testcontrol.Server{
-		Logf:            logger.Discard,
+		Logf:            t.onControlLog,
+		HoldMapRequest:  t.onMapRequest,
 		ExplicitBaseURL: t.URL,
 		DERPMap:         &tailcfg.DERPMap{OmitDefaultRegions: true, Regions: map[int]*tailcfg.DERPRegion{relay.RegionID: relay}},
 		DNSConfig:       &tailcfg.DNSConfig{Proxied: true},
 		MagicDNSDomain:  Domain,
 		TagOwners:       map[string][]string{},
 		AllOnline:       true,
-	}
-	if !opts.ManualRoutes {
-		t.Control.HoldMapRequest = t.approveAdvertised
 	}
 	if opts.Configure != nil {
 		opts.Configure(t.Control)
@@ -146,25 +160,10 @@ func (t *Tailnet) serve(ln net.Listener, h http.Handler) {
 	t.wg.Go(func() { _ = srv.Serve(ln) }) // ends with Close
 }
 
-func (t *Tailnet) approveAdvertised(req *tailcfg.MapRequest) (done func()) {
-	// A streaming request repeats the Hostinfo that it started with.
-	if req.Hostinfo != nil && !req.Stream {
-		t.approve(req.NodeKey, req.Hostinfo.RoutableIPs)
-	}
-	return nil
-}
-
-func (t *Tailnet) approve(node key.NodePublic, routes []netip.Prefix) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if !slices.Equal(t.approved[node], routes) {
-		t.approved[node] = slices.Clone(routes)
-		t.Control.SetSubnetRoutes(node, t.approved[node])
-	}
-}
-
 // Approve makes routes, and no others, the approved routes of a node.
-func (t *Tailnet) Approve(node *tailcfg.Node, routes ...netip.Prefix) { t.approve(node.Key, routes) }
+func (t *Tailnet) Approve(node *tailcfg.Node, routes ...netip.Prefix) {
+	t.change(func() { t.member(node.Key).approved = slices.Clone(routes) })
+}
 
 // Node returns the newest node with the given hostname, or nil.
 func (t *Tailnet) Node(hostname string) *tailcfg.Node {
@@ -178,6 +177,10 @@ func (t *Tailnet) Node(hostname string) *tailcfg.Node {
 
 // Close stops the servers. Close the nodes first.
 func (t *Tailnet) Close() error {
+	// Under the lock, so that nothing is added to wg from here on.
+	t.mu.Lock()
+	t.cancel()
+	t.mu.Unlock()
 	var errs []error
 	for _, closer := range slices.Backward(t.closers) {
 		errs = append(errs, closer())

@@ -1,0 +1,152 @@
+package tailnet
+
+import (
+	"encoding/json"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"tailscale.com/net/tsaddr"
+	"tailscale.com/tailcfg"
+	"tailscale.com/types/key"
+)
+
+// firstVIP is far from the nodes' addresses, which count up from 100.64.0.1.
+var firstVIP = netip.MustParseAddr("100.80.0.0")
+
+// service is a Tailscale Service. Every node that reports it is approved as its
+// host, whatever its tags and ports.
+type service struct {
+	addrs []netip.Addr
+	// host gets the traffic. It is nil while no node is active.
+	host      *member
+	preferred string
+}
+
+// DefineService creates a Tailscale Service, unless it exists, and returns its
+// IPv4 and IPv6 address. No address is ever given out twice.
+func (t *Tailnet) DefineService(name tailcfg.ServiceName) (v4, v6 netip.Addr) {
+	t.change(func() {
+		if t.services[name] == nil {
+			t.lastVIP = t.lastVIP.Next()
+			t.services[name] = &service{addrs: []netip.Addr{t.lastVIP, tsaddr.Tailscale4To6(t.lastVIP)}}
+		}
+		v4, v6 = t.services[name].addrs[0], t.services[name].addrs[1]
+	})
+	return v4, v6
+}
+
+// DeleteService takes a Service away from its hosts and its clients.
+func (t *Tailnet) DeleteService(name tailcfg.ServiceName) {
+	t.change(func() { delete(t.services, name) })
+}
+
+// PreferHost sends the traffic of a Service to the node with the given hostname
+// whenever that is active. Otherwise traffic stays where it is while it can.
+func (t *Tailnet) PreferHost(name tailcfg.ServiceName, hostname string) {
+	t.change(func() {
+		if s := t.services[name]; s != nil {
+			s.preferred = hostname
+		}
+	})
+}
+
+// Adverts returns, sorted, the Services that the newest node with the given
+// hostname last reported as active, whether they exist or not.
+func (t *Tailnet) Adverts(hostname string) (names []tailcfg.ServiceName) {
+	node := t.Node(hostname)
+	if node == nil {
+		return nil
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, reported := range t.member(node.Key).report.VIPServices {
+		if reported.Active {
+			names = append(names, reported.Name)
+		}
+	}
+	slices.Sort(names)
+	return names
+}
+
+// publish tells the control server whatever it does not know yet. It needs t.mu.
+func (t *Tailnet) publish() {
+	vips, active := map[*member]tailcfg.ServiceIPMappings{}, map[tailcfg.ServiceName][]*member{}
+	var domains []string
+	for _, m := range t.members {
+		vips[m] = tailcfg.ServiceIPMappings{}
+		for _, reported := range m.report.VIPServices {
+			if s := t.services[reported.Name]; s != nil {
+				vips[m][reported.Name] = s.addrs
+				domains = append(domains, reported.Name.WithoutPrefix()+"."+Domain)
+				if reported.Active && m.online() {
+					active[reported.Name] = append(active[reported.Name], m)
+				}
+			}
+		}
+	}
+	slices.Sort(domains)
+	t.setCertDomains(slices.Compact(domains))
+
+	hosted := map[*member][]netip.Prefix{}
+	for _, name := range slices.Sorted(maps.Keys(t.services)) {
+		s := t.services[name]
+		s.elect(active[name])
+		for _, addr := range s.addrs {
+			hosted[s.host] = append(hosted[s.host], netip.PrefixFrom(addr, addr.BitLen()))
+		}
+	}
+	for _, m := range t.members {
+		if !maps.EqualFunc(m.vips, vips[m], slices.Equal) {
+			m.vips = vips[m]
+			t.Control.SetNodeCapMap(m.key, hostCapability(m.vips))
+		}
+		if routes := slices.Concat(m.approved, hosted[m]); !slices.Equal(m.routes, routes) {
+			m.routes = routes
+			t.Control.SetSubnetRoutes(m.key, routes)
+		}
+	}
+}
+
+func (s *service) elect(active []*member) {
+	switch i := slices.IndexFunc(active, func(m *member) bool { return m.hostname == s.preferred }); {
+	case len(active) == 0:
+		s.host = nil
+	case i >= 0:
+		s.host = active[i]
+	case !slices.Contains(active, s.host):
+		s.host = active[0]
+	}
+}
+
+func hostCapability(vips tailcfg.ServiceIPMappings) tailcfg.NodeCapMap {
+	if len(vips) == 0 {
+		return nil
+	}
+	value, _ := json.Marshal(vips) // names and addresses always encode
+	return tailcfg.NodeCapMap{tailcfg.NodeAttrServiceHost: {tailcfg.RawMessage(value)}}
+}
+
+// setCertDomains lets nodes order certificates for the Services that have a
+// host. The control server has one such list for all nodes, and no method that
+// sets it. But it logs under its lock when routes are set, here those of no
+// node, and that is when onControlLog can safely write the list.
+func (t *Tailnet) setCertDomains(domains []string) {
+	if slices.Equal(t.domains, domains) {
+		return
+	}
+	t.domains = domains
+	t.certDomains.Store(&domains)
+	t.Control.SetSubnetRoutes(key.NodePublic{}, nil)
+	t.Control.SetNodeCapMap(key.NodePublic{}, nil) // sends every node a new map
+}
+
+func (t *Tailnet) onControlLog(format string, _ ...any) {
+	if !strings.HasPrefix(format, "Setting subnet routes") {
+		return
+	}
+	if domains := t.certDomains.Swap(nil); domains != nil && t.Control.DNSConfig != nil {
+		t.Control.DNSConfig.CertDomains = *domains
+	}
+}
