@@ -32,7 +32,7 @@ func layer(pkg string) int {
 
 func isTestSupport(pkg string) bool {
 	top, _, _ := strings.Cut(pkg, "/")
-	return top == "e2e" || top == "tools" || pkg == "internal/lab" || pkg == "internal/box"
+	return top == "e2e" || top == "tools" || pkg == "internal/lab" || pkg == "internal/lab/tsapi" || pkg == "internal/box"
 }
 
 func TestLayout(t *testing.T) {
