@@ -32,7 +32,7 @@ func (l *Lab) Pod(t testing.TB) *Pod {
 	h.Sysctl(t, "ipv4/ping_group_range", fmt.Sprint(Nobody, Nobody))
 	p := &Pod{
 		Container: NewContainer(t, h, Product(t), Nobody),
-		Flags:     []string{"--control-url", l.Tailnet.URL, "--hostname", h.Name, "--state-dir", StateDir},
+		Flags:     []string{"--control-url", l.controlURL, "--hostname", h.Name, "--state-dir", StateDir},
 	}
 	// Until a Pebble serves the pod, its orders go to a closed port of its own.
 	p.Env = []string{"TS_DISABLE_PORTMAPPER=1", "TS_DEBUG_ACME_DIRECTORY_URL=https://127.0.0.1:9/dir"}

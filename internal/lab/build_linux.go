@@ -34,6 +34,9 @@ var (
 	pebbleDir = sync.OnceValues(func() (string, error) {
 		return build("tools/pebble", "pebble", "CGO_ENABLED=0", "github.com/letsencrypt/pebble/v2/cmd/pebble")
 	})
+	headscaleDir = sync.OnceValues(func() (string, error) {
+		return build("tools/headscale", "headscale", "CGO_ENABLED=0", "github.com/juanfont/headscale/cmd/headscale")
+	})
 )
 
 // Product returns the directory that holds tsappliance, built once per run.

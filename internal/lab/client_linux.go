@@ -10,6 +10,7 @@ import (
 
 	"tailscale.com/client/local"
 	"tailscale.com/tailcfg"
+	"tailscale.com/types/views"
 )
 
 const clientSocket = StateDir + "/tailscaled.sock"
@@ -53,7 +54,7 @@ func (l *Lab) startClient(t testing.TB, h *Host, args []string) *Client {
 		return err
 	})
 	c.Tailscale(t, append([]string{
-		"up", "--login-server", l.Tailnet.URL, "--hostname", c.Name,
+		"up", "--login-server", l.controlURL, "--hostname", c.Name,
 		"--accept-routes", "--accept-dns=false", "--netfilter-mode=off",
 	}, args...)...).WantExit(t, 0)
 	status, err := c.api.StatusWithoutPeers(t.Context())
@@ -89,6 +90,20 @@ func (c *Client) Reach(t testing.TB, a *Appliance) {
 	for _, addr := range []netip.Addr{a.Node4, a.Node6} {
 		WaitFor(t, "a reply to ping from "+addr.String(), func() error { return c.Ping(addr, 56, time.Second) })
 	}
+}
+
+// Router returns the name of the peer to which the client sends packets for the
+// single-address route addr, or "" if control has given it none.
+func (c *Client) Router(t testing.TB, addr netip.Addr) string {
+	t.Helper()
+	status, err := c.api.Status(t.Context())
+	Must(t, "ask tailscaled for its peers", err)
+	for _, peer := range status.Peer {
+		if peer.AllowedIPs != nil && views.SliceContains(*peer.AllowedIPs, netip.PrefixFrom(addr, addr.BitLen())) {
+			return peer.HostName
+		}
+	}
+	return ""
 }
 
 func byFamily(t testing.TB, addrs []netip.Addr) (v4, v6 netip.Addr) {

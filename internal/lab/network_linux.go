@@ -34,6 +34,8 @@ type Lab struct {
 	// control to publish.
 	DNS *DNS
 
+	// controlURL is where new pods and clients log in.
+	controlURL string
 	// hub holds the bridges, has the first address on each, and forwards nothing.
 	hub                     *Host
 	wan, far, lan, internet *network
@@ -63,6 +65,7 @@ func New(t testing.TB, opts tailnet.Options) *Lab {
 		return err
 	}))
 	t.Cleanup(func() { Must(t, "close the tailnet", l.Tailnet.Close()) })
+	l.controlURL = l.Tailnet.URL
 	return l
 }
 

@@ -1,0 +1,96 @@
+package lab
+
+import (
+	"fmt"
+	"net/http"
+	"net/netip"
+	"strings"
+	"testing"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/tsappliance/tsappliance/internal/tailnet"
+)
+
+// headscaleConfig leaves the tuning, and so the time that a failover takes, at
+// its defaults. Its verbs are the address to listen on and StateDir.
+const headscaleConfig = `
+server_url: http://%[1]s
+listen_addr: %[1]s
+metrics_listen_addr: 127.0.0.1:9090
+unix_socket: %[2]s/headscale.sock
+noise: {private_key_path: %[2]s/noise.key}
+database: {type: sqlite, sqlite: {path: %[2]s/db.sqlite}}
+prefixes: {v4: 100.64.0.0/10, v6: "fd7a:115c:a1e0::/48"}
+derp: {urls: [], paths: [/derp.yaml], auto_update_enabled: false}
+dns: {base_domain: headscale.test, override_local_dns: false}
+policy: {path: /policy.json}
+disable_check_updates: true
+logtail: {enabled: false}
+`
+
+// Headscale is a lab whose control server is the real headscale, which has
+// access rules and elects a router for each route.
+type Headscale struct {
+	lab    *Lab
+	server *Container
+}
+
+// NewHeadscale starts a lab under the given policy. Of the embedded tailnet,
+// its nodes use only the relay and STUN.
+func NewHeadscale(t testing.TB, policy string) *Headscale {
+	t.Helper()
+	l := New(t, tailnet.Options{})
+	bin, err := headscaleDir()
+	Must(t, "build headscale", err)
+	relays, err := yaml.Marshal(l.Tailnet.Control.DERPMap)
+	Must(t, "encode the relays", err)
+
+	c := NewContainer(t, l.newHost(t, "headscale", l.wan), bin, Nobody)
+	addr := netip.AddrPortFrom(c.IPv4, 8080)
+	c.Env = []string{"HEADSCALE_CONFIG=/config.yaml"}
+	c.WriteFile(t, "/config.yaml", fmt.Sprintf(headscaleConfig, addr, StateDir))
+	c.WriteFile(t, "/derp.yaml", string(relays))
+	c.WriteFile(t, "/policy.json", policy)
+	process := c.Exec(t, "headscale", "serve")
+
+	l.controlURL = "http://" + addr.String()
+	WaitFor(t, "headscale to start", func() error {
+		if process.Exited() {
+			t.Fatalf("headscale exited with %d", process.Wait(t))
+		}
+		code, body, err := c.Get(t.Context(), l.controlURL+"/health")
+		if err == nil && code != http.StatusOK {
+			err = fmt.Errorf("%d %s", code, body)
+		}
+		return err
+	})
+	return &Headscale{lab: l, server: c}
+}
+
+// Pod returns a new pod whose node will have tag.
+func (h *Headscale) Pod(t testing.TB, tag string) *Pod {
+	t.Helper()
+	p := h.lab.Pod(t)
+	p.Env = append(p.Env, "TS_AUTHKEY="+h.authKey(t, tag))
+	return p
+}
+
+// Client joins a new client that has tag.
+func (h *Headscale) Client(t testing.TB, tag string) *Client {
+	t.Helper()
+	return h.lab.Client(t, "--auth-key", h.authKey(t, tag))
+}
+
+// Backend returns a new host on the LAN.
+func (h *Headscale) Backend(t testing.TB) *Host {
+	t.Helper()
+	return h.lab.Backend(t)
+}
+
+func (h *Headscale) authKey(t testing.TB, tag string) string {
+	t.Helper()
+	create := h.server.Exec(t, "headscale", "preauthkeys", "create", "--tags", tag)
+	create.WantExit(t, 0)
+	return strings.TrimSpace(create.Stdout.String())
+}
