@@ -32,6 +32,8 @@ func newHeadscale(t *testing.T) *lab.Headscale {
 		"tagOwners": {"tag:app": [], "tag:member": [], "tag:guest": []},
 		"autoApprovers": {"routes": {"%[1]s/32": ["tag:app"]}},
 		"acls": [
+			// headscale tells a node of its own route only if the node may reach it.
+			{"action": "accept", "src": ["tag:app"], "dst": ["%[1]s/32:1"]},
 			{"action": "accept", "src": ["tag:member"], "dst": ["tag:app:*", "%[1]s/32:*"]},
 			{"action": "accept", "src": ["tag:guest"], "dst": ["tag:app:%[2]d", "%[1]s/32:%[2]d"]}
 		]
