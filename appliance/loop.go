@@ -76,6 +76,8 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 		next.problems = append(next.problems, exposure.Wait("resolving backends"))
 	case !a.node.State().Advertised:
 		next.problems = append(next.problems, exposure.Wait("advertising"))
+	case len(next.plan.VIPs) > 0 && !a.node.State().Announced:
+		next.problems = append(next.problems, exposure.Wait("waiting for control to tell peers how to reach this replica"))
 	}
 	for _, r := range a.cfg.Recorders {
 		report := exposure.Report{

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"time"
 
+	"tailscale.com/client/local"
+
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -40,6 +42,30 @@ func (n *Node) followStrays(ctx context.Context) {
 		default:
 		}
 	}
+}
+
+// awaitAnnounced waits for control to repeat this process's relay and an endpoint of
+// it. A peer that is sent here sooner loses its handshake, and WireGuard tries again
+// only after five seconds. The wait is bounded, since control need not repeat them.
+func (n *Node) awaitAnnounced(ctx context.Context, client *local.Client) {
+	const tick, limit = 50 * time.Millisecond, 5 * time.Second
+	for since := time.Now(); retry.Sleep(ctx, tick, nil); {
+		if !n.seen().running() {
+			since = time.Now()
+		} else if time.Since(since) > limit || n.controlKnowsPaths(ctx, client) {
+			n.see(func(s *sight) { s.announced = true })
+			return
+		}
+	}
+}
+
+func (n *Node) controlKnowsPaths(ctx context.Context, client *local.Client) bool {
+	self := n.guts.Load().self()
+	status, err := client.StatusWithoutPeers(ctx)
+	if err != nil || status.Self == nil || status.Self.Relay == "" || !self.Valid() || self.HomeDERP() == 0 {
+		return false
+	}
+	return self.Endpoints().ContainsFunc(func(e netip.AddrPort) bool { return slices.Contains(status.Self.Addrs, e.String()) })
 }
 
 // AwaitWithdrawn returns once control shows that it no longer sends this node the

@@ -82,6 +82,8 @@ type State struct {
 	Problems []exposure.Problem
 	// Advertised is set while the tailnet has been told the latest Adverts.
 	Advertised bool
+	// Announced is set once peers can have learnt how to reach this process.
+	Announced bool
 }
 
 // Node is one machine on a tailnet.
@@ -153,6 +155,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	workers.Go(func() { n.keepLoggedIn(ctx, client, key != "") })
 	workers.Go(func() { n.watchControl(ctx) })
 	workers.Go(func() { n.followStrays(ctx) })
+	workers.Go(func() { n.awaitAnnounced(ctx, client) })
 	issuer := n.cfg.Issuer
 	if issuer == nil {
 		issuer = client.CertPairWithValidity
@@ -199,6 +202,7 @@ func (n *Node) State() State {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	state := State{ID: n.sight.id, Issued: n.certs.snapshot(), Problems: n.sight.problems(), Advertised: n.want != nil && n.told == n.want}
+	state.Announced = n.sight.announced
 	if n.sight.running() {
 		state.Grants = n.sight.grants
 		if slices.ContainsFunc(n.want.Tags, func(tag string) bool { return !slices.Contains(n.sight.tags, tag) }) {

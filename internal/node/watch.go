@@ -37,6 +37,8 @@ type sight struct {
 	// deleted is set while control says that it does not know this node.
 	deleted      bool
 	logsRequired bool
+	// announced is set once peers can have learnt how to reach this process.
+	announced bool
 }
 
 func (s sight) running() bool { return s.backend == ipn.Running.String() && !s.deleted }
