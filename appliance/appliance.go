@@ -127,7 +127,7 @@ func New(cfg Config) (*Appliance, error) {
 	})
 	a.engine, err = dataplane.New(dataplane.Options{
 		Limits: cfg.Limits, Logger: a.log, Metrics: a.registry, PeerOf: a.node.PeerOf, OnDialFailure: a.resolver.Suspect,
-		ServeConn: a.web.ServeConn, OnHeld: a.node.Strayed,
+		ServeConn: a.web.ServeConn, OnHeld: a.onHeld,
 	})
 	if err != nil {
 		a.web.Close()

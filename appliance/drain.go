@@ -19,7 +19,7 @@ const (
 	// end. With control's own delay, it should stay within a client's first retry.
 	pauseLimit = 200 * time.Millisecond
 	// withdrawLimit bounds the wait for control to confirm. It is not part of the drain timeout.
-	withdrawLimit = 2 * time.Second
+	withdrawLimit = 3 * time.Second
 )
 
 func (a *Appliance) drain(ctx context.Context) {
@@ -66,6 +66,13 @@ func (a *Appliance) quietVIPs(ctx context.Context) {
 			return
 		}
 		a.engine.PauseVIPs(false)
+	}
+}
+
+// onHeld leaves control alone during a drain, when a fresh poll could overtake the withdrawal.
+func (a *Appliance) onHeld() {
+	if !a.draining.Load() {
+		a.node.Strayed()
 	}
 }
 

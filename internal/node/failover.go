@@ -71,7 +71,9 @@ func (n *Node) controlKnowsPaths(ctx context.Context, client *local.Client) bool
 // AwaitWithdrawn returns once control shows that it no longer sends this node the
 // traffic of addrs, nor counts on it as a standby; or when ctx ends.
 func (n *Node) AwaitWithdrawn(ctx context.Context, addrs []netip.Addr) error {
-	const tick, pollEvery = 10 * time.Millisecond, 30
+	// headscale takes up to a second over the update that withdraws. A poll that overtakes
+	// it makes headscale announce the loss before the new holder, and peers drop the route.
+	const tick, pollEvery = 10 * time.Millisecond, 120
 	g := n.guts.Load()
 	isVIP := func(p netip.Prefix) bool { return p.IsSingleIP() && slices.Contains(addrs, p.Addr()) }
 	for ticks := 1; g != nil && retry.Sleep(ctx, tick, nil); ticks++ {
