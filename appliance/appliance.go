@@ -96,6 +96,8 @@ type Appliance struct {
 	view      atomic.Pointer[view]
 	draining  atomic.Bool
 	withdrawn atomic.Bool
+	// lastHeld is when a packet last came for an address that was not granted, in Unix nanoseconds.
+	lastHeld atomic.Int64
 }
 
 // New opens the admin port. It writes nothing and contacts nothing. The caller

@@ -18,6 +18,8 @@ const (
 	// pauseLimit is how long new connections are ignored so that the last ones can
 	// end. With control's own delay, it should stay within a client's first retry.
 	pauseLimit = 200 * time.Millisecond
+	// retryWithin is how soon a client sends its SYN again after the first or second was dropped.
+	retryWithin = 2100 * time.Millisecond
 	// withdrawLimit bounds the wait for control to confirm. It is not part of the drain timeout.
 	withdrawLimit = 3 * time.Second
 )
@@ -58,6 +60,10 @@ func (a *Appliance) drain(ctx context.Context) {
 // before it, so until that moment comes, this replica goes on taking them.
 func (a *Appliance) quietVIPs(ctx context.Context) {
 	defer a.engine.PauseVIPs(true)
+	// Clients that waited through one handover should not have to wait through the next.
+	if left := time.Until(time.Unix(0, a.lastHeld.Load()).Add(retryWithin)); left > 0 {
+		retry.Sleep(ctx, left, nil)
+	}
 	for a.awaitEnd(ctx, a.engine.VIPFlows()) {
 		a.engine.PauseVIPs(true)
 		pause, cancel := context.WithTimeout(ctx, pauseLimit)
@@ -72,6 +78,7 @@ func (a *Appliance) quietVIPs(ctx context.Context) {
 // onHeld leaves control alone during a drain, when a fresh poll could overtake the withdrawal.
 func (a *Appliance) onHeld() {
 	if !a.draining.Load() {
+		a.lastHeld.Store(time.Now().UnixNano())
 		a.node.Strayed()
 	}
 }
