@@ -42,9 +42,9 @@ func (a *Appliance) drain(ctx context.Context) {
 	limited, cancel := context.WithTimeout(ctx, a.cfg.DrainTimeout)
 	defer cancel()
 
-	if len(a.Plan().VIPs) > 0 {
+	if vips := a.Plan().VIPs; len(vips) > 0 {
 		waits.Go(func() { _ = a.web.Retire(limited) }) // Drain reports what is left
-		a.quietVIPs(limited)
+		a.quietVIPs(ctx, limited, vips[0].VIP.Addr.IsValid())
 		a.withdraw(ctx)
 	}
 	web := make(chan error, 1)
@@ -55,20 +55,27 @@ func (a *Appliance) drain(ctx context.Context) {
 }
 
 // quietVIPs waits for a moment at which no connection is open on a VIP, and leaves
-// them paused. None survives the withdrawal: tsnet's filter closes at once, and the
-// client's packets go to another replica. Nor can the others take new connections
-// before it, so until that moment comes, this replica goes on taking them.
-func (a *Appliance) quietVIPs(ctx context.Context) {
-	defer a.engine.PauseVIPs(true)
+// them paused. None survives the withdrawal of a plain one: tsnet's filter closes at
+// once, and the client's packets go to another replica. Nor can the others take new
+// connections before it, so until that moment comes, this replica goes on taking them.
+//
+// Services may drain after they are withdrawn, so they get one try and half the time.
+func (a *Appliance) quietVIPs(unhurried, ctx context.Context, plain bool) {
+	if !plain {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, a.cfg.DrainTimeout/2)
+		defer cancel()
+	}
 	// Clients that waited through one handover should not have to wait through the next.
 	if left := time.Until(time.Unix(0, a.lastHeld.Load()).Add(retryWithin)); left > 0 {
 		retry.Sleep(ctx, left, nil)
 	}
-	for a.awaitEnd(ctx, a.engine.VIPFlows()) {
+	for {
+		inTime := a.awaitEnd(ctx, a.engine.VIPFlows())
 		a.engine.PauseVIPs(true)
-		pause, cancel := context.WithTimeout(ctx, pauseLimit)
+		pause, cancel := context.WithTimeout(unhurried, pauseLimit)
 		quiet := a.awaitEnd(pause, a.engine.VIPFlows())
-		if cancel(); quiet {
+		if cancel(); quiet || !inTime || !plain {
 			return
 		}
 		a.engine.PauseVIPs(false)

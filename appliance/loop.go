@@ -47,7 +47,7 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 	state := a.node.State()
 	names := spec.Names()
 	facts := exposure.Facts{
-		Hostname: a.cfg.Hostname, Grants: state.Grants, Issued: state.Issued,
+		Hostname: a.cfg.Hostname, Grants: state.Grants, Issued: state.Issued, Told: state.Active,
 		DNS: a.resolver.Answers(names), AdminPort: a.AdminAddr().AddrPort().Port(), Withdrawn: a.withdrawn.Load(),
 	}
 	a.replica.inform(&facts)
@@ -82,16 +82,29 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 	for _, r := range a.cfg.Recorders {
 		report := exposure.Report{
 			Revision: spec.Revision, Plan: next.plan, NodeID: state.ID, Problems: slices.Clip(next.problems),
-			Follower: !next.leading, Draining: a.draining.Load(),
+			Incomplete: spec.Incomplete, Follower: !next.leading, Draining: a.draining.Load(),
 		}
 		next.problems = append(next.problems, r.Record(report)...)
 	}
-	if next.ready = joined && !slices.ContainsFunc(next.problems, isStarting); next.ready && servesNothing(spec, next.plan) {
+	next.ready = joined && !slices.ContainsFunc(next.problems, isStarting) && (last.ready || !awaitsApproval(next.plan))
+	if next.ready && servesNothing(spec, next.plan) {
 		next.ready = false
 		next.problems = append(next.problems,
 			exposure.NewProblem(exposure.Origin{}, exposure.NothingServed, "nothing that is exposed can be served", "mend the other problems"))
 	}
 	return next
+}
+
+// awaitsApproval reports whether the node offers Services and may host none. They have
+// no standby, so a rollout must not count on such a replica.
+func awaitsApproval(plan *exposure.Plan) (awaits bool) {
+	for _, site := range plan.VIPs {
+		if site.VIP.Service != "" && site.Active() {
+			return false
+		}
+		awaits = awaits || site.VIP.Service != "" && site.Serves()
+	}
+	return awaits
 }
 
 // servesNothing is false if nothing was asked for.

@@ -3,6 +3,7 @@ package appliance
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
@@ -15,6 +16,8 @@ type replica struct {
 	group *kubewatch.Group
 	// registrar is nil unless the group manages its Services.
 	registrar *tsapi.Registrar
+	// owned is what this replica has learnt since it last took the Lease.
+	owned atomic.Pointer[map[exposure.ServiceName]bool]
 }
 
 func newReplica(cfg Config, n *node.Node) *replica {
@@ -28,8 +31,8 @@ func newReplica(cfg Config, n *node.Node) *replica {
 func (r *replica) run(ctx context.Context, changed func()) error {
 	if r.registrar != nil {
 		r.registrar.Run(ctx, func(owned map[exposure.ServiceName]bool) {
-			if owned != nil && r.group.Leading() {
-				r.group.ShareOwned(owned)
+			if owned != nil {
+				r.owned.Store(&owned)
 			}
 			changed()
 		})
@@ -43,6 +46,12 @@ func (r *replica) leading() bool { return r.group == nil || r.group.Leading() }
 func (r *replica) inform(facts *exposure.Facts) {
 	if r.group == nil {
 		return
+	}
+	// On every turn, since a former leader's write may arrive late.
+	if owned := r.owned.Load(); !r.group.Leading() {
+		r.owned.Store(nil)
+	} else if owned != nil {
+		r.group.ShareOwned(*owned)
 	}
 	if facts.Shared = r.group.Shared(); r.registrar == nil {
 		facts.Shared.Owned = nil

@@ -3,13 +3,17 @@ package kubewatch
 import (
 	"context"
 	"errors"
+	"time"
 
+	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
 // ClearStatus removes what an appliance has written on the objects that it exposes.
@@ -58,6 +62,22 @@ func (s *StateSecret) Claim(ctx context.Context) (exists bool, err error) {
 
 // Delete removes the Secret, if it exists.
 func (s *StateSecret) Delete(ctx context.Context) error { return s.client.remove(ctx, s.ref) }
+
+// Lives reports whether some replica is still running. It takes a few seconds.
+func (g *Group) Lives(ctx context.Context) (bool, error) {
+	var first, later coordinationv1.Lease
+	err := g.client.get(ctx, g.lease.ref, &first)
+	for deadline := time.Now().Add(2 * leaseRound); err == nil && time.Now().Before(deadline) && retry.Sleep(ctx, leaseRound/10, nil); {
+		later = coordinationv1.Lease{}
+		if err = g.client.get(ctx, g.lease.ref, &later); later.ResourceVersion != first.ResourceVersion && ptr.Deref(later.Spec.HolderIdentity, "") != "" {
+			return true, nil
+		}
+	}
+	if err != nil && !apierrors.IsNotFound(err) {
+		return false, errors.New(access{Ref: g.lease.ref, verbs: []string{"get"}}.explain(err, exposure.APIUnreachable).String())
+	}
+	return false, ctx.Err()
+}
 
 // Dissolve deletes what the replicas share. It first calls release with the group's
 // name in owner references, if it has one, since that is then lost.

@@ -1,11 +1,13 @@
 package kubewatch
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"go.uber.org/zap"
 	corev1 "k8s.io/api/core/v1"
@@ -22,11 +24,13 @@ import (
 // passing holds the reasons that are not worth an Event, or cannot get one.
 var passing = []exposure.Reason{exposure.Starting, exposure.CertificatePending, exposure.ServicePending, exposure.APIUnreachable}
 
+const approvalGrace = 5 * time.Second
+
 // writeEvents makes one Event of each Problem. The Event's name follows from the
 // Problem, so a restart finds it there and adds none.
 func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, problems []exposure.Problem) {
 	subjects := w.subjects(in)
-	done := map[string]bool{}
+	done, young := map[string]bool{}, map[string]time.Time{}
 	for _, problem := range problems {
 		subject, ok := subjects[problem.Object]
 		// The Events of a cluster-scoped object would go to a namespace that is not ours.
@@ -43,6 +47,14 @@ func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, problems 
 		if done[event.Name] = w.events[event.Name]; done[event.Name] {
 			continue
 		}
+		// A new Service is without approval until control has heard of it.
+		if problem.Reason == exposure.ServiceNotApproved {
+			young[event.Name] = cmp.Or(w.young[event.Name], time.Now())
+			if left := approvalGrace - time.Since(young[event.Name]); left > 0 {
+				p.due = min(p.due, left)
+				continue
+			}
+		}
 		switch err := w.client.createEvent(ctx, event); {
 		case err == nil, apierrors.IsAlreadyExists(err):
 			done[event.Name] = true
@@ -51,7 +63,7 @@ func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, problems 
 			p.fail(access{Ref: manifest.Ref{Kind: kindEvent, Namespace: subject.Namespace}, verbs: []string{"create"}}.explain(err, exposure.StatusNotWritten))
 		}
 	}
-	w.events = done
+	w.events, w.young = done, young
 }
 
 // subjects maps each Origin.Object to the object that gets its Events. Those of the

@@ -34,7 +34,7 @@ const (
 const (
 	// A replica repeats what it serves every restateAfter. One that has not for
 	// forgetAfter is gone for good.
-	restateAfter = 10 * time.Minute
+	restateAfter = time.Minute
 	forgetAfter  = 3 * restateAfter
 )
 
@@ -144,9 +144,10 @@ func (g *Group) Record(report exposure.Report) (problems []exposure.Problem) {
 		synced = synced && b.state().synced
 		problems = append(problems, b.problems()...)
 	}
-	fit := synced && len(report.Plan.Addrs) > 0 && !report.Draining && !report.Has(exposure.Starting)
-	if problems = append(problems, g.lease.stand(fit && !report.Has(exposure.ControlUnreachable))); fit {
+	fit := synced && len(report.Plan.Addrs) > 0 && !report.Draining && !report.Incomplete
+	if problems = append(problems, g.lease.stand(fit && !report.Has(exposure.ControlUnreachable))); fit && !report.Has(exposure.Starting) {
 		g.state(report)
+		g.makeRoom(report.Plan.WantedCertificates)
 	}
 	if !synced {
 		problems = append(problems, exposure.Wait("reading what the replicas share"))
@@ -163,7 +164,7 @@ func (g *Group) Record(report exposure.Report) (problems []exposure.Problem) {
 func (g *Group) state(report exposure.Report) {
 	word := serves{time.Now(), map[exposure.VIP][]netip.Addr{}}
 	for _, site := range report.Plan.VIPs {
-		if site.Active() {
+		if site.Taking {
 			word.VIPs[site.VIP] = site.Addrs
 		}
 	}

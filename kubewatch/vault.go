@@ -10,6 +10,8 @@ import (
 	"encoding/pem"
 	"errors"
 	"hash/crc32"
+	"path"
+	"slices"
 	"strings"
 	"time"
 
@@ -96,6 +98,28 @@ func (g *Group) Certificates() map[string]exposure.KeyPair {
 	}
 	g.expiries = expiries
 	return pairs
+}
+
+// makeRoom gives up the certificates of Services that have gone, once a Secret nears
+// its limit. Until then they spare a Service that comes back an order.
+func (g *Group) makeRoom(wanted []string) {
+	const roomy = corev1.MaxSecretSize * 3 / 4
+	for _, b := range g.shards {
+		data, _ := b.read()
+		size, unwanted := 0, map[string][]byte{}
+		for _, text := range data {
+			size += len(text)
+		}
+		if size < roomy || !g.Leading() {
+			continue
+		}
+		for key := range data {
+			if !slices.Contains(wanted, strings.TrimSuffix(key, path.Ext(key))) {
+				unwanted[key] = nil
+			}
+		}
+		b.post(unwanted)
+	}
 }
 
 // expiryOf returns the zero time for a pair that cannot be used.

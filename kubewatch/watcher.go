@@ -185,7 +185,11 @@ func (w *Watcher) translate(feeds map[manifest.Ref]runningFeed) (in *inputs, spe
 	}
 	for _, ref := range slices.SortedFunc(maps.Keys(w.roots), compareRefs) {
 		if !synced[ref] && !synced[allOf(ref)] {
-			spec.Incomplete = true
+			// One namespace that turns us away must not keep the others from being served.
+			// Nothing is known of its Services, so none is an orphan.
+			f, asked := feeds[ref]
+			spec.Incomplete = spec.Incomplete || !asked || !f.state().settled() || ref.Namespace == w.client.namespace || ref.Namespace == ""
+			spec.Services = append(spec.Services, exposure.Service{Refused: true})
 		} else if ref.Name != "" && !found[ref] {
 			problems = append(problems, exposure.NewProblem(exposure.Origin{Object: ref.String()}, exposure.ResourceNotFound,
 				"it does not exist", "create it, or correct --watch and --namespace"))

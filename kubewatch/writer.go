@@ -44,6 +44,7 @@ type writer struct {
 	joinedAt time.Time
 	written  map[types.UID]*lastWrite
 	events   map[string]bool
+	young    map[string]time.Time // when the Events that are held back were first due
 }
 
 // lastWrite keeps the same status from being written again at once: the watch may

@@ -25,7 +25,7 @@ type cleanupCommand struct {
 
 func (*cleanupCommand) Help() string {
 	return `Give it the flags and credentials that run had, once the appliance has stopped. With an OAuth client it deletes ` +
-		`the device; otherwise it logs the node out. For replicas, it also releases their Services and deletes what they share. What is gone already counts as done.
+		`the device; otherwise it logs the node out. Once no replica runs, it also releases their Services and deletes what they share. What is gone already counts as done.
 
 Example:
 
@@ -72,6 +72,13 @@ func cleanUp(ctx context.Context, cfg node.Config, kube cluster, log *zap.Logger
 	}
 	if stored {
 		err = node.Remove(ctx, cfg, log)
+	}
+	if err == nil && kube.group != nil {
+		var lives bool
+		if lives, err = kube.group.Lives(ctx); lives {
+			log.Info("other replicas are running, so status and what they share are kept")
+			kube.watcher, kube.group = nil, nil
+		}
 	}
 	if err == nil && kube.watcher != nil {
 		err = kube.watcher.ClearStatus(ctx)

@@ -137,6 +137,7 @@ func TestOneOrderServesEveryReplica(t *testing.T) {
 	}
 	g.leafOn(t, first, blog)
 	lab.Must(t, "the number of orders", differs(g.pebble.Orders(), 2))
+	lab.Must(t, "the number of accounts", differs(g.pebble.Accounts(), 1))
 	lab.Must(t, "the account's key is the same", differs(g.sharedValue(t, accountKey) == account, true))
 }
 
@@ -161,6 +162,7 @@ func TestFollowerPicksUpARenewal(t *testing.T) {
 		t.Error("the replicas have different certificates after the renewal")
 	}
 	lab.Must(t, "the number of orders", differs(g.pebble.Orders(), 2))
+	lab.Must(t, "the number of accounts", differs(g.pebble.Accounts(), 1))
 	lab.Must(t, "the follower's claim to lead", differs(follower.Metric(t, "tsappliance_leader"), 0))
 }
 

@@ -16,6 +16,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"tailscale.com/tailcfg"
+
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
@@ -66,7 +68,7 @@ func Run(ctx context.Context, opts Options, cfg appliance.Config) (err error) {
 	defer func() { err = errors.Join(err, network.Close()) }()
 
 	cfg.Node = node.Config{ControlURL: network.URL, Ephemeral: true, Issuer: d.ca.issue}
-	cfg.Source = d.remember(cfg.Source)
+	cfg.Source = d.remember(cfg.Source, network)
 	// The usual port comes first, so that a plain `tsappliance status` finds it.
 	for _, cfg.AdminAddr = range []string{"127.0.0.1:9002", "127.0.0.1:0"} {
 		if d.appliance, err = appliance.New(cfg); err == nil {
@@ -92,11 +94,16 @@ func Run(ctx context.Context, opts Options, cfg appliance.Config) (err error) {
 	return err
 }
 
-func (d *demo) remember(source appliance.Source) appliance.Source {
+func (d *demo) remember(source appliance.Source, network *tailnet.Tailnet) appliance.Source {
 	return func(ctx context.Context, publish func(exposure.Spec)) error {
 		return source(ctx, func(spec exposure.Spec) {
 			spec = d.ca.fillIn(spec)
 			d.spec.Store(&spec)
+			for _, site := range exposure.Compile(spec, exposure.Facts{}).VIPs {
+				if name := site.VIP.Service; name != "" {
+					network.DefineService(tailcfg.ServiceName(name))
+				}
+			}
 			publish(spec)
 		})
 	}

@@ -40,7 +40,9 @@ type Facts struct {
 	// Issued holds the tailnet's certificates, by name.
 	Issued    map[string]Issued
 	AdminPort uint16
-	Shared    Shared
+	// Told holds the Services that the tailnet has been told are active here.
+	Told   []ServiceName
+	Shared Shared
 	// Withdrawn is set once the node is handing its VIPs over.
 	Withdrawn bool
 }

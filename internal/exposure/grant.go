@@ -29,7 +29,8 @@ func (c *compiler) vip(vip VIP, part *Spec, defined bool) {
 	c.fill(&site, part)
 	// A route must outlast a backend's absence, since withdrawing it cuts open flows.
 	site.Advertised = !c.facts.Withdrawn && (site.Hosted && site.Serves() || vip.Service == "" && len(site.Forwards)+len(site.Listeners) > 0)
-	if site.Published = c.facts.Shared.Served[vip]; site.Active() {
+	site.Taking = site.Active() && (vip.Service == "" || slices.Contains(c.facts.Told, vip.Service))
+	if site.Published = c.facts.Shared.Served[vip]; site.Taking {
 		site.Published = site.Addrs
 	}
 	for _, addr := range site.Addrs {
@@ -40,8 +41,8 @@ func (c *compiler) vip(vip VIP, part *Spec, defined bool) {
 	switch {
 	case site.Granted || len(c.plan.Addrs) == 0 || c.facts.Withdrawn:
 	case vip.Service != "" && !site.Hosted && known:
-		c.reportAll(origins, NewProblem(Origin{}, ServiceNotOwned, fmt.Sprintf("%s exists, and was not made by a proxy group", vip),
-			"give the object another name, or delete that Service"))
+		c.reportAll(origins, NewProblem(Origin{}, ServiceNotOwned, fmt.Sprintf("%s exists, and either no proxy group made it or its first owner gives it other tags", vip),
+			"ask for the same tags, give the object another name, or delete that Service"))
 	case vip.Service != "" && !site.Hosted:
 		c.reportAll(origins, NewProblem(Origin{}, ServicePending, fmt.Sprintf("%s has not been created yet", vip), "wait").AsWarning())
 	default:
@@ -54,7 +55,8 @@ func notGranted(site *Site) Problem {
 		"define the Service, tag the node, and approve it as a host in the admin console or with autoApprovers")
 	if addr := site.VIP.Addr; addr.IsValid() {
 		p = NewProblem(Origin{}, VIPNotApproved, fmt.Sprintf("the tailnet has not granted %s to this node", hostPrefix(addr)),
-			"approve exactly that route, in the admin console or with autoApprovers; if another replica is primary for it, this one is on standby")
+			"approve exactly that route, in the admin console or with autoApprovers; on headscale, the policy must also let the node itself reach it; "+
+				"if another replica is primary for it, this one is on standby")
 	}
 	if len(site.Published) > 0 {
 		p.Message, p.Warning = p.Message+", and another replica serves it", true

@@ -28,7 +28,9 @@ type Site struct {
 	// Hosted makes the node a candidate host of the Service, which is what gets it a
 	// certificate. Advertised asks for the VIP's traffic, and Granted admits it.
 	Hosted, Advertised, Granted bool
-	// Published holds the addresses while this replica or another is active on them.
+	// Taking is set while it is active, and the tailnet has been told.
+	Taking bool
+	// Published holds the addresses while this replica or another is taking their traffic.
 	Published []netip.Addr
 }
 

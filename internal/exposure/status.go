@@ -40,6 +40,8 @@ type Report struct {
 	// NodeID is control's stable name for the node.
 	NodeID   string
 	Problems []Problem
+	// Incomplete is the Spec's.
+	Incomplete bool
 	// Follower is set while another replica speaks for this one.
 	Follower bool
 	// Draining is set from SIGTERM on. What was recorded until then still holds.

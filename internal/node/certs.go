@@ -18,6 +18,7 @@ import (
 
 const (
 	orderTimeout = 5 * time.Minute
+	maxOrders    = 8
 	// adviceInterval is how often the authority is asked whether to renew early.
 	adviceInterval = 6 * time.Hour
 )
@@ -57,6 +58,20 @@ func (c *certificates) run(ctx context.Context, issue Issuer) {
 	var keepers sync.WaitGroup
 	defer keepers.Wait()
 	running := map[string]context.CancelFunc{}
+	// An order that has begun is seen through, wanted or not: it counts against the
+	// authority's limits either way.
+	slots := make(chan struct{}, maxOrders)
+	inTurn := func(wanted context.Context, name string, minValidity time.Duration) (certPEM, keyPEM []byte, err error) {
+		select {
+		case slots <- struct{}{}:
+			defer func() { <-slots }()
+		case <-wanted.Done():
+			return nil, nil, wanted.Err()
+		}
+		ctx, cancel := context.WithTimeout(ctx, orderTimeout)
+		defer cancel()
+		return issue(ctx, name, minValidity)
+	}
 	for {
 		select {
 		case <-c.wake:
@@ -75,7 +90,7 @@ func (c *certificates) run(ctx context.Context, issue Issuer) {
 			if running[name] == nil {
 				keepCtx, stop := context.WithCancel(ctx)
 				running[name] = stop
-				keepers.Go(func() { c.keep(keepCtx, name, issue) })
+				keepers.Go(func() { c.keep(keepCtx, name, inTurn) })
 			}
 		}
 		c.mu.Unlock()
@@ -122,8 +137,6 @@ func (c *certificates) keep(ctx context.Context, name string, issue Issuer) {
 }
 
 func order(ctx context.Context, issue Issuer, name string, minValidity time.Duration) (exposure.KeyPair, *x509.Certificate, error) {
-	ctx, cancel := context.WithTimeout(ctx, orderTimeout)
-	defer cancel()
 	certPEM, keyPEM, err := issue(ctx, name, minValidity)
 	if err != nil {
 		return exposure.KeyPair{}, nil, err

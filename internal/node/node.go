@@ -82,6 +82,8 @@ type State struct {
 	Problems []exposure.Problem
 	// Advertised is set while the tailnet has been told the latest Adverts.
 	Advertised bool
+	// Active is that of the Adverts which it was told last.
+	Active []exposure.ServiceName
 	// Announced is set once peers can have learnt how to reach this process.
 	Announced bool
 }
@@ -202,7 +204,9 @@ func (n *Node) State() State {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	state := State{ID: n.sight.id, Issued: n.certs.snapshot(), Problems: n.sight.problems(), Advertised: n.want != nil && n.told == n.want}
-	state.Announced = n.sight.announced
+	if state.Announced = n.sight.announced; n.told != nil {
+		state.Active = n.told.Active
+	}
 	if n.sight.running() {
 		state.Grants = n.sight.grants
 		if slices.ContainsFunc(n.want.Tags, func(tag string) bool { return !slices.Contains(n.sight.tags, tag) }) {

@@ -86,20 +86,21 @@ func decide(have *api.Service, want *exposure.Service, id string) step {
 		return step{put: withOwners(*have, owners{slices.Delete(o.Refs, index, index+1)})}
 	case want.Refused || !open:
 		return step{owned: index >= 0}
+	case index != 0 && !slices.Equal(asSet(have.Tags), asSet(want.Tags)):
+		return step{} // it would be served under other access rules than it asks for
 	}
 	return join(have, want, o, index, id)
 }
 
-// join lets owners that disagree come to rest: ports are united, and only the first
-// owner says which tags, and so which access rules, the Service has.
+// join unites the ports of several owners, so that those who disagree come to rest.
 func join(have *api.Service, want *exposure.Service, o owners, index int, id string) step {
 	next := have
 	if index < 0 {
 		ref, _ := json.Marshal(ownerRef{OperatorID: id}) // a string always encodes
-		index, o.Refs = len(o.Refs), append(o.Refs, ref)
+		o.Refs = append(o.Refs, ref)
 		next = withOwners(*have, o)
 	}
-	ports, tags := []string{anyPort}, have.Tags
+	ports := []string{anyPort}
 	if len(want.Ports) > 0 {
 		ports = nil
 	}
@@ -111,14 +112,11 @@ func join(have *api.Service, want *exposure.Service, o owners, index int, id str
 			ports = []string{anyPort}
 		}
 	}
-	if index == 0 {
-		tags = want.Tags
-	}
-	if next == have && slices.Equal(asSet(ports), asSet(have.Ports)) && slices.Equal(asSet(tags), asSet(have.Tags)) {
+	if next == have && slices.Equal(asSet(ports), asSet(have.Ports)) && slices.Equal(asSet(want.Tags), asSet(have.Tags)) {
 		return step{owned: true}
 	}
 	put := *next
-	put.Ports, put.Tags = ports, tags
+	put.Ports, put.Tags = ports, want.Tags
 	return step{put: &put, owned: true}
 }
 

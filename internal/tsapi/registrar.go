@@ -147,14 +147,15 @@ func (p *pass) run(ctx context.Context) error {
 	p.owned = map[exposure.ServiceName]bool{}
 	var pending []exposure.ServiceName
 	for _, name := range slices.Sorted(maps.Keys(want)) {
-		if have[name] != nil {
-			// One that is open to us, but not yet joined, is neither.
-			if _, index, open := ownersOf(have[name], p.Owner); index >= 0 || !open {
-				p.owned[name] = index >= 0
-			}
-		}
-		if decide(have[name], want[name], p.Owner).writes() {
+		s := decide(have[name], want[name], p.Owner)
+		if s.writes() {
 			pending = append(pending, name)
+		}
+		// One that is open to us, but not yet joined, is neither ours nor another's.
+		if have[name] != nil {
+			if _, index, _ := ownersOf(have[name], p.Owner); index >= 0 || !s.writes() && !want[name].Refused {
+				p.owned[name] = s.owned
+			}
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(have)) {
