@@ -21,6 +21,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/tsappliance/tsappliance/dataplane"
+	"github.com/tsappliance/tsappliance/dnat"
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
@@ -43,6 +44,8 @@ type Config struct {
 	Hostname string
 	Tags     []string
 
+	// Firewall, if set, chooses the kernel engine.
+	Firewall        dnat.Firewall
 	Limits          dataplane.Limits
 	ResolveInterval time.Duration
 	DrainTimeout    time.Duration
@@ -84,7 +87,7 @@ type Appliance struct {
 	registry *prometheus.Registry
 	admin    net.Listener
 	node     *node.Node
-	engine   *dataplane.Engine
+	engine   engine
 	web      *serve.Server
 	local    *localPorts
 	resolver *backend.Resolver
@@ -100,8 +103,8 @@ type Appliance struct {
 	lastHeld atomic.Int64
 }
 
-// New opens the admin port. It writes nothing and contacts nothing. The caller
-// must call Run, which releases what New took.
+// New opens the admin port and sets up the engine. It stores nothing and contacts
+// nothing. The caller must call Run, which releases what New took.
 func New(cfg Config) (*Appliance, error) {
 	a := &Appliance{
 		cfg: cfg, log: cmp.Or(cfg.Logger, zap.NewNop()), registry: prometheus.NewRegistry(),
@@ -127,11 +130,7 @@ func New(cfg Config) (*Appliance, error) {
 		MaxRequests: cfg.Limits.Flows, MaxRequestsPerClient: cfg.Limits.FlowsPerPeer,
 		Dialer: &backend.Dialer{Timeout: cfg.Limits.DialTimeout, PeerTimeout: cfg.Limits.PeerTimeout, OnFailure: a.resolver.Suspect},
 	})
-	a.engine, err = dataplane.New(dataplane.Options{
-		Limits: cfg.Limits, Logger: a.log, Metrics: a.registry, PeerOf: a.node.PeerOf, OnDialFailure: a.resolver.Suspect,
-		ServeConn: a.web.ServeConn, OnHeld: a.onHeld,
-	})
-	if err != nil {
+	if a.engine, err = a.newEngine(); err != nil {
 		a.web.Close()
 		return nil, errors.Join(err, a.admin.Close())
 	}
@@ -176,7 +175,7 @@ func (a *Appliance) Run(ctx context.Context) error {
 	work(a.serveAdmin)
 	work(a.loop)
 	work(func(ctx context.Context) error { return a.replica.run(ctx, a.changed) })
-	work(func(ctx context.Context) error { return a.node.Run(ctx, a.engine.Device()) })
+	work(func(ctx context.Context) error { return a.node.Run(ctx, a.engine.device()) })
 	work(func(ctx context.Context) error { return a.cfg.Source(ctx, a.publish) })
 	// Recorders stop last, so that they save what the node writes as it stops.
 	recordCtx, stopRecording := context.WithCancel(context.WithoutCancel(ctx))
@@ -188,14 +187,14 @@ func (a *Appliance) Run(ctx context.Context) error {
 
 	<-ctx.Done()
 	a.drain(workCtx)
-	a.engine.Close()
+	a.engine.reset()
 	stopWork()
 	workers.Wait()
 	stopRecording()
 	recorders.Wait()
 	a.web.Close()
 	a.resolver.Close()
-	return failure
+	return errors.Join(failure, a.engine.release())
 }
 
 func (a *Appliance) publish(spec exposure.Spec) {

@@ -49,7 +49,7 @@ func (a *Appliance) drain(ctx context.Context) {
 	}
 	web := make(chan error, 1)
 	go func() { web <- a.web.Drain(limited) }()
-	if err := errors.Join(a.engine.Drain(limited), <-web); err != nil {
+	if err := errors.Join(a.engine.drain(limited), <-web); err != nil {
 		a.log.Info("the drain was cut short; resetting the flows that are still open")
 	}
 }

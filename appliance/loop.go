@@ -56,9 +56,9 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 		next.plan = last.plan
 	} else {
 		a.web.Apply(next.plan)
-		a.engine.Apply(next.plan)
+		a.engine.apply(next.plan)
 	}
-	next.problems = slices.Concat(state.Problems, next.plan.Problems, a.local.apply(next.plan, a.draining.Load()), a.replica.register(spec, next.leading))
+	next.problems = slices.Concat(state.Problems, a.engine.problems(), next.plan.Problems, a.local.apply(next.plan, a.draining.Load()), a.replica.register(spec, next.leading))
 	if !spec.Incomplete {
 		a.node.Certify(certifies(next.plan, next.leading))
 		a.node.Advertise(a.adverts(spec, next.plan))

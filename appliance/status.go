@@ -33,13 +33,14 @@ func (a *Appliance) Status(ctx context.Context) exposure.Status {
 	if len(v.plan.Addrs) > 0 {
 		fqdn = v.plan.FQDN
 	}
+	engine, firewall := a.engine.describe()
 	var leader *bool
 	if a.cfg.Group != nil {
 		leader = &v.leading
 	}
 	return exposure.Status{
 		Leader: leader, VIPs: v.plan.VIPStatuses(),
-		Version: a.cfg.Version, Ready: v.ready, Engine: "userspace", Hostname: v.plan.Hostname, FQDN: fqdn,
+		Version: a.cfg.Version, Ready: v.ready, Engine: engine, Firewall: firewall, Hostname: v.plan.Hostname, FQDN: fqdn,
 		Addresses: append([]netip.Addr{}, v.plan.Addrs...), Exposures: v.plan.Exposures(), Peers: peers,
 		Problems: append([]exposure.Problem{}, v.problems...),
 	}

@@ -63,27 +63,39 @@ func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {
 	if why != admitted {
 		return why
 	}
-	if why := e.quotas.flows.take(peer); why != admitted {
+	if why := e.takeFlowLocked(peer); why != admitted {
 		return why
 	}
-	if why = e.quotas.dials.take(peer); why == admitted && !e.forwarder.HandlePacket(t.id(), pkt) {
+	if !e.forwarder.HandlePacket(t.id(), pkt) {
 		e.quotas.dials.release(peer)
-		why = refusedMalformed
-	}
-	if why != admitted {
 		e.quotas.flows.release(peer)
-		return why
+		return refusedMalformed
 	}
 	f := &flow{tuple: t, peer: peer, action: verdict.Action, backends: backends}
 	if verdict.Forward != nil {
 		f.proxy = verdict.Forward.ProxyProtocol
 	}
-	f.ctx, f.cancel = context.WithCancel(e.ctx)
 	e.pending[t] = f
+	e.enterLocked(f)
+	return admitted
+}
+
+// takeFlowLocked takes room for a flow and for its dial, or for neither.
+func (e *Engine) takeFlowLocked(peer netip.Addr) refusal {
+	why := e.quotas.flows.take(peer)
+	if why == admitted {
+		if why = e.quotas.dials.take(peer); why != admitted {
+			e.quotas.flows.release(peer)
+		}
+	}
+	return why
+}
+
+func (e *Engine) enterLocked(f *flow) {
+	f.ctx, f.cancel = context.WithCancel(e.ctx)
 	e.flows[f] = struct{}{}
 	e.metrics.pending.Inc()
 	e.wg.Add(1)
-	return admitted
 }
 
 // serveTCP runs in a goroutine of the forwarder's, once for each admitted SYN.

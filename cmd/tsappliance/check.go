@@ -12,9 +12,10 @@ import (
 )
 
 type checkCommand struct {
-	Files    fileFlags `embed:""`
-	Hostname string    `placeholder:"NAME" env:"TS_HOSTNAME" help:"The name that run would be given."`
-	Output   string    `short:"o" default:"table" enum:"table,json" help:"table or json."`
+	Files    fileFlags   `embed:""`
+	Engine   engineFlags `embed:""`
+	Hostname string      `placeholder:"NAME" env:"TS_HOSTNAME" help:"The name that run would be given."`
+	Output   string      `short:"o" default:"table" enum:"table,json" help:"table or json."`
 }
 
 // checkReport is a public format.
@@ -24,6 +25,8 @@ type checkReport struct {
 	Exposures []exposure.Exposure `json:"exposures"`
 	Problems  []exposure.Problem  `json:"problems"`
 	Warnings  []exposure.Problem  `json:"warnings"`
+	// Ruleset is set for the kernel engine, in the syntax of nft.
+	Ruleset string `json:"ruleset,omitempty"`
 }
 
 func (*checkCommand) Help() string {
@@ -43,9 +46,16 @@ func (c *checkCommand) Run() error {
 	if err != nil {
 		return err
 	}
+	firewall, err := c.Engine.firewall()
+	if err != nil {
+		return err
+	}
 	spec, _ := files.Load()
 	plan := exposure.Compile(spec, exposure.Facts{Hostname: strings.ToLower(c.Hostname)})
-	report := checkReport{plan.Hostname, spec.Tags, plan.Exposures(), []exposure.Problem{}, []exposure.Problem{}}
+	report := checkReport{plan.Hostname, spec.Tags, plan.Exposures(), []exposure.Problem{}, []exposure.Problem{}, ""}
+	if firewall != "" {
+		report.Ruleset = exampleRuleset(spec, plan)
+	}
 	if len(report.Tags) == 0 {
 		report.Tags = append([]string{}, spec.DefaultTags...)
 	}
@@ -78,6 +88,9 @@ func printReport(r checkReport) error {
 		fmt.Fprintf(w, "%s\t%s\t%s\n", e.Place(), cmp.Or(e.Destination(), "-"), e.Origin.Object)
 	}
 	err := w.Flush()
+	if r.Ruleset != "" {
+		fmt.Print("\n", r.Ruleset)
+	}
 	printProblems(os.Stdout, slices.Concat(r.Problems, r.Warnings))
 	return err
 }

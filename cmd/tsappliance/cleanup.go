@@ -16,7 +16,9 @@ import (
 )
 
 type cleanupCommand struct {
-	Node     nodeFlags     `embed:"" group:"node"`
+	Node nodeFlags `embed:"" group:"node"`
+	// Engine is taken so that the flags of run can be repeated.
+	Engine   engineFlags   `embed:"" group:"node"`
 	Cluster  clusterFlags  `embed:"" group:"cluster"`
 	Select   selectFlags   `embed:""`
 	Timeout  time.Duration `default:"1m" help:"When to give up."`

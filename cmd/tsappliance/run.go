@@ -22,6 +22,7 @@ import (
 type runCommand struct {
 	Expose  exposeFlags  `embed:"" group:"expose"`
 	Node    nodeFlags    `embed:"" group:"node"`
+	Engine  engineFlags  `embed:"" group:"node"`
 	Cluster clusterFlags `embed:"" group:"cluster"`
 	Limits  limitFlags   `embed:"" group:"limits"`
 
@@ -37,7 +38,6 @@ type nodeFlags struct {
 	Ephemeral     bool     `help:"Keep the identity in memory, and leave the tailnet on exit."`
 	Tags          []string `placeholder:"TAG" help:"ACL tags to request at login, such as tag:k8s."`
 	WireguardPort string   `placeholder:"PORT" help:"The UDP port for WireGuard (default: chosen once, then kept)."`
-	Engine        string   `default:"userspace" help:"The forwarding engine."`
 	UploadLogs    bool     `help:"Send tsnet's logs to Tailscale."`
 }
 
@@ -83,7 +83,7 @@ func (c *runCommand) config() (cfg appliance.Config, err error) {
 	if cfg.Source, err = c.Expose.source(); err != nil {
 		return cfg, err
 	}
-	if err := cmp.Or(c.Node.apply(&cfg), c.Limits.apply(&cfg), checkListenAddr("--admin-addr", c.AdminAddr)); err != nil {
+	if err := cmp.Or(c.Node.apply(&cfg), c.Engine.apply(&cfg), c.Limits.apply(&cfg), checkListenAddr("--admin-addr", c.AdminAddr)); err != nil {
 		return cfg, err
 	}
 	if cfg.Logger, err = newLogger(c.LogLevel); err != nil {
@@ -113,9 +113,6 @@ func (c *runCommand) config() (cfg appliance.Config, err error) {
 
 func (f *nodeFlags) apply(cfg *appliance.Config) (err error) {
 	cfg.Node = node.Config{ControlURL: strings.TrimRight(f.ControlURL, "/"), StateDir: f.StateDir, Ephemeral: f.Ephemeral}
-	if f.Engine != "userspace" {
-		return usagef("--engine: %q is not an engine; use userspace", f.Engine)
-	}
 	if f.Hostname != "" {
 		if cfg.Hostname, err = exposure.ParseHostname(f.Hostname); err != nil {
 			return usagef("--hostname: %w", err)

@@ -70,7 +70,7 @@ func fetchStatus(addr string) (status exposure.Status, err error) {
 func printStatus(out io.Writer, s exposure.Status) error {
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(w, "Node:\t%s\nAddresses:\t%s\nEngine:\t%s\nReady:\t%s\n",
-		cmp.Or(s.FQDN, s.Hostname), cmp.Or(joinAddrs(s.Addresses), "none"), s.Engine, yesOrNo(s.Ready))
+		cmp.Or(s.FQDN, s.Hostname), cmp.Or(joinAddrs(s.Addresses), "none"), strings.TrimSpace(s.Engine+" "+s.Firewall), yesOrNo(s.Ready))
 	if s.Leader != nil {
 		fmt.Fprintf(w, "Leader:\t%s\n", yesOrNo(*s.Leader))
 	}

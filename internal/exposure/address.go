@@ -65,3 +65,9 @@ func hostScoped(p netip.Prefix) bool {
 		return never.Bits() <= p.Bits() && never.Contains(p.Addr())
 	})
 }
+
+// NeverRouted returns what no route reaches.
+func NeverRouted() []netip.Prefix { return slices.Clone(neverRouted) }
+
+// NotInternet returns what an exit node leaves to subnet routes.
+func NotInternet() []netip.Prefix { return slices.Clone(notInternet) }

@@ -103,6 +103,17 @@ func (p *Plan) LookupPing(dst netip.Addr) Verdict {
 	}
 }
 
+// LookupOther decides a packet of a protocol other than TCP, UDP and ICMP.
+func (p *Plan) LookupOther(dst netip.Addr) Verdict {
+	verdict := p.LookupPing(dst)
+	if verdict.Action == Relay {
+		if verdict.Forward = p.SiteAt(dst).Whole(); verdict.Forward == nil {
+			verdict.Action = Refuse
+		}
+	}
+	return verdict
+}
+
 // SiteAt returns the Site that has addr, or nil. A Site wins over a route that covers it.
 func (p *Plan) SiteAt(addr netip.Addr) *Site {
 	if slices.Contains(p.Addrs, addr) {

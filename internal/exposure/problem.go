@@ -14,6 +14,7 @@ const (
 	NeedsApproval      Reason = "NeedsApproval"
 	LogsRequired       Reason = "LogsRequired"
 	ControlUnreachable Reason = "ControlUnreachable"
+	FirewallFailed     Reason = "FirewallFailed"
 	AdvertiseFailed    Reason = "AdvertiseFailed"
 	NothingServed      Reason = "NothingServed"
 	PortConflict       Reason = "PortConflict"

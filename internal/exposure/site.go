@@ -71,6 +71,15 @@ func (s *Site) lookup(proto Protocol, port uint16) Verdict {
 	return Verdict{Action: Refuse}
 }
 
+// Whole returns a Forward that stands for the whole address, or nil. Every source that
+// forwards all UDP ports does the same for TCP.
+func (s *Site) Whole() *PlannedForward {
+	if i := slices.IndexFunc(s.Forwards, func(f PlannedForward) bool { return f.Protocol == UDP && f.Port == 0 }); i >= 0 {
+		return &s.Forwards[i]
+	}
+	return nil
+}
+
 // Listener returns the HTTP listener on port, or nil.
 func (s *Site) Listener(port uint16) *Listener {
 	for i := range s.Listeners {

@@ -10,9 +10,11 @@ import (
 
 // Status is what a running appliance reports. Its JSON form is a public format.
 type Status struct {
-	Version   string       `json:"version"`
-	Ready     bool         `json:"ready"`
-	Engine    string       `json:"engine"`
+	Version string `json:"version"`
+	Ready   bool   `json:"ready"`
+	Engine  string `json:"engine"`
+	// Firewall is set for the kernel engine.
+	Firewall  string       `json:"firewall,omitempty"`
 	Hostname  string       `json:"hostname"`
 	FQDN      string       `json:"fqdn"`
 	Addresses []netip.Addr `json:"addresses"`

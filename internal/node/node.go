@@ -190,7 +190,7 @@ func (n *Node) start(state *state, stored *ipn.Prefs, key string, device tun.Dev
 		server.Store = vaultStore{state.store, n}
 	}
 	if device != nil {
-		server.Tun = &ownedDevice{device, n}
+		server.Tun = n.own(device)
 	}
 	client, err := server.LocalClient()
 	if err != nil {

@@ -50,6 +50,19 @@ type ownedDevice struct {
 	node *Node
 }
 
+// ownedTUN also passes on tsnet's wish to turn offloads off.
+type ownedTUN struct {
+	tun.GRODevice
+	node *Node
+}
+
+func (n *Node) own(device tun.Device) tun.Device {
+	if kernel, ok := device.(tun.GRODevice); ok {
+		return &ownedTUN{kernel, n}
+	}
+	return &ownedDevice{device, n}
+}
+
 // guts are the parts of tsnet that it does not hand out.
 type guts struct {
 	backend *ipnlocal.LocalBackend
@@ -60,13 +73,18 @@ type guts struct {
 // is the only moment at which the hooks below can be set without a data race.
 func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 	wrapper := safe.Sys().Tun.Get()
-	device, ok := wrapper.Unwrap().(*ownedDevice)
-	if !ok {
+	var n *Node
+	switch device := wrapper.Unwrap().(type) {
+	case *ownedDevice:
+		n = device.node
+	case *ownedTUN:
+		n = device.node
+	default:
 		return nil, ipnext.SkipExtension
 	}
-	device.node.guts.Store(&guts{backend: safe.(*ipnlocal.LocalBackend)})
+	n.guts.Store(&guts{backend: safe.(*ipnlocal.LocalBackend)})
 
-	if !device.node.log.Core().Enabled(zap.DebugLevel) {
+	if !n.log.Core().Enabled(zap.DebugLevel) {
 		muteFilterLog(wrapper)
 	}
 
@@ -79,7 +97,7 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 		}
 		return toNetstack(p, w, g)
 	}
-	return extension{device.node}, nil
+	return extension{n}, nil
 }
 
 // muteFilterLog stops the packet filter from preparing a debug log line for every

@@ -1,0 +1,95 @@
+package appliance
+
+import (
+	"context"
+	"errors"
+
+	"github.com/tailscale/wireguard-go/tun"
+
+	"github.com/tsappliance/tsappliance/dataplane"
+	"github.com/tsappliance/tsappliance/dnat"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// engine is the userspace engine, and the kernel engine in front of it if that is asked for.
+type engine struct {
+	*dataplane.Engine
+	kernel *dnat.Engine // may be nil
+}
+
+func (a *Appliance) newEngine() (e engine, err error) {
+	limits := a.cfg.Limits
+	e.Engine, err = dataplane.New(dataplane.Options{
+		Limits: limits, Logger: a.log, Metrics: a.registry, PeerOf: a.node.PeerOf, OnDialFailure: a.resolver.Suspect,
+		ServeConn: a.web.ServeConn, OnHeld: a.onHeld,
+	})
+	if err != nil || a.cfg.Firewall == "" {
+		return e, err
+	}
+	relay := e.Engine
+	e.kernel, err = dnat.New(dnat.Options{
+		Firewall: a.cfg.Firewall, DialTimeout: limits.DialTimeout, PeerTimeout: limits.PeerTimeout, UDPIdleTimeout: limits.UDPIdleTimeout,
+		ServeConn: a.web.ServeConn, OnDialFailure: a.resolver.Suspect, Changed: a.changed, Logger: a.log,
+		Relay: dnat.Relay{
+			Device: relay.Device(), Carries: relay.Carries, Forbid: relay.Forbid,
+			Offload: func(proto exposure.Protocol, flow exposure.Flow, end func()) (dnat.Ticket, bool) {
+				return relay.Offload(proto, flow, end)
+			},
+		},
+	})
+	if err != nil {
+		relay.Close()
+	}
+	return e, err
+}
+
+func (e engine) describe() (name, firewall string) {
+	if e.kernel == nil {
+		return "userspace", ""
+	}
+	return "kernel", e.kernel.String()
+}
+
+func (e engine) device() tun.Device {
+	if e.kernel == nil {
+		return e.Device()
+	}
+	return e.kernel.Device()
+}
+
+func (e engine) apply(plan *exposure.Plan) {
+	if e.Apply(plan); e.kernel != nil {
+		e.kernel.Apply(plan)
+	}
+}
+
+func (e engine) problems() []exposure.Problem {
+	if e.kernel == nil {
+		return nil
+	}
+	return e.kernel.Problems()
+}
+
+func (e engine) drain(ctx context.Context) error {
+	err := e.Drain(ctx)
+	if e.kernel != nil {
+		err = errors.Join(err, e.kernel.Drain(ctx))
+	}
+	return err
+}
+
+// reset ends every flow, while the tunnel can still say so.
+func (e engine) reset() {
+	if e.kernel != nil {
+		e.kernel.ResetFlows()
+	}
+	e.Close()
+}
+
+// release undoes what the engine has done to the host.
+func (e engine) release() error {
+	if e.kernel == nil {
+		return nil
+	}
+	return e.kernel.Close()
+}

@@ -1,0 +1,62 @@
+package main
+
+import (
+	"net/netip"
+	"strings"
+
+	"github.com/tsappliance/tsappliance/appliance"
+	"github.com/tsappliance/tsappliance/dnat"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+type engineFlags struct {
+	Engine   string `default:"userspace" help:"userspace, or kernel, which needs CAP_NET_ADMIN and /dev/net/tun."`
+	Firewall string `default:"auto" help:"For the kernel engine: auto, nftables or iptables."`
+}
+
+// firewall returns "" for the userspace engine.
+func (f engineFlags) firewall() (dnat.Firewall, error) {
+	switch firewall := dnat.Firewall(f.Firewall); {
+	case f.Engine != "userspace" && f.Engine != "kernel":
+		return "", usagef("--engine: %q is not an engine; use userspace or kernel", f.Engine)
+	case firewall != dnat.Auto && firewall != dnat.NFTables && firewall != dnat.IPTables:
+		return "", usagef("--firewall: %q is not a firewall; use auto, nftables or iptables", f.Firewall)
+	case f.Engine == "kernel":
+		return firewall, nil
+	case firewall != dnat.Auto:
+		return "", usagef("--firewall %s is for the kernel engine; add --engine kernel", firewall)
+	}
+	return "", nil
+}
+
+func (f engineFlags) apply(cfg *appliance.Config) (err error) {
+	cfg.Firewall, err = f.firewall()
+	return err
+}
+
+// exampleRuleset makes up what only the tailnet and DNS could say, and grants everything.
+func exampleRuleset(spec exposure.Spec, offline *exposure.Plan) string {
+	var b strings.Builder
+	facts := exposure.Facts{DNS: map[string]exposure.Answer{}, Issued: map[string]exposure.Issued{}, Grants: exposure.Grants{
+		Addrs: []netip.Addr{netip.MustParseAddr("100.64.0.1"), netip.MustParseAddr("fd7a:115c:a1e0::1")}, FQDN: offline.FQDN,
+		AllowedIPs: offline.Prefixes(), Services: map[exposure.ServiceName][]netip.Addr{},
+	}}
+	b.WriteString("# " + joinAddrs(facts.Grants.Addrs) + " stand for the node\n")
+	next := netip.MustParseAddr("198.18.0.0")
+	madeUp := func(name string) []netip.Addr {
+		next = next.Next()
+		b.WriteString("# " + next.String() + " stands for " + name + "\n")
+		return []netip.Addr{next}
+	}
+	for _, site := range offline.Sites() {
+		facts.Grants.CertDomains = append(facts.Grants.CertDomains, site.FQDN)
+		facts.Issued[site.FQDN] = exposure.Issued{Pair: exposure.KeyPair{Cert: "made up"}}
+		if site.VIP.Service != "" {
+			facts.Grants.Services[site.VIP.Service] = madeUp(site.VIP.String())
+		}
+	}
+	for _, name := range (exposure.Spec{Forwards: spec.Forwards}).Names() {
+		facts.DNS[name] = exposure.Answer{Addrs: madeUp(name)}
+	}
+	return b.String() + dnat.Compile(exposure.Compile(spec, facts), dnat.ExampleHost()).String()
+}

@@ -1,0 +1,107 @@
+package dataplane
+
+import (
+	"context"
+
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// Ticket is the place in the tables of a flow that something else carries. Its
+// methods are for one goroutine at a time.
+type Ticket struct {
+	engine  *Engine
+	flow    flow
+	proto   exposure.Protocol
+	metrics *protocolMetrics
+	stop    func() bool
+	open    bool
+}
+
+// Offload admits a flow that the caller will carry, as if the engine did: it counts
+// against the limits and in the metrics, and a drain waits for it. The engine calls end,
+// on a goroutine of its own, when it would reset a TCP flow.
+//
+// It counts no refusal. For that, and for the client's answer, give the device the packet.
+func (e *Engine) Offload(proto exposure.Protocol, key exposure.Flow, end func()) (*Ticket, bool) {
+	t := &Ticket{engine: e, proto: proto, flow: flow{tuple: tuple{key.Src, key.Dst}, peer: e.peerOf(key.Src.Addr())}}
+	f := &t.flow
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	verdict, _, why := e.admit(proto, key.Dst)
+	if why != admitted {
+		return nil, false
+	} else if proto == exposure.UDP {
+		t.metrics = &e.metrics.udp
+		return t, e.quotas.sessions.take(f.peer) == admitted
+	} else if e.takeFlowLocked(f.peer) != admitted {
+		return nil, false
+	}
+	t.metrics, f.action = &e.metrics.tcp, verdict.Action
+	e.enterLocked(f)
+	t.stop = context.AfterFunc(f.ctx, end)
+	return t, true
+}
+
+// Open says that the flow is established.
+func (t *Ticket) Open() {
+	t.endDial()
+	t.open = true
+	t.metrics.total.Inc()
+	t.metrics.open.Inc()
+}
+
+func (t *Ticket) endDial() {
+	if e := t.engine; t.proto == exposure.TCP && !t.open {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		e.quotas.dials.release(t.flow.peer)
+		e.metrics.pending.Dec()
+	}
+}
+
+// Count adds payload bytes.
+func (t *Ticket) Count(toBackend, toClient int) {
+	if toBackend > 0 {
+		t.metrics.toBackend.Add(float64(toBackend))
+	}
+	if toClient > 0 {
+		t.metrics.toClient.Add(float64(toClient))
+	}
+}
+
+// Close must be called once. failure, if not nil, is why the backend was never reached.
+func (t *Ticket) Close(failure error) {
+	e := t.engine
+	if t.endDial(); t.open {
+		t.metrics.open.Dec()
+	}
+	if failure != nil {
+		e.refuse(protocolLabel(t.proto), t.flow.tuple, dialRefusal(failure), failure)
+	}
+	if t.proto == exposure.TCP {
+		t.stop()
+		e.endFlow(&t.flow)
+		return
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.quotas.sessions.release(t.flow.peer)
+}
+
+// Carries reports whether the engine has a flow open itself.
+func (e *Engine) Carries(proto exposure.Protocol, key exposure.Flow) bool {
+	t := tuple{key.Src, key.Dst}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if proto == exposure.UDP {
+		return e.sessions[t] != nil
+	}
+	return e.pending[t] != nil || e.endpointIn(tcp.StateEstablished, t) != nil
+}
+
+// Forbid counts a packet that the caller has dropped for its destination.
+func (e *Engine) Forbid(proto exposure.Protocol, key exposure.Flow) {
+	e.refuse(protocolLabel(proto), tuple{key.Src, key.Dst}, refusedForbidden, nil)
+}

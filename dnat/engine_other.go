@@ -1,0 +1,28 @@
+//go:build !linux
+
+package dnat
+
+import (
+	"context"
+	"errors"
+
+	"github.com/tailscale/wireguard-go/tun"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// Engine cannot be made on this system.
+type Engine struct{}
+
+// New fails.
+func New(Options) (*Engine, error) {
+	return nil, errors.New("the kernel engine needs Linux; use --engine userspace")
+}
+
+func (*Engine) String() string               { return "" }
+func (*Engine) Device() tun.Device           { return nil }
+func (*Engine) Apply(*exposure.Plan)         {}
+func (*Engine) Problems() []exposure.Problem { return nil }
+func (*Engine) Drain(context.Context) error  { return nil }
+func (*Engine) ResetFlows()                  {}
+func (*Engine) Close() error                 { return nil }

@@ -1,0 +1,69 @@
+package dnat
+
+import (
+	"errors"
+	"fmt"
+	"os/exec"
+
+	"go.uber.org/zap"
+)
+
+// firewall holds one Ruleset. Installing the zero Ruleset leaves nothing behind.
+type firewall interface {
+	install(Ruleset) error
+	// intact reports whether what was installed is still there.
+	intact() bool
+	String() string
+}
+
+// openFirewall finds out what the host supports by installing rules.
+func openFirewall(choice Firewall, l *link, rules Ruleset, log *zap.Logger) (firewall, error) {
+	if l.inherited { // the killed process may have used another one
+		_ = new(nft).install(Ruleset{})
+		if x, err := newXTables("iptables", l.hasIPv6()); err == nil {
+			_ = x.install(Ruleset{})
+		}
+	}
+	why := "--firewall asks for it"
+	var nftErr error
+	if choice != IPTables {
+		n := new(nft)
+		if nftErr = n.install(rules); nftErr == nil {
+			if choice == Auto {
+				why = "the kernel accepts its rules, and it needs no program"
+			}
+			log.Info("using nftables", zap.String("why", why))
+			return n, nil
+		} else if choice == NFTables {
+			return nil, fmt.Errorf("nftables: %w; load the host's nf_tables, nft_chain_nat, nft_nat, nft_masq and nft_ct modules, or use --firewall iptables", nftErr)
+		}
+		why = "nftables failed: " + nftErr.Error()
+	}
+	var failures error
+	for _, program := range []string{"iptables", "iptables-legacy"} {
+		x, err := newXTables(program, l.hasIPv6())
+		if err == nil {
+			if err = x.install(rules); err == nil {
+				log.Info("using "+program, zap.String("why", why))
+				return x, nil
+			}
+			_ = x.install(Ruleset{})
+		}
+		if failures == nil || !errors.Is(err, exec.ErrNotFound) {
+			failures = errors.Join(failures, err)
+		}
+	}
+	if nftErr != nil {
+		failures = fmt.Errorf("%s, and %w", why, failures)
+	}
+	if errors.Is(failures, exec.ErrNotFound) {
+		return nil, lack(failures.Error(), "use the compat image, or --firewall nftables", "use the compat image, or set the chart's firewall to nftables")
+	}
+	return nil, lack(failures.Error()+"; iptables-legacy also needs CAP_NET_RAW and a writable /run",
+		"add --cap-add NET_RAW --tmpfs /run", "add NET_RAW to securityContext.capabilities.add, and mount an emptyDir on /run")
+}
+
+// lack explains something that the container has not been given.
+func lack(what, docker, kubernetes string) error {
+	return fmt.Errorf("--engine kernel: %s. With Docker, %s. In Kubernetes, %s. --engine userspace needs none of this", what, docker, kubernetes)
+}

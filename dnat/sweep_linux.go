@@ -1,0 +1,127 @@
+package dnat
+
+import (
+	"context"
+	"os"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+const (
+	// linger is how long a TCP flow that is over may still repeat its last packets.
+	linger = 3 * time.Second
+	// spentAfter is how long an answered question keeps its UDP session when room is short.
+	spentAfter = 5 * time.Second
+	maxProbes  = 5
+)
+
+// visit calls do for each flow, and then sends what that has forged.
+func (t *table) visit(do func(*flow) []segment) (sent bool) {
+	var out []segment
+	t.lock()
+	for _, f := range t.flows {
+		out = append(out, do(f)...)
+	}
+	t.unlock()
+	t.send(out)
+	return len(out) > 0
+}
+
+// send may wait for the tunnel, so the caller must not hold the lock.
+func (t *table) send(segments []segment) {
+	for _, s := range segments {
+		if s.to == server {
+			_, _ = t.device.kernel.Write([][]byte{s.data}, headroom) // like any packet, it may be lost
+		}
+	}
+	for _, s := range segments {
+		if s.to == client {
+			t.device.toPeer(s.data[headroom:])
+		}
+	}
+}
+
+func (t *table) reset(f *flow, failure error) (out []segment) {
+	if !f.udp && f.ticket != nil {
+		out = f.resets()
+	}
+	t.remove(f, failure)
+	return out
+}
+
+func (t *table) end(f *flow) {
+	t.lock()
+	out := t.reset(f, nil)
+	t.unlock()
+	t.send(out)
+}
+
+// endAll reports whether there was anything to reset. No flow opens after it.
+func (t *table) endAll() bool {
+	t.mu.Lock()
+	t.ended = true
+	t.mu.Unlock()
+	return t.visit(func(f *flow) []segment { return t.reset(f, nil) })
+}
+
+// review ends the UDP sessions that are no longer the kernel's.
+func (t *table) review() {
+	t.visit(func(f *flow) []segment {
+		if f.udp && len(t.route(func(p *exposure.Plan) exposure.Verdict { return p.Lookup(exposure.UDP, f.Dst) }, f.Flow).targets) == 0 {
+			t.remove(f, nil)
+		}
+		return nil
+	})
+}
+
+func (t *table) datagramsFlow() (busy bool) {
+	t.visit(func(f *flow) []segment {
+		busy = busy || f.udp && t.now-max(f.sides[client].heard, f.sides[server].heard) < time.Second
+		return nil
+	})
+	return busy
+}
+
+func (t *table) keepSwept(ctx context.Context) {
+	o := t.opts
+	interval := min(time.Second, o.PeerTimeout/10, o.DialTimeout/2, o.UDPIdleTimeout/2)
+	for probed := time.Now(); retry.Sleep(ctx, interval, nil); {
+		probing := time.Since(probed) >= o.PeerTimeout/10
+		if probing {
+			probed = time.Now()
+		}
+		t.mu.Lock()
+		crowded := t.crowded
+		t.crowded = false
+		t.mu.Unlock()
+		t.visit(func(f *flow) []segment { return t.sweep(f, probing, crowded) })
+	}
+}
+
+// sweep applies the relay's timeouts. A side counts as dead only once it has left its
+// probes unanswered, so a process that was itself held up ends nothing.
+func (t *table) sweep(f *flow, probing, crowded bool) (out []segment) {
+	c, s := &f.sides[client], &f.sides[server]
+	switch idle := t.now - max(c.heard, s.heard); {
+	case f.udp && (idle >= t.opts.UDPIdleTimeout || crowded && idle >= spentAfter && s.packets > 0 && c.packets <= 2),
+		f.ticket == nil && t.now-f.since >= linger:
+		t.remove(f, nil)
+	case f.dialling() && t.now-f.since >= t.opts.DialTimeout:
+		t.opts.OnDialFailure(f.target)
+		return t.reset(f, os.ErrDeadlineExceeded)
+	case f.udp || f.ticket == nil || f.dialling() || !probing:
+	default:
+		for _, to := range []side{client, server} {
+			if p := &f.sides[to]; t.now-p.heard < t.opts.PeerTimeout/2 {
+				p.probes = 0
+			} else if p.probes++; p.probes > maxProbes {
+				return t.reset(f, nil)
+			} else {
+				out = append(out, f.probe(to))
+			}
+		}
+	}
+	return out
+}

@@ -1,0 +1,269 @@
+package dnat
+
+import (
+	"bytes"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// maxFragmented bounds the fragmented packets whose way is remembered.
+const maxFragmented = 4096
+
+// routing is the kernel's answer for a new flow.
+type routing struct {
+	// targets is empty if the flow is the relay's.
+	targets []netip.AddrPort
+	// hasSpare is set if the relay would have another backend to try.
+	hasSpare bool
+	// forbidden is set for a route that leads to this host's own listeners.
+	forbidden bool
+}
+
+type flowKey struct {
+	exposure.Flow
+	udp bool
+}
+
+func (k flowKey) protocol() exposure.Protocol {
+	if k.udp {
+		return exposure.UDP
+	}
+	return exposure.TCP
+}
+
+type fragmentKey struct {
+	src, dst netip.Addr
+	id       uint32
+}
+
+// table follows the flows that the kernel carries, from the packets that pass the
+// device. Conntrack cannot refuse one, count its payload or end it with a reset.
+type table struct {
+	opts   *Options
+	device *device
+	route  func(func(*exposure.Plan) exposure.Verdict, exposure.Flow) routing
+	epoch  time.Time
+	// datagrams is set once the kernel has been given something other than TCP.
+	datagrams atomic.Bool
+
+	mu        sync.Mutex
+	flows     map[flowKey]*flow
+	fragments map[fragmentKey]way
+	now       time.Duration // since epoch, as of the batch in hand
+	last      *flow         // the packets of a batch are mostly one flow's
+	crowded   bool          // a UDP session has been turned away since the last sweep
+	ended     bool
+}
+
+func newTable(opts *Options, d *device, route func(func(*exposure.Plan) exposure.Verdict, exposure.Flow) routing) *table {
+	return &table{opts: opts, device: d, route: route, epoch: time.Now(), flows: map[flowKey]*flow{}, fragments: map[fragmentKey]way{}}
+}
+
+func (t *table) sawDatagrams() bool { return t.datagrams.Load() }
+
+func (t *table) lock() {
+	t.mu.Lock()
+	t.now = time.Since(t.epoch)
+}
+
+func (t *table) unlock() {
+	t.last.report()
+	t.mu.Unlock()
+}
+
+func (t *table) find(key flowKey) *flow {
+	if t.last == nil || t.last.flowKey != key {
+		t.last.report()
+		t.last = t.flows[key]
+	}
+	return t.last
+}
+
+func (t *table) remove(f *flow, failure error) {
+	f.release(failure, t.now)
+	if t.flows[f.flowKey] == f {
+		delete(t.flows, f.flowKey)
+	}
+	if t.last == f {
+		t.last = nil
+	}
+}
+
+// sort divides packets from peers. kernel shares its array with bufs.
+func (t *table) sort(bufs [][]byte, offset int) (kernel, relay [][]byte) {
+	t.lock()
+	defer t.unlock()
+	var p packet
+	kernel = bufs[:0]
+	for _, buf := range bufs {
+		w := toRelay
+		if p.parse(buf[offset:]) {
+			w = t.wayOf(&p, buf[offset:])
+		}
+		if w&toRelay != 0 {
+			relay = append(relay, buf)
+		}
+		if w&toKernel != 0 {
+			kernel = append(kernel, buf)
+		}
+	}
+	return kernel, relay
+}
+
+func (t *table) wayOf(p *packet, raw []byte) (w way) {
+	if !p.fragment {
+		return t.decide(p, raw)
+	}
+	key := fragmentKey{p.src.Addr(), p.dst.Addr(), p.id}
+	if !p.later {
+		if len(t.fragments) >= maxFragmented {
+			clear(t.fragments)
+		}
+		t.fragments[key] = t.decide(p, raw)
+	}
+	if w, known := t.fragments[key]; known {
+		return w
+	}
+	return toKernel | toRelay // it is of no use without the first, which has yet to come
+}
+
+func (t *table) decide(p *packet, raw []byte) way {
+	key := flowKey{exposure.Flow{Src: p.src, Dst: p.dst}, p.isUDP()}
+	if !p.isTCP() && !p.isUDP() {
+		return t.decideOther(p, key.Flow)
+	}
+	f := t.find(key)
+	opens := key.udp || header.TCP(p.body).Flags()&(header.TCPFlagSyn|header.TCPFlagAck|header.TCPFlagRst) == header.TCPFlagSyn
+	if f != nil && opens && !key.udp {
+		// A repeated SYN shows a silent backend. The relay would try the next one.
+		if repeated := f.ticket != nil && f.firstSeq == header.TCP(p.body).SequenceNumber(); repeated && f.syn != nil {
+			t.remove(f, nil)
+			return toRelay
+		} else if !repeated {
+			t.remove(f, nil)
+			f = nil
+		}
+	}
+	if f == nil && opens {
+		r := t.route(func(plan *exposure.Plan) exposure.Verdict { return plan.Lookup(key.protocol(), key.Dst) }, key.Flow)
+		if r.forbidden {
+			t.opts.Relay.Forbid(key.protocol(), key.Flow)
+			return 0
+		}
+		f = t.open(key, r, p, raw)
+	}
+	if f == nil {
+		return toRelay
+	}
+	f.saw(client, p, t.now)
+	return toKernel
+}
+
+// decideOther enters nothing in the table. An ICMP error follows its flow.
+func (t *table) decideOther(p *packet, flow exposure.Flow) way {
+	lookup := func(plan *exposure.Plan) exposure.Verdict { return plan.LookupOther(flow.Dst.Addr()) }
+	if p.isICMP() {
+		lookup = func(plan *exposure.Plan) exposure.Verdict { return plan.LookupPing(flow.Dst.Addr()) }
+	}
+	switch r := t.route(lookup, flow); {
+	case r.forbidden:
+		return 0
+	case p.isICMP() && !p.isEchoRequest() && t.quotesOurs(p):
+		return toKernel
+	case len(r.targets) == 0 || p.isICMP() && !p.isEchoRequest():
+		return toRelay
+	}
+	t.datagrams.Store(true)
+	return toKernel
+}
+
+// quotesOurs reports whether an ICMP error is about a flow in the table.
+func (t *table) quotesOurs(p *packet) bool {
+	const messageHeader, ports = 8, 4
+	quote, ipLen, protoAt := p.body[min(messageHeader, len(p.body)):], header.IPv6MinimumSize, 6
+	if p.dst.Addr().Is4() {
+		ipLen, protoAt = header.IPv4MinimumSize, 9
+	}
+	if len(quote) < ipLen+ports {
+		return false
+	}
+	h := header.UDP(quote[ipLen:])
+	flow := exposure.Flow{Src: netip.AddrPortFrom(p.src.Addr(), h.DestinationPort()), Dst: netip.AddrPortFrom(p.dst.Addr(), h.SourcePort())}
+	return t.flows[flowKey{flow, quote[protoAt] == syscall.IPPROTO_UDP}] != nil
+}
+
+func (t *table) open(key flowKey, r routing, p *packet, raw []byte) *flow {
+	if len(r.targets) == 0 || t.ended || t.opts.Relay.Carries(key.protocol(), key.Flow) {
+		return nil
+	}
+	f := &flow{flowKey: key, target: withPortOf(r.targets[0], key.Dst), since: t.now}
+	var admitted bool
+	if f.ticket, admitted = t.opts.Relay.Offload(key.protocol(), key.Flow, func() { t.end(f) }); !admitted {
+		t.crowded = t.crowded || key.udp
+		return nil
+	}
+	if key.udp {
+		t.datagrams.Store(true)
+		f.ticket.Open()
+	} else if f.firstSeq = header.TCP(p.body).SequenceNumber(); r.hasSpare {
+		f.syn = bytes.Clone(raw)
+	}
+	t.last.report()
+	t.flows[key], t.last = f, f
+	return f
+}
+
+func withPortOf(target, frontend netip.AddrPort) netip.AddrPort {
+	if target.Port() == 0 {
+		return netip.AddrPortFrom(target.Addr(), frontend.Port())
+	}
+	return target
+}
+
+// screen keeps those packets from the kernel that answer a flow, and returns how many.
+// One that is too large for the tunnel is added to pieces instead.
+func (t *table) screen(bufs [][]byte, sizes []int, offset int, pieces *[][]byte) (kept int) {
+	t.lock()
+	defer t.unlock()
+	var p packet
+	for i, size := range sizes {
+		raw := bufs[i][offset : offset+size]
+		switch {
+		case !p.parse(raw) || p.dst.Addr().IsMulticast() || !p.later && (p.isTCP() || p.isUDP()) && !t.answers(&p):
+		case size > tunnelMTU:
+			*pieces = append(*pieces, fragment(raw)...)
+		case kept < i:
+			sizes[kept] = copy(bufs[kept][offset:], raw)
+			fallthrough
+		default:
+			kept++
+		}
+	}
+	return kept
+}
+
+func (t *table) answers(p *packet) bool {
+	f := t.find(flowKey{exposure.Flow{Src: p.dst, Dst: p.src}, p.isUDP()})
+	if f == nil {
+		return false
+	}
+	if f.dialling() && header.TCP(p.body).Flags().Contains(header.TCPFlagRst) {
+		if syn := f.syn; syn != nil {
+			t.remove(f, nil)
+			go t.device.relay.Write([][]byte{syn}, 0) //nolint:errcheck // it never fails, but may wait for this goroutine
+			return false
+		}
+		t.opts.OnDialFailure(f.target)
+		t.remove(f, syscall.ECONNREFUSED)
+		return true
+	}
+	f.saw(server, p, t.now)
+	return true
+}
