@@ -27,7 +27,6 @@ const (
 
 func newHeadscale(t *testing.T) *lab.Headscale {
 	t.Helper()
-	t.Parallel()
 	return lab.NewHeadscale(t, fmt.Sprintf(`{
 		"tagOwners": {"tag:app": [], "tag:member": [], "tag:guest": []},
 		"autoApprovers": {"routes": {"%[1]s/32": ["tag:app"]}},
@@ -59,6 +58,7 @@ func startPair(t *testing.T) (client *lab.Client, primary, standby *lab.Applianc
 	return client, primary, start()
 }
 
+// This runs alone, since headscale's own delays leave a busy machine little to spare.
 func TestHeadscaleRollingRestartFailsNoConnection(t *testing.T) {
 	client, primary, standby := startPair(t)
 	load := startProbes(t, client)
@@ -85,6 +85,7 @@ func TestHeadscaleRollingRestartFailsNoConnection(t *testing.T) {
 }
 
 func TestHeadscaleFailoverAfterAKill(t *testing.T) {
+	t.Parallel()
 	client, primary, standby := startPair(t)
 	load := startProbes(t, client)
 	load.waitServed(t)
@@ -117,6 +118,7 @@ func TestHeadscaleFailoverAfterAKill(t *testing.T) {
 }
 
 func TestHeadscaleDeniedPeerReachesNothing(t *testing.T) {
+	t.Parallel()
 	h := newHeadscale(t)
 	member, guest, pod, backend := h.Client(t, "tag:member"), h.Client(t, "tag:guest"), h.Pod(t, "tag:app"), h.Backend(t)
 	serveName(t, backend, namePort, "private")
