@@ -20,6 +20,9 @@ func (e *Engine) screen(p ipPacket) bool {
 	case p.proto == header.TCPProtocolNumber:
 		if p.isSegment() && isSYN(p.transport()) {
 			e.reclaimTimeWait(p.tuple())
+			if e.plan.Load().Lookup(exposure.TCP, p.tuple().dst).Action == exposure.Hold {
+				e.held.keep(p)
+			}
 		}
 		return true
 	case p.proto == header.UDPProtocolNumber:

@@ -57,6 +57,7 @@ type Engine struct {
 	device    *device
 	stack     *stack.Stack
 	forwarder *tcp.Forwarder
+	held      heldSYNs
 	reclaimMu sync.Mutex // held while link.muted is set
 
 	ctx    context.Context // ends with Close
@@ -117,6 +118,7 @@ func (e *Engine) Device() tun.Device { return e.device }
 // stay on their backends, except UDP sessions whose backend has gone: those end,
 // and their next datagram starts a new one.
 func (e *Engine) Apply(plan *exposure.Plan) {
+	defer e.held.release(plan, e.link)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.plan.Store(plan)

@@ -28,6 +28,8 @@ const (
 )
 
 // ownedByAnother is a Service as the operator of another cluster makes it.
+const theirTags = `tailscale.com/tags: "tag:theirs"`
+
 func ownedByAnother(name string) api.Service {
 	return api.Service{
 		Name: name, Comment: "theirs", Ports: []string{"do-not-validate"}, Tags: []string{"tag:theirs"},
@@ -103,6 +105,13 @@ func TestServiceIsSharedWithAnotherCluster(t *testing.T) {
 	theirs := g.api.Put(ownedByAnother(db))
 	g.api.Put(ownedByAnother(cache))
 	r := g.start(t)
+
+	// Other tags would mean other access rules than the objects ask for.
+	r.WaitProblem(t, exposure.ServiceNotOwned)
+	lab.Must(t, "the adverts under other tags", g.checkAdverts(r))
+	lab.Must(t, "the writes under other tags", differs(g.writesTo(db), nil))
+	g.annotateService(t, "db", theirTags)
+	g.annotateService(t, "cache", theirTags)
 	g.waitAdverts(t, r, db, cache)
 	us := g.sharedValue(t, "owner-id")
 	joined := g.waitDefined(t, db, ownedBy(otherCluster, us))
@@ -258,15 +267,19 @@ func TestTrafficOutlivesTheTailscaleAPI(t *testing.T) {
 func TestCleanupReleasesTheGroup(t *testing.T) {
 	g := newGroup(t)
 	shop, db := g.addWeb(t, "shop", ""), g.addDB(t, "db")
+	g.annotateService(t, "db", theirTags)
 	theirs := g.api.Put(ownedByAnother(db))
 	g.api.Put(api.Service{Name: "svc:unrelated"})
 	leader, follower := g.startPair(t)
 	waitShown(t, g.shownOnIngress, "shop", g.entry(t, shop))
 	waitShown(t, g.shownOnService, "db", g.entry(t, db))
+	g.allowShared(t, "delete, get, list, watch, patch, create")
 	follower.Stop(t)
+	launch(t, follower.Pod, "cleanup").WantExit(t, 0)
+	lab.Must(t, "the writes while a replica runs", differs(len(g.writesTo(shop)), 1))
+	lab.Must(t, "the status while a replica runs", differs(len(g.shownOnIngress(t, "shop")), 1))
 	leader.Stop(t)
 
-	g.allowShared(t, "delete, get, list, watch, patch, create")
 	// The second round finds everything gone, and must put nothing back.
 	for range 2 {
 		for _, p := range []*lab.Process{launch(t, leader.Pod, "cleanup"), launch(t, follower.Pod, "cleanup")} {

@@ -1,0 +1,57 @@
+package dataplane
+
+import (
+	"bytes"
+	"maps"
+	"sync"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+const (
+	maxHeld = 1024
+	// heldFor is about when the client would have sent its SYN again anyway.
+	heldFor = 2 * time.Second
+)
+
+// heldSYNs are the connection attempts that came just before their address was granted.
+// Answering them then spares a client that heard of a failover first its next retry.
+type heldSYNs struct {
+	mu   sync.Mutex
+	syns map[tuple]heldSYN
+}
+
+type heldSYN struct {
+	packet []byte
+	at     time.Time
+}
+
+func (s heldSYN) expired() bool { return time.Since(s.at) > heldFor }
+
+func (h *heldSYNs) keep(p ipPacket) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.syns == nil || len(h.syns) >= maxHeld {
+		h.syns = map[tuple]heldSYN{}
+	}
+	h.syns[p.tuple()] = heldSYN{bytes.Clone(p.data[:min(len(p.data), mtu)]), time.Now()}
+}
+
+// release delivers those that plan admits.
+func (h *heldSYNs) release(plan *exposure.Plan, l *link) {
+	var due []tuple
+	var packets [][]byte
+	h.mu.Lock()
+	maps.DeleteFunc(h.syns, func(t tuple, s heldSYN) bool {
+		admitted := plan.Lookup(exposure.TCP, t.dst).Admitted()
+		if admitted && !s.expired() {
+			due, packets = append(due, t), append(packets, s.packet)
+		}
+		return admitted || s.expired()
+	})
+	h.mu.Unlock()
+	for i, t := range due {
+		l.deliver(t.network(), newPacket(packets[i], 0))
+	}
+}
