@@ -139,6 +139,12 @@ func TestRefusals(t *testing.T) {
 		`watch: [ingress], auth: {authKey: k, existingSecret: s}`: "only one of",
 		`watch: [ingress], ephemeral: true, stateSecret: s`:       "keeps no state",
 
+		`watch: [ingress], engine: ebpf`:                   "engine",
+		`watch: [ingress], engine: kernel, firewall: pf`:   "firewall",
+		`watch: [ingress], firewall: iptables`:             "set engine=kernel",
+		`watch: [ingress], kernel: {privileged: true}`:     "set engine=kernel",
+		`watch: [ingress], kernel: {ipv6Forwarding: true}`: "set engine=kernel",
+
 		`watch: [ingress], replicas: 2`:                                     "set vips, service or proxyGroup, or annotatedVIPs",
 		`proxyGroup: g, replicas: 0`:                                        "replicas",
 		`proxyGroup: g, replicas: 2, stateSecret: s`:                        "unset stateSecret",

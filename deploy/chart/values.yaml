@@ -53,6 +53,20 @@ ephemeral: false
 # The Secret that holds a single replica's identity. The default is the pod's name.
 stateSecret: ""
 
+# userspace, or kernel. That runs the container as root with NET_ADMIN and the
+# node's /dev/net/tun, which takes a namespace at the PodSecurity level privileged.
+engine: userspace
+# For the kernel engine: auto, nftables or iptables. iptables needs the compat
+# image, and adds NET_RAW and a writable /run.
+firewall: auto
+kernel:
+  # For pods with an IPv6 address: sets net.ipv6.conf.all.forwarding, which the
+  # kubelet must have in its allowedUnsafeSysctls.
+  ipv6Forwarding: false
+  # For runtimes that let no other container open /dev/net/tun. The engine then
+  # turns on IPv6 forwarding itself.
+  privileged: false
+
 inCluster:
   # Open the pod's ports 80 and 443, behind a ClusterIP Service, for Ingresses
   # with tailscale.com/experimental-forward-cluster-traffic-via-ingress.

@@ -41,6 +41,7 @@
 {{/* A container, but for its arguments, ports and probes. */}}
 {{- define "tsappliance.container" -}}
 {{- $values := .root.Values }}
+{{- $firewall := include "tsappliance.firewall" . }}
 {{- $auth := include "tsappliance.authType" .root -}}
 image: {{ printf "%s:%s" $values.image.repository $values.image.tag | quote }}
 imagePullPolicy: {{ $values.image.pullPolicy }}
@@ -75,6 +76,14 @@ env:
 volumeMounts:
   - name: tmp
     mountPath: /tmp
+  {{- if $firewall }}
+  - name: tun
+    mountPath: /dev/net/tun
+  {{- end }}
+  {{- if eq $firewall "iptables" }}
+  - name: run
+    mountPath: /run
+  {{- end }}
   {{- if $auth }}
   - name: auth
     mountPath: /etc/tsappliance/auth
@@ -83,11 +92,15 @@ volumeMounts:
   {{- with $values.extraVolumeMounts }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
-{{ pick $values "resources" "securityContext" | toYaml }}
+resources:
+  {{- toYaml ($values.resources | default dict) | nindent 2 }}
+securityContext:
+  {{- include "tsappliance.securityContext" . | nindent 2 }}
 {{- end }}
 
 {{/* A pod's spec, but for its containers, affinity and security context. */}}
 {{- define "tsappliance.pod" -}}
+{{- $firewall := include "tsappliance.firewall" . }}
 {{- $values := .root.Values -}}
 serviceAccountName: {{ .name | quote }}
 # A Service named tsappliance would otherwise set TSAPPLIANCE_ variables.
@@ -95,6 +108,15 @@ enableServiceLinks: false
 volumes:
   - name: tmp
     emptyDir: {medium: Memory, sizeLimit: 16Mi}
+  {{- if $firewall }}
+  - name: tun
+    hostPath: {path: /dev/net/tun, type: CharDevice}
+  {{- end }}
+  {{- if eq $firewall "iptables" }}
+  # For the lock file of iptables-legacy.
+  - name: run
+    emptyDir: {medium: Memory, sizeLimit: 1Mi}
+  {{- end }}
   {{- if include "tsappliance.authType" .root }}
   - name: auth
     secret:

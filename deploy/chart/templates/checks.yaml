@@ -15,6 +15,9 @@
 {{- if and .Values.vips .Values.service }}
 {{- fail "vips and service exclude each other; unset one of the two" }}
 {{- end }}
+{{- if and (ne .Values.engine "kernel") (or (ne .Values.firewall "auto") .Values.kernel.ipv6Forwarding .Values.kernel.privileged) }}
+{{- fail "firewall, kernel.ipv6Forwarding and kernel.privileged are for the kernel engine; set engine=kernel, or unset them" }}
+{{- end }}
 {{- if include "tsappliance.several" . }}
 {{- if not (include "tsappliance.lease" .) }}
 {{- fail "replicas: several replicas need a shared address; set vips, service or proxyGroup, or annotatedVIPs=true if the watched objects carry tailscale.com/expose-via-vip" }}

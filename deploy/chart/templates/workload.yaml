@@ -6,6 +6,10 @@
 {{- if .Values.inCluster.enabled }}
 {{- $lowPorts := dict "name" "net.ipv4.ip_unprivileged_port_start" "value" "0" }}
 {{- $_ := set $security "sysctls" (append ($security.sysctls | default list) $lowPorts | uniq) }}
+{{- end }}
+{{- if .Values.kernel.ipv6Forwarding }}
+{{- $forwarding := dict "name" "net.ipv6.conf.all.forwarding" "value" "1" }}
+{{- $_ := set $security "sysctls" (append ($security.sysctls | default list) $forwarding | uniq) }}
 {{- end -}}
 apiVersion: apps/v1
 kind: {{ $kind }}
@@ -60,6 +64,10 @@ spec:
             {{- end }}
             {{- with .Values.tags }}
             - {{ printf "--tags=%s" (join "," .) | quote }}
+            {{- end }}
+            {{- with include "tsappliance.firewall" $appliance }}
+            - --engine=kernel
+            - --firewall={{ . }}
             {{- end }}
             - --drain-timeout={{ int .Values.drainSeconds }}s
             {{- range .Values.extraArgs }}
