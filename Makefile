@@ -1,6 +1,6 @@
 GO        ?= go
 ENGINE    ?= $(if $(shell command -v podman),podman,docker)
-IMAGE     ?= localhost/tsappliance:dev
+IMAGE     ?= localhost/tsappliance:$(or $(TARGET),dev)
 VERSION   ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 FUZZTIME  ?= 20s
 
@@ -45,9 +45,10 @@ fuzz: ## Run every fuzz target for FUZZTIME
 
 # Podman's default format, OCI, has no place for the HEALTHCHECK, and
 # podman 4.3 does not set BUILDPLATFORM.
-image: ## Build IMAGE with podman or docker; BUILDER and PLATFORM are optional
+image: ## Build IMAGE with podman or docker; TARGET=compat, BASE, BUILDER and PLATFORM are optional
 	BUILDAH_FORMAT=docker $(ENGINE) build -t $(IMAGE) --build-arg VERSION=$(VERSION) \
 		--build-arg BUILDPLATFORM=linux/$(subst x86_64,amd64,$(subst aarch64,arm64,$(shell uname -m))) \
+		$(if $(TARGET),--target $(TARGET)) $(if $(BASE),--build-arg BASE=$(BASE)) \
 		$(if $(BUILDER),--build-arg BUILDER=$(BUILDER)) $(if $(PLATFORM),--platform $(PLATFORM)) .
 
 clean: ## Remove what was built

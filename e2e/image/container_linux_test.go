@@ -32,7 +32,7 @@ type container struct {
 
 // start gives flags to podman and args to tsappliance. The container is removed
 // at the end of the test, which shows its log if it failed.
-func start(t *testing.T, b *box.Box, flags []string, args ...string) container {
+func start(t *testing.T, b *box.Box, image string, flags []string, args ...string) container {
 	t.Helper()
 	id := b.Run(t, "podman", slices.Concat(lockedDown, flags, []string{"--detach", image}, args)...)
 	t.Cleanup(func() {

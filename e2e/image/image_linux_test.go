@@ -22,7 +22,7 @@ const (
 
 var arch = flag.String("arch", "", "the `architecture` that TestCrossBuild builds for, such as arm64")
 
-// TestImage builds once for all its subtests.
+// TestImage builds each target once. The default one must build without compat's base.
 func TestImage(t *testing.T) {
 	b := box.New(t)
 	b.Build(t, image, root, "--build-arg", "VERSION="+version)
@@ -45,7 +45,10 @@ func TestImage(t *testing.T) {
 	})
 	t.Run("dev once", func(t *testing.T) { t.Log(runOnce(t, b, "dev", "--once")) })
 	t.Run("dev on a published port", func(t *testing.T) { testPublishedPort(t, b) })
-	t.Run("run forwards and keeps its address", func(t *testing.T) { testRun(t, b) })
+	s := startSite(t, b)
+	t.Run("run forwards and keeps its address", func(t *testing.T) { testRun(t, b, s) })
+	t.Run("kernel engine names what it lacks", func(t *testing.T) { testCures(t, b, s) })
+	t.Run("compat", func(t *testing.T) { testCompat(t, b, s) })
 }
 
 func TestCrossBuild(t *testing.T) {

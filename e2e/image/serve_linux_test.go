@@ -19,7 +19,7 @@ import (
 )
 
 func testPublishedPort(t *testing.T, b *box.Box) {
-	c := start(t, b, []string{"--publish=8080:8080"}, "dev")
+	c := start(t, b, image, []string{"--publish=8080:8080"}, "dev")
 	var body string
 	c.await("an answer on port 8080", func() (err error) {
 		body, err = curl(b, "http://127.0.0.1:8080/")
@@ -32,30 +32,48 @@ func testPublishedPort(t *testing.T, b *box.Box) {
 	c.stop()
 }
 
-func testRun(t *testing.T, b *box.Box) {
-	controlURL := startTailnet(t, b)
-	proxy := startClient(t, b, controlURL)
-	backend := startBackend(t, b)
+// site is a tailnet with a stock client, and a backend beside it.
+type site struct {
+	controlURL string
+	proxy      string // the client's SOCKS address
+	backend    netip.AddrPort
+}
 
+func startSite(t *testing.T, b *box.Box) site {
+	controlURL := startTailnet(t, b)
+	return site{controlURL, startClient(t, b, controlURL), startBackend(t, b)}
+}
+
+// run returns the arguments that put the backend on the tailnet.
+func (s site) run(flags ...string) []string {
+	return append([]string{"run", "--control-url", s.controlURL, "--dnat", s.backend.Addr().String()}, flags...)
+}
+
+// reach checks that the client gets to the backend through a ready container, and returns its status.
+func (s site) reach(c container) (status exposure.Status) {
+	c.t.Helper()
+	out := c.box.Run(c.t, "podman", "exec", c.id, "tsappliance", "status", "-o", "json")
+	if err := json.Unmarshal([]byte(out), &status); err != nil || !status.Ready || len(status.Addresses) == 0 {
+		c.t.Fatalf("status printed %s (error: %v), want ready with addresses", out, err)
+	}
+	url := "http://" + netip.AddrPortFrom(status.Addresses[0], s.backend.Port()).String()
+	var body string
+	c.await("the backend's answer", func() (err error) {
+		body, err = curl(c.box, "--socks5", s.proxy, url)
+		return err
+	})
+	if body != greeting {
+		c.t.Errorf("%s answered %q, want %q", url, body, greeting)
+	}
+	return status
+}
+
+func testRun(t *testing.T, b *box.Box, s site) {
 	// serve runs a container from start to stop, and returns its tailnet addresses.
 	serve := func(volume string) []netip.Addr {
-		c := start(t, b, []string{"--volume=" + volume + ":/var/lib/tsappliance"},
-			"run", "--control-url", controlURL, "--dnat", backend.Addr().String())
+		c := start(t, b, image, []string{"--volume=" + volume + ":/var/lib/tsappliance"}, s.run()...)
 		c.await("the health check", c.healthCheck)
-		var status exposure.Status
-		out := b.Run(t, "podman", "exec", c.id, "tsappliance", "status", "-o", "json")
-		if err := json.Unmarshal([]byte(out), &status); err != nil || !status.Ready || len(status.Addresses) == 0 {
-			t.Fatalf("status printed %s (error: %v), want ready with addresses", out, err)
-		}
-		url := "http://" + netip.AddrPortFrom(status.Addresses[0], backend.Port()).String()
-		var body string
-		c.await("the backend's answer", func() (err error) {
-			body, err = curl(b, "--socks5", proxy, url)
-			return err
-		})
-		if body != greeting {
-			t.Errorf("%s answered %q, want %q", url, body, greeting)
-		}
+		status := s.reach(c)
 		c.stop()
 		return status.Addresses
 	}
