@@ -39,7 +39,7 @@ type cluster struct {
 // only the box.
 func newCluster(t *testing.T) *cluster {
 	c := &cluster{Box: box.New(t), programs: map[string]string{}, cniPlugins: findCNIPlugins(t)}
-	for _, name := range []string{"containerd", "ctr", "nft"} {
+	for _, name := range []string{"conntrack", "containerd", "ctr", "nft"} {
 		_, err := exec.LookPath(name)
 		lab.Need(t, name, err)
 	}
@@ -61,7 +61,7 @@ func (c *cluster) startControlPlane(t *testing.T) {
 	c.Start(t, c.programs["etcd"], "--data-dir=/var/lib/etcd", "--unsafe-no-fsync", "--log-level=error")
 	c.Start(t, c.programs["kube-apiserver"], "--etcd-servers=http://127.0.0.1:2379",
 		"--advertise-address="+box.Addr.String(), "--service-cluster-ip-range="+serviceCIDR,
-		"--tls-cert-file="+cert, "--tls-private-key-file="+key, "--authorization-mode=RBAC",
+		"--tls-cert-file="+cert, "--tls-private-key-file="+key, "--authorization-mode=RBAC", "--allow-privileged",
 		"--token-auth-file="+c.write(t, "tokens.csv", []byte(token+",admin,admin,system:masters\n")),
 		"--service-account-issuer=https://kubernetes.default.svc",
 		"--service-account-key-file="+cert, "--service-account-signing-key-file="+key)
@@ -134,14 +134,14 @@ func (c *cluster) loadBalancer(object string) (status loadBalancer, err error) {
 	return status, err
 }
 
-// explainFailure has a test that fails show the namespace and the pods' logs.
+// explainFailure has a test that fails show the objects and the pods' logs.
 func (c *cluster) explainFailure(t *testing.T) {
 	t.Cleanup(func() {
 		if !t.Failed() {
 			return
 		}
-		out, err := c.tryKubectl("get", "pods,jobs,services,ingresses,secrets,events")
-		t.Logf("the namespace (error: %v):\n%s", err, out)
+		out, err := c.tryKubectl("get", "--all-namespaces", "pods,jobs,services,ingresses,secrets,events")
+		t.Logf("the objects (error: %v):\n%s", err, out)
 		out, err = c.Output("sh", "-c", "tail -v -n 60 /var/log/pods/*/*/*.log")
 		t.Logf("the pods' logs (error: %v):\n%s", err, out)
 	})

@@ -27,7 +27,8 @@ const (
 	anonymous  = "hello node="
 )
 
-// TestChart follows a release of one pod, and then one of two, from install to uninstall.
+// TestChart follows a release of one pod, one of two, and one with the kernel engine,
+// from install to uninstall.
 func TestChart(t *testing.T) {
 	c := newCluster(t)
 	c.buildImages(t)
@@ -52,6 +53,7 @@ func TestChart(t *testing.T) {
 		{"install replicas", r.installReplicas},
 		{"a rolling restart keeps the VIP", r.restartReplicas},
 		{"uninstall replicas", r.uninstallReplicas},
+		{"kernel engine", r.testKernelEngine},
 	} {
 		if !t.Run(step.name, step.run) {
 			return

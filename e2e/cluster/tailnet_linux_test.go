@@ -1,9 +1,16 @@
 package cluster
 
 import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"io"
 	"net"
+	"net/netip"
 	"path/filepath"
+	"slices"
 	"testing"
+	"time"
 
 	"golang.org/x/net/proxy"
 	"tailscale.com/tstest/integration/testcontrol"
@@ -54,4 +61,54 @@ func dialTailnet(t *testing.T, b *box.Box, addr string) (conn net.Conn) {
 	}))
 	t.Cleanup(func() { conn.Close() })
 	return conn
+}
+
+// echoUDP sends a datagram from the tailnet client to an IPv4 address, and
+// expects it back. Call it in the box. The proxy package has no UDP ASSOCIATE.
+func echoUDP(to netip.AddrPort) error {
+	deadline := time.Now().Add(2 * time.Second)
+	control, err := net.Dial("tcp", socks)
+	if err != nil {
+		return err
+	}
+	defer control.Close()
+	if err := control.SetDeadline(deadline); err != nil {
+		return err
+	}
+	var reply []byte
+	// No authentication, then an association from any address. Each reply is as long as given.
+	for _, step := range []struct {
+		request []byte
+		length  int
+	}{{[]byte{5, 1, 0}, 2}, {[]byte{5, 3, 0, 1, 0, 0, 0, 0, 0, 0}, 10}} {
+		if _, err := control.Write(step.request); err != nil {
+			return err
+		}
+		reply = make([]byte, step.length)
+		if _, err := io.ReadFull(control, reply); err != nil {
+			return err
+		}
+		if reply[1] != 0 {
+			return fmt.Errorf("the SOCKS proxy answered %v", reply)
+		}
+	}
+	conn, err := net.DialUDP("udp", nil, &net.UDPAddr{IP: reply[4:8], Port: int(binary.BigEndian.Uint16(reply[8:]))})
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	if err := conn.SetDeadline(deadline); err != nil {
+		return err
+	}
+	// The header names the far end in both directions.
+	sent := slices.Concat([]byte{0, 0, 0, 1}, to.Addr().AsSlice(), binary.BigEndian.AppendUint16(nil, to.Port()), []byte("echo"))
+	if _, err := conn.Write(sent); err != nil {
+		return err
+	}
+	got := make([]byte, 2*len(sent))
+	n, err := conn.Read(got)
+	if err == nil && !bytes.Equal(got[:n], sent) {
+		err = fmt.Errorf("%s answered %q, want %q", to, got[:n], sent)
+	}
+	return err
 }

@@ -1,10 +1,12 @@
 // Pod is the one program of the cluster's other image. With no argument it holds
-// a pod's namespaces open; with one, it answers HTTP on port 8080 with that text.
+// a pod's namespaces open; with one, it answers HTTP on port 8080 with that text,
+// and echoes UDP there.
 package main
 
 import (
 	"fmt"
 	"log"
+	"net"
 	"net/http"
 	"os"
 	"os/signal"
@@ -13,6 +15,7 @@ import (
 
 func main() {
 	if len(os.Args) > 1 {
+		go func() { log.Fatal(echo()) }()
 		log.Fatal(http.ListenAndServe(":8080", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			fmt.Fprintf(w, "%s node=%s", os.Args[1], r.Header.Get("Tailscale-Node-Name"))
 		})))
@@ -20,4 +23,20 @@ func main() {
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGTERM)
 	<-stop
+}
+
+func echo() error {
+	conn, err := net.ListenPacket("udp", ":8080")
+	if err != nil {
+		return err
+	}
+	for buf := make([]byte, 2048); ; {
+		n, from, err := conn.ReadFrom(buf)
+		if err == nil {
+			_, err = conn.WriteTo(buf[:n], from)
+		}
+		if err != nil {
+			return err
+		}
+	}
 }
