@@ -15,23 +15,30 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-// Pod is an unprivileged container with the product, between the clients and
+// Pod is a container with the product, between the clients and
 // the LAN. Its IPv4 and IPv6 are on the LAN, and its state outlives a process.
 type Pod struct {
 	*Container
 	// Flags start every `tsappliance run`.
-	Flags []string
+	Flags  []string
+	Engine Engine
 }
 
-// Pod returns a new pod, with nothing running in it.
+// Pod returns a new unprivileged pod, with nothing running in it.
 func (l *Lab) Pod(t testing.TB) *Pod {
+	t.Helper()
+	return l.newPod(t, Nobody)
+}
+
+func (l *Lab) newPod(t testing.TB, uid int) *Pod {
 	t.Helper()
 	h := l.newHost(t, "pod", l.wan, l.lan)
 	h.AddRoute(t, netip.PrefixFrom(Silent, 32), l.lan.hubAddr())
 	// Docker and containerd allow ping sockets in the same way.
-	h.Sysctl(t, "ipv4/ping_group_range", fmt.Sprint(Nobody, Nobody))
+	h.Sysctl(t, "ipv4/ping_group_range", fmt.Sprint(0, Nobody))
 	p := &Pod{
-		Container: NewContainer(t, h, Product(t), Nobody),
+		Container: NewContainer(t, h, Product(t), uid),
+		Engine:    Userspace,
 		Flags:     []string{"--control-url", l.controlURL, "--hostname", h.Name, "--state-dir", StateDir},
 	}
 	// Until a Pebble serves the pod, its orders go to a closed port of its own.

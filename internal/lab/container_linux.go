@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -23,6 +24,10 @@ type Container struct {
 	*Host
 	// Env is the whole environment of the processes started from now on.
 	Env []string
+	// Capabilities, if not nil, are all that root has.
+	Capabilities []uintptr
+	// ReadOnlySysctls mounts /proc/sys as a container runtime does.
+	ReadOnlySysctls bool
 
 	root string
 	uid  int
@@ -81,6 +86,23 @@ func (c *Container) bind(t testing.TB, name, source string) {
 	c.binds[name] = source
 }
 
+// bindSystem adds the machine's programs and libraries.
+func (c *Container) bindSystem(t testing.TB) {
+	t.Helper()
+	for _, dir := range []string{"/usr", "/lib", "/lib64"} {
+		if _, err := os.Stat(dir); err == nil {
+			c.bind(t, dir, dir)
+		}
+	}
+}
+
+// Remove takes a file or a mount away from the processes started from now on.
+func (c *Container) Remove(t testing.TB, name string) {
+	t.Helper()
+	delete(c.binds, name)
+	Must(t, "remove "+name, os.Remove(c.Path(name)))
+}
+
 // confine prepares the calling thread, for good, to fork a process of the container.
 func (c *Container) confine() error {
 	if err := unix.Setns(int(c.ns), unix.CLONE_NEWNET); err != nil {
@@ -89,11 +111,14 @@ func (c *Container) confine() error {
 	if err := c.mount(); err != nil {
 		return err
 	}
-	if c.uid == 0 {
+	if c.uid == 0 && c.Capabilities == nil {
 		return nil
 	}
-	// Changing user empties the other sets. EINVAL marks the last capability.
+	// The other sets follow from this one and the user. EINVAL marks the last capability.
 	for capability := uintptr(0); ; capability++ {
+		if slices.Contains(c.Capabilities, capability) {
+			continue
+		}
 		if err := unix.Prctl(unix.PR_CAPBSET_DROP, capability, 0, 0, 0); errors.Is(err, unix.EINVAL) {
 			return unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
 		} else if err != nil {
@@ -118,6 +143,9 @@ func (c *Container) mount() error {
 	}
 	for name, source := range c.binds {
 		mounts = append(mounts, mount{source, c.Path(name), unix.MS_BIND | unix.MS_REC})
+	}
+	if sys := c.Path("/proc/sys"); c.ReadOnlySysctls {
+		mounts = append(mounts, mount{sys, sys, unix.MS_BIND}, mount{"", sys, unix.MS_BIND | unix.MS_REMOUNT | unix.MS_RDONLY})
 	}
 	for _, m := range append(mounts, mount{"", c.root, unix.MS_BIND | unix.MS_REMOUNT | unix.MS_RDONLY}) {
 		if err := unix.Mount(m.source, m.target, "", m.flags, ""); err != nil {

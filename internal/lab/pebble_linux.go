@@ -110,7 +110,9 @@ func (p *Pebble) Serve(t testing.TB, pod *Pod) {
 func (p *Pebble) Orders() int { return strings.Count(p.process.Stdout.String(), "Added order ") }
 
 // Accounts counts the accounts made so far.
-func (p *Pebble) Accounts() int { return strings.Count(p.process.Stdout.String(), " accounts in memory") }
+func (p *Pebble) Accounts() int {
+	return strings.Count(p.process.Stdout.String(), " accounts in memory")
+}
 
 func (p *Pebble) url(port uint16, path string) string {
 	return "https://" + netip.AddrPortFrom(p.host.IPv4, port).String() + path

@@ -32,11 +32,7 @@ func (c *Container) Exec(t testing.TB, program string, args ...string) *Process 
 // stay in the container from then on.
 func (c *Container) Shell(t testing.TB, line string) *Process {
 	t.Helper()
-	for _, dir := range []string{"/usr", "/lib", "/lib64"} {
-		if _, err := os.Stat(dir); err == nil {
-			c.bind(t, dir, dir)
-		}
-	}
+	c.bindSystem(t)
 	_, err := os.Stat("/usr/bin/sh")
 	Need(t, "a shell under /usr", err)
 	return c.start(t, "/usr/bin/sh", "-c", "PATH=/bin:/usr/bin:/usr/local/bin\n"+line)
