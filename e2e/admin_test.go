@@ -31,8 +31,8 @@ func runStatus(t *testing.T, a *lab.Appliance, args ...string) (stdout string, c
 	return p.Stdout.String(), code
 }
 
-func TestAdminEndpoints(t *testing.T) {
-	s := newSite(t)
+func testAdminEndpoints(t *testing.T, e lab.Engine) {
+	s := newSiteFor(t, e)
 	a := s.dnat(t, "--tcp", "84=hidden.test:80")
 	client, server := wire{s.client, a.Node4, s.backend}.connect(t)
 	pass(t, client, server, "12345")

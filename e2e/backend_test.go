@@ -13,8 +13,8 @@ import (
 	"github.com/tsappliance/tsappliance/internal/lab"
 )
 
-func TestNamedPortWinsOverDNAT(t *testing.T) {
-	s := newSite(t)
+func testNamedPortWinsOverDNAT(t *testing.T, e lab.Engine) {
+	s := newSiteFor(t, e)
 	named := s.Backend(t)
 	serveName(t, s.backend, 80, "dnat")
 	serveName(t, s.backend, 53, "dnat")
@@ -27,8 +27,8 @@ func TestNamedPortWinsOverDNAT(t *testing.T) {
 	wantName(t, s.client, "tcp", at(a.Node4, 53), "dnat")
 }
 
-func TestRefusalsAreCountedByReason(t *testing.T) {
-	s := newSite(t)
+func testRefusalsAreCountedByReason(t *testing.T, e lab.Engine) {
+	s := newSiteFor(t, e)
 	for _, port := range []uint16{80, 81} {
 		serveName(t, s.backend, port, "backend")
 		serveName(t, s.pod.Host, port, "pod")
@@ -50,9 +50,9 @@ func TestRefusalsAreCountedByReason(t *testing.T) {
 	a.WaitMetric(t, 0, "tsappliance_pending_dials")
 }
 
-func TestDNSBackend(t *testing.T) {
+func testDNSBackend(t *testing.T, e lab.Engine) {
 	const name = "db.test"
-	s := newSite(t)
+	s := newSiteFor(t, e)
 	one, two, closed, three := s.Backend(t), s.Backend(t), s.backend, s.Backend(t)
 	for _, h := range []*lab.Host{one, two, three} {
 		serveName(t, h, 80, h.Name)
@@ -99,12 +99,12 @@ func TestDNSBackend(t *testing.T) {
 	})
 }
 
-func TestProxyProtocol(t *testing.T) {
-	s := newSite(t)
+func testProxyProtocol(t *testing.T, e lab.Engine) {
+	s := newSiteFor(t, e)
 	serveEcho(t, s.backend, 7)
 	for flag, version := range map[string]byte{"v1": 1, "v2": 2} {
 		t.Run(flag, func(t *testing.T) {
-			a := s.Pod(t).Run(t, "--dnat", s.backend.IPv4.String(), "--proxy-protocol", flag)
+			a := s.PodFor(t, e).Run(t, "--dnat", s.backend.IPv4.String(), "--proxy-protocol", flag)
 			s.client.Reach(t, a)
 			checkProxyHeader(t, wire{s.client, a.Node4, s.backend}, version)
 			checkProxyHeader(t, wire{s.client, a.Node6, s.backend}, version)

@@ -13,9 +13,9 @@ import (
 
 // Keep-alives stop while data is unacknowledged, and the kernel alone would go
 // on sending the query for a quarter of an hour.
-func TestSilentBackendIsReapedWithAQueryInFlight(t *testing.T) {
+func testSilentBackendIsReapedWithAQueryInFlight(t *testing.T, e lab.Engine) {
 	const timeout = 3 * time.Second
-	s := newSite(t)
+	s := newSiteFor(t, e)
 	a := s.dnat(t, "--peer-timeout", timeout.String())
 	client, server := wire{s.client, a.Node4, s.backend}.connect(t)
 	pass(t, server, client, "ready")

@@ -9,13 +9,14 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/lab"
 )
 
 // forever is a drain timeout that no test waits for.
 const forever = "1h"
 
-func TestDrainLetsOpenFlowsFinish(t *testing.T) {
-	s := newSite(t)
+func testDrainLetsOpenFlowsFinish(t *testing.T, e lab.Engine) {
+	s := newSiteFor(t, e)
 	serveName(t, s.backend, 80, "backend")
 	a := s.dnat(t, "--drain-timeout", forever)
 	client, server := wire{s.client, a.Node4, s.backend}.connect(t)
@@ -38,9 +39,9 @@ func TestDrainLetsOpenFlowsFinish(t *testing.T) {
 	a.WantExit(t, 0)
 }
 
-func TestDrainResetsWhatOutlastsTheTimeout(t *testing.T) {
+func testDrainResetsWhatOutlastsTheTimeout(t *testing.T, e lab.Engine) {
 	const timeout = 2 * time.Second
-	s := newSite(t)
+	s := newSiteFor(t, e)
 	a := s.dnat(t, "--drain-timeout", timeout.String())
 	client, server := wire{s.client, a.Node4, s.backend}.connect(t)
 
@@ -55,8 +56,8 @@ func TestDrainResetsWhatOutlastsTheTimeout(t *testing.T) {
 }
 
 // A UDP session has no end to wait for, so one that has gone quiet is idle too.
-func TestIdleApplianceExitsAtOnce(t *testing.T) {
-	s := newSite(t)
+func testIdleApplianceExitsAtOnce(t *testing.T, e lab.Engine) {
+	s := newSiteFor(t, e)
 	serveName(t, s.backend, 80, "backend")
 	a := s.dnat(t, "--drain-timeout", forever)
 	wantName(t, s.client, "tcp", at(a.Node4, 80), "backend")

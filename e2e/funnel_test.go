@@ -76,8 +76,8 @@ func (s *webSite) checkNoFunnel(t *testing.T, a *lab.Appliance) error {
 	return err
 }
 
-func TestFunnelFlag(t *testing.T) {
-	s := newWebSite(t, tailnet.Options{})
+func testFunnelFlag(t *testing.T, e lab.Engine) {
+	s := newWebSiteOn(t, e, tailnet.Options{})
 	s.usePebble(t, longLife)
 	a := s.run(t, "--https", s.toApp(443), "--funnel", "--accept-app-caps", "example.com/cap/app")
 	waitSettled(t, a)

@@ -14,15 +14,15 @@ var (
 	linkLocal = netip.MustParseAddr("169.254.7.7")
 )
 
-func TestDNATToThePodSparesTheAdminPort(t *testing.T) {
-	s := newSite(t)
+func testDNATToThePodSparesTheAdminPort(t *testing.T, e lab.Engine) {
+	s := newSiteFor(t, e)
 	for name, backend := range map[string]func(*lab.Pod) netip.Addr{
 		"loopback":      func(*lab.Pod) netip.Addr { return loopback },
 		"IPv6 loopback": func(*lab.Pod) netip.Addr { return netip.IPv6Loopback() },
 		"own address":   func(p *lab.Pod) netip.Addr { return p.IPv4 },
 	} {
 		t.Run(name, func(t *testing.T) {
-			pod := s.Pod(t)
+			pod := s.PodFor(t, e)
 			pod.ServeTCP(t, everywhere(7000), say("sidecar"))
 			a := pod.Run(t, "--dnat", backend(pod).String())
 			s.client.Reach(t, a)

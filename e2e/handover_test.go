@@ -81,8 +81,8 @@ func TestHandoverFinishesRequestsAndTellsClientsToReconnect(t *testing.T) {
 	s.wantWithdrawn(t, a)
 }
 
-func TestHandoverWaitsForAnOpenFlow(t *testing.T) {
-	s := newWebSite(t, tailnet.Options{})
+func testHandoverWaitsForAnOpenFlow(t *testing.T, e lab.Engine) {
+	s := newWebSiteOn(t, e, tailnet.Options{})
 	serveName(t, s.backend, 8000, "backend")
 	a := s.runOnVIP(t)
 	client, server := wire{s.client, vip4, s.backend}.connect(t)

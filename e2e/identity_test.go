@@ -65,8 +65,8 @@ func (s *webSite) userHeaders(t *testing.T) map[string]string {
 	return nil
 }
 
-func TestIdentityHeaders(t *testing.T) {
-	s := newWebSite(t, tailnet.Options{})
+func testIdentityHeaders(t *testing.T, e lab.Engine) {
+	s := newWebSiteOn(t, e, tailnet.Options{})
 	s.usePebble(t, longLife)
 	s.Tailnet.Control.SetGlobalAppCaps(tailcfg.PeerCapMap{
 		"example.com/cap/accepted": {`{"role":"admin"}`},

@@ -17,9 +17,9 @@ import (
 	"github.com/tsappliance/tsappliance/internal/lab"
 )
 
-func TestDeadPeerIsReapedAndIdlePeerIsKept(t *testing.T) {
+func testDeadPeerIsReapedAndIdlePeerIsKept(t *testing.T, e lab.Engine) {
 	const timeout = 3 * time.Second
-	s := newSite(t)
+	s := newSiteFor(t, e)
 	doomed := s.Client(t)
 	a := s.dnat(t, "--peer-timeout", timeout.String())
 	doomed.Reach(t, a)
@@ -41,9 +41,9 @@ func TestDeadPeerIsReapedAndIdlePeerIsKept(t *testing.T) {
 	pass(t, liveServer, liveClient, "here")
 }
 
-func TestUDPSessionExpiresOnlyWhenIdle(t *testing.T) {
+func testUDPSessionExpiresOnlyWhenIdle(t *testing.T, e lab.Engine) {
 	const timeout = 2 * time.Second
-	s := newSite(t)
+	s := newSiteFor(t, e)
 	a := s.dnat(t, "--udp-idle-timeout", timeout.String())
 	server := s.backend.ListenUDP(t, 7)
 	lab.Must(t, "set a deadline", server.SetDeadline(time.Now().Add(lab.Patience)))

@@ -13,13 +13,13 @@ import (
 
 // Each limit is 2 for a peer and 3 overall. The greedy peer uses both of its
 // addresses, which must not double its share.
-func TestLimits(t *testing.T) {
-	s := newSite(t)
+func testLimits(t *testing.T, e lab.Engine) {
+	s := newSiteFor(t, e)
 	greedy, other := s.client, s.Client(t)
 	serveEcho(t, s.backend, 7)
 	serveName(t, s.backend, 80, "backend")
 	start := func(t *testing.T, args ...string) *lab.Appliance {
-		a := s.Pod(t).Run(t, append(args, "--dnat", s.backend.IPv4.String())...)
+		a := s.PodFor(t, e).Run(t, append(args, "--dnat", s.backend.IPv4.String())...)
 		greedy.Reach(t, a)
 		other.Reach(t, a)
 		return a

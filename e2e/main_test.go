@@ -36,9 +36,19 @@ func newSite(t *testing.T) *site {
 
 func newSiteWith(t *testing.T, opts tailnet.Options, clientArgs ...string) *site {
 	t.Helper()
+	return newSiteOn(t, lab.Userspace, opts, clientArgs...)
+}
+
+func newSiteFor(t *testing.T, e lab.Engine) *site {
+	t.Helper()
+	return newSiteOn(t, e, tailnet.Options{})
+}
+
+func newSiteOn(t *testing.T, e lab.Engine, opts tailnet.Options, clientArgs ...string) *site {
+	t.Helper()
 	t.Parallel()
 	l := lab.New(t, opts)
-	return &site{Lab: l, client: l.Client(t, clientArgs...), pod: l.Pod(t), backend: l.Backend(t)}
+	return &site{Lab: l, client: l.Client(t, clientArgs...), pod: l.PodFor(t, e), backend: l.Backend(t)}
 }
 
 // run starts the appliance and waits until the client can reach it.

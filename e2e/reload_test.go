@@ -11,7 +11,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/tailnet"
 )
 
-func TestReloadEndsOnlyWhatItRemoves(t *testing.T) {
+func testReloadEndsOnlyWhatItRemoves(t *testing.T, e lab.Engine) {
 	const echo = `
 apiVersion: v1
 kind: Service
@@ -19,7 +19,7 @@ metadata: {name: echo, annotations: {tailscale.com/expose: "true"}}
 spec: {clusterIP: BACKEND, ports: [{port: 7}]}
 `
 	web := func(paths ...string) string { return ingress{name: "web", paths: paths}.yaml() }
-	s := newWebSite(t, tailnet.Options{})
+	s := newWebSiteOn(t, e, tailnet.Options{})
 	s.usePebble(t, longLife)
 	ln := s.backend.ListenTCP(t, 7)
 	a := s.serve(t, echo, web("/kept", "/removed"))

@@ -28,8 +28,8 @@ func viaAddr(t *testing.T, addr netip.Addr) netip.Addr {
 	return via(t, netip.PrefixFrom(addr, 32)).Addr()
 }
 
-func TestSubnetRoutes(t *testing.T) {
-	s := newSite(t)
+func testSubnetRoutes(t *testing.T, e lab.Engine) {
+	s := newSiteFor(t, e)
 	serveName(t, s.backend, 8000, "backend")
 	s.run(t, "--route", lab.LAN.String(), "--route", lab.LAN6.String(), "--route", via(t, lab.LAN).String())
 	vacant4, vacant6 := netip.MustParseAddr("10.7.0.250"), netip.MustParseAddr("fd07::250")
@@ -37,14 +37,15 @@ func TestSubnetRoutes(t *testing.T) {
 	for _, c := range []struct {
 		name         string
 		live, vacant netip.Addr
+		by           carrier
 	}{
-		{"IPv4", s.backend.IPv4, vacant4},
-		{"IPv6", s.backend.IPv6, vacant6},
-		{"4via6", viaAddr(t, s.backend.IPv4), viaAddr(t, vacant4)},
+		{"IPv4", s.backend.IPv4, vacant4, byNAT},
+		{"IPv6", s.backend.IPv6, vacant6, byNAT},
+		{"4via6", viaAddr(t, s.backend.IPv4), viaAddr(t, vacant4), byRelay},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			waitName(t, s.client, at(c.live, 8000), "backend")
-			wire{s.client, c.live, s.backend}.check(t)
+			s.checkWire(c.live, s.backend, c.by)(t)
 			if err := s.client.Ping(c.vacant, 56, silence); !errors.Is(err, os.ErrDeadlineExceeded) {
 				t.Errorf("ping %s, where there is no host: %v; want no reply", c.vacant, err)
 			}
@@ -52,8 +53,8 @@ func TestSubnetRoutes(t *testing.T) {
 	}
 }
 
-func TestRouteIsServedOnlyWhileApproved(t *testing.T) {
-	s := newSiteWith(t, tailnet.Options{ManualRoutes: true})
+func testRouteIsServedOnlyWhileApproved(t *testing.T, e lab.Engine) {
+	s := newSiteOn(t, e, tailnet.Options{ManualRoutes: true})
 	serveName(t, s.backend, 80, "backend")
 	a := s.run(t, "--route", lab.LAN.String())
 	to := at(s.backend.IPv4, 80)
@@ -85,8 +86,8 @@ func TestRouteIsServedOnlyWhileApproved(t *testing.T) {
 	a.WaitReady(t)
 }
 
-func TestExitNode(t *testing.T) {
-	s := newSite(t)
+func testExitNode(t *testing.T, e lab.Engine) {
+	s := newSiteFor(t, e)
 	public := s.Internet(t, s.pod)
 	serveName(t, public, 8000, "public")
 	serveName(t, s.backend, 8000, "private")
@@ -100,7 +101,7 @@ func TestExitNode(t *testing.T) {
 	})
 
 	waitName(t, s.client, at(public.IPv4, 8000), "public")
-	wire{s.client, public.IPv4, public}.check(t)
+	s.checkWire(public.IPv4, public, byNAT)(t)
 	// Tailscale's own filter drops these before the engine could refuse them.
 	wantDropped(t, s.client, at(s.backend.IPv4, 8000))
 	wantDropped(t, s.client, at(s.backend.IPv6, 8000))

@@ -18,9 +18,9 @@ import (
 	"github.com/tsappliance/tsappliance/internal/tailnet"
 )
 
-func TestHostsAServiceThatExists(t *testing.T) {
+func testHostsAServiceThatExists(t *testing.T, e lab.Engine) {
 	const name = "svc:db"
-	s := newSite(t)
+	s := newSiteFor(t, e)
 	serveName(t, s.backend, 5432, "db")
 	s.backend.ServeTCP(t, everywhere(8080), func(conn net.Conn) {
 		if req, err := http.ReadRequest(bufio.NewReader(conn)); err == nil {

@@ -92,16 +92,16 @@ func (s *site) waitVIPs(t *testing.T, a *lab.Appliance, vips ...netip.Addr) {
 	waitRouted(t, s.client, vips...)
 }
 
-func TestVIPCarriesEveryPort(t *testing.T) {
-	s := newSiteWith(t, tailnet.Options{ManualRoutes: true})
+func testVIPCarriesEveryPort(t *testing.T, e lab.Engine) {
+	s := newSiteOn(t, e, tailnet.Options{ManualRoutes: true})
 	a := s.dnat(t, "--vip", vip4.String(), "--vip", vip6.String())
 	s.waitAdvertised(t, a, vip4, vip6)
 	s.Tailnet.Approve(s.Tailnet.Node(a.Name), hostRoutes(vip4, vip6)...)
 	waitSettled(t, a)
 	waitRouted(t, s.client, vip4, vip6)
 
-	t.Run("IPv4", wire{s.client, vip4, s.backend}.check)
-	t.Run("IPv6", wire{s.client, vip6, s.backend}.check)
+	t.Run("IPv4", s.checkWire(vip4, s.backend, byNAT))
+	t.Run("IPv6", s.checkWire(vip6, s.backend, byRelay))
 	t.Run("the node's own address is closed", func(t *testing.T) {
 		serveName(t, s.backend, 8000, "backend")
 		for _, network := range []string{"tcp", "udp"} {
@@ -112,8 +112,8 @@ func TestVIPCarriesEveryPort(t *testing.T) {
 	})
 }
 
-func TestVIPServesHTTP(t *testing.T) {
-	s := newWebSite(t, tailnet.Options{})
+func testVIPServesHTTP(t *testing.T, e lab.Engine) {
+	s := newWebSiteOn(t, e, tailnet.Options{})
 	a := s.run(t, "--vip", vip4.String(), "--vip", vip6.String(), "--http", s.toApp(80))
 	s.waitVIPs(t, a, vip4, vip6)
 	for _, vip := range []netip.Addr{vip4, vip6} {
@@ -123,14 +123,16 @@ func TestVIPServesHTTP(t *testing.T) {
 		}
 		header := s.browserAt(t, vip, http1).seen(t, "http://"+host).Header
 		lab.Must(t, "name the peer", contains(header.Get("Tailscale-Node-Name"), s.client.Name))
+		conn := s.client.Dial(t, "tcp", at(vip, 80))
+		s.wantCarrier(t, conn, conn.LocalAddr(), byNAT)
 		wantRefusedAs(t, a, "not_exposed", s.client, "tcp", at(vip, 81))
 	}
 	wantRefusedAs(t, a, "not_exposed", s.client, "tcp", at(a.Node4, 80))
 	wantRefusedAs(t, a, "not_exposed", s.client, "tcp", at(a.Node6, 80))
 }
 
-func TestVIPHoldsPacketsUntilApproved(t *testing.T) {
-	s := newSiteWith(t, tailnet.Options{ManualRoutes: true})
+func testVIPHoldsPacketsUntilApproved(t *testing.T, e lab.Engine) {
+	s := newSiteOn(t, e, tailnet.Options{ManualRoutes: true})
 	serveName(t, s.backend, 80, "backend")
 	a := s.dnat(t, "--vip", vip4.String())
 	problem := a.WaitProblem(t, exposure.VIPNotApproved)

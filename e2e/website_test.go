@@ -37,7 +37,12 @@ type webSite struct {
 
 func newWebSite(t *testing.T, opts tailnet.Options) *webSite {
 	t.Helper()
-	s := newSiteWith(t, opts)
+	return newWebSiteOn(t, lab.Userspace, opts)
+}
+
+func newWebSiteOn(t *testing.T, e lab.Engine, opts tailnet.Options) *webSite {
+	t.Helper()
+	s := newSiteOn(t, e, opts)
 	fqdn := s.pod.Name + "." + tailnet.Domain
 	return &webSite{
 		site: s, app: serveWebApp(t, s.backend),

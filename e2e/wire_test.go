@@ -45,25 +45,60 @@ var wireCases = []struct {
 	{"fragmented ping", func(w wire, t *testing.T) { lab.Must(t, "ping", w.client.Ping(w.addr, 8000, lab.Patience)) }},
 }
 
-func (w wire) check(t *testing.T) {
-	for _, c := range wireCases {
-		t.Run(c.name, func(t *testing.T) { c.run(w, t) })
+// carrier is how the kernel engine should carry a flow.
+type carrier bool
+
+const byNAT, byRelay carrier = true, false
+
+func (s *site) checkWire(addr netip.Addr, backend *lab.Host, by carrier) func(*testing.T) {
+	return func(t *testing.T) {
+		w := wire{s.client, addr, backend}
+		t.Run("carrier", func(t *testing.T) {
+			client, server := w.connect(t)
+			s.wantCarrier(t, client, server.RemoteAddr(), by)
+			listener := backend.ListenUDP(t, 0)
+			sender := s.client.Dial(t, "udp", at(addr, portOf(listener.LocalAddr())))
+			s.wantCarrier(t, sender, sendTo(t, sender, listener), by)
+		})
+		for _, c := range wireCases {
+			t.Run(c.name, func(t *testing.T) { c.run(w, t) })
+		}
 	}
 }
 
-func TestDNATToIPv4(t *testing.T) {
-	s := newSite(t)
+// wantCarrier takes the client's end of a flow, and the source that the other end sees.
+// The relay alone would pass every other test.
+func (s *site) wantCarrier(t *testing.T, client net.Conn, seen net.Addr, by carrier) {
+	t.Helper()
+	source, err := s.pod.Tracked(netip.MustParseAddrPort(client.LocalAddr().String()))
+	if want := by == byNAT && s.pod.Engine != lab.Userspace; (err == nil) != want || want && source.String() != seen.String() {
+		t.Errorf("the kernel has the flow as %s, %v, and it arrives from %s; carried by the kernel should be %v", source, err, seen, want)
+	}
+}
+
+// sendTo passes one datagram, and returns where it arrives from.
+func sendTo(t *testing.T, from net.Conn, to *net.UDPConn) net.Addr {
+	t.Helper()
+	_, err := io.WriteString(from, "hello")
+	lab.Must(t, "send", errors.Join(err, to.SetDeadline(time.Now().Add(lab.Patience))))
+	_, source, err := to.ReadFrom(make([]byte, 10))
+	lab.Must(t, "receive", err)
+	return source
+}
+
+func testDNATToIPv4(t *testing.T, e lab.Engine) {
+	s := newSiteFor(t, e)
 	a := s.run(t, "--dnat", s.backend.IPv4.String())
-	t.Run("from IPv4", wire{s.client, a.Node4, s.backend}.check)
-	t.Run("from IPv6", wire{s.client, a.Node6, s.backend}.check)
+	t.Run("from IPv4", s.checkWire(a.Node4, s.backend, byNAT))
+	t.Run("from IPv6", s.checkWire(a.Node6, s.backend, byRelay))
 	a.WaitMetric(t, 0, "tsappliance_flows", "protocol=tcp")
 }
 
-func TestDNATToIPv6(t *testing.T) {
-	s := newSite(t)
+func testDNATToIPv6(t *testing.T, e lab.Engine) {
+	s := newSiteFor(t, e)
 	a := s.run(t, "--dnat", s.backend.IPv6.String())
-	t.Run("from IPv4", wire{s.client, a.Node4, s.backend}.check)
-	t.Run("from IPv6", wire{s.client, a.Node6, s.backend}.check)
+	t.Run("from IPv4", s.checkWire(a.Node4, s.backend, byRelay))
+	t.Run("from IPv6", s.checkWire(a.Node6, s.backend, byNAT))
 	a.WaitMetric(t, 0, "tsappliance_flows", "protocol=tcp")
 }
 
