@@ -23,12 +23,12 @@ const (
 // forwarding remembers what it has turned on, to turn it off again.
 type forwarding struct {
 	sysctls []string
-	devices []int
+	devices []deviceConf
 }
 
 func isOn(sysctl string) bool {
-	text, _ := os.ReadFile(sysctlDir + sysctl)
-	return strings.TrimSpace(string(text)) == "1"
+	text, err := os.ReadFile(sysctlDir + sysctl)
+	return err == nil && strings.TrimSpace(string(text)) != "0"
 }
 
 func (f *forwarding) turnOn(sysctl string) error {
@@ -51,23 +51,32 @@ func (f *forwarding) turnOnIPv4(tun netlink.Link) error {
 	}
 	for _, link := range links {
 		attrs := link.Attrs()
-		if attrs.Flags&net.FlagLoopback != 0 || isOn("ipv4/conf/"+attrs.Name+"/forwarding") {
+		if attrs.Flags&net.FlagLoopback != 0 || attrs.Name == deviceName {
 			continue
 		}
-		// Another device may have gone, or have no IPv4.
-		if err := setDeviceConf(attrs.Index, confForwarding, 1); err != nil && attrs.Name == deviceName {
-			return err
-		} else if err == nil && attrs.Name != deviceName && !slices.Contains(f.devices, attrs.Index) {
-			f.devices = append(f.devices, attrs.Index)
+		conf := "ipv4/conf/" + attrs.Name
+		if !isOn(conf + "/forwarding") {
+			f.turnOnDevice(deviceConf{attrs.Index, confForwarding})
+		}
+		// The reverse path filter routes an answer as if it came from the TUN, and
+		// from there nothing is routed without the mark.
+		if (isOn(conf+"/rp_filter") || isOn("ipv4/conf/all/rp_filter")) && !isOn(conf+"/src_valid_mark") {
+			f.turnOnDevice(deviceConf{attrs.Index, confSrcValidMark})
 		}
 	}
-	// This makes the reverse path filter see the way back.
-	return setDeviceConf(tun.Attrs().Index, confSrcValidMark, 1)
+	return errors.Join(deviceConf{tun.Attrs().Index, confForwarding}.set(1), deviceConf{tun.Attrs().Index, confSrcValidMark}.set(1))
+}
+
+// turnOnDevice passes over a device that has gone, or has no IPv4.
+func (f *forwarding) turnOnDevice(c deviceConf) {
+	if c.set(1) == nil && !slices.Contains(f.devices, c) {
+		f.devices = append(f.devices, c)
+	}
 }
 
 func (f *forwarding) restore() (err error) {
-	for _, index := range f.devices {
-		_ = setDeviceConf(index, confForwarding, 0) // it may have gone
+	for _, c := range f.devices {
+		_ = c.set(0) // it may have gone
 	}
 	for _, sysctl := range f.sysctls {
 		err = errors.Join(err, os.WriteFile(sysctlDir+sysctl, []byte("0"), 0))
@@ -75,12 +84,14 @@ func (f *forwarding) restore() (err error) {
 	return err
 }
 
-func setDeviceConf(index, setting int, value uint32) error {
+type deviceConf struct{ index, setting int }
+
+func (c deviceConf) set(value uint32) error {
 	request := nl.NewNetlinkRequest(unix.RTM_SETLINK, unix.NLM_F_ACK)
 	info := nl.NewIfInfomsg(unix.AF_UNSPEC)
-	info.Index = int32(index)
+	info.Index = int32(c.index)
 	spec := nl.NewRtAttr(unix.IFLA_AF_SPEC, nil)
-	spec.AddRtAttr(unix.AF_INET, nil).AddRtAttr(unix.IFLA_INET_CONF, nil).AddRtAttr(setting, nl.Uint32Attr(value))
+	spec.AddRtAttr(unix.AF_INET, nil).AddRtAttr(unix.IFLA_INET_CONF, nil).AddRtAttr(c.setting, nl.Uint32Attr(value))
 	request.AddData(info)
 	request.AddData(spec)
 	_, err := request.Execute(unix.NETLINK_ROUTE, 0)
