@@ -53,14 +53,14 @@ func testRefusalsAreCountedByReason(t *testing.T, e lab.Engine) {
 func testDNSBackend(t *testing.T, e lab.Engine) {
 	const name = "db.test"
 	s := newSiteFor(t, e)
-	one, two, closed, three := s.Backend(t), s.Backend(t), s.backend, s.Backend(t)
-	for _, h := range []*lab.Host{one, two, three} {
+	one, two, other, closed, three := s.Backend(t), s.Backend(t), s.Backend(t), s.backend, s.Backend(t)
+	for _, h := range []*lab.Host{one, two, other, three} {
 		serveName(t, h, 80, h.Name)
 		serveEcho(t, h, 7)
 	}
 	a := s.pod.Start(t, "--dnat", name, "--resolve-interval", "1s", "--dial-timeout", "3s")
 	a.WaitProblem(t, exposure.BackendUnresolved)
-	s.DNS.Set(name, one.IPv4, two.IPv6)
+	s.DNS.Set(name, one.IPv4, two.IPv4, other.IPv6)
 	a.WaitReady(t)
 	s.client.Reach(t, a)
 	to := at(a.Node4, 80)
@@ -68,13 +68,14 @@ func testDNSBackend(t *testing.T, e lab.Engine) {
 	t.Run("every address is used", func(t *testing.T) {
 		for _, network := range []string{"tcp", "udp"} {
 			seen := map[string]int{}
-			for range 40 {
+			for range 60 {
 				got, err := askName(t.Context(), s.client, network, to)
 				lab.Must(t, "ask over "+network, err)
 				seen[got]++
 			}
-			if seen[one.Name] == 0 || seen[two.Name] == 0 {
-				t.Errorf("%s flows went to %v, want both backends", network, seen)
+			// The kernel engine keeps to the client's family while that has a backend.
+			if seen[one.Name] == 0 || seen[two.Name] == 0 || (seen[other.Name] > 0) != (e == lab.Userspace) {
+				t.Errorf("%s flows went to %v", network, seen)
 			}
 		}
 	})

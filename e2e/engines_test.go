@@ -36,9 +36,28 @@ var behaviours = map[string]func(*testing.T, lab.Engine){
 	"DeadPeerIsReapedAndIdlePeerIsKept":       testDeadPeerIsReapedAndIdlePeerIsKept,
 	"SilentBackendIsReapedWithAQueryInFlight": testSilentBackendIsReapedWithAQueryInFlight,
 	"UDPSessionExpiresOnlyWhenIdle":           testUDPSessionExpiresOnlyWhenIdle,
+	"ChangedBackend":                          testChangedBackend,
+	"FlappingDNS":                             testFlappingDNS,
+	"LargeTransfersWithoutICMP":               testLargeTransfersWithoutICMP,
+	"PayloadIsCounted":                        testPayloadIsCounted,
+	"HostsInTheTailnetsRange":                 testHostsInTheTailnetsRange,
 }
 
 func TestEngines(t *testing.T) { runOn(t, lab.Engines, behaviours) }
+
+// kernelBehaviours is what must hold with each firewall.
+var kernelBehaviours = map[string]func(*testing.T, lab.Engine){
+	"OtherProtocol":           testOtherProtocol,
+	"MSSIsClamped":            testMSSIsClamped,
+	"PodIsClosedToTheTailnet": testPodIsClosedToTheTailnet,
+	"TailnetIsClosedToTheLAN": testTailnetIsClosedToTheLAN,
+	"HostIsLeftAsFound":       testHostIsLeftAsFound,
+	"FlushedRulesAreRestored": testFlushedRulesAreRestored,
+	"WithoutIPv6":             testWithoutIPv6,
+	"ManyVIPs":                testManyVIPs,
+}
+
+func TestKernelEngines(t *testing.T) { runOn(t, lab.KernelEngines, kernelBehaviours) }
 
 // runOn names each test BEHAVIOUR/ENGINE.
 func runOn(t *testing.T, engines []lab.Engine, tests map[string]func(*testing.T, lab.Engine)) {

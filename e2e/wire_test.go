@@ -144,13 +144,15 @@ func (w wire) bulk(t *testing.T) {
 	lab.Must(t, "download", <-down)
 }
 
-// transfer sends more than any window holds, and compares checksums.
+// transferSize is more than any window holds.
+const transferSize = 16<<20 + 1
+
+// transfer compares checksums.
 func transfer(from, to *net.TCPConn, seed byte) error {
-	const size = 16<<20 + 1
 	sent, received := sha256.New(), sha256.New()
 	written := make(chan error, 1)
 	go func() {
-		_, err := io.CopyN(io.MultiWriter(from, sent), rand.NewChaCha8([32]byte{seed}), size)
+		_, err := io.CopyN(io.MultiWriter(from, sent), rand.NewChaCha8([32]byte{seed}), transferSize)
 		written <- errors.Join(err, from.CloseWrite())
 	}()
 	n, err := io.Copy(received, to)
@@ -158,7 +160,7 @@ func transfer(from, to *net.TCPConn, seed byte) error {
 		return fmt.Errorf("after %d bytes: %w", n, err)
 	}
 	if !bytes.Equal(sent.Sum(nil), received.Sum(nil)) {
-		return fmt.Errorf("the %d bytes received differ from the %d sent", n, size)
+		return fmt.Errorf("the %d bytes received differ from the %d sent", n, transferSize)
 	}
 	return nil
 }

@@ -22,7 +22,8 @@ type DNS struct {
 	texts map[string][]string
 }
 
-func (h *Host) serveDNS(t testing.TB, addr netip.Addr) *DNS {
+// ServeDNS starts a name server with no records at one of the host's addresses.
+func (h *Host) ServeDNS(t testing.TB, addr netip.Addr) *DNS {
 	t.Helper()
 	d := &DNS{addr: addr, names: map[string][]netip.Addr{}, texts: map[string][]string{}}
 	h.ServeUDP(t, 53, d.answer)

@@ -50,7 +50,7 @@ func New(t testing.TB, opts tailnet.Options) *Lab {
 	l.far = newNetwork(t, l.hub, "far", far)
 	l.lan = newNetwork(t, l.hub, "lan", LAN, LAN6)
 	l.internet = newNetwork(t, l.hub, "internet", internet)
-	l.DNS = l.hub.serveDNS(t, l.lan.hubAddr())
+	l.DNS = l.hub.ServeDNS(t, l.lan.hubAddr())
 
 	opts.Addr = l.wan.hubAddr()
 	configure := opts.Configure
