@@ -46,7 +46,7 @@ func (p *packet) parse(b []byte) bool {
 	var srcPort, dstPort uint16
 	switch t := header.TCP(p.body); {
 	case p.later:
-	case p.isTCP() && (len(t) < header.TCPMinimumSize || int(t.DataOffset()) > len(t)), p.isUDP() && len(t) < header.UDPMinimumSize:
+	case p.isTCP() && (len(t) < header.TCPMinimumSize || t.DataOffset() < header.TCPMinimumSize || int(t.DataOffset()) > len(t)), p.isUDP() && len(t) < header.UDPMinimumSize:
 		return false
 	case p.isTCP(), p.isUDP():
 		srcPort, dstPort = t.SourcePort(), t.DestinationPort()
