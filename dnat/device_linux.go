@@ -36,12 +36,15 @@ type device struct {
 	closeOnce sync.Once
 
 	// These belong to the one goroutine that calls Read.
+	reader      *reader
 	pieces      [][]byte
 	kernelsTurn bool
 }
 
 func newDevice(kernel, relay tun.Device) *device {
+	raw, _ := kernel.File().SyscallConn() // fails only for no file
 	d := &device{
+		reader: newReader(raw),
 		kernel: kernel.(tun.GRODevice), relay: relay, events: make(chan tun.Event),
 		out: make(chan []byte, outQueue), spare: make(chan []byte, outQueue), closed: make(chan struct{}),
 	}
@@ -75,31 +78,22 @@ func (d *device) Write(bufs [][]byte, offset int) (int, error) {
 func (d *device) Read(bufs [][]byte, sizes []int, offset int) (int, error) {
 	for {
 		d.waiting.Store(true)
-		if len(d.out)+len(d.pieces) > 0 && (len(d.pieces) > 0 || !d.kernelsTurn || !d.kernelHasData()) {
+		queued := len(d.out)+len(d.pieces) > 0
+		if queued && (len(d.pieces) > 0 || !d.kernelsTurn) {
 			d.waiting.Store(false)
 			d.kernelsTurn = true
 			return d.readQueued(bufs, sizes, offset), nil
 		}
-		n, err := d.kernel.Read(bufs, sizes, offset)
+		n, err := d.reader.read(bufs, sizes, offset, !queued)
 		d.waiting.Store(false)
 		if d.kernelsTurn = false; errors.Is(err, os.ErrDeadlineExceeded) {
 			_ = d.kernel.File().SetReadDeadline(time.Time{}) // a closed file shows in the next read
-			continue
-		}
-		if n = d.flows.screen(bufs, sizes[:n], offset, &d.pieces); n > 0 || err != nil {
-			return n, err
+		} else if err != nil {
+			return 0, errors.Join(os.ErrClosed, err)
+		} else if n = d.flows.screen(bufs, sizes[:n], offset, &d.pieces); n > 0 {
+			return n, nil
 		}
 	}
-}
-
-func (d *device) kernelHasData() (has bool) {
-	if raw, err := d.kernel.File().SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-			has = n > 0
-		})
-	}
-	return has
 }
 
 func (d *device) readQueued(bufs [][]byte, sizes []int, offset int) (n int) {
@@ -159,8 +153,11 @@ func (d *device) flush() {
 	}
 }
 
+// giveUp makes toPeer drop what it has no room for.
+func (d *device) giveUp() { d.closeOnce.Do(func() { close(d.closed) }) }
+
 func (d *device) Close() error {
-	d.closeOnce.Do(func() { close(d.closed) })
+	d.giveUp()
 	return errors.Join(d.relay.Close(), d.kernel.Close())
 }
 

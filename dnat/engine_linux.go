@@ -126,6 +126,7 @@ func (e *Engine) targets(lookup func(*exposure.Plan) exposure.Verdict, dst expos
 }
 
 func (e *Engine) keepInstalled(ctx context.Context, rules Ruleset) {
+	var stale bool
 	for checked := time.Now(); retry.Sleep(ctx, checkInterval, e.wake); retry.Wake(e.synced) {
 		next := &setting{e.plan.Load(), e.host()}
 		var err error
@@ -146,9 +147,10 @@ func (e *Engine) keepInstalled(ctx context.Context, rules Ruleset) {
 		} else {
 			rules = want
 		}
-		if changed && e.flows.sawDatagrams() {
-			if err := forgetConnections(next.isStale); err != nil {
-				e.opts.Logger.Warn("stale conntrack entries were not cleared", zap.Error(err))
+		if stale = stale || changed && e.flows.sawDatagrams(); stale {
+			err := forgetConnections(next.isStale)
+			if stale = err != nil; stale {
+				e.opts.Logger.Warn("stale conntrack entries were not cleared yet", zap.Error(err))
 			}
 		}
 		e.installed.Store(next)
@@ -184,6 +186,8 @@ func (e *Engine) Drain(ctx context.Context) error {
 // ResetFlows ends every flow. Call it before the tunnel closes, so that the resets
 // reach their clients.
 func (e *Engine) ResetFlows() {
+	// A tunnel that has stopped reading must not keep the rules from being removed.
+	defer time.AfterFunc(2*time.Second, e.device.giveUp).Stop()
 	if e.flows.endAll() {
 		e.device.flush()
 	}

@@ -34,10 +34,11 @@ type flow struct {
 	ticket Ticket
 	target netip.AddrPort // the first backend
 	// since is when it began, or when it was over.
-	since    time.Duration
-	firstSeq uint32
-	syn      []byte // kept while the relay could try another backend
-	sides    [2]progress
+	since       time.Duration
+	firstSeq    uint32
+	syn         []byte // kept while the relay could try another backend
+	established bool
+	sides       [2]progress
 }
 
 func (f *flow) dialling() bool { return !f.udp && f.ticket != nil && !f.sides[server].synced }
@@ -67,19 +68,24 @@ func (f *flow) saw(from side, p *packet, now time.Duration) {
 	t := header.TCP(p.body)
 	flags, seq := t.Flags(), seqnum.Value(t.SequenceNumber())
 	if flags.Contains(header.TCPFlagRst) {
-		f.release(nil, now)
+		// The other side ignores one that is left from an earlier connection.
+		const mostLost = 8 << 20
+		if !f.established || seq.InRange(other.ack-1, s.next+mostLost) {
+			f.release(nil, now)
+		}
 		return
 	}
+	f.established = f.established || from == client && other.synced && flags.Contains(header.TCPFlagAck)
 	if ack := seqnum.Value(t.AckNumber()); flags.Contains(header.TCPFlagAck) && (!other.synced || !ack.LessThan(s.ack)) {
 		s.ack, s.window = ack, t.WindowSize()
 	}
 	if flags.Contains(header.TCPFlagSyn) {
-		if seq++; !s.synced {
+		if seq++; from == server && f.dialling() {
+			f.syn = nil
+			f.ticket.Open()
+		}
+		if !f.established { // with SYN cookies, a repeated answer has another number
 			s.synced, s.next, other.ack = true, seq, seq
-			if from == server && f.ticket != nil {
-				f.syn = nil
-				f.ticket.Open()
-			}
 		}
 	}
 	// What is sent again is not counted again.
@@ -121,4 +127,10 @@ func (f *flow) resets() (out []segment) {
 		}
 	}
 	return out
+}
+
+// spent reports whether f was one question and its answer. Resolvers ask two on one port.
+func (f *flow) spent(now time.Duration) bool {
+	c, s := &f.sides[client], &f.sides[server]
+	return f.udp && s.packets > 0 && c.packets <= 2 && now-max(c.heard, s.heard) >= spentAfter
 }

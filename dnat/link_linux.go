@@ -46,7 +46,7 @@ func openLink() (l *link, err error) {
 		return nil, fmt.Errorf("--engine kernel: another appliance has %s; give each a network namespace of its own", deviceName)
 	case err != nil:
 		return nil, lack("/dev/net/tun cannot be used: "+err.Error(), "add --device /dev/net/tun",
-			"mount /dev/net/tun from a hostPath volume of type CharDevice, as the chart's engine: kernel does; some runtimes also need privileged: true")
+			"mount /dev/net/tun from a hostPath volume of type CharDevice, as the chart's engine: kernel does; some runtimes also need its kernel.privileged")
 	}
 	if l.handle, err = netlink.LinkByName(deviceName); err == nil {
 		// Without a link-local address, the kernel sends nothing of its own on it.
@@ -56,6 +56,8 @@ func openLink() (l *link, err error) {
 		}
 		rules, _ := netlink.RuleList(unix.AF_INET)
 		l.inherited = slices.ContainsFunc(rules, func(r netlink.Rule) bool { return r.Table == routeTable })
+		// Older kernels would hand a segment that seems out of window to the host, which resets it.
+		_ = l.forwarding.turnOn("netfilter/nf_conntrack_tcp_be_liberal")
 		err = l.forwardIPv6()
 	}
 	if err == nil {
@@ -82,7 +84,7 @@ func (l *link) forwardIPv6() error {
 	if err := l.forwarding.turnOn("ipv6/conf/all/forwarding"); err != nil {
 		return lack("the host has IPv6, but net.ipv6.conf.all.forwarding is off and cannot be set: "+err.Error(),
 			"add --sysctl net.ipv6.conf.all.forwarding=1",
-			"put that in the pod's securityContext.sysctls and the kubelet's --allowed-unsafe-sysctls, or set it in a privileged init container")
+			"put that in the pod's securityContext.sysctls and the kubelet's --allowed-unsafe-sysctls, or set the chart's kernel.ipv6Forwarding")
 	}
 	l.forwardsIPv6 = true
 	return nil

@@ -67,6 +67,12 @@ func (p *packet) isEchoRequest() bool {
 		p.proto == header.ICMPv6ProtocolNumber && p.body[0] == byte(header.ICMPv6EchoRequest))
 }
 
+// isUnreachable leaves out the news that a packet was too big.
+func (p *packet) isUnreachable() bool {
+	return len(p.body) > 1 && (p.proto == header.ICMPv6ProtocolNumber && p.body[0] == byte(header.ICMPv6DstUnreachable) ||
+		p.proto == header.ICMPv4ProtocolNumber && p.body[0] == byte(header.ICMPv4DstUnreachable) && p.body[1] != byte(header.ICMPv4FragmentationNeeded))
+}
+
 // headroom is what the TUN needs before a packet that is written to it.
 const headroom = 16
 

@@ -96,7 +96,7 @@ func FuzzParse(f *testing.F) {
 		if !p.src.IsValid() || p.src.Addr().Is4() != p.dst.Addr().Is4() || p.later && p.dst.Port() != 0 {
 			t.Fatalf("parsed as %+v", p)
 		}
-		if p.isICMP() && new(table).quotesOurs(&p) {
+		if p.isICMP() && new(table).quoted(&p, client) != nil {
 			t.Fatal("it quotes a flow of an empty table")
 		}
 		if !p.later && (p.isTCP() || p.isUDP()) {

@@ -13,8 +13,9 @@ const (
 	// linger is how long a TCP flow that is over may still repeat its last packets.
 	linger = 3 * time.Second
 	// spentAfter is how long an answered question keeps its UDP session when room is short.
-	spentAfter = 5 * time.Second
-	maxProbes  = 5
+	spentAfter       = 5 * time.Second
+	evictionInterval = 100 * time.Millisecond
+	maxProbes        = 5
 )
 
 // visit calls do for each flow, and then sends what that has forged.
@@ -92,21 +93,16 @@ func (t *table) keepSwept(ctx context.Context) {
 		if probing {
 			probed = time.Now()
 		}
-		t.mu.Lock()
-		crowded := t.crowded
-		t.crowded = false
-		t.mu.Unlock()
-		t.visit(func(f *flow) []segment { return t.sweep(f, probing, crowded) })
+		t.visit(func(f *flow) []segment { return t.sweep(f, probing) })
 	}
 }
 
 // sweep applies the relay's timeouts. A side counts as dead only once it has left its
 // probes unanswered, so a process that was itself held up ends nothing.
-func (t *table) sweep(f *flow, probing, crowded bool) (out []segment) {
+func (t *table) sweep(f *flow, probing bool) (out []segment) {
 	c, s := &f.sides[client], &f.sides[server]
 	switch idle := t.now - max(c.heard, s.heard); {
-	case f.udp && (idle >= t.opts.UDPIdleTimeout || crowded && idle >= spentAfter && s.packets > 0 && c.packets <= 2),
-		f.ticket == nil && t.now-f.since >= linger:
+	case f.udp && idle >= t.opts.UDPIdleTimeout, f.ticket == nil && t.now-f.since >= linger:
 		t.remove(f, nil)
 	case f.dialling() && t.now-f.since >= t.opts.DialTimeout:
 		t.opts.OnDialFailure(f.target)

@@ -58,7 +58,7 @@ type table struct {
 	fragments map[fragmentKey]way
 	now       time.Duration // since epoch, as of the batch in hand
 	last      *flow         // the packets of a batch are mostly one flow's
-	crowded   bool          // a UDP session has been turned away since the last sweep
+	evicted   time.Duration
 	ended     bool
 }
 
@@ -166,37 +166,40 @@ func (t *table) decide(p *packet, raw []byte) way {
 	return toKernel
 }
 
-// decideOther enters nothing in the table. An ICMP error follows its flow.
+// decideOther enters nothing in the table. An ICMP error follows its flow. Pings are the
+// relay's, which bounds them; each would otherwise cost a conntrack entry.
 func (t *table) decideOther(p *packet, flow exposure.Flow) way {
 	lookup := func(plan *exposure.Plan) exposure.Verdict { return plan.LookupOther(flow.Dst.Addr()) }
-	if p.isICMP() {
-		lookup = func(plan *exposure.Plan) exposure.Verdict { return plan.LookupPing(flow.Dst.Addr()) }
-	}
 	switch r := t.route(lookup, flow); {
 	case r.forbidden:
 		return 0
-	case p.isICMP() && !p.isEchoRequest() && t.quotesOurs(p):
+	case p.isICMP() && !p.isEchoRequest() && t.quoted(p, client) != nil:
 		return toKernel
-	case len(r.targets) == 0 || p.isICMP() && !p.isEchoRequest():
+	case len(r.targets) == 0 || p.isICMP():
 		return toRelay
 	}
 	t.datagrams.Store(true)
 	return toKernel
 }
 
-// quotesOurs reports whether an ICMP error is about a flow in the table.
-func (t *table) quotesOurs(p *packet) bool {
+// quoted returns the flow that an ICMP error from one side is about, or nil.
+func (t *table) quoted(p *packet, from side) *flow {
 	const messageHeader, ports = 8, 4
-	quote, ipLen, protoAt := p.body[min(messageHeader, len(p.body)):], header.IPv6MinimumSize, 6
+	quote, ipLen, protoAt, addrLen := p.body[min(messageHeader, len(p.body)):], header.IPv6MinimumSize, 6, header.IPv6AddressSize
 	if p.dst.Addr().Is4() {
-		ipLen, protoAt = header.IPv4MinimumSize, 9
+		ipLen, protoAt, addrLen = header.IPv4MinimumSize, 9, header.IPv4AddressSize
 	}
 	if len(quote) < ipLen+ports {
-		return false
+		return nil
 	}
+	src, _ := netip.AddrFromSlice(quote[ipLen-2*addrLen : ipLen-addrLen])
+	dst, _ := netip.AddrFromSlice(quote[ipLen-addrLen : ipLen])
 	h := header.UDP(quote[ipLen:])
-	flow := exposure.Flow{Src: netip.AddrPortFrom(p.src.Addr(), h.DestinationPort()), Dst: netip.AddrPortFrom(p.dst.Addr(), h.SourcePort())}
-	return t.flows[flowKey{flow, quote[protoAt] == syscall.IPPROTO_UDP}] != nil
+	flow := exposure.Flow{Src: netip.AddrPortFrom(src, h.SourcePort()), Dst: netip.AddrPortFrom(dst, h.DestinationPort())}
+	if from == client { // it quotes what it was sent
+		flow.Src, flow.Dst = flow.Dst, flow.Src
+	}
+	return t.flows[flowKey{flow, quote[protoAt] == syscall.IPPROTO_UDP}]
 }
 
 func (t *table) open(key flowKey, r routing, p *packet, raw []byte) *flow {
@@ -204,9 +207,11 @@ func (t *table) open(key flowKey, r routing, p *packet, raw []byte) *flow {
 		return nil
 	}
 	f := &flow{flowKey: key, target: withPortOf(r.targets[0], key.Dst), since: t.now}
-	var admitted bool
-	if f.ticket, admitted = t.opts.Relay.Offload(key.protocol(), key.Flow, func() { t.end(f) }); !admitted {
-		t.crowded = t.crowded || key.udp
+	offload := func() (admitted bool) {
+		f.ticket, admitted = t.opts.Relay.Offload(key.protocol(), key.Flow, func() { t.end(f) })
+		return admitted
+	}
+	if !offload() && (!key.udp || !t.evict() || !offload()) {
 		return nil
 	}
 	if key.udp {
@@ -218,6 +223,20 @@ func (t *table) open(key flowKey, r routing, p *packet, raw []byte) *flow {
 	t.last.report()
 	t.flows[key], t.last = f, f
 	return f
+}
+
+// evict makes room as the relay does, and reports whether it looked.
+func (t *table) evict() bool {
+	if t.now-t.evicted < evictionInterval {
+		return false
+	}
+	t.evicted = t.now
+	for _, f := range t.flows {
+		if f.spent(t.now) {
+			t.remove(f, nil)
+		}
+	}
+	return true
 }
 
 func withPortOf(target, frontend netip.AddrPort) netip.AddrPort {
@@ -236,7 +255,7 @@ func (t *table) screen(bufs [][]byte, sizes []int, offset int, pieces *[][]byte)
 	for i, size := range sizes {
 		raw := bufs[i][offset : offset+size]
 		switch {
-		case !p.parse(raw) || p.dst.Addr().IsMulticast() || !p.later && (p.isTCP() || p.isUDP()) && !t.answers(&p):
+		case !p.parse(raw) || p.dst.Addr().IsMulticast() || !p.later && !t.answers(&p):
 		case size > tunnelMTU:
 			*pieces = append(*pieces, fragment(raw)...)
 		case kept < i:
@@ -250,20 +269,33 @@ func (t *table) screen(bufs [][]byte, sizes []int, offset int, pieces *[][]byte)
 }
 
 func (t *table) answers(p *packet) bool {
+	if p.isUnreachable() {
+		if f := t.quoted(p, server); f != nil && f.dialling() {
+			return t.failed(f, syscall.EHOSTUNREACH)
+		}
+	}
+	if !p.isTCP() && !p.isUDP() {
+		return true
+	}
 	f := t.find(flowKey{exposure.Flow{Src: p.dst, Dst: p.src}, p.isUDP()})
 	if f == nil {
 		return false
-	}
-	if f.dialling() && header.TCP(p.body).Flags().Contains(header.TCPFlagRst) {
-		if syn := f.syn; syn != nil {
-			t.remove(f, nil)
-			go t.device.relay.Write([][]byte{syn}, 0) //nolint:errcheck // it never fails, but may wait for this goroutine
-			return false
-		}
-		t.opts.OnDialFailure(f.target)
-		t.remove(f, syscall.ECONNREFUSED)
-		return true
+	} else if f.dialling() && header.TCP(p.body).Flags().Contains(header.TCPFlagRst) {
+		return t.failed(f, syscall.ECONNREFUSED)
 	}
 	f.saw(server, p, t.now)
+	return true
+}
+
+// failed ends a flow that its backend has turned down, and reports whether the client is
+// to hear of it. If there are other backends, the relay tries them instead.
+func (t *table) failed(f *flow, why error) (final bool) {
+	if syn := f.syn; syn != nil {
+		t.remove(f, nil)
+		go t.device.relay.Write([][]byte{syn}, 0) //nolint:errcheck // it never fails, but may wait for this goroutine
+		return false
+	}
+	t.opts.OnDialFailure(f.target)
+	t.remove(f, why)
 	return true
 }
