@@ -40,11 +40,12 @@ func TestDeviceAllocatesNothing(t *testing.T) {
 // the stack, whose own allocations would hide ours.
 type mirror struct {
 	tcpip.Endpoint
-	data chan []byte
-	buf  [2][]byte
-	turn int
-	end  *clientEnd
-	last []byte
+	data    chan []byte
+	buf     [2][]byte
+	turn    int
+	end     *clientEnd
+	options tcpip.SocketOptions
+	last    []byte
 }
 
 func (m *mirror) Write(p tcpip.Payloader, _ tcpip.WriteOptions) (int64, tcpip.Error) {
@@ -70,8 +71,10 @@ func (m *mirror) Read(w io.Writer, _ tcpip.ReadOptions) (tcpip.ReadResult, tcpip
 	return tcpip.ReadResult{Count: n}, nil
 }
 
-func (*mirror) ModerateRecvBuf(int) {}
-func (*mirror) State() uint32       { return uint32(tcp.StateEstablished) }
+func (*mirror) GetSockOpt(tcpip.GettableSocketOption) tcpip.Error { return nil }
+func (m *mirror) SocketOptions() *tcpip.SocketOptions             { return &m.options }
+func (*mirror) ModerateRecvBuf(int)                               {}
+func (*mirror) State() uint32                                     { return uint32(tcp.StateEstablished) }
 
 func TestCopyLoopsAllocateNothing(t *testing.T) {
 	ln, addr := listen(t)
@@ -83,7 +86,8 @@ func TestCopyLoopsAllocateNothing(t *testing.T) {
 	server, err := newBackendEnd(conn, burstSize(node4))
 	must(t, err)
 	m := &mirror{data: make(chan []byte, 1), buf: [2][]byte{make([]byte, 1<<16), make([]byte, 1<<16)}}
-	m.end = newClientEnd(m, new(waiter.Queue))
+	m.options.InitHandler(new(tcpip.DefaultSocketOptionsHandler), nil, func(tcpip.StackHandler) tcpip.SendBufferSizeOption { return tcpip.SendBufferSizeOption{} }, nil)
+	m.end = newClientEnd(m, new(waiter.Queue), window{ep: m, all: new(traffic)})
 	counters := newMetrics(nil).tcp
 	done := make(chan error)
 	go func() { done <- copyUp(m.end, server, &counters) }()

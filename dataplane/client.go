@@ -25,6 +25,7 @@ type clientEnd struct {
 	queue              *waiter.Queue
 	entry              waiter.Entry
 	readable, writable chan struct{}
+	window             window
 	src                bytes.Reader
 	dst                tcpip.SliceWriter
 
@@ -38,9 +39,9 @@ type clientEnd struct {
 	whenBroken func()
 }
 
-func newClientEnd(ep tcpip.Endpoint, queue *waiter.Queue) *clientEnd {
+func newClientEnd(ep tcpip.Endpoint, queue *waiter.Queue, w window) *clientEnd {
 	c := &clientEnd{
-		ep: ep, queue: queue,
+		ep: ep, queue: queue, window: w,
 		readable: make(chan struct{}, 1), writable: make(chan struct{}, 1), done: make(chan struct{}),
 	}
 	c.entry = waiter.NewFunctionEntry(waiter.ReadableEvents|waiter.WritableEvents|waiter.EventHUp|waiter.EventErr, c.notify)
@@ -127,6 +128,8 @@ func (c *clientEnd) write(b []byte) (int, error) {
 	c.src.Reset(b)
 	defer c.src.Reset(nil)
 	written := 0
+	c.window.begin()
+	defer func() { c.window.end(written) }()
 	for written < len(b) {
 		// Atomic holds the lock while it copies, so it takes no byte that it then drops.
 		n, err := c.ep.Write(&c.src, tcpip.WriteOptions{Atomic: true})

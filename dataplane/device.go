@@ -19,11 +19,14 @@ type device struct {
 	events    chan tun.Event
 	closed    chan struct{}
 	closeOnce sync.Once
-	splitter  splitter // used by the one goroutine that calls Read
+
+	// These belong to the one goroutine that calls Read.
+	splitter splitter
+	acks     *acks
 }
 
 func newDevice(l *link, screen func(ipPacket) bool) *device {
-	return &device{link: l, screen: screen, events: make(chan tun.Event), closed: make(chan struct{})}
+	return &device{link: l, screen: screen, events: make(chan tun.Event), closed: make(chan struct{}), acks: newAcks()}
 }
 
 // Write takes packets from peers. It is called from one goroutine for each peer.
@@ -42,27 +45,37 @@ func (d *device) Write(bufs [][]byte, offset int) (int, error) {
 }
 
 // Read waits for one packet from the stack, then takes as many as fit.
-func (d *device) Read(bufs [][]byte, sizes []int, offset int) (int, error) {
-	if !d.splitter.loaded() {
-		select {
-		case pkt := <-d.link.out:
-			d.splitter.load(pkt)
-		case <-d.closed:
-			return 0, os.ErrClosed
-		}
-	}
-	for n := range bufs {
-		if !d.splitter.loaded() {
+func (d *device) Read(bufs [][]byte, sizes []int, offset int) (n int, err error) {
+	for n < len(bufs) {
+		out := bufs[n][offset:]
+		switch {
+		// Cut in two, a burst would reach the client's kernel as two packets.
+		case d.splitter.loaded() && n > 0 && d.splitter.wouldOverflow(len(bufs)-n):
+			return n, nil
+		case d.splitter.loaded():
+			ipLen := d.splitter.segmentAt()
+			sizes[n] = d.splitter.next(out)
+			if d.splitter.loaded() || ipLen == 0 || !d.acks.hold(out[:sizes[n]], ipLen) {
+				n++
+			}
+		case d.acks.due:
+			if sizes[n] = d.acks.release(out); sizes[n] > 0 {
+				n++
+			}
+		case n > 0 && len(d.link.out) == 0:
+			return n, nil
+		default:
 			select {
 			case pkt := <-d.link.out:
 				d.splitter.load(pkt)
-			default:
-				return n, nil
+			case <-d.acks.timer.C:
+				d.acks.due = true
+			case <-d.closed:
+				return 0, os.ErrClosed
 			}
 		}
-		sizes[n] = d.splitter.next(bufs[n][offset:])
 	}
-	return len(bufs), nil
+	return n, nil
 }
 
 func (d *device) Close() error {

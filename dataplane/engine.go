@@ -57,6 +57,7 @@ type Engine struct {
 	device    *device
 	stack     *stack.Stack
 	forwarder *tcp.Forwarder
+	traffic   traffic
 	held      heldSYNs
 	reclaimMu sync.Mutex // held while link.muted is set
 

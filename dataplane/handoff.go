@@ -14,6 +14,9 @@ type servedConn struct {
 	ep     tcpip.Endpoint
 	m      *protocolMetrics
 	closed func()
+
+	writing sync.Mutex
+	window  *window
 }
 
 func (c *servedConn) Read(b []byte) (int, error) {
@@ -26,7 +29,11 @@ func (c *servedConn) Read(b []byte) (int, error) {
 }
 
 func (c *servedConn) Write(b []byte) (int, error) {
+	c.writing.Lock()
+	defer c.writing.Unlock()
+	c.window.begin()
 	n, err := c.TCPConn.Write(b)
+	c.window.end(n)
 	c.m.toClient.Add(float64(n))
 	return n, err
 }
@@ -41,7 +48,10 @@ func (c *servedConn) Close() error {
 func (e *Engine) handOver(f *flow, client *clientEnd) {
 	defer context.AfterFunc(f.ctx, client.reset)()
 	closed := make(chan struct{})
-	e.serveConn(&servedConn{gonet.NewTCPConn(client.queue, client.ep), client.ep, &e.metrics.tcp, sync.OnceFunc(func() { close(closed) })})
+	e.serveConn(&servedConn{
+		TCPConn: gonet.NewTCPConn(client.queue, client.ep), ep: client.ep, m: &e.metrics.tcp, window: &client.window,
+		closed: sync.OnceFunc(func() { close(closed) }),
+	})
 	select {
 	case <-closed:
 	case <-f.ctx.Done():

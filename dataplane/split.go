@@ -24,6 +24,20 @@ func (s *splitter) load(pkt *stack.PacketBuffer) {
 	*s = splitter{pkt: pkt, payload: payloadOf(pkt), left: pkt.Data().Size()}
 }
 
+// wouldOverflow reports whether a packet that is still whole has more segments than room.
+func (s *splitter) wouldOverflow(room int) bool {
+	mss := int(s.pkt.GSOOptions.MSS)
+	return s.count == 0 && mss > 0 && s.left > room*mss
+}
+
+// segmentAt returns where the TCP header lies, or 0 if the packet is not a connection's.
+func (s *splitter) segmentAt() int {
+	if s.pkt.TransportProtocolNumber != header.TCPProtocolNumber || len(s.pkt.TransportHeader().Slice()) < header.TCPMinimumSize {
+		return 0
+	}
+	return len(s.pkt.NetworkHeader().Slice())
+}
+
 // next writes the next wire packet to out and returns its length.
 func (s *splitter) next(out []byte) int {
 	gso := s.pkt.GSOOptions

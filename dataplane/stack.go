@@ -23,7 +23,8 @@ const (
 	// with the rate that a connection proves.
 	initialSendBuffer    = 256 << 10
 	initialReceiveBuffer = 512 << 10
-	maxSocketBuffer      = 4 << 20
+	maxSendBuffer        = 8 << 20
+	maxReceiveBuffer     = 4 << 20
 
 	// timeWait only has to outlast a retransmitted FIN. The usual minute guards
 	// against duplicated packets, which WireGuard discards.
@@ -47,8 +48,8 @@ func (e *Engine) configureStack() tcpip.Error {
 		new(tcpip.TCPSACKEnabled(true)),
 		// gVisor's RACK takes WireGuard's batching for loss and retransmits needlessly.
 		new(tcpip.TCPRecovery(0)),
-		&tcpip.TCPSendBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: initialSendBuffer, Max: maxSocketBuffer},
-		&tcpip.TCPReceiveBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: initialReceiveBuffer, Max: maxSocketBuffer},
+		&tcpip.TCPSendBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: initialSendBuffer, Max: maxSendBuffer},
+		&tcpip.TCPReceiveBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: initialReceiveBuffer, Max: maxReceiveBuffer},
 		new(tcpip.TCPTimeWaitTimeoutOption(timeWait)),
 		new(tcpip.TCPLingerTimeoutOption(timeWait)),
 		// With gVisor's 15 retries, this gives up on unacknowledged data after

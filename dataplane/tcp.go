@@ -18,10 +18,11 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-// flow is one TCP connection. The goroutine in serveTCP owns it.
+// flow is one TCP connection. serveTCP owns it, and then carry.
 type flow struct {
 	tuple
 	peer     netip.Addr
+	firstSeq uint32
 	action   exposure.Action
 	backends []netip.AddrPort
 	proxy    exposure.ProxyProtocol
@@ -71,7 +72,7 @@ func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {
 		e.quotas.flows.release(peer)
 		return refusedMalformed
 	}
-	f := &flow{tuple: t, peer: peer, action: verdict.Action, backends: backends}
+	f := &flow{tuple: t, peer: peer, action: verdict.Action, backends: backends, firstSeq: header.TCP(pkt.TransportHeader().Slice()).SequenceNumber()}
 	if verdict.Forward != nil {
 		f.proxy = verdict.Forward.ProxyProtocol
 	}
@@ -103,20 +104,29 @@ func (e *Engine) serveTCP(req *tcp.ForwarderRequest) {
 	e.mu.Lock()
 	f := e.pending[tupleOf(req.ID())]
 	e.mu.Unlock()
-	defer e.endFlow(f)
 
 	var conn *backend.Conn
 	if f.action != exposure.Serve {
 		var err error
 		if conn, err = e.dial(f); err != nil {
 			e.refuse(labelTCP, f.tuple, dialRefusal(err), err)
-			e.endHandshake(f, req, true)
+			e.endHandshake(f, req)
+			e.refuseSYN(f)
+			e.endFlow(f)
 			return
 		}
+	}
+	// Dialling has grown this goroutine's stack, which would be half of what an idle flow costs.
+	go e.carry(f, e.accept(f, req), conn)
+}
+
+// carry takes a nil client for a handshake that failed, and a nil conn for HTTP.
+func (e *Engine) carry(f *flow, client *clientEnd, conn *backend.Conn) {
+	defer e.endFlow(f)
+	if conn != nil {
 		defer conn.Reset() // unless the relay has closed it
 	}
-	client, ok := e.accept(f, req)
-	if !ok {
+	if client == nil {
 		return
 	}
 	e.metrics.tcp.total.Inc()
@@ -146,7 +156,7 @@ func (e *Engine) dial(f *flow) (*backend.Conn, error) {
 }
 
 // accept answers the SYN and waits for the client to finish the handshake.
-func (e *Engine) accept(f *flow, req *tcp.ForwarderRequest) (*clientEnd, bool) {
+func (e *Engine) accept(f *flow, req *tcp.ForwarderRequest) *clientEnd {
 	// CreateEndpoint has no deadline, and waits two minutes for a client that
 	// has gone. Only closing its endpoint ends it, and that may not exist yet.
 	ctx, cancel := context.WithTimeout(f.ctx, e.limits.DialTimeout)
@@ -154,13 +164,15 @@ func (e *Engine) accept(f *flow, req *tcp.ForwarderRequest) (*clientEnd, bool) {
 	returned := make(chan struct{})
 	stop := context.AfterFunc(ctx, func() { e.abortHandshake(f.tuple, returned) })
 	queue := new(waiter.Queue)
+	began := time.Now()
 	ep, err := req.CreateEndpoint(queue)
+	rtt := time.Since(began)
 	stop()
 	close(returned)
-	e.endHandshake(f, req, false)
+	e.endHandshake(f, req)
 	if err != nil {
 		e.refuse(labelTCP, f.tuple, refusedHandshake, errors.New(err.String()))
-		return nil, false
+		return nil
 	}
 	keepAlive := backend.KeepAlive(e.limits.PeerTimeout)
 	// These fail only for values that Limits.validate rules out.
@@ -168,7 +180,7 @@ func (e *Engine) accept(f *flow, req *tcp.ForwarderRequest) (*clientEnd, bool) {
 	_ = ep.SetSockOpt(new(tcpip.KeepaliveIntervalOption(keepAlive.Interval)))
 	_ = ep.SetSockOptInt(tcpip.KeepaliveCountOption, keepAlive.Count)
 	ep.SocketOptions().SetKeepAlive(true)
-	return newClientEnd(ep, queue), true
+	return newClientEnd(ep, queue, window{ep: ep, all: &e.traffic, rtt: rtt})
 }
 
 func (e *Engine) abortHandshake(t tuple, returned <-chan struct{}) {
@@ -186,13 +198,29 @@ func (e *Engine) abortHandshake(t tuple, returned <-chan struct{}) {
 
 // endHandshake frees the tuple in the forwarder's table and ours at once, so
 // that a SYN which passes ours is never taken for a duplicate in the other.
-func (e *Engine) endHandshake(f *flow, req *tcp.ForwarderRequest, sendReset bool) {
+func (e *Engine) endHandshake(f *flow, req *tcp.ForwarderRequest) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	req.Complete(sendReset)
+	req.Complete(false) // its reset could wait for the tunnel, whose reader may need the lock
 	delete(e.pending, f.tuple)
 	e.quotas.dials.release(f.peer)
 	e.metrics.pending.Dec()
+}
+
+// refuseSYN tells the client that nothing is listening.
+func (e *Engine) refuseSYN(f *flow) {
+	route, ok := e.routeTo(f.tuple)
+	if !ok {
+		return
+	}
+	defer route.Release()
+	reset := make(header.TCP, header.TCPMinimumSize)
+	reset.Encode(&header.TCPFields{
+		SrcPort: f.dst.Port(), DstPort: f.src.Port(), AckNum: f.firstSeq + 1,
+		DataOffset: header.TCPMinimumSize, Flags: header.TCPFlagRst | header.TCPFlagAck,
+	})
+	reset.SetChecksum(^routeSum(route, header.TCPProtocolNumber, reset))
+	send(route, header.TCPProtocolNumber, reset)
 }
 
 func (e *Engine) endFlow(f *flow) {

@@ -102,7 +102,8 @@ func badGateway(w http.ResponseWriter, r *http.Request, err error) {
 	http.Error(w, "the backend did not answer", http.StatusBadGateway)
 }
 
-type proxyBuffer [32 << 10]byte
+// proxyBuffer holds as many whole segments as WireGuard can give the kernel at once.
+type proxyBuffer [51 * 1180]byte
 
 type bufferPool struct{ pool sync.Pool }
 

@@ -8,8 +8,8 @@ import (
 	"slices"
 )
 
-// peerAPIPort is the TCP port that Tailscale keeps on the node's own addresses.
-const peerAPIPort = 1
+// PeerAPIPort is the TCP port that Tailscale keeps on the node's own addresses.
+const PeerAPIPort = 1
 
 // Grants is what the tailnet has given this node.
 type Grants struct {
@@ -99,7 +99,7 @@ func (c *compiler) forwards(forwards []Forward) {
 	for _, f := range forwards {
 		last := len(c.site.Forwards) - 1
 		switch {
-		case f.Protocol == TCP && f.Port == peerAPIPort && !c.site.IsVIP():
+		case f.Protocol == TCP && f.Port == PeerAPIPort && !c.site.IsVIP():
 			c.report(reservedPort(f.Origin))
 		case last >= 0 && compareForwards(c.site.Forwards[last].Forward, f) == 0:
 			c.report(takenPort(f.Origin, f.frontend(), c.site.Forwards[last].Origin))

@@ -123,7 +123,7 @@ func compareBools(a, b bool) int {
 
 // claim settles whether first's port serves HTTP or is forwarded.
 func (c *compiler) claim(first Rule, rules []Rule, forwards *[]Forward) bool {
-	if first.Port == peerAPIPort && !c.site.IsVIP() {
+	if first.Port == PeerAPIPort && !c.site.IsVIP() {
 		c.report(reservedPort(first.Origin))
 		return false
 	}
