@@ -64,6 +64,7 @@ func (c *runCommand) Run() error {
 		node.DisableLogUpload()
 	}
 	warnOfFileLimit(cfg)
+	followMemoryLimit()
 	a, err := appliance.New(cfg)
 	if err == nil {
 		ctx, stop := untilSignal(a.SkipDrain)

@@ -29,10 +29,14 @@ import (
 	"tailscale.com/net/tstun"
 	"tailscale.com/syncs"
 	"tailscale.com/tailcfg"
+	"tailscale.com/types/ipproto"
 	"tailscale.com/types/logger"
 	"tailscale.com/util/cloudenv"
+	"tailscale.com/wgengine"
 	"tailscale.com/wgengine/filter"
 	"tailscale.com/wgengine/netstack/gro"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 func init() {
@@ -88,16 +92,37 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 		muteFilterLog(wrapper)
 	}
 
-	// tsnet's own stack takes 4via6 traffic even when there is a device, and then
-	// refuses it. This hook runs after the tailnet's access rules.
+	// tsnet's own stack needs only the peer API. It would take 4via6 and a Service's pings
+	// as well, and look for a socket for every packet. This hook runs after the access rules.
 	via, toNetstack := tsaddr.TailscaleViaRange(), wrapper.PostFilterPacketInboundFromWireGuard
 	wrapper.PostFilterPacketInboundFromWireGuard = func(p *packet.Parsed, w *tstun.Wrapper, g *gro.GRO) (filter.Response, *gro.GRO) {
-		if p.IPVersion == 6 && via.Contains(p.Dst.Addr()) {
+		if p.IPProto != ipproto.TCP || p.Dst.Port() != exposure.PeerAPIPort || via.Contains(p.Dst.Addr()) {
 			return filter.Accept, g
 		}
 		return toNetstack(p, w, g)
 	}
+	// This serves a host that opens connections to the tailnet. The device only answers.
+	wrapper.PreFilterPacketOutboundToWireGuardNetstackIntercept = nil
+	if pool := bufferPool(safe.Sys().Engine.Get()); pool != nil {
+		newBufferBudget(pool, spareBuffers()).govern()
+	}
 	return extension{n}, nil
+}
+
+// bufferPool returns the pool of WireGuard's packet buffers. If it has moved, only
+// memory is lost.
+func bufferPool(engine wgengine.Engine) *sync.Pool {
+	v := reflect.ValueOf(engine)
+	for _, field := range []string{"wgdev", "pool", "messageBuffers", "pool"} {
+		if v = reflect.Indirect(v); v.Kind() != reflect.Struct {
+			return nil
+		}
+		v = v.FieldByName(field)
+	}
+	if !v.IsValid() || v.Type() != reflect.TypeFor[sync.Pool]() {
+		return nil
+	}
+	return (*sync.Pool)(v.Addr().UnsafePointer())
 }
 
 // muteFilterLog stops the packet filter from preparing a debug log line for every

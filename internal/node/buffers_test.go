@@ -1,0 +1,44 @@
+package node
+
+import (
+	"sync"
+	"testing"
+)
+
+func TestBudgetMakesAFastReaderWait(t *testing.T) {
+	const limit, packets = 16, 20_000
+	pool := new(sync.Pool)
+	budget := newBufferBudget(pool, limit)
+	budget.govern()
+	queue := make(chan *packetBuffer, packets)
+	var sender sync.WaitGroup
+	sender.Go(func() {
+		for buf := range queue {
+			clear(buf[:])
+			pool.Put(buf)
+		}
+	})
+	deepest := 0
+	for range packets {
+		queue <- pool.Get().(*packetBuffer)
+		deepest = max(deepest, len(queue))
+	}
+	close(queue)
+	sender.Wait()
+	// Each pause of the sender's that outlasts the patience adds one batch.
+	if deepest > packets/10 {
+		t.Errorf("%d packets were queued at once", deepest)
+	}
+}
+
+func TestBudgetGivesWayWhenNothingComesBack(t *testing.T) {
+	pool := new(sync.Pool)
+	newBufferBudget(pool, 4).govern()
+	held := map[*packetBuffer]bool{}
+	for range 3 * bufferBatch {
+		held[pool.Get().(*packetBuffer)] = true
+	}
+	if len(held) != 3*bufferBatch {
+		t.Errorf("only %d of the buffers are distinct", len(held))
+	}
+}
