@@ -6,7 +6,7 @@ FUZZTIME  ?= 20s
 
 # The steps of a target are in order, and each already uses every core.
 .NOTPARALLEL:
-.PHONY: build test deps lint unit e2e cross fuzz image clean help
+.PHONY: build test deps lint unit e2e cross fuzz bench image clean help
 
 build: ## Build bin/tsappliance, statically linked
 	CGO_ENABLED=0 $(GO) build -ldflags '$(if $(VERSION),-X main.version=$(VERSION))' -o bin/tsappliance ./cmd/tsappliance
@@ -39,6 +39,11 @@ cross: deps ## Check that it compiles for macOS, and build the arm64 image
 	CGO_ENABLED=0 GOOS=darwin GOARCH=arm64 $(GO) vet ./...
 	CGO_ENABLED=0 GOOS=linux GOARCH=arm64 $(GO) build -o /dev/null ./cmd/tsappliance
 	$(GO) test -count=1 -timeout 30m -v -run '^TestCrossBuild$$' ./e2e/image -arch arm64
+
+bench: deps ## Compare both engines with stock tailscaled, as root, and write docs/performance.md
+	@scripts/test-deps.sh bench
+	$(GO) test ./bench -timeout 0 -run '^$$' -bench . -benchtime 1x -docs ../docs $(BENCHFLAGS)
+	$(GO) test ./e2e/kube -count=1 -v -run '^TestIdleAfterServing$$' -memory
 
 fuzz: ## Run every fuzz target for FUZZTIME
 	@GO='$(GO)' scripts/fuzz.sh $(FUZZTIME)

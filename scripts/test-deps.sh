@@ -32,6 +32,11 @@ need runc runc
 need containerd containerd
 need conntrack conntrack
 need containernetworking-plugins /usr/lib/cni/bridge /usr/libexec/cni/bridge /opt/cni/bin/bridge
+if [[ ${1:-} == bench ]]; then
+	need iperf3 iperf3
+	need wrk wrk
+	need nginx-light nginx
+fi
 
 if ((${#missing[@]} == 0)); then
 	exit 0

@@ -1,0 +1,162 @@
+package bench
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/lab"
+)
+
+// sample is one run of one work against one proxy.
+type sample struct {
+	// Rate is in the work's unit, and Done in its unit of CPU: gigabytes or requests.
+	Rate, Done float64
+	// CPU is in seconds for a gigabyte, or microseconds for a request.
+	CPU float64
+	// P50, P99 and Max are in milliseconds.
+	P50, P99, Max float64
+	Errors        int
+}
+
+type unit string
+
+const (
+	gigabits  unit = "Gb/s"
+	requests  unit = "req/s"
+	datagrams unit = "datagrams/s"
+)
+
+type work struct {
+	id, title string
+	unit      unit
+	run       func(*proxy, *testing.B) sample
+}
+
+var works = []work{
+	{"up1", "TCP upload, 1 stream", gigabits, bulk("-P 1")},
+	{"up8", "TCP upload, 8 streams", gigabits, bulk("-P 8")},
+	{"down1", "TCP download, 1 stream", gigabits, bulk("-R -P 1")},
+	{"down8", "TCP download, 8 streams", gigabits, bulk("-R -P 8")},
+	{"http", "HTTP, 1 KiB", requests, web("http://%s:80/small", 32, 1)},
+	{"https", "HTTPS, 1 KiB", requests, web("https://%s:443/small", 32, 1)},
+	{"large", "HTTP, 1 MiB", requests, web("http://%s:80/large", 32, 1)},
+	{"loss", "Download, 1% loss", gigabits, impaired(impairment{loss: 0.01})},
+	{"delay", "Download, 20 ms round trip", gigabits, impaired(impairment{delay: 10 * time.Millisecond, jitter: 2 * time.Millisecond})},
+	{"udp", "UDP, 100 bytes", datagrams, (*proxy).udp},
+	{"echo", "One-byte round trips", requests, (*proxy).roundTrips},
+	{"beside", "One-byte round trips beside a download", requests, (*proxy).besideBulk},
+	{"connect", "New connections", requests, web("-H 'Connection: close' http://%s:8080/small", 16, 15)},
+}
+
+// iperfReport has what is read of iperf3's JSON.
+type iperfReport struct {
+	Error string
+	End   struct {
+		Received struct {
+			Bytes, Seconds float64
+		} `json:"sum_received"`
+	}
+}
+
+// startIperf gives each run a server of its own. Some proxies leave the last one's streams open.
+func (p *proxy) startIperf(b *testing.B, to netip.Addr, args string) (wait func() (bytes, seconds float64)) {
+	b.Helper()
+	bind := p.routed
+	if to == p.addr {
+		bind = p.backend.IPv4
+	}
+	server := p.backend.Shell(b, fmt.Sprintf("exec iperf3 -s -1 -B %s --forceflush", bind))
+	lab.WaitFor(b, "iperf3 to listen", func() error {
+		if !strings.Contains(server.Stdout.String(), "listening") {
+			return errors.New(server.Stderr.String())
+		}
+		return nil
+	})
+	client := p.client.Shell(b, fmt.Sprintf("exec iperf3 -J -i 0 -t %d -c %s %s", *seconds, to, args))
+	return func() (float64, float64) {
+		client.Wait(b)
+		server.Kill(b)
+		var report iperfReport
+		if err := json.Unmarshal([]byte(client.Stdout.String()), &report); err != nil || report.End.Received.Seconds == 0 {
+			b.Fatalf("iperf3 %s: %v %s %s", args, err, report.Error, client.Stderr.String())
+		}
+		return report.End.Received.Bytes, report.End.Received.Seconds
+	}
+}
+
+func bulk(args string) func(*proxy, *testing.B) sample {
+	return func(p *proxy, b *testing.B) sample {
+		bytes, seconds := p.startIperf(b, p.addr, args)()
+		return sample{Rate: 8 * bytes / seconds / 1e9, Done: bytes / 1e9}
+	}
+}
+
+func impaired(path impairment) func(*proxy, *testing.B) sample {
+	return func(p *proxy, b *testing.B) (s sample) {
+		p.over(b, path, func() { s = bulk("-R")(p, b) })
+		return s
+	}
+}
+
+// udp floods the proxy, and counts what comes out.
+func (p *proxy) udp(b *testing.B) sample {
+	const size = 100
+	bytes, seconds := p.startIperf(b, p.routed, fmt.Sprint("-u -b 0 -w 4M -l ", size))()
+	return sample{Rate: bytes / size / seconds, Done: bytes / size}
+}
+
+const wrkScript = `done = function(s, latency)
+	local e = s.errors
+	io.write(string.format('\n{"Done": %d, "Rate": %f, "P50": %f, "P99": %f, "Max": %f, "Errors": %d}', s.requests, s.requests / s.duration * 1e6,
+		latency:percentile(50) / 1e3, latency:percentile(99) / 1e3, latency.max / 1e3, e.connect + e.read + e.write + e.status + e.timeout))
+end`
+
+// web counts a request that takes two seconds as an error.
+func web(target string, connections, leastSeconds int) func(*proxy, *testing.B) sample {
+	return func(p *proxy, b *testing.B) (s sample) {
+		p.client.WriteFile(b, "/report.lua", wrkScript)
+		out := sh(b, p.client.Container, "wrk -t 1 -c %d -d %d --timeout 2 -s /report.lua %s", connections, max(*seconds, leastSeconds), fmt.Sprintf(target, p.fqdn))
+		lab.Must(b, "read wrk's report "+out, json.Unmarshal([]byte(out[strings.LastIndexByte(out, '\n'):]), &s))
+		return s
+	}
+}
+
+func roundTrip(conn net.Conn) error {
+	one := []byte{1}
+	_, err := conn.Write(one)
+	if err == nil {
+		_, err = io.ReadFull(conn, one)
+	}
+	return err
+}
+
+func (p *proxy) roundTrips(b *testing.B) sample {
+	conn := p.client.Dial(b, "tcp", netip.AddrPortFrom(p.addr, echoPort))
+	defer conn.Close()
+	var took []float64
+	began := time.Now()
+	for last := began; last.Sub(began) < time.Duration(*seconds)*time.Second*2/3; last = time.Now() {
+		lab.Must(b, "echo", roundTrip(conn))
+		took = append(took, time.Since(last).Seconds()*1e3)
+	}
+	slices.Sort(took)
+	n := len(took)
+	return sample{Rate: float64(n) / time.Since(began).Seconds(), Done: float64(n), P50: took[n/2], P99: took[n*99/100], Max: took[n-1]}
+}
+
+func (p *proxy) besideBulk(b *testing.B) sample {
+	wait := p.startIperf(b, p.addr, "-R")
+	defer wait()
+	time.Sleep(time.Duration(*seconds) * time.Second / 6) // for the download to reach its speed
+	s := p.roundTrips(b)
+	s.Done = 0 // the CPU is the download's
+	return s
+}

@@ -1,0 +1,147 @@
+package bench
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"os/exec"
+	"runtime"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/tailnet"
+)
+
+// The ports of every proxy. The backend has the first three.
+const (
+	bulkPort = 5201
+	echoPort = 7007
+	// rawWebPort is forwarded as TCP to the web server.
+	rawWebPort          = 8080
+	httpPort, httpsPort = 80, 443
+)
+
+const nginxConfig = `
+user root; worker_processes 1; daemon off; pid /state/nginx.pid; error_log stderr;
+events { worker_connections 16384; }
+http {
+	access_log off; sendfile on; keepalive_requests 100000000; keepalive_timeout 1h;
+	client_body_temp_path /state/t; proxy_temp_path /state/t; fastcgi_temp_path /state/t; uwsgi_temp_path /state/t; scgi_temp_path /state/t;
+	server {
+		listen 8080 backlog=4096;
+		root /www;
+		location = /whoami { return 200 $http_tailscale_user_login; }
+	}
+}`
+
+// rig is what the proxies of one round have in common.
+type rig struct {
+	*lab.Lab
+	client  *lab.Client
+	backend *lab.Container
+	pebble  *lab.Pebble
+	wire    *wire
+	hosts   string // the client's /etc/hosts
+}
+
+// proxyCPU returns the last CPU, and confines this process, and so all that it starts,
+// to the others.
+func proxyCPU(b *testing.B) int {
+	b.Helper()
+	for _, tool := range []string{"iperf3", "wrk", "nginx", "taskset", "ip", "nft"} {
+		_, err := exec.LookPath(tool)
+		lab.Need(b, tool+"; `make bench` installs it", err)
+	}
+	lab.Product(b) // built on every CPU
+	lab.Stock(b)
+	last := runtime.NumCPU() - 1
+	if last == 0 {
+		b.Fatal("the proxy needs a CPU of its own")
+	}
+	var others unix.CPUSet
+	for cpu := range last {
+		others.Set(cpu)
+	}
+	threads, err := os.ReadDir("/proc/self/task")
+	lab.Must(b, "list threads", err)
+	for _, thread := range threads {
+		id, _ := strconv.Atoi(thread.Name())
+		_ = unix.SchedSetaffinity(id, &others) // it may have ended
+	}
+	return last
+}
+
+func newRig(b *testing.B) *rig {
+	b.Helper()
+	l := lab.New(b, tailnet.Options{})
+	r := &rig{Lab: l, client: l.Client(b), pebble: l.Pebble(b, 90*24*time.Hour), wire: newWire(b, l)}
+	r.backend = lab.NewContainer(b, l.Backend(b), b.TempDir(), 0)
+	r.backend.WriteFile(b, "/nginx.conf", nginxConfig)
+	r.backend.WriteFile(b, "/etc/passwd", "root:x:0:0::/:\n")
+	r.backend.WriteFile(b, "/etc/group", "root:x:0:\n")
+	r.backend.WriteFile(b, "/www/small", string(lab.Random(1<<10)))
+	r.backend.WriteFile(b, "/www/large", string(lab.Random(1<<20)))
+	r.backend.Shell(b, "ulimit -n $(ulimit -Hn); exec /usr/sbin/nginx -e stderr -c /nginx.conf -g 'master_process off;'")
+	r.backend.ServeTCP(b, netip.AddrPortFrom(r.backend.IPv4, echoPort), echo)
+	for _, c := range []*lab.Container{r.client.Container, r.backend} {
+		// iperf3 fills its buffers from there, and keeps them in a file.
+		c.Env = append(c.Env, "TMPDIR="+lab.StateDir)
+		c.WriteFile(b, "/dev/urandom", string(lab.Random(4<<20)))
+	}
+	return r
+}
+
+func echo(conn net.Conn) {
+	for buf := make([]byte, 1); ; {
+		if _, err := conn.Read(buf); err != nil {
+			return
+		} else if _, err := conn.Write(buf); err != nil {
+			return
+		}
+	}
+}
+
+// sh runs a command line to its end, and returns its output.
+func sh(b *testing.B, c *lab.Container, format string, args ...any) string {
+	b.Helper()
+	p := c.Shell(b, "PATH=$PATH:/usr/sbin\n"+fmt.Sprintf(format, args...))
+	p.WantExit(b, 0)
+	return p.Stdout.String()
+}
+
+// asRoot returns a container for setting up h.
+func asRoot(b *testing.B, h *lab.Host) *lab.Container { return lab.NewContainer(b, h, b.TempDir(), 0) }
+
+func wanAddr(b *testing.B, h *lab.Host) (addr netip.Addr) {
+	b.Helper()
+	lab.Must(b, "find the address of "+h.Name, h.Do(func() error {
+		link, err := net.InterfaceByName("wan")
+		if err != nil {
+			return err
+		}
+		addrs, err := link.Addrs()
+		if err == nil {
+			addr = netip.MustParsePrefix(addrs[0].String()).Addr()
+		}
+		return err
+	}))
+	return addr
+}
+
+// procField returns the first number after key in a file of /proc.
+func procField(b *testing.B, path, key string) float64 {
+	b.Helper()
+	text, err := os.ReadFile(path)
+	lab.Must(b, "read "+path, err)
+	_, rest, _ := strings.Cut(string(text), key)
+	var value float64
+	_, err = fmt.Sscan(rest, &value)
+	lab.Must(b, "find "+key+" in "+path, err)
+	return value
+}
