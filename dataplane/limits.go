@@ -4,6 +4,8 @@ import (
 	"errors"
 	"net/netip"
 	"time"
+
+	"github.com/tsappliance/tsappliance/internal/quota"
 )
 
 // MinPeerTimeout is the least value of Limits.PeerTimeout.
@@ -46,44 +48,26 @@ func (l Limits) validate() error {
 	return nil
 }
 
-type quotas struct{ flows, dials, sessions, probes quota }
+type quotas struct{ flows, dials, sessions, probes room }
 
 func newQuotas(l Limits) quotas {
 	return quotas{
-		flows:    newQuota(l.Flows, l.FlowsPerPeer, refusedFlowLimit, refusedPeerFlowLimit),
-		dials:    newQuota(l.PendingDials, l.PendingDialsPerPeer, refusedDialLimit, refusedPeerDialLimit),
-		sessions: newQuota(l.UDPSessions, l.UDPSessionsPerPeer, refusedSessionLimit, refusedPeerSessionLimit),
-		probes:   newQuota(maxProbes, maxProbesPerPeer, refusedDialLimit, refusedPeerDialLimit),
+		flows:    newRoom(l.Flows, l.FlowsPerPeer, refusedFlowLimit, refusedPeerFlowLimit),
+		dials:    newRoom(l.PendingDials, l.PendingDialsPerPeer, refusedDialLimit, refusedPeerDialLimit),
+		sessions: newRoom(l.UDPSessions, l.UDPSessionsPerPeer, refusedSessionLimit, refusedPeerSessionLimit),
+		probes:   newRoom(maxProbes, maxProbesPerPeer, refusedDialLimit, refusedPeerDialLimit),
 	}
 }
 
-// quota counts one kind of resource, overall and for each peer.
-type quota struct {
-	limit, peerLimit int
-	full, peerFull   refusal
-	used             int
-	byPeer           map[netip.Addr]int
+// room is a quota, and the refusals for when it is full.
+type room struct {
+	quota    quota.Quota
+	refusals [3]refusal
 }
 
-func newQuota(limit, peerLimit int, full, peerFull refusal) quota {
-	return quota{limit: limit, peerLimit: peerLimit, full: full, peerFull: peerFull, byPeer: map[netip.Addr]int{}}
+func newRoom(limit, peerLimit int, full, peerFull refusal) room {
+	return room{quota.New(limit, peerLimit), [...]refusal{quota.Taken: admitted, quota.Full: full, quota.ShareFull: peerFull}}
 }
 
-func (q *quota) take(peer netip.Addr) refusal {
-	switch {
-	case q.byPeer[peer] >= q.peerLimit:
-		return q.peerFull
-	case q.used >= q.limit:
-		return q.full
-	}
-	q.used++
-	q.byPeer[peer]++
-	return admitted
-}
-
-func (q *quota) release(peer netip.Addr) {
-	q.used--
-	if q.byPeer[peer]--; q.byPeer[peer] == 0 {
-		delete(q.byPeer, peer)
-	}
-}
+func (r *room) take(peer netip.Addr) refusal { return r.refusals[r.quota.Take(peer)] }
+func (r *room) release(peer netip.Addr)      { r.quota.Release(peer) }

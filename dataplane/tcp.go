@@ -3,11 +3,9 @@ package dataplane
 import (
 	"context"
 	"errors"
-	"net"
 	"net/netip"
 	"time"
 
-	"github.com/pires/go-proxyproto"
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
@@ -141,15 +139,10 @@ func (e *Engine) carry(f *flow, client *clientEnd, conn *backend.Conn) {
 
 func (e *Engine) dial(f *flow) (*backend.Conn, error) {
 	conn, err := e.dialer.DialTCP(f.ctx, f.backends)
-	if err != nil || f.proxy == "" {
-		return conn, err
+	if err != nil {
+		return nil, err
 	}
-	version := byte(1)
-	if f.proxy == exposure.ProxyV2 {
-		version = 2
-	}
-	preamble := proxyproto.HeaderProxyFromAddrs(version, net.TCPAddrFromAddrPort(f.src), net.TCPAddrFromAddrPort(f.dst))
-	if _, err := preamble.WriteTo(conn); err != nil {
+	if err := conn.Introduce(f.proxy, exposure.Flow{Src: f.src, Dst: f.dst}); err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}
 	return conn, nil

@@ -88,7 +88,7 @@ func newWire(tb testing.TB, tune ...func(*Limits)) *wire {
 		must(tb, errors.Join(engine.Device().Close(), clientDevice.Close()))
 		pumps.Wait()
 		w.client.Destroy()
-		if q := engine.quotas; q.flows.used+q.dials.used+q.sessions.used+q.probes.used+len(q.flows.byPeer) != 0 {
+		if q := engine.quotas; !q.flows.quota.Idle() || !q.dials.quota.Idle() || !q.sessions.quota.Idle() || !q.probes.quota.Idle() {
 			tb.Errorf("quotas are still in use after Close: %+v", q)
 		}
 	})

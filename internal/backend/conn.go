@@ -6,6 +6,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/pires/go-proxyproto"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -41,6 +44,19 @@ func newConn(tcp *net.TCPConn, timeout time.Duration) *Conn {
 		}
 	})
 	return c
+}
+
+// Introduce sends a PROXY header, unless version is empty.
+func (c *Conn) Introduce(version exposure.ProxyProtocol, flow exposure.Flow) error {
+	if version == "" {
+		return nil
+	}
+	number := byte(1)
+	if version == exposure.ProxyV2 {
+		number = 2
+	}
+	_, err := proxyproto.HeaderProxyFromAddrs(number, net.TCPAddrFromAddrPort(flow.Src), net.TCPAddrFromAddrPort(flow.Dst)).WriteTo(c)
+	return err
 }
 
 // sending describes the kernel's send queue.
