@@ -20,7 +20,34 @@ import (
 
 const maxAdminConns = 256
 
-func (a *Appliance) serveAdmin(ctx context.Context) error {
+func (a *Appliance) listenAdmin() error {
+	if a.cfg.AdminAddr != "" {
+		ln, err := net.Listen("tcp", a.cfg.AdminAddr)
+		if err != nil {
+			return fmt.Errorf("--admin-addr: %w; choose another address", err)
+		}
+		a.admin = append(a.admin, ln)
+	}
+	if a.cfg.AdminSocket == "" {
+		return nil
+	}
+	if ln, err := net.Listen("unix", a.cfg.AdminSocket); err != nil {
+		a.log.Warn("`tsappliance status` will not find this appliance", zap.Error(err))
+	} else {
+		a.admin = append(a.admin, ln)
+	}
+	return nil
+}
+
+// AdminAddr returns the address of the admin port. Its port is 0 if there is none.
+func (a *Appliance) AdminAddr() *net.TCPAddr {
+	if a.cfg.AdminAddr == "" {
+		return new(net.TCPAddr)
+	}
+	return a.admin[0].Addr().(*net.TCPAddr)
+}
+
+func (a *Appliance) serveAdmin(ctx context.Context, ln net.Listener) error {
 	errorLog, err := zap.NewStdLogAt(a.log, zap.DebugLevel)
 	if err != nil {
 		return err
@@ -31,8 +58,8 @@ func (a *Appliance) serveAdmin(ctx context.Context) error {
 		ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute,
 	}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
-	a.log.Info("admin listening", zap.Stringer("addr", a.admin.Addr()))
-	if err := server.Serve(netutil.LimitListener(a.admin, maxAdminConns)); !errors.Is(err, http.ErrServerClosed) {
+	a.log.Info("admin listening", zap.Stringer("addr", ln.Addr()))
+	if err := server.Serve(netutil.LimitListener(ln, maxAdminConns)); !errors.Is(err, http.ErrServerClosed) {
 		return fmt.Errorf("serve the admin port: %w", err)
 	}
 	return nil
@@ -43,10 +70,14 @@ func (a *Appliance) adminHandler() http.Handler {
 	mux.HandleFunc("GET /livez", func(w http.ResponseWriter, _ *http.Request) { reply(w, true, "ok") })
 	mux.HandleFunc("GET /healthz", a.healthz)
 	mux.HandleFunc("GET /readyz", a.readyz)
-	mux.Handle("GET /metrics", promhttp.HandlerFor(
+	metrics := promhttp.HandlerFor(
 		prometheus.Gatherers{a.registry, prometheus.GathererFunc(a.gatherNode)},
 		promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError},
-	))
+	)
+	if a.cfg.HideMetrics {
+		metrics = loopbackOnly(metrics.ServeHTTP)
+	}
+	mux.Handle("GET /metrics", metrics)
 	mux.Handle("GET /status", loopbackOnly(a.status))
 	mux.Handle("/debug/pprof/", loopbackOnly(pprof.Index))
 	mux.Handle("/debug/pprof/profile", loopbackOnly(pprof.Profile))
@@ -107,6 +138,9 @@ func loopbackOnly(h http.HandlerFunc) http.Handler {
 // fromLoopback also looks at the Host header, because a web page can make a
 // browser on this machine fetch from loopback under the page's own name.
 func fromLoopback(r *http.Request) bool {
+	if _, onSocket := r.Context().Value(http.LocalAddrContextKey).(*net.UnixAddr); onSocket {
+		return true
+	}
 	remote, err := netip.ParseAddrPort(r.RemoteAddr)
 	if err != nil || !remote.Addr().IsLoopback() {
 		return false

@@ -9,7 +9,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"net/netip"
 	"slices"
@@ -52,10 +51,13 @@ type Config struct {
 	HeaderTimeout   time.Duration
 	AccessLog       bool
 	// PodAddr is where rules for in-cluster callers listen. The zero value is every address.
-	PodAddr   netip.Addr
-	AdminAddr string
-	Version   string
-	Logger    *zap.Logger
+	PodAddr netip.Addr
+	// AdminAddr may be empty if AdminSocket, the name of a Unix socket, is not.
+	AdminAddr, AdminSocket string
+	// HideMetrics keeps them to loopback.
+	HideMetrics bool
+	Version     string
+	Logger      *zap.Logger
 }
 
 // Source says what to expose. It calls publish with each new Spec until ctx
@@ -85,7 +87,7 @@ type Appliance struct {
 	cfg      Config
 	log      *zap.Logger
 	registry *prometheus.Registry
-	admin    net.Listener
+	admin    []net.Listener
 	node     *node.Node
 	engine   engine
 	web      *serve.Server
@@ -112,8 +114,8 @@ func New(cfg Config) (*Appliance, error) {
 	}
 	a.view.Store(&view{plan: &exposure.Plan{}, problems: []exposure.Problem{exposure.Wait("starting")}})
 	var err error
-	if a.admin, err = net.Listen("tcp", cfg.AdminAddr); err != nil {
-		return nil, fmt.Errorf("--admin-addr: %w; choose another address", err)
+	if err = a.listenAdmin(); err != nil {
+		return nil, err
 	}
 	if cfg.Group != nil {
 		cfg.Node.Vault = cfg.Group
@@ -132,15 +134,15 @@ func New(cfg Config) (*Appliance, error) {
 	})
 	if a.engine, err = a.newEngine(); err != nil {
 		a.web.Close()
-		return nil, errors.Join(err, a.admin.Close())
+		for _, ln := range a.admin {
+			err = errors.Join(err, ln.Close())
+		}
+		return nil, err
 	}
 	a.local = &localPorts{addr: cfg.PodAddr, serve: a.web.ServeCluster, retry: a.changed}
 	a.registerMetrics()
 	return a, nil
 }
-
-// AdminAddr returns the address of the admin port.
-func (a *Appliance) AdminAddr() *net.TCPAddr { return a.admin.Addr().(*net.TCPAddr) }
 
 // Plan returns the Plan in force.
 func (a *Appliance) Plan() *exposure.Plan { return a.view.Load().plan }
@@ -172,7 +174,9 @@ func (a *Appliance) Run(ctx context.Context) error {
 		}
 	}
 	work := func(run func(context.Context) error) { workers.Go(func() { fail(run(workCtx)) }) }
-	work(a.serveAdmin)
+	for _, ln := range a.admin {
+		work(func(ctx context.Context) error { return a.serveAdmin(ctx, ln) })
+	}
 	work(a.loop)
 	work(func(ctx context.Context) error { return a.replica.run(ctx, a.changed) })
 	work(func(ctx context.Context) error { return a.node.Run(ctx, a.engine.device()) })

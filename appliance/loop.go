@@ -47,7 +47,7 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 	state := a.node.State()
 	names := spec.Names()
 	facts := exposure.Facts{
-		Hostname: a.cfg.Hostname, Grants: state.Grants, Issued: state.Issued, Told: state.Active,
+		Hostname: a.cfg.Hostname, Grants: state.Grants, Issued: state.Issued, Told: state.Active, StoredRoutes: state.StoredRoutes,
 		DNS: a.resolver.Answers(names), AdminPort: a.AdminAddr().AddrPort().Port(), Withdrawn: a.withdrawn.Load(),
 	}
 	a.replica.inform(&facts)

@@ -27,6 +27,7 @@ const (
 	// container of a displaced pod would restart and take the Secret back.
 	annotationDisplaced = "tsappliance.io/displaced-pods"
 	maxDisplaced        = 8
+	lookInterval        = 10 * time.Second
 	// finalSaveTimeout bounds the save at shutdown.
 	finalSaveTimeout = 3 * time.Second
 )
@@ -52,12 +53,17 @@ func (s *StateSecret) keep(ctx context.Context, changed func()) error {
 	watchCtx, stop := context.WithCancel(ctx)
 	defer stop()
 	f := &feed{client: s.client, ref: s.ref, log: s.log, changed: func() { retry.Wake(s.wake) }}
-	watching.Go(func() { f.run(watchCtx) })
+	interval := lookInterval
+	if !s.Unwatched {
+		interval = time.Hour
+		watching.Go(func() { f.run(watchCtx) })
+	}
 
-	for retry.Sleep(ctx, time.Hour, s.wake) {
+	for looked := time.Now(); retry.Sleep(ctx, interval, s.wake); {
 		seen := f.state()
 		inDoubt := seen.synced && (len(seen.objects) == 0 || !s.matches(seen.objects[0].(*corev1.Secret)))
-		if inDoubt || s.dirty() {
+		if inDoubt || s.dirty() || time.Since(looked) >= interval {
+			looked = time.Now()
 			if err := s.persist(ctx, changed, s.save); errors.Is(err, errDisplaced) {
 				return err
 			}
@@ -161,7 +167,7 @@ func (s *StateSecret) claim(ctx context.Context) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.data = map[string][]byte{}
+	s.data, s.authKey = map[string][]byte{}, secret.Data[keyAuthKey]
 	for key, value := range secret.Data {
 		if nodeKey.MatchString(key) {
 			s.data[key] = value

@@ -26,6 +26,7 @@ const (
 	keyCapVer        = "tailscale_capver"
 	keyPodUID        = "pod_uid"
 	keyHTTPSEndpoint = "https_endpoint"
+	keyAuthKey       = "authkey"
 	noHTTPS          = "no-https"
 )
 
@@ -39,6 +40,10 @@ var (
 // its main lock, so a write only changes memory, and Run saves it. Each save is one
 // atomic patch, which leaves a Secret that starts whenever the process is killed.
 type StateSecret struct {
+	// Unwatched, set before Run, is for a Role that allows no watch. A pod then learns
+	// that it is displaced only when it next looks.
+	Unwatched bool
+
 	client *Client
 	ref    manifest.Ref
 	holder string // our pod's UID
@@ -48,6 +53,8 @@ type StateSecret struct {
 
 	mu   sync.Mutex
 	data map[string][]byte
+	// authKey is the user's, and is only read.
+	authKey []byte
 	// unsaved holds the keys that have changed since they were last saved.
 	unsaved map[string]bool
 	problem exposure.Problem
@@ -122,7 +129,9 @@ func (s store) ReadState(key ipn.StateKey) ([]byte, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	value, ok := s.data[secretKey(string(key))]
-	if !ok {
+	if key == keyAuthKey {
+		return s.authKey, nil
+	} else if !ok {
 		return nil, ipn.ErrStateNotExist
 	}
 	return bytes.Clone(value), nil

@@ -15,6 +15,7 @@ type exchange struct {
 	tls    bool
 	host   string // as rules spell it
 	path   string // as the client did
+	target string // the path for the backend
 	route  *route
 	who    exposure.Identity
 	cancel context.CancelCauseFunc
@@ -140,11 +141,14 @@ func (s *Server) serve(x *exchange, w *recorder, r *http.Request) (why refusal) 
 	if x.who, known = s.identify(x); !known {
 		return refusedUnknownPeer
 	}
-	switch {
-	case x.route.Reply == exposure.RedirectToHTTPS:
-		w.Header().Set("Location", site.secureURL(x, r))
-		w.WriteHeader(http.StatusMovedPermanently)
+	switch x.target, pathOK = x.backendPath(); {
+	case x.route.Reply == exposure.Stream: // the port has changed since the connection began
+		return refusedNoRule
+	case x.route.Reply != "":
+		site.reply(x, w, r)
 		return admitted
+	case !pathOK:
+		return refusedAmbiguous
 	case len(x.route.Addrs) == 0:
 		return refusedNoBackend
 	}
@@ -159,17 +163,4 @@ func (s *Server) serve(x *exchange, w *recorder, r *http.Request) (why refusal) 
 	defer s.metrics.inFlight.Dec()
 	s.forward(w, r.WithContext(ctx))
 	return admitted
-}
-
-// secureURL never names a host that the client made up.
-func (s *site) secureURL(x *exchange, r *http.Request) string {
-	host := s.fullName(x.host)
-	if host == "" || x.route.Host == "" && !s.Certified(host) {
-		host = s.DefaultHost()
-	}
-	url := "https://" + host + x.path
-	if r.URL.RawQuery != "" {
-		url += "?" + r.URL.RawQuery
-	}
-	return url
 }

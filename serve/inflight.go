@@ -9,6 +9,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/quota"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -19,15 +21,13 @@ var errRevoked = errors.New("the request's rule or its caller's identity has cha
 
 // inFlight is the requests that are with a backend.
 type inFlight struct {
-	limit, clientLimit int
-
-	mu       sync.Mutex
-	all      map[*exchange]struct{}
-	byClient map[netip.Addr]int
+	mu   sync.Mutex
+	all  map[*exchange]struct{}
+	room quota.Quota
 }
 
 func newInFlight(limit, clientLimit int) inFlight {
-	return inFlight{limit: limit, clientLimit: clientLimit, all: map[*exchange]struct{}{}, byClient: map[netip.Addr]int{}}
+	return inFlight{all: map[*exchange]struct{}{}, room: quota.New(limit, clientLimit)}
 }
 
 // account is whose share a request counts against. The whole internet is one
@@ -42,12 +42,10 @@ func (c *caller) account() netip.Addr {
 func (f *inFlight) add(x *exchange) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	client := x.caller.account()
-	if len(f.all) >= f.limit || f.byClient[client] >= f.clientLimit {
+	if f.room.Take(x.caller.account()) != quota.Taken {
 		return false
 	}
 	f.all[x] = struct{}{}
-	f.byClient[client]++
 	return true
 }
 
@@ -55,10 +53,7 @@ func (f *inFlight) remove(x *exchange) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	delete(f.all, x)
-	client := x.caller.account()
-	if f.byClient[client]--; f.byClient[client] == 0 {
-		delete(f.byClient, client)
-	}
+	f.room.Release(x.caller.account())
 }
 
 func (f *inFlight) list() []*exchange {
@@ -80,6 +75,12 @@ func (s *Server) recheck() {
 	table := s.table.Load()
 	for _, x := range s.inFlight.list() {
 		site := table.siteOf(x.caller)
+		if x.route.Reply == exposure.Stream {
+			if !site.streams(x) {
+				x.cancel(errRevoked)
+			}
+			continue
+		}
 		now, why := site.decide(x)
 		who, known := s.identify(x)
 		if why != admitted || now.Reply != "" || !known || who != x.who || !site.has(x.caller.dialled.Port(), x.route) {

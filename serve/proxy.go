@@ -84,8 +84,13 @@ func rewrite(pr *httputil.ProxyRequest) {
 	}
 	// Opaque is sent as it is, where Path would be encoded afresh. But Go takes
 	// an Opaque that begins with two slashes for a host.
-	if !strings.HasPrefix(x.path, "//") {
-		url.Opaque = x.path
+	if !strings.HasPrefix(x.target, "//") {
+		url.Opaque = x.target
+	} else if x.target != x.path {
+		url.Path, url.RawPath = exposure.DecodePath(x.target), x.target
+	}
+	if own := x.route.Upstream.Query; own != "" {
+		url.RawQuery = strings.TrimSuffix(own+"&"+url.RawQuery, "&")
 	}
 	dropReserved(pr.Out.Header)
 	dropReserved(pr.Out.Trailer)

@@ -69,6 +69,9 @@ func (r *recorder) WriteHeader(code int) {
 }
 
 func (r *recorder) Write(b []byte) (int, error) {
+	if r.code == 0 { // the server sends the header itself
+		r.code, r.latency = http.StatusOK, time.Since(r.started)
+	}
 	n, err := r.ResponseWriter.Write(b)
 	r.bytes += int64(n)
 	return n, err

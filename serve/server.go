@@ -65,6 +65,7 @@ type Server struct {
 	applyMu sync.Mutex
 	table   atomic.Pointer[table]
 
+	ctx  context.Context // ends with Close
 	stop context.CancelFunc
 	wg   sync.WaitGroup
 }
@@ -83,7 +84,7 @@ func New(opts Options) *Server {
 		},
 	}
 	ctx, stop := context.WithCancel(context.Background())
-	s.stop = stop
+	s.ctx, s.stop = ctx, stop
 	s.usual, s.parting = s.openDoor(ctx, errorLog), s.openDoor(ctx, errorLog)
 	s.parting.http.SetKeepAlivesEnabled(false)
 	s.wg.Go(func() { s.keepChecking(ctx) })
@@ -135,6 +136,8 @@ func (s *Server) accept(c *callerConn) {
 	switch l := s.table.Load().siteOf(&c.caller).listeners[c.caller.dialled.Port()]; {
 	case l == nil:
 		_ = c.Close()
+	case l.stream != nil:
+		go s.stream(c, l.stream) // inFlight counts it, and Close ends it
 	case l.tls:
 		door.give(tls.Server(c, s.tls))
 	default:

@@ -42,6 +42,7 @@ type listener struct {
 	tls    bool
 	router *router
 	rules  map[ruleKey]struct{}
+	stream *route // set if the port does not speak HTTP
 }
 
 type ruleKey struct {
@@ -100,7 +101,10 @@ func (s *Server) buildSite(planned *exposure.Site, next, old *table) *site {
 			r.metrics = carry(next.counters, old.counters, resourceLabel(r.Origin), s.metrics.forResource)
 			routes[i], keys[ruleKey{r.Host, r.Path, r.Match}] = r, struct{}{}
 		}
-		built.listeners[l.Port] = &listener{l.TLS, newRouter(routes), keys}
+		built.listeners[l.Port] = &listener{tls: l.TLS, router: newRouter(routes), rules: keys}
+		if len(routes) > 0 && routes[0].Reply == exposure.Stream {
+			built.listeners[l.Port].stream = routes[0]
+		}
 	}
 	return built
 }

@@ -19,12 +19,12 @@ import (
 // transportKey is all that makes one pool of backend connections differ from another.
 type transportKey struct {
 	http1, http2   bool
-	tls            bool
+	tls, public    bool
 	serverName, ca string
 }
 
 func transportKeys(u exposure.Upstream) (usual, upgrades, grpc transportKey) {
-	base := transportKey{tls: u.Scheme == exposure.HTTPS, serverName: u.ServerName, ca: u.CA}
+	base := transportKey{tls: u.Scheme == exposure.HTTPS, public: u.Public, serverName: u.ServerName, ca: u.CA}
 	usual, upgrades, grpc = base, base, base
 	usual.http1, usual.http2 = u.Scheme != exposure.H2C, u.Scheme == exposure.H2C || base.tls
 	upgrades.http1, grpc.http2 = true, true
@@ -40,7 +40,9 @@ func (s *Server) newTransport(key transportKey) *http.Transport {
 	t.Protocols.SetHTTP1(key.http1)
 	t.Protocols.SetHTTP2(key.http2 && key.tls)
 	t.Protocols.SetUnencryptedHTTP2(key.http2 && !key.tls)
-	if key.tls {
+	if key.public {
+		t.TLSClientConfig = &tls.Config{ServerName: key.serverName}
+	} else if key.tls {
 		// Backends mostly sign their own certificates, so only a CA turns verifying on.
 		t.TLSClientConfig = &tls.Config{ServerName: key.serverName, InsecureSkipVerify: key.ca == "", RootCAs: x509.NewCertPool()}
 		t.TLSClientConfig.RootCAs.AppendCertsFromPEM([]byte(key.ca))

@@ -12,10 +12,11 @@ import (
 )
 
 type checkCommand struct {
-	Files    fileFlags   `embed:""`
-	Engine   engineFlags `embed:""`
-	Hostname string      `placeholder:"NAME" env:"TS_HOSTNAME" help:"The name that run would be given."`
-	Output   string      `short:"o" default:"table" enum:"table,json" help:"table or json."`
+	Files       fileFlags   `embed:""`
+	Engine      engineFlags `embed:""`
+	ServeConfig string      `placeholder:"FILE" help:"Check a file for TS_SERVE_CONFIG instead."`
+	Hostname    string      `placeholder:"NAME" env:"TS_HOSTNAME" help:"The name that run would be given."`
+	Output      string      `short:"o" default:"table" enum:"table,json" help:"table or json."`
 }
 
 // checkReport is a public format.
@@ -39,10 +40,16 @@ Examples:
 }
 
 func (c *checkCommand) Run() error {
-	if len(c.Files.File) == 0 {
-		return usagef("there is nothing to check; add -f FILE, -f DIR or -f -")
+	if len(c.Files.File) == 0 && c.ServeConfig == "" {
+		return usagef("there is nothing to check; add -f FILE, -f DIR, -f - or --serve-config FILE")
+	} else if len(c.Files.File) > 0 && c.ServeConfig != "" {
+		return usagef("-f and --serve-config exclude each other; check one at a time")
 	}
-	files, err := c.Files.files()
+	source, _, err := c.Files.source()
+	if c.ServeConfig != "" {
+		source = serveConfig(c.ServeConfig, exposure.Spec{})
+		source.MayBeMissing = false
+	}
 	if err != nil {
 		return err
 	}
@@ -50,7 +57,7 @@ func (c *checkCommand) Run() error {
 	if err != nil {
 		return err
 	}
-	spec, _ := files.Load()
+	spec, _ := source.Load()
 	plan := exposure.Compile(spec, exposure.Facts{Hostname: strings.ToLower(c.Hostname)})
 	report := checkReport{plan.Hostname, spec.Tags, plan.Exposures(), []exposure.Problem{}, []exposure.Problem{}, ""}
 	if firewall != "" {
@@ -85,7 +92,7 @@ func printReport(r checkReport) error {
 		fmt.Fprintf(w, "Node:\t%s\nTags:\t%s\n\nFRONTEND\tBACKEND\tFROM\n", r.Hostname, strings.Join(r.Tags, ", "))
 	}
 	for _, e := range r.Exposures {
-		fmt.Fprintf(w, "%s\t%s\t%s\n", e.Place(), cmp.Or(e.Destination(), "-"), e.Origin.Object)
+		fmt.Fprintf(w, "%s\t%s\t%s\n", e.Place(), cmp.Or(e.Destination(), "-"), cmp.Or(e.Origin.Object, e.Origin.Field))
 	}
 	err := w.Flush()
 	if r.Ruleset != "" {

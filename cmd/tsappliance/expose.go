@@ -6,6 +6,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/files"
 	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
@@ -31,25 +32,25 @@ type fileFlags struct {
 	Select selectFlags `embed:""`
 }
 
-func (f fileFlags) files() (manifest.Files, error) {
+func (f fileFlags) source() (files.Source, manifest.Options, error) {
 	opts, err := f.Select.options()
-	return manifest.Files{Paths: f.File, Options: opts, Stdin: os.Stdin}, err
+	return manifest.Files(f.File, os.Stdin, opts), opts, err
 }
 
 // source returns nil if nothing is to be exposed.
 func (f *exposeFlags) source() (appliance.Source, error) {
-	files, err := f.Files.files()
+	manifests, opts, err := f.Files.source()
 	if err != nil {
 		return nil, err
 	}
-	spec, err := f.spec(files.VIPs)
+	spec, err := f.spec(opts.VIPs)
 	switch byFlags := len(spec.Forwards)+len(spec.Routes)+len(spec.Rules) > 0; {
 	case err != nil:
 		return nil, err
 	case byFlags && len(f.Files.File) > 0:
 		return nil, usagef("-f %s cannot be combined with flags that expose something; put those in a manifest too", f.Files.File[0])
-	case byFlags && files.ProxyGroup != "":
-		return nil, usagef("--proxy-group %s serves Ingresses and Services; for flags that expose something, use --service", files.ProxyGroup)
+	case byFlags && opts.ProxyGroup != "":
+		return nil, usagef("--proxy-group %s serves Ingresses and Services; for flags that expose something, use --service", opts.ProxyGroup)
 	case byFlags:
 		return appliance.Fixed(spec), nil
 	case len(f.Files.File) == 0:
@@ -60,11 +61,15 @@ func (f *exposeFlags) source() (appliance.Source, error) {
 			return nil, usagef("-f: %q cannot be read again when it changes; save it to a file", path)
 		}
 	}
-	// There is no last good version to fall back on yet.
-	if spec, ok := files.Load(); !ok {
-		return nil, usagef("-f %s: %s; %s", spec.Problems[0].File, spec.Problems[0].Message, spec.Problems[0].Cure)
+	return follow("-f", manifests)
+}
+
+// follow fails for files that are broken now: there is no last good version to fall back on yet.
+func follow(setting string, source files.Source) (appliance.Source, error) {
+	if spec, ok := source.Load(); !ok {
+		return nil, usagef("%s %s: %s; %s", setting, spec.Problems[0].File, spec.Problems[0].Message, spec.Problems[0].Cure)
 	}
-	return files.Watch, nil
+	return source.Watch, nil
 }
 
 // spec fails on anything that would be a Problem: flags cannot be mended live.

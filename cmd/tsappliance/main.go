@@ -30,7 +30,9 @@ Examples:
   tsappliance run --route 10.0.0.0/24      act as a subnet router
   tsappliance run --https 443=http://web   serve a web app with a certificate
   tsappliance run -f manifests/            serve Ingresses, Services and Connectors
-  tsappliance status                       ask a running appliance how it is`
+  tsappliance status                       ask a running appliance how it is
+
+With no arguments and TS_ variables set, it stands in for the tailscale/tailscale image.`
 
 type cli struct {
 	Run     runCommand     `cmd:"" help:"Join a tailnet and serve."`
@@ -78,7 +80,9 @@ func execute(args []string) error {
 	if err != nil {
 		return err
 	}
-	if len(args) == 0 {
+	if len(args) == 0 && isSidecar() {
+		return runSidecar(parser)
+	} else if len(args) == 0 {
 		return usagef("no command was given; try `tsappliance dev`, or see `tsappliance --help`")
 	}
 	parsed, err := parser.Parse(args)

@@ -29,6 +29,8 @@ type runCommand struct {
 	AccessLog bool   `help:"Log each HTTP request."`
 	AdminAddr string `default:":9002" env:"TSAPPLIANCE_ADMIN_ADDR" help:"Where to serve probes, metrics and status."`
 	LogLevel  string `default:"info" help:"debug, info, warn or error."`
+
+	sidecar appliance.Source // set if the TS_ variables say what to expose
 }
 
 type nodeFlags struct {
@@ -60,6 +62,10 @@ func (c *runCommand) Run() error {
 	if err != nil {
 		return err
 	}
+	return c.serve(cfg)
+}
+
+func (c *runCommand) serve(cfg appliance.Config) error {
 	if !c.Node.UploadLogs {
 		node.DisableLogUpload()
 	}
@@ -83,6 +89,10 @@ func (c *runCommand) config() (cfg appliance.Config, err error) {
 	cfg = appliance.Config{AdminAddr: c.AdminAddr, AccessLog: c.AccessLog, Version: ownVersion()}
 	if cfg.Source, err = c.Expose.source(); err != nil {
 		return cfg, err
+	} else if cfg.Source != nil && c.sidecar != nil {
+		return cfg, usagef("TSAPPLIANCE_ARGS exposes something; do that with the TS_ variables, or use `tsappliance run`")
+	} else if c.sidecar != nil {
+		cfg.Source = c.sidecar
 	}
 	if err := cmp.Or(c.Node.apply(&cfg), c.Engine.apply(&cfg), c.Limits.apply(&cfg), checkListenAddr("--admin-addr", c.AdminAddr)); err != nil {
 		return cfg, err
@@ -104,6 +114,7 @@ func (c *runCommand) config() (cfg appliance.Config, err error) {
 	kube, err := c.Cluster.connect(&cfg.Node, opts, cfg.Source != nil, cfg.Logger)
 	cfg.Group, cfg.ManageServices = kube.group, opts.ProxyGroup != "" && cfg.Node.Credentials.HasOAuth()
 	if kube.secret != nil { // first, so that no status names an address that is not saved
+		kube.secret.Unwatched = c.sidecar != nil
 		cfg.Recorders = append(cfg.Recorders, kube.secret)
 	}
 	if kube.watcher != nil {

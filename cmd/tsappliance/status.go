@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -16,6 +17,8 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
+const defaultAdminAddr = ":9002"
+
 type statusCommand struct {
 	AdminAddr string `default:":9002" env:"TSAPPLIANCE_ADMIN_ADDR" help:"The appliance's admin address."`
 	Output    string `short:"o" default:"table" enum:"table,json" help:"table or json."`
@@ -25,7 +28,7 @@ func (c *statusCommand) Run() error {
 	if err := checkListenAddr("--admin-addr", c.AdminAddr); err != nil {
 		return err
 	}
-	status, err := fetchStatus(c.AdminAddr)
+	status, err := fetchStatus(c.AdminAddr, c.AdminAddr == defaultAdminAddr)
 	if err != nil {
 		return err
 	}
@@ -47,12 +50,22 @@ func printJSON[T exposure.Status | checkReport](value T) error {
 	return encoder.Encode(value)
 }
 
-func fetchStatus(addr string) (status exposure.Status, err error) {
+// fetchStatus may try a sidecar's socket first. The usual port may then be the pod's own.
+func fetchStatus(addr string, trySidecar bool) (status exposure.Status, err error) {
 	host, port, _ := net.SplitHostPort(addr)
 	if ip, err := netip.ParseAddr(host); host == "" || err == nil && ip.IsUnspecified() {
 		addr = net.JoinHostPort("127.0.0.1", port)
 	}
-	client := &http.Client{Timeout: 5 * time.Second, Transport: &http.Transport{}} // no proxy
+	client := &http.Client{Timeout: 5 * time.Second, Transport: &http.Transport{ // no proxy
+		DialContext: func(ctx context.Context, network, addr string) (net.Conn, error) {
+			if trySidecar && sidecarSocket() != "" {
+				if conn, err := new(net.Dialer).DialContext(ctx, "unix", sidecarSocket()); err == nil {
+					return conn, nil
+				}
+			}
+			return new(net.Dialer).DialContext(ctx, network, addr)
+		},
+	}}
 	resp, err := client.Get("http://" + addr + "/status")
 	if err != nil {
 		return status, fmt.Errorf("no appliance answers: %w; start one, or give its --admin-addr", err)

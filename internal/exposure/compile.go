@@ -40,6 +40,8 @@ type Facts struct {
 	// Issued holds the tailnet's certificates, by name.
 	Issued    map[string]Issued
 	AdminPort uint16
+	// StoredRoutes are those that the node had when it last ran.
+	StoredRoutes []netip.Prefix
 	// Told holds the Services that the tailnet has been told are active here.
 	Told   []ServiceName
 	Shared Shared
@@ -68,7 +70,13 @@ func Compile(spec Spec, facts Facts) *Plan {
 	for _, vip := range slices.SortedFunc(maps.Keys(parts), compareVIPs)[1:] {
 		c.vip(vip, parts[vip], defined[vip.Service])
 	}
-	c.routes(spec.Routes)
+	routes := slices.Clip(spec.Routes)
+	for _, prefix := range facts.StoredRoutes {
+		if spec.KeepRoutes && prefix.Bits() > 0 {
+			routes = append(routes, Route{Origin{Field: "the stored state"}, prefix})
+		}
+	}
+	c.routes(routes)
 	return c.plan
 }
 

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 )
 
 // Listener is a TCP port of a Site on which HTTP is served.
@@ -79,7 +80,7 @@ func (c *compiler) listeners(spec Spec) []Forward {
 // reportNodeOnly finds the objects that ask for what a VIP cannot have.
 func (c *compiler) reportNodeOnly(rules []Rule) {
 	for _, r := range rules {
-		if len(r.Funnel) > 0 && r.Reply == "" {
+		if len(r.Funnel) > 0 && r.Reply.hasContent() {
 			c.report(NewProblem(r.Origin.Whole(), NothingPublished, "Funnel reaches only a node's own name, never a VIP", "turn Funnel off, or use no VIP"))
 		}
 		if r.InCluster {
@@ -101,7 +102,7 @@ func (c *compiler) reportUnpublished(rules []Rule) {
 		}
 	}
 	for _, r := range rules {
-		if len(r.Funnel) > 0 && r.Reply == "" && !explained[r.Origin.Whole()] {
+		if len(r.Funnel) > 0 && r.Reply.hasContent() && !explained[r.Origin.Whole()] {
 			c.report(NewProblem(r.Origin.Whole(), NothingPublished, "Funnel is asked for, but no rule is for "+c.site.FQDN+" and a published path",
 				"Funnel serves only the node's own name; check the rules' hosts and the funnel paths"))
 		}
@@ -163,6 +164,7 @@ func (c *compiler) listener(port uint16, tls bool, rules []Rule) {
 		case !taken:
 			owners[k] = r.Origin
 			r.Funnel, r.InCluster = c.funnel(r), r.InCluster && !c.site.IsVIP()
+			r.Content = strings.ReplaceAll(r.Content, NodeName, c.plan.FQDN)
 			l.Funnel = l.Funnel || len(r.Funnel) > 0
 			l.InCluster = l.InCluster || r.InCluster
 			l.Rules = append(l.Rules, PlannedRule{r, c.resolve(r.Origin, r.Upstream.Backend)})
@@ -178,7 +180,7 @@ func (c *compiler) listener(port uint16, tls bool, rules []Rule) {
 // funnel returns the prefixes of r that can be published.
 func (c *compiler) funnel(r Rule) []string {
 	grants := c.facts.Grants
-	if len(r.Funnel) == 0 || c.site.IsVIP() || !r.TLS || r.Reply != "" || !HostsOverlap(r.Host, c.site.FQDN) {
+	if len(r.Funnel) == 0 || c.site.IsVIP() || !r.TLS && r.Reply != Stream || !r.Reply.hasContent() || !HostsOverlap(r.Host, c.site.FQDN) {
 		return nil
 	}
 	if len(grants.Addrs) > 0 && !slices.Contains(grants.FunnelPorts, r.Port) {

@@ -3,6 +3,7 @@ package exposure
 import (
 	"errors"
 	"fmt"
+	"iter"
 	"net"
 	"net/netip"
 	"regexp"
@@ -101,16 +102,26 @@ func ParseHostname(s string) (string, error) {
 	return name, nil
 }
 
+// listOf splits a list at commas and line ends, and drops the spaces around each item.
+func listOf(s string) iter.Seq[string] {
+	return func(yield func(string) bool) {
+		for item := range strings.FieldsFuncSeq(s, func(r rune) bool { return r == ',' || r == '\n' }) {
+			if item = strings.TrimSpace(item); item != "" && !yield(item) {
+				return
+			}
+		}
+	}
+}
+
 // ParseTags reads a comma-separated list of ACL tags.
 func ParseTags(s string) ([]string, error) {
 	var tags []string
 	var errs []error
-	for tag := range strings.SplitSeq(s, ",") {
-		switch tag = strings.TrimSpace(tag); {
-		case tag == "":
-		case tagName.MatchString(tag):
-			tags = append(tags, tag)
-		default:
+	for tag := range listOf(s) {
+		// The name's own case is the policy's to judge.
+		if prefix, name, _ := strings.Cut(tag, ":"); tagName.MatchString(strings.ToLower(prefix) + ":" + name) {
+			tags = append(tags, "tag:"+name)
+		} else {
 			errs = append(errs, fmt.Errorf("%q is not a tag; write tag: and then a letter, followed by letters, digits or hyphens, such as tag:k8s", tag))
 		}
 	}

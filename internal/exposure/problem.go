@@ -35,6 +35,7 @@ const (
 	NoEndpoints              Reason = "NoEndpoints"
 	AccessControlNotEnforced Reason = "AccessControlNotEnforced"
 	AnnotationIgnored        Reason = "AnnotationIgnored"
+	SettingIgnored           Reason = "SettingIgnored"
 	IdentityConflict         Reason = "IdentityConflict"
 	RuleConflict             Reason = "RuleConflict"
 

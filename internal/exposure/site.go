@@ -50,7 +50,7 @@ func (s *Site) Serves() bool {
 	return slices.ContainsFunc(s.Forwards, func(f PlannedForward) bool { return len(f.Addrs) > 0 })
 }
 
-func (r PlannedRule) answers() bool { return len(r.Addrs) > 0 }
+func (r PlannedRule) answers() bool { return len(r.Addrs) > 0 || r.Content != "" }
 
 func (s *Site) lookup(proto Protocol, port uint16) Verdict {
 	if l := s.Listener(port); l != nil && proto == TCP {

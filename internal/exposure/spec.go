@@ -49,6 +49,8 @@ type Spec struct {
 	Routes       []Route
 	Rules        []Rule
 	Certificates []Certificate
+	// KeepRoutes adds the subnet routes that the node had when it last ran.
+	KeepRoutes bool
 	// Services are those that a proxy group defines.
 	Services []Service
 	// Resources are the objects that the Spec was asked to expose.

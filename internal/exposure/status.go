@@ -124,6 +124,12 @@ func (e Exposure) Destination() string {
 		return "redirect to HTTPS"
 	case e.Reply == Deny:
 		return "403"
+	case e.Reply == Text:
+		text = "text"
+	case e.Reply == Redirect:
+		text = "redirect"
+	case e.Reply == Static:
+		text = "files"
 	case e.Scheme != "" && text == "":
 		return "503"
 	}
@@ -205,7 +211,7 @@ func (p *Plan) ruleExposures(s *Site, l Listener) (out []Exposure) {
 		}
 		if l.TLS && !s.Certified(r.Host) {
 			e.State = p.state(s, false, NoCertificate)
-		} else if r.Reply != "" {
+		} else if r.Reply != "" && r.Reply != Stream {
 			e.State = p.state(s, true, "")
 		}
 		out = append(out, e)

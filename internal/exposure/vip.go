@@ -60,9 +60,12 @@ var magicDNS = prefixes("100.100.100.100/32", "fd7a:115c:a1e0::53/128")
 
 // ParseVIPs reads a comma-separated list of plain addresses.
 func ParseVIPs(s string) ([]VIP, error) {
+	const most = 16
+	if count := len(slices.Collect(listOf(s))); count == 0 || count > most {
+		return nil, fmt.Errorf("%d addresses are given; give from 1 to the limit of %d", count, most)
+	}
 	var vips []VIP
-	for text := range strings.SplitSeq(s, ",") {
-		text = strings.TrimSpace(text)
+	for text := range listOf(s) {
 		addr, err := netip.ParseAddr(text)
 		if p, prefixErr := netip.ParsePrefix(text); prefixErr == nil && p.IsSingleIP() {
 			addr, err = p.Addr(), nil

@@ -34,7 +34,22 @@ const (
 	// Deny answers 403. It keeps a request that must not be served from
 	// falling through to a wider rule.
 	Deny Reply = "deny"
+	// Text answers with the rule's Content.
+	Text Reply = "text"
+	// Redirect sends the client to Content, in which ${HOST} and ${REQUEST_URI} are the request's.
+	Redirect Reply = "location"
+	// Static serves the file or directory Content.
+	Static Reply = "files"
+	// Stream carries the whole connection to the backend, as it is or once TLS is ended.
+	// It is its port's only rule.
+	Stream Reply = "stream"
 )
+
+// NodeName stands for the node's FQDN in a rule's Content.
+const NodeName = "${TS_CERT_DOMAIN}"
+
+// hasContent reports whether the reply gives the client something, and not only turns it away.
+func (r Reply) hasContent() bool { return r != Deny && r != RedirectToHTTPS }
 
 // Scheme is how an HTTP backend is spoken to.
 type Scheme string
@@ -72,6 +87,13 @@ type Rule struct {
 
 	Reply    Reply
 	Upstream Upstream
+	Content  string
+	// Code is the status of a Redirect.
+	Code int
+	// Mount, if set, is taken off the request's path, and the Upstream's is put before the rest.
+	Mount string
+	// ProxyProtocol is for a Stream.
+	ProxyProtocol ProxyProtocol
 	// AppCaps are the peer capabilities to pass to the backend.
 	AppCaps []string
 	// Funnel holds the path prefixes that are open to the internet.
@@ -84,7 +106,11 @@ type Rule struct {
 type Upstream struct {
 	Backend Backend
 	Scheme  Scheme
-	// ServerName is sent in the TLS handshake, and verified if CA is set.
+	// Path, which is percent-encoded, and Query go with a rule's Mount.
+	Path, Query string
+	// Public verifies the backend against the system's authorities.
+	Public bool
+	// ServerName is sent in the TLS handshake, and verified if CA or Public is set.
 	ServerName string
 	CA         string // PEM
 }
@@ -201,10 +227,7 @@ func ParsePrefixes(s string) ([]string, error) {
 // ParseAppCaps reads a comma-separated list of peer capabilities.
 func ParseAppCaps(s string) ([]string, error) {
 	var caps []string
-	for name := range strings.SplitSeq(s, ",") {
-		if name = strings.TrimSpace(name); name == "" {
-			continue
-		}
+	for name := range listOf(s) {
 		domain, path, _ := strings.Cut(name, "/")
 		if host, err := ParseHost(domain); err != nil || !strings.Contains(host.Name, ".") || path == "" || strings.ContainsAny(path, " \t\r\n") {
 			return nil, fmt.Errorf("%q is not a capability; write one such as example.com/cap/admin", name)
@@ -215,6 +238,11 @@ func ParseAppCaps(s string) ([]string, error) {
 }
 
 func (r Rule) frontend() string {
+	if r.Reply == Stream && r.TLS {
+		return fmt.Sprintf("tls/%d", r.Port)
+	} else if r.Reply == Stream {
+		return fmt.Sprintf("tcp/%d", r.Port)
+	}
 	scheme, host := "http", cmp.Or(r.Host, "*")
 	if r.TLS {
 		scheme = "https"

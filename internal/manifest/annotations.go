@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -71,8 +73,21 @@ func (a annotations) origin(key string) exposure.Origin {
 }
 
 func (a annotations) lookup(key string) (string, bool) {
-	value, ok := a.object.Value.GetAnnotations()[key]
-	return strings.TrimSpace(value), ok
+	return annotation(a.object.Value, key)
+}
+
+func plainKey(key string) string { return strings.ToLower(strings.TrimSpace(key)) }
+
+// annotation forgives spaces around a key or a value, and a key's case. If that makes two
+// keys one, it takes the first, and vet refuses the object.
+func annotation(object metav1.Object, key string) (value string, ok bool) {
+	var found string
+	for written, text := range object.GetAnnotations() {
+		if strings.EqualFold(strings.TrimSpace(written), key) && (!ok || written < found) {
+			found, value, ok = written, strings.TrimSpace(text), true
+		}
+	}
+	return value, ok
 }
 
 func (a annotations) text(key string) string {
@@ -98,12 +113,18 @@ func (a annotations) vet() bool {
 	safe := true
 	honoured := Annotations(a.object.Kind)
 	all := a.object.Value.GetAnnotations()
+	seen := map[string]bool{}
 	for _, key := range slices.Sorted(maps.Keys(all)) {
-		prefix, name, _ := strings.Cut(strings.ToLower(strings.TrimSpace(key)), "/")
+		prefix, name, _ := strings.Cut(plainKey(key), "/")
+		repeated := seen[plainKey(key)]
+		seen[plainKey(key)] = true
 		foreign := a.object.Kind == KindIngress && (otherController.MatchString(prefix) || plainlyAccessControl.MatchString(name)) ||
 			strings.HasSuffix(name, "load-balancer-source-ranges")
-		switch value := strings.ToLower(a.text(key)); {
-		case slices.Contains(honoured, key):
+		switch value := strings.ToLower(strings.TrimSpace(all[key])); {
+		case slices.Contains(honoured, plainKey(key)) && repeated:
+			safe = false
+			a.report(a.origin(key), a.reason, "the annotation is given twice, so the object is not served", "keep one of the two")
+		case slices.Contains(honoured, plainKey(key)):
 		// A misspelt funnel-paths or backend-ca-secret would open more than was meant.
 		case prefix == "tsappliance.io", strings.Contains(name, "funnel") && a.object.Kind == KindIngress:
 			safe = false

@@ -24,8 +24,8 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-// maxListDepth bounds Lists within Lists.
-const maxListDepth = 4
+// complaint reports a fault in an object.
+type complaint func(line int, field, message, cure string)
 
 type kindInfo struct {
 	// versions are read. retired ones are refused by name; any other is some other project's.
@@ -65,16 +65,25 @@ type decoder struct {
 // objects. A fault within one object is in that object's Invalid.
 func Decode(file string, data []byte) ([]*Object, error) {
 	d := &decoder{file: file}
+	if err := checkValues(data); err != nil {
+		return nil, err
+	}
+	var total size
 	documents := yaml.NewDecoder(bytes.NewReader(plainEscapes(data)))
 	for {
 		var doc yaml.Node
 		err := documents.Decode(&doc)
 		if errors.Is(err, io.EOF) {
 			return d.objects, nil
+		} else if err != nil && strings.Contains(err.Error(), "exceeded max depth") {
+			return nil, fmt.Errorf("values are nested deeper than the limit of %d; flatten them", maxDepth)
 		} else if err != nil {
 			return nil, fmt.Errorf("%s; correct the YAML there", strings.TrimPrefix(err.Error(), "yaml: "))
 		}
-		if err := d.document(doc.Content[0], metav1.TypeMeta{}, 0); err != nil {
+		if err := total.add(&doc, 0); err != nil {
+			return nil, err
+		}
+		if err := d.document(doc.Content[0], metav1.TypeMeta{}); err != nil {
 			return nil, err
 		}
 	}
@@ -97,10 +106,12 @@ func plainEscapes(data []byte) []byte {
 	})
 }
 
+func isKey(n *yaml.Node, key string) bool { return strings.EqualFold(strings.TrimSpace(n.Value), key) }
+
 // child returns the value of a key of a mapping, or an empty node.
 func child(n *yaml.Node, key string) *yaml.Node {
 	for i := 0; n.Kind == yaml.MappingNode && i+1 < len(n.Content); i += 2 {
-		if value := n.Content[i+1]; n.Content[i].Value == key {
+		if value := n.Content[i+1]; isKey(n.Content[i], key) {
 			return cmp.Or(value.Alias, value)
 		}
 	}
@@ -109,25 +120,25 @@ func child(n *yaml.Node, key string) *yaml.Node {
 
 // document reads one object or List. The items of a typed List have no type of
 // their own, and get inherited.
-func (d *decoder) document(n *yaml.Node, inherited metav1.TypeMeta, depth int) error {
-	if n.Tag == "!!null" {
+func (d *decoder) document(n *yaml.Node, inherited metav1.TypeMeta) error {
+	if n = cmp.Or(n.Alias, n); n.Tag == "!!null" {
 		return nil
+	} else if len(d.objects) > maxObjects {
+		return errTooManyObjects
 	}
 	meta := metav1.TypeMeta{
 		Kind:       cmp.Or(strings.TrimSpace(child(n, "kind").Value), inherited.Kind),
-		APIVersion: cmp.Or(strings.TrimSpace(child(n, "apiVersion").Value), inherited.APIVersion),
+		APIVersion: cmp.Or(strings.ToLower(strings.TrimSpace(child(n, "apiVersion").Value)), inherited.APIVersion),
 	}
-	itemKind, isList := strings.CutSuffix(meta.Kind, "List")
+	itemKind, isList := strings.CutSuffix(strings.ToLower(meta.Kind), "list")
 	switch items := child(n, "items"); {
 	case meta.Kind == "" && child(n, "metadata").Kind+child(n, "apiVersion").Kind == 0 && n.Kind == yaml.MappingNode:
 		return nil // a values.yaml, say
 	case meta.Kind == "":
 		return fmt.Errorf("line %d: this is not a Kubernetes object; give it an apiVersion and a kind", n.Line)
-	case isList && items.Kind == yaml.SequenceNode && depth >= maxListDepth:
-		return fmt.Errorf("line %d: Lists are nested more than %d deep; flatten them", n.Line, maxListDepth)
 	case isList && items.Kind == yaml.SequenceNode:
 		for _, item := range items.Content {
-			if err := d.document(item, metav1.TypeMeta{Kind: itemKind, APIVersion: meta.APIVersion}, depth+1); err != nil {
+			if err := d.document(item, metav1.TypeMeta{Kind: itemKind, APIVersion: meta.APIVersion}); err != nil {
 				return err
 			}
 		}
@@ -147,15 +158,17 @@ func (d *decoder) object(n *yaml.Node, meta metav1.TypeMeta) {
 	}
 	metadata := child(n, "metadata")
 	o := &Object{File: d.file, Role: Candidate, Value: info.create(), Ref: Ref{
-		kind, cmp.Or(child(metadata, "namespace").Value, metav1.NamespaceDefault), child(metadata, "name").Value,
+		kind, cmp.Or(strings.TrimSpace(child(metadata, "namespace").Value), metav1.NamespaceDefault), strings.TrimSpace(child(metadata, "name").Value),
 	}}
 	d.objects = append(d.objects, o)
-	invalid := func(field, message, cure string) {
-		o.Invalid = append(o.Invalid, exposure.NewProblem(o.origin(field), exposure.InvalidManifest,
-			fmt.Sprintf("line %d: %s", lineOf(n, field), message), cure))
+	invalidAt := func(line int, field, message, cure string) {
+		if len(o.Invalid) < maxComplaints {
+			o.Invalid = append(o.Invalid, exposure.NewProblem(o.origin(field), exposure.InvalidManifest, fmt.Sprintf("line %d: %s", line, message), cure))
+		}
 	}
+	invalid := func(field, message, cure string) { invalidAt(lineOf(n, field), field, message, cure) }
 	prepare(n)
-	fill(n, o.Value, invalid)
+	fill(tidy(n, reflect.TypeOf(o.Value), "", invalidAt), o.Value, invalid)
 	if !slices.Contains(info.versions, meta.APIVersion) {
 		o.Invalid = nil // they follow from this
 		invalid("apiVersion", fmt.Sprintf("the version %q is not read", meta.APIVersion), "write it as "+info.versions[0])
@@ -186,7 +199,7 @@ func prepare(n *yaml.Node) {
 	}
 }
 
-// fill decodes as much of n as it can, as strictly as the API server would.
+// fill decodes as much of n as it can.
 func fill(n *yaml.Node, into metav1.Object, invalid func(field, message, cure string)) {
 	var tree map[string]any // the Kubernetes types know only JSON
 	err := n.Decode(&tree)
@@ -198,18 +211,12 @@ func fill(n *yaml.Node, into metav1.Object, invalid func(field, message, cure st
 	if err := cmp.Or(err, jsonErr); err != nil {
 		invalid("", err.Error(), "correct the YAML there")
 	}
-	unknown, err := kjson.UnmarshalStrict(text, into)
-	if err != nil && jsonErr == nil {
-		invalid(describeTypeError(err))
-	}
-	for _, err := range unknown {
-		if field, ok := errors.AsType[kjson.FieldError](err); ok {
-			invalid(field.FieldPath(), "there is no such field", "check its spelling and indentation")
-		}
+	if err := kjson.UnmarshalCaseSensitivePreserveInts(text, into); err != nil && jsonErr == nil {
+		invalid(describeTypeError(n, err))
 	}
 }
 
-func describeTypeError(err error) (field, message, cure string) {
+func describeTypeError(n *yaml.Node, err error) (field, message, cure string) {
 	mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err)
 	if !ok {
 		return "", err.Error(), "correct the value"
@@ -225,12 +232,22 @@ func describeTypeError(err error) (field, message, cure string) {
 	case reflect.Slice:
 		want = "a list"
 	}
-	return mismatch.Field, "this field cannot hold a YAML " + mismatch.Value, "write " + want
+	held := "a YAML " + mismatch.Value
+	// A Secret's values must not reach a log.
+	if _, value := locate(n, mismatch.Field); value.Kind == yaml.ScalarNode && strings.HasPrefix(mismatch.Field, "spec") && len(value.Value) < 100 {
+		held = strconv.Quote(value.Value)
+	}
+	return mismatch.Field, "this field cannot hold " + held, "write " + want
 }
 
-// lineOf follows a path such as spec.rules[0].host as far as it leads.
 func lineOf(n *yaml.Node, path string) int {
-	line := n.Line
+	line, _ := locate(n, path)
+	return line
+}
+
+// locate follows a path such as spec.rules[0].host as far as it leads.
+func locate(n *yaml.Node, path string) (line int, value *yaml.Node) {
+	line = n.Line
 	for step := range strings.FieldsFuncSeq(path, func(r rune) bool { return r == '.' || r == '[' || r == ']' }) {
 		if i, err := strconv.Atoi(step); err == nil && n.Kind == yaml.SequenceNode && i >= 0 && i < len(n.Content) {
 			n = n.Content[i]
@@ -240,11 +257,11 @@ func lineOf(n *yaml.Node, path string) int {
 		if n.Kind == yaml.SequenceNode && len(n.Content) == 1 {
 			n = n.Content[0]
 		}
-		i := slices.IndexFunc(n.Content, func(key *yaml.Node) bool { return key.Value == step })
+		i := slices.IndexFunc(n.Content, func(key *yaml.Node) bool { return isKey(key, step) })
 		if i < 0 {
 			break
 		}
 		line, n = n.Content[i].Line, child(n, step)
 	}
-	return line
+	return line, n
 }

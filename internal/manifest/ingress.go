@@ -46,6 +46,10 @@ func (t *translator) ingress(o *Object, ing *networkingv1.Ingress) {
 	in.certificates = append(in.certificates, exposure.Certificate{
 		Origin: o.origin(""), Host: exposure.NodeHost, Implied: len(in.funnel) == 0 && (len(in.secureHosts) > 0 || !in.redirect),
 	})
+	if count := countRules(ing, len(in.secureHosts)); count > maxRules {
+		in.report(o.origin("spec.rules"), in.reason, fmt.Sprintf("its paths and hosts make %d rules, past the limit of %d", count, maxRules), "split the Ingress")
+		return
+	}
 	rules := in.rules(ing)
 	t.suggestHostname(o.Namespace, o.Name, "ingress")
 	for _, r := range rules {

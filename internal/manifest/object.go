@@ -1,6 +1,6 @@
 // Package manifest turns Kubernetes objects into a Spec, the same way whether
-// they come from files or from an API server. [Translate] is pure. [Files] reads
-// and follows files, until its context ends.
+// they come from files or from an API server. It starts no goroutines, and
+// [Translate] is pure.
 package manifest
 
 import (

@@ -22,7 +22,7 @@ func watch(t *testing.T, path string) func(backend, problem string) {
 	specs := make(chan exposure.Spec, 16)
 	ctx, cancel := context.WithCancel(t.Context())
 	var wg sync.WaitGroup
-	wg.Go(func() { _ = Files{Paths: []string{path}}.Watch(ctx, func(s exposure.Spec) { specs <- s }) })
+	wg.Go(func() { _ = Files([]string{path}, nil, Options{}).Watch(ctx, func(s exposure.Spec) { specs <- s }) })
 	t.Cleanup(func() { cancel(); wg.Wait() })
 	return func(backend, problem string) {
 		t.Helper()
@@ -53,7 +53,7 @@ func TestBrokenEditKeepsTheLastGoodSpec(t *testing.T) {
 	for _, edit := range []struct{ text, problem string }{
 		{connectorTo("[second"), "line 4: did not find expected"},
 		{strings.Replace(connectorTo("second"), "dnat", "dnta", 1), "spec.dnta: line 5: there is no such field, so the last good version is still served"},
-		{connectorTo("second") + "  dnat: [third]\n", `line 6: mapping key "dnat" already defined`},
+		{connectorTo("second") + "  dnat: [third]\n", "spec.dnat: line 6: the key is on line 5 already"},
 		{"", "the file is empty"},
 	} {
 		write(edit.text)

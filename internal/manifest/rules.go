@@ -38,6 +38,16 @@ func (in *ingress) rules(ing *networkingv1.Ingress) (rules []exposure.Rule) {
 	return append(rules, in.bind(fallback, slices.Concat(hosts, in.secureHosts))...)
 }
 
+func countRules(ing *networkingv1.Ingress, secureHosts int) (count int) {
+	for _, rule := range ing.Spec.Rules {
+		paths := len(ptr.Deref(rule.HTTP, networkingv1.HTTPIngressRuleValue{}).Paths)
+		if count += paths; rule.Host == "" || rule.Host[0] == '*' { // these are repeated for each TLS host
+			count += paths * secureHosts
+		}
+	}
+	return count
+}
+
 // bind repeats a rule that has no host under the Ingress's own hosts, where another
 // Ingress's rules would otherwise hide it. An Ingress that was denied its name keeps
 // only those: on the node's name it would take over the winner's requests.

@@ -146,7 +146,8 @@ func (t *translator) index(o *Object) bool {
 func ClassOf(object metav1.Object) string {
 	switch value := object.(type) {
 	case *networkingv1.Ingress:
-		return ptr.Deref(value.Spec.IngressClassName, value.Annotations["kubernetes.io/ingress.class"])
+		legacy, _ := annotation(value, "kubernetes.io/ingress.class")
+		return ptr.Deref(value.Spec.IngressClassName, legacy)
 	case *corev1.Service:
 		return ptr.Deref(value.Spec.LoadBalancerClass, "")
 	}
@@ -155,12 +156,12 @@ func ClassOf(object metav1.Object) string {
 
 func (t *translator) ownsIngress(ing *networkingv1.Ingress) bool {
 	class := ClassOf(ing)
-	return class == "" && !t.InCluster || slices.Contains(t.Classes, class)
+	return class == "" && !t.InCluster || slices.Contains(t.Classes, spelt(class, t.Classes))
 }
 
 func (t *translator) ownsService(svc *corev1.Service) bool {
-	expose, annotated := svc.Annotations[annotationExpose]
-	return slices.Contains(t.Classes, ClassOf(svc)) || annotated && !strings.EqualFold(strings.TrimSpace(expose), "false")
+	expose, annotated := annotation(svc, annotationExpose)
+	return slices.Contains(t.Classes, spelt(ClassOf(svc), t.Classes)) || annotated && !strings.EqualFold(expose, "false")
 }
 
 func (t *translator) report(origin exposure.Origin, reason exposure.Reason, message, cure string) {

@@ -30,10 +30,9 @@ func (p *placement) onService() bool { return len(p.vips) > 0 && p.vips[0].Servi
 // groupOf returns the proxy group that an object asks for. The operator's egress
 // Services have the same annotation, and must never be exposed.
 func groupOf(object metav1.Object) (group string, isEgress bool) {
-	all := object.GetAnnotations()
-	group = strings.ToLower(strings.TrimSpace(all[annotationProxyGroup]))
-	return group, group != "" && slices.ContainsFunc(slices.Collect(maps.Keys(all)), func(key string) bool {
-		return strings.HasPrefix(key, "tailscale.com/") && strings.Contains(key, "tailnet-")
+	group, _ = annotation(object, annotationProxyGroup)
+	return strings.ToLower(group), group != "" && slices.ContainsFunc(slices.Collect(maps.Keys(object.GetAnnotations())), func(key string) bool {
+		return strings.HasPrefix(plainKey(key), "tailscale.com/") && strings.Contains(plainKey(key), "tailnet-")
 	})
 }
 

@@ -34,6 +34,9 @@ type Credentials struct {
 	// AuthKey may also hold an OAuth client's secret.
 	AuthKey                Secret
 	ClientID, ClientSecret Secret
+	// StockKeys makes minted keys ephemeral and not preauthorized, as stock Tailscale's
+	// are, unless the secret's options say otherwise.
+	StockKeys bool
 }
 
 func (c Credentials) empty() bool { return c.AuthKey == "" && c.ClientSecret == "" }
@@ -90,7 +93,7 @@ func (n *Node) credentials(controlURL string) (authKey string, access *apiAccess
 	}
 	access = &apiAccess{
 		client:    &api.Client{Tailnet: "-", UserAgent: "tsappliance", Auth: &api.OAuth{ClientID: id, ClientSecret: secret}},
-		ephemeral: n.cfg.Ephemeral, preauthorized: true,
+		ephemeral: n.cfg.Ephemeral || creds.StockKeys, preauthorized: !creds.StockKeys,
 	}
 	if !access.setOptions(options, controlURL) {
 		return "", nil, fmt.Errorf("%s: the options after ? are not understood; use ephemeral=BOOL, preauthorized=BOOL or baseURL=URL", variable)

@@ -84,6 +84,8 @@ type State struct {
 	Advertised bool
 	// Active is that of the Adverts which it was told last.
 	Active []exposure.ServiceName
+	// StoredRoutes are those that it had when it last ran.
+	StoredRoutes []netip.Prefix
 	// Announced is set once peers can have learnt how to reach this process.
 	Announced bool
 }
@@ -137,6 +139,10 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	}
 	var key string
 	stored, known := state.identity()
+	n.see(func(s *sight) { s.storedRoutes = stored.AdvertiseRoutes })
+	if fromStore, _ := state.store.ReadState(authKeyKey); n.cfg.Credentials.empty() {
+		n.cfg.Credentials.AuthKey = Secret(fromStore)
+	}
 	if !known {
 		if key, err = n.firstKey(ctx); err != nil || ctx.Err() != nil {
 			return err
@@ -204,6 +210,7 @@ func (n *Node) State() State {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	state := State{ID: n.sight.id, Issued: n.certs.snapshot(), Problems: n.sight.problems(), Advertised: n.want != nil && n.told == n.want}
+	state.StoredRoutes = n.sight.storedRoutes
 	if state.Announced = n.sight.announced; n.told != nil {
 		state.Active = n.told.Active
 	}

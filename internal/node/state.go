@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -26,6 +27,8 @@ const (
 	stateFile = "tailscaled.state"
 	// portKey holds the WireGuard port, in decimal. Stock tailscaled ignores it.
 	portKey ipn.StateKey = "tsappliance-port"
+	// authKeyKey is where a sidecar's Secret may hold its auth key.
+	authKeyKey ipn.StateKey = "authkey"
 )
 
 // state is where the node keeps its identity, and a directory that tsnet may write.
@@ -85,6 +88,7 @@ func (s *state) identity() (_ *ipn.Prefs, ok bool) {
 	var stored struct {
 		ControlURL, Hostname string
 		AdvertiseTags        []string
+		AdvertiseRoutes      []netip.Prefix
 		Config               struct{ NodeID tailcfg.StableNodeID }
 	}
 	profile, _ := s.store.ReadState(ipn.CurrentProfileStateKey)
@@ -93,7 +97,7 @@ func (s *state) identity() (_ *ipn.Prefs, ok bool) {
 		return new(ipn.Prefs), false
 	}
 	return &ipn.Prefs{
-		ControlURL: stored.ControlURL, Hostname: stored.Hostname, AdvertiseTags: stored.AdvertiseTags,
+		ControlURL: stored.ControlURL, Hostname: stored.Hostname, AdvertiseTags: stored.AdvertiseTags, AdvertiseRoutes: stored.AdvertiseRoutes,
 		Persist: &persist.Persist{NodeID: stored.Config.NodeID},
 	}, true
 }

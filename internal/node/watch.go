@@ -21,11 +21,12 @@ import (
 
 // sight is the latest that has been seen of tsnet.
 type sight struct {
-	backend string // an ipn.State, as tsnet's status spells it
-	grants  exposure.Grants
-	id      string
-	tags    []string
-	authURL string
+	backend      string // an ipn.State, as tsnet's status spells it
+	grants       exposure.Grants
+	id           string
+	tags         []string
+	authURL      string
+	storedRoutes []netip.Prefix
 	// rejected is why control turned the last login down.
 	rejected string
 	// noKey is why no key could be read or minted for it.

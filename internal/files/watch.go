@@ -1,4 +1,4 @@
-package manifest
+package files
 
 import (
 	"context"
@@ -26,7 +26,7 @@ const (
 
 // Watch publishes a Spec now and after each change, until ctx ends. A broken
 // edit leaves the last good Spec in force, with a Problem added.
-func (f Files) Watch(ctx context.Context, publish func(exposure.Spec)) error {
+func (f Source) Watch(ctx context.Context, publish func(exposure.Spec)) error {
 	changed, stop := f.notifications()
 	defer stop()
 	var good exposure.Spec
@@ -50,14 +50,16 @@ func (f Files) Watch(ctx context.Context, publish func(exposure.Spec)) error {
 // cannot be read, or a file that has been emptied, as a writer that died leaves it.
 func newFaults(good, next exposure.Spec, ok bool, before, after snapshot) (faults []exposure.Problem) {
 	for _, p := range next.Problems {
-		wasBroken := func(old exposure.Problem) bool { return old.Reason == p.Reason && old.Object == p.Object }
+		wasBroken := func(old exposure.Problem) bool {
+			return old.Reason == p.Reason && old.Object == p.Object && (p.Object != "" || old.Field == p.Field)
+		}
 		if !ok || p.Reason == exposure.InvalidManifest && !slices.ContainsFunc(good.Problems, wasBroken) {
 			faults = append(faults, p)
 		}
 	}
 	for _, now := range after.files {
-		if len(now.data) == 0 && slices.ContainsFunc(before.files, func(was file) bool { return was.path == now.path && len(was.data) > 0 }) {
-			faults = append(faults, brokenFile(now.path, errors.New("the file is empty; to expose nothing from it, leave a comment in it")))
+		if len(now.Data) == 0 && slices.ContainsFunc(before.files, func(was File) bool { return was.Path == now.Path && len(was.Data) > 0 }) {
+			faults = append(faults, Broken(now.Path, errors.New("the file is empty; to expose nothing from it, leave a comment in it")))
 		}
 	}
 	for i := range faults {
@@ -68,7 +70,7 @@ func newFaults(good, next exposure.Spec, ok bool, before, after snapshot) (fault
 }
 
 // awaitChange returns the files once they differ from last and have settled.
-func (f Files) awaitChange(ctx context.Context, last snapshot, changed <-chan struct{}) snapshot {
+func (f Source) awaitChange(ctx context.Context, last snapshot, changed <-chan struct{}) snapshot {
 	for review := time.Now().Add(reviewInterval); time.Now().Before(review) && retry.Sleep(ctx, pollInterval, changed); {
 		for seen := f.read(); !seen.equal(last) && retry.Sleep(ctx, settleTime, nil); {
 			again := f.read()
@@ -84,7 +86,7 @@ func (f Files) awaitChange(ctx context.Context, last snapshot, changed <-chan st
 
 // notifications watches directories, not files, so that it sees a file or a
 // symbolic link being replaced. Where it cannot, polling is enough.
-func (f Files) notifications() (changed <-chan struct{}, stop func()) {
+func (f Source) notifications() (changed <-chan struct{}, stop func()) {
 	watcher, err := fsnotify.NewWatcher()
 	if err != nil {
 		return nil, func() {}

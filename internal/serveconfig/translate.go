@@ -1,0 +1,167 @@
+// Package serveconfig turns the JSON of `tailscale serve` into a Spec. It is pure.
+package serveconfig
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// Translate fails if the file is not JSON. Any other fault is a Problem, and costs only
+// the port or the handler that has it.
+func Translate(file string, data []byte) (spec exposure.Spec, err error) {
+	r := &reader{file: file, data: data}
+	root, err := r.parse()
+	if err != nil {
+		return spec, err
+	}
+	config := root.fields("TCP", "Web", "AllowFunnel", "Services", "Foreground")
+	funnel := map[uint16]value{}
+	for key, allow := range config("AllowFunnel").members(plainHostPort) {
+		if _, port, err := parseHostPort(key); !allow.fail(err) && allow.isTrue() {
+			funnel[port] = allow
+		}
+	}
+	spec.Place(site{funnel: funnel}.translate(config), nil)
+	for _, port := range slices.Sorted(maps.Keys(funnel)) {
+		if !slices.ContainsFunc(spec.Rules, func(r exposure.Rule) bool { return r.Port == port && len(r.Funnel) > 0 }) {
+			funnel[port].report(exposure.NothingPublished, fmt.Sprintf("port %d has no HTTPS or TCPForward to publish", port), "add one under TCP")
+		}
+	}
+	for key, entry := range config("Services").members(strings.ToLower) {
+		name, err := exposure.ParseServiceName(key)
+		service := entry.fields("TCP", "Web", "Tun")
+		if service("Tun").isTrue() {
+			service("Tun").report(exposure.SettingIgnored, "a Service in Tun mode names no backend", "list its ports under TCP, or use `run --service` with --dnat")
+		}
+		if !entry.fail(err) {
+			spec.Place(site{service: true}.translate(service), []exposure.VIP{{Service: name}})
+		}
+	}
+	if foreground := config("Foreground"); !foreground.absent() {
+		foreground.report(exposure.SettingIgnored, "this belongs to a `tailscale serve` in a terminal, and is not served", "move its entries to the top level")
+	}
+	spec.Problems = r.problems
+	return spec, nil
+}
+
+// plainHostPort keeps the placeholder as it is spelt.
+func plainHostPort(key string) string {
+	return strings.ReplaceAll(strings.ToLower(key), strings.ToLower(exposure.NodeName), exposure.NodeName)
+}
+
+func parseHostPort(key string) (host string, port uint16, err error) {
+	host, portText, ok := strings.Cut(key, ":")
+	if !ok {
+		return "", 0, fmt.Errorf("%q has no port; write one such as %s:443", key, exposure.NodeName)
+	}
+	if port, err = exposure.ParsePort(strings.TrimSpace(portText)); err != nil || host == exposure.NodeName {
+		return exposure.NodeHost, port, err
+	}
+	host, err = exposure.ParseRuleHost(host)
+	return host, port, err
+}
+
+// site is the node, or one Service.
+type site struct {
+	service bool
+	funnel  map[uint16]value
+	part    exposure.Spec
+}
+
+func (s site) translate(config func(string) value) exposure.Spec {
+	web := map[uint16]bool{} // whether each HTTP port has TLS
+	var ports []uint16
+	entries := map[uint16]value{}
+	for key, entry := range config("TCP").members(strings.ToLower) {
+		port, err := exposure.ParsePort(key)
+		if entry.fail(err) {
+			continue
+		}
+		ports, entries[port] = append(ports, port), entry
+		handler := entry.fields("HTTPS", "HTTP", "TCPForward", "TerminateTLS", "ProxyProtocol")
+		switch https, http, forward := handler("HTTPS").isTrue(), handler("HTTP").isTrue(), handler("TCPForward").text(); {
+		case https || http:
+			web[port] = https
+		case forward != "":
+			s.forward(port, entry, handler)
+		default:
+			entry.invalid("the port has nothing to do", "set HTTPS, HTTP or TCPForward")
+		}
+	}
+	for key, entry := range config("Web").members(plainHostPort) {
+		host, port, err := parseHostPort(key)
+		if secure, listed := web[port]; entry.fail(err) {
+			continue
+		} else if !listed {
+			entry.invalid(fmt.Sprintf("port %d does not speak HTTP", port), fmt.Sprintf(`add "%d": {"HTTPS": true} or {"HTTP": true} under TCP`, port))
+		} else {
+			s.web(exposure.Rule{Port: port, TLS: secure, Host: host}, entry)
+		}
+	}
+	// A port that is listed but has nothing to serve must not fall through to the pod.
+	used := map[uint16]bool{}
+	for _, r := range s.part.Rules {
+		used[r.Port] = true
+	}
+	for _, f := range s.part.Forwards {
+		used[f.Port] = true
+	}
+	for _, port := range ports {
+		if !used[port] {
+			s.part.Forwards = append(s.part.Forwards, exposure.Forward{Origin: entries[port].origin(), Protocol: exposure.TCP, Port: port})
+		}
+	}
+	return s.part
+}
+
+func (s *site) published(port uint16) []string {
+	if _, ok := s.funnel[port]; ok {
+		return []string{"/"}
+	}
+	return nil
+}
+
+func (s *site) certify(host string, at value) {
+	if s.service {
+		host = exposure.NodeHost
+	}
+	s.part.Certificates = append(s.part.Certificates, exposure.Certificate{Origin: at.origin(), Host: host, Missing: "it is not this node's name"})
+}
+
+func (s *site) forward(port uint16, entry value, handler func(string) value) {
+	target, err := parseTarget(strings.TrimSpace(handler("TCPForward").text()))
+	var proxy exposure.ProxyProtocol
+	switch version := handler("ProxyProtocol").number(); version {
+	case 0:
+	case 1, 2:
+		proxy = exposure.ProxyProtocol(fmt.Sprint("v", version))
+	default:
+		handler("ProxyProtocol").invalid(fmt.Sprintf("%d is not a version", version), "use 1 or 2")
+		return
+	}
+	if handler("TCPForward").fail(err) {
+		return
+	}
+	name := strings.TrimSpace(handler("TerminateTLS").text())
+	if name == "" && s.published(port) == nil {
+		s.part.Forwards = append(s.part.Forwards, exposure.Forward{
+			Origin: entry.origin(), Protocol: exposure.TCP, Port: port, Backend: exposure.Backend{target}, ProxyProtocol: proxy,
+		})
+		return
+	}
+	if name != "" {
+		host, _, err := parseHostPort(plainHostPort(name) + ":1")
+		if handler("TerminateTLS").fail(err) {
+			return
+		}
+		s.certify(host, entry)
+	}
+	s.part.Rules = append(s.part.Rules, exposure.Rule{
+		Origin: entry.origin(), Port: port, TLS: name != "", Match: exposure.Default, Reply: exposure.Stream,
+		Upstream: exposure.Upstream{Backend: exposure.Backend{target}}, ProxyProtocol: proxy, Funnel: s.published(port),
+	})
+}

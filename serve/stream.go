@@ -1,0 +1,94 @@
+package serve
+
+import (
+	"context"
+	"crypto/tls"
+	"io"
+	"net"
+	"net/netip"
+
+	"go.uber.org/zap"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// stream carries a connection that is not HTTP: one whose TLS ends here, or one from Funnel.
+func (s *Server) stream(c *callerConn, rule *route) {
+	ctx, cancel := context.WithCancelCause(s.ctx)
+	defer cancel(nil)
+	defer c.Close()
+	defer context.AfterFunc(ctx, func() { _ = c.Close() })()
+	x := &exchange{caller: &c.caller, tls: rule.TLS, route: rule, cancel: cancel}
+	if !s.table.Load().siteOf(x.caller).streams(x) {
+		s.metrics.refuse(refusedNotPublished)
+		return
+	} else if !s.inFlight.add(x) {
+		s.metrics.refuse(refusedRequestLimit)
+		return
+	}
+	defer s.inFlight.remove(x)
+	if err := s.carry(ctx, c, rule); err != nil {
+		s.log.Debug("stream", zap.Stringer("client", c.caller.addr), zap.Stringer("rule", rule.Origin), zap.Error(err))
+	}
+}
+
+// streams reports whether the site has a stream for x.
+func (s *site) streams(x *exchange) bool {
+	l := s.listeners[x.caller.dialled.Port()]
+	return l != nil && l.stream != nil && l.tls == x.tls && (x.caller.via == viaTailnet || x.caller.via == viaFunnel && len(l.stream.Funnel) > 0)
+}
+
+type halfCloser interface {
+	net.Conn
+	CloseWrite() error
+}
+
+func (s *Server) carry(ctx context.Context, c *callerConn, rule *route) error {
+	var client halfCloser = c
+	if rule.TLS {
+		secure := tls.Server(c, &tls.Config{MinVersion: s.tls.MinVersion, GetCertificate: s.tls.GetCertificate})
+		handshake, cancel := context.WithTimeout(ctx, s.opts.HeaderTimeout)
+		defer cancel()
+		if err := secure.HandshakeContext(handshake); err != nil {
+			return err
+		}
+		client = secure
+	}
+	server, err := s.opts.Dialer.DialTCP(ctx, rule.Addrs)
+	if err != nil {
+		s.metrics.failures.Inc()
+		return err
+	}
+	defer server.Reset() // unless both sides have finished
+	defer context.AfterFunc(ctx, server.Reset)()
+	if err := server.Introduce(rule.ProxyProtocol, exposure.Flow{Src: c.caller.addr, Dst: s.frontend(&c.caller)}); err != nil {
+		return err
+	}
+	done := make(chan error, 2)
+	for to, from := range map[halfCloser]halfCloser{server: client, client: server} {
+		go func() {
+			_, err := io.Copy(to, from)
+			if err == nil {
+				err = to.CloseWrite()
+			}
+			done <- err
+		}()
+	}
+	for range 2 {
+		if err := <-done; err != nil {
+			return err
+		}
+	}
+	server.Flush(ctx)
+	return server.Close()
+}
+
+// frontend gives a Funnel client the node's address of its own family.
+func (s *Server) frontend(c *caller) netip.AddrPort {
+	for _, addr := range s.table.Load().plan.Addrs {
+		if c.via == viaFunnel && addr.Is4() == c.addr.Addr().Is4() {
+			return netip.AddrPortFrom(addr, c.dialled.Port())
+		}
+	}
+	return c.dialled
+}
