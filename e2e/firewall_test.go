@@ -101,7 +101,7 @@ func testFlushedRulesAreRestored(t *testing.T, e lab.Engine) {
 	serveName(t, s.pod.Host, 80, "sidecar")
 	a := s.run(t, "--tcp", "7="+at(s.backend.IPv4, 7).String(), "--route", lab.LAN.String())
 	waitName(t, s.client, at(s.backend.IPv4, 80), "backend")
-	s.waitKernelCarries(t, at(a.Node4, 7))
+	s.waitKernelCarries(t, at(s.backend.IPv4, 7)) // the route's rules are the last to go in
 	open := openEcho(t, s.client, "tcp", at(a.Node4, 7))
 	installed := s.footprint(t)
 

@@ -2,6 +2,7 @@ package exposure
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -60,10 +61,6 @@ var magicDNS = prefixes("100.100.100.100/32", "fd7a:115c:a1e0::53/128")
 
 // ParseVIPs reads a comma-separated list of plain addresses.
 func ParseVIPs(s string) ([]VIP, error) {
-	const most = 16
-	if count := len(slices.Collect(listOf(s))); count == 0 || count > most {
-		return nil, fmt.Errorf("%d addresses are given; give from 1 to the limit of %d", count, most)
-	}
 	var vips []VIP
 	for text := range listOf(s) {
 		addr, err := netip.ParseAddr(text)
@@ -77,6 +74,9 @@ func ParseVIPs(s string) ([]VIP, error) {
 			return nil, fmt.Errorf("%s is reserved, and no client would send to it; choose a free address, such as one in 100.64.0.0/10", addr)
 		}
 		vips = append(vips, VIP{Addr: addr})
+	}
+	if len(vips) == 0 {
+		return nil, errors.New("no address is given; write one such as 100.64.200.1")
 	}
 	slices.SortFunc(vips, compareVIPs)
 	return slices.Compact(vips), nil

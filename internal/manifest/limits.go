@@ -17,6 +17,7 @@ const (
 	maxKeys       = 2_000
 	maxExpanded   = 32 << 20
 	maxComplaints = 20 // about one object
+	maxVIPs       = 16 // of one object
 	// maxRules bounds the paths of one Ingress times its hosts.
 	maxRules = 50_000
 )

@@ -59,6 +59,9 @@ func (t *translator) locate(o *Object) *placement {
 		return p
 	case onVIP:
 		vips, err := exposure.ParseVIPs(text)
+		if len(vips) > maxVIPs {
+			err = fmt.Errorf("%d addresses are past the limit of %d; give fewer", len(vips), maxVIPs)
+		}
 		if err != nil {
 			t.add(exposure.ProblemFrom(a.origin(annotationVIP), a.reason, err))
 		}
