@@ -19,13 +19,15 @@ func Translate(file string, data []byte) (spec exposure.Spec, err error) {
 		return spec, err
 	}
 	config := root.fields("TCP", "Web", "AllowFunnel", "Services", "Foreground")
-	funnel := map[uint16]value{}
+	funnel, listed := map[uint16]value{}, map[uint16]bool{}
 	for key, allow := range config("AllowFunnel").members(plainHostPort) {
-		if _, port, err := parseHostPort(key); !allow.fail(err) && allow.isTrue() {
-			funnel[port] = allow
+		if _, port, err := parseHostPort(key); !allow.fail(err) {
+			if listed[port] = true; allow.isTrue() {
+				funnel[port] = allow
+			}
 		}
 	}
-	spec.Place(site{funnel: funnel}.translate(config), nil)
+	spec.Place(site{funnel: funnel, switchable: listed}.translate(config), nil)
 	for _, port := range slices.Sorted(maps.Keys(funnel)) {
 		if !slices.ContainsFunc(spec.Rules, func(r exposure.Rule) bool { return r.Port == port && len(r.Funnel) > 0 }) {
 			funnel[port].report(exposure.NothingPublished, fmt.Sprintf("port %d has no HTTPS or TCPForward to publish", port), "add one under TCP")
@@ -69,7 +71,10 @@ func parseHostPort(key string) (host string, port uint16, err error) {
 type site struct {
 	service bool
 	funnel  map[uint16]value
-	part    exposure.Spec
+	// switchable holds the ports under AllowFunnel, true or false. They are served in one
+	// way either way, so that the switch leaves the tailnet's connections open.
+	switchable map[uint16]bool
+	part       exposure.Spec
 }
 
 func (s site) translate(config func(string) value) exposure.Spec {
@@ -147,7 +152,7 @@ func (s *site) forward(port uint16, entry value, handler func(string) value) {
 		return
 	}
 	name := strings.TrimSpace(handler("TerminateTLS").text())
-	if name == "" && s.published(port) == nil {
+	if name == "" && !s.switchable[port] {
 		s.part.Forwards = append(s.part.Forwards, exposure.Forward{
 			Origin: entry.origin(), Protocol: exposure.TCP, Port: port, Backend: exposure.Backend{target}, ProxyProtocol: proxy,
 		})
