@@ -60,19 +60,23 @@ func runSidecar(parser *kong.Kong) error {
 
 func (e *sidecarEnv) configure(run *runCommand) error {
 	own, _ := os.Hostname() // without one, the usual default will do
-	run.Node.Hostname = dnsname.SanitizeHostname(cmp.Or(e.hostname, own))
+	run.Node.Hostname = dnsname.SanitizeHostname(cmp.Or(e.hostname, strings.TrimSpace(run.Node.Hostname), own))
 	run.Node.ControlURL, run.Node.WireguardPort = cmp.Or(e.controlURL, run.Node.ControlURL), cmp.Or(e.port, run.Node.WireguardPort)
-	run.Node.Tags, run.AdminAddr = append(run.Node.Tags, e.tags), cmp.Or(e.adminAddr, run.AdminAddr)
+	run.Node.Tags, run.AdminAddr = append(run.Node.Tags, e.tags...), cmp.Or(e.adminAddr, run.AdminAddr)
+	if setting("TS_CLIENT_SECRET") != "" && len(run.Node.Tags) == 0 {
+		return usagef("TS_CLIENT_SECRET: an OAuth client can only add tagged nodes; add --advertise-tags=tag:NAME to TS_EXTRA_ARGS")
+	}
 
 	// The Secret wins over the directory, and with neither the node is ephemeral.
 	secret, isSet := os.LookupEnv("TS_KUBE_SECRET")
 	if !isSet && os.Getenv("KUBERNETES_SERVICE_HOST") != "" {
 		secret = "tailscale"
 	}
-	if run.Cluster.StateSecret = secret; secret != "" {
+	if run.Cluster.StateSecret = cmp.Or(run.Cluster.StateSecret, secret); run.Cluster.StateSecret != "" {
 		run.Node.StateDir = ""
+	} else if run.Node.StateDir == "" {
+		run.Node.Ephemeral = true
 	}
-	run.Node.Ephemeral = secret == "" && run.Node.StateDir == ""
 
 	spec, err := e.spec()
 	if err != nil {
@@ -81,6 +85,9 @@ func (e *sidecarEnv) configure(run *runCommand) error {
 	// Traffic for the pod itself is relayed in either engine, and needs no privilege.
 	if e.kernel && (e.destination != "" || len(spec.Routes) > 0) {
 		run.Engine = engineFlags{"kernel", cmp.Or(e.firewall, run.Engine.Firewall)}
+		if _, err := run.Engine.firewall(); err != nil && e.firewall != "" {
+			return usagef("TS_DEBUG_FIREWALL_MODE: %q is not a firewall; use auto, nftables or iptables", e.firewall)
+		}
 		makeTUNDevice()
 	}
 	if run.sidecar = appliance.Fixed(spec); e.serveConfig != "" && !e.shieldsUp {

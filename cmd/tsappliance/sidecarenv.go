@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -13,8 +14,9 @@ import (
 
 // sidecarEnv is what containerboot's variables ask for.
 type sidecarEnv struct {
-	hostname, controlURL, tags, port string
-	destination, destinationFrom     string
+	hostname, controlURL, port   string
+	tags                         []string
+	destination, destinationFrom string
 	// routes is nil to keep those that the node has.
 	routes                               []string
 	kernel, exitNode, shieldsUp, metrics bool
@@ -75,7 +77,7 @@ func (e *sidecarEnv) boolean(name string, otherwise bool) bool {
 }
 
 func readSidecarEnv() (*sidecarEnv, error) {
-	e := &sidecarEnv{hostname: setting("TS_HOSTNAME"), serveConfig: setting("TS_SERVE_CONFIG"), firewall: strings.ToLower(setting("TS_DEBUG_FIREWALL_MODE"))}
+	e := &sidecarEnv{serveConfig: setting("TS_SERVE_CONFIG"), firewall: strings.ToLower(setting("TS_DEBUG_FIREWALL_MODE"))}
 	for _, name := range slices.Sorted(maps.Keys(fatalVariables)) {
 		if setting(name) != "" {
 			return nil, usagef("%s: %s; keep the stock image for this container", name, fatalVariables[name])
@@ -134,11 +136,14 @@ func (e *sidecarEnv) readProbes() error {
 	return checkListenAddr(name, addr)
 }
 
+// flagName matches what is safe to show. Anything else may hold a key.
+var flagName = regexp.MustCompile(`^--?[a-z][a-z0-9-]*$`)
+
 // readFlags reads those of `tailscale up` or tailscaled.
-func (e *sidecarEnv) readFlags(variable string) error {
+func (e *sidecarEnv) readFlags(variable string) (err error) {
 	for args := strings.Fields(os.Getenv(variable)); len(args) > 0; {
 		name, value, hasValue := strings.Cut(args[0], "=")
-		if !strings.HasPrefix(name, "-") {
+		if !flagName.MatchString(name) {
 			return usagef("%s: one of its words is not a flag; write each as --NAME=VALUE, with no spaces", variable)
 		}
 		if args = args[1:]; !hasValue && len(args) > 0 && !strings.HasPrefix(args[0], "-") {
@@ -146,7 +151,9 @@ func (e *sidecarEnv) readFlags(variable string) error {
 		}
 		switch name = "--" + strings.TrimLeft(name, "-"); name {
 		case "--advertise-tags":
-			e.tags = value
+			if e.tags, err = exposure.ParseTags(value); err != nil {
+				return usagef("%s: %s: %w", variable, name, err)
+			}
 		case "--login-server":
 			e.controlURL = value
 		case "--hostname":
@@ -161,7 +168,11 @@ func (e *sidecarEnv) readFlags(variable string) error {
 			e.shieldsUp = !isFalse(value)
 		case "--auth-key", "--authkey":
 			_ = os.Setenv("TS_AUTHKEY", value) // a word of the environment is a valid value
-		case "--reset", "--no-logs-no-support": // both always hold
+		case "--reset": // only routes are ever kept
+			if e.routes == nil && !isFalse(value) {
+				e.setRoutes("")
+			}
+		case "--no-logs-no-support": // the default
 		case "--snat-subnet-routes":
 			if isFalse(value) {
 				e.ignore(name, "backends always see the appliance's address")
