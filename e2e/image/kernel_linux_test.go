@@ -55,6 +55,7 @@ func testCompat(t *testing.T, b *box.Box, s site) {
 			t.Errorf("the image has\n%s\nwant\n%s", got, want)
 		}
 	})
+	t.Run("sidecar", func(t *testing.T) { testSidecar(t, b, s) })
 	t.Run("iptables-nft", func(t *testing.T) { testIPTables(t, b, s, "(nf_tables)") })
 	t.Run("iptables-legacy", func(t *testing.T) {
 		testIPTables(t, b, s, "(legacy)", "--cap-add=NET_RAW", "--tmpfs=/run", "--env=PATH=/legacy:/usr/local/bin:/bin")

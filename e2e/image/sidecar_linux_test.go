@@ -1,0 +1,26 @@
+package image
+
+import (
+	"testing"
+
+	"github.com/tsappliance/tsappliance/internal/box"
+)
+
+// testSidecar gives the image only what a Compose file for tailscale/tailscale would.
+func testSidecar(t *testing.T, b *box.Box, s site) {
+	c := start(t, b, compatImage, []string{
+		"--hostname=app", "--volume=sidecar:/var/lib/tailscale", "--env=TS_STATE_DIR=/var/lib/tailscale",
+		"--env=TS_EXTRA_ARGS=--login-server=" + s.controlURL, "--env=TS_DEST_IP=" + s.backend.Addr().String(),
+		"--env=TS_ENABLE_HEALTH_CHECK=true", "--env=TS_LOCAL_ADDR_PORT=127.0.0.1:41234",
+	})
+	for _, path := range []string{"/healthz", "/readyz"} {
+		c.await("wget to get "+path, func() error {
+			_, err := b.Output("podman", "exec", c.id, "wget", "--spider", "-q", "http://127.0.0.1:41234"+path)
+			return err
+		})
+	}
+	if status := s.reach(c); status.Hostname != "app" || len(status.Problems) > 0 {
+		t.Errorf("the node is %s, with the problems %v; want app, with none", status.Hostname, status.Problems)
+	}
+	c.stop()
+}
