@@ -3,10 +3,13 @@ ENGINE    ?= $(if $(shell command -v podman),podman,docker)
 IMAGE     ?= localhost/tsappliance:$(or $(TARGET),dev)
 VERSION   ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 FUZZTIME  ?= 20s
+SOAK      ?= 10m
+DIST      ?= dist
+PLATFORMS ?= linux/amd64 linux/arm64
 
 # The steps of a target are in order, and each already uses every core.
 .NOTPARALLEL:
-.PHONY: build test deps lint unit e2e cross fuzz bench image clean help
+.PHONY: build test deps lint unit e2e cross fuzz soak bench image release clean help
 
 build: ## Build bin/tsappliance, statically linked
 	CGO_ENABLED=0 $(GO) build -ldflags '$(if $(VERSION),-X main.version=$(VERSION))' -o bin/tsappliance ./cmd/tsappliance
@@ -45,6 +48,9 @@ bench: deps ## Compare both engines with stock tailscaled, as root, and write do
 	$(GO) test ./bench -timeout 0 -run '^$$' -bench . -benchtime 1x -docs ../docs $(BENCHFLAGS)
 	$(GO) test ./e2e/kube -count=1 -v -run '^TestIdleAfterServing$$' -memory
 
+soak: deps ## Run each fault for SOAK, as root
+	$(GO) test ./e2e/fault ./e2e/kube -count=1 -p 1 -run Fault -timeout 0 -soak=$(SOAK)
+
 fuzz: ## Run every fuzz target for FUZZTIME
 	@GO='$(GO)' scripts/fuzz.sh $(FUZZTIME)
 
@@ -56,11 +62,14 @@ image: ## Build IMAGE with podman or docker; TARGET=compat, BASE, BUILDER and PL
 		$(if $(TARGET),--target $(TARGET)) $(if $(BASE),--build-arg BASE=$(BASE)) \
 		$(if $(BUILDER),--build-arg BUILDER=$(BUILDER)) $(if $(PLATFORM),--platform $(PLATFORM)) .
 
+release: ## Build an archive of VERSION for each of PLATFORMS, and their checksums, in DIST
+	GO='$(GO)' scripts/release.sh '$(VERSION)' '$(DIST)' $(PLATFORMS)
+
 clean: ## Remove what was built
-	rm -rf bin
+	rm -rf bin dist
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "%-6s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "%-8s %s\n", $$1, $$2 }' Makefile
 
 bin/golangci-lint: tools/lint/go.mod tools/lint/go.sum
 	$(GO) -C tools/lint build -o '$(CURDIR)/$@' github.com/golangci/golangci-lint/v2/cmd/golangci-lint

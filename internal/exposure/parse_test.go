@@ -56,3 +56,40 @@ func TestTargetSurvivesJSON(t *testing.T) {
 		}
 	}
 }
+
+// FuzzParsers holds that what is accepted prints as something that reads the same.
+func FuzzParsers(f *testing.F) {
+	for _, seed := range []string{"db.internal:5432", "[fe80::1%eth0]:53", "10.0.0.0/24", "svc:web", "100.64.0.1, ::2", "Tag:a,tag:b", "/a%20b/", "*.a.b", "a.b/cap"} {
+		f.Add(seed)
+	}
+	joined := func(list []string, err error) (string, error) { return strings.Join(list, ","), err }
+	printed := func(value fmt.Stringer, err error) (string, error) { return value.String(), err }
+	parsers := map[string]func(string) (string, error){
+		"host":   func(s string) (string, error) { return printed(ParseHost(s)) },
+		"target": func(s string) (string, error) { return printed(ParseTarget(s)) },
+		"route":  func(s string) (string, error) { return printed(ParseRoute(s)) },
+		"tags":   func(s string) (string, error) { return joined(ParseTags(s)) },
+		"caps":   func(s string) (string, error) { return joined(ParseAppCaps(s)) },
+		"name":   ParseHostname, "rule host": ParseRuleHost,
+		"service": func(s string) (string, error) { name, err := ParseServiceName(s); return string(name), err },
+		"VIPs": func(s string) (string, error) {
+			vips, err := ParseVIPs(s)
+			return strings.ReplaceAll(strings.Trim(fmt.Sprint(vips), "[]"), " ", ","), err
+		},
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		for name, parse := range parsers {
+			if first, err := parse(text); err != nil && !strings.Contains(err.Error(), "; ") {
+				t.Errorf("%s: %q has no cure", name, err)
+			} else if again, againErr := parse(first); err == nil && (againErr != nil || again != first) {
+				t.Errorf("%s: %q reads as %q, and that as %q, %v", name, text, first, again, againErr)
+			}
+		}
+		prefixes, _ := ParsePrefixes(text)
+		for _, prefix := range prefixes {
+			if !UnderPrefix(prefix, "/") || strings.Contains(prefix+"/", "/../") {
+				t.Errorf("%q gives the prefix %q", text, prefix)
+			}
+		}
+	})
+}

@@ -1,0 +1,89 @@
+# Prometheus rules. For the Prometheus operator, put `groups` under a PrometheusRule's `spec`.
+# docs/troubleshooting.md explains each reason.
+groups:
+  - name: tsappliance
+    rules:
+      - alert: TsapplianceGone
+        expr: max_over_time(tsappliance_ready[1h]) * 0 unless on (job) tsappliance_ready
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No appliance of the job answers
+          description: "{{ $labels.instance }} was scraped within the hour, and now none of its job is."
+      - alert: TsapplianceNotReady
+        expr: tsappliance_ready == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: An appliance is not serving
+          description: "Run tsappliance status on {{ $labels.instance }}."
+      - alert: TsapplianceCutOff
+        expr: tsappliance_problems{reason=~"ControlUnreachable|APIUnreachable|BackendStale"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: An appliance is serving from what it last knew
+          description: "{{ $labels.instance }} reports {{ $labels.reason }}. Traffic goes on, but changes are not seen."
+      - alert: TsapplianceStateNotSaved
+        expr: tsappliance_problems{reason="StateNotSaved"} > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A restart could lose the node
+          description: "{{ $labels.instance }} cannot write its state."
+      - alert: TsapplianceCertificate
+        expr: tsappliance_problems{reason=~"CertificateFailed|CertificateInvalid|CertificateMissing"} > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: A certificate is missing, invalid or not renewed
+          description: "{{ $labels.instance }} reports {{ $labels.reason }}."
+      - alert: TsapplianceProblem
+        expr: tsappliance_problems{reason!~"ControlUnreachable|APIUnreachable|BackendStale|StateNotSaved|CertificateFailed|CertificateInvalid|CertificateMissing|AnnotationIgnored|SettingIgnored|BackendGuessed|TagsDiffer|VIPNotApproved|RouteNotApproved"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Something that is asked for is not served
+          description: "{{ $labels.instance }} reports {{ $labels.reason }}."
+      - alert: TsapplianceVIPNotServed
+        expr: sum by (job) (tsappliance_vips) > 0 and sum by (job) (tsappliance_vips{state="serving"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica serves a VIP
+          description: "None of the replicas of {{ $labels.job }} is approved and has a backend."
+      - alert: TsapplianceNoLeader
+        expr: max by (job) (tsappliance_leader) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No replica holds the Lease
+          description: "Status, Services and certificates of {{ $labels.job }} are not kept up."
+      - alert: TsapplianceBackendsFail
+        expr: rate(tsappliance_refused_total{reason=~"no_backend|backend_unreachable"}[5m]) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Connections find no backend
+          description: "{{ $labels.instance }} refuses connections for {{ $labels.reason }}."
+      - alert: TsapplianceAtALimit
+        expr: rate(tsappliance_refused_total{reason=~"no_socket|flow_limit|peer_flow_limit|dial_limit|peer_dial_limit|session_limit|peer_session_limit"}[5m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A table is full
+          description: "{{ $labels.instance }} refuses flows for {{ $labels.reason }}."
+      - alert: TsapplianceHTTPErrors
+        expr: sum by (job, resource) (rate(tsappliance_http_requests_total{code="5xx"}[5m])) > 0.05 * sum by (job, resource) (rate(tsappliance_http_requests_total[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 5% of requests fail
+          description: "{{ $labels.resource }} answers 5xx."
+      - alert: TsapplianceFewDescriptors
+        expr: process_open_fds > 0.8 * process_max_fds and on (job, instance) tsappliance_build_info
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: File descriptors are running out
+          description: "Raise the nofile limit of {{ $labels.instance }}."
