@@ -38,7 +38,9 @@ func BenchmarkCompare(b *testing.B) {
 		b.Run(fmt.Sprint("round", round+1), func(b *testing.B) { all.round(b, round, cpu) })
 	}
 	fmt.Println(all.tables())
-	if *docs != "" && !b.Failed() {
+	if *docs != "" && len(all.peaks[ourUserspace]) < *rounds {
+		b.Error("a round was skipped, so the docs are left alone; without a version 1 memory cgroup, leave out the limited run with -proxies")
+	} else if *docs != "" && !b.Failed() {
 		lab.Must(b, "write the docs", all.publish(*docs))
 	}
 }

@@ -125,6 +125,9 @@ func (e *Engine) sendPortUnreachable(t tuple) {
 // sendICMP sums a message of t's IP version and sends it to t's client. Like
 // any ICMP message, it may be lost.
 func (e *Engine) sendICMP(t tuple, message header.ICMPv4) {
+	if e.link.full() {
+		return
+	}
 	route, ok := e.routeTo(t)
 	if !ok {
 		return

@@ -71,6 +71,10 @@ func (l *link) WritePackets(pkts stack.PacketBufferList) (int, tcpip.Error) {
 	return pkts.Len(), nil
 }
 
+// full is when a reset or an ICMP message is left unsent. Waiting would hold up the
+// peer's other packets, and the buffers that the tunnel needs to empty the queue.
+func (l *link) full() bool { return len(l.out) == cap(l.out) }
+
 func isResetOf(pkt *stack.PacketBuffer, t tuple) bool {
 	h := header.TCP(pkt.TransportHeader().Slice())
 	return pkt.TransportProtocolNumber == header.TCPProtocolNumber && len(h) >= header.TCPMinimumSize &&

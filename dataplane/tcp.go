@@ -41,14 +41,14 @@ func (e *Engine) onStrayTCP(id stack.TransportEndpointID, pkt *stack.PacketBuffe
 		if held {
 			e.refuse(labelTCP, t, refusedNotApproved, nil)
 		}
-		return held
+		return held || e.link.full()
 	}
 	why := e.onSYN(t, pkt)
 	if why == admitted {
 		return true
 	}
 	e.refuse(labelTCP, t, why, nil)
-	return why.silent()
+	return why.silent() || e.link.full()
 }
 
 func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {

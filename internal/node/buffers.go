@@ -19,8 +19,9 @@ const (
 type packetBuffer = [device.MaxMessageSize]byte
 
 // spareBuffers keeps each CPU in work, beside what WireGuard's readers took at their start.
-func spareBuffers() int {
-	return bufferBatch * (2 + 2*min(runtime.GOMAXPROCS(0), 8))
+// They are never freed, so they get a quarter of the collector's limit at most.
+func spareBuffers(cpus int, memoryLimit int64) int {
+	return int(max(4*bufferBatch, min(int64(bufferBatch*(2+2*min(cpus, 8))), memoryLimit/4/device.MaxMessageSize)))
 }
 
 // bufferBudget makes WireGuard wait for a packet buffer instead of making another. It
@@ -57,7 +58,9 @@ func (b *bufferBudget) get() any {
 		return buf
 	}
 	began := time.Now()
-	if runtime.Gosched(); time.Since(began) < 5*time.Microsecond { // they are on other CPUs
+	if b.longShort() { // a slow link: there is no hurry
+		time.Sleep(time.Millisecond)
+	} else if runtime.Gosched(); time.Since(began) < 5*time.Microsecond { // they are on other CPUs
 		_, _ = unix.Select(0, nil, nil, nil, &unix.Timeval{Usec: 20}) // a timer would take a millisecond
 	}
 	buf := b.pool.Get()
@@ -65,6 +68,12 @@ func (b *bufferBudget) get() any {
 	defer b.mu.Unlock()
 	b.shortSince = time.Time{}
 	return buf
+}
+
+func (b *bufferBudget) longShort() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return !b.shortSince.IsZero() && time.Since(b.shortSince) > 2*time.Millisecond
 }
 
 func (b *bufferBudget) take() (buf *packetBuffer) {
@@ -90,7 +99,7 @@ func (b *bufferBudget) take() (buf *packetBuffer) {
 func (b *bufferBudget) dropped(buf *packetBuffer) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.made <= b.limit {
+	if len(b.free) < b.limit { // whatever waits for a handshake leaves the others their share
 		b.free = append(b.free, buf)
 		return
 	}

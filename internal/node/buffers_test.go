@@ -42,3 +42,25 @@ func TestBudgetGivesWayWhenNothingComesBack(t *testing.T) {
 		t.Errorf("only %d of the buffers are distinct", len(held))
 	}
 }
+
+func TestPinnedBuffersLeaveTheSparesAlone(t *testing.T) {
+	const limit = 4
+	budget := newBufferBudget(new(sync.Pool), limit)
+	budget.made, budget.granted = 100, 100
+	for range 2 * limit {
+		budget.dropped(new(packetBuffer))
+	}
+	if len(budget.free) != limit || budget.made != 100-limit {
+		t.Errorf("%d are kept and %d exist", len(budget.free), budget.made)
+	}
+}
+
+func TestSparesFitTheMemoryLimit(t *testing.T) {
+	const limit = 224 << 20
+	if got := spareBuffers(64, limit) * len(packetBuffer{}); got > limit/4 {
+		t.Errorf("64 CPUs get %d bytes of buffers", got)
+	}
+	if few, many := spareBuffers(1, 1<<40), spareBuffers(8, 1<<40); few >= many {
+		t.Errorf("one CPU gets %d buffers and eight get %d", few, many)
+	}
+}

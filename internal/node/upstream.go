@@ -8,6 +8,8 @@ import (
 	"net"
 	"net/netip"
 	"reflect"
+	"runtime"
+	"runtime/debug"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -104,7 +106,7 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 	// This serves a host that opens connections to the tailnet. The device only answers.
 	wrapper.PreFilterPacketOutboundToWireGuardNetstackIntercept = nil
 	if pool := bufferPool(safe.Sys().Engine.Get()); pool != nil {
-		newBufferBudget(pool, spareBuffers()).govern()
+		newBufferBudget(pool, spareBuffers(runtime.GOMAXPROCS(0), debug.SetMemoryLimit(-1))).govern()
 	}
 	return extension{n}, nil
 }
