@@ -68,7 +68,7 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 	switch {
 	case spec.Incomplete:
 		next.problems = append(next.problems, exposure.Wait("reading what to expose"))
-	case !joined && len(state.Problems) == 0:
+	case !joined && !slices.ContainsFunc(state.Problems, isFault):
 		next.problems = append(next.problems, exposure.Wait("joining the tailnet"))
 	// Once ready, a new name or route is no reason to take the rest out of service.
 	case !joined || last.ready:

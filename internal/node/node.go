@@ -99,6 +99,7 @@ type Node struct {
 	secrets redactor
 	client  atomic.Pointer[local.Client] // nil while tsnet is not running
 	guts    atomic.Pointer[guts]
+	file    atomic.Pointer[fileStore] // nil unless the state is in a directory
 
 	advertsChanged chan struct{}
 	sightChanged   chan struct{}
@@ -126,11 +127,12 @@ func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 // Run joins the tailnet through device, once Advertise has given it a name.
 // It fails only for what no retry can mend.
 func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
-	state, err := openState(ctx, n.cfg, n.logf)
+	state, err := openState(ctx, n.cfg, n.hooks.Changed)
 	if err != nil {
 		return ignoreIfDone(ctx, err)
 	}
 	defer func() { err = errors.Join(err, state.close()) }()
+	n.file.Store(state.file)
 	select {
 	case <-n.advertsChanged:
 		retry.Wake(n.advertsChanged)
@@ -161,6 +163,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	workers.Go(func() { n.watch(ctx, client) })
 	workers.Go(func() { n.keepAdvertised(ctx, client) })
 	workers.Go(func() { n.keepLoggedIn(ctx, client, key != "") })
+	workers.Go(func() { state.file.keepSaved(ctx) })
 	workers.Go(func() { n.watchControl(ctx) })
 	workers.Go(func() { n.followStrays(ctx) })
 	workers.Go(func() { n.awaitAnnounced(ctx, client) })
@@ -222,6 +225,7 @@ func (n *Node) State() State {
 				"tags are requested only at login; change them in the admin console").AsWarning())
 		}
 	}
+	state.Problems = append(state.Problems, n.file.Load().problems()...)
 	if n.advertErr != "" {
 		state.Problems = append(state.Problems, exposure.Problem{
 			Reason: exposure.AdvertiseFailed, Message: n.advertErr, Cure: "check that the state store can be written",

@@ -22,7 +22,7 @@ import (
 func Remove(ctx context.Context, cfg Config, log *zap.Logger) (err error) {
 	n := New(cfg, log, Hooks{Changed: func() {}})
 	n.want = new(Adverts)
-	state, err := openState(ctx, cfg, n.logf)
+	state, err := openState(ctx, cfg, n.hooks.Changed)
 	if err != nil {
 		return err
 	}
@@ -34,7 +34,10 @@ func Remove(ctx context.Context, cfg Config, log *zap.Logger) (err error) {
 			return fmt.Errorf("log out: %w; check --control-url and try again", err)
 		}
 	}
-	return errors.Join(os.RemoveAll(filepath.Join(state.dir, stateFile)), os.RemoveAll(filepath.Join(state.dir, "certs")))
+	if state.file == nil {
+		return nil
+	}
+	return errors.Join(os.RemoveAll(filepath.Join(cfg.StateDir, stateFile)), os.RemoveAll(filepath.Join(cfg.StateDir, certDir)))
 }
 
 func (n *Node) deleteDevice(ctx context.Context, stored *ipn.Prefs) (deleted bool) {

@@ -13,18 +13,14 @@ import (
 	"syscall"
 
 	"tailscale.com/ipn"
-	"tailscale.com/ipn/store"
 	"tailscale.com/ipn/store/mem"
 	"tailscale.com/tailcfg"
-	"tailscale.com/types/logger"
 	"tailscale.com/types/persist"
 
 	"github.com/tsappliance/tsappliance/internal/scratch"
 )
 
 const (
-	// stateFile has stock tailscaled's name and format.
-	stateFile = "tailscaled.state"
 	// portKey holds the WireGuard port, in decimal. Stock tailscaled ignores it.
 	portKey ipn.StateKey = "tsappliance-port"
 	// authKeyKey is where a sidecar's Secret may hold its auth key.
@@ -35,45 +31,71 @@ const (
 type state struct {
 	dir   string
 	store ipn.StateStore
+	// file is the store, if that is in a state directory.
+	file  *fileStore
 	close func() error
 }
 
-func openState(ctx context.Context, cfg Config, logf logger.Logf) (_ *state, err error) {
-	if cfg.Ephemeral || cfg.OpenStore != nil {
-		s := &state{store: new(mem.Store)}
-		if cfg.OpenStore != nil {
-			keepCertificatesInStore()
-			if s.store, err = cfg.OpenStore(ctx); err != nil {
-				return nil, err
-			}
-		}
-		s.dir, err = scratch.Dir(cfg.StateDir)
-		s.close = func() error { return os.RemoveAll(s.dir) }
-		return s, err
+func openState(ctx context.Context, cfg Config, changed func()) (_ *state, err error) {
+	if !cfg.Ephemeral && cfg.OpenStore == nil {
+		return openStateDir(cfg.StateDir, changed)
 	}
-	lock, err := lockDir(cfg.StateDir)
+	s := &state{store: new(mem.Store)}
+	if cfg.OpenStore != nil {
+		keepCertificatesInStore()
+		if s.store, err = cfg.OpenStore(ctx); err != nil {
+			return nil, err
+		}
+	}
+	s.dir, err = scratch.Dir(cfg.StateDir)
+	s.close = func() error { return os.RemoveAll(s.dir) }
+	return s, err
+}
+
+// openStateDir puts up with a directory that cannot be written only if it holds an
+// identity. Otherwise each start would add a node to the tailnet.
+func openStateDir(dir string, changed func()) (*state, error) {
+	lock, err := lockDir(dir)
 	if err != nil {
 		return nil, err
 	}
-	path := filepath.Join(cfg.StateDir, stateFile)
-	files, err := store.NewFileStore(logf, path)
+	file, err := openFileStore(dir, changed)
 	if err != nil {
-		return nil, errors.Join(
-			fmt.Errorf("open %s: %w; restore the file, or remove it to join as a new node", path, err), lock.Close())
+		return nil, errors.Join(err, lock.Close())
 	}
-	return &state{cfg.StateDir, files, lock.Close}, nil
+	s := &state{dir: dir, store: file, file: file, close: lock.Close}
+	if file.unsaved() == nil {
+		return s, nil
+	}
+	if _, known := s.identity(); !known {
+		return nil, errors.Join(unwritable(file.unsaved()), lock.Close())
+	}
+	// tsnet does not start unless it can open its log files for writing.
+	if spare, err := scratch.Dir(); err == nil {
+		s.dir, s.close = spare, func() error { return errors.Join(os.RemoveAll(spare), lock.Close()) }
+	}
+	return s, nil
+}
+
+func unwritable(err error) error {
+	return fmt.Errorf("--state-dir: %w; mount a volume there that user %d can write", err, os.Getuid())
 }
 
 // lockDir keeps a second process from using the same node key, which would make
 // the two take turns at being reachable.
 func lockDir(dir string) (*os.File, error) {
-	err := os.MkdirAll(dir, 0o700)
-	var lock *os.File
-	if err == nil {
-		lock, err = os.OpenFile(filepath.Join(dir, "tsappliance.lock"), os.O_CREATE|os.O_RDWR, 0o600)
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, unwritable(err)
+	}
+	path := filepath.Join(dir, "tsappliance.lock")
+	lock, err := os.OpenFile(path, os.O_CREATE|os.O_RDWR, 0o600)
+	for _, readable := range []string{path, dir} {
+		if err != nil {
+			lock, err = os.Open(readable)
+		}
 	}
 	if err != nil {
-		return nil, fmt.Errorf("--state-dir: %w; mount a volume there that user %d can write", err, os.Getuid())
+		return nil, unwritable(err)
 	}
 	// Some network file systems cannot lock at all, which is no reason to stop.
 	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); errors.Is(err, syscall.EWOULDBLOCK) {

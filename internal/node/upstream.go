@@ -144,6 +144,10 @@ func (extension) Name() string    { return "tsappliance" }
 func (extension) Shutdown() error { return nil }
 
 func (h extension) Init(host ipnext.Host) error {
+	// Certificates stay in the state directory when tsnet's logs cannot.
+	if file := h.node.file.Load(); file != nil {
+		h.node.guts.Load().backend.SetVarRoot(file.dir)
+	}
 	host.Hooks().NewControlClient.Add(func(client controlclient.Client, _ ipn.LoginProfileView) func() {
 		h.node.guts.Load().control.Store(&client)
 		return func() { h.node.guts.Load().control.CompareAndSwap(&client, nil) }
