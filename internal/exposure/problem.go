@@ -14,6 +14,7 @@ const (
 	NeedsApproval      Reason = "NeedsApproval"
 	LogsRequired       Reason = "LogsRequired"
 	ControlUnreachable Reason = "ControlUnreachable"
+	RelayUnreachable   Reason = "RelayUnreachable"
 	FirewallFailed     Reason = "FirewallFailed"
 	AdvertiseFailed    Reason = "AdvertiseFailed"
 	NothingServed      Reason = "NothingServed"

@@ -35,6 +35,7 @@ type sight struct {
 	loginErr     string
 	awaitingTags bool
 	offline      bool
+	noRelay      bool
 	// deleted is set while control says that it does not know this node.
 	deleted      bool
 	logsRequired bool
@@ -57,6 +58,9 @@ func (s sight) problems() []exposure.Problem {
 	switch running := s.running(); {
 	case running && s.offline:
 		return one(exposure.ControlUnreachable, "the control server does not answer; known peers keep working", checkControl)
+	case running && s.noRelay:
+		return []exposure.Problem{exposure.NewProblem(exposure.Origin{}, exposure.RelayUnreachable,
+			"the DERP relay does not answer; only peers that have a direct path keep working", "check DNS and the way out of this network").AsWarning()}
 	case running:
 		return nil
 	case s.logsRequired:
@@ -179,6 +183,11 @@ func (n *Node) update(s *sight, notify *ipn.Notify, status *ipnstate.Status) {
 	}
 	if health := notify.Health; health != nil {
 		_, s.logsRequired = health.Warnings[tsconst.HealthWarnableLocalLogConfigError]
+		s.noRelay = false
+		for code := range health.Warnings {
+			s.noRelay = s.noRelay || code == tsconst.HealthWarnableNoDERPHome ||
+				code == tsconst.HealthWarnableNoDERPConnection || code == tsconst.HealthWarnableDERPTimedOut
+		}
 		s.loginErr = n.secrets.redact(health.Warnings[tsconst.HealthWarnableLoginState].Args["error"])
 	}
 }
