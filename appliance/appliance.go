@@ -139,7 +139,7 @@ func New(cfg Config) (*Appliance, error) {
 		}
 		return nil, err
 	}
-	a.local = &localPorts{addr: cfg.PodAddr, serve: a.web.ServeCluster, retry: a.changed}
+	a.local = &localPorts{addr: cfg.PodAddr, serve: a.engine.sparingReserve(a.web.ServeCluster), retry: a.changed}
 	a.registerMetrics()
 	return a, nil
 }

@@ -3,11 +3,14 @@ package appliance
 import (
 	"context"
 	"errors"
+	"net"
+	"syscall"
 
 	"github.com/tailscale/wireguard-go/tun"
 
 	"github.com/tsappliance/tsappliance/dataplane"
 	"github.com/tsappliance/tsappliance/dnat"
+	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -29,7 +32,7 @@ func (a *Appliance) newEngine() (e engine, err error) {
 	relay := e.Engine
 	e.kernel, err = dnat.New(dnat.Options{
 		Firewall: a.cfg.Firewall, DialTimeout: limits.DialTimeout, PeerTimeout: limits.PeerTimeout, UDPIdleTimeout: limits.UDPIdleTimeout,
-		ServeConn: a.web.ServeConn, OnDialFailure: a.resolver.Suspect, Changed: a.changed, Logger: a.log,
+		ServeConn: e.sparingReserve(a.web.ServeConn), OnDialFailure: a.resolver.Suspect, Changed: a.changed, Logger: a.log,
 		Relay: dnat.Relay{
 			Device: relay.Device(), Carries: relay.Carries, Forbid: relay.Forbid,
 			Offload: func(proto exposure.Protocol, flow exposure.Flow, end func()) (dnat.Ticket, bool) {
@@ -41,6 +44,22 @@ func (a *Appliance) newEngine() (e engine, err error) {
 		relay.Close()
 	}
 	return e, err
+}
+
+// sparingReserve turns away the accepted connections that took a reserved descriptor.
+func (e engine) sparingReserve(serve func(net.Conn)) func(net.Conn) {
+	return func(conn net.Conn) {
+		raw, err := conn.(syscall.Conn).SyscallConn()
+		if err == nil {
+			err = backend.CheckReserve(raw)
+		}
+		if err == nil {
+			serve(conn)
+			return
+		}
+		e.NoSocket(err)
+		_ = conn.Close()
+	}
 }
 
 func (e engine) describe() (name, firewall string) {

@@ -105,3 +105,6 @@ func (e *Engine) Carries(proto exposure.Protocol, key exposure.Flow) bool {
 func (e *Engine) Forbid(proto exposure.Protocol, key exposure.Flow) {
 	e.refuse(protocolLabel(proto), tuple{key.Src, key.Dst}, refusedForbidden, nil)
 }
+
+// NoSocket counts a connection that the caller has closed for want of descriptors.
+func (e *Engine) NoSocket(err error) { e.refuse(labelTCP, tuple{}, refusedNoSocket, err) }

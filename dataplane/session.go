@@ -81,7 +81,7 @@ func (s *session) connectNext() error {
 	for len(s.untried) > 0 {
 		s.addr, s.untried = s.untried[0], s.untried[1:]
 		var conn *net.UDPConn
-		if conn, err = net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(s.addr)); err != nil {
+		if conn, err = backend.DialUDP(s.addr); err != nil {
 			continue
 		}
 		raw, err := conn.SyscallConn()

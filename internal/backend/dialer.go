@@ -12,6 +12,7 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"syscall"
 	"time"
 )
 
@@ -100,7 +101,7 @@ func (d *Dialer) DialTCP(ctx context.Context, addrs []netip.AddrPort) (*Conn, er
 
 // DialOne connects to one address. hurried says that others are waiting their turn.
 func (d *Dialer) DialOne(ctx context.Context, addr netip.AddrPort, hurried bool) (*Conn, error) {
-	dialer := net.Dialer{KeepAliveConfig: KeepAlive(d.PeerTimeout), Timeout: d.Timeout}
+	dialer := net.Dialer{KeepAliveConfig: KeepAlive(d.PeerTimeout), Timeout: d.Timeout, Control: spareReserve}
 	if hurried {
 		dialer.Timeout = min(d.Timeout, attemptTimeout)
 	}
@@ -108,7 +109,7 @@ func (d *Dialer) DialOne(ctx context.Context, addr netip.AddrPort, hurried bool)
 	if err == nil {
 		return newConn(conn, d.PeerTimeout), nil
 	}
-	if !errors.Is(ctx.Err(), context.Canceled) {
+	if !errors.Is(ctx.Err(), context.Canceled) && !errors.Is(err, syscall.EMFILE) {
 		d.Failed(addr)
 	}
 	return nil, fmt.Errorf("dial backend: %w", err)

@@ -71,5 +71,5 @@ func reuseAddr(_, _ string, raw syscall.RawConn) error {
 	err := raw.Control(func(fd uintptr) {
 		optErr = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1)
 	})
-	return errors.Join(err, optErr)
+	return errors.Join(err, optErr, CheckReserve(raw))
 }
