@@ -2,11 +2,14 @@ package serve
 
 import (
 	"context"
+	"crypto/tls"
 	"log"
 	"net"
 	"net/http"
 	"sync"
 	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -18,7 +21,8 @@ const firstRequestGrace = time.Second
 // Shutdown tells an idle HTTP/2 client to leave, and that also ends the listening.
 type door struct {
 	*handoff
-	http *http.Server
+	http     *http.Server
+	timeouts prometheus.Counter
 
 	mu sync.Mutex
 	// silent holds the connections whose first request is still to come.
@@ -26,21 +30,48 @@ type door struct {
 }
 
 func (s *Server) openDoor(ctx context.Context, errorLog *log.Logger) *door {
-	d := &door{handoff: newHandoff(), silent: map[net.Conn]struct{}{}}
+	d := &door{handoff: newHandoff(), timeouts: s.metrics.slow, silent: map[net.Conn]struct{}{}}
 	d.http = &http.Server{
 		Handler: http.HandlerFunc(s.handle), ErrorLog: errorLog, Protocols: new(http.Protocols),
-		BaseContext: func(net.Listener) context.Context { return ctx }, ConnContext: withCaller, ConnState: d.note,
+		BaseContext: func(net.Listener) context.Context { return ctx }, ConnState: d.note,
+		ConnContext: func(ctx context.Context, conn net.Conn) context.Context { return withCaller(ctx, unframed(conn)) },
 		// There is no ReadTimeout or WriteTimeout: a body may stream for ever.
 		ReadHeaderTimeout: s.opts.HeaderTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderBytes,
 	}
 	d.http.Protocols.SetHTTP1(true)
 	d.http.Protocols.SetHTTP2(true)
 	d.http.Protocols.SetUnencryptedHTTP2(true)
+	followSecureFrames(d.http)
 	s.wg.Go(func() { _ = d.http.Serve(d.handoff) }) // ends only by Shutdown or Close
 	return d
 }
 
+// give takes a callerConn, or TLS over one.
+func (d *door) give(conn net.Conn) {
+	under := conn
+	if secure, ok := conn.(*tls.Conn); ok {
+		under = secure.NetConn()
+	} else {
+		conn = newFramedConn(conn, d.http.ReadHeaderTimeout)
+	}
+	c := under.(*callerConn)
+	c.Conn = &timedConn{Conn: c.Conn, timeout: d.http.ReadHeaderTimeout, timeouts: d.timeouts}
+	d.handoff.give(conn)
+}
+
+// unframed returns the connection as the door was given it.
+func unframed(conn net.Conn) net.Conn {
+	switch framed := conn.(type) {
+	case *framedConn:
+		return framed.Conn
+	case framedTLS:
+		return framed.secure
+	}
+	return conn
+}
+
 func (d *door) note(conn net.Conn, state http.ConnState) {
+	conn = unframed(conn)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if state == http.StateNew {

@@ -17,6 +17,7 @@ type metrics struct {
 	latency  *prometheus.HistogramVec
 	refused  *prometheus.CounterVec
 	failures prometheus.Counter
+	slow     prometheus.Counter
 	inFlight prometheus.Gauge
 	unrouted *resourceMetrics
 }
@@ -41,6 +42,9 @@ func newMetrics(reg prometheus.Registerer) *metrics {
 		}, []string{"reason"}),
 		failures: auto.NewCounter(prometheus.CounterOpts{
 			Name: "tsappliance_http_backend_failures_total", Help: "HTTP requests that were answered 502.",
+		}),
+		slow: auto.NewCounter(prometheus.CounterOpts{
+			Name: "tsappliance_http_header_timeouts_total", Help: "Connections that were too slow over a TLS handshake or a request's headers.",
 		}),
 		inFlight: auto.NewGauge(prometheus.GaugeOpts{
 			Name: "tsappliance_http_requests_in_flight", Help: "HTTP requests that are with a backend.",
