@@ -11,6 +11,7 @@ import (
 
 	"github.com/tailscale/wireguard-go/tun"
 	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
@@ -128,6 +129,11 @@ func (e *Engine) targets(lookup func(*exposure.Plan) exposure.Verdict, dst expos
 func (e *Engine) keepInstalled(ctx context.Context, rules Ruleset) {
 	var stale bool
 	for checked := time.Now(); retry.Sleep(ctx, checkInterval, e.wake); retry.Wake(e.synced) {
+		// Rules that cannot be looked at are still there, and their flows have nowhere else to go.
+		if outOfDescriptors() {
+			e.flows.review()
+			continue
+		}
 		next := &setting{e.plan.Load(), e.host()}
 		var err error
 		if time.Since(checked) >= checkInterval {
@@ -159,6 +165,14 @@ func (e *Engine) keepInstalled(ctx context.Context, rules Ruleset) {
 		}
 		e.report(err)
 	}
+}
+
+func outOfDescriptors() bool {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err == nil {
+		err = unix.Close(fd)
+	}
+	return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE)
 }
 
 func (e *Engine) report(err error) {
