@@ -32,7 +32,8 @@ type Container struct {
 	root string
 	uid  int
 	// binds maps a path in the container to the machine's.
-	binds map[string]string
+	binds  map[string]string
+	volume *Volume // may be nil
 }
 
 // NewContainer returns a container on h with the programs of the directory bin.
@@ -128,6 +129,11 @@ func (c *Container) confine() error {
 }
 
 func (c *Container) mount() error {
+	if c.volume != nil {
+		if err := c.volume.enter(); err != nil {
+			return fmt.Errorf("reach the volume: %w", err)
+		}
+	}
 	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
 		return fmt.Errorf("make a mount namespace: %w", err)
 	}
@@ -138,7 +144,7 @@ func (c *Container) mount() error {
 	// The first keeps the rest from propagating to the machine.
 	mounts := []mount{
 		{"", "/", unix.MS_REC | unix.MS_PRIVATE},
-		{c.root, c.root, unix.MS_BIND},
+		{c.root, c.root, unix.MS_BIND | unix.MS_REC},
 		{c.Path(StateDir), c.Path(StateDir), unix.MS_BIND},
 	}
 	for name, source := range c.binds {

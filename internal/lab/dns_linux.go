@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"golang.org/x/net/dns/dnsmessage"
@@ -15,6 +16,9 @@ import (
 
 // DNS is a name server whose answers a test can change.
 type DNS struct {
+	// Silent, while it is set, makes the server answer nothing.
+	Silent atomic.Bool
+
 	addr netip.Addr
 
 	mu    sync.Mutex
@@ -62,7 +66,7 @@ func (d *DNS) answerStream(conn net.Conn) {
 
 func (d *DNS) answer(query []byte) []byte {
 	var msg dnsmessage.Message
-	if msg.Unpack(query) != nil || len(msg.Questions) != 1 {
+	if d.Silent.Load() || msg.Unpack(query) != nil || len(msg.Questions) != 1 {
 		return nil
 	}
 	q := msg.Questions[0]

@@ -37,14 +37,20 @@ func Need(t testing.TB, what string, err error) {
 // error after Patience.
 func WaitFor(t testing.TB, what string, check func() error) {
 	t.Helper()
-	deadline := time.Now().Add(Patience)
+	WaitWithin(t, Patience, what, check)
+}
+
+// WaitWithin is WaitFor for what takes long even when all is well.
+func WaitWithin(t testing.TB, limit time.Duration, what string, check func() error) {
+	t.Helper()
+	deadline := time.Now().Add(limit)
 	for pause := 5 * time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
 		err := check()
 		if err == nil {
 			return
 		}
 		if time.Now().After(deadline) {
-			t.Fatalf("waited %v for %s: %v", Patience, what, err)
+			t.Fatalf("waited %v for %s: %v", limit, what, err)
 		}
 		time.Sleep(pause)
 	}

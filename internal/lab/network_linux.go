@@ -88,6 +88,17 @@ func (l *Lab) Internet(t testing.TB, pod *Pod) *Host {
 	return h
 }
 
+// SetApart drops, without a word, all that a pod and a client send straight to each other,
+// or stops doing so. They still reach control and the relay.
+func (l *Lab) SetApart(t testing.TB, pod *Pod, client *Client, apart bool) {
+	t.Helper()
+	for _, h := range []*Host{pod.Host, client.Host} {
+		port, err := l.hub.links.LinkByIndex(h.link(t, l.wan.name).Attrs().ParentIndex)
+		Must(t, "find the bridge port of "+h.Name, err)
+		Must(t, "isolate "+h.Name, l.hub.links.LinkSetIsolated(port, apart))
+	}
+}
+
 func (l *Lab) newHost(t testing.TB, role string, networks ...*network) *Host {
 	t.Helper()
 	h := NewHost(t, fmt.Sprintf("%s-%d", role, l.hosts.Add(1)))

@@ -11,6 +11,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Process is a program running in a Container.
@@ -83,6 +85,27 @@ func (p *Process) run(c *Container, confined, started chan<- error) {
 
 // PID returns the process's ID.
 func (p *Process) PID() int { return p.cmd.Process.Pid }
+
+// LimitFiles sets the soft limit on the process's descriptors, and returns the old one.
+func (p *Process) LimitFiles(t testing.TB, limit uint64) (old uint64) {
+	t.Helper()
+	// Only its own user may do that without CAP_SYS_RESOURCE. The raw calls change one thread.
+	id := uintptr(p.cmd.SysProcAttr.Credential.Uid)
+	Must(t, "limit the descriptors", onSpareThread(func() error {
+		for _, call := range []uintptr{unix.SYS_SETRESGID, unix.SYS_SETRESUID} {
+			if _, _, errno := unix.RawSyscall(call, id, 0, 0); errno != 0 {
+				return errno
+			}
+		}
+		var files unix.Rlimit
+		if err := unix.Prlimit(p.PID(), unix.RLIMIT_NOFILE, nil, &files); err != nil {
+			return err
+		}
+		old, files.Cur = files.Cur, limit
+		return unix.Prlimit(p.PID(), unix.RLIMIT_NOFILE, &files, nil)
+	}))
+	return old
+}
 
 // Signal sends sig, unless the process has ended.
 func (p *Process) Signal(t testing.TB, sig os.Signal) {

@@ -46,6 +46,8 @@ type Tailnet struct {
 	// URL is the control server's address.
 	URL     string
 	Control *testcontrol.Server
+	// ControlGate and RelayGate are the ways in to the control server and to DERP.
+	ControlGate, RelayGate *Gate
 
 	closers []func() error
 	wg      sync.WaitGroup
@@ -104,7 +106,8 @@ func Start(opts Options) (_ *Tailnet, err error) {
 	mux := http.NewServeMux()
 	mux.Handle("GET /key", t.Control)
 	mux.Handle("/ts2021", t.Control)
-	t.serve(ln, mux)
+	t.ControlGate = newGate(ln)
+	t.serve(t.ControlGate, mux)
 	return t, nil
 }
 
@@ -131,7 +134,8 @@ func (t *Tailnet) startRelay(addr netip.Addr) (*tailcfg.DERPRegion, error) {
 	}
 	derp := derpserver.New(key.NewNode(), logger.Discard)
 	t.closers = append(t.closers, derp.Close)
-	t.serve(tls.NewListener(ln, &tls.Config{Certificates: []tls.Certificate{cert.TLS}}), derpserver.Handler(derp))
+	t.RelayGate = newGate(ln)
+	t.serve(tls.NewListener(t.RelayGate, &tls.Config{Certificates: []tls.Certificate{cert.TLS}}), derpserver.Handler(derp))
 
 	node := &tailcfg.DERPNode{
 		Name: "1a", RegionID: 1, HostName: addr.String(), IPv4: addr.String(), IPv6: "none",
