@@ -1,6 +1,7 @@
 package soak
 
 import (
+	"bufio"
 	"bytes"
 	"context"
 	"encoding/binary"
@@ -12,8 +13,9 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
-	"sync/atomic"
 	"time"
+
+	"golang.org/x/net/http2"
 
 	"github.com/tsappliance/tsappliance/internal/lab"
 )
@@ -131,32 +133,43 @@ func askUDP(conn net.Conn, sent []byte) (port []byte, err error) {
 	}
 }
 
-// openHTTP keeps to one connection, so that the client cannot hide the loss of it.
-func openHTTP(speak func(*http.Protocols, bool)) opener {
-	return func(flow context.Context, to Target) (exchange, error) {
-		var dialled atomic.Bool
-		transport := &http.Transport{Protocols: new(http.Protocols), MaxConnsPerHost: 1, DialContext: func(context.Context, string, string) (net.Conn, error) {
-			if dialled.Swap(true) {
-				return nil, errors.New("the connection was dropped")
-			}
-			return to.dial(flow, "tcp", to.Web)
-		}}
-		speak(transport.Protocols, true)
-		return func(ctx context.Context, payload []byte) error {
-			req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://"+to.Host+"/", bytes.NewReader(payload))
-			if err != nil {
-				return err
-			}
-			resp, err := transport.RoundTrip(req)
-			if err != nil {
-				return err
-			}
-			defer resp.Body.Close()
-			got, err := io.ReadAll(resp.Body)
-			if resp.StatusCode != http.StatusOK {
-				return fmt.Errorf("%s: %s", resp.Status, got)
-			}
-			return compare(payload, got, err)
-		}, nil
+// openHTTP1 uses no Transport, which on a busy machine gives up connections that are sound.
+func openHTTP1(ctx context.Context, to Target) (exchange, error) {
+	conn, err := to.dial(ctx, "tcp", to.Web)
+	answers := bufio.NewReader(conn)
+	return to.post(func(req *http.Request) (*http.Response, error) {
+		deadline, _ := req.Context().Deadline()
+		if err := errors.Join(conn.SetDeadline(deadline), req.Write(conn)); err != nil {
+			return nil, err
+		}
+		return http.ReadResponse(answers, req)
+	}), err
+}
+
+func openHTTP2(ctx context.Context, to Target) (exchange, error) {
+	conn, err := to.dial(ctx, "tcp", to.Web)
+	if err != nil {
+		return nil, err
+	}
+	client, err := (&http2.Transport{AllowHTTP: true}).NewClientConn(conn)
+	return to.post(client.RoundTrip), err
+}
+
+func (to Target) post(roundTrip func(*http.Request) (*http.Response, error)) exchange {
+	return func(ctx context.Context, payload []byte) error {
+		req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://"+to.Host+"/", bytes.NewReader(payload))
+		if err != nil {
+			return err
+		}
+		resp, err := roundTrip(req)
+		if err != nil {
+			return err
+		}
+		defer resp.Body.Close()
+		got, err := io.ReadAll(resp.Body)
+		if resp.StatusCode != http.StatusOK {
+			return fmt.Errorf("%s: %s", resp.Status, got)
+		}
+		return compare(payload, got, err)
 	}
 }

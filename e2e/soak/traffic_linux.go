@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"net/http"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -63,8 +62,8 @@ func Start(t *testing.T, to Target, promise Promise) *Traffic {
 			{name: "TCP", open: openTCP},
 			{name: "new TCP connections", open: openShortTCP, mayFail: promise == StaysOpen},
 			{name: "UDP", open: openUDP},
-			{name: "HTTP/1.1", open: openHTTP((*http.Protocols).SetHTTP1)},
-			{name: "HTTP/2", open: openHTTP((*http.Protocols).SetUnencryptedHTTP2)},
+			{name: "HTTP/1.1", open: openHTTP1},
+			{name: "HTTP/2", open: openHTTP2},
 		},
 	}
 	t.Cleanup(tr.Stop)

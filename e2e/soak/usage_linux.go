@@ -26,7 +26,9 @@ type Baseline struct {
 // Measure returns the appliance's present use of goroutines, descriptors and memory.
 func Measure(t *testing.T, a *lab.Appliance) Baseline {
 	t.Helper()
-	a.GetAdmin(t, "/debug/pprof/heap?gc=1")
+	for range 2 { // a sync.Pool outlives one collection
+		a.GetAdmin(t, "/debug/pprof/heap?gc=1")
+	}
 	b := Baseline{a, map[string]float64{}}
 	for name := range slack {
 		if b.usage[name] = a.Metric(t, name); b.usage[name] == 0 {
