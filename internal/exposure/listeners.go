@@ -183,6 +183,9 @@ func (c *compiler) funnel(r Rule) []string {
 	if len(r.Funnel) == 0 || c.site.IsVIP() || !r.TLS && r.Reply != Stream || !r.Reply.hasContent() || !HostsOverlap(r.Host, c.site.FQDN) {
 		return nil
 	}
+	if r.FunnelHosts != nil && !slices.Contains(r.FunnelHosts, NodeHost) && !slices.Contains(r.FunnelHosts, c.site.FQDN) {
+		return nil
+	}
 	if len(grants.Addrs) > 0 && !slices.Contains(grants.FunnelPorts, r.Port) {
 		c.report(NewProblem(r.Origin.Whole(), FunnelNotEnabled,
 			fmt.Sprintf("the tailnet does not allow this node Funnel on port %d", r.Port),

@@ -98,6 +98,8 @@ type Rule struct {
 	AppCaps []string
 	// Funnel holds the path prefixes that are open to the internet.
 	Funnel []string
+	// FunnelHosts, if set, are the names that Funnel is allowed for. The node must have one.
+	FunnelHosts []string
 	// InCluster serves the rule on the host's own address as well.
 	InCluster bool
 }

@@ -19,15 +19,15 @@ func Translate(file string, data []byte) (spec exposure.Spec, err error) {
 		return spec, err
 	}
 	config := root.fields("TCP", "Web", "AllowFunnel", "Services", "Foreground")
-	funnel, listed := map[uint16]value{}, map[uint16]bool{}
+	funnel, hosts, listed := map[uint16]value{}, map[uint16][]string{}, map[uint16]bool{}
 	for key, allow := range config("AllowFunnel").members(plainHostPort) {
-		if _, port, err := parseHostPort(key); !allow.fail(err) {
+		if host, port, err := parseHostPort(key); !allow.fail(err) {
 			if listed[port] = true; allow.isTrue() {
-				funnel[port] = allow
+				funnel[port], hosts[port] = allow, append(hosts[port], host)
 			}
 		}
 	}
-	spec.Place(site{funnel: funnel, switchable: listed}.translate(config), nil)
+	spec.Place(site{funnel: hosts, switchable: listed}.translate(config), nil)
 	for _, port := range slices.Sorted(maps.Keys(funnel)) {
 		if !slices.ContainsFunc(spec.Rules, func(r exposure.Rule) bool { return r.Port == port && len(r.Funnel) > 0 }) {
 			funnel[port].report(exposure.NothingPublished, fmt.Sprintf("port %d has no HTTPS or TCPForward to publish", port), "add one under TCP")
@@ -70,7 +70,8 @@ func parseHostPort(key string) (host string, port uint16, err error) {
 // site is the node, or one Service.
 type site struct {
 	service bool
-	funnel  map[uint16]value
+	// funnel holds the names that each port is published for.
+	funnel map[uint16][]string
 	// switchable holds the ports under AllowFunnel, true or false. They are served in one
 	// way either way, so that the switch leaves the tailnet's connections open.
 	switchable map[uint16]bool
@@ -167,6 +168,6 @@ func (s *site) forward(port uint16, entry value, handler func(string) value) {
 	}
 	s.part.Rules = append(s.part.Rules, exposure.Rule{
 		Origin: entry.origin(), Port: port, TLS: name != "", Match: exposure.Default, Reply: exposure.Stream,
-		Upstream: exposure.Upstream{Backend: exposure.Backend{target}}, ProxyProtocol: proxy, Funnel: s.published(port),
+		Upstream: exposure.Upstream{Backend: exposure.Backend{target}}, ProxyProtocol: proxy, Funnel: s.published(port), FunnelHosts: s.funnel[port],
 	})
 }

@@ -84,6 +84,32 @@ func TestMistakesGetAPlaceAValueAndACure(t *testing.T) {
 	}
 }
 
+func TestFunnelIsOnlyForTheNameThatItIsAllowedFor(t *testing.T) {
+	for allow, want := range map[string]bool{
+		`"${TS_CERT_DOMAIN}:443": true`: true, `"node.example.ts.net:443": true`: true,
+		`"old.example.ts.net:443": true`: false, `"old.example.ts.net:443": true, "${TS_CERT_DOMAIN}:443": false`: false,
+	} {
+		for _, port := range []string{
+			`"TCP": {"443": {"TCPForward": "127.0.0.1:1"}}`,
+			`"TCP": {"443": {"HTTPS": true}}, "Web": {"${TS_CERT_DOMAIN}:443": {"Handlers": {"/": {"Text": "hi"}}}}`,
+		} {
+			spec, err := Translate("serve.json", []byte(`{`+port+`, "AllowFunnel": {`+allow+`}}`))
+			plan := exposure.Compile(spec, exposure.Facts{Grants: exposure.Grants{FQDN: "node.example.ts.net"}}).String()
+			if err != nil || strings.Contains(plan, ", Funnel /") != want || strings.Contains(plan, "NothingPublished") == want {
+				t.Errorf("%s: %v, want published to be %t:\n%s", allow, err, want, plan)
+			}
+		}
+	}
+}
+
+func TestALongKeyIsNotRepeatedInEachPlace(t *testing.T) {
+	mount := "/" + strings.Repeat("a", 1000)
+	spec, err := Translate("serve.json", []byte(strings.Replace(all, `"/": {"Proxy": "3000"`, `"`+mount+`": {"Proxi": "3000"`, 1)))
+	if err != nil || len(spec.Problems) == 0 || len(spec.Problems[0].Field) > 300 {
+		t.Errorf("%v, %v", err, spec.Problems)
+	}
+}
+
 // FuzzTranslate holds that nothing is published which the file does not ask to be.
 func FuzzTranslate(f *testing.F) {
 	f.Add(all)

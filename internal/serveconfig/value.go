@@ -163,7 +163,7 @@ func (v value) members(plain func(string) string) iter.Seq2[string, value] {
 			last[keys[i]] = i
 		}
 		for i, key := range keys {
-			member := value{v.reader, &all[i].Value, strings.TrimPrefix(v.path+"."+key, ".")}
+			member := value{v.reader, &all[i].Value, strings.TrimPrefix(fmt.Sprintf("%s.%.100s", v.path, key), ".")}
 			if last[key] != i && len(v.problems) < maxProblems {
 				member.invalid(fmt.Sprintf("the key is on line %d too", value{v.reader, &all[last[key]].Value, ""}.line()), "keep one of the two")
 			} else if last[key] == i && !yield(key, member) {

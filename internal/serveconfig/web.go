@@ -20,7 +20,7 @@ var errUnixSocket = errors.New("a Unix socket cannot be a backend; have the prog
 func (s *site) web(base exposure.Rule, entry value) {
 	if base.TLS {
 		s.certify(base.Host, entry)
-		base.Funnel = s.published(base.Port)
+		base.Funnel, base.FunnelHosts = s.published(base.Port), s.funnel[base.Port]
 	}
 	// There the address or the certificate has named the site, and stock ignores the Host.
 	if s.service || base.TLS && base.Host == exposure.NodeHost {
