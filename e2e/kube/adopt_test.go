@@ -3,7 +3,9 @@
 package kube
 
 import (
+	"encoding/json"
 	"os"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -60,6 +62,13 @@ func TestStockStateDirectoryIsAdopted(t *testing.T) {
 		lab.Must(t, "move "+name, os.Rename(stock.Path(name), pod.Path(name)))
 	}
 	s.wantAdopted(t, pod, old)
+	data, err := os.ReadFile(pod.Path(file))
+	lab.Must(t, "read the state", err)
+	var state map[string][]byte
+	lab.Must(t, "decode the state", json.Unmarshal(data, &state))
+	if kept := string(state["stock-serve-config"]); !strings.Contains(kept, "127.0.0.1:9") {
+		t.Errorf("stock's serve config was set aside as %q", kept)
+	}
 }
 
 func TestStockSecretIsAdopted(t *testing.T) {

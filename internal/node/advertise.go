@@ -3,11 +3,13 @@ package node
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"reflect"
 	"slices"
 	"time"
 
+	"go.uber.org/zap"
 	"tailscale.com/client/local"
 	"tailscale.com/ipn"
 	"tailscale.com/tailcfg"
@@ -34,7 +36,7 @@ func (n *Node) adverts() *Adverts {
 	return n.want
 }
 
-func (n *Node) keepAdvertised(ctx context.Context, client *local.Client) {
+func (n *Node) keepAdvertised(ctx context.Context, client *local.Client, store ipn.StateStore) {
 	backoff := retry.Backoff{Min: time.Second, Max: 30 * time.Second}
 	for {
 		select {
@@ -44,7 +46,7 @@ func (n *Node) keepAdvertised(ctx context.Context, client *local.Client) {
 		}
 		want := n.adverts()
 		running := n.seen().running()
-		err := tell(ctx, client, want, running)
+		err := n.tell(ctx, client, store, want, running)
 		if ctx.Err() != nil {
 			return
 		}
@@ -66,7 +68,7 @@ func (n *Node) keepAdvertised(ctx context.Context, client *local.Client) {
 
 // tell needs a running node for the serve config, and is called again when it runs.
 // A Service is never active without its entry there, which gives it its ports.
-func tell(ctx context.Context, client *local.Client, want *Adverts, running bool) error {
+func (n *Node) tell(ctx context.Context, client *local.Client, store ipn.StateStore, want *Adverts, running bool) error {
 	prefs := &ipn.MaskedPrefs{
 		HostnameSet: want.Hostname != "", AdvertiseRoutesSet: true, AdvertiseServicesSet: true,
 		Prefs: ipn.Prefs{Hostname: want.Hostname, AdvertiseRoutes: want.Routes},
@@ -89,6 +91,9 @@ func tell(ctx context.Context, client *local.Client, want *Adverts, running bool
 		}
 	}
 	if _, err = client.EditPrefs(ctx, prefs); err == nil {
+		err = n.setAside(store, current)
+	}
+	if err == nil {
 		err = replaceServeConfig(ctx, client, current, want)
 	}
 	if err == nil && len(later) > 0 {
@@ -96,6 +101,25 @@ func tell(ctx context.Context, client *local.Client, want *Adverts, running bool
 		_, err = client.EditPrefs(ctx, prefs)
 	}
 	return err
+}
+
+const setAsideKey ipn.StateKey = "stock-serve-config"
+
+// setAside keeps a copy of what `tailscale serve` stored, which may exist nowhere else.
+func (n *Node) setAside(store ipn.StateStore, config *ipn.ServeConfig) error {
+	stock := len(config.TCP) > 0 || len(config.Web) > 0
+	for _, entry := range config.Services {
+		stock = stock || entry != nil && !entry.Tun
+	}
+	if !stock {
+		return nil
+	}
+	n.log.Warn("the serve config that tailscaled stored is not served; give it as TS_SERVE_CONFIG, or as flags", zap.String("savedInStateAs", string(setAsideKey)))
+	data, err := json.Marshal(config)
+	if err != nil {
+		return err
+	}
+	return store.WriteState(setAsideKey, data)
 }
 
 // replaceServeConfig keeps nothing of the current one. One left by stock tailscaled

@@ -161,7 +161,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 
 	var workers sync.WaitGroup
 	workers.Go(func() { n.watch(ctx, client) })
-	workers.Go(func() { n.keepAdvertised(ctx, client) })
+	workers.Go(func() { n.keepAdvertised(ctx, client, state.store) })
 	workers.Go(func() { n.keepLoggedIn(ctx, client, key != "") })
 	workers.Go(func() { state.file.keepSaved(ctx) })
 	workers.Go(func() { n.watchControl(ctx) })
