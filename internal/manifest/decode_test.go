@@ -79,6 +79,7 @@ func TestInputPastALimitIsRefusedCheaply(t *testing.T) {
 	for _, c := range []struct{ name, text, want string }{
 		{"size", strings.Repeat("#\n", 9<<20), "limit of 16 MiB"},
 		{"values", "[" + strings.Repeat("1,", 7<<20), "limit of 400000"},
+		{"values among false separators", "[" + strings.Repeat(strings.Repeat("1,", 300_000)+"\n---x,", 4), "limit of 400000"},
 		{"nesting", strings.Repeat("[", 200) + strings.Repeat("]", 200), "limit of 100"},
 		{"deep nesting", strings.Repeat("[", 300_000), "limit of 100"},
 		{"aliases", laughs, "limit of 1600000 values"},

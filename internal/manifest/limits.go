@@ -3,6 +3,7 @@ package manifest
 import (
 	"bytes"
 	"fmt"
+	"regexp"
 
 	"go.yaml.in/yaml/v3"
 )
@@ -24,12 +25,14 @@ const (
 
 var errTooManyObjects = fmt.Errorf("there are more objects than the limit of %d; leave out those that are not served", maxObjects)
 
+var separator = regexp.MustCompile(`^---[ \t\r\n]`)
+
 // checkValues counts the marks that can start a value. The parser would take some 300
 // bytes for each before anything else could look.
 func checkValues(data []byte) error {
 	line, values := 0, 0
 	for text := range bytes.Lines(data) {
-		if line++; bytes.HasPrefix(text, []byte("---")) {
+		if line++; separator.Match(text) {
 			values = 0
 		}
 		for _, mark := range []string{",", "[", "{", ":", "?", "- ", "-\t", "-\r", "-\n"} {
