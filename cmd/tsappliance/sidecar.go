@@ -98,6 +98,9 @@ func (e *sidecarEnv) configure(run *runCommand) error {
 
 // spec is all that is exposed but the serve config, whose ports win over it.
 func (e *sidecarEnv) spec() (spec exposure.Spec, err error) {
+	if e.shieldsUp {
+		e.warn("--shields-up", "no port, destination, route or serve config is served, and stored routes are withdrawn", "remove the flag to serve them")
+	}
 	if spec.Problems = e.ignored; e.shieldsUp {
 		return spec, nil
 	}

@@ -63,8 +63,11 @@ func isFalse(text string) bool {
 }
 
 func (e *sidecarEnv) ignore(name, why string) {
-	e.ignored = append(e.ignored, exposure.NewProblem(exposure.Origin{Field: name}, exposure.SettingIgnored,
-		cmp.Or(why, unsupported[name], "this setting is not supported"), keepStock).AsWarning())
+	e.warn(name, cmp.Or(why, unsupported[name], "this setting is not supported"), keepStock)
+}
+
+func (e *sidecarEnv) warn(name, why, cure string) {
+	e.ignored = append(e.ignored, exposure.NewProblem(exposure.Origin{Field: name}, exposure.SettingIgnored, why, cure).AsWarning())
 }
 
 // boolean takes the default for what it cannot read, as containerboot does, but says so.
@@ -90,13 +93,16 @@ func readSidecarEnv() (*sidecarEnv, error) {
 		}
 	}
 	if e.kernel = !e.boolean("TS_USERSPACE", true); e.kernel {
-		e.ignore("TS_USERSPACE", "only what comes from the tailnet is carried: "+noEgress)
+		e.warn("TS_USERSPACE", "only what comes from the tailnet is carried: "+noEgress, "keep the stock image if the pod connects to the tailnet")
 	}
 	if !e.boolean("TS_AUTH_ONCE", true) {
 		e.ignore("TS_AUTH_ONCE", "the node logs in only when it has to")
 	}
 	if !e.boolean("TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT", true) {
 		e.ignore("TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT", "every Service that can be served is advertised")
+	}
+	if _, err := exposure.ParsePort(setting("PORT")); err == nil { // tailscaled's own
+		e.port = setting("PORT")
 	}
 	if text, isSet := os.LookupEnv("TS_ROUTES"); isSet {
 		e.setRoutes(text)
@@ -139,6 +145,8 @@ func (e *sidecarEnv) readProbes() error {
 // flagName matches what is safe to show. Anything else may hold a key.
 var flagName = regexp.MustCompile(`^--?[a-z][a-z0-9-]*$`)
 
+var switches = []string{"--advertise-exit-node", "--shields-up", "--reset"}
+
 // readFlags reads those of `tailscale up` or tailscaled.
 func (e *sidecarEnv) readFlags(variable string) (err error) {
 	for args := strings.Fields(os.Getenv(variable)); len(args) > 0; {
@@ -149,7 +157,11 @@ func (e *sidecarEnv) readFlags(variable string) (err error) {
 		if args = args[1:]; !hasValue && len(args) > 0 && !strings.HasPrefix(args[0], "-") {
 			value, args = args[0], args[1:]
 		}
-		switch name = "--" + strings.TrimLeft(name, "-"); name {
+		name = "--" + strings.TrimLeft(name, "-")
+		if _, err := strconv.ParseBool(strings.ToLower(value)); err != nil && (hasValue || value != "") && slices.Contains(switches, name) {
+			return usagef("%s: %s has a value that is not a boolean; write true or false", variable, name)
+		}
+		switch name {
 		case "--advertise-tags":
 			if e.tags, err = exposure.ParseTags(value); err != nil {
 				return usagef("%s: %s: %w", variable, name, err)

@@ -18,7 +18,7 @@ groups:
           summary: An appliance is not serving
           description: "Run tsappliance status on {{ $labels.instance }}."
       - alert: TsapplianceCutOff
-        expr: tsappliance_problems{reason=~"ControlUnreachable|APIUnreachable|BackendStale"} > 0
+        expr: tsappliance_problems{reason=~"ControlUnreachable|RelayUnreachable|APIUnreachable|BackendStale"} > 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -39,7 +39,7 @@ groups:
           summary: A certificate is missing, invalid or not renewed
           description: "{{ $labels.instance }} reports {{ $labels.reason }}."
       - alert: TsapplianceProblem
-        expr: tsappliance_problems{reason!~"ControlUnreachable|APIUnreachable|BackendStale|StateNotSaved|CertificateFailed|CertificateInvalid|CertificateMissing|AnnotationIgnored|SettingIgnored|BackendGuessed|TagsDiffer|VIPNotApproved|RouteNotApproved"} > 0
+        expr: tsappliance_problems{reason!~"ControlUnreachable|RelayUnreachable|APIUnreachable|BackendStale|StateNotSaved|CertificateFailed|CertificateInvalid|CertificateMissing|AnnotationIgnored|SettingIgnored|BackendGuessed|TagsDiffer|VIPNotApproved|RouteNotApproved"} > 0
         for: 15m
         labels: {severity: warning}
         annotations:

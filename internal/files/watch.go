@@ -59,7 +59,7 @@ func newFaults(good, next exposure.Spec, ok bool, before, after snapshot) (fault
 	}
 	for _, now := range after.files {
 		if len(now.Data) == 0 && slices.ContainsFunc(before.files, func(was File) bool { return was.Path == now.Path && len(was.Data) > 0 }) {
-			faults = append(faults, Broken(now.Path, errors.New("the file is empty; to expose nothing from it, leave a comment in it")))
+			faults = append(faults, Broken(now.Path, errors.New("the file is empty or gone; to expose nothing from it, leave a comment in it")))
 		}
 	}
 	for i := range faults {
