@@ -16,8 +16,8 @@ func download(w *window, rtt time.Duration, trips int) (size int) {
 }
 
 func TestWindowFollowsAPathThatGrowsLonger(t *testing.T) {
-	for _, path := range [][2]time.Duration{{30, 110}, {1, 55}, {10, 300}} {
-		before, after := path[0]*time.Millisecond, path[1]*time.Millisecond
+	for _, path := range [][2]int{{30, 110}, {1, 55}, {10, 300}} {
+		before, after := time.Duration(path[0])*time.Millisecond, time.Duration(path[1])*time.Millisecond
 		w := &window{all: new(traffic), rtt: before}
 		download(w, before, 50)
 		if size := download(w, after, 50); size != maxSendBuffer {
@@ -42,8 +42,8 @@ func TestPausedReadersLeaveOthersTheirWindow(t *testing.T) {
 func TestReadersThatPauseAtSpeedHoldABoundedSum(t *testing.T) {
 	const rtt = 80 * time.Millisecond
 	all, held := new(traffic), 0
-	for i := range time.Duration(200) {
-		w := &window{all: all, rtt: rtt, since: i * time.Minute}
+	for i := range 200 {
+		w := &window{all: all, rtt: rtt, since: time.Duration(i) * time.Minute}
 		held += download(w, rtt, 50) - initialSendBuffer
 		w.begin()
 	}
