@@ -44,15 +44,29 @@ func newBufferBudget(pool *sync.Pool, limit int) *bufferBudget {
 	return &bufferBudget{pool: pool, limit: limit, granted: limit}
 }
 
+// installing orders a budget's making before its first use.
+var installing sync.Mutex
+
 // govern is not ordered with the pool's first users, which have started. They see
 // the old function or the new, and either will do.
 //
 //go:norace
-func (b *bufferBudget) govern() { b.pool.New = b.get }
+func (b *bufferBudget) govern() {
+	get := b.get
+	installing.Lock()
+	defer installing.Unlock()
+	b.pool.New = get
+}
+
+func awaitInstalled() {
+	installing.Lock()
+	defer installing.Unlock()
+}
 
 // get is called when the pool is empty. The pool does not say when it has a buffer
 // again, so this gives the others a turn and asks it.
 func (b *bufferBudget) get() any {
+	awaitInstalled()
 	if buf := b.take(); buf != nil {
 		runtime.SetFinalizer(buf, b.dropped)
 		return buf
