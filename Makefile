@@ -33,7 +33,7 @@ UNIT = $$($(GO) list ./... | grep -Ev '/e2e(/|$$)')
 unit: ## Run all but the end-to-end tests, under the race detector
 	$(GO) test -race -exec true $(UNIT) >/dev/null
 	$(GO) test -race -p 1 -timeout 20m $(UNIT)
-	$(GO) test -run Allocate ./dataplane # allocation counts need the detector off
+	$(GO) test -run Allocate ./dataplane ./internal/manifest # allocation counts need the detector off
 
 e2e: ## Run the end-to-end tests (most need root)
 	$(GO) test -count=1 -p 1 -timeout 30m ./e2e/...

@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"golang.org/x/text/encoding/unicode"
+	"tailscale.com/util/racebuild"
 )
 
 const saved = `apiVersion: v1
@@ -68,7 +69,8 @@ func TestMistakesGetAPlaceAValueAndACure(t *testing.T) {
 	}
 }
 
-func TestInputPastALimitIsRefusedCheaply(t *testing.T) {
+// The race detector empties every sync.Pool, so only a run without it can count bytes.
+func TestInputPastALimitIsRefusedAndAllocatesLittle(t *testing.T) {
 	laughs, keys := "a0: &a0 [x, x, x, x, x, x, x, x, x]\n", ""
 	for i := 1; i < 12; i++ {
 		laughs += fmt.Sprintf("a%d: &a%[1]d [%s]\n", i, strings.Repeat(fmt.Sprintf("*a%d, ", i-1), 9))
@@ -92,7 +94,7 @@ func TestInputPastALimitIsRefusedCheaply(t *testing.T) {
 		runtime.ReadMemStats(&before)
 		got := load(c.text)
 		runtime.ReadMemStats(&after)
-		if allocated := (after.TotalAlloc - before.TotalAlloc) >> 20; !strings.Contains(got, c.want) || allocated > 256 {
+		if allocated := (after.TotalAlloc - before.TotalAlloc) >> 20; !strings.Contains(got, c.want) || allocated > 256 && !racebuild.On {
 			t.Errorf("%s: allocated %d MiB in all; want at most 256, and %q in:\n%.300s", c.name, allocated, c.want, got)
 		}
 	}
