@@ -29,7 +29,8 @@ type door struct {
 	silent map[net.Conn]struct{}
 }
 
-func (s *Server) openDoor(ctx context.Context, errorLog *log.Logger) *door {
+// openDoor makes one that serves each connection only once, if parting is set.
+func (s *Server) openDoor(ctx context.Context, errorLog *log.Logger, parting bool) *door {
 	d := &door{handoff: newHandoff(), timeouts: s.metrics.slow, silent: map[net.Conn]struct{}{}}
 	d.http = &http.Server{
 		Handler: http.HandlerFunc(s.handle), ErrorLog: errorLog, Protocols: new(http.Protocols),
@@ -37,6 +38,18 @@ func (s *Server) openDoor(ctx context.Context, errorLog *log.Logger) *door {
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context { return withCaller(ctx, unframed(conn)) },
 		// There is no ReadTimeout or WriteTimeout: a body may stream for ever.
 		ReadHeaderTimeout: s.opts.HeaderTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderBytes,
+	}
+	if parting {
+		d.http.SetKeepAlivesEnabled(false)
+		// x/net's HTTP/2 server cannot see that setting. It sends a GOAWAY for this header,
+		// or when idle, which covers an answer whose headers a 1xx has cleared.
+		d.http.IdleTimeout = firstRequestGrace
+		d.http.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if r.ProtoMajor == 2 {
+				w.Header().Set("Connection", "close")
+			}
+			s.handle(w, r)
+		})
 	}
 	d.http.Protocols.SetHTTP1(true)
 	d.http.Protocols.SetHTTP2(true)

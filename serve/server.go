@@ -85,8 +85,7 @@ func New(opts Options) *Server {
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	s.ctx, s.stop = ctx, stop
-	s.usual, s.parting = s.openDoor(ctx, errorLog), s.openDoor(ctx, errorLog)
-	s.parting.http.SetKeepAlivesEnabled(false)
+	s.usual, s.parting = s.openDoor(ctx, errorLog, false), s.openDoor(ctx, errorLog, true)
 	s.wg.Go(func() { s.keepChecking(ctx) })
 	return s
 }
