@@ -17,15 +17,15 @@ func (e *Engine) screen(p ipPacket) bool {
 	case !p.valid():
 		e.refuse(labelOther, tuple{}, refusedMalformed, nil)
 		return false
-	case p.proto == header.TCPProtocolNumber:
-		if p.isSegment() && isSYN(p.transport()) {
+	case p.isSegment():
+		if e.noteAck(p); isSYN(p.transport()) {
 			e.reclaimTimeWait(p.tuple())
 			if e.plan.Load().Lookup(exposure.TCP, p.tuple().dst).Action == exposure.Hold {
 				e.held.keep(p)
 			}
 		}
 		return true
-	case p.proto == header.UDPProtocolNumber:
+	case p.proto == header.TCPProtocolNumber, p.proto == header.UDPProtocolNumber:
 		return true
 	case p.proto == header.ICMPv4ProtocolNumber && p.is4(), p.proto == header.ICMPv6ProtocolNumber && !p.is4():
 		return e.screenICMP(p)

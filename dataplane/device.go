@@ -19,6 +19,7 @@ type device struct {
 	events    chan tun.Event
 	closed    chan struct{}
 	closeOnce sync.Once
+	resender  *resender
 
 	// These belong to the one goroutine that calls Read.
 	splitter splitter
@@ -26,7 +27,7 @@ type device struct {
 }
 
 func newDevice(l *link, screen func(ipPacket) bool) *device {
-	return &device{link: l, screen: screen, events: make(chan tun.Event), closed: make(chan struct{}), acks: newAcks()}
+	return &device{link: l, screen: screen, events: make(chan tun.Event), closed: make(chan struct{}), acks: newAcks(), resender: newResender(l)}
 }
 
 // Write takes packets from peers. It is called from one goroutine for each peer.
@@ -67,7 +68,9 @@ func (d *device) Read(bufs [][]byte, sizes []int, offset int) (n int, err error)
 		default:
 			select {
 			case pkt := <-d.link.out:
-				d.splitter.load(pkt)
+				if d.splitter.load(pkt); d.splitter.segmentAt() > 0 {
+					d.resender.sent(pkt)
+				}
 			case <-d.acks.timer.C:
 				d.acks.due = true
 			case <-d.closed:
@@ -84,6 +87,7 @@ func (d *device) Close() error {
 		close(d.closed)
 	})
 	d.link.Close()
+	d.resender.close()
 	return nil
 }
 

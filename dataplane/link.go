@@ -75,6 +75,15 @@ func (l *link) WritePackets(pkts stack.PacketBufferList) (int, tcpip.Error) {
 // peer's other packets, and the buffers that the tunnel needs to empty the queue.
 func (l *link) full() bool { return len(l.out) == cap(l.out) }
 
+// offer queues a packet if there is room, and takes over the caller's reference.
+func (l *link) offer(pkt *stack.PacketBuffer) {
+	select {
+	case l.out <- pkt:
+	default:
+		pkt.DecRef()
+	}
+}
+
 func isResetOf(pkt *stack.PacketBuffer, t tuple) bool {
 	h := header.TCP(pkt.TransportHeader().Slice())
 	return pkt.TransportProtocolNumber == header.TCPProtocolNumber && len(h) >= header.TCPMinimumSize &&

@@ -94,6 +94,12 @@ func transportSum(ip []byte, proto tcpip.TransportProtocolNumber, message []byte
 	return tun.Checksum(message, tun.PseudoHeaderChecksum(uint8(proto), src, dst, uint16(len(message))))
 }
 
+// setChecksum completes the TCP segment t, which lies in pkt.
+func setChecksum(pkt []byte, t header.TCP) {
+	t.SetChecksum(0)
+	t.SetChecksum(^transportSum(pkt, header.TCPProtocolNumber, t))
+}
+
 // tuple has no ports unless the packet is a whole TCP segment.
 func (p ipPacket) tuple() tuple {
 	if !p.valid() {
@@ -103,7 +109,12 @@ func (p ipPacket) tuple() tuple {
 	if t := header.TCP(p.transport()); p.isSegment() {
 		srcPort, dstPort = t.SourcePort(), t.DestinationPort()
 	}
-	rawSrc, rawDst := addresses(p.data)
+	return tupleIn(p.data, srcPort, dstPort)
+}
+
+// tupleIn joins ports to the addresses of an IP header.
+func tupleIn(ip []byte, srcPort, dstPort uint16) tuple {
+	rawSrc, rawDst := addresses(ip)
 	src, _ := netip.AddrFromSlice(rawSrc)
 	dst, _ := netip.AddrFromSlice(rawDst)
 	return tuple{netip.AddrPortFrom(src, srcPort), netip.AddrPortFrom(dst, dstPort)}

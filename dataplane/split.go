@@ -72,8 +72,7 @@ func (s *splitter) finishSegment(out []byte, ipLen int) {
 	if s.left > 0 {
 		t.SetFlags(uint8(t.Flags() &^ (header.TCPFlagFin | header.TCPFlagPsh)))
 	}
-	t.SetChecksum(0)
-	t.SetChecksum(^transportSum(out, header.TCPProtocolNumber, t))
+	setChecksum(out, t)
 }
 
 // viewCursor walks the chain of buffers behind a packet without allocating.

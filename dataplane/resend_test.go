@@ -1,0 +1,198 @@
+package dataplane
+
+import (
+	"bytes"
+	"net/netip"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
+)
+
+const (
+	testRTT = 10 * time.Millisecond
+	stuck   = 2*testRTT + resendSlack
+	// firstSeq makes the sequence numbers wrap.
+	firstSeq = 1<<32 - 3*bulkMSS
+)
+
+// exchange plays both the stack and a client to a resender, on synctest's clock. Offsets
+// count from the first byte of stream.
+type exchange struct {
+	*resender
+	t            *testing.T
+	node, client netip.AddrPort
+	stream       []byte
+	stamp        string
+}
+
+func onFakeClock(t *testing.T, name string, test func(*exchange)) {
+	for _, hosts := range [][2]netip.Addr{{node4, client4}, {node6, client6}} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				x := &exchange{newResender(newLink()), t, netip.AddrPortFrom(hosts[0], 80), netip.AddrPortFrom(hosts[1], 1234), randomBytes(100 * bulkMSS), "AAAA"}
+				test(x)
+				if time.Sleep(2 * lossMemory); x.busy.Load() || x.kept != 0 {
+					t.Errorf("long afterwards, %d paths and %d packets are still followed", len(x.paths), x.kept)
+				}
+			})
+		})
+	}
+}
+
+func (x *exchange) outgoing(from, to int, flags header.TCPFlags) segment {
+	return segment{src: x.node, dst: x.client, seq: firstSeq + uint32(from), flags: header.TCPFlagAck | flags,
+		options: "\x01\x01\x08\x0a" + x.stamp + "BBBB", payload: x.stream[from:to]}
+}
+
+func (x *exchange) send(from, to int, flags header.TCPFlags) {
+	pkt := gsoPacket(x.outgoing(from, to, flags), bulkMSS, 700)
+	x.sent(pkt)
+	pkt.DecRef()
+}
+
+func (x *exchange) ack(upTo int, flags header.TCPFlags, sacked ...header.SACKBlock) {
+	options := make([]byte, 12*len(sacked))
+	header.EncodeSACKBlocks(sacked, options)
+	p := parseIP(segment{src: x.client, dst: x.node, ack: firstSeq + uint32(upTo), flags: header.TCPFlagAck | flags, options: string(options)}.encode()[wireOffset:])
+	x.received(p, reportsGap(p.transport()))
+}
+
+// lose makes the path lossy, and leaves all before 2*bulkMSS acknowledged.
+func (x *exchange) lose() {
+	x.ack(0, 0, header.SACKBlock{Start: firstSeq + 10, End: firstSeq + 20})
+	x.send(0, 2*bulkMSS, 0)
+	time.Sleep(testRTT)
+	x.ack(2*bulkMSS, 0)
+}
+
+func (x *exchange) wantSilence(d time.Duration) {
+	x.t.Helper()
+	time.Sleep(d)
+	if synctest.Wait(); len(x.link.out) > 0 {
+		x.t.Fatalf("%d segments were sent again within %v", len(x.link.out), d)
+	}
+}
+
+func (x *exchange) wantResend(after time.Duration, from, to int) {
+	x.t.Helper()
+	x.wantSilence(after - 1)
+	time.Sleep(1)
+	if synctest.Wait(); len(x.link.out) != 1 {
+		x.t.Fatalf("%d segments were sent again after %v, want 1", len(x.link.out), after)
+	}
+	if got := (<-x.link.out).Data().AsRange().ToSlice(); !bytes.Equal(got, x.outgoing(from, to, header.TCPFlagPsh).encode()[wireOffset:]) {
+		x.t.Fatalf("what was sent again is not bytes %d to %d under the latest headers: %x", from, to, got)
+	}
+}
+
+func TestResender(t *testing.T) {
+	const mss = bulkMSS
+	onFakeClock(t, "a clean path is left alone", func(x *exchange) {
+		x.ack(100, 0, header.SACKBlock{Start: firstSeq, End: firstSeq + 20}) // a duplicate is no gap
+		x.send(100, 5*mss, 0)
+		x.wantSilence(time.Second)
+	})
+	onFakeClock(t, "a lost tail", func(x *exchange) {
+		x.lose()
+		x.send(2*mss, 5*mss+7, 0)
+		x.ack(4*mss, 0)
+		x.stamp = "CCCC"
+		x.send(0, 0, 0)
+		x.wantResend(stuck, 4*mss, 5*mss)
+		x.ack(5*mss, 0)
+		x.wantResend(2*stuck, 5*mss, 5*mss+7)
+		x.ack(5*mss+7, 0)
+		x.wantSilence(time.Second)
+	})
+	onFakeClock(t, "the stack's own retransmission gets its time", func(x *exchange) {
+		x.lose()
+		x.send(2*mss, 9*mss, 0)
+		x.wantSilence(testRTT)
+		x.send(2*mss, 3*mss, 0)
+		x.wantResend(stuck, 2*mss, 3*mss)
+	})
+	onFakeClock(t, "a small answer may be acknowledged late", func(x *exchange) {
+		x.lose()
+		x.send(2*mss, 2*mss+100, 0)
+		x.wantSilence(40*time.Millisecond + testRTT)
+		x.ack(2*mss+100, 0)
+		x.send(2*mss+100, 2*mss+200, 0)
+		x.wantResend(stuck+lateAck, 2*mss+100, 2*mss+200)
+	})
+	onFakeClock(t, "a large loss is left to the stack", func(x *exchange) {
+		x.lose()
+		x.send(2*mss, 50*mss, 0)
+		for i := range mostResends {
+			x.wantResend(stuck<<i, (2+i)*mss, (3+i)*mss)
+			x.ack((3+i)*mss, 0)
+		}
+		x.wantSilence(time.Second)
+	})
+	onFakeClock(t, "a path that has healed", func(x *exchange) {
+		x.lose()
+		x.wantSilence(lossMemory)
+		x.send(2*mss, 5*mss, 0)
+		x.wantSilence(time.Second)
+	})
+	for name, end := range map[string]func(*exchange){
+		"our reset":          func(x *exchange) { x.send(0, 0, header.TCPFlagRst) },
+		"the client's reset": func(x *exchange) { x.ack(0, header.TCPFlagRst) },
+		"a new connection":   func(x *exchange) { x.send(0, 0, header.TCPFlagSyn) },
+		"closing":            func(x *exchange) { x.close(); x.lose() },
+	} {
+		onFakeClock(t, "nothing follows "+name, func(x *exchange) {
+			x.lose()
+			x.send(2*mss, 5*mss, 0)
+			end(x)
+			x.wantSilence(time.Second)
+		})
+	}
+	onFakeClock(t, "the tables are bounded", func(x *exchange) {
+		x.lose()
+		for i := range mostKept + 10 {
+			x.send(i, i+1, 0)
+		}
+		for range mostLossyPaths + 10 {
+			x.client = netip.AddrPortFrom(x.client.Addr().Next(), 1)
+			x.ack(0, 0, header.SACKBlock{Start: firstSeq + 10, End: firstSeq + 20})
+		}
+		if x.kept != mostKept || len(x.paths) != mostLossyPaths {
+			x.t.Errorf("%d packets and %d paths are followed", x.kept, len(x.paths))
+		}
+	})
+}
+
+// The stack's timer is out of reach here. The first loss needs noteAck, and the second the resender.
+func TestLossNeedsNoTimeout(t *testing.T) {
+	w := newWire(t)
+	check(t, w.client.SetTransportProtocolOption(tcp.ProtocolNumber, new(tcpip.TCPSACKEnabled(true))))
+	check(t, w.engine.stack.SetTransportProtocolOption(tcp.ProtocolNumber, new(tcpip.TCPMaxRTOOption(time.Hour))))
+	check(t, w.engine.stack.SetTransportProtocolOption(tcp.ProtocolNumber, new(tcpip.TCPMinRTOOption(time.Hour))))
+	client, server := w.connect()
+	say(t, server, client, "this replaces the first timeout, of one second")
+	var mu sync.Mutex
+	toLose := map[string]bool{"the middle": true, "the tail": true}
+	w.setDrop(func(p ipPacket) bool {
+		mu.Lock()
+		defer mu.Unlock()
+		for mark, lose := range toLose {
+			if lose && bytes.Contains(p.data, []byte(mark)) {
+				toLose[mark] = false
+				return true
+			}
+		}
+		return false
+	})
+	say(t, server, client, "the middle"+string(randomBytes(8*bulkMSS)))
+	say(t, server, client, "the tail")
+	mu.Lock()
+	defer mu.Unlock()
+	if timeouts := w.engine.stack.Stats().TCP.Timeouts.Value(); timeouts > 0 || toLose["the middle"] || toLose["the tail"] {
+		t.Errorf("the stack timed out %d times; still to lose: %v", timeouts, toLose)
+	}
+}
