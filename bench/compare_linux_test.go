@@ -59,12 +59,17 @@ func (all *results) round(b *testing.B, round, cpu int) {
 		}
 	}
 	for i, w := range works {
+		for c, p := range proxies {
+			if w.id == firstAfterPeak && c != ourLimited {
+				all.peaks[c] = append(all.peaks[c], p.memory(b, "VmHWM"))
+			}
+		}
 		for turn := 0; turn < len(chosen) && matches(*onlyWork, w.id); turn++ {
 			c := chosen[(turn+round+i)%len(chosen)]
 			if c.cramped && !strings.HasPrefix(w.id, "up") {
 				continue
 			}
-			s := proxies[c].measure(b, c, w)
+			s := proxies[c].measure(b, c, w, cpu)
 			all.samples[cell{w.id, c}] = append(all.samples[cell{w.id, c}], s)
 			if !c.stock && s.Errors > 0 {
 				b.Errorf("%s: %s: %d requests failed or stalled", c.name, w.title, s.Errors)
@@ -72,17 +77,19 @@ func (all *results) round(b *testing.B, round, cpu int) {
 		}
 	}
 	for c, p := range proxies {
-		p.wantDirect(b)
-		all.peaks[c] = append(all.peaks[c], p.memory(b, "VmHWM"))
+		if p.wantDirect(b); c == ourLimited {
+			all.peaks[c] = append(all.peaks[c], p.memory(b, "VmHWM"))
+		}
 	}
 }
 
-func (p *proxy) measure(b *testing.B, c contender, w work) sample {
+func (p *proxy) measure(b *testing.B, c contender, w work, cpu int) sample {
 	if *profiles != "" && !c.stock {
 		defer p.profile(b, filepath.Join(*profiles, c.name+"-"+w.id+".pprof"))()
 	}
-	before := p.cpuTime(b)
+	before, idle, began := p.cpuTime(b), idleTime(b, cpu), time.Now()
 	s := w.run(p, b)
+	s.Others = 100 * (1 - (idleTime(b, cpu)-idle).Seconds()/time.Since(began).Seconds())
 	if used := p.cpuTime(b) - before; s.Done > 0 && w.unit == gigabits {
 		s.CPU = used.Seconds() / s.Done
 	} else if s.Done > 0 {

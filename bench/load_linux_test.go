@@ -4,10 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"net"
 	"net/netip"
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -21,9 +18,11 @@ type sample struct {
 	Rate, Done float64
 	// CPU is in seconds for a gigabyte, or microseconds for a request.
 	CPU float64
-	// P50, P99 and Max are in milliseconds.
-	P50, P99, Max float64
-	Errors        int
+	// P50 and P99 are in milliseconds.
+	P50, P99 float64
+	Errors   int
+	// Others is how busy the CPUs that the proxy lacks were, in percent.
+	Others float64
 }
 
 type unit string
@@ -40,6 +39,9 @@ type work struct {
 	run       func(*proxy, *testing.B) sample
 }
 
+// firstAfterPeak comes after memory is read. A flood fills whatever queues a proxy has.
+const firstAfterPeak = "udp"
+
 var works = []work{
 	{"up1", "TCP upload, 1 stream", gigabits, bulk("-P 1")},
 	{"up8", "TCP upload, 8 streams", gigabits, bulk("-P 8")},
@@ -47,13 +49,13 @@ var works = []work{
 	{"down8", "TCP download, 8 streams", gigabits, bulk("-R -P 8")},
 	{"http", "HTTP, 1 KiB", requests, web("http://%s:80/small", 32, 1)},
 	{"https", "HTTPS, 1 KiB", requests, web("https://%s:443/small", 32, 1)},
-	{"large", "HTTP, 1 MiB", requests, web("http://%s:80/large", 32, 1)},
+	{"large", "HTTP, 1 MiB", requests, (*proxy).largeBodies},
 	{"loss", "Download, 1% loss", gigabits, impaired(impairment{loss: 0.01})},
 	{"delay", "Download, 20 ms round trip", gigabits, impaired(impairment{delay: 10 * time.Millisecond, jitter: 2 * time.Millisecond})},
-	{"udp", "UDP, 100 bytes", datagrams, (*proxy).udp},
+	{"connect", "New connections", requests, web("-H 'Connection: close' http://%s:8080/small", 16, 15)},
+	{firstAfterPeak, "UDP, 100 bytes", datagrams, (*proxy).udp},
 	{"echo", "One-byte round trips", requests, (*proxy).roundTrips},
 	{"beside", "One-byte round trips beside a download", requests, (*proxy).besideBulk},
-	{"connect", "New connections", requests, web("-H 'Connection: close' http://%s:8080/small", 16, 15)},
 }
 
 // iperfReport has what is read of iperf3's JSON.
@@ -99,9 +101,10 @@ func bulk(args string) func(*proxy, *testing.B) sample {
 	}
 }
 
+// impaired runs for twice as long, since slow start and each timeout weigh more.
 func impaired(path impairment) func(*proxy, *testing.B) sample {
 	return func(p *proxy, b *testing.B) (s sample) {
-		p.over(b, path, func() { s = bulk("-R")(p, b) })
+		p.over(b, path, func() { s = bulk(fmt.Sprint("-R -t ", 2**seconds))(p, b) })
 		return s
 	}
 }
@@ -115,48 +118,16 @@ func (p *proxy) udp(b *testing.B) sample {
 
 const wrkScript = `done = function(s, latency)
 	local e = s.errors
-	io.write(string.format('\n{"Done": %d, "Rate": %f, "P50": %f, "P99": %f, "Max": %f, "Errors": %d}', s.requests, s.requests / s.duration * 1e6,
-		latency:percentile(50) / 1e3, latency:percentile(99) / 1e3, latency.max / 1e3, e.connect + e.read + e.write + e.status + e.timeout))
+	io.write(string.format('\n{"Done": %d, "Rate": %f, "P50": %f, "P99": %f, "Errors": %d}', s.requests, s.requests / s.duration * 1e6,
+		latency:percentile(50) / 1e3, latency:percentile(99) / 1e3, e.connect + e.read + e.write + e.status + e.timeout))
 end`
 
-// web counts a request that takes two seconds as an error.
 func web(target string, connections, leastSeconds int) func(*proxy, *testing.B) sample {
 	return func(p *proxy, b *testing.B) (s sample) {
 		p.client.WriteFile(b, "/report.lua", wrkScript)
-		out := sh(b, p.client.Container, "wrk -t 1 -c %d -d %d --timeout 2 -s /report.lua %s", connections, max(*seconds, leastSeconds), fmt.Sprintf(target, p.fqdn))
+		out := sh(b, p.client.Container, "wrk -t 1 -c %d -d %d --timeout %.0f -s /report.lua %s",
+			connections, max(*seconds, leastSeconds), stalled.Seconds(), fmt.Sprintf(target, p.fqdn))
 		lab.Must(b, "read wrk's report "+out, json.Unmarshal([]byte(out[strings.LastIndexByte(out, '\n'):]), &s))
 		return s
 	}
-}
-
-func roundTrip(conn net.Conn) error {
-	one := []byte{1}
-	_, err := conn.Write(one)
-	if err == nil {
-		_, err = io.ReadFull(conn, one)
-	}
-	return err
-}
-
-func (p *proxy) roundTrips(b *testing.B) sample {
-	conn := p.client.Dial(b, "tcp", netip.AddrPortFrom(p.addr, echoPort))
-	defer conn.Close()
-	var took []float64
-	began := time.Now()
-	for last := began; last.Sub(began) < time.Duration(*seconds)*time.Second*2/3; last = time.Now() {
-		lab.Must(b, "echo", roundTrip(conn))
-		took = append(took, time.Since(last).Seconds()*1e3)
-	}
-	slices.Sort(took)
-	n := len(took)
-	return sample{Rate: float64(n) / time.Since(began).Seconds(), Done: float64(n), P50: took[n/2], P99: took[n*99/100], Max: took[n-1]}
-}
-
-func (p *proxy) besideBulk(b *testing.B) sample {
-	wait := p.startIperf(b, p.addr, "-R")
-	defer wait()
-	time.Sleep(time.Duration(*seconds) * time.Second / 6) // for the download to reach its speed
-	s := p.roundTrips(b)
-	s.Done = 0 // the CPU is the download's
-	return s
 }

@@ -182,7 +182,7 @@ func (p *proxy) cpuTime(b *testing.B) time.Duration {
 	b.Helper()
 	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", p.process.PID()))
 	lab.Must(b, "read the proxy's CPU time", err)
-	const userAt, tick = 13, 10 * time.Millisecond
+	const userAt = 13
 	var sum time.Duration
 	for _, field := range strings.Fields(string(text))[userAt : userAt+2] {
 		ticks, err := strconv.Atoi(field)

@@ -74,17 +74,18 @@ func (r results) tables() string {
 	for _, w := range run {
 		comparison(fmt.Sprintf("%s, %s", w.title, w.unit), func(c contender) []float64 { return r.column(w, c, rate) })
 	}
-	comparison("Peak RSS over all of it, MB", func(c contender) []float64 { return r.peaks[c] })
+	comparison("Peak RSS before the UDP flood, MB", func(c contender) []float64 { return r.peaks[c] })
 
-	b.WriteString("\nThe proxy's CPU, in seconds for a GB or µs for a request; then p50 and p99 in ms; then the failures of all rounds.\n\n")
-	row("Work", "Stock userspace", "Userspace", "Stock kernel", "Kernel")
-	row(slices.Repeat([]string{"---"}, 5)...)
+	b.WriteString("\nThe proxy's CPU, in seconds for a GB or µs for a request; then p50 and p99 in ms; then the failures of all rounds.\n" +
+		"The last column is how busy the client's core was with the userspace engine.\n\n")
+	row("Work", "Stock userspace", "Userspace", "Stock kernel", "Kernel", "Client")
+	row(slices.Repeat([]string{"---"}, 6)...)
 	for _, w := range run {
 		cells := []string{w.title}
 		for _, c := range compared {
 			cells = append(cells, r.costs(w, c))
 		}
-		row(cells...)
+		row(append(cells, fmt.Sprintf("%.0f%%", median(r.column(w, ourUserspace, func(s sample) float64 { return s.Others }))))...)
 	}
 	if peaks := r.peaks[ourLimited]; len(peaks) > 0 {
 		var shares []float64

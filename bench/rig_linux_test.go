@@ -27,6 +27,12 @@ const (
 	httpPort, httpsPort = 80, 443
 )
 
+const (
+	largeSize = 1 << 20
+	// tick is the unit of time in /proc.
+	tick = 10 * time.Millisecond
+)
+
 const nginxConfig = `
 user root; worker_processes 1; daemon off; pid /state/nginx.pid; error_log stderr;
 events { worker_connections 16384; }
@@ -86,7 +92,7 @@ func newRig(b *testing.B) *rig {
 	r.backend.WriteFile(b, "/etc/passwd", "root:x:0:0::/:\n")
 	r.backend.WriteFile(b, "/etc/group", "root:x:0:\n")
 	r.backend.WriteFile(b, "/www/small", string(lab.Random(1<<10)))
-	r.backend.WriteFile(b, "/www/large", string(lab.Random(1<<20)))
+	r.backend.WriteFile(b, "/www/large", string(lab.Random(largeSize)))
 	r.backend.Shell(b, "ulimit -n $(ulimit -Hn); exec /usr/sbin/nginx -e stderr -c /nginx.conf -g 'master_process off;'")
 	r.backend.ServeTCP(b, netip.AddrPortFrom(r.backend.IPv4, echoPort), echo)
 	for _, c := range []*lab.Container{r.client.Container, r.backend} {
@@ -144,4 +150,19 @@ func procField(b *testing.B, path, key string) float64 {
 	_, err = fmt.Sscan(rest, &value)
 	lab.Must(b, "find "+key+" in "+path, err)
 	return value
+}
+
+// idleTime returns how long the CPUs before the proxy's have had nothing to do, on average.
+func idleTime(b *testing.B, proxyCPU int) time.Duration {
+	b.Helper()
+	text, err := os.ReadFile("/proc/stat")
+	lab.Must(b, "read the CPUs' times", err)
+	var sum time.Duration
+	for _, line := range strings.Split(string(text), "\n")[1 : 1+proxyCPU] {
+		const idleAt = 4
+		ticks, err := strconv.Atoi(strings.Fields(line)[idleAt])
+		lab.Must(b, "read the CPUs' times", err)
+		sum += time.Duration(ticks) * tick
+	}
+	return sum / time.Duration(proxyCPU)
 }
