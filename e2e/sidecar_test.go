@@ -244,10 +244,12 @@ func TestSidecarFlags(t *testing.T) {
 	}
 	stopAndCheckSecrecy(t, a)
 
-	a = s.Sidecar(t, s.pod, "TS_AUTHKEY="+authKey, "TS_EXTRA_ARGS=--shields-up", "TSAPPLIANCE_ARGS=--hostname shielded")
+	a = s.Sidecar(t, s.pod, "TS_AUTHKEY="+authKey, "TS_EXTRA_ARGS=--shields-up", "TSAPPLIANCE_ARGS=--hostname shielded", "PORT=41998")
 	s.client.Reach(t, a)
 	wantRefused(t, s.client, "tcp", at(a.Node4, 80))
 	if got := a.Status(t).Hostname; got != "shielded" {
 		t.Errorf("the node is named %s, want the name in TSAPPLIANCE_ARGS", got)
+	} else if port := s.Tailnet.Node(got).Endpoints[0].Port(); port != 41998 {
+		t.Errorf("WireGuard is on port %d, want the one in PORT", port)
 	}
 }

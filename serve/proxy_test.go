@@ -1,7 +1,9 @@
 package serve
 
 import (
+	"context"
 	"crypto/tls"
+	"errors"
 	"io"
 	"log"
 	"net"
@@ -158,5 +160,33 @@ func TestBackendProtocols(t *testing.T) {
 		if code, got := r.dial(viaTailnet).get("web", "/a%2f|b", ""); code != c.want || code == http.StatusOK && (got.Proto != "HTTP/2.0" || got.Target != "/a%2f|b") {
 			t.Errorf("%s: %d, %+v", name, code, got)
 		}
+	}
+}
+
+func TestRetiredServerTakesOneHTTP2RequestOnEachConnection(t *testing.T) {
+	r := newRig(t)
+	r.route(rule("", "/", startBackend(t, reporter("b"))))
+	must(t, r.Retire(t.Context()))
+	transport := &http.Transport{Protocols: new(http.Protocols), DialContext: func(context.Context, string, string) (net.Conn, error) {
+		return r.dial(viaTailnet).Conn, nil
+	}}
+	transport.Protocols.SetUnencryptedHTTP2(true)
+	conn, err := transport.NewClientConn(t.Context(), "http", "web:80")
+	must(t, err)
+	defer conn.Close()
+	// A client that keeps asking is never idle, so only the GOAWAY can end this.
+	served := 0
+	for deadline := time.Now().Add(patience / 2); time.Now().Before(deadline); served++ {
+		req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, "http://web/", nil)
+		must(t, err)
+		resp, err := conn.RoundTrip(req)
+		if err != nil {
+			break
+		}
+		_, err = io.Copy(io.Discard, resp.Body)
+		must(t, errors.Join(err, resp.Body.Close()))
+	}
+	if served != 1 {
+		t.Errorf("%d requests were served", served)
 	}
 }
