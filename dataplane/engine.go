@@ -59,6 +59,7 @@ type Engine struct {
 	forwarder *tcp.Forwarder
 	traffic   traffic
 	held      heldSYNs
+	gaps      gapSlots
 	reclaimMu sync.Mutex // held while link.muted is set
 
 	ctx    context.Context // ends with Close

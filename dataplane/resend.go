@@ -13,15 +13,10 @@ import (
 
 const (
 	// lossMemory is how long a client's path counts as lossy after it reported a gap.
-	lossMemory = time.Minute
-	// resendSlack is added to two round trips before a flight counts as stuck.
-	resendSlack = time.Millisecond
-	// lateAck is how much longer a lone small segment gets. Linux may sit on it for 40 ms.
-	lateAck = 50 * time.Millisecond
-	// mostResends is what one flight gets. A larger loss is congestion, and the stack's to handle.
-	mostResends = 4
-	// mostLossyPaths and mostKept bound the clients and the packets that are followed.
-	mostLossyPaths, mostKept = 1024, 8192
+	lossMemory     = time.Minute
+	mostLossyPaths = 1024
+	// mostKept bounds the bytes that are kept for sending again.
+	mostKept = 32 << 20
 )
 
 // resender sends a connection's oldest segment again when its acknowledgements stop.
@@ -29,7 +24,8 @@ const (
 // acknowledgement is lost. On a path that loses 1%, that is nearly all of the time.
 //
 // It follows only the clients that have reported a gap, and copies nothing: the packets
-// that it keeps share their bytes with the stack's send queue.
+// that it keeps share their bytes with the stack's send queue. The stack does not hear of
+// a loss that is repaired here alone, so that is a few segments at most.
 type resender struct {
 	link *link
 	// busy spares every packet the lock while paths is empty.
@@ -43,38 +39,6 @@ type resender struct {
 func newResender(l *link) *resender {
 	return &resender{link: l, paths: map[netip.Addr]*lossyPath{}}
 }
-
-type lossyPath struct {
-	lastGap time.Time
-	expiry  *time.Timer
-	rtt     time.Duration // smoothed; 0 until it is known
-	flights map[tuple]*flight
-}
-
-// flight is what one connection has sent and not had acknowledged. It is never empty.
-type flight struct {
-	packets []sentPacket
-	acked   seqnum.Value
-	// headers are the connection's latest. A client discards an old timestamp.
-	headers []byte
-	// repeated is when anything was last sent twice. Older packets say nothing of the round trip.
-	repeated time.Time
-	// resends counts those made since all before upTo was outstanding.
-	resends int
-	upTo    seqnum.Value
-	due     time.Time
-	timer   *time.Timer
-}
-
-type sentPacket struct {
-	pkt      *stack.PacketBuffer
-	seq, end seqnum.Value
-	at       time.Time
-}
-
-func (p sentPacket) small() bool { return p.seq.Size(p.end) < seqnum.Size(p.pkt.GSOOptions.MSS) }
-
-func (f *flight) end() seqnum.Value { return f.packets[len(f.packets)-1].end }
 
 // sent sees each of the stack's TCP packets on its way out.
 func (r *resender) sent(pkt *stack.PacketBuffer) {
@@ -95,35 +59,34 @@ func (r *resender) sent(pkt *stack.PacketBuffer) {
 	}
 	seq := seqnum.Value(t.SequenceNumber())
 	p := sentPacket{pkt, seq, seq.Add(seqnum.Size(pkt.Data().Size())), time.Now()}
-	keep := p.end != seq && r.kept < mostKept
+	keep := p.end != seq && r.kept+p.cost() <= mostKept
 	f := path.flights[key]
 	switch {
 	case f == nil && !keep:
 		return
 	case f == nil:
-		f = &flight{acked: seq, upTo: seq, timer: time.AfterFunc(lossMemory, func() { r.onTimer(path, key) })}
+		f = &flight{path: path, acked: seq, upTo: seq, timer: time.AfterFunc(lossMemory, func() { r.onTimer(path, key) })}
 		path.flights[key] = f
 	case p.end != seq && seq.LessThan(f.end()):
 		// The stack is repairing by itself. If that gets lost, it is our turn again.
 		if f.repeated, keep = p.at, false; seq.LessThanEq(f.acked) {
-			f.wait(path.rtt)
+			f.wait()
 		}
 	}
 	f.headers = append(append(f.headers[:0], ip...), t...)
 	if keep {
 		pkt.IncRef()
-		r.kept++
+		r.kept += p.cost()
 		if f.packets = append(f.packets, p); len(f.packets) <= 2 {
-			f.wait(path.rtt)
+			f.wait()
 		}
 	}
 }
 
-// received sees each admitted TCP segment before the stack does. It reports whether the
-// segment may acknowledge more than the one before.
-func (r *resender) received(p ipPacket, gap bool) (advances bool) {
+// received sees each TCP segment before the stack does.
+func (r *resender) received(p ipPacket, gap bool) {
 	if !gap && !r.busy.Load() {
-		return true
+		return
 	}
 	key, t := p.tuple(), header.TCP(p.transport())
 	r.mu.Lock()
@@ -133,17 +96,23 @@ func (r *resender) received(p ipPacket, gap bool) (advances bool) {
 	}
 	path := r.paths[key.src.Addr()]
 	if path == nil || path.flights[key] == nil {
-		return true
+		return
 	}
 	switch f, ack := path.flights[key], seqnum.Value(t.AckNumber()); {
 	case t.Flags()&(header.TCPFlagSyn|header.TCPFlagRst|header.TCPFlagAck) != header.TCPFlagAck:
 		r.forget(path, key)
 	case f.acked.LessThan(ack):
-		r.advance(path, key, f, ack)
-	default:
-		return false
+		if r.release(f.advance(ack)); len(f.packets) == 0 {
+			r.forget(path, key)
+			return
+		}
+		// One segment was repaired, and the client has none after it. These are either all
+		// that it lacks, or leave a gap that makes the stack repair the rest.
+		if f.resends == 1 && !gap {
+			r.resend(f, f.upTo-seqnum.Value(tailSegments*f.packets[0].mss()), f.upTo)
+		}
+		f.wait()
 	}
-	return true
 }
 
 func (r *resender) noteGap(client netip.Addr) {
@@ -159,46 +128,6 @@ func (r *resender) noteGap(client netip.Addr) {
 	path.lastGap = time.Now()
 }
 
-func (r *resender) advance(path *lossyPath, key tuple, f *flight, ack seqnum.Value) {
-	done := 0
-	for done < len(f.packets) && f.packets[done].end.LessThanEq(ack) {
-		done++
-	}
-	if done > 0 && f.packets[done-1].at.After(f.repeated) {
-		path.measure(f.packets[done-1])
-	}
-	if done == len(f.packets) {
-		r.forget(path, key)
-		return
-	}
-	r.release(f.packets[:done])
-	f.packets, f.acked = f.packets[done:], ack
-	if f.upTo.LessThanEq(ack) {
-		f.resends, f.upTo = 0, ack
-	}
-	f.wait(path.rtt)
-}
-
-// measure takes a packet that has just been acknowledged. The client may have waited
-// with a small one, so that can only show the path to be shorter.
-func (p *lossyPath) measure(acked sentPacket) {
-	if took := time.Since(acked.at); p.rtt == 0 {
-		p.rtt = took
-	} else if took < p.rtt || !acked.small() {
-		p.rtt += (took - p.rtt) / 8
-	}
-}
-
-// wait starts the flight's timer afresh.
-func (f *flight) wait(rtt time.Duration) {
-	d := (2*rtt + resendSlack) << f.resends
-	if rtt == 0 || len(f.packets) == 1 && f.packets[0].small() {
-		d += lateAck
-	}
-	f.due = time.Now().Add(d)
-	f.timer.Reset(d)
-}
-
 func (r *resender) onTimer(path *lossyPath, key tuple) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -209,38 +138,36 @@ func (r *resender) onTimer(path *lossyPath, key tuple) {
 		r.forget(path, key)
 		return
 	}
-	if f.resends++; f.resends == 1 {
+	if f.resends == 0 {
 		f.upTo = f.end()
 	}
-	f.repeated = time.Now()
-	r.link.offer(newPacket(f.oldestSegment(), 0))
-	f.wait(path.rtt)
+	if path.backoff < mostBackoff {
+		path.backoff++
+		r.resend(f, f.acked, f.acked+1)
+	} else {
+		f.resends++
+	}
+	f.wait()
 }
 
-// oldestSegment returns the first bytes that are not acknowledged, as a packet for the wire.
-func (f *flight) oldestSegment() []byte {
-	p := f.packets[0]
-	seq := p.seq
-	if seq.LessThan(f.acked) {
-		seq = f.acked
+// resend sends the segments that are kept from one sequence number up to another.
+func (r *resender) resend(f *flight, from, to seqnum.Value) {
+	f.resends++
+	f.repeated = time.Now()
+	for sent := 0; sent < mostAtOnce && from.LessThan(to); sent++ {
+		var segment []byte
+		if segment, from = f.segmentFrom(from); segment == nil {
+			return
+		}
+		r.link.offer(newPacket(segment, 0))
 	}
-	out := make([]byte, len(f.headers)+min(int(seq.Size(p.end)), int(p.pkt.GSOOptions.MSS)))
-	payload := payloadOf(p.pkt)
-	payload.at += int(p.seq.Size(seq))
-	payload.copyTo(out[copy(out, f.headers):])
-	setLength(out)
-	t := header.TCP(out[len(p.pkt.NetworkHeader().Slice()):])
-	t.SetSequenceNumber(uint32(seq))
-	t.SetFlags(uint8(header.TCPFlagAck | header.TCPFlagPsh))
-	setChecksum(out, t)
-	return out
 }
 
 func (r *resender) release(packets []sentPacket) {
 	for _, p := range packets {
+		r.kept -= p.cost()
 		p.pkt.DecRef()
 	}
-	r.kept -= len(packets)
 }
 
 func (r *resender) forget(path *lossyPath, key tuple) {

@@ -3,6 +3,7 @@ package dataplane
 import (
 	"bytes"
 	"net/netip"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -37,7 +38,7 @@ func onFakeClock(t *testing.T, name string, test func(*exchange)) {
 				x := &exchange{newResender(newLink()), t, netip.AddrPortFrom(hosts[0], 80), netip.AddrPortFrom(hosts[1], 1234), randomBytes(100 * bulkMSS), "AAAA"}
 				test(x)
 				if time.Sleep(2 * lossMemory); x.busy.Load() || x.kept != 0 {
-					t.Errorf("long afterwards, %d paths and %d packets are still followed", len(x.paths), x.kept)
+					t.Errorf("long afterwards, %d paths and %d bytes are still followed", len(x.paths), x.kept)
 				}
 			})
 		})
@@ -78,16 +79,31 @@ func (x *exchange) wantSilence(d time.Duration) {
 	}
 }
 
+// wantResend expects nothing until after, and then the segments of some bytes.
 func (x *exchange) wantResend(after time.Duration, from, to int) {
 	x.t.Helper()
-	x.wantSilence(after - 1)
-	time.Sleep(1)
-	if synctest.Wait(); len(x.link.out) != 1 {
-		x.t.Fatalf("%d segments were sent again after %v, want 1", len(x.link.out), after)
+	if after > 0 {
+		x.wantSilence(after - 1)
+		time.Sleep(1)
 	}
-	if got := (<-x.link.out).Data().AsRange().ToSlice(); !bytes.Equal(got, x.outgoing(from, to, header.TCPFlagPsh).encode()[wireOffset:]) {
-		x.t.Fatalf("what was sent again is not bytes %d to %d under the latest headers: %x", from, to, got)
+	for synctest.Wait(); from < to; from += bulkMSS {
+		if len(x.link.out) == 0 {
+			x.t.Fatalf("the bytes from %d were not sent again after %v", from, after)
+		}
+		if got := (<-x.link.out).Data().AsRange().ToSlice(); !bytes.Equal(got, x.outgoing(from, min(from+bulkMSS, to), header.TCPFlagPsh).encode()[wireOffset:]) {
+			x.t.Fatalf("what was sent again is not the bytes from %d under the latest headers: %x", from, got)
+		}
 	}
+	x.wantSilence(0)
+}
+
+// resentWithin lets time pass, and counts the segments that were sent again.
+func (x *exchange) resentWithin(d time.Duration) (count int) {
+	time.Sleep(d)
+	for synctest.Wait(); len(x.link.out) > 0; count++ {
+		(<-x.link.out).DecRef()
+	}
+	return count
 }
 
 func TestResender(t *testing.T) {
@@ -105,7 +121,7 @@ func TestResender(t *testing.T) {
 		x.send(0, 0, 0)
 		x.wantResend(stuck, 4*mss, 5*mss)
 		x.ack(5*mss, 0)
-		x.wantResend(2*stuck, 5*mss, 5*mss+7)
+		x.wantResend(0, 5*mss, 5*mss+7)
 		x.ack(5*mss+7, 0)
 		x.wantSilence(time.Second)
 	})
@@ -124,15 +140,42 @@ func TestResender(t *testing.T) {
 		x.send(2*mss+100, 2*mss+200, 0)
 		x.wantResend(stuck+lateAck, 2*mss+100, 2*mss+200)
 	})
-	onFakeClock(t, "a large loss is left to the stack", func(x *exchange) {
+	onFakeClock(t, "a large loss is shown to the stack", func(x *exchange) {
+		x.lose()
+		x.send(2*mss, 50*mss, 0)
+		x.wantResend(stuck, 2*mss, 3*mss)
+		x.ack(3*mss, 0)
+		x.wantResend(0, 47*mss, 50*mss)
+	})
+	onFakeClock(t, "a dead path is given up", func(x *exchange) {
 		x.lose()
 		x.send(2*mss, 50*mss, 0)
 		for i := range mostResends {
-			x.wantResend(stuck<<i, (2+i)*mss, (3+i)*mss)
-			x.ack((3+i)*mss, 0)
+			x.wantResend(stuck<<i, 2*mss, 3*mss)
 		}
-		x.wantSilence(time.Second)
+		total := mostResends + x.resentWithin(time.Second)
+		for range 10 { // the stack's timeouts
+			x.send(2*mss, 3*mss, 0)
+			total += x.resentWithin(5 * time.Second)
+		}
+		if total != mostBackoff {
+			x.t.Errorf("%d segments were sent again", total)
+		}
 	})
+	for _, size := range []int{100, 2 * mss} {
+		onFakeClock(t, "a path that grows longer is learnt", func(x *exchange) {
+			x.lose()
+			needless := 0
+			for at := 2 * mss; at < 2*mss+40*size; at += size {
+				x.send(at, at+size, 0)
+				needless += x.resentWithin(16 * testRTT)
+				x.ack(at+size, 0)
+			}
+			if needless > mostResends {
+				x.t.Errorf("%d segments of %d bytes were sent again", needless, size)
+			}
+		})
+	}
 	onFakeClock(t, "a path that has healed", func(x *exchange) {
 		x.lose()
 		x.wantSilence(lossMemory)
@@ -154,20 +197,24 @@ func TestResender(t *testing.T) {
 	}
 	onFakeClock(t, "the tables are bounded", func(x *exchange) {
 		x.lose()
-		for i := range mostKept + 10 {
-			x.send(i, i+1, 0)
+		const size = 50 * mss
+		for i := range 2 * mostKept / size {
+			s := x.outgoing(0, size, 0)
+			s.seq += uint32(i * size)
+			x.sent(gsoPacket(s, mss, size))
 		}
+		kept := size * len(x.paths[x.client.Addr()].flights[tuple{x.client, x.node}].packets)
 		for range mostLossyPaths + 10 {
 			x.client = netip.AddrPortFrom(x.client.Addr().Next(), 1)
 			x.ack(0, 0, header.SACKBlock{Start: firstSeq + 10, End: firstSeq + 20})
 		}
-		if x.kept != mostKept || len(x.paths) != mostLossyPaths {
-			x.t.Errorf("%d packets and %d paths are followed", x.kept, len(x.paths))
+		if kept > mostKept || kept < mostKept/2 || len(x.paths) != mostLossyPaths {
+			x.t.Errorf("%d bytes and %d paths are followed", kept, len(x.paths))
 		}
 	})
 }
 
-// The stack's timer is out of reach here. The first loss needs noteAck, and the second the resender.
+// The stack's timer is out of reach here. The first loss needs noteAck, and the others the resender.
 func TestLossNeedsNoTimeout(t *testing.T) {
 	w := newWire(t)
 	check(t, w.client.SetTransportProtocolOption(tcp.ProtocolNumber, new(tcpip.TCPSACKEnabled(true))))
@@ -177,9 +224,14 @@ func TestLossNeedsNoTimeout(t *testing.T) {
 	say(t, server, client, "this replaces the first timeout, of one second")
 	var mu sync.Mutex
 	toLose := map[string]bool{"the middle": true, "the tail": true}
+	inLongTail := 0
 	w.setDrop(func(p ipPacket) bool {
 		mu.Lock()
 		defer mu.Unlock()
+		if bytes.Contains(p.data, []byte("long long")) && inLongTail < 5 {
+			inLongTail++
+			return true
+		}
 		for mark, lose := range toLose {
 			if lose && bytes.Contains(p.data, []byte(mark)) {
 				toLose[mark] = false
@@ -190,6 +242,8 @@ func TestLossNeedsNoTimeout(t *testing.T) {
 	})
 	say(t, server, client, "the middle"+string(randomBytes(8*bulkMSS)))
 	say(t, server, client, "the tail")
+	say(t, server, client, string(randomBytes(200*bulkMSS))) // for the window to grow again
+	say(t, server, client, strings.Repeat("long ", 1100))
 	mu.Lock()
 	defer mu.Unlock()
 	if timeouts := w.engine.stack.Stats().TCP.Timeouts.Value(); timeouts > 0 || toLose["the middle"] || toLose["the tail"] {
