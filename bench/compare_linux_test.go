@@ -33,7 +33,7 @@ func matches(pattern, name string) bool {
 // turns at each work, so that a slow spell of the machine's is shared.
 func BenchmarkCompare(b *testing.B) {
 	cpu := proxyCPU(b)
-	all := results{samples: map[cell][]sample{}, peaks: map[contender][]float64{}}
+	all := results{samples: map[cell][]sample{}, beforeFlood: map[contender][]float64{}, peaks: map[contender][]float64{}}
 	for round := range *rounds {
 		b.Run(fmt.Sprint("round", round+1), func(b *testing.B) { all.round(b, round, cpu) })
 	}
@@ -60,8 +60,8 @@ func (all *results) round(b *testing.B, round, cpu int) {
 	}
 	for i, w := range works {
 		for c, p := range proxies {
-			if w.id == firstAfterPeak && c != ourLimited {
-				all.peaks[c] = append(all.peaks[c], p.memory(b, "VmHWM"))
+			if w.id == flood {
+				all.beforeFlood[c] = append(all.beforeFlood[c], p.memory(b, "VmHWM"))
 			}
 		}
 		for turn := 0; turn < len(chosen) && matches(*onlyWork, w.id); turn++ {
@@ -77,9 +77,8 @@ func (all *results) round(b *testing.B, round, cpu int) {
 		}
 	}
 	for c, p := range proxies {
-		if p.wantDirect(b); c == ourLimited {
-			all.peaks[c] = append(all.peaks[c], p.memory(b, "VmHWM"))
-		}
+		p.wantDirect(b)
+		all.peaks[c] = append(all.peaks[c], p.memory(b, "VmHWM"))
 	}
 }
 

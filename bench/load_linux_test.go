@@ -39,8 +39,8 @@ type work struct {
 	run       func(*proxy, *testing.B) sample
 }
 
-// firstAfterPeak comes after memory is read. A flood fills whatever queues a proxy has.
-const firstAfterPeak = "udp"
+// flood fills whatever queues a proxy has, so memory is read before it as well as at the end.
+const flood = "udp"
 
 var works = []work{
 	{"up1", "TCP upload, 1 stream", gigabits, bulk("-P 1")},
@@ -53,7 +53,7 @@ var works = []work{
 	{"loss", "Download, 1% loss", gigabits, impaired(impairment{loss: 0.01})},
 	{"delay", "Download, 20 ms round trip", gigabits, impaired(impairment{delay: 10 * time.Millisecond, jitter: 2 * time.Millisecond})},
 	{"connect", "New connections", requests, web("-H 'Connection: close' http://%s:8080/small", 16, 15)},
-	{firstAfterPeak, "UDP, 100 bytes", datagrams, (*proxy).udp},
+	{flood, "UDP, 100 bytes", datagrams, (*proxy).udp},
 	{"echo", "One-byte round trips", requests, (*proxy).roundTrips},
 	{"beside", "One-byte round trips beside a download", requests, (*proxy).besideBulk},
 }

@@ -16,8 +16,8 @@ type cell struct {
 }
 
 type results struct {
-	samples map[cell][]sample
-	peaks   map[contender][]float64
+	samples            map[cell][]sample
+	beforeFlood, peaks map[contender][]float64
 }
 
 var compared = []contender{stockUserspace, ourUserspace, stockKernel, ourKernel}
@@ -74,11 +74,12 @@ func (r results) tables() string {
 	for _, w := range run {
 		comparison(fmt.Sprintf("%s, %s", w.title, w.unit), func(c contender) []float64 { return r.column(w, c, rate) })
 	}
-	comparison("Peak RSS before the UDP flood, MB", func(c contender) []float64 { return r.peaks[c] })
+	comparison("Peak RSS before the UDP flood, MB", func(c contender) []float64 { return r.beforeFlood[c] })
+	comparison("Peak RSS over all of it, MB", func(c contender) []float64 { return r.peaks[c] })
 
 	b.WriteString("\nThe proxy's CPU, in seconds for a GB or µs for a request; then p50 and p99 in ms; then the failures of all rounds.\n" +
-		"The last column is how busy the client's core was with the userspace engine.\n\n")
-	row("Work", "Stock userspace", "Userspace", "Stock kernel", "Kernel", "Client")
+		"The last column is how busy the core of the client and backend was, beside the userspace engine.\n\n")
+	row("Work", "Stock userspace", "Userspace", "Stock kernel", "Kernel", "Other core")
 	row(slices.Repeat([]string{"---"}, 6)...)
 	for _, w := range run {
 		cells := []string{w.title}

@@ -26,9 +26,12 @@ func (p *proxy) takeTurns(b *testing.B, port uint16, connections int, length tim
 		inTime  int
 		clients sync.WaitGroup
 	)
+	conns := make([]net.Conn, connections)
+	for i := range conns {
+		conns[i] = p.client.Dial(b, "tcp", netip.AddrPortFrom(p.addr, port))
+	}
 	end := time.Now().Add(length)
-	for range connections {
-		conn := p.client.Dial(b, "tcp", netip.AddrPortFrom(p.addr, port))
+	for _, conn := range conns {
 		clients.Go(func() {
 			defer conn.Close()
 			in := bufio.NewReaderSize(conn, 64<<10)
