@@ -31,6 +31,7 @@ func viaAddr(t *testing.T, addr netip.Addr) netip.Addr {
 func testSubnetRoutes(t *testing.T, e lab.Engine) {
 	s := newSiteFor(t, e)
 	serveName(t, s.backend, 8000, "backend")
+	serveEcho(t, s.backend, 7)
 	s.run(t, "--route", lab.LAN.String(), "--route", lab.LAN6.String(), "--route", via(t, lab.LAN).String())
 	vacant4, vacant6 := netip.MustParseAddr("10.7.0.250"), netip.MustParseAddr("fd07::250")
 
@@ -45,6 +46,10 @@ func testSubnetRoutes(t *testing.T, e lab.Engine) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			waitName(t, s.client, at(c.live, 8000), "backend")
+			// A route that has just been approved is relayed until the firewall has its rules.
+			if c.by == byNAT && e != lab.Userspace {
+				s.waitKernelCarries(t, at(c.live, 7))
+			}
 			s.checkWire(c.live, s.backend, c.by)(t)
 			if err := s.client.Ping(c.vacant, 56, silence); !errors.Is(err, os.ErrDeadlineExceeded) {
 				t.Errorf("ping %s, where there is no host: %v; want no reply", c.vacant, err)
