@@ -83,8 +83,8 @@ func (x *exchange) wantSilence(d time.Duration) {
 func (x *exchange) wantResend(after time.Duration, from, to int) {
 	x.t.Helper()
 	if after > 0 {
-		x.wantSilence(after - 1)
-		time.Sleep(1)
+		x.wantSilence(after - time.Nanosecond)
+		time.Sleep(time.Nanosecond)
 	}
 	for synctest.Wait(); from < to; from += bulkMSS {
 		if len(x.link.out) == 0 {
