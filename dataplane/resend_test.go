@@ -203,12 +203,14 @@ func TestResender(t *testing.T) {
 			s.seq += uint32(i * size)
 			x.sent(gsoPacket(s, mss, size))
 		}
-		kept := size * len(x.paths[x.client.Addr()].flights[tuple{x.client, x.node}].packets)
+		first := tuple{x.client, x.node}
 		for range mostLossyPaths + 10 {
 			x.client = netip.AddrPortFrom(x.client.Addr().Next(), 1)
 			x.ack(0, 0, header.SACKBlock{Start: firstSeq + 10, End: firstSeq + 20})
 		}
-		if kept > mostKept || kept < mostKept/2 || len(x.paths) != mostLossyPaths {
+		x.mu.Lock()
+		defer x.mu.Unlock()
+		if kept := size * len(x.paths[first.src.Addr()].flights[first].packets); kept > mostKept || kept < mostKept/2 || len(x.paths) != mostLossyPaths {
 			x.t.Errorf("%d bytes and %d paths are followed", kept, len(x.paths))
 		}
 	})
