@@ -25,9 +25,6 @@ func listenWeb(addrs []netip.Addr, serve func(net.Conn)) (*web, error) {
 	// The table of flows watches for dead peers.
 	config := net.ListenConfig{KeepAlive: -1, Control: func(_, _ string, raw syscall.RawConn) (err error) {
 		return errors.Join(raw.Control(func(fd uintptr) {
-			// A pacing sender such as BBR hands over a few segments at a time, and each
-			// batch costs the tunnel a system call. Without cubic, the default stays.
-			_ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, "cubic")
 			err = errors.Join(unix.BindToDevice(int(fd), deviceName), unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_MARK, mark))
 		}), err)
 	}}
