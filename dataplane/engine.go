@@ -22,12 +22,15 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 // Options configure an Engine. Only Limits is required.
 type Options struct {
 	Limits Limits
+	// Memory bounds what flows may hold. Without it, only Limits do.
+	Memory *budget.Budget
 	Logger *zap.Logger
 	// Metrics receives the engine's collectors.
 	Metrics prometheus.Registerer

@@ -28,6 +28,10 @@ type Limits struct {
 	// PeerTimeout is about how long a client or backend may leave keep-alive
 	// probes unanswered. A connection that is only idle stays open.
 	PeerTimeout time.Duration
+	// SleepTimeout, if it is longer, replaces PeerTimeout for a client, whose machine may
+	// only be asleep. Past PeerTimeout its flows count as silent: they give way to new
+	// ones, and a drain does not wait for them. It may be zero.
+	SleepTimeout time.Duration
 }
 
 // DefaultLimits returns limits that let one peer take at most a quarter of each table.

@@ -2,6 +2,7 @@ package dataplane
 
 import (
 	"context"
+	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 
@@ -70,6 +71,12 @@ func (t *Ticket) Count(toBackend, toClient int) {
 		t.metrics.toClient.Add(float64(toClient))
 	}
 }
+
+// Silent says that the client has answered nothing since lastHeard, for Limits.PeerTimeout or more.
+func (t *Ticket) Silent(lastHeard time.Time) { t.flow.lastHeard.Store(lastHeard.UnixNano()) }
+
+// Heard undoes Silent.
+func (t *Ticket) Heard() { t.flow.lastHeard.Store(0) }
 
 // Close must be called once. failure, if not nil, is why the backend was never reached.
 func (t *Ticket) Close(failure error) {

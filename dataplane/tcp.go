@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"sync/atomic"
 	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip"
@@ -26,6 +27,8 @@ type flow struct {
 	proxy    exposure.ProxyProtocol
 	ctx      context.Context
 	cancel   context.CancelFunc // resets the flow
+	// lastHeard is set while the client counts as silent, in Unix nanoseconds.
+	lastHeard atomic.Int64
 }
 
 func isSYN(t header.TCP) bool {

@@ -14,6 +14,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"github.com/tsappliance/tsappliance/internal/budget"
 )
 
 const (
@@ -36,6 +38,8 @@ type Dialer struct {
 	// PeerTimeout is about how long a connected backend may stay silent when it
 	// owes an answer. With zero, the kernel decides.
 	PeerTimeout time.Duration
+	// Memory, if set, is charged for the kernel's buffers of each connection.
+	Memory *budget.Budget
 	// OnFailure, if set, hears of each address that failed. It must not block.
 	OnFailure func(netip.AddrPort)
 
