@@ -48,6 +48,7 @@ type Options struct {
 // Engine forwards what its Plan admits.
 type Engine struct {
 	limits    Limits
+	memory    *budget.Budget
 	log       *zap.Logger
 	metrics   *metrics
 	peerOf    func(netip.Addr) netip.Addr
@@ -92,6 +93,7 @@ func New(opts Options) (*Engine, error) {
 	}
 	e := &Engine{
 		limits: opts.Limits, log: opts.Logger, peerOf: opts.PeerOf, serveConn: opts.ServeConn, onHeld: opts.OnHeld,
+		memory:    opts.Memory,
 		metrics:   newMetrics(opts.Metrics),
 		icmpLimit: rate.NewLimiter(icmpErrorsPerSecond, icmpErrorsPerSecond),
 		link:      newLink(),
@@ -102,6 +104,9 @@ func New(opts Options) (*Engine, error) {
 	}
 	if e.log == nil {
 		e.log = zap.NewNop()
+	}
+	if e.memory == nil {
+		e.memory = budget.Unlimited()
 	}
 	if e.peerOf == nil {
 		e.peerOf = func(addr netip.Addr) netip.Addr { return addr }

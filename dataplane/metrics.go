@@ -27,6 +27,7 @@ const (
 	refusedPeerDialLimit    refusal = "peer_dial_limit"
 	refusedSessionLimit     refusal = "session_limit"
 	refusedPeerSessionLimit refusal = "peer_session_limit"
+	refusedMemory           refusal = "memory_limit"
 	refusedSendFailed       refusal = "send_failed"
 	refusedMalformed        refusal = "malformed"
 )
@@ -88,11 +89,11 @@ func newMetrics(reg prometheus.Registerer) *metrics {
 	// A series that first appears at 1 shows no increase, so alerts would miss it.
 	for _, why := range []refusal{
 		refusedNotExposed, refusedNoBackend, refusedByBackend, refusedUnreachable, refusedNoSocket,
-		refusedFlowLimit, refusedPeerFlowLimit, refusedDialLimit, refusedPeerDialLimit,
+		refusedFlowLimit, refusedPeerFlowLimit, refusedDialLimit, refusedPeerDialLimit, refusedMemory,
 	} {
 		m.refused.WithLabelValues(string(labelTCP), string(why))
 	}
-	for _, why := range []refusal{refusedSessionLimit, refusedPeerSessionLimit} {
+	for _, why := range []refusal{refusedSessionLimit, refusedPeerSessionLimit, refusedMemory} {
 		m.refused.WithLabelValues(string(labelUDP), string(why))
 	}
 	return m
