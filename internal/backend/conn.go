@@ -1,6 +1,7 @@
 package backend
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"sync"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/pires/go-proxyproto"
 
+	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -15,36 +17,85 @@ import (
 // Conn is a connection to a backend. Only Close ends it with a FIN. If the
 // process is killed the backend gets a reset, so it cannot take half an upload
 // for a whole one.
+//
+// Its kernel buffers are charged to a budget, and kept within what that allows.
 type Conn struct {
 	*net.TCPConn
+	socket        socket
+	keepAliveIdle time.Duration
+
+	// writeMu is held for the whole of a Write.
+	writeMu  sync.Mutex
+	unsent   []byte
+	writeErr error
+	tryWrite func(fd uintptr) bool // writeUnsent, bound once so that writes do not allocate
+
+	// The kernel reports a reset once. If a write gets it, the next read sees what
+	// looks like a FIN. sendMu makes a write and its record in broken one step.
+	sendMu       sync.Mutex
+	broken       error
+	inLastPacket int
 
 	mu       sync.Mutex
+	in, out  buffer
 	watchdog *time.Timer // nil once closed
 }
 
-// newConn resets the connection if what it sends goes unacknowledged for
-// timeout. Keep-alive is silent then, and the kernel would retry for a quarter of
-// an hour. TCP_USER_TIMEOUT would also end a live backend that has paused reading.
-func newConn(tcp *net.TCPConn, timeout time.Duration) *Conn {
-	_ = tcp.SetLinger(0) // a broken connection shows in the first read
-	c := &Conn{TCPConn: tcp}
-	if timeout <= 0 {
-		return c
+// newConn returns a Conn that is charged for, and has no socket yet.
+func newConn(memory *budget.Budget) *Conn {
+	c := &Conn{}
+	c.tryWrite = c.writeUnsent
+	leastReceived := leastBuffer
+	if !canResumeTuning() {
+		leastReceived = usualBuffer // the handshake offers a window that needs this much
 	}
+	c.in = newBuffer(receiving, memory, leastReceived, &c.mu)
+	c.out = newBuffer(sending, memory, leastBuffer, &c.mu)
+	return c
+}
+
+func (c *Conn) attach(tcp *net.TCPConn, timeout time.Duration) {
+	const usualKeepAliveIdle = 15 * time.Second // package net's
+	raw, _ := tcp.SyscallConn()                 // fails only for a nil connection
+	_ = tcp.SetLinger(0)                        // a broken connection shows in the first read
+	c.TCPConn, c.socket = tcp, socket{raw}
+	c.keepAliveIdle = cmp.Or(KeepAlive(timeout).Idle, usualKeepAliveIdle)
+	rtt := c.socket.state().rtt
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.in.attach(c.socket, rtt)
+	c.out.attach(c.socket, rtt)
+	if timeout > 0 {
+		c.watch(timeout)
+	}
+}
+
+// watch resets the connection if what it sends goes unacknowledged for
+// timeout. Keep-alive is silent then, and the kernel would retry for a quarter of
+// an hour. TCP_USER_TIMEOUT would also end a live backend that has paused reading.
+func (c *Conn) watch(timeout time.Duration) {
+	// After a long pause the last answer is old, and the next may be on its way. So it takes two looks.
+	suspect := false
 	c.watchdog = time.AfterFunc(timeout/4, func() {
-		if sendState(tcp).silentFor >= timeout {
-			c.Reset()
-		}
+		state := c.socket.state()
+		unanswered := state.unanswered && !state.over && c.socket.queued(sending) > 0
 		c.mu.Lock()
-		defer c.mu.Unlock()
+		dead := suspect && unanswered && state.sinceAck >= timeout
+		suspect = unanswered
 		if c.watchdog != nil {
 			c.watchdog.Reset(timeout / 4)
 		}
+		c.mu.Unlock()
+		if dead {
+			c.Reset()
+		}
 	})
-	return c
 }
+
+// Forgotten reports whether the backend has sent no data for so long that a keep-alive
+// has gone out. A reset may then mean only that its kernel has dropped a socket that
+// was closed in good order. It is always false off Linux.
+func (c *Conn) Forgotten() bool { return c.socket.state().sinceData >= c.keepAliveIdle }
 
 // Introduce sends a PROXY header, unless version is empty.
 func (c *Conn) Introduce(version exposure.ProxyProtocol, flow exposure.Flow) error {
@@ -59,19 +110,14 @@ func (c *Conn) Introduce(version exposure.ProxyProtocol, flow exposure.Flow) err
 	return err
 }
 
-// sending describes the kernel's send queue.
-type sending struct {
-	// queued counts the bytes that are not yet acknowledged, and a FIN as one.
-	queued int
-	// silentFor is how long the backend has said nothing while it owed an answer.
-	silentFor time.Duration
-}
-
 // Flush waits until the backend has acknowledged everything, or has gone, or
 // ctx ends. What is still queued is lost to a reset, or to the end of the pod.
 func (c *Conn) Flush(ctx context.Context) {
 	backoff := retry.Backoff{Min: time.Millisecond, Max: 100 * time.Millisecond}
-	for sendState(c.TCPConn).queued > 0 && backoff.Wait(ctx) {
+	for c.socket.queued(sending) > 0 && !c.socket.state().over {
+		if !backoff.Wait(ctx) {
+			return
+		}
 	}
 }
 
@@ -85,11 +131,17 @@ func (c *Conn) Close() error {
 func (c *Conn) Reset() { _ = c.close() }
 
 func (c *Conn) close() error {
+	c.release()
+	return c.TCPConn.Close()
+}
+
+func (c *Conn) release() {
 	c.mu.Lock()
+	defer c.mu.Unlock()
 	if c.watchdog != nil {
 		c.watchdog.Stop()
 		c.watchdog = nil
 	}
-	c.mu.Unlock()
-	return c.TCPConn.Close()
+	c.in.close()
+	c.out.close()
 }

@@ -5,6 +5,7 @@
 package backend
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -30,6 +31,9 @@ const (
 
 // ErrNoAddress is returned for a backend that has no address.
 var ErrNoAddress = errors.New("the backend has no address")
+
+// unlimited stands in for a Dialer's Memory.
+var unlimited = budget.Unlimited()
 
 // Dialer connects to backends. Set its fields before the first call.
 type Dialer struct {
@@ -105,14 +109,21 @@ func (d *Dialer) DialTCP(ctx context.Context, addrs []netip.AddrPort) (*Conn, er
 
 // DialOne connects to one address. hurried says that others are waiting their turn.
 func (d *Dialer) DialOne(ctx context.Context, addr netip.AddrPort, hurried bool) (*Conn, error) {
-	dialer := net.Dialer{KeepAliveConfig: KeepAlive(d.PeerTimeout), Timeout: d.Timeout, Control: spareReserve}
+	conn := newConn(cmp.Or(d.Memory, unlimited))
+	dialer := net.Dialer{KeepAliveConfig: KeepAlive(d.PeerTimeout), Timeout: d.Timeout}
+	dialer.Control = func(_, _ string, raw syscall.RawConn) error {
+		socket{raw}.prepare(conn.in.allowance.Size())
+		return CheckReserve(raw)
+	}
 	if hurried {
 		dialer.Timeout = min(d.Timeout, attemptTimeout)
 	}
-	conn, err := d.spare.dial(ctx, dialer, addr)
+	tcp, err := d.spare.dial(ctx, dialer, addr)
 	if err == nil {
-		return newConn(conn, d.PeerTimeout), nil
+		conn.attach(tcp, d.PeerTimeout)
+		return conn, nil
 	}
+	conn.release()
 	if !errors.Is(ctx.Err(), context.Canceled) && !errors.Is(err, syscall.EMFILE) {
 		d.Failed(addr)
 	}

@@ -57,7 +57,9 @@ func (s *sparePorts) dial(ctx context.Context, dialer net.Dialer, addr netip.Add
 			break
 		}
 		bound := dialer
-		bound.Control = reuseAddr
+		bound.Control = func(network, address string, raw syscall.RawConn) error {
+			return errors.Join(reuseAddr(raw), dialer.Control(network, address, raw))
+		}
 		conn, err := bound.DialTCP(ctx, "tcp", netip.AddrPortFrom(local, port), addr)
 		if !errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, syscall.EADDRNOTAVAIL) {
 			return conn, err
@@ -66,10 +68,10 @@ func (s *sparePorts) dial(ctx context.Context, dialer net.Dialer, addr netip.Add
 	return dialer.DialTCP(ctx, "tcp", netip.AddrPort{}, addr)
 }
 
-func reuseAddr(_, _ string, raw syscall.RawConn) error {
+func reuseAddr(raw syscall.RawConn) error {
 	var optErr error
 	err := raw.Control(func(fd uintptr) {
 		optErr = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1)
 	})
-	return errors.Join(err, optErr, CheckReserve(raw))
+	return errors.Join(err, optErr)
 }
