@@ -7,8 +7,8 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
-	"time"
 
+	"github.com/tsappliance/tsappliance/bench/link"
 	"github.com/tsappliance/tsappliance/internal/lab"
 )
 
@@ -23,6 +23,19 @@ type sample struct {
 	Errors   int
 	// Others is how busy the CPUs that the proxy lacks were, in percent.
 	Others float64
+	unit   unit
+}
+
+func (s sample) String() string {
+	cost := "µs each"
+	if s.unit == gigabits {
+		cost = "s/GB"
+	}
+	text := fmt.Sprintf("%6s %s  CPU %s %s  other core %.0f%%", number(s.Rate), s.unit, number(s.CPU), cost, s.Others)
+	if s.P50 > 0 {
+		text += fmt.Sprintf("  p50 %s ms  p99 %s ms  %d failed", number(s.P50), number(s.P99), s.Errors)
+	}
+	return text
 }
 
 type unit string
@@ -33,29 +46,41 @@ const (
 	datagrams unit = "datagrams/s"
 )
 
+// needs says what a work needs started. Each includes those before it.
+type needs int
+
+const (
+	needsNothing needs = iota
+	needsNginx
+	needsCertificate
+)
+
 type work struct {
 	id, title string
 	unit      unit
+	needs     needs
 	run       func(*proxy, *testing.B) sample
 }
+
+func (w work) rowID() string { return w.id }
 
 // flood fills whatever queues a proxy has, so memory is read before it as well as at the end.
 const flood = "udp"
 
 var works = []work{
-	{"up1", "TCP upload, 1 stream", gigabits, bulk("-P 1")},
-	{"up8", "TCP upload, 8 streams", gigabits, bulk("-P 8")},
-	{"down1", "TCP download, 1 stream", gigabits, bulk("-R -P 1")},
-	{"down8", "TCP download, 8 streams", gigabits, bulk("-R -P 8")},
-	{"http", "HTTP, 1 KiB", requests, web("http://%s:80/small", 32, 1)},
-	{"https", "HTTPS, 1 KiB", requests, web("https://%s:443/small", 32, 1)},
-	{"large", "HTTP, 1 MiB", requests, (*proxy).largeBodies},
-	{"loss", "Download, 1% loss", gigabits, impaired(impairment{loss: 0.01})},
-	{"delay", "Download, 20 ms round trip", gigabits, impaired(impairment{delay: 10 * time.Millisecond, jitter: 2 * time.Millisecond})},
-	{"connect", "New connections", requests, web("-H 'Connection: close' http://%s:8080/small", 16, 15)},
-	{flood, "UDP, 100 bytes", datagrams, (*proxy).udp},
-	{"echo", "One-byte round trips", requests, (*proxy).roundTrips},
-	{"beside", "One-byte round trips beside a download", requests, (*proxy).besideBulk},
+	{"up1", "TCP upload, 1 stream", gigabits, needsNothing, bulk("-P 1")},
+	{"up8", "TCP upload, 8 streams", gigabits, needsNothing, bulk("-P 8")},
+	{"down1", "TCP download, 1 stream", gigabits, needsNothing, bulk("-R -P 1")},
+	{"down8", "TCP download, 8 streams", gigabits, needsNothing, bulk("-R -P 8")},
+	{"http", "HTTP, 1 KiB", requests, needsNginx, web("http://%s:80/small", 32, 1)},
+	{"https", "HTTPS, 1 KiB", requests, needsCertificate, web("https://%s:443/small", 32, 1)},
+	{"large", "HTTP, 1 MiB", requests, needsNginx, (*proxy).largeBodies},
+	{"loss", "Download, 1% loss", gigabits, needsNothing, impaired(link.Path{Loss: 0.01})},
+	{"delay", "Download, 20 ms round trip", gigabits, needsNothing, impaired(link.Path{RoundTrip: 20 * ms, Jitter: 2 * ms})},
+	{"connect", "New connections", requests, needsNginx, web("-H 'Connection: close' http://%s:8080/small", 16, 15)},
+	{flood, "UDP, 100 bytes", datagrams, needsNothing, (*proxy).udp},
+	{"echo", "One-byte round trips", requests, needsNothing, (*proxy).roundTrips},
+	{"beside", "One-byte round trips beside a download", requests, needsNothing, (*proxy).besideBulk},
 }
 
 // iperfReport has what is read of iperf3's JSON.
@@ -102,10 +127,11 @@ func bulk(args string) func(*proxy, *testing.B) sample {
 }
 
 // impaired runs for twice as long, since slow start and each timeout weigh more.
-func impaired(path impairment) func(*proxy, *testing.B) sample {
-	return func(p *proxy, b *testing.B) (s sample) {
-		p.over(b, path, func() { s = bulk(fmt.Sprint("-R -t ", 2**seconds))(p, b) })
-		return s
+func impaired(path link.Path) func(*proxy, *testing.B) sample {
+	return func(p *proxy, b *testing.B) sample {
+		undo := p.onPath(b, path, p)
+		defer undo()
+		return bulk(fmt.Sprint("-R -t ", 2**seconds))(p, b)
 	}
 }
 

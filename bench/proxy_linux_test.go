@@ -19,30 +19,10 @@ import (
 	"github.com/tsappliance/tsappliance/internal/tailnet"
 )
 
-// contender is one of the things that are compared. Those in the kernel are root, and
-// the others have no privilege.
-type contender struct {
-	name          string
-	stock, kernel bool
-	// memoryLimit is in bytes.
-	memoryLimit int
-	// cramped has small socket buffers, and does only the uploads.
-	cramped bool
-}
-
-var (
-	stockUserspace = contender{name: "stock-userspace", stock: true}
-	ourUserspace   = contender{name: "userspace"}
-	stockKernel    = contender{name: "stock-kernel", stock: true, kernel: true}
-	ourKernel      = contender{name: "kernel", kernel: true}
-	ourLimited     = contender{name: "userspace-256MiB", memoryLimit: 256 << 20}
-	ourCramped     = contender{name: "userspace-small-buffers", cramped: true}
-	contenders     = []contender{stockUserspace, ourUserspace, stockKernel, ourKernel, ourLimited, ourCramped}
-)
-
 // proxy is a running contender.
 type proxy struct {
 	*rig
+	contender
 	pod     *lab.Pod
 	process *lab.Process
 	addr    netip.Addr
@@ -51,25 +31,43 @@ type proxy struct {
 	routed netip.Addr
 }
 
-func (r *rig) start(b *testing.B, c contender, number, cpu int) *proxy {
+// startAll returns when every one of them is ready.
+func (r *rig) startAll(b *testing.B, contenders []contender) (proxies []*proxy) {
 	b.Helper()
-	p := &proxy{rig: r, pod: r.Pod(b), routed: netip.AddrFrom4([4]byte{10, 7, 0, byte(200 + number)})}
+	for _, c := range contenders {
+		proxies = append(proxies, r.start(b, c))
+	}
+	for _, p := range proxies {
+		p.confirm(b)
+		if p.cramped {
+			p.shrinkSockets(b)
+		}
+	}
+	return proxies
+}
+
+func (r *rig) start(b *testing.B, c contender) *proxy {
+	b.Helper()
+	r.started++
+	p := &proxy{rig: r, contender: c, pod: r.Pod(b), routed: netip.AddrFrom4([4]byte{10, 7, 0, byte(200 + r.started)})}
 	p.fqdn = p.pod.Name + "." + tailnet.Domain
 	r.backend.AddAddr(b, "lan", netip.PrefixFrom(p.routed, 32))
-	bin, uid, env := lab.Product(b), lab.Nobody, p.pod.Env
-	if c.stock {
-		bin = lab.Stock(b)
-	}
+	setUpTCP(b, p.pod.Host)
+	// With DNAT the sender is the backend's kernel. A namespace may not make CUBIC its default.
+	r.backend.Command(b, "ip", "route", "add", p.pod.IPv4.String(), "dev", "lan", "congctl", c.congestion())
+	uid, env := lab.Nobody, p.pod.Env
 	if c.kernel {
 		uid = 0
 	}
-	p.pod.Container = lab.NewContainer(b, p.pod.Host, bin, uid)
+	p.pod.Container = lab.NewContainer(b, p.pod.Host, c.programs(b), uid)
 	p.pod.Env = env
-	r.pebble.Serve(b, p.pod)
+	if r.pebble != nil {
+		r.pebble.Serve(b, p.pod)
+	}
 	if c.stock {
-		p.startStock(b, c, cpu)
+		p.startStock(b)
 	} else {
-		p.startOurs(b, c, cpu)
+		p.startOurs(b)
 	}
 	lab.WaitFor(b, c.name+" to join", func() error {
 		node := r.Tailnet.Node(p.pod.Name)
@@ -88,32 +86,36 @@ func (p *proxy) backendAt(port uint16) string {
 	return netip.AddrPortFrom(p.backend.IPv4, port).String()
 }
 
-func (p *proxy) startOurs(b *testing.B, c contender, cpu int) {
+func (p *proxy) startOurs(b *testing.B) {
 	args := append(p.pod.Flags, "--route", p.routed.String()+"/32", "--dnat", p.backend.IPv4.String(),
-		"--http", "80=http://"+p.backendAt(rawWebPort), "--https", "443=http://"+p.backendAt(rawWebPort))
-	if c.kernel {
+		"--http", "80=http://"+p.backendAt(rawWebPort))
+	if p.pebble != nil {
+		args = append(args, "--https", "443=http://"+p.backendAt(rawWebPort))
+	}
+	if p.kernel {
 		args = append(args, "--engine", "kernel")
 	}
-	if c.memoryLimit == 0 {
-		p.process = p.pod.Shell(b, fmt.Sprintf("exec taskset -c %d tsappliance run %s", cpu, strings.Join(args, " ")))
+	if p.memoryLimit == 0 {
+		p.process = p.pod.Shell(b, fmt.Sprintf("exec taskset -c %d tsappliance run %s", p.cpu, strings.Join(args, " ")))
 		return
 	}
-	join := p.pod.LimitMemory(b, c.memoryLimit)
-	p.process = p.pod.Shell(b, fmt.Sprintf("until [ -e /go ]; do sleep 0.01; done; exec taskset -c %d tsappliance run %s", cpu, strings.Join(args, " ")))
+	join := p.pod.LimitMemory(b, p.memoryLimit)
+	p.process = p.pod.Shell(b, fmt.Sprintf("until [ -e /go ]; do sleep 0.01; done; exec taskset -c %d tsappliance run %s", p.cpu, strings.Join(args, " ")))
 	join(p.process)
 	p.pod.WriteFile(b, "/go", "")
 }
 
 // startStock sets it up as the operator does: serve for everything in userspace, and in
 // the kernel DNAT and masquerading for all but HTTP.
-func (p *proxy) startStock(b *testing.B, c contender, cpu int) {
+func (p *proxy) startStock(b *testing.B) {
 	const socket = lab.StateDir + "/tailscaled.sock"
 	device := "userspace-networking"
-	if p.pod.Env = append(p.pod.Env, "TS_LOGS_DIR="+lab.StateDir, "TS_DEBUG_FIREWALL_MODE=nftables"); c.kernel {
+	p.pod.Env = append(p.pod.Env, "TS_LOGS_DIR="+lab.StateDir, "TS_DEBUG_FIREWALL_MODE=nftables")
+	if p.kernel {
 		device = "tailscale0"
 		p.pod.Sysctl(b, "ipv4/ip_forward", "1")
 	}
-	p.process = p.pod.Shell(b, fmt.Sprintf("exec taskset -c %d tailscaled --no-logs-no-support --tun %s --statedir %s --socket %s", cpu, device, lab.StateDir, socket))
+	p.process = p.pod.Shell(b, fmt.Sprintf("exec taskset -c %d tailscaled --no-logs-no-support --tun %s --statedir %s --socket %s", p.cpu, device, lab.StateDir, socket))
 	api := &local.Client{Socket: p.pod.Path(socket), UseSocketOnly: true}
 	lab.WaitFor(b, "tailscaled to start", func() error {
 		_, err := api.StatusWithoutPeers(b.Context())
@@ -121,13 +123,17 @@ func (p *proxy) startStock(b *testing.B, c contender, cpu int) {
 	})
 	sh(b, p.pod.Container, "tailscale --socket %s up --login-server %s --hostname %s --accept-dns=false --advertise-routes %s/32", socket, p.Tailnet.URL, p.pod.Name, p.routed)
 
-	config := &ipn.ServeConfig{TCP: map[uint16]*ipn.TCPPortHandler{httpPort: {HTTP: true}, httpsPort: {HTTPS: true}}, Web: map[ipn.HostPort]*ipn.WebServerConfig{}}
+	config := &ipn.ServeConfig{TCP: map[uint16]*ipn.TCPPortHandler{httpPort: {HTTP: true}}}
+	if p.pebble != nil {
+		config.TCP[httpsPort] = &ipn.TCPPortHandler{HTTPS: true}
+	}
+	config.Web = map[ipn.HostPort]*ipn.WebServerConfig{}
 	for port := range config.TCP {
 		config.Web[ipn.HostPort(fmt.Sprint(p.fqdn, ":", port))] = &ipn.WebServerConfig{
 			Handlers: map[string]*ipn.HTTPHandler{"/": {Proxy: "http://" + p.backendAt(rawWebPort)}},
 		}
 	}
-	if c.kernel {
+	if p.kernel {
 		sh(b, p.pod.Container, `nft -f - <<EOF
 table ip proxy {
 	chain pre { type nat hook prerouting priority dstnat; ip daddr %s dnat to %s; }
@@ -135,34 +141,68 @@ table ip proxy {
 }
 EOF`, p.Tailnet.Node(p.pod.Name).Addresses[0].Addr(), p.backend.IPv4)
 	} else {
-		for _, port := range []uint16{bulkPort, echoPort, rawWebPort} {
+		for _, port := range []uint16{bulkPort, echoPort, sourcePort, rawWebPort} {
 			config.TCP[port] = &ipn.TCPPortHandler{TCPForward: p.backendAt(port)}
 		}
 	}
 	lab.Must(b, "set the serve config", api.SetServeConfig(b.Context(), config))
 }
 
-// confirm waits until the path is direct, the certificate is there, and the backend is
-// told who is calling.
+// confirm waits until the path is direct and, where the rig has what they take, the certificate is
+// there and the backend is told who is calling.
 func (p *proxy) confirm(b *testing.B) {
 	b.Helper()
 	p.wantDirect(b)
-	lab.WaitFor(b, "identity headers from "+p.fqdn, func() error {
-		conn, err := p.client.DialContext(b.Context(), "tcp", netip.AddrPortFrom(p.addr, httpsPort).String())
-		if err != nil {
-			return err
-		}
-		defer conn.Close()
-		ctx, cancel := context.WithTimeout(b.Context(), lab.Patience)
-		defer cancel()
-		if err := tls.Client(conn, &tls.Config{ServerName: p.fqdn, RootCAs: p.pebble.Roots}).HandshakeContext(ctx); err != nil {
-			return err
-		}
-		if login := sh(b, p.client.Container, "curl -s http://%s/whoami", p.fqdn); !strings.Contains(login, "@") {
-			return fmt.Errorf("the backend was told %q", login)
-		}
-		return nil
-	})
+	p.wake(b)
+	if p.pebble != nil {
+		lab.WaitFor(b, "the certificate of "+p.fqdn, func() error { return p.shakeHands(b.Context()) })
+	}
+	if p.hasNginx {
+		lab.WaitFor(b, "identity headers from "+p.fqdn, func() error {
+			login := sh(b, p.client.Container, "curl -s http://%s/whoami || true", p.fqdn)
+			if !strings.Contains(login, "@") {
+				return fmt.Errorf("the backend was told %q", login)
+			}
+			return nil
+		})
+	}
+}
+
+func (p *proxy) shakeHands(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, lab.Patience)
+	defer cancel()
+	conn, err := p.client.DialContext(ctx, "tcp", netip.AddrPortFrom(p.addr, httpsPort).String())
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	return tls.Client(conn, &tls.Config{ServerName: p.fqdn, RootCAs: p.pebble.Roots}).HandshakeContext(ctx)
+}
+
+// wake sends a byte each way, since nodes stop confirming the path to an idle peer.
+func (p *proxy) wake(b *testing.B) {
+	b.Helper()
+	lab.WaitFor(b, "an echo through "+p.fqdn, func() error { return p.exchangeByte(b.Context()) })
+	p.wantDirect(b)
+}
+
+func (p *proxy) exchangeByte(ctx context.Context) error {
+	const limit = time.Second
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	conn, err := p.client.DialContext(ctx, "tcp", netip.AddrPortFrom(p.addr, echoPort).String())
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	buf := []byte{0}
+	_, err = conn.Write(buf)
+	err = errors.Join(err, conn.SetDeadline(time.Now().Add(limit)))
+	if err != nil {
+		return err
+	}
+	_, err = conn.Read(buf)
+	return err
 }
 
 func (p *proxy) wantDirect(b *testing.B) {

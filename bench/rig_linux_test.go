@@ -18,10 +18,12 @@ import (
 	"github.com/tsappliance/tsappliance/internal/tailnet"
 )
 
-// The ports of every proxy. The backend has the first three.
+// The ports of every proxy. The backend has all but the last two.
 const (
-	bulkPort = 5201
-	echoPort = 7007
+	bulkPort     = 5201
+	postgresPort = 5432
+	echoPort     = 7007
+	sourcePort   = 7019
 	// rawWebPort is forwarded as TCP to the web server.
 	rawWebPort          = 8080
 	httpPort, httpsPort = 80, 443
@@ -51,9 +53,14 @@ type rig struct {
 	*lab.Lab
 	client  *lab.Client
 	backend *lab.Container
-	pebble  *lab.Pebble
 	wire    *wire
-	hosts   string // the client's /etc/hosts
+	// cpu is the proxies', and started counts them.
+	cpu, started int
+	// Only the rows that need them have these.
+	pebble   *lab.Pebble
+	hasNginx bool
+
+	hosts string // the client's /etc/hosts
 }
 
 // proxyCPU returns the last CPU, and confines this process, and so all that it starts,
@@ -80,27 +87,47 @@ func proxyCPU(b *testing.B) int {
 		id, _ := strconv.Atoi(thread.Name())
 		_ = unix.SchedSetaffinity(id, &others) // it may have ended
 	}
+	// The wire must not wait for another goroutine to yield, as it would if Go followed the CPUs.
+	runtime.GOMAXPROCS(last + 3)
 	return last
 }
 
-func newRig(b *testing.B) *rig {
+func newRig(b *testing.B, proxyCPU int) *rig {
 	b.Helper()
 	l := lab.New(b, tailnet.Options{})
-	r := &rig{Lab: l, client: l.Client(b), pebble: l.Pebble(b, 90*24*time.Hour), wire: newWire(b, l)}
+	r := &rig{Lab: l, client: l.Client(b), cpu: proxyCPU}
+	r.wire = newWire(b, l, r.client)
 	r.backend = lab.NewContainer(b, l.Backend(b), b.TempDir(), 0)
-	r.backend.WriteFile(b, "/nginx.conf", nginxConfig)
-	r.backend.WriteFile(b, "/etc/passwd", "root:x:0:0::/:\n")
-	r.backend.WriteFile(b, "/etc/group", "root:x:0:\n")
-	r.backend.WriteFile(b, "/www/small", string(lab.Random(1<<10)))
-	r.backend.WriteFile(b, "/www/large", string(lab.Random(largeSize)))
-	r.backend.Shell(b, "ulimit -n $(ulimit -Hn); exec /usr/sbin/nginx -e stderr -c /nginx.conf -g 'master_process off;'")
+	for _, h := range []*lab.Host{r.client.Host, r.backend.Host, l.Hub()} {
+		setUpTCP(b, h)
+	}
 	r.backend.ServeTCP(b, netip.AddrPortFrom(r.backend.IPv4, echoPort), echo)
+	r.backend.ServeTCP(b, netip.AddrPortFrom(r.backend.IPv4, sourcePort), source)
 	for _, c := range []*lab.Container{r.client.Container, r.backend} {
 		// iperf3 fills its buffers from there, and keeps them in a file.
 		c.Env = append(c.Env, "TMPDIR="+lab.StateDir)
 		c.WriteFile(b, "/dev/urandom", string(lab.Random(4<<20)))
 	}
 	return r
+}
+
+// setUpTCP makes a namespace use BBR whatever the machine does, and carry nothing that it learned
+// on one path over to the next.
+func setUpTCP(b *testing.B, h *lab.Host) {
+	b.Helper()
+	h.Sysctl(b, "ipv4/tcp_congestion_control", "bbr")
+	h.Sysctl(b, "ipv4/tcp_no_metrics_save", "1")
+}
+
+func (r *rig) startNginx(b *testing.B) {
+	b.Helper()
+	r.hasNginx = true
+	r.backend.WriteFile(b, "/nginx.conf", nginxConfig)
+	r.backend.WriteFile(b, "/etc/passwd", "root:x:0:0::/:\n")
+	r.backend.WriteFile(b, "/etc/group", "root:x:0:\n")
+	r.backend.WriteFile(b, "/www/small", string(lab.Random(1<<10)))
+	r.backend.WriteFile(b, "/www/large", string(lab.Random(largeSize)))
+	r.backend.Shell(b, "ulimit -n $(ulimit -Hn); exec /usr/sbin/nginx -e stderr -c /nginx.conf -g 'master_process off;'")
 }
 
 func echo(conn net.Conn) {
@@ -120,9 +147,6 @@ func sh(b *testing.B, c *lab.Container, format string, args ...any) string {
 	p.WantExit(b, 0)
 	return p.Stdout.String()
 }
-
-// asRoot returns a container for setting up h.
-func asRoot(b *testing.B, h *lab.Host) *lab.Container { return lab.NewContainer(b, h, b.TempDir(), 0) }
 
 func wanAddr(b *testing.B, h *lab.Host) (addr netip.Addr) {
 	b.Helper()

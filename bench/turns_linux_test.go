@@ -55,8 +55,6 @@ func (p *proxy) takeTurns(b *testing.B, port uint16, connections int, length tim
 	return s
 }
 
-func runLength() time.Duration { return time.Duration(*seconds) * time.Second }
-
 func (p *proxy) largeBodies(b *testing.B) sample {
 	return p.takeTurns(b, httpPort, 32, runLength(), func(conn net.Conn, in *bufio.Reader) error {
 		if _, err := fmt.Fprintf(conn, "GET /large HTTP/1.1\r\nHost: %s\r\n\r\n", p.fqdn); err != nil {

@@ -1,10 +1,9 @@
 package bench
 
 import (
-	"encoding/binary"
-	"math/rand/v2"
-	"os"
-	"slices"
+	"errors"
+	"net/netip"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -13,146 +12,201 @@ import (
 	"golang.org/x/sys/unix"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
+	"github.com/tsappliance/tsappliance/bench/link"
 	"github.com/tsappliance/tsappliance/internal/lab"
 )
 
-// impairment is what a path does to each datagram, in each direction.
-type impairment struct {
-	loss          float64
-	delay, jitter time.Duration
-}
+const ms = time.Millisecond
 
-// wire is a router that loses and delays datagrams, and never reorders them. It stands in
-// for netem, which many kernels lack, and which would lose a sender's whole batch at once.
-type wire struct {
-	host *lab.Host
-	now  atomic.Pointer[impairment]
-}
+// quantum is the least time between two wake-ups by the clock. What falls due within it leaves
+// together, as from a network card that coalesces interrupts. Nothing leaves early.
+const quantum = 250 * time.Microsecond
 
-// A packet of the TUN starts with a virtio header, and may be a batch of datagrams.
+// The wire's lanes. Down is towards the client, and all proxies share the direct lanes.
 const (
-	virtioLen, gsoTypeAt, gsoSizeAt = 10, 1, 4
-	payloadAt                       = virtioLen + header.IPv4MinimumSize + header.UDPMinimumSize
+	directDown = iota
+	directUp
+	relayDown
+	relayUp
+	laneCount
 )
 
-type delayed struct {
-	packet []byte
-	due    time.Time
+// wire is a router between the client on one side, and the proxies and the relay on the other. It
+// stands in for netem, which many kernels lack, and which would lose a sender's whole batch at once.
+type wire struct {
+	addr, client, relay netip.Addr
+	device              int
+	epoch               time.Time
+	stopped             atomic.Bool
+
+	// mu guards what follows.
+	mu    sync.Mutex
+	lanes [laneCount]*lane
+	// overdue sums how long after its time each of the written packets left.
+	overdue time.Duration
+	written int
 }
 
-func newWire(b *testing.B, l *lab.Lab) *wire {
-	w := &wire{host: l.Pod(b).Host}
-	w.now.Store(new(impairment))
-	var fd int
-	lab.Must(b, "make a TUN", w.host.Do(func() (err error) {
-		request, _ := unix.NewIfreq("wire")
-		request.SetUint16(unix.IFF_TUN | unix.IFF_NO_PI | unix.IFF_VNET_HDR)
-		if fd, err = unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
-			err = unix.IoctlIfreq(fd, unix.TUNSETIFF, request)
-		}
-		if err == nil {
-			err = unix.IoctlSetInt(fd, unix.TUNSETOFFLOAD, unix.TUN_F_CSUM|unix.TUN_F_USO4|unix.TUN_F_USO6)
-		}
-		return err
-	}))
-	w.host.Sysctl(b, "ipv4/ip_forward", "1")
-	sh(b, asRoot(b, w.host), "ip link set wire up txqueuelen 10000 && ip route add default dev wire table 9 && ip rule add iif wan table 9")
+func newWire(b *testing.B, l *lab.Lab, client *lab.Client) *wire {
+	host := l.Pod(b).Host
+	w := &wire{addr: wanAddr(b, host), client: wanAddr(b, client.Host), relay: wanAddr(b, l.Hub()), epoch: time.Now()}
+	w.setDirect(link.Path{})
+	w.setRelay(link.Path{})
+	lab.Must(b, "make a TUN", host.Do(w.open))
+	host.Sysctl(b, "ipv4/ip_forward", "1")
+	host.Command(b, "ip", "link", "set", "wire", "up", "txqueuelen", "10000")
+	host.Command(b, "ip", "route", "add", "default", "dev", "wire", "table", "9")
+	host.Command(b, "ip", "rule", "add", "iif", "wan", "table", "9")
 
-	device, queue := os.NewFile(uintptr(fd), "wire"), make(chan delayed, 1<<16)
-	var running sync.WaitGroup
-	running.Go(func() { w.read(device, queue) })
-	running.Go(func() {
-		for d := range queue {
-			time.Sleep(time.Until(d.due))
-			_, _ = device.Write(d.packet) // one more loss
-		}
-	})
+	done := make(chan error, 1)
+	go func() { done <- w.run() }()
 	b.Cleanup(func() {
-		lab.Must(b, "close the wire", device.Close())
-		running.Wait()
+		w.stopped.Store(true)
+		lab.Must(b, "run the wire", errors.Join(<-done, unix.Close(w.device)))
 	})
 	return w
 }
 
-func (w *wire) read(device *os.File, queue chan<- delayed) {
-	defer close(queue)
-	for buf := make([]byte, 1<<17); ; {
-		n, err := device.Read(buf)
+func (w *wire) open() error {
+	request, err := unix.NewIfreq("wire")
+	if err != nil {
+		return err
+	}
+	request.SetUint16(unix.IFF_TUN | unix.IFF_NO_PI | unix.IFF_VNET_HDR)
+	w.device, err = unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	return errors.Join(unix.IoctlIfreq(w.device, unix.TUNSETIFF, request),
+		unix.IoctlSetInt(w.device, unix.TUNSETOFFLOAD, unix.TUN_F_CSUM|unix.TUN_F_USO4|unix.TUN_F_USO6))
+}
+
+// setDirect replaces the path to the proxies. It loses what is on the way, and clears the counts.
+func (w *wire) setDirect(path link.Path) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.lanes[directDown], w.lanes[directUp] = newLane(path), newLane(path)
+	w.overdue, w.written = 0, 0
+}
+
+// setRelay is setDirect for the path to the relay.
+func (w *wire) setRelay(path link.Path) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.lanes[relayDown], w.lanes[relayUp] = newLane(path), newLane(path)
+}
+
+// traffic is what the wire has carried towards the client.
+type traffic struct {
+	direct, relayed link.Counts
+	// overdue is the wire's own mean error. It grows when the client's core is full.
+	overdue time.Duration
+}
+
+func (w *wire) traffic() traffic {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return traffic{
+		direct:  w.lanes[directDown].link.Counts(),
+		relayed: w.lanes[relayDown].link.Counts(),
+		overdue: w.overdue / time.Duration(max(w.written, 1)),
+	}
+}
+
+// run has a thread of its own and sleeps in ppoll, since Go's timers are only good to a millisecond.
+func (w *wire) run() error {
+	runtime.LockOSThread() // for good, so that the thread's priority ends with it
+	// A short time slice lets the thread interrupt the client. A real-time policy would too, but the
+	// Go runtime may then spin, waiting for a thread that cannot run.
+	priority := &unix.SchedAttr{Policy: unix.SCHED_NORMAL, Nice: -20, Runtime: uint64(100 * time.Microsecond)}
+	err := errors.Join(unix.SchedSetAttr(0, priority, 0), unix.Prctl(unix.PR_SET_TIMERSLACK, 1, 0, 0, 0))
+	if err != nil {
+		return err
+	}
+	buf := make([]byte, 1<<17)
+	readable := []unix.PollFd{{Fd: int32(w.device), Events: unix.POLLIN}}
+	for !w.stopped.Load() {
+		w.mu.Lock()
+		w.read(buf)
+		next := w.write()
+		w.mu.Unlock()
+		const stopCheck = 50 * ms
+		timeout := unix.NsecToTimespec(int64(min(max(next-time.Since(w.epoch), quantum), stopCheck)))
+		_, err := unix.Ppoll(readable, &timeout, nil)
+		if err != nil && !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
+	return nil
+}
+
+// read takes a bounded number of packets, so that a flood does not hold up those that are due.
+func (w *wire) read(buf []byte) {
+	for range 64 {
+		n, err := unix.Read(w.device, buf)
 		if err != nil {
 			return
 		}
-		now := w.now.Load()
-		due := time.Now().Add(now.delay - now.jitter + rand.N(2*now.jitter+1))
-		for _, packet := range survivors(buf[:n], now.loss) {
-			queue <- delayed{packet, due}
+		ip := header.IPv4(buf[virtioLen:n])
+		if header.IPVersion(ip) == header.IPv4Version {
+			w.laneFor(ip).accept(time.Since(w.epoch), buf[:n])
 		}
 	}
 }
 
-// survivors cuts a batch around the datagrams that are lost.
-func survivors(packet []byte, loss float64) (out [][]byte) {
-	if packet[gsoTypeAt] != unix.VIRTIO_NET_HDR_GSO_UDP_L4 {
-		if rand.Float64() < loss {
-			return nil
-		}
-		return [][]byte{slices.Clone(packet)}
+func (w *wire) laneFor(ip header.IPv4) *lane {
+	from, to := netip.AddrFrom4(ip.SourceAddress().As4()), netip.AddrFrom4(ip.DestinationAddress().As4())
+	switch {
+	case from == w.relay:
+		return w.lanes[relayDown]
+	case to == w.relay:
+		return w.lanes[relayUp]
+	case to == w.client:
+		return w.lanes[directDown]
+	default:
+		return w.lanes[directUp]
 	}
-	size, from := int(binary.NativeEndian.Uint16(packet[gsoSizeAt:])), payloadAt
-	for at := payloadAt; from < len(packet); at += size {
-		if at < len(packet) && rand.Float64() >= loss {
-			continue
-		}
-		if at > from {
-			out = append(out, rebatch(slices.Concat(packet[:payloadAt], packet[from:min(at, len(packet))]), size))
-		}
-		from = at + size
-	}
-	return out
 }
 
-func rebatch(packet []byte, size int) []byte {
-	if len(packet)-payloadAt <= size {
-		packet[gsoTypeAt] = unix.VIRTIO_NET_HDR_GSO_NONE
+// write sends all that is due, and returns when the next packet will be.
+func (w *wire) write() (next time.Duration) {
+	now := time.Since(w.epoch)
+	next = never
+	for _, l := range w.lanes {
+		for l.earliest().due() <= now {
+			w.overdue += now - l.earliest().due()
+			w.written++
+			_, _ = unix.Write(w.device, l.release(now)) // one more loss
+		}
+		next = min(next, l.earliest().due())
 	}
-	ip := header.IPv4(packet[virtioLen:])
-	ip.SetTotalLength(uint16(len(ip)))
-	ip.SetChecksum(0)
-	ip.SetChecksum(^ip.CalculateChecksum())
-	udp := header.UDP(ip.Payload())
-	udp.SetLength(uint16(len(udp)))
-	udp.SetChecksum(header.PseudoHeaderChecksum(header.UDPProtocolNumber, ip.SourceAddress(), ip.DestinationAddress(), udp.Length()))
-	return packet
+	return next
 }
 
-// over runs do with the path between the client and p on the wire.
-func (p *proxy) over(b *testing.B, path impairment, do func()) {
+// divert sends the client's traffic with the given hosts over the wire, until undo.
+func (r *rig) divert(b *testing.B, hosts ...*lab.Host) (undo func()) {
 	b.Helper()
 	route := func(verb string) {
-		via := wanAddr(b, p.wire.host)
-		sh(b, p.client.Container, "ip route %s %s via %s", verb, wanAddr(b, p.pod.Host), via)
-		sh(b, asRoot(b, p.pod.Host), "ip route %s %s via %s", verb, wanAddr(b, p.client.Host), via)
+		for _, h := range hosts {
+			r.client.Command(b, "ip", "route", verb, wanAddr(b, h).String(), "via", r.wire.addr.String())
+			h.Command(b, "ip", "route", verb, r.wire.client.String(), "via", r.wire.addr.String())
+		}
 	}
-	p.wire.now.Store(&path)
 	route("add")
-	do()
-	route("del")
+	return func() { route("del") }
 }
 
-func TestWireLosesDatagramsOneByOne(t *testing.T) {
-	const size, count, batches = 100, 50, 2000
-	packet := make([]byte, payloadAt+size*count)
-	packet[gsoTypeAt] = unix.VIRTIO_NET_HDR_GSO_UDP_L4
-	binary.NativeEndian.PutUint16(packet[gsoSizeAt:], size)
-	header.IPv4(packet[virtioLen:]).Encode(&header.IPv4Fields{})
-	for _, c := range []struct{ loss, least, most float64 }{{0, 0, 0}, {0.01, 0.007, 0.013}, {1, 1, 1}} {
-		kept := 0
-		for range batches {
-			for _, run := range survivors(packet, c.loss) {
-				kept += (len(run) - payloadAt) / size
-			}
-		}
-		if lost := 1 - float64(kept)/(count*batches); lost < c.least || lost > c.most {
-			t.Errorf("asked to lose %v, it lost %v", c.loss, lost)
-		}
+// onPath puts path between the client and the proxies, until undo. The way to the relay is longer
+// still: a node that doubts its direct path uses both, and would otherwise find a short cut.
+func (r *rig) onPath(b *testing.B, path link.Path, proxies ...*proxy) (undo func()) {
+	b.Helper()
+	hosts := []*lab.Host{r.Hub()}
+	for _, p := range proxies {
+		p.wake(b)
+		hosts = append(hosts, p.pod.Host)
 	}
+	r.wire.setDirect(path)
+	path.RoundTrip += 40 * ms
+	r.wire.setRelay(path)
+	return r.divert(b, hosts...)
 }
