@@ -3,6 +3,7 @@ package backend
 import (
 	"math"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/budget"
@@ -47,6 +48,9 @@ type buffer struct {
 	allowance budget.Allowance
 	closed    bool
 	rtt       time.Duration
+	// floor is what the window of a handshake that we did not prepare needs. The buffer is
+	// never smaller, but is charged for that much only while its flow is busy.
+	floor int
 	// settable is the largest size that the kernel lets us set. It is net.core.rmem_max or
 	// wmem_max, once met. Past it only the kernel's tuning can grow the buffer.
 	settable int
@@ -66,9 +70,22 @@ type buffer struct {
 	lent int
 }
 
-func newBuffer(d direction, memory *budget.Budget, least int, mu *sync.Mutex) buffer {
-	allowance := memory.Open(least, usualBuffer)
+// kernelMemory is the sum of every buffer's charge.
+var kernelMemory atomic.Int64
+
+// KernelMemory is how much of what the process's Conns are charged for is in the kernel.
+func KernelMemory() int64 { return kernelMemory.Load() }
+
+func newBuffer(d direction, memory *budget.Budget, mu *sync.Mutex) buffer {
+	allowance := memory.Open(leastBuffer, usualBuffer)
+	kernelMemory.Add(int64(allowance.Size()))
 	return buffer{direction: d, memory: memory, mu: mu, allowance: allowance, settable: math.MaxInt}
+}
+
+func (b *buffer) charge(size int) {
+	before := b.allowance.Size()
+	b.allowance.Set(size)
+	kernelMemory.Add(int64(b.allowance.Size() - before))
 }
 
 // attach takes control of the buffer of a connected socket.
@@ -79,7 +96,7 @@ func (b *buffer) attach(s socket, rtt time.Duration) {
 		b.settable, b.tuning = 0, true
 		return
 	}
-	b.socket.setBuffer(b.direction, b.allowance.Size())
+	b.socket.setBuffer(b.direction, max(b.allowance.Size(), b.floor))
 }
 
 // note records that n bytes have passed through. The caller holds mu.
@@ -94,6 +111,10 @@ func (b *buffer) note(n int) {
 		b.resize(b.shrinkTo)
 	}
 	if b.moved >= b.allowance.Start() {
+		b.reviewLater()
+	}
+	if b.moved >= leastBuffer && b.allowance.Size() < b.floor {
+		b.charge(b.floor)
 		b.reviewLater()
 	}
 	now := time.Now()
@@ -129,7 +150,7 @@ func (b *buffer) resize(size int) {
 	b.shrinkTo, b.lent = 0, 0
 	if size <= b.settable {
 		b.tuning = false
-		b.socket.setBuffer(b.direction, size)
+		b.socket.setBuffer(b.direction, max(size, b.floor))
 		if actual := b.socket.bufferSize(b.direction); actual > 0 && actual < size-1 {
 			b.settable = actual
 		}
@@ -140,7 +161,7 @@ func (b *buffer) resize(size int) {
 		b.socket.setTuning(b.direction, b.tuning)
 		size = max(size, actual)
 	}
-	b.allowance.Set(size)
+	b.charge(size)
 	b.reviewLater()
 }
 
@@ -193,7 +214,7 @@ func (b *buffer) shrinkSending(target int) {
 	if b.shouldShrink(target) {
 		b.resize(target)
 	}
-	b.allowance.Set(max(b.allowance.Size(), b.socket.queued(sending)))
+	b.charge(max(b.allowance.Size(), b.socket.queued(sending)))
 }
 
 func (b *buffer) shrinkReceiving(target int) {
@@ -215,7 +236,7 @@ func (b *buffer) shrinkReceiving(target int) {
 			b.tuning = false
 			b.socket.setTuning(receiving, false)
 		}
-		b.socket.clampWindow(target / 2) // the rest is for the kernel's overhead
+		b.socket.clampWindow(max(target, b.floor) / 2) // the rest is for the kernel's overhead
 		b.shrinkTo, b.offered = target, size
 	}
 }
@@ -223,6 +244,7 @@ func (b *buffer) shrinkReceiving(target int) {
 // close gives the Allowance back. The caller holds mu.
 func (b *buffer) close() {
 	b.closed = true
+	kernelMemory.Add(-int64(b.allowance.Size()))
 	b.allowance.Close()
 	if b.reviewer != nil {
 		b.reviewer.Stop()

@@ -5,6 +5,7 @@ import (
 	"context"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/pires/go-proxyproto"
@@ -26,6 +27,7 @@ type Conn struct {
 
 	// writeMu is held for the whole of a Write.
 	writeMu  sync.Mutex
+	writing  atomic.Bool
 	unsent   []byte
 	writeErr error
 	tryWrite func(fd uintptr) bool // writeUnsent, bound once so that writes do not allocate
@@ -45,26 +47,26 @@ type Conn struct {
 func newConn(memory *budget.Budget) *Conn {
 	c := &Conn{}
 	c.tryWrite = c.writeUnsent
-	leastReceived := leastBuffer
-	if !canResumeTuning() {
-		leastReceived = usualBuffer // the handshake offers a window that needs this much
-	}
-	c.in = newBuffer(receiving, memory, leastReceived, &c.mu)
-	c.out = newBuffer(sending, memory, leastBuffer, &c.mu)
+	c.in = newBuffer(receiving, memory, &c.mu)
+	c.out = newBuffer(sending, memory, &c.mu)
 	return c
 }
 
-func (c *Conn) attach(tcp *net.TCPConn, timeout time.Duration) {
+// attach is told by prepared whether the handshake offered a window and a segment size of our choice.
+func (c *Conn) attach(tcp *net.TCPConn, timeout time.Duration, prepared bool) {
 	const usualKeepAliveIdle = 15 * time.Second // package net's
 	raw, _ := tcp.SyscallConn()                 // fails only for a nil connection
 	_ = tcp.SetLinger(0)                        // a broken connection shows in the first read
 	c.TCPConn, c.socket = tcp, socket{raw}
 	c.keepAliveIdle = cmp.Or(KeepAlive(timeout).Idle, usualKeepAliveIdle)
-	rtt := c.socket.state().rtt
+	state := c.socket.state()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.in.attach(c.socket, rtt)
-	c.out.attach(c.socket, rtt)
+	if !prepared {
+		c.in.floor = max(usualBuffer, 4*state.segment)
+	}
+	c.in.attach(c.socket, state.rtt)
+	c.out.attach(c.socket, state.rtt)
 	if timeout > 0 {
 		c.watch(timeout)
 	}
@@ -110,11 +112,16 @@ func (c *Conn) Introduce(version exposure.ProxyProtocol, flow exposure.Flow) err
 	return err
 }
 
+// Pending reports whether the peer has yet to acknowledge something, and still can.
+func (c *Conn) Pending() bool {
+	return (c.writing.Load() || c.socket.queued(sending) > 0) && !c.socket.state().over
+}
+
 // Flush waits until the backend has acknowledged everything, or has gone, or
 // ctx ends. What is still queued is lost to a reset, or to the end of the pod.
 func (c *Conn) Flush(ctx context.Context) {
 	backoff := retry.Backoff{Min: time.Millisecond, Max: 100 * time.Millisecond}
-	for c.socket.queued(sending) > 0 && !c.socket.state().over {
+	for c.Pending() {
 		if !backoff.Wait(ctx) {
 			return
 		}

@@ -120,7 +120,7 @@ func (d *Dialer) DialOne(ctx context.Context, addr netip.AddrPort, hurried bool)
 	}
 	tcp, err := d.spare.dial(ctx, dialer, addr)
 	if err == nil {
-		conn.attach(tcp, d.PeerTimeout)
+		conn.attach(tcp, d.PeerTimeout, canResumeTuning())
 		return conn, nil
 	}
 	conn.release()

@@ -14,6 +14,8 @@ type tcpState struct {
 	// over is set once the connection has been reset, or both ends have finished.
 	over bool
 	rtt  time.Duration
+	// segment is the largest that the peer may send.
+	segment int
 	// unanswered is set while the peer owes an answer to something that was sent again.
 	unanswered          bool
 	sinceAck, sinceData time.Duration

@@ -81,6 +81,14 @@ func (s socket) queued(d direction) (n int) {
 	return n
 }
 
+// discard drops what has been received.
+func (s socket) discard() {
+	_ = s.raw.Control(func(fd uintptr) {
+		// With MSG_TRUNC, TCP copies nothing and needs no buffer.
+		_, _, _ = unix.Syscall6(unix.SYS_RECVFROM, fd, 0, mostBuffer, unix.MSG_TRUNC|unix.MSG_DONTWAIT, 0, 0)
+	})
+}
+
 func (s socket) state() tcpState {
 	var info *unix.TCPInfo
 	var infoErr error
@@ -96,6 +104,7 @@ func (s socket) state() tcpState {
 	return tcpState{
 		over:       info.State == unix.BPF_TCP_CLOSE,
 		rtt:        time.Duration(cmp.Or(min(info.Min_rtt, info.Rtt), info.Rcv_rtt)) * time.Microsecond,
+		segment:    int(info.Advmss),
 		unanswered: resentInVain || info.Probes > 1,
 		sinceAck:   time.Duration(info.Last_ack_recv) * time.Millisecond,
 		sinceData:  time.Duration(info.Last_data_recv) * time.Millisecond,

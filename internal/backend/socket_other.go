@@ -14,6 +14,7 @@ func (socket) bufferSize(direction) int  { return 0 }
 func (socket) clampWindow(int)           {}
 func (socket) setTuning(direction, bool) {}
 func (socket) queued(direction) int      { return 0 }
+func (socket) discard()                  {}
 func (socket) state() tcpState           { return tcpState{} }
 
 func send(fd uintptr, p []byte, _ bool) (int, error) { return syscall.Write(int(fd), p) }

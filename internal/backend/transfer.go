@@ -81,6 +81,8 @@ func (c *Conn) Read(p []byte) (int, error) {
 func (c *Conn) Write(p []byte) (int, error) {
 	c.writeMu.Lock()
 	defer c.writeMu.Unlock()
+	c.writing.Store(true)
+	defer c.writing.Store(false)
 	c.unsent, c.writeErr = p, nil
 	err := c.socket.raw.Write(c.tryWrite)
 	n := len(p) - len(c.unsent)
