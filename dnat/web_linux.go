@@ -79,6 +79,9 @@ type dialledConn struct {
 
 func (c dialledConn) LocalAddr() net.Addr { return c.frontend }
 
+// Socket lets the HTTP server size the kernel's buffers.
+func (c dialledConn) Socket() *net.TCPConn { return c.TCPConn }
+
 // originalDestination borrows the getters of two options that have room for a socket address.
 func originalDestination(conn *net.TCPConn) (dst netip.AddrPort, err error) {
 	raw, err := conn.SyscallConn()

@@ -5,7 +5,15 @@ import (
 	"crypto/tls"
 	"net"
 	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/backend"
 )
+
+// resetGrace is how long data that came before a reset may take to be delivered.
+const resetGrace = 2 * time.Second
 
 // via is the way by which a caller came.
 type via string
@@ -24,35 +32,128 @@ type caller struct {
 	via     via
 }
 
-type callerConn struct {
-	net.Conn
-	caller  caller
-	release func() // may be nil
+// writeDeadline can be lifted for good, so that a stream outwaits a paused reader. TLS
+// gives its closing alert five seconds to be written, and would then leave it half sent.
+type writeDeadline struct{ endless atomic.Bool }
+
+func (p *writeDeadline) setWriteDeadline(conn net.Conn, deadline time.Time) error {
+	if p.endless.Load() {
+		return nil
+	}
+	return conn.SetWriteDeadline(deadline)
 }
 
-func (c *callerConn) Close() error {
-	if c.release != nil {
-		c.release()
+// callerConn is a client's connection, whichever stack it is on. What was written before
+// Close is delivered for as long as the client lives.
+type callerConn struct {
+	net.Conn
+	writeDeadline
+	server *Server
+	caller caller
+	// accepted is the connection as it was handed over, and socket is set if that is the kernel's.
+	accepted net.Conn
+	socket   *backend.Conn
+	// uploads is the window of HTTP/2.
+	uploads *backlog
+	// cost is what the budget admitted, and public says that maxPublicConns counts it.
+	cost   int
+	public bool
+
+	closing sync.Once
+	closed  atomic.Bool
+}
+
+func (s *Server) newCallerConn(conn net.Conn, from caller) *callerConn {
+	c := &callerConn{Conn: conn, server: s, caller: from, accepted: conn, uploads: newBacklog(s.memory, wideUploadWindow)}
+	switch kernel := conn.(type) {
+	case *net.TCPConn:
+		c.socket = backend.Adopt(kernel, s.memory)
+	case interface{ Socket() *net.TCPConn }:
+		c.socket = backend.Adopt(kernel.Socket(), s.memory)
 	}
-	return c.Conn.Close()
+	if c.socket != nil {
+		c.Conn = c.socket
+	} else if from.via == viaFunnel {
+		c.Conn = newFunnelConn(conn, s.memory)
+	}
+	return c
+}
+
+func (c *callerConn) Read(b []byte) (int, error) {
+	if c.closed.Load() {
+		return 0, net.ErrClosed
+	}
+	return c.Conn.Read(b)
+}
+
+func (c *callerConn) SetWriteDeadline(deadline time.Time) error {
+	return c.setWriteDeadline(c.Conn, deadline)
 }
 
 // CloseWrite lets an upgraded connection pass on a half-close, and lets the
 // server deliver an error before it closes.
-func (c *callerConn) CloseWrite() error {
-	if half, ok := c.Conn.(interface{ CloseWrite() error }); ok {
-		return half.CloseWrite()
+func (c *callerConn) CloseWrite() error { return closeWrite(c.Conn) }
+
+func (c *callerConn) Close() error {
+	c.end(func() { c.socket.Finish(c.server.ctx) })
+	return nil
+}
+
+// reset tells the client that what it has read is not all. tsnet's stack, which
+// carries Funnel, has no way to send one.
+func (c *callerConn) reset() {
+	if lingering, ok := c.accepted.(interface{ SetLinger(int) error }); ok && !c.closed.Load() {
+		_ = lingering.SetLinger(0) // fails only if it is closed already
 	}
-	return c.Close()
+	c.end(func() { resetSoon(c.server.ctx, c.socket) })
+}
+
+// end returns at once. closeSocket is for the kernel's connections, and may wait.
+func (c *callerConn) end(closeSocket func()) {
+	c.closing.Do(func() {
+		c.closed.Store(true)
+		if c.socket == nil {
+			_ = c.Conn.Close() // there is nobody left to tell
+			c.release()
+			return
+		}
+		_ = c.socket.SetDeadline(time.Now()) // ends a Read or a Write; fails only once closed
+		c.server.closing.Add(1)
+		go func() { // Drain waits for it, and Close ends it
+			defer c.server.closing.Add(-1)
+			closeSocket()
+			c.release()
+		}()
+	})
+}
+
+func (c *callerConn) release() {
+	if c.cost > 0 {
+		c.server.memory.Leave(c.cost)
+	}
+	if c.public {
+		c.server.public.Add(-1)
+	}
+}
+
+func resetSoon(ctx context.Context, conn *backend.Conn) {
+	grace, cancel := context.WithTimeout(ctx, resetGrace)
+	defer cancel()
+	conn.Flush(grace)
+	conn.Reset()
 }
 
 type callerKey struct{}
 
 func withCaller(ctx context.Context, conn net.Conn) context.Context {
-	if secure, ok := conn.(*tls.Conn); ok {
-		conn = secure.NetConn()
-	}
-	return context.WithValue(ctx, callerKey{}, &conn.(*callerConn).caller)
+	return context.WithValue(ctx, callerKey{}, underTLS(conn))
 }
 
-func callerOf(ctx context.Context) *caller { return ctx.Value(callerKey{}).(*caller) }
+func connOf(ctx context.Context) *callerConn { return ctx.Value(callerKey{}).(*callerConn) }
+
+func underTLS(conn net.Conn) net.Conn {
+	if secure, ok := conn.(*tls.Conn); ok {
+		return secure.NetConn()
+	}
+	return conn
+}

@@ -54,7 +54,7 @@ func (s *Server) openDoor(ctx context.Context, errorLog *log.Logger, parting boo
 	d.http.Protocols.SetHTTP1(true)
 	d.http.Protocols.SetHTTP2(true)
 	d.http.Protocols.SetUnencryptedHTTP2(true)
-	followSecureFrames(d.http)
+	followSecureFrames(d.http, s.memory)
 	s.wg.Go(func() { _ = d.http.Serve(d.handoff) }) // ends only by Shutdown or Close
 	return d
 }

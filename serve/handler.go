@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/http"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -18,6 +19,14 @@ type exchange struct {
 	target string // the path for the backend
 	route  *route
 	who    exposure.Identity
+	// These are set for a request, and not for a stream.
+	conn   *callerConn
+	out    *recorder
+	client context.Context
+	// backend is known only for an upload or an upgrade.
+	backend atomic.Pointer[backendConn]
+	// ctx ends when the backend is to be given up.
+	ctx    context.Context
 	cancel context.CancelCauseFunc
 	// failure is why the backend gave no answer.
 	failure error
@@ -41,6 +50,7 @@ const (
 	refusedNoBackend    refusal = "no_backend"
 	refusedRequestLimit refusal = "request_limit"
 	refusedConnLimit    refusal = "connection_limit"
+	refusedMemoryLimit  refusal = "memory_limit"
 )
 
 // answer holds nothing of the request, and tells the internet nothing of what
@@ -55,7 +65,7 @@ func (r refusal) answer() (code int, text string) {
 		return http.StatusForbidden, "forbidden"
 	case refusedNoBackend:
 		return http.StatusServiceUnavailable, "no backend is available"
-	case refusedRequestLimit:
+	case refusedRequestLimit, refusedMemoryLimit:
 		return http.StatusServiceUnavailable, "too many requests are in flight"
 	default:
 		return http.StatusNotFound, "not found"
@@ -112,15 +122,16 @@ func (s *Server) identify(x *exchange) (exposure.Identity, bool) {
 }
 
 func (s *Server) handle(w http.ResponseWriter, r *http.Request) {
-	x := &exchange{caller: callerOf(r.Context()), tls: r.TLS != nil}
+	conn := connOf(r.Context())
 	out := &recorder{ResponseWriter: w, started: time.Now()}
+	x := &exchange{caller: &conn.caller, conn: conn, out: out, tls: r.TLS != nil}
 	defer s.record(x, r, out) // the proxy panics to cut a response short
 	why := s.serve(x, out, r)
 	if why == admitted {
 		return
 	}
 	s.metrics.refuse(why)
-	if why == refusedUnknownPeer {
+	if why == refusedUnknownPeer || why == refusedMemoryLimit && r.ProtoMajor == 1 {
 		w.Header().Set("Connection", "close")
 	}
 	code, text := why.answer()
@@ -152,15 +163,5 @@ func (s *Server) serve(x *exchange, w *recorder, r *http.Request) (why refusal) 
 	case len(x.route.Addrs) == 0:
 		return refusedNoBackend
 	}
-	ctx, cancel := context.WithCancelCause(context.WithValue(r.Context(), exchangeKey{}, x))
-	defer cancel(nil)
-	x.cancel = cancel
-	if !s.inFlight.add(x) {
-		return refusedRequestLimit
-	}
-	defer s.inFlight.remove(x)
-	s.metrics.inFlight.Inc()
-	defer s.metrics.inFlight.Dec()
-	s.forward(w, r.WithContext(ctx))
-	return admitted
+	return s.forward(x, r)
 }

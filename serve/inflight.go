@@ -65,6 +65,11 @@ func (f *inFlight) list() []*exchange {
 func (s *Server) keepChecking(ctx context.Context) {
 	for retry.Sleep(ctx, recheckInterval, nil) {
 		s.recheck()
+		if nearlyFull(s.memory) {
+			for _, transport := range s.table.Load().transports {
+				transport.CloseIdleConnections()
+			}
+		}
 	}
 }
 

@@ -3,13 +3,11 @@ package serve
 import (
 	"context"
 	"errors"
-	"io"
 	"log"
 	"net/http"
+	"net/http/httptrace"
 	"net/http/httputil"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/net/http/httpguts"
@@ -27,53 +25,89 @@ const (
 	statusClientGone = 499
 )
 
-func newProxy(transport http.RoundTripper, errorLog *log.Logger) *httputil.ReverseProxy {
+func (s *Server) newProxy(buffers *bufferPool, errorLog *log.Logger) *httputil.ReverseProxy {
 	return &httputil.ReverseProxy{
-		Rewrite: rewrite, Transport: transport, BufferPool: new(bufferPool), FlushInterval: flushInterval,
-		ErrorLog: errorLog, ErrorHandler: badGateway,
+		Rewrite: rewrite, Transport: balancer{s.opts.Dialer}, BufferPool: buffers, FlushInterval: flushInterval,
+		ModifyResponse: s.receive, ErrorLog: errorLog, ErrorHandler: badGateway,
 	}
 }
 
-func (s *Server) forward(w *recorder, r *http.Request) {
+// forward proxies a request, if there is room for it.
+func (s *Server) forward(x *exchange, r *http.Request) refusal {
 	// An upgrade to h2c would be a tunnel to the backend, past every rule and header.
 	if httpguts.HeaderValuesContainsToken(r.Header["Upgrade"], "h2c") {
 		r.Header.Del("Upgrade")
 	}
-	if r.ProtoMajor != 1 || r.ContentLength == 0 {
-		s.proxy.ServeHTTP(w, r)
-		return
+	uploading, upgrading := r.ContentLength != 0, r.Header["Upgrade"] != nil
+	proxy, cost := s.proxy, requestCost+largeBuffers.size
+	if upgrading || short(s.memory) {
+		proxy, cost = s.frugalProxy, requestCost+smallBuffers.size
 	}
-	// Otherwise HTTP/1.1 discards the rest of an upload once the answer begins.
-	control := http.NewResponseController(w)
-	_ = control.EnableFullDuplex() // HTTP/1.1 always supports it
-	w.upload = &upload{ReadCloser: r.Body}
-	r.Body = w.upload
+	x.client = r.Context()
+	parent := context.WithValue(x.client, exchangeKey{}, x)
+	if uploading {
+		cost += uploadCost
+		parent = context.WithoutCancel(parent)
+	}
+	if uploading || upgrading {
+		parent = httptrace.WithClientTrace(parent, x.trace())
+	}
+	if !s.admit(x.caller, cost) {
+		return refusedMemoryLimit
+	}
+	defer s.memory.Leave(cost)
+	x.ctx, x.cancel = context.WithCancelCause(parent)
+	defer x.cancel(nil)
+	if !s.inFlight.add(x) {
+		return refusedRequestLimit
+	}
+	defer s.inFlight.remove(x)
+	s.metrics.inFlight.Inc()
+	defer s.metrics.inFlight.Dec()
+
+	r = r.WithContext(x.ctx)
+	if uploading {
+		over := s.takeUpload(x, r)
+		defer over()
+	}
+	// The proxy panics to cut an answer short. HTTP/1.0 has only a reset to show that.
+	cut := !r.ProtoAtLeast(1, 1)
 	defer func() {
-		if w.upload.unfinished() {
-			_ = control.SetReadDeadline(time.Now().Add(bodyGrace))
+		if cut {
+			x.conn.reset()
 		}
 	}()
-	s.proxy.ServeHTTP(w, r)
+	proxy.ServeHTTP(x.out, r)
+	cut = false
+	return admitted
 }
 
-// upload notes whether a request's body has been read to its end. Closing it is
-// left to the server.
-type upload struct {
-	io.ReadCloser
-	ended atomic.Bool
-}
-
-func (u *upload) Read(b []byte) (int, error) {
-	n, err := u.ReadCloser.Read(b)
-	if errors.Is(err, io.EOF) {
-		u.ended.Store(true)
+// trace learns which connection carries the request, and when its body has been written.
+func (x *exchange) trace() *httptrace.ClientTrace {
+	return &httptrace.ClientTrace{
+		GotConn: func(info httptrace.GotConnInfo) { x.backend.Store(underTLS(info.Conn).(*backendConn)) },
+		WroteRequest: func(httptrace.WroteRequestInfo) {
+			if x.out.upload != nil {
+				x.out.upload.markWritten()
+			}
+		},
 	}
-	return n, err
 }
 
-func (u *upload) unfinished() bool { return u != nil && !u.ended.Load() }
-
-func (*upload) Close() error { return nil }
+// receive sees each answer before the proxy does.
+func (s *Server) receive(resp *http.Response) error {
+	if resp.StatusCode == http.StatusSwitchingProtocols {
+		return s.switchProtocols(exchangeOf(resp.Request), resp)
+	}
+	if resp.ProtoMajor == 2 {
+		window := int64(backendWindow(s.memory))
+		if resp.ContentLength >= 0 {
+			window = min(window, resp.ContentLength)
+		}
+		resp.Body = &backlogReader{ReadCloser: resp.Body, backlog: newBacklog(s.memory, int(window))}
+	}
+	return nil
+}
 
 func rewrite(pr *httputil.ProxyRequest) {
 	x := exchangeOf(pr.In)
@@ -98,25 +132,14 @@ func rewrite(pr *httputil.ProxyRequest) {
 }
 
 func badGateway(w http.ResponseWriter, r *http.Request, err error) {
+	if errors.Is(err, errSwitched) {
+		return
+	}
 	x := exchangeOf(r)
-	if errors.Is(context.Cause(r.Context()), context.Canceled) {
+	if x.client.Err() != nil {
 		w.WriteHeader(statusClientGone)
 		return
 	}
 	x.failure = err
 	http.Error(w, "the backend did not answer", http.StatusBadGateway)
 }
-
-// proxyBuffer holds as many whole segments as WireGuard can give the kernel at once.
-type proxyBuffer [51 * 1180]byte
-
-type bufferPool struct{ pool sync.Pool }
-
-func (p *bufferPool) Get() []byte {
-	if buf, ok := p.pool.Get().(*proxyBuffer); ok {
-		return buf[:]
-	}
-	return new(proxyBuffer)[:]
-}
-
-func (p *bufferPool) Put(buf []byte) { p.pool.Put((*proxyBuffer)(buf)) }

@@ -46,7 +46,7 @@ type recorder struct {
 	code    int
 	latency time.Duration
 	bytes   int64
-	upload  *upload // nil unless it is read while the answer is written
+	upload  *upload // nil unless a body is being forwarded
 }
 
 func (r *recorder) Unwrap() http.ResponseWriter { return r.ResponseWriter }
@@ -74,5 +74,8 @@ func (r *recorder) Write(b []byte) (int, error) {
 	}
 	n, err := r.ResponseWriter.Write(b)
 	r.bytes += int64(n)
+	if err != nil && r.upload != nil {
+		return len(b), nil // the client has gone, and outlastClient ends the exchange
+	}
 	return n, err
 }

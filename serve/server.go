@@ -22,6 +22,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -40,6 +41,8 @@ type Options struct {
 	// It is called for every request.
 	Identify func(src, dst netip.Addr, caps []string) (exposure.Identity, bool)
 	Dialer   *backend.Dialer
+	// Memory, if set, is charged for connections and requests. Past it they are refused.
+	Memory *budget.Budget
 	// HeaderTimeout bounds a TLS handshake, and the reading of a request's headers.
 	HeaderTimeout time.Duration
 	// MaxRequests and MaxRequestsPerClient bound the requests in flight.
@@ -54,12 +57,15 @@ type Server struct {
 	opts    Options
 	log     *zap.Logger
 	metrics *metrics
-	proxy   *httputil.ReverseProxy
-	tls     *tls.Config
+	memory  *budget.Budget
+	// frugalProxy copies with a small buffer.
+	proxy, frugalProxy *httputil.ReverseProxy
+	tls                *tls.Config
 	// usual takes the new connections until Retire, and parting from then on.
 	usual, parting *door
 	retired        atomic.Bool
 	public         atomic.Int32 // open connections that did not come through an engine
+	closing        atomic.Int32 // kernel sockets that still have something to deliver
 	inFlight       inFlight
 
 	applyMu sync.Mutex
@@ -73,10 +79,11 @@ type Server struct {
 // New returns a Server that has no routes until it is given a Plan.
 func New(opts Options) *Server {
 	s := &Server{opts: opts, log: cmp.Or(opts.Logger, zap.NewNop()), metrics: newMetrics(opts.Metrics)}
+	s.memory = cmp.Or(opts.Memory, budget.Unlimited())
 	s.inFlight = newInFlight(opts.MaxRequests, opts.MaxRequestsPerClient)
 	s.table.Store(s.build(&exposure.Plan{}, &table{}))
 	errorLog, _ := zap.NewStdLogAt(s.log, zap.DebugLevel) // fails only for an unknown level
-	s.proxy = newProxy(balancer{opts.Dialer}, errorLog)
+	s.proxy, s.frugalProxy = s.newProxy(largeBuffers, errorLog), s.newProxy(smallBuffers, errorLog)
 	s.tls = &tls.Config{
 		MinVersion: tls.VersionTLS12, NextProtos: []string{"h2", "http/1.1"},
 		GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
@@ -104,7 +111,8 @@ func (s *Server) Apply(plan *exposure.Plan) {
 
 // ServeConn takes over a connection from a peer. Its local address gives the site and the port.
 func (s *Server) ServeConn(conn net.Conn) {
-	s.accept(&callerConn{Conn: conn, caller: caller{addr: addrPort(conn.RemoteAddr()), dialled: addrPort(conn.LocalAddr()), via: viaTailnet}})
+	from := caller{addr: addrPort(conn.RemoteAddr()), dialled: addrPort(conn.LocalAddr()), via: viaTailnet}
+	s.accept(s.newCallerConn(conn, from))
 }
 
 // ServeFunnel takes over a connection from the internet client at src.
@@ -118,8 +126,10 @@ func (s *Server) ServeCluster(conn net.Conn) {
 }
 
 func (s *Server) acceptPublic(conn net.Conn, from caller) {
-	c := &callerConn{Conn: conn, caller: from, release: sync.OnceFunc(func() { s.public.Add(-1) })}
-	if s.public.Add(1) > maxPublicConns {
+	c := s.newCallerConn(conn, from)
+	c.public = true
+	open := s.public.Add(1)
+	if open > maxPublicConns {
 		s.metrics.refuse(refusedConnLimit)
 		_ = c.Close()
 		return
@@ -132,9 +142,22 @@ func (s *Server) accept(c *callerConn) {
 	if s.retired.Load() {
 		door = s.parting
 	}
-	switch l := s.table.Load().siteOf(&c.caller).listeners[c.caller.dialled.Port()]; {
-	case l == nil:
+	l := s.table.Load().siteOf(&c.caller).listeners[c.caller.dialled.Port()]
+	if l == nil {
 		_ = c.Close()
+		return
+	}
+	cost := connCost
+	if l.tls {
+		cost += tlsCost
+	}
+	if !s.admit(&c.caller, cost) {
+		s.metrics.refuse(refusedMemoryLimit)
+		c.reset()
+		return
+	}
+	c.cost = cost
+	switch {
 	case l.stream != nil:
 		go s.stream(c, l.stream) // inFlight counts it, and Close ends it
 	case l.tls:
@@ -159,7 +182,7 @@ func (s *Server) Drain(ctx context.Context) error {
 		return err
 	}
 	// Shutdown does not wait for upgraded connections.
-	for len(s.inFlight.list()) > 0 {
+	for len(s.inFlight.list()) > 0 || s.closing.Load() > 0 {
 		if !retry.Sleep(ctx, 20*time.Millisecond, nil) {
 			return ctx.Err()
 		}

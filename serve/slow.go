@@ -13,6 +13,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/net/http2"
+
+	"github.com/tsappliance/tsappliance/internal/budget"
 )
 
 // timedConn lies under the HTTP server and any TLS. It counts and ends a connection
@@ -121,12 +123,22 @@ func (c framedTLS) ConnectionState() tls.ConnectionState { return c.secure.Conne
 
 // followSecureFrames puts a framedConn between TLS and HTTP/2. net/http has no
 // place for one, so its HTTP/2 server gives way to the same code in x/net.
-func followSecureFrames(server *http.Server) {
+// It also gives a connection its upload window.
+func followSecureFrames(server *http.Server, memory *budget.Budget) {
+	narrow := &http.Server{
+		ErrorLog: server.ErrorLog, ConnState: server.ConnState, MaxHeaderBytes: server.MaxHeaderBytes,
+		HTTP2: &http.HTTP2Config{MaxReceiveBufferPerConnection: narrowUploadWindow, MaxReceiveBufferPerStream: narrowUploadWindow},
+	}
 	h2 := new(http2.Server)
 	_ = http2.ConfigureServer(server, h2) // fails only for cipher suites, and none are set
 	server.TLSNextProto[http2.NextProtoTLS] = func(_ *http.Server, conn *tls.Conn, h http.Handler) {
+		config := server
+		if short(memory) {
+			config = narrow
+			conn.NetConn().(*callerConn).uploads = newBacklog(memory, narrowUploadWindow)
+		}
 		h2.ServeConn(framedTLS{newFramedConn(conn, server.ReadHeaderTimeout), conn}, &http2.ServeConnOpts{
-			Context: h.(interface{ BaseContext() context.Context }).BaseContext(), Handler: h, BaseConfig: server,
+			Context: h.(interface{ BaseContext() context.Context }).BaseContext(), Handler: h, BaseConfig: config,
 		})
 	}
 }

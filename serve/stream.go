@@ -3,8 +3,6 @@ package serve
 import (
 	"context"
 	"crypto/tls"
-	"io"
-	"net"
 	"net/netip"
 
 	"go.uber.org/zap"
@@ -17,7 +15,7 @@ func (s *Server) stream(c *callerConn, rule *route) {
 	ctx, cancel := context.WithCancelCause(s.ctx)
 	defer cancel(nil)
 	defer c.Close()
-	defer context.AfterFunc(ctx, func() { _ = c.Close() })()
+	defer context.AfterFunc(ctx, c.reset)()
 	x := &exchange{caller: &c.caller, tls: rule.TLS, route: rule, cancel: cancel}
 	if !s.table.Load().siteOf(x.caller).streams(x) {
 		s.metrics.refuse(refusedNotPublished)
@@ -38,13 +36,8 @@ func (s *site) streams(x *exchange) bool {
 	return l != nil && l.stream != nil && l.tls == x.tls && (x.caller.via == viaTailnet || x.caller.via == viaFunnel && len(l.stream.Funnel) > 0)
 }
 
-type halfCloser interface {
-	net.Conn
-	CloseWrite() error
-}
-
 func (s *Server) carry(ctx context.Context, c *callerConn, rule *route) error {
-	var client halfCloser = c
+	client := side{c, c}
 	if rule.TLS {
 		secure := tls.Server(c, &tls.Config{MinVersion: s.tls.MinVersion, GetCertificate: s.tls.GetCertificate})
 		handshake, cancel := context.WithTimeout(ctx, s.opts.HeaderTimeout)
@@ -52,35 +45,20 @@ func (s *Server) carry(ctx context.Context, c *callerConn, rule *route) error {
 		if err := secure.HandshakeContext(handshake); err != nil {
 			return err
 		}
-		client = secure
+		client = side{secure, secure}
 	}
 	server, err := s.opts.Dialer.DialTCP(ctx, rule.Addrs)
 	if err != nil {
 		s.metrics.failures.Inc()
 		return err
 	}
-	defer server.Reset() // unless both sides have finished
-	defer context.AfterFunc(ctx, server.Reset)()
-	if err := server.Introduce(rule.ProxyProtocol, exposure.Flow{Src: c.caller.addr, Dst: s.frontend(&c.caller)}); err != nil {
+	err = server.Introduce(rule.ProxyProtocol, exposure.Flow{Src: c.caller.addr, Dst: s.frontend(&c.caller)})
+	if err != nil {
+		server.Reset()
+		c.reset()
 		return err
 	}
-	done := make(chan error, 2)
-	for to, from := range map[halfCloser]halfCloser{server: client, client: server} {
-		go func() {
-			_, err := io.Copy(to, from)
-			if err == nil {
-				err = to.CloseWrite()
-			}
-			done <- err
-		}()
-	}
-	for range 2 {
-		if err := <-done; err != nil {
-			return err
-		}
-	}
-	server.Flush(ctx)
-	return server.Close()
+	return s.splice(ctx, client, c, side{server, server}, server)
 }
 
 // frontend gives a Funnel client the node's address of its own family.

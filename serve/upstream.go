@@ -33,9 +33,13 @@ func transportKeys(u exposure.Upstream) (usual, upgrades, grpc transportKey) {
 
 func (s *Server) newTransport(key transportKey) *http.Transport {
 	t := &http.Transport{
-		DialContext: s.dialBackend, Protocols: new(http.Protocols), DisableCompression: true,
+		Protocols: new(http.Protocols), DisableCompression: true,
 		MaxIdleConns: 2048, MaxIdleConnsPerHost: 512, IdleConnTimeout: 90 * time.Second,
 		TLSHandshakeTimeout: s.opts.Dialer.Timeout, ExpectContinueTimeout: time.Second, MaxResponseHeaderBytes: 1 << 20,
+	}
+	t.HTTP2 = &http.HTTP2Config{MaxReceiveBufferPerStream: backendWindow(s.memory)}
+	t.DialContext = func(ctx context.Context, _, address string) (net.Conn, error) {
+		return s.dialBackend(ctx, address, key.tls)
 	}
 	t.Protocols.SetHTTP1(key.http1)
 	t.Protocols.SetHTTP2(key.http2 && key.tls)
@@ -55,7 +59,7 @@ type dialError struct{ error }
 
 type hurriedKey struct{}
 
-func (s *Server) dialBackend(ctx context.Context, _, address string) (net.Conn, error) {
+func (s *Server) dialBackend(ctx context.Context, address string, secure bool) (net.Conn, error) {
 	addr, err := netip.ParseAddrPort(address)
 	if err != nil {
 		return nil, err
@@ -64,7 +68,7 @@ func (s *Server) dialBackend(ctx context.Context, _, address string) (net.Conn, 
 	if err != nil {
 		return nil, dialError{err}
 	}
-	return conn, nil
+	return newBackendConn(conn, s.memory, secure), nil
 }
 
 // balancer sends each request to one address of its route. It tries another only
