@@ -22,6 +22,7 @@ import (
 	"github.com/tsappliance/tsappliance/dataplane"
 	"github.com/tsappliance/tsappliance/dnat"
 	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
 	"github.com/tsappliance/tsappliance/internal/retry"
@@ -50,6 +51,9 @@ type Config struct {
 	DrainTimeout    time.Duration
 	HeaderTimeout   time.Duration
 	AccessLog       bool
+	// MemoryLimit is how many bytes the process may use, the kernel's socket buffers included.
+	// With zero, only Limits bound what flows hold.
+	MemoryLimit int64
 	// PodAddr is where rules for in-cluster callers listen. The zero value is every address.
 	PodAddr netip.Addr
 	// AdminAddr may be empty if AdminSocket, the name of a Unix socket, is not.
@@ -87,6 +91,7 @@ type Appliance struct {
 	cfg      Config
 	log      *zap.Logger
 	registry *prometheus.Registry
+	memory   *budget.Budget
 	admin    []net.Listener
 	node     *node.Node
 	engine   engine
@@ -112,6 +117,10 @@ func New(cfg Config) (*Appliance, error) {
 		cfg: cfg, log: cmp.Or(cfg.Logger, zap.NewNop()), registry: prometheus.NewRegistry(),
 		wake: make(chan struct{}, 1), hurry: make(chan struct{}, 1),
 	}
+	a.memory = budget.Unlimited()
+	if cfg.MemoryLimit > 0 {
+		a.memory = budget.New(cfg.MemoryLimit)
+	}
 	a.view.Store(&view{plan: &exposure.Plan{}, problems: []exposure.Problem{exposure.Wait("starting")}})
 	var err error
 	if err = a.listenAdmin(); err != nil {
@@ -129,8 +138,10 @@ func New(cfg Config) (*Appliance, error) {
 	a.resolver = backend.NewResolver(backend.SystemLookup, cfg.ResolveInterval, a.changed)
 	a.web = serve.New(serve.Options{
 		Identify: a.node.Identify, Logger: a.log, Metrics: a.registry, AccessLog: cfg.AccessLog, HeaderTimeout: cfg.HeaderTimeout,
-		MaxRequests: cfg.Limits.Flows, MaxRequestsPerClient: cfg.Limits.FlowsPerPeer,
-		Dialer: &backend.Dialer{Timeout: cfg.Limits.DialTimeout, PeerTimeout: cfg.Limits.PeerTimeout, OnFailure: a.resolver.Suspect},
+		MaxRequests: cfg.Limits.Flows, MaxRequestsPerClient: cfg.Limits.FlowsPerPeer, Memory: a.memory,
+		Dialer: &backend.Dialer{
+			Timeout: cfg.Limits.DialTimeout, PeerTimeout: cfg.Limits.PeerTimeout, Memory: a.memory, OnFailure: a.resolver.Suspect,
+		},
 	})
 	if a.engine, err = a.newEngine(); err != nil {
 		a.web.Close()

@@ -17,15 +17,17 @@ import (
 )
 
 var (
-	readyDesc     = prometheus.NewDesc("tsappliance_ready", "1 while the appliance serves its Plan.", nil, nil)
-	problemsDesc  = prometheus.NewDesc("tsappliance_problems", "Present problems.", []string{"reason"}, nil)
-	resourcesDesc = prometheus.NewDesc("tsappliance_resources", "Objects that are meant to be exposed.", []string{"kind"}, nil)
-	routersDesc   = prometheus.NewDesc("tsappliance_subnet_routers", "Objects and flags that route subnets.", nil, nil)
-	exitsDesc     = prometheus.NewDesc("tsappliance_exit_nodes", "Objects and flags that make the node an exit node.", nil, nil)
-	dnatsDesc     = prometheus.NewDesc("tsappliance_dnats", "Objects and flags that forward every port.", nil, nil)
-	leaderDesc    = prometheus.NewDesc("tsappliance_leader", "1 unless another replica leads, or none does.", nil, nil)
-	vipsDesc      = prometheus.NewDesc("tsappliance_vips", "Plain VIPs and Tailscale Services.", []string{"state"}, nil)
-	buildDesc     = prometheus.NewDesc("tsappliance_build_info", "Always 1.", []string{"version"}, nil)
+	readyDesc      = prometheus.NewDesc("tsappliance_ready", "1 while the appliance serves its Plan.", nil, nil)
+	problemsDesc   = prometheus.NewDesc("tsappliance_problems", "Present problems.", []string{"reason"}, nil)
+	resourcesDesc  = prometheus.NewDesc("tsappliance_resources", "Objects that are meant to be exposed.", []string{"kind"}, nil)
+	routersDesc    = prometheus.NewDesc("tsappliance_subnet_routers", "Objects and flags that route subnets.", nil, nil)
+	exitsDesc      = prometheus.NewDesc("tsappliance_exit_nodes", "Objects and flags that make the node an exit node.", nil, nil)
+	dnatsDesc      = prometheus.NewDesc("tsappliance_dnats", "Objects and flags that forward every port.", nil, nil)
+	leaderDesc     = prometheus.NewDesc("tsappliance_leader", "1 unless another replica leads, or none does.", nil, nil)
+	vipsDesc       = prometheus.NewDesc("tsappliance_vips", "Plain VIPs and Tailscale Services.", []string{"state"}, nil)
+	budgetDesc     = prometheus.NewDesc("tsappliance_memory_budget_bytes", "Memory that flows and their buffers may hold.", nil, nil)
+	budgetUsedDesc = prometheus.NewDesc("tsappliance_memory_budget_used_bytes", "How much of that is held or promised.", nil, nil)
+	buildDesc      = prometheus.NewDesc("tsappliance_build_info", "Always 1.", []string{"version"}, nil)
 )
 
 func (a *Appliance) registerMetrics() {
@@ -53,6 +55,8 @@ func (a *Appliance) collect(out chan<- prometheus.Metric) {
 		out <- prometheus.MustNewConstMetric(vipsDesc, prometheus.GaugeValue, count, string(state))
 	}
 	out <- prometheus.MustNewConstMetric(buildDesc, prometheus.GaugeValue, 1, a.cfg.Version)
+	out <- prometheus.MustNewConstMetric(budgetDesc, prometheus.GaugeValue, float64(a.memory.Size()))
+	out <- prometheus.MustNewConstMetric(budgetUsedDesc, prometheus.GaugeValue, float64(a.memory.Used()))
 	counts := map[exposure.Reason]float64{}
 	for _, p := range v.problems {
 		counts[p.Reason]++

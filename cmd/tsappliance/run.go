@@ -70,7 +70,9 @@ func (c *runCommand) serve(cfg appliance.Config) error {
 		node.DisableLogUpload()
 	}
 	warnOfFileLimit(cfg)
-	followMemoryLimit()
+	limit, stopFollowing := followMemoryLimit()
+	defer stopFollowing()
+	cfg.MemoryLimit = limit
 	a, err := appliance.New(cfg)
 	if err == nil {
 		ctx, stop := untilSignal(a.SkipDrain)

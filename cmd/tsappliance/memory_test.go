@@ -1,0 +1,40 @@
+package main
+
+import (
+	"testing"
+	"testing/fstest"
+)
+
+func TestMemoryLimit(t *testing.T) {
+	const (
+		machine = 8 << 30
+		v1, v2  = "sys/fs/cgroup/memory/", "sys/fs/cgroup/"
+		self    = "proc/self/cgroup"
+	)
+	type files map[string]string
+	for name, c := range map[string]struct {
+		files       files
+		asked, want int64
+	}{
+		"version 2 at the root": {files{self: "0::/\n", v2 + "memory.max": "1000\n"}, 5, 1000},
+		"version 2 below it":    {files{self: "0::/a/b\n", v2 + "a/b/memory.max": "1000\n"}, 0, 1000},
+		"a parent's limit": {
+			files{self: "0::/a/b\n", v2 + "a/b/memory.max": "max\n", v2 + "a/memory.max": "900\n", v2 + "memory.max": "950"}, 0, 900,
+		},
+		"version 1 below the root": {
+			files{self: "5:cpu:/x\n4:memory,pids:/a\n0::/\n", v1 + "a/memory.limit_in_bytes": "1000\n"}, 0, 1000,
+		},
+		"version 1 under the host's name": {files{self: "4:memory:/docker/1\n", v1 + "memory.limit_in_bytes": "1000\n"}, 0, 1000},
+		"version 1 without a limit":       {files{self: "4:memory:/\n", v1 + "memory.limit_in_bytes": "9223372036854771712\n"}, 5, 5},
+		"version 2 without a limit":       {files{self: "0::/\n", v2 + "memory.max": "max\n"}, 0, machine},
+		"nothing to read":                 {files{"proc/meminfo": ""}, 0, 0},
+	} {
+		root := fstest.MapFS{"proc/meminfo": {Data: []byte("MemTotal:        8388608 kB\nMemFree: 1 kB\n")}}
+		for name, text := range c.files {
+			root[name] = &fstest.MapFile{Data: []byte(text)}
+		}
+		if got := memoryLimit(root, c.asked); got != c.want {
+			t.Errorf("%s: got %d, want %d", name, got, c.want)
+		}
+	}
+}
