@@ -1,88 +1,76 @@
 package dataplane
 
 import (
-	"encoding/binary"
-	"hash/maphash"
 	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
+
+	"github.com/tsappliance/tsappliance/internal/sender"
 )
 
 const (
 	// ackDelay is an eighth of the least that Linux waits.
 	ackDelay = 5 * time.Millisecond
-	ackSlots = 1024
-	// plainHeader has room for timestamps and no other option, such as SACK.
-	plainHeader = header.TCPMinimumSize + 12
+	// mostReports bounds the acknowledgements that wait for the tunnel.
+	mostReports = 32
 )
 
-// flowID is the addresses and ports of a packet, as they lie in it.
-type flowID [2*header.IPv6AddressSize + 4]byte
-
-// ackSlot remembers the last packet of one connection. Connections that share one only
-// lose the saving.
-type ackSlot struct {
-	id       flowID
-	ack      uint32
-	answered bool // the last packet had data
-	held     [header.IPv6MinimumSize + plainHeader]byte
-	size     int
+// report is what one of the stack's acknowledgements says.
+type report struct {
+	number  uint32
+	window  uint16
+	sackLen uint8
+	sack    [sender.MaxBlocks * sackBlockLen]byte
 }
 
-// acks holds back the acknowledgement of a small request, for its answer to carry. The
-// stack sends each at once, which doubles the packets of request and response. Like
-// Linux, it does so only on a connection that is taking turns.
-//
-// It belongs to the one goroutine that reads the device.
+// acks has what the stack wants to tell the client about the data that it has received.
 type acks struct {
-	seed  maphash.Seed
-	slots [ackSlots]ackSlot
-	// waiting has each slot that may hold a packet. All are due when the timer fires.
-	waiting []*ackSlot
-	timer   *time.Timer
-	due     bool
+	latest report
+	// at is when latest must leave, unless data carries it first.
+	at time.Duration
+	// repeats are those that tell of a gap, or repeat a number. The client counts them.
+	repeats []report
+	// sent is the last number to have left, and answered says whether it left with data.
+	sent     uint32
+	answered bool
+	// scale is that of our window, and widest, unless 0, bounds the window in bytes.
+	scale, widest int
+	// asked is set while the stack has been asked for its window.
+	asked bool
 }
 
-func newAcks() *acks {
-	a := &acks{seed: maphash.MakeSeed(), timer: time.NewTimer(time.Hour), waiting: make([]*ackSlot, 0, ackSlots)}
-	a.timer.Stop()
-	return a
+func (a *acks) deadline() time.Duration {
+	if len(a.repeats) > 0 {
+		return 0
+	}
+	return a.at
 }
 
-// hold sees each TCP packet on its way out, and reports whether it has kept it.
-func (a *acks) hold(packet []byte, ipLen int) bool {
-	var id flowID
-	src, dst := addresses(packet)
-	t := header.TCP(packet[ipLen:])
-	copy(id[4+copy(id[4:], src):], dst)
-	binary.BigEndian.PutUint32(id[:], binary.BigEndian.Uint32(t))
-	slot := &a.slots[maphash.Bytes(a.seed, id[:])%ackSlots]
-	if slot.id != id && slot.size > 0 {
-		return false
+func (a *acks) sendAt(at time.Duration) { a.at = min(a.at, at) }
+
+// take holds back the acknowledgement of a small request, for its answer to carry. The stack
+// sends each at once, which would double the packets of request and response. Like Linux, it
+// does so only on a connection that is taking turns.
+func (a *acks) take(now time.Duration, t header.TCP) {
+	before := a.latest
+	a.latest, a.asked = report{number: t.AckNumber(), window: t.WindowSize()}, false
+	a.latest.sackLen = uint8(copy(a.latest.sack[:], parseOptions(t).sack))
+	switch {
+	case a.latest.sackLen > 0 || a.latest.number == before.number:
+		a.repeats = append(a.repeats[:min(len(a.repeats), mostReports-1)], a.latest)
+		a.at = sender.Never
+	case a.answered && before.sackLen == 0 && a.latest.number-a.sent <= mtu:
+		a.sendAt(now + ackDelay)
+	default:
+		a.sendAt(now)
 	}
-	news := t.AckNumber() - slot.ack
-	held := slot.id == id && slot.answered && news > 0 && news <= mtu && len(a.waiting) < ackSlots &&
-		t.Flags() == header.TCPFlagAck && len(t) == int(t.DataOffset()) && len(t) <= plainHeader
-	// Any later packet acknowledges what a held one would have.
-	slot.id, slot.ack, slot.answered, slot.size = id, t.AckNumber(), len(t) > int(t.DataOffset()), 0
-	if held {
-		if slot.size, a.waiting = copy(slot.held[:], packet), append(a.waiting, slot); len(a.waiting) == 1 {
-			a.timer.Reset(ackDelay)
-		}
-	}
-	return held
 }
 
-// release writes a packet that is due to out, and returns its size; 0 once there is none.
-func (a *acks) release(out []byte) int {
-	for a.due && len(a.waiting) > 0 {
-		slot := a.waiting[len(a.waiting)-1]
-		a.waiting = a.waiting[:len(a.waiting)-1]
-		if size := slot.size; size > 0 {
-			slot.size = 0
-			return copy(out, slot.held[:size])
-		}
+// window is the field for a header. The stack never takes back what it has offered, even
+// from a buffer that has been made smaller.
+func (a *acks) window(r *report) uint16 {
+	if a.widest == 0 {
+		return r.window
 	}
-	a.due = false
-	return 0
+	return uint16(min(int(r.window), a.widest>>a.scale))
 }

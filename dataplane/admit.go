@@ -18,8 +18,8 @@ func (e *Engine) screen(p ipPacket) bool {
 		e.refuse(labelOther, tuple{}, refusedMalformed, nil)
 		return false
 	case p.isSegment():
-		if e.noteAck(p); isSYN(p.transport()) {
-			e.reclaimTimeWait(p.tuple())
+		if isSYN(p.transport()) {
+			e.makeWayFor(p.tuple())
 			if e.plan.Load().Lookup(exposure.TCP, p.tuple().dst).Action == exposure.Hold {
 				e.held.keep(p)
 			}

@@ -5,106 +5,99 @@
 package dataplane
 
 import (
+	"context"
+	"errors"
 	"io"
-	"net"
 	"net/netip"
 	"testing"
 
 	"gvisor.dev/gvisor/pkg/tcpip"
-	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 	"gvisor.dev/gvisor/pkg/waiter"
+
+	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/budget"
 )
 
 func TestDeviceAllocatesNothing(t *testing.T) {
 	engine, err := New(Options{Limits: DefaultLimits()})
 	must(t, err)
 	defer engine.Close()
-	d, _ := recordedDevice(false)
-	d.screen = engine.screen
-	batch := bulkRun(client4, 128)
-	pkt := gsoPacket(segment{
-		src: netip.AddrPortFrom(node4, 1), dst: netip.AddrPortFrom(client4, 2), flags: header.TCPFlagAck, payload: randomBytes(60000),
-	}, bulkMSS, 60000)
-	bufs, sizes := newBatch()
+	x := newExchange(t, client4, linuxSYN)
+	x.device.screen = engine.screen
+	batch, payload := bulkRun(client4, 128), randomBytes(60000)
 	if allocs := testing.AllocsPerRun(100, func() {
-		_, _ = d.Write(batch, wireOffset)
-		d.link.out <- pkt.IncRef()
-		_, _ = d.Read(bufs, sizes, wireOffset)
+		_, _ = x.device.Write(batch, wireOffset)
+		x.carry(payload)
 	}); allocs != 0 {
 		t.Errorf("a batch each way costs %v allocations", allocs)
 	}
 }
 
-// mirror is an endpoint that gives back what is written to it. It stands in for
-// the stack, whose own allocations would hide ours.
-type mirror struct {
+// source is an endpoint that has whatever it is given to read. It stands in for the stack,
+// whose own allocations would hide ours.
+type source struct {
 	tcpip.Endpoint
 	data    chan []byte
-	buf     [2][]byte
-	turn    int
-	end     *clientEnd
 	options tcpip.SocketOptions
-	last    []byte
+	stats   tcp.Stats
 }
 
-func (m *mirror) Write(p tcpip.Payloader, _ tcpip.WriteOptions) (int64, tcpip.Error) {
-	m.turn ^= 1
-	n, _ := p.Read(m.buf[m.turn])
-	m.data <- m.buf[m.turn][:n]
-	m.end.notify(waiter.ReadableEvents)
-	return int64(n), nil
-}
-
-func (m *mirror) Readiness(mask waiter.EventMask) waiter.EventMask {
-	if len(m.data) == 0 {
+func (s *source) Readiness(mask waiter.EventMask) waiter.EventMask {
+	if len(s.data) == 0 {
 		return 0
 	}
 	return mask
 }
 
-func (m *mirror) Read(w io.Writer, _ tcpip.ReadOptions) (tcpip.ReadResult, tcpip.Error) {
-	if m.last = <-m.data; m.last == nil {
+func (s *source) Read(w io.Writer, _ tcpip.ReadOptions) (tcpip.ReadResult, tcpip.Error) {
+	data := <-s.data
+	if data == nil {
 		return tcpip.ReadResult{}, &tcpip.ErrClosedForReceive{}
 	}
-	n, _ := w.Write(m.last)
+	n, _ := w.Write(data)
 	return tcpip.ReadResult{Count: n}, nil
 }
 
-func (*mirror) GetSockOpt(tcpip.GettableSocketOption) tcpip.Error { return nil }
-func (m *mirror) SocketOptions() *tcpip.SocketOptions             { return &m.options }
-func (*mirror) ModerateRecvBuf(int)                               {}
-func (*mirror) State() uint32                                     { return uint32(tcp.StateEstablished) }
+func (*source) GetSockOptInt(tcpip.SockOptInt) (int, tcpip.Error) { return 0, nil }
+func (s *source) SocketOptions() *tcpip.SocketOptions             { return &s.options }
+func (s *source) Stats() tcpip.EndpointStats                      { return &s.stats }
+func (*source) State() uint32                                     { return uint32(tcp.StateCloseWait) }
 
 func TestCopyLoopsAllocateNothing(t *testing.T) {
-	ln, addr := listen(t)
-	conn, err := net.DialTCP("tcp", nil, net.TCPAddrFromAddrPort(addr))
+	conn, err := (&backend.Dialer{Timeout: patience}).DialTCP(context.Background(), []netip.AddrPort{serve(t, echo)})
 	must(t, err)
 	defer conn.Close()
-	far, err := ln.Accept()
+	x, s := newExchange(t, client4, linuxSYN), &source{data: make(chan []byte, 1)}
+	f := &flow{out: x.out, receiveBuffer: budget.Unlimited().Open(leastReceiveBuffer, usualReceiveBuffer)}
+	client := newClientEnd(f, s, new(waiter.Queue), new(silentFlows))
+	defer client.window.close()
+	server, err := newBackendEnd(conn, client)
 	must(t, err)
-	server, err := newBackendEnd(conn, burstSize(node4))
-	must(t, err)
-	m := &mirror{data: make(chan []byte, 1), buf: [2][]byte{make([]byte, 1<<16), make([]byte, 1<<16)}}
-	m.options.InitHandler(new(tcpip.DefaultSocketOptionsHandler), nil, func(tcpip.StackHandler) tcpip.SendBufferSizeOption { return tcpip.SendBufferSizeOption{} }, nil)
-	m.end = newClientEnd(m, new(waiter.Queue), window{ep: m, all: new(traffic)})
 	counters := newMetrics(nil).tcp
 	done := make(chan error)
-	go func() { done <- copyUp(m.end, server, &counters) }()
-	go func() { done <- copyDown(m.end, server, &counters) }()
+	go func() {
+		err, _ := copyUp(client, server, &counters)
+		server.closeWrite()
+		done <- err
+	}()
+	go func() { done <- copyDown(client, server, &counters) }()
 
 	packet := make([]byte, bulkMSS)
 	const runs = 1000
 	allocs := testing.AllocsPerRun(runs, func() {
-		_, _ = far.Write(packet)
-		_, _ = io.ReadFull(far, packet)
+		s.data <- packet
+		client.notify(waiter.ReadableEvents)
+		x.take(len(packet))
 	})
-	must(t, far.Close())
-	must(t, <-done)
-	m.data <- nil
-	m.end.notify(waiter.ReadableEvents)
-	must(t, <-done)
-	if carried := counted(counters.toBackend); allocs != 0 || carried < runs*bulkMSS {
+	s.data <- nil
+	client.notify(waiter.ReadableEvents)
+	for range 2 {
+		if err := <-done; !errors.Is(err, io.EOF) {
+			t.Fatal(err)
+		}
+	}
+	if carried := counted(counters.toClient); allocs != 0 || carried < runs*bulkMSS {
 		t.Errorf("%d bytes were carried, at %v allocations for a packet each way", carried, allocs)
 	}
 }

@@ -6,8 +6,6 @@ import (
 	"net/netip"
 	"testing"
 
-	"gvisor.dev/gvisor/pkg/tcpip/header"
-
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -21,18 +19,13 @@ func BenchmarkDevice(b *testing.B) {
 			_, _ = d.Write(batch, wireOffset)
 		}
 	})
-	b.Run("split", func(b *testing.B) {
-		d, _ := recordedDevice(false)
-		const size = 50 * bulkMSS
-		pkt := gsoPacket(segment{
-			src: netip.AddrPortFrom(node4, 1), dst: netip.AddrPortFrom(client4, 2), flags: header.TCPFlagAck, payload: randomBytes(size),
-		}, bulkMSS, size)
-		bufs, sizes := newBatch()
-		b.SetBytes(size)
+	b.Run("send", func(b *testing.B) {
+		x := newExchange(b, client4, linuxSYN)
+		payload := randomBytes(40 * bulkMSS)
+		b.SetBytes(int64(len(payload)))
 		b.ReportAllocs()
 		for b.Loop() {
-			d.link.out <- pkt.IncRef()
-			_, _ = d.Read(bufs, sizes, wireOffset)
+			x.carry(payload)
 		}
 	})
 }

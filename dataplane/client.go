@@ -1,11 +1,11 @@
 package dataplane
 
 import (
-	"bytes"
-	"context"
 	"errors"
+	"fmt"
 	"io"
-	"sync"
+	"sync/atomic"
+	"syscall"
 	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip"
@@ -15,185 +15,169 @@ import (
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
-var errClientGone = errors.New("the client reset the connection or stopped answering")
+// resetGrace is how long data that came before a reset, and no FIN, may take to be delivered.
+const resetGrace = 2 * time.Second
 
-// clientEnd is the stack's end of a client's connection. One goroutine may read
-// while another writes. Unlike gonet.TCPConn it allocates nothing for each call,
-// lets the reader wait without holding a buffer, and never takes a reset for EOF.
+var (
+	errClientGone  = fmt.Errorf("the client has gone or stopped answering: %w", syscall.ECONNRESET)
+	errNothingRead = errors.New("there is nothing to read yet")
+)
+
+// clientEnd is our end of a client's connection. It reads from the stack and writes to an
+// outbound. One goroutine may read while another writes. It lets either wait without holding
+// a buffer, and never takes a reset for EOF.
 type clientEnd struct {
-	ep                 tcpip.Endpoint
-	queue              *waiter.Queue
-	entry              waiter.Entry
-	readable, writable chan struct{}
-	window             window
-	src                bytes.Reader
-	dst                tcpip.SliceWriter
+	ep       tcpip.Endpoint
+	out      *outbound
+	queue    *waiter.Queue
+	entry    waiter.Entry
+	readable chan struct{}
+	window   window
+	flow     *flow
+	silence  *silentFlows
 
-	// done is closed once the connection is over. broken is then final.
-	done chan struct{}
-
-	mu         sync.Mutex
-	ended      bool
-	broken     bool
-	sentFIN    bool
-	whenBroken func()
+	// sawFIN stays set when the endpoint's state no longer shows it.
+	sawFIN atomic.Bool
+	// passedOn says that all which came before the FIN is out of our hands.
+	passedOn   atomic.Bool
+	isBroken   atomic.Bool
+	whenBroken atomic.Pointer[func()]
 }
 
-func newClientEnd(ep tcpip.Endpoint, queue *waiter.Queue, w window) *clientEnd {
-	c := &clientEnd{
-		ep: ep, queue: queue, window: w,
-		readable: make(chan struct{}, 1), writable: make(chan struct{}, 1), done: make(chan struct{}),
-	}
-	c.entry = waiter.NewFunctionEntry(waiter.ReadableEvents|waiter.WritableEvents|waiter.EventHUp|waiter.EventErr, c.notify)
+func newClientEnd(f *flow, ep tcpip.Endpoint, queue *waiter.Queue, silence *silentFlows) *clientEnd {
+	c := &clientEnd{ep: ep, out: f.out, queue: queue, flow: f, silence: silence, readable: make(chan struct{}, 1)}
+	c.window.start(ep, c.out, f.receiveBuffer)
+	c.out.open(c, &ep.Stats().(*tcp.Stats).ReceiveErrors.SegmentQueueDropped)
+	c.entry = waiter.NewFunctionEntry(waiter.ReadableEvents|waiter.EventHUp|waiter.EventErr, c.notify)
 	queue.EventRegister(&c.entry)
-	c.checkEnded()
+	c.notify(waiter.EventHUp)
 	return c
 }
 
-// notify runs under the endpoint's lock.
+// notify may run under the endpoint's lock.
 func (c *clientEnd) notify(events waiter.EventMask) {
-	if events&(waiter.EventHUp|waiter.EventErr) != 0 {
-		c.checkEnded()
-	}
-	if events&waiter.ReadableEvents != 0 {
-		retry.Wake(c.readable)
-	}
-	if events&waiter.WritableEvents != 0 {
-		retry.Wake(c.writable)
-	}
-}
-
-// checkEnded records how the connection ended, if it has. The endpoint's own
-// error will not do: it goes to whichever call comes first, and is then gone.
-func (c *clientEnd) checkEnded() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
 	state := tcp.EndpointState(c.ep.State())
-	if c.ended || state != tcp.StateError && state != tcp.StateClose && state != tcp.StateTimeWait {
-		return
+	if events&(waiter.EventHUp|waiter.EventErr) != 0 && (state == tcp.StateError || state == tcp.StateClose) {
+		if c.receivedFIN() && c.out.finished() {
+			c.out.end(lingering) // both sides had said all that they had to
+		}
+		c.out.end(ended)
 	}
-	c.ended = true
-	c.broken = state == tcp.StateError || state == tcp.StateClose && !c.sentFIN
-	close(c.done)
-	if c.broken && c.whenBroken != nil {
-		c.whenBroken()
+	retry.Wake(c.readable)
+}
+
+// receivedFIN reports whether the stack has all that the client will send. As it never closes
+// its own side, only a reset that follows a FIN takes it to StateClose.
+func (c *clientEnd) receivedFIN() bool {
+	if state := tcp.EndpointState(c.ep.State()); state == tcp.StateCloseWait || state == tcp.StateClose {
+		c.sawFIN.Store(true)
+	}
+	return c.sawFIN.Load()
+}
+
+func (c *clientEnd) silent(lastHeard time.Duration) {
+	if !c.receivedFIN() || c.passedOn.Load() {
+		c.silence.add(c.flow, epoch.Add(lastHeard))
 	}
 }
 
-// onBreak has f called, at most once, if the connection ends other than by two
-// FINs. f must not block.
+func (c *clientEnd) heard() { c.silence.remove(c.flow) }
+
+func (c *clientEnd) broken() {
+	c.silence.remove(c.flow)
+	c.isBroken.Store(true)
+	if f := c.whenBroken.Load(); f != nil {
+		(*f)()
+	}
+	retry.Wake(c.readable)
+}
+
+// onBreak has f called if the connection ends other than by two FINs. f must not block, and
+// may be called twice.
 func (c *clientEnd) onBreak(f func()) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.whenBroken = f
-	if c.broken {
+	c.whenBroken.Store(&f)
+	if c.isBroken.Load() {
 		f()
 	}
 }
 
-func (c *clientEnd) isBroken() bool {
-	c.checkEnded()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.broken
-}
-
-// awaitReadable returns once read has something to report.
+// awaitReadable returns once readTo has something to report.
 func (c *clientEnd) awaitReadable() {
-	for c.ep.Readiness(waiter.ReadableEvents)&waiter.ReadableEvents == 0 {
+	for c.ep.Readiness(waiter.ReadableEvents)&waiter.ReadableEvents == 0 && !c.isBroken.Load() {
 		<-c.readable
 	}
 }
 
-// read does not wait: with nothing to read it returns 0 and no error.
-func (c *clientEnd) read(buf []byte) (int, error) {
-	c.dst = buf
-	res, err := c.ep.Read(&c.dst, tcpip.ReadOptions{})
-	c.dst = nil
+// readTo gives dst what has come, until dst fails. It does not wait. What dst has not taken
+// stays in the stack, and its error is dst's to keep.
+func (c *clientEnd) readTo(dst io.Writer) (int, error) {
+	wasBroken := c.isBroken.Load()
+	res, err := c.ep.Read(dst, tcpip.ReadOptions{})
 	switch err.(type) {
 	case nil:
-		c.ep.ModerateRecvBuf(res.Count)
+		c.window.took(res.Count)
 		return res.Count, nil
-	case *tcpip.ErrWouldBlock:
+	case *tcpip.ErrBadBuffer:
 		return 0, nil
-	}
-	if c.isBroken() {
-		return 0, errClientGone
-	}
-	return 0, io.EOF
-}
-
-// write waits until all of b is queued.
-func (c *clientEnd) write(b []byte) (int, error) {
-	c.src.Reset(b)
-	defer c.src.Reset(nil)
-	written := 0
-	c.window.begin()
-	defer func() { c.window.end(written) }()
-	for written < len(b) {
-		// Atomic holds the lock while it copies, so it takes no byte that it then drops.
-		n, err := c.ep.Write(&c.src, tcpip.WriteOptions{Atomic: true})
-		written += int(n)
-		switch err.(type) {
-		case nil:
-		case *tcpip.ErrWouldBlock:
-			<-c.writable
-		default:
-			return written, errClientGone
+	case *tcpip.ErrWouldBlock:
+		if !wasBroken {
+			return 0, errNothingRead
+		}
+	default:
+		if state := tcp.EndpointState(c.ep.State()); c.receivedFIN() && state != tcp.StateError || c.passedOn.Load() {
+			return 0, io.EOF
 		}
 	}
-	return written, nil
+	return 0, errClientGone
 }
 
-func (c *clientEnd) closeWrite() {
-	c.mu.Lock()
-	c.sentFIN = true
-	c.mu.Unlock()
-	_ = c.ep.Shutdown(tcpip.ShutdownWrite) // fails only if the connection is over
+// discard throws away what has come, and reports whether more may.
+func (c *clientEnd) discard() bool {
+	_, err := c.readTo(io.Discard)
+	return err == nil || errors.Is(err, errNothingRead)
 }
 
-// flushAndReset gives the client until timeout to take what has been written,
-// then resets the connection. A reset discards whatever is still queued, and
-// that is often the server's reason for hanging up.
-func (c *clientEnd) flushAndReset(timeout time.Duration) {
-	// With a buffer of one byte, the endpoint is writable only when it is empty.
-	// The stack announces neither that nor the acknowledgement of a FIN.
-	c.ep.SocketOptions().SetSendBufferSize(1, true)
-	for deadline := time.Now().Add(timeout); !c.flushed() && time.Now().Before(deadline); {
-		time.Sleep(2 * time.Millisecond)
-	}
+// flushAndReset gives the client resetGrace to take what has been written. A reset
+// discards whatever is still queued, and that is often the server's reason for hanging up.
+func (c *clientEnd) flushAndReset() {
+	timeout := time.AfterFunc(resetGrace, c.reset)
+	defer timeout.Stop()
+	_ = c.out.await(needFlush) // if it has gone, there is nothing to wait for
 	c.reset()
 }
 
-func (c *clientEnd) flushed() bool {
-	c.mu.Lock()
-	sentFIN, ended := c.sentFIN, c.ended
-	c.mu.Unlock()
-	if sentFIN {
-		return ended || tcp.EndpointState(c.ep.State()) == tcp.StateFinWait2
-	}
-	return c.ep.Readiness(waiter.WritableEvents)&waiter.WritableEvents != 0
-}
+func (c *clientEnd) reset() { c.out.end(resetting) }
 
-func (c *clientEnd) reset() {
-	select {
-	case <-c.done:
-	default:
-		c.ep.Abort()
-	}
-}
-
-// finish waits until the client has acknowledged everything, or is gone.
+// finish sends a FIN, waits until the client has acknowledged everything or is gone, and
+// releases the endpoint. Nobody else may be reading or writing.
 func (c *clientEnd) finish() {
-	c.mu.Lock()
-	c.sentFIN = true
-	c.mu.Unlock()
-	c.ep.Close()
-	c.checkEnded()
-	// A client need not close its own side, and the stack is silent when it only
-	// acknowledges our FIN.
-	for backoff := (retry.Backoff{Min: 5 * time.Millisecond, Max: 250 * time.Millisecond}); !c.flushed(); {
-		retry.Sleep(context.Background(), backoff.Next(), c.done)
+	c.out.closeWrite()
+	for {
+		// A client that cannot finish its writing may never come to read.
+		c.discard()
+		flushed, err := c.out.ask(needFlush)
+		if flushed || err != nil {
+			break
+		}
+		select {
+		case <-c.out.writable:
+		case <-c.readable:
+		}
 	}
+	c.out.end(lingering)
 	c.queue.EventUnregister(&c.entry)
+	c.window.close()
+	c.ep.Abort()
+	c.out.detach()
+}
+
+// makeWay lets a new connection have the tuple of one that is over but for its bookkeeping.
+func (c *clientEnd) makeWay() {
+	unread, _ := c.ep.GetSockOptInt(tcpip.ReceiveQueueSizeOption) // 0 once the connection is over
+	if !c.receivedFIN() || unread > 0 || !c.out.finished() {
+		return
+	}
+	c.passedOn.Store(true)
+	c.out.end(lingering)
+	c.ep.Abort()
 }

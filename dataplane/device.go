@@ -4,81 +4,135 @@ import (
 	"os"
 	"runtime"
 	"sync"
+	"time"
 
 	"github.com/tailscale/wireguard-go/conn"
 	"github.com/tailscale/wireguard-go/tun"
 	"gvisor.dev/gvisor/pkg/buffer"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
+
+	"github.com/tsappliance/tsappliance/internal/sender"
 )
 
 // device is WireGuard's side of the link.
 type device struct {
 	link *link
-	// screen sees the first packet of each run, and says whether the stack gets it.
+	// screen sees the first packet of each run, and says whether it may go on.
 	screen    func(ipPacket) bool
 	events    chan tun.Event
 	closed    chan struct{}
 	closeOnce sync.Once
-	resender  *resender
 
 	// These belong to the one goroutine that calls Read.
-	splitter splitter
-	acks     *acks
+	timer   *time.Timer
+	timerAt time.Duration
 }
 
 func newDevice(l *link, screen func(ipPacket) bool) *device {
-	return &device{link: l, screen: screen, events: make(chan tun.Event), closed: make(chan struct{}), acks: newAcks(), resender: newResender(l)}
+	d := &device{link: l, screen: screen, events: make(chan tun.Event), closed: make(chan struct{})}
+	d.timer, d.timerAt = time.NewTimer(sender.Never), sender.Never
+	return d
 }
 
 // Write takes packets from peers. It is called from one goroutine for each peer.
 func (d *device) Write(bufs [][]byte, offset int) (int, error) {
 	for rest := bufs; len(rest) > 0; {
 		first := parseIP(rest[0][offset:])
+		rest = rest[1:]
 		if !d.screen(first) {
-			rest = rest[1:]
 			continue
 		}
-		view, n := join(first, rest[1:], offset)
-		rest = rest[1+n:]
-		d.link.deliver(first.network(), stack.NewPacketBuffer(stack.PacketBufferOptions{Payload: buffer.MakeWithView(view)}))
+		var o *outbound
+		if first.isSegment() {
+			o = d.link.outbounds.find(first.tuple())
+		}
+		way := asItIs
+		if o != nil {
+			way = o.receive(clock(), first.transport())
+		}
+		if way == consumed {
+			continue
+		}
+		view, n := join(first, rest, offset)
+		rest = rest[n:]
+		if way == translated {
+			o.deliver(view, first.headerLen)
+		} else {
+			d.link.deliver(first.network(), packetOf(view))
+		}
 	}
 	return len(bufs), nil
 }
 
-// Read waits for one packet from the stack, then takes as many as fit.
-func (d *device) Read(bufs [][]byte, sizes []int, offset int) (n int, err error) {
-	for n < len(bufs) {
-		out := bufs[n][offset:]
-		switch {
-		// Cut in two, a burst would reach the client's kernel as two packets.
-		case d.splitter.loaded() && n > 0 && d.splitter.wouldOverflow(len(bufs)-n):
-			return n, nil
-		case d.splitter.loaded():
-			ipLen := d.splitter.segmentAt()
-			sizes[n] = d.splitter.next(out)
-			if d.splitter.loaded() || ipLen == 0 || !d.acks.hold(out[:sizes[n]], ipLen) {
-				n++
-			}
-		case d.acks.due:
-			if sizes[n] = d.acks.release(out); sizes[n] > 0 {
-				n++
-			}
-		case n > 0 && len(d.link.out) == 0:
-			return n, nil
-		default:
-			select {
-			case pkt := <-d.link.out:
-				if d.splitter.load(pkt); d.splitter.segmentAt() > 0 {
-					d.resender.sent(pkt)
-				}
-			case <-d.acks.timer.C:
-				d.acks.due = true
-			case <-d.closed:
-				return 0, os.ErrClosed
-			}
+func packetOf(view *buffer.View) *stack.PacketBuffer {
+	return stack.NewPacketBuffer(stack.PacketBufferOptions{Payload: buffer.MakeWithView(view)})
+}
+
+// batch is the buffers of one call to Read.
+type batch struct {
+	bufs      [][]byte
+	sizes     []int
+	offset, n int
+}
+
+func (b *batch) room() int { return len(b.bufs) - b.n }
+
+// next returns the first free buffer, and keep says how much of it has been filled.
+func (b *batch) next() []byte { return b.bufs[b.n][b.offset:] }
+
+func (b *batch) keep(size int) {
+	b.sizes[b.n] = size
+	b.n++
+}
+
+func (b *batch) add(pkt *stack.PacketBuffer) {
+	b.keep(flatten(b.next(), pkt))
+	pkt.DecRef()
+}
+
+// Read waits for one packet, then takes as many as fit.
+func (d *device) Read(bufs [][]byte, sizes []int, offset int) (int, error) {
+	b := batch{bufs: bufs, sizes: sizes, offset: offset}
+	for {
+		d.fill(&b)
+		if b.n > 0 {
+			return b.n, nil
+		}
+		if at := d.link.outbounds.schedule.sleep(); at < d.timerAt {
+			d.timer.Reset(at - clock())
+			d.timerAt = at
+		}
+		select {
+		case pkt := <-d.link.out:
+			b.add(pkt)
+		case <-d.link.outbounds.schedule.wake:
+		case <-d.timer.C:
+			d.timerAt = sender.Never
+		case <-d.closed:
+			return 0, os.ErrClosed
 		}
 	}
-	return n, nil
+}
+
+// fill keeps half of the batch for the connections, so that a flood of datagrams cannot starve them.
+func (d *device) fill(b *batch) {
+	d.takeQueued(b, len(b.bufs)/2)
+	// Cut in two, a burst would reach the client's kernel as two packets.
+	for b.n == 0 || b.room() >= sender.MaxBurst {
+		now := clock()
+		o := d.link.outbounds.schedule.take(now)
+		if o == nil {
+			break
+		}
+		o.emit(now, b)
+	}
+	d.takeQueued(b, b.room())
+}
+
+func (d *device) takeQueued(b *batch, most int) {
+	for range min(most, b.room(), len(d.link.out)) {
+		b.add(<-d.link.out)
+	}
 }
 
 func (d *device) Close() error {
@@ -87,7 +141,6 @@ func (d *device) Close() error {
 		close(d.closed)
 	})
 	d.link.Close()
-	d.resender.close()
 	return nil
 }
 

@@ -57,14 +57,12 @@ type Engine struct {
 	dialer    *backend.Dialer
 	icmpLimit *rate.Limiter
 
-	link      *link
-	device    *device
-	stack     *stack.Stack
-	forwarder *tcp.Forwarder
-	traffic   traffic
-	held      heldSYNs
-	gaps      gapSlots
-	reclaimMu sync.Mutex // held while link.muted is set
+	link       *link
+	device     *device
+	stack      *stack.Stack
+	forwarders [len(handshakeBuffers)]*tcp.Forwarder
+	held       heldSYNs
+	silence    silentFlows
 
 	ctx    context.Context // ends with Close
 	cancel context.CancelFunc
@@ -111,7 +109,10 @@ func New(opts Options) (*Engine, error) {
 	if e.peerOf == nil {
 		e.peerOf = func(addr netip.Addr) netip.Addr { return addr }
 	}
-	e.dialer = &backend.Dialer{Timeout: e.limits.DialTimeout, PeerTimeout: e.limits.PeerTimeout, OnFailure: opts.OnDialFailure}
+	e.dialer = &backend.Dialer{
+		Timeout: e.limits.DialTimeout, PeerTimeout: e.limits.PeerTimeout,
+		Memory: e.memory, OnFailure: opts.OnDialFailure,
+	}
 	e.plan.Store(&exposure.Plan{})
 	e.device = newDevice(e.link, e.screen)
 	if err := e.startStack(); err != nil {
@@ -152,13 +153,13 @@ func (e *Engine) PauseVIPs(paused bool) {
 	e.paused = paused
 }
 
-// VIPFlows returns the TCP connections that are open on VIPs.
+// VIPFlows returns the TCP connections that are open on VIPs, but for those of silent clients.
 func (e *Engine) VIPFlows() []exposure.Flow {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	var flows []exposure.Flow
 	for f := range e.flows {
-		if e.plan.Load().IsVIP(f.dst.Addr()) {
+		if e.plan.Load().IsVIP(f.dst.Addr()) && !e.silence.has(f) {
 			flows = append(flows, exposure.Flow{Src: f.src, Dst: f.dst})
 		}
 	}
@@ -167,6 +168,7 @@ func (e *Engine) VIPFlows() []exposure.Flow {
 
 // Drain refuses new flows and waits for the open ones to end, or for ctx. A UDP
 // session has no end, so it counts as over once it has been quiet for a second.
+// So does the flow of a silent client.
 func (e *Engine) Drain(ctx context.Context) error {
 	e.mu.Lock()
 	e.draining = true
@@ -191,7 +193,7 @@ func (e *Engine) busy() bool {
 			return true
 		}
 	}
-	return len(e.flows) > 0
+	return len(e.flows) > e.silence.count()
 }
 
 // Close resets every flow and stops the engine. Call it before the tunnel

@@ -34,6 +34,7 @@ func (e *Engine) screenICMP(p ipPacket) bool {
 		why = refusedMalformed
 	case p.is4() && header.ICMPv4(message).Type() == header.ICMPv4DstUnreachable,
 		!p.is4() && header.ICMPv6(message).Type().IsErrorType():
+		e.noteTooLarge(p)
 		return true
 	case p.is4() && header.ICMPv4(message).Type() != header.ICMPv4Echo,
 		!p.is4() && header.ICMPv6(message).Type() != header.ICMPv6EchoRequest:
@@ -47,6 +48,25 @@ func (e *Engine) screenICMP(p ipPacket) bool {
 	}
 	e.refuse(labelICMP, t, why, nil)
 	return false
+}
+
+// noteTooLarge follows a router behind the client that cannot pass our segments whole. IPv6
+// promises our MTU everywhere.
+func (e *Engine) noteTooLarge(p ipPacket) {
+	const quotedLen = 8 // the ports and the sequence number
+	message := header.ICMPv4(p.transport())
+	quote := header.IPv4(message.Payload())
+	if !p.is4() || message.Code() != header.ICMPv4FragmentationNeeded || len(quote) < header.IPv4MinimumSize+quotedLen {
+		return
+	}
+	if header.IPVersion(quote) != header.IPv4Version || quote.TransportProtocol() != header.TCPProtocolNumber {
+		return
+	}
+	t := header.TCP(quote[header.IPv4MinimumSize:])
+	ours := tupleIn(quote, t.SourcePort(), t.DestinationPort())
+	if o := e.link.outbounds.find(tuple{src: ours.dst, dst: ours.src}); o != nil {
+		o.narrow(t.SequenceNumber(), int(message.MTU()))
+	}
 }
 
 // probe holds an echo request for a routed host until that host shows life.

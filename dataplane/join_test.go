@@ -8,7 +8,6 @@ import (
 	"strconv"
 	"testing"
 
-	"gvisor.dev/gvisor/pkg/buffer"
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/checksum"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
@@ -228,56 +227,4 @@ func TestJoinFillsPackets(t *testing.T) {
 			t.Errorf("from %s: 128 segments became %d packets, want 3: %v", src, len(out.packets), err)
 		}
 	}
-}
-
-// gsoPacket is s as the stack hands it over: unsplit, with its data in pieces.
-func gsoPacket(s segment, mss, piece int) *stack.PacketBuffer {
-	var data buffer.Buffer
-	for chunk := range slices.Chunk(s.payload, piece) {
-		part := buffer.MakeWithData(chunk)
-		data.Merge(&part)
-	}
-	s.payload = nil
-	headers := s.encode()[wireOffset:]
-	ipLen := len(headers) - header.TCPMinimumSize - len(s.options)
-	pkt := stack.NewPacketBuffer(stack.PacketBufferOptions{Payload: data, ReserveHeaderBytes: 128})
-	copy(pkt.TransportHeader().Push(len(headers)-ipLen), headers[ipLen:])
-	copy(pkt.NetworkHeader().Push(ipLen), headers)
-	pkt.GSOOptions = stack.GSO{Type: stack.GSOTCPv4, MSS: uint16(mss), NeedsCsum: true}
-	return pkt
-}
-
-func TestSplitMatchesModel(t *testing.T) {
-	bufs, sizes := newBatch()
-	rapid.Check(t, func(t *rapid.T) {
-		hosts := rapid.SampledFrom([][2]netip.Addr{{node4, client4}, {node6, client6}}).Draw(t, "hosts")
-		whole := segment{
-			src: netip.AddrPortFrom(hosts[0], 80), dst: netip.AddrPortFrom(hosts[1], 1234), seq: rapid.Uint32().Draw(t, "seq"),
-			flags: header.TCPFlagAck | header.TCPFlagPsh | header.TCPFlagFin, options: "\x01\x01\x08\x0aAAAABBBB",
-			payload: randomBytes(rapid.IntRange(0, 65000).Draw(t, "size")),
-		}
-		mss := rapid.IntRange(48, bulkMSS).Draw(t, "mss")
-		d, _ := recordedDevice(false)
-		d.link.out <- gsoPacket(whole, mss, rapid.IntRange(100, 70000).Draw(t, "piece"))
-		for at, done := 0, false; !done; {
-			n, err := d.Read(bufs[:rapid.IntRange(1, len(bufs)).Draw(t, "batch")], sizes, wireOffset)
-			if err != nil {
-				t.Fatal(err)
-			}
-			for i := range n {
-				want := whole
-				want.seq, want.payload = whole.seq+uint32(at), whole.payload[at:min(at+mss, len(whole.payload))]
-				at += len(want.payload)
-				if done = at == len(whole.payload); !done {
-					want.flags = header.TCPFlagAck
-				}
-				got, wire := bufs[i][wireOffset:][:sizes[i]], want.encode()[wireOffset:]
-				decodeSegment(t, got)
-				// The IPv4 ID counts up, so compare from the addresses onwards.
-				if !bytes.Equal(got[12:], wire[12:]) {
-					t.Fatalf("the segment that ends at %d differs from the model's", at)
-				}
-			}
-		}
-	})
 }

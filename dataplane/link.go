@@ -14,7 +14,7 @@ import (
 const (
 	// mtu is what every Tailscale peer uses.
 	mtu = 1280
-	// maxPacket is the largest IP packet, joined or not yet split.
+	// maxPacket is the largest IP packet that joining makes.
 	maxPacket = 1<<16 - 1
 	// linkQueue bounds the packets that wait for the tunnel.
 	linkQueue = 512
@@ -26,14 +26,13 @@ type link struct {
 	closed     chan struct{}
 	closeOnce  sync.Once
 	dispatcher atomic.Pointer[stack.NetworkDispatcher]
-	// muted, if set, is a connection whose resets are discarded.
-	muted atomic.Pointer[tuple]
+	outbounds  *outbounds
 	// sent is set once anything has been queued.
 	sent atomic.Bool
 }
 
 func newLink() *link {
-	return &link{out: make(chan *stack.PacketBuffer, linkQueue), closed: make(chan struct{})}
+	return &link{out: make(chan *stack.PacketBuffer, linkQueue), closed: make(chan struct{}), outbounds: newOutbounds()}
 }
 
 func newPacket(data []byte, headroom int) *stack.PacketBuffer {
@@ -48,12 +47,11 @@ func (l *link) deliver(network tcpip.NetworkProtocolNumber, pkt *stack.PacketBuf
 	pkt.DecRef()
 }
 
-// WritePackets waits while the queue is full. Dropping instead would cost up to
-// fifty segments at once, and TCP would take that for congestion.
+// WritePackets waits while the queue is full. What an open connection sends never enters it.
 func (l *link) WritePackets(pkts stack.PacketBufferList) (int, tcpip.Error) {
 	l.sent.Store(true)
 	for i, pkt := range pkts.AsSlice() {
-		if t := l.muted.Load(); t != nil && isResetOf(pkt, *t) {
+		if l.outbounds.absorb(pkt) {
 			continue
 		}
 		select {
@@ -75,27 +73,11 @@ func (l *link) WritePackets(pkts stack.PacketBufferList) (int, tcpip.Error) {
 // peer's other packets, and the buffers that the tunnel needs to empty the queue.
 func (l *link) full() bool { return len(l.out) == cap(l.out) }
 
-// offer queues a packet if there is room, and takes over the caller's reference.
-func (l *link) offer(pkt *stack.PacketBuffer) {
-	select {
-	case l.out <- pkt:
-	default:
-		pkt.DecRef()
-	}
-}
-
-func isResetOf(pkt *stack.PacketBuffer, t tuple) bool {
-	h := header.TCP(pkt.TransportHeader().Slice())
-	return pkt.TransportProtocolNumber == header.TCPProtocolNumber && len(h) >= header.TCPMinimumSize &&
-		h.Flags().Contains(header.TCPFlagRst) && h.DestinationPort() == t.src.Port() && h.SourcePort() == t.dst.Port() &&
-		pkt.Network().DestinationAddress() == stackAddr(t.src.Addr())
-}
-
 // flush waits until the tunnel has taken every queued packet. WireGuard does
 // not say when it has sent them, so the last ones get a moment more.
 func (l *link) flush() {
 	for waiting := l.sent.Load(); waiting; {
-		waiting = len(l.out) > 0
+		waiting = len(l.out) > 0 || l.outbounds.schedule.isDue()
 		select {
 		case <-time.After(25 * time.Millisecond):
 		case <-l.closed:
@@ -120,8 +102,6 @@ func (l *link) IsAttached() bool { return l.dispatcher.Load() != nil }
 // The device and onUDP verify them instead.
 func (*link) Capabilities() stack.LinkEndpointCapabilities { return stack.CapabilityRXChecksumOffload }
 
-func (*link) SupportedGSO() stack.SupportedGSO        { return stack.HostGSOSupported }
-func (*link) GSOMaxSize() uint32                      { return maxPacket }
 func (*link) MTU() uint32                             { return mtu }
 func (*link) SetMTU(uint32)                           {}
 func (*link) MaxHeaderLength() uint16                 { return 0 }

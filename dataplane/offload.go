@@ -36,7 +36,7 @@ func (e *Engine) Offload(proto exposure.Protocol, key exposure.Flow, end func())
 	} else if proto == exposure.UDP {
 		t.metrics = &e.metrics.udp
 		return t, e.quotas.sessions.take(f.peer) == admitted
-	} else if e.takeFlowLocked(f.peer) != admitted {
+	} else if e.takeFlowLocked(f, offloadedFlowCost) != admitted {
 		return nil, false
 	}
 	t.metrics, f.action = &e.metrics.tcp, verdict.Action
@@ -73,10 +73,14 @@ func (t *Ticket) Count(toBackend, toClient int) {
 }
 
 // Silent says that the client has answered nothing since lastHeard, for Limits.PeerTimeout or more.
-func (t *Ticket) Silent(lastHeard time.Time) { t.flow.lastHeard.Store(lastHeard.UnixNano()) }
+func (t *Ticket) Silent(lastHeard time.Time) {
+	if t.proto == exposure.TCP {
+		t.engine.silence.add(&t.flow, lastHeard)
+	}
+}
 
 // Heard undoes Silent.
-func (t *Ticket) Heard() { t.flow.lastHeard.Store(0) }
+func (t *Ticket) Heard() { t.engine.silence.remove(&t.flow) }
 
 // Close must be called once. failure, if not nil, is why the backend was never reached.
 func (t *Ticket) Close(failure error) {

@@ -4,128 +4,151 @@ import (
 	"context"
 	"errors"
 	"io"
-	"net/netip"
+	"os"
 	"sync"
+	"syscall"
 	"time"
-
-	"gvisor.dev/gvisor/pkg/tcpip/header"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
 )
 
-// resetGrace is how long data that came before a reset may take to be delivered.
-const resetGrace = 2 * time.Second
-
-// A buffer is taken only once there is something to read, so idle flows hold none.
+// A buffer is taken only once there is something to read, and never held through a wait.
 type copyBuffer [64 << 10]byte
 
 var copyBuffers = sync.Pool{New: func() any { return new(copyBuffer) }}
 
 func takeBuffer() *copyBuffer { return copyBuffers.Get().(*copyBuffer) }
 
-// burstSize is how much of a busy stream to send at once: as many whole segments
-// as WireGuard can pass to the kernel as one message. A short segment ends such
-// a message, so any other size costs about twice as many.
-func burstSize(frontend netip.Addr) int {
-	const segments = 51
-	if frontend.Is4() {
-		return segments * (mtu - header.IPv4MinimumSize - header.TCPHeaderMaximumSize)
-	}
-	return segments * (mtu - header.IPv6MinimumSize - header.TCPHeaderMaximumSize)
-}
-
-// relay carries bytes both ways until the connection is over, and closes both
-// ends. A FIN passes as a FIN and a reset as a reset. Cancelling f resets both.
+// relay carries bytes both ways until the connection is over, and closes both ends. A FIN
+// passes as a FIN and a reset as a reset. Cancelling f resets both.
+//
+// What a side sent before its FIN is delivered for as long as the other side lives, whatever
+// becomes of the sender. What came before a bare reset gets resetGrace.
 func relay(f *flow, client *clientEnd, conn *backend.Conn, m *protocolMetrics) {
-	server, err := newBackendEnd(conn.TCPConn, burstSize(f.dst.Addr()))
-	if err != nil {
-		conn.Reset()
-		client.reset()
-		client.finish()
-		return
-	}
 	stop := context.AfterFunc(f.ctx, func() {
 		conn.Reset()
 		client.reset()
 	})
 	defer stop()
+	defer client.finish()
+	server, err := newBackendEnd(conn, client)
+	if err != nil {
+		client.reset()
+		return
+	}
 	client.onBreak(func() {
-		now := time.Now()
-		_ = conn.SetReadDeadline(now) // these fail only once conn is closed
-		_ = conn.SetWriteDeadline(now.Add(resetGrace))
+		if !client.receivedFIN() {
+			_ = conn.SetWriteDeadline(time.Now().Add(resetGrace)) // fails only once conn is closed
+		}
 	})
 
-	downDone := make(chan struct{})
-	go func() {
-		defer close(downDone)
-		relayDown(client, server, m)
-	}()
-	upErr := copyUp(client, server, m)
-	if upErr == nil {
-		server.closeWrite()
+	downloadWhole := make(chan bool, 1)
+	go func() { downloadWhole <- relayDown(client, server, m) }()
+	uploadWhole := relayUp(f.ctx, client, server, m)
+	client.onBreak(func() { _ = conn.SetReadDeadline(time.Now()) })
+	// A reset that only answers our probe is that of a client which closed long ago.
+	if <-downloadWhole && uploadWhole && (!client.isBroken.Load() || client.out.wasProbed()) {
+		_ = conn.Close()
 	} else {
-		// The client may be stuck in a write, and never take what is left for it.
-		defer time.AfterFunc(resetGrace, client.reset).Stop()
-	}
-	<-downDone
-	if upErr != nil || client.isBroken() {
-		grace, cancel := context.WithTimeout(f.ctx, resetGrace)
-		defer cancel()
-		conn.Flush(grace)
 		conn.Reset()
-		client.flushAndReset(resetGrace)
-	} else {
-		conn.Flush(f.ctx)
-		_ = conn.Close() // both ends have said all that they had to
-	}
-	client.finish()
-}
-
-// relayDown copies from the backend to the client, and passes on how that ends.
-func relayDown(client *clientEnd, server *backendEnd, m *protocolMetrics) {
-	err := copyDown(client, server, m)
-	if err == nil {
-		client.closeWrite()
-		err = server.awaitClosed()
-	}
-	if err != nil && !client.isBroken() {
-		client.flushAndReset(resetGrace)
 	}
 }
 
-// copyUp returns nil at the client's FIN.
-func copyUp(client *clientEnd, server *backendEnd, m *protocolMetrics) error {
-	for {
+// relayUp copies from the client to the backend, and reports whether that ended with a FIN.
+func relayUp(ctx context.Context, client *clientEnd, server *backendEnd, m *protocolMetrics) bool {
+	clientErr, backendErr := copyUp(client, server, m)
+	switch {
+	case errors.Is(clientErr, io.EOF):
+		server.closeWrite()
+		server.conn.Flush(ctx)
+		client.passedOn.Store(true)
+		return true
+	case backendErr == nil:
+		grace, cancel := context.WithTimeout(ctx, resetGrace)
+		defer cancel()
+		server.conn.Flush(grace)
+		return false
+	case !errors.Is(backendErr, syscall.EPIPE): // which says that the reset came after a FIN
+		time.AfterFunc(resetGrace, client.reset)
+	}
+	// A client that cannot finish its writing may never come to read.
+	client.passedOn.Store(true)
+	for client.discard() {
 		client.awaitReadable()
-		buf := takeBuffer()
-		n, err := client.read(buf[:])
-		if n > 0 {
-			err = server.write(buf[:n])
-			m.toBackend.Add(float64(n))
+	}
+	return false
+}
+
+// relayDown copies from the backend to the client, and passes on how that ends. It reports
+// whether all that the backend sent was taken.
+func relayDown(client *clientEnd, server *backendEnd, m *protocolMetrics) bool {
+	err := copyDown(client, server, m)
+	switch {
+	case errors.Is(err, io.EOF):
+		client.out.closeWrite()
+		if server.awaitClosed() != nil {
+			endAfterFIN(client, server)
+		}
+		return true
+	case errors.Is(err, errClientGone):
+		discardDownload(server)
+		return false
+	case errors.Is(err, os.ErrDeadlineExceeded) && client.isBroken.Load():
+		return true
+	default:
+		client.flushAndReset()
+		return false
+	}
+}
+
+// endAfterFIN follows a backend that has sent its FIN and then gone. A reset that only answers
+// our keep-alive is not passed on, since some systems drop what their reader has yet to take.
+func endAfterFIN(client *clientEnd, server *backendEnd) {
+	forgotten := server.conn.Forgotten()
+	_ = client.out.await(needFlush) // if it has gone, there is nothing to wait for
+	if forgotten && !server.missedUpload() {
+		client.out.end(ended)
+	}
+	client.reset()
+}
+
+// discardDownload lets a backend finish its writing, so that it comes to read the rest of the upload.
+func discardDownload(server *backendEnd) {
+	for {
+		buf, _, err := server.read()
+		if err != nil {
+			return
 		}
 		copyBuffers.Put(buf)
-		if errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return err
-		}
 	}
 }
 
-// copyDown returns nil at the backend's FIN.
+// copyUp returns the error of the side that ended it: io.EOF for the client's FIN.
+func copyUp(client *clientEnd, server *backendEnd, m *protocolMetrics) (clientErr, backendErr error) {
+	for backendErr == nil && (clientErr == nil || errors.Is(clientErr, errNothingRead)) {
+		client.awaitReadable()
+		var n int
+		n, clientErr, backendErr = server.upload()
+		m.toBackend.Add(float64(n))
+	}
+	return clientErr, backendErr
+}
+
+// copyDown returns io.EOF at the backend's FIN.
 func copyDown(client *clientEnd, server *backendEnd, m *protocolMetrics) error {
 	for {
-		buf, n, err := server.read()
-		if errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
+		if err := client.out.await(needRoom); err != nil {
 			return err
 		}
-		n, err = client.write(buf[:n])
-		copyBuffers.Put(buf)
-		m.toClient.Add(float64(n))
+		buf, n, err := server.read()
 		if err != nil {
 			return err
 		}
+		err = client.out.add(buf[:n])
+		copyBuffers.Put(buf)
+		if err != nil {
+			return err
+		}
+		m.toClient.Add(float64(n))
 	}
 }

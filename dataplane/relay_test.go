@@ -225,7 +225,7 @@ func TestSYNReopensTimeWait(t *testing.T) {
 		must(t, err)
 		must(t, c.Close())
 		eventually(t, "only TIME-WAIT is left", func() bool {
-			return w.engine.endpointIn(tcp.StateTimeWait, flow) != nil && tcp.EndpointState(c.ep.State()) == tcp.StateClose
+			return w.engine.link.outbounds.lingering.Load() == 1 && tcp.EndpointState(c.ep.State()) == tcp.StateClose
 		})
 	}
 	if syns.Load() != rounds || resets.Load() != 0 {
@@ -266,13 +266,19 @@ func TestDrain(t *testing.T) {
 
 	// Both ends have closed, but the client has not been given everything.
 	must(t, client.CloseWrite())
-	w.setDrop(func(p ipPacket) bool { return len(p.data) > 100 })
+	var lost atomic.Int32
+	w.setDrop(func(p ipPacket) bool {
+		if len(p.data) > 100 {
+			lost.Add(1)
+		}
+		return len(p.data) > 100
+	})
 	payload := randomBytes(5000)
 	_, err := io.ReadAll(server)
 	must(t, err)
 	_, err = server.Write(payload)
 	must(t, errors.Join(err, server.Close()))
-	eventually(t, "the data is retransmitted", func() bool { return w.engine.stack.Stats().TCP.Retransmits.Value() > 0 })
+	eventually(t, "the data is retransmitted", func() bool { return lost.Load() > 5 })
 	if w.engine.Drain(expired) == nil {
 		t.Fatal("Drain ignored unacknowledged data")
 	}
@@ -296,7 +302,7 @@ func TestCloseResetsBothEnds(t *testing.T) {
 	}
 }
 
-// The kernel takes megabytes for a backend that is not reading yet.
+// The client has been told that it all arrived, though the backend is not reading yet.
 func TestQueuedUploadIsDelivered(t *testing.T) {
 	if runtime.GOOS != "linux" {
 		t.Skip("only Linux shows a socket's send queue")
@@ -304,10 +310,7 @@ func TestQueuedUploadIsDelivered(t *testing.T) {
 	for _, ending := range []string{"FIN", "reset"} {
 		w := newWire(t)
 		client, server := w.connect()
-		payload := randomBytes(400 << 10)
-		_, err := client.Write(payload)
-		must(t, err)
-		eventually(t, "it is relayed", func() bool { return counted(w.engine.metrics.tcp.toBackend) == len(payload) })
+		payload := w.fillUpload(client)
 		if ending == "reset" {
 			client.ep.Abort()
 		} else {

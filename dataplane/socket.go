@@ -3,12 +3,13 @@ package dataplane
 import (
 	"errors"
 	"io"
-	"net"
 	"os"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/tsappliance/tsappliance/internal/backend"
 )
 
 // socketReader reads a kernel socket into a pooled buffer, which it holds only
@@ -18,6 +19,8 @@ type socketReader struct {
 	try func(fd uintptr) bool // tryRead, bound once so that reads do not allocate
 	// from and to bound the part of each buffer that is filled.
 	from, to int
+	// limit, if set, says how much may be read at the moment.
+	limit func() int
 
 	buf *copyBuffer
 	n   int
@@ -41,9 +44,12 @@ func (r *socketReader) read() (*copyBuffer, int, error) {
 }
 
 func (r *socketReader) tryRead(fd uintptr) (done bool) {
-	buf := takeBuffer()
+	buf, to := takeBuffer(), r.to
+	if r.limit != nil {
+		to = min(to, r.from+r.limit())
+	}
 	for r.err = syscall.EINTR; errors.Is(r.err, syscall.EINTR); {
-		r.n, r.err = syscall.Read(int(fd), buf[r.from:r.to])
+		r.n, r.err = syscall.Read(int(fd), buf[r.from:to])
 	}
 	if r.err != nil {
 		copyBuffers.Put(buf)
@@ -53,14 +59,25 @@ func (r *socketReader) tryRead(fd uintptr) (done bool) {
 	return true
 }
 
+// uploadTurn is how much is written to a backend before the stack gets its endpoint back.
+const uploadTurn = 128 << 10
+
+var errTurnOver = errors.New("the backend takes no more for now")
+
 // backendEnd is the kernel's end of a connection to a backend. One goroutine
 // may read while another writes.
 type backendEnd struct {
-	conn   *net.TCPConn
+	conn   *backend.Conn
 	raw    syscall.RawConn
 	reader *socketReader
-	try    func(fd uintptr) bool // tryWrite, bound once
-	unsent []byte
+	client *clientEnd
+	try    func(fd uintptr) bool // tryUpload, bound once
+
+	// These describe the upload's current turn.
+	fd        uintptr
+	moved     int
+	full      bool
+	clientErr error
 
 	// The kernel reports a reset once. If a write gets it, the next read sees
 	// what looks like a FIN. mu makes a write and its record of that one step.
@@ -70,14 +87,13 @@ type backendEnd struct {
 	sentFIN, sawFIN atomic.Bool
 }
 
-// newBackendEnd reads at most readSize bytes at a time.
-func newBackendEnd(conn *net.TCPConn, readSize int) (*backendEnd, error) {
+func newBackendEnd(conn *backend.Conn, client *clientEnd) (*backendEnd, error) {
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return nil, err
 	}
-	b := &backendEnd{conn: conn, raw: raw, reader: newSocketReader(raw, 0, readSize)}
-	b.try = b.tryWrite
+	b := &backendEnd{conn: conn, raw: raw, client: client, reader: newSocketReader(raw, 0, len(copyBuffer{}))}
+	b.try, b.reader.limit = b.tryUpload, client.out.room
 	return b, nil
 }
 
@@ -85,6 +101,7 @@ func newBackendEnd(conn *net.TCPConn, readSize int) (*backendEnd, error) {
 func (b *backendEnd) read() (*copyBuffer, int, error) {
 	buf, n, err := b.reader.read()
 	if err != nil || n > 0 {
+		b.conn.NoteRead(max(n, 0))
 		return buf, n, err
 	}
 	copyBuffers.Put(buf)
@@ -97,31 +114,50 @@ func (b *backendEnd) read() (*copyBuffer, int, error) {
 	return nil, 0, io.EOF
 }
 
-func (b *backendEnd) write(p []byte) error {
-	b.unsent = p
-	err := b.raw.Write(b.try)
-	b.unsent = nil
-	if err != nil {
-		return err
+// upload moves some of what the client has sent, and waits only if the backend has no room.
+// The bytes go from the stack straight to the socket, so a stalled upload holds no buffer.
+func (b *backendEnd) upload() (n int, clientErr, backendErr error) {
+	b.moved, b.clientErr = 0, nil
+	if err := b.raw.Write(b.try); err != nil {
+		return 0, nil, err
 	}
-	return b.writeErr
+	return b.moved, b.clientErr, b.writeErr
 }
 
-func (b *backendEnd) tryWrite(fd uintptr) (done bool) {
+func (b *backendEnd) tryUpload(fd uintptr) (done bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for len(b.unsent) > 0 {
-		switch n, err := syscall.Write(int(fd), b.unsent); {
-		case err == nil:
-			b.unsent = b.unsent[n:]
-		case errors.Is(err, syscall.EAGAIN):
-			return false
-		case !errors.Is(err, syscall.EINTR):
-			b.writeErr = err
-			return true
-		}
+	b.fd, b.full = fd, false
+	_, b.clientErr = b.client.readTo(b)
+	return b.moved > 0 || !b.full
+}
+
+// Write is for the stack to call, during tryUpload.
+func (b *backendEnd) Write(p []byte) (int, error) {
+	if b.moved >= uploadTurn {
+		return 0, errTurnOver
 	}
-	return true
+	n, err := b.conn.Send(b.fd, p)
+	switch {
+	case err == nil:
+		b.moved += n
+		if n == len(p) {
+			return n, nil
+		}
+		return n, errTurnOver
+	case errors.Is(err, syscall.EAGAIN):
+		b.full = true
+	case !errors.Is(err, syscall.EINTR):
+		b.writeErr = err
+	}
+	return 0, errTurnOver
+}
+
+// missedUpload reports whether some of what the client sent could not be written.
+func (b *backendEnd) missedUpload() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.writeErr != nil
 }
 
 func (b *backendEnd) closeWrite() {

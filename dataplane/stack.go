@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
-	"time"
+	"slices"
 
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
@@ -16,20 +16,11 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/transport/udp"
 )
 
-const (
-	nicID tcpip.NICID = 1
+const nicID tcpip.NICID = 1
 
-	// Buffers start small, so that stalled connections cost little, and grow
-	// with the rate that a connection proves.
-	initialSendBuffer    = 256 << 10
-	initialReceiveBuffer = 512 << 10
-	maxSendBuffer        = 8 << 20
-	maxReceiveBuffer     = 4 << 20
-
-	// timeWait only has to outlast a retransmitted FIN. The usual minute guards
-	// against duplicated packets, which WireGuard discards.
-	timeWait = 5 * time.Second
-)
+// handshakeBuffers are the receive buffers that a SYN-ACK can stand for. It offers half of
+// one, and never more than twenty segments.
+var handshakeBuffers = [...]int{48 << 10, 24 << 10, leastReceiveBuffer}
 
 func (e *Engine) startStack() error {
 	e.stack = stack.New(stack.Options{
@@ -46,23 +37,17 @@ func (e *Engine) startStack() error {
 func (e *Engine) configureStack() tcpip.Error {
 	for _, option := range []tcpip.SettableTransportProtocolOption{
 		new(tcpip.TCPSACKEnabled(true)),
-		// gVisor's RACK takes WireGuard's batching for loss and retransmits needlessly.
-		new(tcpip.TCPRecovery(0)),
-		&tcpip.TCPSendBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: initialSendBuffer, Max: maxSendBuffer},
-		&tcpip.TCPReceiveBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: initialReceiveBuffer, Max: maxReceiveBuffer},
-		new(tcpip.TCPTimeWaitTimeoutOption(timeWait)),
-		new(tcpip.TCPLingerTimeoutOption(timeWait)),
-		// With gVisor's 15 retries, this gives up on unacknowledged data after
-		// about PeerTimeout. TCP_USER_TIMEOUT would also end a live connection
-		// whose reader has paused.
-		new(tcpip.TCPMaxRTOOption(e.limits.PeerTimeout / 10)),
+		// The largest buffer sets the scale of the window.
+		&tcpip.TCPReceiveBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: usualReceiveBuffer, Max: maxReceiveBuffer},
 	} {
 		if err := e.stack.SetTransportProtocolOption(tcp.ProtocolNumber, option); err != nil {
 			return err
 		}
 	}
 	// onSYN bounds the requests in flight, for each peer as well as overall.
-	e.forwarder = tcp.NewForwarder(e.stack, initialReceiveBuffer, math.MaxInt, e.serveTCP)
+	for i, size := range handshakeBuffers {
+		e.forwarders[i] = tcp.NewForwarder(e.stack, size, math.MaxInt, e.serveTCP)
+	}
 	e.stack.SetTransportProtocolHandler(tcp.ProtocolNumber, e.onStrayTCP)
 	e.stack.SetTransportProtocolHandler(udp.ProtocolNumber, e.onUDP)
 	e.stack.SetTransportProtocolHandler(icmp.ProtocolNumber4, e.onICMPv4)
@@ -78,6 +63,11 @@ func (e *Engine) configureStack() tcpip.Error {
 		return err
 	}
 	return e.stack.SetSpoofing(nicID, true)
+}
+
+// forwarderFor returns the one whose SYN-ACK offers no more than a buffer of this size can take.
+func (e *Engine) forwarderFor(receiveBuffer int) *tcp.Forwarder {
+	return e.forwarders[slices.IndexFunc(handshakeBuffers[:], func(size int) bool { return size <= receiveBuffer })]
 }
 
 func tupleOf(id stack.TransportEndpointID) tuple {

@@ -4,18 +4,21 @@ import (
 	"context"
 	"errors"
 	"net/netip"
-	"sync/atomic"
 	"time"
 
-	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 	"gvisor.dev/gvisor/pkg/waiter"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
+
+// These are what a flow takes apart from its buffers: goroutines, the stack's endpoint and the
+// kernel's socket, or only an entry in the tables.
+const relayedFlowCost, offloadedFlowCost = 16 << 10, 3 << 10
 
 // flow is one TCP connection. serveTCP owns it, and then carry.
 type flow struct {
@@ -27,8 +30,12 @@ type flow struct {
 	proxy    exposure.ProxyProtocol
 	ctx      context.Context
 	cancel   context.CancelFunc // resets the flow
-	// lastHeard is set while the client counts as silent, in Unix nanoseconds.
-	lastHeard atomic.Int64
+	// cost is what it has taken from the budget, or 0 once its room has been given back. e.mu guards it.
+	cost int
+
+	// An offloaded flow has neither of these.
+	out           *outbound
+	receiveBuffer budget.Allowance
 }
 
 func isSYN(t header.TCP) bool {
@@ -65,15 +72,20 @@ func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {
 	if why != admitted {
 		return why
 	}
-	if why := e.takeFlowLocked(peer); why != admitted {
+	syn := header.TCP(pkt.TransportHeader().Slice())
+	f := &flow{tuple: t, peer: peer, action: verdict.Action, backends: backends, firstSeq: syn.SequenceNumber()}
+	if why := e.takeFlowLocked(f, relayedFlowCost); why != admitted {
 		return why
 	}
-	if !e.forwarder.HandlePacket(t.id(), pkt) {
+	f.receiveBuffer = e.memory.Open(leastReceiveBuffer, usualReceiveBuffer)
+	if !e.forwarderFor(f.receiveBuffer.Size()).HandlePacket(t.id(), pkt) {
+		f.receiveBuffer.Close()
 		e.quotas.dials.release(peer)
-		e.quotas.flows.release(peer)
+		e.releaseFlowLocked(f)
 		return refusedMalformed
 	}
-	f := &flow{tuple: t, peer: peer, action: verdict.Action, backends: backends, firstSeq: header.TCP(pkt.TransportHeader().Slice()).SequenceNumber()}
+	f.out = newOutbound(t, e.link, syn, &e.limits, e.memory)
+	e.link.outbounds.add(f.out)
 	if verdict.Forward != nil {
 		f.proxy = verdict.Forward.ProxyProtocol
 	}
@@ -82,15 +94,49 @@ func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {
 	return admitted
 }
 
-// takeFlowLocked takes room for a flow and for its dial, or for neither.
-func (e *Engine) takeFlowLocked(peer netip.Addr) refusal {
-	why := e.quotas.flows.take(peer)
-	if why == admitted {
-		if why = e.quotas.dials.take(peer); why != admitted {
-			e.quotas.flows.release(peer)
-		}
+// takeFlowLocked takes room for a flow and for its dial, or for neither. Where there is none,
+// the flow that has been silent for longest gives way.
+func (e *Engine) takeFlowLocked(f *flow, cost int) refusal {
+	why := e.quotas.dials.take(f.peer)
+	if why != admitted {
+		return why
 	}
-	return why
+	for why = e.takeRoomLocked(f, cost); why != admitted; why = e.takeRoomLocked(f, cost) {
+		var owner netip.Addr
+		if why == refusedPeerFlowLimit {
+			owner = f.peer
+		}
+		evicted := e.silence.longest(owner)
+		if evicted == nil {
+			e.quotas.dials.release(f.peer)
+			return why
+		}
+		evicted.cancel()
+		e.releaseFlowLocked(evicted)
+	}
+	return admitted
+}
+
+func (e *Engine) takeRoomLocked(f *flow, cost int) refusal {
+	why := e.quotas.flows.take(f.peer)
+	if why != admitted {
+		return why
+	}
+	if !e.memory.Admit(cost) {
+		e.quotas.flows.release(f.peer)
+		return refusedMemory
+	}
+	f.cost = cost
+	return admitted
+}
+
+func (e *Engine) releaseFlowLocked(f *flow) {
+	e.silence.remove(f)
+	if f.cost > 0 {
+		e.quotas.flows.release(f.peer)
+		e.memory.Leave(f.cost)
+		f.cost = 0
+	}
 }
 
 func (e *Engine) enterLocked(f *flow) {
@@ -111,6 +157,7 @@ func (e *Engine) serveTCP(req *tcp.ForwarderRequest) {
 		var err error
 		if conn, err = e.dial(f); err != nil {
 			e.refuse(labelTCP, f.tuple, dialRefusal(err), err)
+			f.abandon()
 			e.endHandshake(f, req)
 			e.refuseSYN(f)
 			e.endFlow(f)
@@ -160,23 +207,22 @@ func (e *Engine) accept(f *flow, req *tcp.ForwarderRequest) *clientEnd {
 	returned := make(chan struct{})
 	stop := context.AfterFunc(ctx, func() { e.abortHandshake(f.tuple, returned) })
 	queue := new(waiter.Queue)
-	began := time.Now()
 	ep, err := req.CreateEndpoint(queue)
-	rtt := time.Since(began)
 	stop()
 	close(returned)
 	e.endHandshake(f, req)
 	if err != nil {
+		f.abandon()
 		e.refuse(labelTCP, f.tuple, refusedHandshake, errors.New(err.String()))
 		return nil
 	}
-	keepAlive := backend.KeepAlive(e.limits.PeerTimeout)
-	// These fail only for values that Limits.validate rules out.
-	_ = ep.SetSockOpt(new(tcpip.KeepaliveIdleOption(keepAlive.Idle)))
-	_ = ep.SetSockOpt(new(tcpip.KeepaliveIntervalOption(keepAlive.Interval)))
-	_ = ep.SetSockOptInt(tcpip.KeepaliveCountOption, keepAlive.Count)
-	ep.SocketOptions().SetKeepAlive(true)
-	return newClientEnd(ep, queue, window{ep: ep, all: &e.traffic, rtt: rtt})
+	return newClientEnd(f, ep, queue, &e.silence)
+}
+
+// abandon releases what a flow that never opened had taken.
+func (f *flow) abandon() {
+	f.out.end(ended)
+	f.receiveBuffer.Close()
 }
 
 func (e *Engine) abortHandshake(t tuple, returned <-chan struct{}) {
@@ -223,7 +269,7 @@ func (e *Engine) endFlow(f *flow) {
 	f.cancel()
 	e.mu.Lock()
 	delete(e.flows, f)
-	e.quotas.flows.release(f.peer)
+	e.releaseFlowLocked(f)
 	e.mu.Unlock()
 	e.wg.Done()
 }
@@ -236,21 +282,9 @@ func (e *Engine) endpointIn(state tcp.EndpointState, t tuple) *tcp.Endpoint {
 	return ep
 }
 
-// reclaimTimeWait lets a SYN reopen a tuple that is in TIME-WAIT. gVisor does
-// that only for listening endpoints, and a forwarder has none, so a client whose
-// ports wrap would stall.
-func (e *Engine) reclaimTimeWait(t tuple) {
-	ep := e.endpointIn(tcp.StateTimeWait, t)
-	if ep == nil {
-		return
+// makeWayFor lets a SYN reopen the tuple of a connection that is over, whose flow has yet to end.
+func (e *Engine) makeWayFor(t tuple) {
+	if o := e.link.outbounds.find(t); o != nil {
+		o.makeWay()
 	}
-	if unread, err := ep.GetSockOptInt(tcpip.ReceiveQueueSizeOption); err != nil || unread > 0 {
-		return // a slow backend has yet to take the old connection's data
-	}
-	// Abort sends a reset, which would reach the client's new connection.
-	e.reclaimMu.Lock()
-	defer e.reclaimMu.Unlock()
-	e.link.muted.Store(&t)
-	ep.Abort()
-	e.link.muted.Store(nil)
 }

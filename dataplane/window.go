@@ -2,116 +2,159 @@ package dataplane
 
 import (
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip"
-)
+	"gvisor.dev/gvisor/pkg/tcpip/header"
 
-// These are shared among the connections that are busy.
-const (
-	// deepQueue keeps a busy client in work through its scheduler's pauses. It costs
-	// any other connection some 10 ms, so beside a light one there is shallowQueue.
-	deepQueue, shallowQueue = 3 << 20, 1 << 20
-	// mostInFlight bounds what long paths may have on top.
-	mostInFlight = 32 << 20
-	// mostHeld bounds what all grown buffers hold, those of readers that have paused too.
-	mostHeld = 2 * mostInFlight
+	"github.com/tsappliance/tsappliance/internal/budget"
 )
 
 const (
-	// longPath is a round trip that our own queues do not explain.
-	longPath = 60 * time.Millisecond
-	// shortPath is one that a single buffer of the initial size does not explain.
-	shortPath = 10 * time.Millisecond
-	// busyPeriod is how long a connection counts as busy after it was sized.
-	busyPeriod = 250 * time.Millisecond
-	// A write is light if it is small, and its connection has not been busy for a while.
-	lightSize, lightAfter = 16 << 10, 100 * time.Millisecond
-	// lightMemory is how long one light write keeps the queue shallow.
-	lightMemory = 250 * time.Millisecond
+	// The stack offers half of a receive buffer as its window, and keeps the rest for its overhead.
+	leastReceiveBuffer, usualReceiveBuffer, maxReceiveBuffer = 8 << 10, 256 << 10, 16 << 20
+
+	// A window holds windowTrips round trips, so that the client goes on sending while it
+	// repairs a loss, and readerDelay for the pauses of our own scheduler.
+	windowTrips, readerDelay = 4, 8 * time.Millisecond
+	// windowReview is how often a buffer that has grown must show that it is still needed.
+	windowReview = 2 * time.Second
 )
 
-var epoch = time.Now()
-
-// traffic is what the connections of one engine know of each other.
-type traffic struct {
-	// held is how far the buffers of those that are inside a write have grown.
-	held      atomic.Int64
-	lastLight atomic.Int64 // since epoch
-
-	mu sync.Mutex
-	// current and before count the connections that were sized in period and in the one before.
-	period          int64
-	current, before int
-}
-
-// busy counts w among the busy connections, and says how many there are.
-func (t *traffic) busy(w *window, now time.Duration) int {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	switch period := int64(now/busyPeriod) + 1; {
-	case period == t.period+1:
-		t.period, t.before, t.current = period, t.current, 0
-	case period > t.period:
-		t.period, t.before, t.current = period, 0, 0
-	}
-	if w.period != t.period {
-		w.period = t.period
-		t.current++
-	}
-	return max(t.current, t.before)
-}
-
-// window sizes one connection's send buffer, and so what it has in flight. The stack
-// would follow the congestion window, which on a path without loss only grows: every
-// busy connection would queue megabytes, and make all the others wait behind them.
+// window sizes a connection's receive buffer from the rate at which it is read, within the budget.
 type window struct {
 	ep  tcpip.Endpoint
-	all *traffic
-	// rtt was taken when the connection had little or no queue of its own.
-	rtt time.Duration
-	// written counts from the last sizing, at since, which added grown to the initial size.
-	since          time.Duration
-	written, grown int
-	period         int64
-	info           tcpip.TCPInfoOption // kept here so that asking does not allocate
+	out *outbound
+
+	mu        sync.Mutex
+	allowance budget.Allowance
+	// count is what has been read from since on. It is looked at after period.
+	count         int
+	since, period time.Duration
+	// needed is the most that was wanted since the last review, which is nil unless the buffer has grown.
+	needed int
+	review *time.Timer
+	closed bool
 }
 
-func (w *window) begin() { w.all.held.Add(int64(w.grown)) }
+func (w *window) start(ep tcpip.Endpoint, out *outbound, allowance budget.Allowance) {
+	w.ep, w.out, w.allowance, w.since = ep, out, allowance, clock()
+	w.resizeLocked(allowance.Size())
+}
 
-// end follows each write of n bytes.
-func (w *window) end(n int) {
-	w.all.held.Add(-int64(w.grown))
-	now := time.Since(epoch)
-	took := now - w.since
-	if n < lightSize && took > lightAfter {
-		w.all.lastLight.Store(int64(now))
+func (w *window) resizeLocked(size int) {
+	w.allowance.Set(size)
+	w.ep.SocketOptions().SetReceiveBufferSize(int64(size), false)
+	w.out.limitWindow(size / 2)
+}
+
+// took follows each read.
+func (w *window) took(n int) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.closed {
+		return
 	}
-	if w.written += n; w.written >= initialSendBuffer/2 && took >= max(w.rtt, 5*time.Millisecond) && w.ep.GetSockOpt(&w.info) == nil {
-		w.ep.SocketOptions().SetSendBufferSize(int64(w.resize(now, w.info.RTT)), true)
+	w.count += n
+	if now := clock(); now-w.since > w.period {
+		w.tuneLocked(now)
+	}
+	// The stack tells of more room only when there was next to none.
+	widest := w.allowance.Size() / 2
+	if offered := w.out.offeredWindow(); offered < widest/2 {
+		unread, _ := w.ep.GetSockOptInt(tcpip.ReceiveQueueSizeOption) // 0 once the connection is over
+		if widest-unread >= max(2*offered, widest/4) {
+			w.out.askForWindow()
+		}
 	}
 }
 
-// resize takes the stack's smoothed round trip, which includes every queue on the way.
-func (w *window) resize(now, smoothed time.Duration) int {
-	busy, queue := w.all.busy(w, now), deepQueue
-	// A path that has grown longer shrinks the buffer to its least, and then shows.
-	if busy == 1 && w.grown == 0 && smoothed > shortPath {
-		w.rtt = smoothed
+func (w *window) tuneLocked(now time.Duration) {
+	rtt, hasGap := w.out.uploadPath()
+	rate := float64(w.count) / (now - w.since).Seconds()
+	w.count, w.since, w.period = 0, now, rtt+readerDelay/2
+	size := w.allowance.Size()
+	want := min(int(2*rate*(windowTrips*rtt+readerDelay).Seconds()), 4*size, maxReceiveBuffer)
+	w.needed = max(w.needed, want)
+	// Under pressure it shrinks by steps, so that what the client was offered still fits.
+	permitted := max(w.allowance.Permit(max(want, size), epoch.Add(now)), size-size/4)
+	if permitted > size || permitted < size && !hasGap {
+		w.resizeLocked(permitted)
 	}
-	rtt := w.rtt
-	if smoothed < rtt || smoothed > max(longPath, 4*rtt) {
-		rtt = smoothed
+	if w.review == nil && permitted > w.allowance.Start() {
+		w.review = time.AfterFunc(windowReview, w.giveBack)
 	}
-	if now-time.Duration(w.all.lastLight.Load()) < lightMemory {
-		queue = shallowQueue
+}
+
+// giveBack returns what a connection has grown and no longer uses. Data that waits beyond a
+// gap must keep its room, or there would be none for the segment that fills the gap.
+func (w *window) giveBack() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.closed {
+		return
 	}
-	// Three times the path's content lets the rate go on growing. A reader that has
-	// all but stopped gets no queue to hoard.
-	rate := float64(w.written) / (now - w.since).Seconds()
-	path := min(3*rate*rtt.Seconds(), maxSendBuffer, float64(mostInFlight/busy))
-	want := int(max(path, min(float64(queue/busy), rate*longPath.Seconds())))
-	w.since, w.written, w.grown = now, 0, max(0, min(want-initialSendBuffer, mostHeld-int(w.all.held.Load())))
-	return initialSendBuffer + w.grown
+	unread, _ := w.ep.GetSockOptInt(tcpip.ReceiveQueueSizeOption) // 0 once the connection is over
+	_, hasGap := w.out.uploadPath()
+	enough := max(2*w.needed, 2*unread, w.allowance.Start())
+	if enough < w.allowance.Size() && !hasGap {
+		w.resizeLocked(enough)
+	}
+	w.needed = 0
+	if w.allowance.Size() > w.allowance.Start() {
+		w.review.Reset(windowReview)
+	} else {
+		w.review = nil
+	}
+}
+
+func (w *window) close() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.closed = true
+	w.allowance.Close()
+	if w.review != nil {
+		w.review.Stop()
+	}
+}
+
+func (o *outbound) limitWindow(bytes int) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.acks.widest = bytes
+}
+
+func (o *outbound) offeredWindow() int {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return int(o.acks.latest.window) << o.acks.scale
+}
+
+// uploadPath returns the round trip that the client's data sees, and whether some of it is missing.
+func (o *outbound) uploadPath() (rtt time.Duration, hasGap bool) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	rtt = o.stamps.rtt
+	if rtt == 0 && o.sender != nil {
+		rtt = o.sender.RTT()
+	}
+	return rtt, o.acks.latest.sackLen > 0
+}
+
+// askForWindow gives the stack a byte that it already has, which it answers with its window.
+func (o *outbound) askForWindow() {
+	o.mu.Lock()
+	ask := o.state == established && !o.acks.asked
+	seq := o.acks.latest.number - 1
+	o.acks.asked = true
+	o.mu.Unlock()
+	if !ask {
+		return
+	}
+	packet := make([]byte, o.ipHeaderLen()+header.TCPMinimumSize+1)
+	header.TCP(packet[writeIPHeader(packet, o.tuple):]).Encode(&header.TCPFields{
+		SrcPort: o.src.Port(), DstPort: o.dst.Port(), AckNum: o.first, DataOffset: header.TCPMinimumSize,
+	})
+	o.seal(packet, seq, 0)
+	o.link.deliver(o.network(), newPacket(packet, 0))
 }

@@ -29,6 +29,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/transport/udp"
 	"gvisor.dev/gvisor/pkg/waiter"
 
+	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
 )
@@ -64,11 +65,16 @@ type wire struct {
 
 func newWire(tb testing.TB, tune ...func(*Limits)) *wire {
 	tb.Helper()
+	return newWireWithin(tb, budget.Unlimited(), tune...)
+}
+
+func newWireWithin(tb testing.TB, memory *budget.Budget, tune ...func(*Limits)) *wire {
+	tb.Helper()
 	limits := DefaultLimits()
 	for _, f := range tune {
 		f(&limits)
 	}
-	engine, err := New(Options{Limits: limits, PeerOf: func(src netip.Addr) netip.Addr {
+	engine, err := New(Options{Limits: limits, Memory: memory, PeerOf: func(src netip.Addr) netip.Addr {
 		if src == client6 {
 			return client4
 		}
@@ -90,6 +96,9 @@ func newWire(tb testing.TB, tune ...func(*Limits)) *wire {
 		w.client.Destroy()
 		if q := engine.quotas; !q.flows.quota.Idle() || !q.dials.quota.Idle() || !q.sessions.quota.Idle() || !q.probes.quota.Idle() {
 			tb.Errorf("quotas are still in use after Close: %+v", q)
+		}
+		if memory.Used() != 0 {
+			tb.Errorf("%d bytes of the budget are still in use after Close", memory.Used())
 		}
 	})
 	return w
@@ -309,4 +318,37 @@ func counted(c prometheus.Collector) int { return int(testutil.ToFloat64(c)) }
 func reset(conn *net.TCPConn) {
 	_ = conn.SetLinger(0)
 	_ = conn.Close()
+}
+
+// outbound returns the engine's sending side of c.
+func (w *wire) outbound(c *clientConn) *outbound {
+	w.tb.Helper()
+	t := tuple{netip.MustParseAddrPort(c.LocalAddr().String()), netip.MustParseAddrPort(c.RemoteAddr().String())}
+	eventually(w.tb, "the engine has the connection open", func() bool {
+		o := w.engine.link.outbounds.find(t)
+		return o != nil && o.dropped.Load() != nil
+	})
+	return w.engine.link.outbounds.find(t)
+}
+
+// fillUpload sends until the engine has acknowledged a good deal that the backend, which must
+// not be reading, has no room for. It returns what was sent.
+func (w *wire) fillUpload(c *clientConn) (sent []byte) {
+	w.tb.Helper()
+	const held = 32 << 10
+	o, all := w.outbound(c), randomBytes(16<<20)
+	received := func() uint32 {
+		o.mu.Lock()
+		defer o.mu.Unlock()
+		return o.acks.latest.number
+	}
+	first, before := received(), counted(w.engine.metrics.tcp.toBackend)
+	for len(sent)-(counted(w.engine.metrics.tcp.toBackend)-before) < held {
+		piece := all[len(sent):][:4<<10]
+		_, err := c.Write(piece)
+		must(w.tb, err)
+		sent = all[:len(sent)+len(piece)]
+		eventually(w.tb, "the engine acknowledges it", func() bool { return int(received()-first) == len(sent) })
+	}
+	return sent
 }

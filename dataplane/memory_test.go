@@ -1,0 +1,104 @@
+package dataplane
+
+import (
+	"bytes"
+	"io"
+	"net"
+	"sync/atomic"
+	"testing"
+
+	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+func TestSmallWritesCostTheirBytes(t *testing.T) {
+	x := newExchange(t, client4, linuxSYN)
+	x.ack.SetWindowSize(0)
+	x.acknowledge(ourFirst)
+	held := 0
+	for n := 1; n > 0; held += n {
+		var err error
+		n, err = x.out.offer(make([]byte, 16))
+		must(t, err)
+	}
+	if held == 0 || held > pageSize || x.out.allowance.Size() != pageSize {
+		t.Errorf("for a client that is not reading, %d bytes are held in %d", held, x.out.allowance.Size())
+	}
+}
+
+func TestWindowsShrinkBeforeFlowsAreRefused(t *testing.T) {
+	memory := budget.New(16 << 20)
+	w := newWireWithin(t, memory)
+	w.expose(forward(exposure.TCP, 80, serve(t, echo)))
+	first := w.dial(80)
+	last, flows := first, 1
+	for ; flows < 1000; flows++ {
+		c, err := w.tryDial(client4, 80)
+		if err != nil {
+			break
+		}
+		last = c
+		say(t, c, c, "open")
+	}
+	if w.refused(labelTCP, refusedMemory) != 1 || memory.Used() > memory.Size() {
+		t.Fatalf("after %d flows, %d of %d bytes are in use and none was refused for it", flows, memory.Used(), memory.Size())
+	}
+	if wide, narrow := w.outbound(first).offeredWindow(), w.outbound(last).offeredWindow(); narrow > wide/4 {
+		t.Errorf("the first was offered %d bytes, and the last %d", wide, narrow)
+	}
+	payload := randomBytes(1 << 20)
+	go func() { _, _ = last.Write(payload) }()
+	say(t, io.Discard, last, string(payload))
+}
+
+func TestAnIdleConnectionGivesItsWindowBack(t *testing.T) {
+	t.Parallel()
+	w := newWire(t)
+	var paused atomic.Bool
+	resumed := make(chan struct{})
+	var received bytes.Buffer
+	done := make(chan struct{})
+	w.expose(forward(exposure.TCP, 80, serve(t, func(c *net.TCPConn) {
+		defer close(done)
+		for err := error(nil); err == nil; {
+			if paused.Load() {
+				<-resumed
+			}
+			_, err = io.CopyN(&received, c, 4<<10)
+		}
+	})))
+	client := w.dial(80)
+	o := w.outbound(client)
+	widest := func() int {
+		o.mu.Lock()
+		defer o.mu.Unlock()
+		return o.acks.widest
+	}
+	var sent bytes.Buffer
+	send := func(size int) error {
+		_, err := io.MultiWriter(client, &sent).Write(randomBytes(size))
+		return err
+	}
+	// A long round trip makes it grow however busy the machine is.
+	eventually(t, "the window grows", func() bool {
+		o.mu.Lock()
+		o.stamps.rtt, o.stamps.measured = readerDelay*10, clock()
+		o.mu.Unlock()
+		must(t, send(256<<10))
+		return widest() > usualReceiveBuffer
+	})
+	eventually(t, "the window shrinks", func() bool { return widest() == usualReceiveBuffer/2 })
+
+	// The client may still use the window that it was offered, and loses nothing by it.
+	paused.Store(true)
+	written := make(chan error)
+	go func() { written <- send(8 << 20) }()
+	eventually(t, "the window closes", func() bool { return o.offeredWindow() == 0 })
+	close(resumed)
+	must(t, <-written)
+	must(t, client.CloseWrite())
+	<-done
+	if !bytes.Equal(received.Bytes(), sent.Bytes()) {
+		t.Errorf("%d of %d bytes arrived", received.Len(), sent.Len())
+	}
+}

@@ -1,0 +1,55 @@
+package dataplane
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+	"gvisor.dev/gvisor/pkg/tcpip/stack"
+)
+
+// outbounds finds a connection from its packets.
+type outbounds struct {
+	schedule *schedule
+	// lingering counts those whose flows have ended.
+	lingering atomic.Int32
+
+	mu      sync.RWMutex
+	byTuple map[tuple]*outbound
+}
+
+func newOutbounds() *outbounds {
+	return &outbounds{schedule: newSchedule(), byTuple: map[tuple]*outbound{}}
+}
+
+func (all *outbounds) find(t tuple) *outbound {
+	all.mu.RLock()
+	defer all.mu.RUnlock()
+	return all.byTuple[t]
+}
+
+// add takes the place of any earlier connection with the same tuple.
+func (all *outbounds) add(o *outbound) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	all.byTuple[o.tuple] = o
+}
+
+func (all *outbounds) remove(o *outbound) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	if all.byTuple[o.tuple] == o {
+		delete(all.byTuple, o.tuple)
+	}
+}
+
+// absorb shows one of the stack's packets to its connection, and reports whether that has taken it.
+func (all *outbounds) absorb(pkt *stack.PacketBuffer) bool {
+	t := header.TCP(pkt.TransportHeader().Slice())
+	if pkt.TransportProtocolNumber != header.TCPProtocolNumber || len(t) < header.TCPMinimumSize {
+		return false
+	}
+	back := tupleIn(pkt.NetworkHeader().Slice(), t.SourcePort(), t.DestinationPort())
+	o := all.find(tuple{src: back.dst, dst: back.src})
+	return o != nil && o.fromStack(clock(), t)
+}

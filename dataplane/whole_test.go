@@ -1,0 +1,110 @@
+package dataplane
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"runtime"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
+)
+
+// outlastGrace lets any timer fire that would cut a stream short. No event shows that none has been set.
+func outlastGrace() { time.Sleep(resetGrace + resetGrace/4) }
+
+func TestADownloadOutlivesItsClosedBackend(t *testing.T) {
+	t.Parallel()
+	for _, how := range []string{"the backend resets", "the client writes"} {
+		t.Run(how, func(t *testing.T) {
+			t.Parallel()
+			w := newWire(t)
+			client, server := w.connect()
+			w.setDrop(func(p ipPacket) bool { return len(p.data) > 100 })
+			payload := randomBytes(20000)
+			_, err := server.Write(payload)
+			must(t, errors.Join(err, server.CloseWrite()))
+			o := w.outbound(client)
+			eventually(t, "the relay has the FIN", func() bool {
+				o.mu.Lock()
+				defer o.mu.Unlock()
+				return o.closed
+			})
+			if how == "the backend resets" {
+				reset(server)
+			} else {
+				must(t, server.Close())
+				for range 3 {
+					_, err = client.Write([]byte("ping"))
+					must(t, err)
+					time.Sleep(resetGrace / 20) // so that each is a write of its own
+				}
+			}
+			outlastGrace()
+			w.drop.Store(nil)
+			if got, err := io.ReadAll(client); err != nil || !bytes.Equal(got, payload) {
+				t.Errorf("%d of %d bytes arrived: %v", len(got), len(payload), err)
+			}
+			eventually(t, "the flow ends", func() bool { return w.openFlows() == 0 })
+		})
+	}
+}
+
+func TestAnUploadOutlivesItsClosedClient(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only Linux shows a socket's send queue")
+	}
+	t.Parallel()
+	for _, how := range []string{"the client resets", "the client falls silent", "the backend writes first"} {
+		t.Run(how, func(t *testing.T) {
+			t.Parallel()
+			w := newWire(t, func(l *Limits) { l.PeerTimeout = MinPeerTimeout })
+			client, server := w.connect()
+			o := w.outbound(client)
+			payload := w.fillUpload(client)
+			must(t, client.CloseWrite())
+			eventually(t, "the FIN is acknowledged", func() bool { return tcp.EndpointState(client.ep.State()) == tcp.StateFinWait2 })
+			if how == "the client falls silent" {
+				w.setDrop(func(ipPacket) bool { return true })
+			} else {
+				client.ep.Abort()
+			}
+			<-o.gone
+			outlastGrace()
+			if how == "the backend writes first" {
+				_, err := server.Write(randomBytes(16 << 20))
+				must(t, err)
+			}
+			if got, err := io.ReadAll(server); err != nil || !bytes.Equal(got, payload) {
+				t.Errorf("%d of %d bytes arrived: %v", len(got), len(payload), err)
+			}
+			eventually(t, "the flow ends", func() bool { return w.openFlows() == 0 })
+		})
+	}
+}
+
+func TestALostWindowUpdateIsAskedForAgain(t *testing.T) {
+	w := newWire(t)
+	client, server := w.connect()
+	var closed, lost atomic.Bool
+	w.setDrop(func(p ipPacket) bool {
+		if p.tuple().src.Addr() != client4 {
+			return false
+		}
+		if header.TCP(p.transport()).WindowSize() == 0 {
+			closed.Store(true)
+			return false
+		}
+		return closed.Load() && !lost.Swap(true)
+	})
+	payload := randomBytes(8 << 20)
+	go func() { _, _ = server.Write(payload) }()
+	eventually(t, "the window closes", closed.Load)
+	got := make([]byte, len(payload))
+	if _, err := io.ReadFull(client, got); err != nil || !bytes.Equal(got, payload) || !lost.Load() {
+		t.Errorf("with an update lost (%t), the download ended with %v", lost.Load(), err)
+	}
+}
