@@ -77,6 +77,7 @@ type Engine struct {
 	pending      map[tuple]*flow // flows whose handshake has not finished
 	flows        map[*flow]struct{}
 	sessions     map[tuple]*session
+	mappings     mappings
 	quotas       quotas
 	lastEviction time.Time
 }
@@ -98,6 +99,7 @@ func New(opts Options) (*Engine, error) {
 		pending:   map[tuple]*flow{},
 		flows:     map[*flow]struct{}{},
 		sessions:  map[tuple]*session{},
+		mappings:  newMappings(),
 		quotas:    newQuotas(opts.Limits),
 	}
 	if e.log == nil {

@@ -29,6 +29,7 @@ const (
 	refusedPeerSessionLimit refusal = "peer_session_limit"
 	refusedMemory           refusal = "memory_limit"
 	refusedSendFailed       refusal = "send_failed"
+	refusedUnsolicited      refusal = "unsolicited"
 	refusedMalformed        refusal = "malformed"
 )
 

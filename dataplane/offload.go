@@ -107,7 +107,8 @@ func (e *Engine) Carries(proto exposure.Protocol, key exposure.Flow) bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if proto == exposure.UDP {
-		return e.sessions[t] != nil
+		// The rest of what a client sends from one port stays here too, to keep one outside port.
+		return len(e.mappings.byClient[t.src]) > 0
 	}
 	return e.pending[t] != nil || e.endpointIn(tcp.StateEstablished, t) != nil
 }

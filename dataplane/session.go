@@ -1,18 +1,13 @@
 package dataplane
 
 import (
-	"errors"
-	"net"
 	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
-	"gvisor.dev/gvisor/pkg/tcpip/header"
-
-	"github.com/tsappliance/tsappliance/internal/backend"
+	"gvisor.dev/gvisor/pkg/tcpip/stack"
 )
 
 const (
@@ -21,36 +16,34 @@ const (
 	// spentAfter is how long an answered question keeps its session when room is short.
 	spentAfter       = 5 * time.Second
 	evictionInterval = 100 * time.Millisecond
+	// sessionCost is what a session holds apart from its mapping.
+	sessionCost = 1<<10 + maxResent
 )
 
-// session is one client's UDP traffic to one frontend, and its socket to a backend.
+// session is one client's UDP traffic to one frontend.
 type session struct {
 	tuple
 	peer    netip.Addr
+	route   *stack.Route // to the client
 	started time.Time
 	active  atomic.Int64 // when it last carried a datagram, as time since started
-	try     func(fd uintptr) bool
-	armed   bool // the socket has a read deadline; used by the reading goroutine
+	expiry  *time.Timer  // guarded by Engine.mu
 
+	// mu guards the rest. Changing the first three takes Engine.mu as well, so either will do to read them.
 	mu      sync.Mutex
-	conn    *net.UDPConn
-	reader  *socketReader
-	addr    netip.AddrPort   // the backend in use
-	untried []netip.AddrPort // the ones to fall back on
-	closed  bool
-	replied bool
-	sent    int
-	last    []byte // the latest datagram, while it may need sending elsewhere
-	out     []byte
-	sendErr error
-	// icmpErr is an ICMP error that a write was given in the reader's place.
-	icmpErr error
-}
+	mapping *mapping
+	backend netip.AddrPort
+	untried []netip.AddrPort // the addresses to fall back on
 
-func newSession(t tuple, peer netip.Addr, backends []netip.AddrPort) *session {
-	s := &session{tuple: t, peer: peer, started: time.Now(), untried: backends}
-	s.try = s.trySend
-	return s
+	follower follower
+	vetted   uint16 // another port of the backend's host that is known not to be a mapping's
+	replied  bool
+	refused  bool // no address took the client's latest datagram
+	sent     int
+	sentAt   time.Duration // since started
+	// last is the latest datagram. resend is set while that may need sending elsewhere.
+	last   []byte
+	resend bool
 }
 
 func (s *session) touch() { s.active.Store(int64(time.Since(s.started))) }
@@ -63,125 +56,92 @@ func (s *session) idleFor() time.Duration {
 func (s *session) isSpent() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.replied && s.sent <= 2 && s.idleFor() >= spentAfter
+	return s.refused || s.replied && s.sent <= 2 && s.idleFor() >= spentAfter
 }
 
-func (s *session) backend() netip.AddrPort {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.addr
-}
+// leadsTo needs Engine.mu.
+func (s *session) leadsTo(addrs []netip.AddrPort) bool { return slices.Contains(addrs, s.backend) }
 
-func (s *session) leadsTo(addrs []netip.AddrPort) bool { return slices.Contains(addrs, s.backend()) }
-
-// connectNext opens a socket to the first untried backend that has a route.
-// The caller holds s.mu, or is the only one who knows s.
-func (s *session) connectNext() error {
-	err := backend.ErrNoAddress
-	for len(s.untried) > 0 {
-		s.addr, s.untried = s.untried[0], s.untried[1:]
-		var conn *net.UDPConn
-		if conn, err = backend.DialUDP(s.addr); err != nil {
-			continue
-		}
-		raw, err := conn.SyscallConn()
-		if err != nil {
-			return errors.Join(err, conn.Close())
-		}
-		s.conn, s.reader, s.armed = conn, newSocketReader(raw, header.UDPMinimumSize, len(copyBuffer{})), false
-		return nil
-	}
-	return err
-}
-
-// moveWithin changes to an untried backend that is still allowed, and repeats
-// the datagram that the last one refused.
-func (s *session) moveWithin(allowed []netip.AddrPort) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	_ = s.conn.Close()
-	s.untried = slices.DeleteFunc(s.untried, func(a netip.AddrPort) bool { return !slices.Contains(allowed, a) })
-	if s.closed || s.connectNext() != nil {
-		return false
-	}
-	s.icmpErr = nil
-	if s.last != nil {
-		_ = s.sendLocked(s.last) // if it is lost, the client sends it again
-	}
-	return true
-}
-
-// write never waits, because it runs on the goroutine that receives everything
-// from this peer. A full socket drops the datagram, as a full wire would.
-func (s *session) write(datagram []byte) error {
+// outbound notes a datagram from the client, and says where it goes. One of the two
+// addresses may be zero.
+func (s *session) outbound(datagram []byte) (m *mapping, own, followed netip.AddrPort) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.sent++
-	if !s.replied && len(s.untried) > 0 && len(datagram) <= maxResent {
+	s.sentAt, s.refused = time.Duration(s.active.Load()), false
+	toOwn, toFollowed := s.follower.route(datagram, s.sentAt)
+	s.resend = len(datagram) <= maxResent && (!s.replied && len(s.untried) > 0 || s.follower.needsResend())
+	if s.resend {
 		s.last = append(s.last[:0], datagram...)
-	} else {
-		s.last = nil
 	}
-	return s.sendLocked(datagram)
+	if toOwn {
+		own = s.backend
+	}
+	if toFollowed {
+		followed = netip.AddrPortFrom(s.backend.Addr(), s.follower.port)
+	}
+	return s.mapping, own, followed
 }
 
-func (s *session) sendLocked(datagram []byte) error {
-	s.out = datagram
-	err := s.reader.raw.Write(s.try)
-	s.out = nil
-	if err != nil {
-		return err
+// inbound notes a datagram from the backend's host, and reports whether the client may have it.
+func (s *session) inbound(from netip.AddrPort) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case from == s.backend:
+		s.follower.heardOwn()
+	case from.Addr() != s.backend.Addr(), !s.follower.heardOther(from.Port()):
+		return false
 	}
-	if isUnreachable(s.sendErr) {
-		s.icmpErr = s.sendErr
-		_ = s.conn.SetReadDeadline(time.Now()) // wakes the reader
-	}
-	return s.sendErr
-}
-
-func (s *session) trySend(fd uintptr) bool {
-	_, s.sendErr = syscall.Write(int(fd), s.out)
+	s.replied, s.refused = true, false
+	s.resend = s.resend && s.follower.needsResend()
 	return true
 }
 
-func isUnreachable(err error) bool {
-	return err != nil &&
-		(errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.EHOSTUNREACH) || errors.Is(err, syscall.ENETUNREACH))
+// takeLastLocked returns the datagram that is to be sent again, if there is one.
+func (s *session) takeLastLocked() (datagram []byte, ok bool) {
+	if !s.resend {
+		return nil, false
+	}
+	datagram = s.last
+	s.last, s.resend = nil, false
+	s.sent-- // outbound will count it again
+	return datagram, true
 }
 
-// read returns a buffer with room for a UDP header and then n bytes from the
-// backend. It fails with os.ErrDeadlineExceeded when the session may be idle.
-func (s *session) read(idleTimeout time.Duration) (*copyBuffer, int, error) {
-	for {
-		s.mu.Lock()
-		reader, icmpErr := s.reader, s.icmpErr
-		if !s.armed && icmpErr == nil {
-			s.armed = true
-			_ = s.conn.SetReadDeadline(time.Now().Add(idleTimeout - s.idleFor())) // a closed socket shows in the read
-		}
-		s.mu.Unlock()
-		if icmpErr != nil {
-			return nil, 0, icmpErr
-		}
-		buf, n, err := reader.read()
-		if errors.Is(err, syscall.EMSGSIZE) {
-			continue // news of a smaller path MTU, which the kernel has noted
-		}
-		if err != nil {
-			s.armed = false
-			return nil, 0, err
-		}
-		s.touch()
-		s.mu.Lock()
-		s.replied, s.last = true, nil
-		s.mu.Unlock()
-		return buf, n, nil
+// unfollow returns to the backend's own port, if closed is the followed one.
+func (s *session) unfollow(closed netip.AddrPort) (datagram []byte, resend bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if closed != netip.AddrPortFrom(s.backend.Addr(), s.follower.port) {
+		return nil, false
+	}
+	s.follower.closed()
+	return s.takeLastLocked()
+}
+
+// claim is how well a session explains a datagram from another port of its backend's host.
+type claim struct {
+	follows, awaitsTFTP, vetted bool
+	sentAt                      time.Time
+}
+
+func (s *session) claimTo(port uint16, isTFTPAnswer bool) claim {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return claim{
+		follows: s.follower.port == port, awaitsTFTP: s.follower.awaiting && isTFTPAnswer, vetted: s.vetted == port,
+		sentAt: s.started.Add(s.sentAt),
 	}
 }
 
-func (s *session) close() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.closed = true
-	_ = s.conn.Close() // may be closed already
+func (c claim) beats(other claim) bool {
+	switch {
+	case c.follows != other.follows:
+		return c.follows
+	case c.awaitsTFTP != other.awaitsTFTP:
+		return c.awaitsTFTP
+	default:
+		return c.sentAt.After(other.sentAt)
+	}
 }

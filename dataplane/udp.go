@@ -2,13 +2,9 @@ package dataplane
 
 import (
 	"errors"
-	"net"
 	"net/netip"
-	"os"
 	"time"
 
-	"github.com/tailscale/wireguard-go/tun"
-	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
@@ -16,7 +12,7 @@ import (
 )
 
 // onUDP gets every datagram, reassembled. A session has no endpoint in the
-// stack: its datagrams go from here straight to the backend's socket.
+// stack: its datagrams go from here straight to its mapping's socket.
 func (e *Engine) onUDP(id stack.TransportEndpointID, pkt *stack.PacketBuffer) bool {
 	t := tupleOf(id)
 	buf := takeBuffer()
@@ -34,12 +30,23 @@ func (e *Engine) onUDP(id stack.TransportEndpointID, pkt *stack.PacketBuffer) bo
 		}
 		return true
 	}
-	if err := s.write(payload); err != nil {
+	if err := e.toBackend(s, payload); err != nil {
 		e.refuse(labelUDP, t, refusedSendFailed, err)
 		return true
 	}
 	e.metrics.udp.toBackend.Add(float64(len(payload)))
 	return true
+}
+
+func (e *Engine) toBackend(s *session, datagram []byte) (err error) {
+	m, own, followed := s.outbound(datagram)
+	if followed.IsValid() {
+		err = e.sendThrough(m, datagram, followed)
+	}
+	if own.IsValid() {
+		err = e.sendThrough(m, datagram, own)
+	}
+	return err
 }
 
 // udpPayload copies the datagram into buf and verifies it.
@@ -79,29 +86,67 @@ func (e *Engine) sessionFor(t tuple) (*session, refusal, error) {
 
 func (e *Engine) startSessionLocked(t tuple, peer netip.Addr) (*session, refusal, error) {
 	_, backends, why := e.admit(exposure.UDP, t.dst)
-	if why == admitted {
-		if why = e.quotas.sessions.take(peer); why != admitted && e.evictLocked() {
-			why = e.quotas.sessions.take(peer)
-		}
-	}
 	if why != admitted {
 		return nil, why, nil
 	}
-	s := newSession(t, peer, e.dialer.Order(backends))
-	if err := s.connectNext(); err != nil {
-		e.quotas.sessions.release(peer)
-		return nil, dialRefusal(err), err
+	backends = e.dialer.Order(backends)
+	e.mappings.preferKnownHosts(t.src, backends)
+	s := &session{tuple: t, peer: peer, started: time.Now()}
+	why, err := e.placeLocked(s, backends)
+	if why != admitted && e.evictLocked() {
+		why, err = e.placeLocked(s, backends)
+	}
+	if why != admitted {
+		return nil, why, err
 	}
 	e.sessions[t] = s
 	e.metrics.udp.total.Inc()
 	e.metrics.udp.open.Inc()
-	e.wg.Go(func() { e.serveSession(s) })
+	s.expiry = time.AfterFunc(e.limits.UDPIdleTimeout, func() { e.expire(s) })
 	return s, admitted, nil
+}
+
+// placeLocked takes all that a new session needs, or nothing.
+func (e *Engine) placeLocked(s *session, backends []netip.AddrPort) (refusal, error) {
+	why := e.quotas.sessions.take(s.peer)
+	if why != admitted {
+		return why, nil
+	}
+	if !e.memory.Admit(sessionCost) {
+		e.quotas.sessions.release(s.peer)
+		return refusedMemory, nil
+	}
+	var ok bool
+	s.route, ok = e.routeTo(s.tuple)
+	if !ok {
+		e.vacateLocked(s)
+		return refusedMalformed, nil
+	}
+	err := e.attachLocked(s, backends)
+	if err == nil {
+		return admitted, nil
+	}
+	e.vacateLocked(s)
+	if errors.Is(err, errNoMemory) {
+		return refusedMemory, nil
+	}
+	return dialRefusal(err), err
+}
+
+// vacateLocked gives back what placeLocked took.
+func (e *Engine) vacateLocked(s *session) {
+	e.detachLocked(s)
+	if s.route != nil {
+		s.route.Release()
+	}
+	e.memory.Leave(sessionCost)
+	e.quotas.sessions.release(s.peer)
 }
 
 // evictLocked makes room by ending the sessions that were one question and its
 // answer. A DNS client takes a new port for each, and would otherwise fill its
-// share at a few queries a second. It reports whether it looked.
+// share at a few queries a second. Those that were refused go too. It reports
+// whether it looked.
 func (e *Engine) evictLocked() bool {
 	if time.Since(e.lastEviction) < evictionInterval {
 		return false
@@ -120,86 +165,18 @@ func (e *Engine) endSessionLocked(s *session) {
 		return
 	}
 	delete(e.sessions, s.tuple)
-	e.quotas.sessions.release(s.peer)
+	s.expiry.Stop()
 	e.metrics.udp.open.Dec()
-	s.close()
+	e.vacateLocked(s)
 }
 
-// serveSession carries the backend's datagrams to the client until s ends.
-func (e *Engine) serveSession(s *session) {
-	defer func() {
-		e.mu.Lock()
-		defer e.mu.Unlock()
-		e.endSessionLocked(s)
-	}()
-	route, ok := e.routeTo(s.tuple)
-	if !ok {
-		return
-	}
-	defer route.Release()
-	for {
-		buf, n, err := s.read(e.limits.UDPIdleTimeout)
-		switch {
-		case err == nil:
-			e.sendUDP(route, s.tuple, buf[:header.UDPMinimumSize+n])
-			copyBuffers.Put(buf)
-		case errors.Is(err, os.ErrDeadlineExceeded):
-			if e.expire(s) {
-				return
-			}
-		case errors.Is(err, net.ErrClosed):
-			return
-		case !e.failOver(s, err):
-			return
-		}
-	}
-}
-
-func (e *Engine) expire(s *session) bool {
+func (e *Engine) expire(s *session) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if s.idleFor() < e.limits.UDPIdleTimeout {
-		return false
-	}
-	e.endSessionLocked(s)
-	return true
-}
-
-// failOver moves s off a backend that answered with an ICMP error. With no
-// other backend left, the client gets the error.
-func (e *Engine) failOver(s *session, cause error) bool {
-	e.dialer.Failed(s.backend())
-	e.mu.Lock()
-	_, allowed, _ := e.admit(exposure.UDP, s.dst)
-	moved := s.moveWithin(allowed)
-	if !moved {
-		e.endSessionLocked(s)
-	}
-	e.mu.Unlock()
-	if !moved {
-		e.refuse(labelUDP, s.tuple, dialRefusal(cause), cause)
-		e.sendPortUnreachable(s.tuple)
-	}
-	return moved
-}
-
-// sendUDP fills in the header at the start of datagram and sends it to the client.
-func (e *Engine) sendUDP(route *stack.Route, t tuple, datagram []byte) {
-	h := header.UDP(datagram)
-	h.Encode(&header.UDPFields{SrcPort: t.dst.Port(), DstPort: t.src.Port(), Length: uint16(len(datagram))})
-	sum := ^routeSum(route, header.UDPProtocolNumber, datagram)
-	if sum == 0 {
-		sum = 0xffff // zero means "no checksum"
-	}
-	h.SetChecksum(sum)
-	if !send(route, header.UDPProtocolNumber, datagram) {
-		e.refuse(labelUDP, t, refusedSendFailed, nil)
+	left := e.limits.UDPIdleTimeout - s.idleFor()
+	if left > 0 && e.sessions[s.tuple] == s {
+		s.expiry.Reset(left)
 		return
 	}
-	e.metrics.udp.toClient.Add(float64(len(datagram) - header.UDPMinimumSize))
-}
-
-// routeSum sums a transport message and the pseudo-header that route gives it.
-func routeSum(route *stack.Route, proto tcpip.TransportProtocolNumber, message []byte) uint16 {
-	return tun.Checksum(message, route.PseudoHeaderChecksum(proto, uint16(len(message))))
+	e.endSessionLocked(s)
 }

@@ -217,3 +217,23 @@ func TestAnsweredQuestionsMakeRoom(t *testing.T) {
 		t.Errorf("%d sessions were started, want 3: the quiet conversation was evicted", got)
 	}
 }
+
+// BenchmarkDatagrams includes the client's stack and the backend.
+func BenchmarkDatagrams(b *testing.B) {
+	const burst = 32
+	w := newWire(b)
+	backend, _ := serveUDP(b, "")
+	w.expose(forward(exposure.UDP, 53, backend))
+	c, buf := w.dialUDP(client4, 53), make([]byte, 100)
+	b.ReportAllocs()
+	for b.Loop() {
+		for range burst {
+			_, err := c.Write(buf)
+			must(b, err)
+		}
+		for range burst {
+			_, err := c.Read(buf)
+			must(b, err)
+		}
+	}
+}

@@ -34,3 +34,19 @@ func spareReserve(_, _ string, raw syscall.RawConn) error { return CheckReserve(
 func DialUDP(addr netip.AddrPort) (*net.UDPConn, error) {
 	return (&net.Dialer{Control: spareReserve}).DialUDP(context.Background(), "udp", netip.AddrPort{}, addr)
 }
+
+// ListenUDP returns an unconnected socket of addr's family, on a port that the kernel picks.
+func ListenUDP(addr netip.Addr) (*net.UDPConn, error) {
+	network := "udp6"
+	if addr.Is4() {
+		network = "udp4"
+	}
+	conn, err := (&net.ListenConfig{Control: spareReserve}).ListenPacket(context.Background(), network, ":0")
+	if errors.Is(err, syscall.EADDRINUSE) {
+		return nil, errors.Join(err, syscall.EADDRNOTAVAIL) // what a dial says when no port is free
+	}
+	if err != nil {
+		return nil, err
+	}
+	return conn.(*net.UDPConn), nil
+}
