@@ -27,6 +27,7 @@ const (
 func (a *Appliance) drain(ctx context.Context) {
 	a.draining.Store(true)
 	a.changed()
+	a.engine.beginDrain()
 	a.log.Info("draining", zap.Duration("timeout", a.cfg.DrainTimeout))
 	var waits sync.WaitGroup
 	defer waits.Wait()

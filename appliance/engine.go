@@ -20,6 +20,9 @@ type engine struct {
 	kernel *dnat.Engine // may be nil
 }
 
+// The kernel engine finds these methods by a type assertion, which would fail in silence.
+var _ dnat.SilentTicket = (*dataplane.Ticket)(nil)
+
 func (a *Appliance) newEngine() (e engine, err error) {
 	limits := a.cfg.Limits
 	e.Engine, err = dataplane.New(dataplane.Options{
@@ -32,7 +35,8 @@ func (a *Appliance) newEngine() (e engine, err error) {
 	relay := e.Engine
 	e.kernel, err = dnat.New(dnat.Options{
 		Firewall: a.cfg.Firewall, DialTimeout: limits.DialTimeout, PeerTimeout: limits.PeerTimeout, UDPIdleTimeout: limits.UDPIdleTimeout,
-		ServeConn: e.sparingReserve(a.web.ServeConn), OnDialFailure: a.resolver.Suspect, Changed: a.changed, Logger: a.log,
+		SleepTimeout: limits.SleepTimeout,
+		ServeConn:    e.sparingReserve(a.web.ServeConn), OnDialFailure: a.resolver.Suspect, Changed: a.changed, Logger: a.log,
 		Relay: dnat.Relay{
 			Device: relay.Device(), Carries: relay.Carries, Forbid: relay.Forbid,
 			Offload: func(proto exposure.Protocol, flow exposure.Flow, end func()) (dnat.Ticket, bool) {
@@ -87,6 +91,12 @@ func (e engine) problems() []exposure.Problem {
 		return nil
 	}
 	return e.kernel.Problems()
+}
+
+func (e engine) beginDrain() {
+	if e.kernel != nil {
+		e.kernel.BeginDrain()
+	}
 }
 
 func (e engine) drain(ctx context.Context) error {

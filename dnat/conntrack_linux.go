@@ -4,8 +4,10 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -35,6 +37,40 @@ func forgetConnections(match connectionFilter) (err error) {
 		}
 	}
 	return err
+}
+
+// prolongSessions sets how long the entries of some UDP sessions have left.
+func prolongSessions(left map[exposure.Flow]time.Duration) (err error) {
+	for flow, timeout := range left {
+		_, failure := timeoutRequest(flow, timeout).Execute(unix.NETLINK_NETFILTER, 0)
+		if failure != nil && !errors.Is(failure, unix.ENOENT) {
+			err = failure
+		}
+	}
+	return err
+}
+
+// timeoutRequest changes nothing but the timer. netlink.ConntrackUpdate would need the
+// translated addresses too, and would overwrite the mark.
+func timeoutRequest(flow exposure.Flow, timeout time.Duration) *nl.NetlinkRequest {
+	family, src, dst := uint8(unix.AF_INET6), nl.CTA_IP_V6_SRC, nl.CTA_IP_V6_DST
+	if flow.Src.Addr().Is4() {
+		family, src, dst = unix.AF_INET, nl.CTA_IP_V4_SRC, nl.CTA_IP_V4_DST
+	}
+	tuple := nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, nil)
+	addrs := tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_IP, nil)
+	addrs.AddRtAttr(src, flow.Src.Addr().AsSlice())
+	addrs.AddRtAttr(dst, flow.Dst.Addr().AsSlice())
+	ports := tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, nil)
+	ports.AddRtAttr(nl.CTA_PROTO_NUM, []byte{unix.IPPROTO_UDP})
+	ports.AddRtAttr(nl.CTA_PROTO_SRC_PORT, nl.BEUint16Attr(flow.Src.Port()))
+	ports.AddRtAttr(nl.CTA_PROTO_DST_PORT, nl.BEUint16Attr(flow.Dst.Port()))
+
+	request := nl.NewNetlinkRequest(netlink.ConntrackTable<<8|nl.IPCTNL_MSG_CT_NEW, unix.NLM_F_ACK)
+	request.AddData(&nl.Nfgenmsg{NfgenFamily: family, Version: nl.NFNETLINK_V0})
+	request.AddData(tuple)
+	request.AddData(nl.NewRtAttr(nl.CTA_TIMEOUT, nl.BEUint32Attr(uint32(timeout/time.Second)+1)))
+	return request
 }
 
 // isStale reports whether an entry would keep datagrams from their backend. Unlike a

@@ -186,6 +186,10 @@ func (e *Engine) report(err error) {
 	}
 }
 
+// BeginDrain ends the connections that a drain should not wait for, from now on: those
+// whose client is asleep, and those of which one side has gone unnoticed.
+func (e *Engine) BeginDrain() { e.flows.draining.Store(true) }
+
 // Drain waits until no UDP session has carried anything for a second, or for ctx.
 // TCP connections are in the relay's tables.
 func (e *Engine) Drain(ctx context.Context) error {

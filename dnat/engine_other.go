@@ -23,6 +23,7 @@ func (*Engine) String() string               { return "" }
 func (*Engine) Device() tun.Device           { return nil }
 func (*Engine) Apply(*exposure.Plan)         {}
 func (*Engine) Problems() []exposure.Problem { return nil }
+func (*Engine) BeginDrain()                  {}
 func (*Engine) Drain(context.Context) error  { return nil }
 func (*Engine) ResetFlows()                  {}
 func (*Engine) Close() error                 { return nil }

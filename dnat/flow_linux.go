@@ -21,10 +21,12 @@ type progress struct {
 	packets uint32
 	bytes   int // not yet reported
 	// next and ack are the highest sequence numbers that it has used and acknowledged.
-	next, ack     seqnum.Value
-	window        uint16
-	probes        uint8 // that it has not answered
-	synced, ended bool  // it has sent its SYN, and its FIN
+	next, ack seqnum.Value
+	// first is the number of its first byte, and counted the one after the last that was counted.
+	first, counted seqnum.Value
+	window         uint16
+	probes         uint8 // that it has not answered
+	synced, ended  bool  // it has sent its SYN, and its FIN
 }
 
 // flow is one TCP connection or UDP session. The table's lock guards it.
@@ -38,10 +40,17 @@ type flow struct {
 	firstSeq    uint32
 	syn         []byte // kept while the relay could try another backend
 	established bool
-	sides       [2]progress
+	// prolonged is set once conntrack has been told to keep a UDP session through its present silence.
+	prolonged bool
+	sides     [2]progress
+	sleep
 }
 
 func (f *flow) dialling() bool { return !f.udp && f.ticket != nil && !f.sides[server].synced }
+
+func (f *flow) idleFor(now time.Duration) time.Duration {
+	return now - max(f.sides[client].heard, f.sides[server].heard)
+}
 
 // report may be called on nil.
 func (f *flow) report() {
@@ -59,45 +68,18 @@ func (f *flow) release(failure error, now time.Duration) {
 }
 
 func (f *flow) saw(from side, p *packet, now time.Duration) {
-	s, other := &f.sides[from], &f.sides[1-from]
+	s := &f.sides[from]
 	s.heard = now
-	if s.packets++; f.udp {
+	s.packets++
+	if f.udp {
 		s.bytes += max(0, int(header.UDP(p.body).Length())-header.UDPMinimumSize)
+		f.prolonged = false
 		return
 	}
-	t := header.TCP(p.body)
-	flags, seq := t.Flags(), seqnum.Value(t.SequenceNumber())
-	if flags.Contains(header.TCPFlagRst) {
-		// The other side ignores one that is left from an earlier connection.
-		const mostLost = 8 << 20
-		if !f.established || seq.InRange(other.ack-1, s.next+mostLost) {
-			f.release(nil, now)
-		}
-		return
+	if f.asleep && from == client {
+		f.wake()
 	}
-	f.established = f.established || from == client && other.synced && flags.Contains(header.TCPFlagAck)
-	if ack := seqnum.Value(t.AckNumber()); flags.Contains(header.TCPFlagAck) && (!other.synced || !ack.LessThan(s.ack)) {
-		s.ack, s.window = ack, t.WindowSize()
-	}
-	if flags.Contains(header.TCPFlagSyn) {
-		if seq++; from == server && f.dialling() {
-			f.syn = nil
-			f.ticket.Open()
-		}
-		if !f.established { // with SYN cookies, a repeated answer has another number
-			s.synced, s.next, other.ack = true, seq, seq
-		}
-	}
-	// What is sent again is not counted again.
-	if end := seq.Add(seqnum.Size(len(t) - int(t.DataOffset()))); s.synced && !s.ended && !end.LessThan(s.next) {
-		s.bytes += int(s.next.Size(end))
-		if s.next, s.ended = end, flags.Contains(header.TCPFlagFin); s.ended {
-			s.next++
-		}
-	}
-	if s.ended && other.ended && s.ack == other.next && other.ack == s.next {
-		f.release(nil, now)
-	}
+	f.sawSegment(from, header.TCP(p.body), now)
 }
 
 // segment is forged for one side, in the name of the other.
@@ -132,5 +114,5 @@ func (f *flow) resets() (out []segment) {
 // spent reports whether f was one question and its answer. Resolvers ask two on one port.
 func (f *flow) spent(now time.Duration) bool {
 	c, s := &f.sides[client], &f.sides[server]
-	return f.udp && s.packets > 0 && c.packets <= 2 && now-max(c.heard, s.heard) >= spentAfter
+	return f.udp && s.packets > 0 && c.packets <= 2 && f.idleFor(now) >= spentAfter
 }

@@ -44,12 +44,22 @@ type Ticket interface {
 	Close(failure error)
 }
 
-// Options configure an Engine. All are required.
+// SilentTicket is a Ticket that wants to know when its client may be asleep.
+type SilentTicket interface {
+	// Silent says that the client has answered nothing since lastHeard, for PeerTimeout or more.
+	Silent(lastHeard time.Time)
+	// Heard undoes Silent.
+	Heard()
+}
+
+// Options configure an Engine. All but SleepTimeout are required.
 type Options struct {
 	Firewall Firewall
 	Relay    Relay
 	// DialTimeout, PeerTimeout and UDPIdleTimeout are the relay's.
 	DialTimeout, PeerTimeout, UDPIdleTimeout time.Duration
+	// SleepTimeout, if it is longer, replaces PeerTimeout for a client, whose machine may only be asleep.
+	SleepTimeout time.Duration
 	// ServeConn takes over each connection to an HTTP listener of the Plan.
 	ServeConn func(net.Conn)
 	// OnDialFailure hears of each backend address that failed, and Changed that the

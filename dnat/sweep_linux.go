@@ -5,6 +5,8 @@ import (
 	"os"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -15,7 +17,8 @@ const (
 	// spentAfter is how long an answered question keeps its UDP session when room is short.
 	spentAfter       = 5 * time.Second
 	evictionInterval = 100 * time.Millisecond
-	maxProbes        = 5
+	// prolongAfter is well within the 30 s for which conntrack keeps a short UDP exchange.
+	prolongAfter = 15 * time.Second
 )
 
 // visit calls do for each flow, and then sends what that has forged.
@@ -79,7 +82,7 @@ func (t *table) review() {
 
 func (t *table) datagramsFlow() (busy bool) {
 	t.visit(func(f *flow) []segment {
-		busy = busy || f.udp && t.now-max(f.sides[client].heard, f.sides[server].heard) < time.Second
+		busy = busy || f.udp && f.idleFor(t.now) < time.Second
 		return nil
 	})
 	return busy
@@ -94,30 +97,44 @@ func (t *table) keepSwept(ctx context.Context) {
 			probed = time.Now()
 		}
 		t.visit(func(f *flow) []segment { return t.sweep(f, probing) })
+		if t.sawDatagrams() {
+			t.prolongQuietSessions()
+		}
 	}
 }
 
-// sweep applies the relay's timeouts. A side counts as dead only once it has left its
-// probes unanswered, so a process that was itself held up ends nothing.
+// sweep applies the relay's timeouts.
 func (t *table) sweep(f *flow, probing bool) (out []segment) {
-	c, s := &f.sides[client], &f.sides[server]
-	switch idle := t.now - max(c.heard, s.heard); {
-	case f.udp && idle >= t.opts.UDPIdleTimeout, f.ticket == nil && t.now-f.since >= linger:
+	switch {
+	case f.udp && f.idleFor(t.now) >= t.opts.UDPIdleTimeout, f.ticket == nil && t.now-f.since >= linger:
 		t.remove(f, nil)
 	case f.dialling() && t.now-f.since >= t.opts.DialTimeout:
 		t.opts.OnDialFailure(f.target)
 		return t.reset(f, os.ErrDeadlineExceeded)
-	case f.udp || f.ticket == nil || f.dialling() || !probing:
+	case f.udp || f.ticket == nil || f.dialling():
 	default:
-		for _, to := range []side{client, server} {
-			if p := &f.sides[to]; t.now-p.heard < t.opts.PeerTimeout/2 {
-				p.probes = 0
-			} else if p.probes++; p.probes > maxProbes {
-				return t.reset(f, nil)
-			} else {
-				out = append(out, f.probe(to))
-			}
+		if probing {
+			out = t.probeSides(f)
+		}
+		if len(out) == 0 && f.ticket != nil && t.draining.Load() {
+			out = t.hurry(f)
 		}
 	}
 	return out
+}
+
+// prolongQuietSessions has conntrack keep each UDP session for as long as the table does.
+// Each datagram sets the entry's timer back to the host's own, which may be shorter.
+func (t *table) prolongQuietSessions() {
+	left := map[exposure.Flow]time.Duration{}
+	t.visit(func(f *flow) []segment {
+		if f.udp && !f.prolonged && f.idleFor(t.now) >= min(prolongAfter, t.opts.UDPIdleTimeout/8) {
+			f.prolonged = true
+			left[f.Flow] = t.opts.UDPIdleTimeout - f.idleFor(t.now)
+		}
+		return nil
+	})
+	if err := prolongSessions(left); err != nil {
+		t.opts.Logger.Debug("conntrack may forget quiet UDP sessions early", zap.Error(err))
+	}
 }

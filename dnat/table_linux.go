@@ -11,6 +11,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/tftp"
 )
 
 // maxFragmented bounds the fragmented packets whose way is remembered.
@@ -52,6 +53,7 @@ type table struct {
 	epoch  time.Time
 	// datagrams is set once the kernel has been given something other than TCP.
 	datagrams atomic.Bool
+	draining  atomic.Bool
 
 	mu        sync.Mutex
 	flows     map[flowKey]*flow
@@ -142,14 +144,22 @@ func (t *table) decide(p *packet, raw []byte) way {
 	f := t.find(key)
 	opens := key.udp || header.TCP(p.body).Flags()&(header.TCPFlagSyn|header.TCPFlagAck|header.TCPFlagRst) == header.TCPFlagSyn
 	if f != nil && opens && !key.udp {
-		// A repeated SYN shows a silent backend. The relay would try the next one.
-		if repeated := f.ticket != nil && f.firstSeq == header.TCP(p.body).SequenceNumber(); repeated && f.syn != nil {
-			t.remove(f, nil)
-			return toRelay
-		} else if !repeated {
+		// A late copy of the SYN must not open the connection again once it is over.
+		repeated := (f.ticket != nil || f.established) && f.firstSeq == header.TCP(p.body).SequenceNumber()
+		if !repeated {
 			t.remove(f, nil)
 			f = nil
+		} else if f.syn != nil {
+			// It shows a silent backend. The relay would try the next one.
+			t.remove(f, nil)
+			return toRelay
 		}
+	}
+	// The answer to a TFTP request comes from another port, which conntrack would not let in.
+	needsRelay := key.udp && tftp.IsRequest(p.body[header.UDPMinimumSize:])
+	if f != nil && needsRelay {
+		t.remove(f, nil)
+		f = nil
 	}
 	if f == nil && opens {
 		r := t.route(func(plan *exposure.Plan) exposure.Verdict { return plan.Lookup(key.protocol(), key.Dst) }, key.Flow)
@@ -157,7 +167,9 @@ func (t *table) decide(p *packet, raw []byte) way {
 			t.opts.Relay.Forbid(key.protocol(), key.Flow)
 			return 0
 		}
-		f = t.open(key, r, p, raw)
+		if !needsRelay {
+			f = t.open(key, r, p, raw)
+		}
 	}
 	if f == nil {
 		return toRelay

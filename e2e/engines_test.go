@@ -36,6 +36,9 @@ var behaviours = map[string]func(*testing.T, lab.Engine){
 	"DeadPeerIsReapedAndIdlePeerIsKept":       testDeadPeerIsReapedAndIdlePeerIsKept,
 	"SilentBackendIsReapedWithAQueryInFlight": testSilentBackendIsReapedWithAQueryInFlight,
 	"UDPSessionExpiresOnlyWhenIdle":           testUDPSessionExpiresOnlyWhenIdle,
+	"QuietUDPSessionLastsItsTimeout":          testQuietUDPSessionLastsItsTimeout,
+	"OneOutsidePortForEachClientPort":         testOneOutsidePortForEachClientPort,
+	"TFTP":                                    testTFTP,
 	"ChangedBackend":                          testChangedBackend,
 	"FlappingDNS":                             testFlappingDNS,
 	"LargeTransfersWithoutICMP":               testLargeTransfersWithoutICMP,
@@ -55,6 +58,9 @@ var kernelBehaviours = map[string]func(*testing.T, lab.Engine){
 	"FlushedRulesAreRestored": testFlushedRulesAreRestored,
 	"WithoutIPv6":             testWithoutIPv6,
 	"ManyVIPs":                testManyVIPs,
+
+	"ClosedConnectionsAreNotCountedAfterLoss": testClosedConnectionsAreNotCountedAfterLoss,
+	"DrainDoesNotWaitForALostReset":           testDrainDoesNotWaitForALostReset,
 }
 
 func TestKernelEngines(t *testing.T) { runOn(t, lab.KernelEngines, kernelBehaviours) }
