@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"slices"
 	"strconv"
 	"time"
 
@@ -20,10 +21,23 @@ type limitFlags struct {
 	MaxPendingDialsPerPeer int           `placeholder:"N" default:"${peerDials}" help:"The same, for one peer (default ${default})."`
 	DialTimeout            time.Duration `default:"${dialTimeout}" help:"How long to try a backend."`
 	UDPIdleTimeout         time.Duration `default:"${udpIdle}" name:"udp-idle-timeout" help:"When a silent UDP session ends."`
-	PeerTimeout            time.Duration `default:"${peerTimeout}" help:"When a client or backend that answers no probe counts as dead."`
+	PeerTimeout            time.Duration `default:"${peerTimeout}" help:"When a client or backend that answers no probe counts as dead. Unless this is given, an idle client may sleep for 2h."`
 	HeaderTimeout          time.Duration `default:"10s" help:"How long a TLS handshake, or a request's headers, may take."`
 	ResolveInterval        time.Duration `default:"10s" help:"How often backend names are resolved again."`
 	DrainTimeout           time.Duration `default:"25s" help:"How long open flows may go on after SIGTERM."`
+
+	peerTimeoutGiven bool
+}
+
+// sleepTimeout is how long Linux lets a connection be idle before its first keep-alive.
+const sleepTimeout = 2 * time.Hour
+
+// AfterApply is called by kong, which alone can tell a flag that was given from its default.
+func (f *limitFlags) AfterApply(parsed *kong.Context) error {
+	f.peerTimeoutGiven = slices.ContainsFunc(parsed.Path, func(p *kong.Path) bool {
+		return p.Flag != nil && p.Flag.Name == "peer-timeout"
+	})
+	return nil
 }
 
 func limitDefaults() kong.Vars {
@@ -43,6 +57,9 @@ func (f *limitFlags) apply(cfg *appliance.Config) error {
 		UDPSessions: f.MaxUDPSessions, UDPSessionsPerPeer: f.MaxUDPSessionsPerPeer,
 		PendingDials: f.MaxPendingDials, PendingDialsPerPeer: f.MaxPendingDialsPerPeer,
 		DialTimeout: f.DialTimeout, UDPIdleTimeout: f.UDPIdleTimeout, PeerTimeout: f.PeerTimeout,
+	}
+	if !f.peerTimeoutGiven {
+		cfg.Limits.SleepTimeout = sleepTimeout
 	}
 	const shortest = 10 * time.Millisecond
 	return cmp.Or(
