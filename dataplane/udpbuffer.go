@@ -9,8 +9,8 @@ import (
 )
 
 const (
-	// leastReceiveBuffer holds a few answers. An empty buffer takes a datagram of any size.
-	leastReceiveBuffer = 16 << 10
+	// leastDatagramBuffer holds a few answers. An empty buffer takes a datagram of any size.
+	leastDatagramBuffer = 16 << 10
 	// A socket is busy if it gets busyDatagrams in each busyInterval.
 	busyDatagrams = 8
 	busyInterval  = time.Second
@@ -33,7 +33,7 @@ func newReceiveBuffer(socket *udpSocket, memory *budget.Budget) *receiveBuffer {
 	_ = socket.raw.Control(func(fd uintptr) { // neither can fail on a new socket
 		b.usual, _ = syscall.GetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_RCVBUF)
 	})
-	b.allowance = memory.Open(leastReceiveBuffer, b.usual)
+	b.allowance = memory.Open(leastDatagramBuffer, b.usual)
 	if b.allowance.Size() < b.usual {
 		socket.setReceiveBuffer(b.allowance.Size())
 	}
