@@ -106,9 +106,12 @@ func (b *bbr) bandwidth() rate { return min(b.maxRate.max(), b.loss.shortRate) }
 // content is how much the path holds with no queue, times gain.
 func (b *bbr) content(gain float64) int64 { return bytesIn(b.minRTT, rate(gain)*b.bandwidth()) }
 
-// quantum is the size of a burst: about a millisecond's worth.
+// quantum is the size of a burst: about a millisecond's worth. On a short path the limit is
+// more likely a CPU than a queue, and larger bursts cost less of it, so there it is more.
 func (b *bbr) quantum() int64 {
-	return min(max(bytesIn(time.Millisecond, b.pacingRate)/b.mss, 2), MaxBurst) * b.mss
+	const longestBurst = 16 * time.Millisecond
+	forShortPath := min(MaxBurst*b.mss>>(b.minRTT/time.Millisecond), bytesIn(longestBurst, b.bandwidth()))
+	return min(max((bytesIn(time.Millisecond, b.pacingRate)+forShortPath)/b.mss, 2), MaxBurst) * b.mss
 }
 
 // padded leaves room for the bursts in the sender, the network and the receiver.
