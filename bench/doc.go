@@ -1,3 +1,3 @@
 // Package bench compares both engines with stock tailscaled, side by side in network
-// namespaces. It has only benchmarks; `make bench` runs them, as root.
+// namespaces. `make bench` runs its benchmarks, as root; its tests are of the benchmarks' own parts.
 package bench

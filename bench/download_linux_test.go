@@ -60,6 +60,18 @@ func (p progress) rate() float64 {
 	return 8 * float64(total) / (time.Duration(len(p)) * slot).Seconds() / 1e6
 }
 
+func (p progress) longestPause() time.Duration {
+	var pause, longest time.Duration
+	for _, n := range p {
+		pause += slot
+		if n > 0 {
+			pause = 0
+		}
+		longest = max(longest, pause)
+	}
+	return longest
+}
+
 func (p *proxy) dialSource(b *testing.B) *net.TCPConn {
 	b.Helper()
 	return p.client.Dial(b, "tcp", netip.AddrPortFrom(p.addr, sourcePort)).(*net.TCPConn)

@@ -141,7 +141,7 @@ table ip proxy {
 }
 EOF`, p.Tailnet.Node(p.pod.Name).Addresses[0].Addr(), p.backend.IPv4)
 	} else {
-		for _, port := range []uint16{bulkPort, echoPort, sourcePort, rawWebPort} {
+		for _, port := range []uint16{bulkPort, postgresPort, echoPort, sourcePort, rawWebPort} {
 			config.TCP[port] = &ipn.TCPPortHandler{TCPForward: p.backendAt(port)}
 		}
 	}

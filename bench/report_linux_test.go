@@ -2,6 +2,7 @@ package bench
 
 import (
 	"fmt"
+	"math"
 	"strings"
 )
 
@@ -54,7 +55,7 @@ func (r results) costs() string {
 			cells = append(cells, r.cost(w, c))
 		}
 		others := median(r.column(w, ourUserspace, func(s sample) float64 { return s.Others }))
-		t.add(append(cells, number(others)+"%")...)
+		t.add(append(cells, number(math.Round(others))+"%")...)
 	}
 	return "The proxy's CPU, in seconds for a GB or µs for a request; then p50 and p99 in ms; " +
 		"then the failures of all rounds.\n" +

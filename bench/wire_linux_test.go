@@ -182,31 +182,3 @@ func (w *wire) write() (next time.Duration) {
 	}
 	return next
 }
-
-// divert sends the client's traffic with the given hosts over the wire, until undo.
-func (r *rig) divert(b *testing.B, hosts ...*lab.Host) (undo func()) {
-	b.Helper()
-	route := func(verb string) {
-		for _, h := range hosts {
-			r.client.Command(b, "ip", "route", verb, wanAddr(b, h).String(), "via", r.wire.addr.String())
-			h.Command(b, "ip", "route", verb, r.wire.client.String(), "via", r.wire.addr.String())
-		}
-	}
-	route("add")
-	return func() { route("del") }
-}
-
-// onPath puts path between the client and the proxies, until undo. The way to the relay is longer
-// still: a node that doubts its direct path uses both, and would otherwise find a short cut.
-func (r *rig) onPath(b *testing.B, path link.Path, proxies ...*proxy) (undo func()) {
-	b.Helper()
-	hosts := []*lab.Host{r.Hub()}
-	for _, p := range proxies {
-		p.wake(b)
-		hosts = append(hosts, p.pod.Host)
-	}
-	r.wire.setDirect(path)
-	path.RoundTrip += 40 * ms
-	r.wire.setRelay(path)
-	return r.divert(b, hosts...)
-}

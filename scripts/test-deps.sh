@@ -36,6 +36,7 @@ if [[ ${1:-} == bench ]]; then
 	need iperf3 iperf3
 	need wrk wrk
 	need nginx-light nginx
+	need postgresql /usr/lib/postgresql/*/bin/initdb
 fi
 
 if ((${#missing[@]} == 0)); then
