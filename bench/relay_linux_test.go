@@ -54,12 +54,17 @@ func BenchmarkRelay(b *testing.B) {
 
 	rate := func(s relaySample) float64 { return s.rate }
 	pause := func(s relaySample) float64 { return s.pause.Seconds() }
-	heading := "Mb/s on the last path; the longest pause"
+	move := func(s relaySample) float64 { return s.move.Seconds() }
+	heading := "Mb/s on the last path"
 	t := newTable(slices.Concat([]string{heading}, o.titles(), []string{"Userspace to stock kernel"})...)
 	for _, r := range o.rows {
 		cells := []string{r.title}
 		for _, c := range o.contenders {
-			cells = append(cells, withRange(o.column(r, c, rate))+"; "+number(median(o.column(r, c, pause)))+" s")
+			text := fmt.Sprintf("%s; longest pause %.2f s", withRange(o.column(r, c, rate)), median(o.column(r, c, pause)))
+			if r.before != r.after {
+				text += fmt.Sprintf("; moved after %.1f s", median(o.column(r, c, move)))
+			}
+			cells = append(cells, text)
 		}
 		t.add(append(cells, bold(ratio(o.column(r, ourUserspace, rate), o.column(r, stockKernel, rate))))...)
 	}
