@@ -139,6 +139,7 @@ func fillPod(t *testing.T, e lab.Engine, offset uint16, pairs int) {
 		for range batch {
 			for _, port := range []uint16{floodPort, deafPort} {
 				if err := s.stall(t, port+offset); err != nil && opened <= pairs {
+					report(opened)
 					t.Fatalf("one of the first %d flows: %v", 2*opened, err)
 				}
 			}

@@ -53,10 +53,10 @@ func followMemoryLimit() (limit int64, stop func()) {
 // collectorLimit leaves room for what limit also counts: the program's code and the
 // kernel's socket buffers.
 func collectorLimit(limit, socketBuffers int64) int64 {
-	// Packet buffers count in full for the collector, though little of them is ever
-	// resident. Below this floor it would run without pause and free nothing.
-	const floor = 128 << 20
-	return max(limit/8*7-socketBuffers, floor)
+	// Packet buffers count in full for the collector, though at least untouched of them is
+	// never resident. Below floor it would run without pause and free nothing.
+	const untouched, floor = 32 << 20, 128 << 20
+	return max(limit/8*7-max(socketBuffers-untouched, 0), floor)
 }
 
 // memoryLimit is the control group's limit, or else asked, or else the machine's memory.

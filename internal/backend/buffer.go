@@ -11,7 +11,9 @@ import (
 
 // Sizes are as the kernel counts them, with its own overhead.
 const (
-	leastBuffer = 8 << 10
+	// With less than two segments on their way, each would wait for a delayed acknowledgement.
+	leastReceiveBuffer, leastSendBuffer = 8 << 10, 6 << 10
+
 	usualBuffer = 128 << 10
 	mostBuffer  = 16 << 20
 
@@ -76,8 +78,8 @@ var kernelMemory atomic.Int64
 // KernelMemory is how much of what the process's Conns are charged for is in the kernel.
 func KernelMemory() int64 { return kernelMemory.Load() }
 
-func newBuffer(d direction, memory *budget.Budget, mu *sync.Mutex) buffer {
-	allowance := memory.Open(leastBuffer, usualBuffer)
+func newBuffer(d direction, memory *budget.Budget, least int, mu *sync.Mutex) buffer {
+	allowance := memory.Open(least, usualBuffer)
 	kernelMemory.Add(int64(allowance.Size()))
 	return buffer{direction: d, memory: memory, mu: mu, allowance: allowance, settable: math.MaxInt}
 }
@@ -113,7 +115,7 @@ func (b *buffer) note(n int) {
 	if b.moved >= b.allowance.Start() {
 		b.reviewLater()
 	}
-	if b.moved >= leastBuffer && b.allowance.Size() < b.floor {
+	if b.moved >= leastReceiveBuffer && b.allowance.Size() < b.floor {
 		b.charge(b.floor)
 		b.reviewLater()
 	}

@@ -95,7 +95,7 @@ func TestStalledConnHoldsNoMoreThanItIsChargedFor(t *testing.T) {
 			memory := crowdedBudget()
 			others := memory.Used()
 			near, far := connect(t, &Dialer{Memory: memory})
-			if got := memory.Used() - others; got != 2*leastBuffer {
+			if got := memory.Used() - others; got != leastReceiveBuffer+leastSendBuffer {
 				t.Errorf("a new connection is charged %d", got)
 			}
 			transfer(t, far, near, before)
@@ -126,7 +126,7 @@ func TestIdleConnGivesBackWhatItGrew(t *testing.T) {
 			return min(near.socket.bufferSize(receiving), near.socket.bufferSize(sending)) >= usualBuffer/2
 		})
 		waitFor(t, "the charge to fall", func() bool { return memory.Used() == atStart })
-		if got := near.socket.bufferSize(receiving) + near.socket.bufferSize(sending); got != 2*leastBuffer {
+		if got := near.socket.bufferSize(receiving) + near.socket.bufferSize(sending); got != leastReceiveBuffer+leastSendBuffer {
 			t.Errorf("the idle buffers have %d bytes", got)
 		}
 	}

@@ -47,8 +47,8 @@ type Conn struct {
 func newConn(memory *budget.Budget) *Conn {
 	c := &Conn{}
 	c.tryWrite = c.writeUnsent
-	c.in = newBuffer(receiving, memory, &c.mu)
-	c.out = newBuffer(sending, memory, &c.mu)
+	c.in = newBuffer(receiving, memory, leastReceiveBuffer, &c.mu)
+	c.out = newBuffer(sending, memory, leastSendBuffer, &c.mu)
 	return c
 }
 

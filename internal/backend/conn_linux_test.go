@@ -42,9 +42,11 @@ func TestPausedBackendIsKept(t *testing.T) {
 			defer cancel()
 			near.Flush(pause)
 			if pause.Err() == nil {
-				t.Fatal("Flush returned while the backend was paused")
+				t.Fatal("the connection ended, or Flush returned, while the backend was paused")
 			}
-			must(t, far.SetReadBuffer(1<<20))
+			if c.dropping {
+				return // the kernel's next retransmission may be a long way off
+			}
 			_, err := io.ReadFull(far, make([]byte, size))
 			must(t, errors.Join(err, <-sent))
 		})

@@ -16,11 +16,12 @@ const (
 
 	// Each of these divides the budget.
 	// keptForGrowth is refused to new flows, so that the open ones can go on moving.
-	keptForGrowth = 32
+	keptForGrowth = 64
 	// quickGrowth is what buffers may add, all together, without having to wait for it.
 	quickGrowth = 16
 	// startingShare is divided by the number of flows for the size of a new buffer.
-	startingShare = 48
+	// What the earlier flows got adds up, and a stalled one cannot give it back.
+	startingShare = 256
 
 	// doublingTime paces the growth past quickGrowth. A flow that is about to stall has
 	// done so before it gets much, which leaves the rest to those that keep moving.
