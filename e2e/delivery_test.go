@@ -235,6 +235,23 @@ func testResetStaysAReset(t *testing.T, e lab.Engine) {
 				lab.Must(t, "reset", errors.Join(sender.socket.SetLinger(0), sender.socket.Close()))
 				wantReadError(t, reader, syscall.ECONNRESET)
 			})
+			if kind != "http" {
+				t.Run(kind+"/"+direction+"/during a write", func(t *testing.T) { s.resetDuringAWrite(t, kind, direction) })
+			}
 		}
+	}
+}
+
+// A stack reports a reset once, to the appliance's write or to its read, whichever wakes first.
+func (s *deliverySite) resetDuringAWrite(t *testing.T, kind, direction string) {
+	for range 5 {
+		sender, reader := s.openFor(t, kind, direction, 0)
+		var err error
+		for chunk := make([]byte, 64<<10); err == nil; {
+			lab.Must(t, "set a deadline", reader.SetWriteDeadline(time.Now().Add(50*time.Millisecond)))
+			_, err = reader.Write(chunk)
+		}
+		lab.Must(t, "reset", errors.Join(sender.socket.SetLinger(0), sender.socket.Close()))
+		wantReadError(t, reader, syscall.ECONNRESET)
 	}
 }
