@@ -3,11 +3,11 @@ package serve
 import (
 	"bufio"
 	"bytes"
+	"context"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
-	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -98,38 +98,49 @@ func TestHTTP2UploadOutlastsItsClientOnlyIfWhole(t *testing.T) {
 	}
 }
 
+// gatedConn is the server's end of a client that takes nothing until open is closed.
+type gatedConn struct {
+	net.Conn
+	open <-chan struct{}
+}
+
+func (c gatedConn) Write(b []byte) (int, error) {
+	<-c.open
+	return c.Conn.Write(b)
+}
+
 func TestAnswerOutlastsAFailedUpload(t *testing.T) {
 	r := newRig(t)
 	b := newRawBackend(r)
-	text := strings.Repeat("no ", 10_000)
-	for range 20 {
-		client := r.dial(viaTailnet)
-		client.send("POST / HTTP/1.1\r\nHost: web\r\nContent-Length: 1000000000\r\n\r\n")
-		stopped := make(chan struct{})
-		go func() {
-			defer close(stopped)
-			for chunk, err := make([]byte, 1<<16), error(nil); err == nil; {
-				_, err = client.Write(chunk)
-			}
-		}()
-		server, req := b.accept()
-		_, err := io.CopyN(io.Discard, req.Body, 1<<20)
-		must(t, err)
-		server.send(fmt.Sprintf("HTTP/1.1 413 Too Large\r\nContent-Length: %d\r\n\r\n", len(text)) + text[:1000])
-		a := client.answer()
-		server.send(text[1000:])
-		sending := backend.Adopt(server.Conn.(*net.TCPConn), budget.Unlimited())
-		for sending.Pending() {
-			runtime.Gosched()
-		}
-		sending.Reset()
-		got, err := io.ReadAll(a.body)
-		if a.code != http.StatusRequestEntityTooLarge || string(got) != text {
-			t.Fatalf("got %d and %d bytes, %v", a.code, len(got), err)
-		}
-		must(t, client.Close())
-		<-stopped
+	near, err := net.Dial("tcp", r.ln.Addr().String())
+	must(t, err)
+	defer near.Close()
+	must(t, near.SetDeadline(time.Now().Add(patience)))
+	far, err := r.ln.Accept()
+	must(t, err)
+	gate, open := context.WithCancel(t.Context())
+	defer open()
+	r.ServeConn(gatedConn{far, gate.Done()})
+	client := &rawConn{near, t, bufio.NewReader(near)}
+	client.send("POST / HTTP/1.1\r\nHost: web\r\nContent-Length: 1000000000\r\n\r\n")
+
+	server, _ := b.accept()
+	conn := r.inFlight.list()[0].conn
+	text := strings.Repeat("no ", 25_000) // more than the proxy's buffer
+	server.send(fmt.Sprintf("HTTP/1.1 413 Too Large\r\nContent-Length: %d\r\n\r\n%s", len(text), text))
+	sending := backend.Adopt(server.Conn.(*net.TCPConn), budget.Unlimited())
+	sending.Flush(t.Context())
+	sending.Reset()
+	_, err = client.Write(make([]byte, 32<<20)) // more than the sockets hold, so some meets the reset
+	must(t, err)
+
+	open()
+	a := client.answer()
+	got, err := io.ReadAll(a.body)
+	if a.code != http.StatusRequestEntityTooLarge || string(got) != text {
+		t.Errorf("got %d and %d bytes, %v", a.code, len(got), err)
 	}
+	waitFor(t, "the server to close", conn.closed.Load)
 }
 
 func TestUpgradeKeepsWhatTheClientSentEarly(t *testing.T) {
