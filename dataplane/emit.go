@@ -25,7 +25,7 @@ func (o *outbound) emit(now time.Duration, b *batch) {
 	case lingering:
 		o.emitRepeats(now, b)
 		o.emitAck(now, b)
-		if now >= o.liveness.heard+timeWait || o.link.outbounds.lingering.Load() > mostLingering {
+		if now >= o.liveness.heard+timeWait || o.link.outbounds.lingering.Load() > o.link.outbounds.mostLingering {
 			o.forgetLocked()
 		}
 	case resetting:
@@ -41,7 +41,7 @@ func (o *outbound) nextSeq() uint32 {
 	if o.sender == nil {
 		return o.lastSeq
 	}
-	return o.first + uint32(o.sender.Sent())
+	return o.first + uint32(o.sender.Acceptable())
 }
 
 func (o *outbound) emitRepeats(now time.Duration, b *batch) {

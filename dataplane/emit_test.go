@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
+	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"pgregory.net/rapid"
@@ -140,4 +142,37 @@ func TestANarrowPathGetsSmallerSegments(t *testing.T) {
 		return true
 	})
 	say(t, server, client, string(randomBytes(20000)))
+}
+
+// A client ignores every segment whose timestamp is before one that it has seen.
+func TestTimestampsNeverGoBack(t *testing.T) {
+	x := &exchange{tb: t}
+	x.begin(client4, linuxSYN)
+	var seen []uint32
+	now := clock()
+	for _, stamp := range []string{"\x00\x00\x10\x00", "\x00\x00\x14\x00", "\x00\x00\x10\x00"} {
+		synAck := tcpOf(segment{
+			src: x.out.dst, dst: x.out.src, seq: ourFirst - 1, ack: clientFirst, flags: header.TCPFlagSyn | header.TCPFlagAck,
+			options: strings.Replace(linuxSYN, "AAAA", stamp, 1),
+		})
+		x.out.fromStack(now, synAck)
+		seen = append(seen, header.ParseSynOptions(synAck.Options(), true).TSVal)
+		now += time.Second
+	}
+	if seen = append(seen, x.out.stamps.at(now)); !slices.IsSorted(seen) {
+		t.Errorf("the timestamps were %v", seen)
+	}
+}
+
+func TestAcksStayInAWindowThatHasShrunk(t *testing.T) {
+	x := newExchange(t, client4, linuxSYN)
+	must(t, x.out.add(randomBytes(5000)))
+	now := clock()
+	x.turn(now)
+	x.ack.SetWindowSize(0)
+	x.acknowledge(ourFirst)
+	x.fromStack(now, segment{seq: ourFirst, ack: clientFirst + 2*mtu})
+	if got := x.turn(now); len(got) != 1 || got[0].seq != ourFirst {
+		t.Errorf("sent %+v", got)
+	}
 }

@@ -115,6 +115,8 @@ func New(opts Options) (*Engine, error) {
 		Timeout: e.limits.DialTimeout, PeerTimeout: e.limits.PeerTimeout,
 		Memory: e.memory, OnFailure: opts.OnDialFailure,
 	}
+	e.link.outbounds.fitTo(e.memory)
+	e.memory.ReclaimWith(e.silence.evictFor)
 	e.plan.Store(&exposure.Plan{})
 	e.device = newDevice(e.link, e.screen)
 	if err := e.startStack(); err != nil {
@@ -177,14 +179,17 @@ func (e *Engine) Drain(ctx context.Context) error {
 	e.mu.Unlock()
 	tick := time.NewTicker(20 * time.Millisecond)
 	defer tick.Stop()
-	for e.busy() {
+	for {
+		e.silence.endServed()
+		if !e.busy() {
+			return nil
+		}
 		select {
 		case <-tick.C:
 		case <-ctx.Done():
 			return ctx.Err()
 		}
 	}
-	return nil
 }
 
 func (e *Engine) busy() bool {

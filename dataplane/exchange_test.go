@@ -15,7 +15,7 @@ import (
 const linuxSYN = "\x02\x04\x04\xd8\x04\x02\x08\x0aAAAA\x00\x00\x00\x00\x01\x03\x03\x07"
 
 // These lie close to the end of the sequence space, so that every test crosses it.
-const ourFirst, clientFirst = 1<<32 - 3000, 1<<32 - 100
+var ourFirst, clientFirst uint32 = 1<<32 - 3000, 1<<32 - 100
 
 // exchange plays both the stack and the client to one outbound.
 type exchange struct {
@@ -33,17 +33,23 @@ type noWatcher struct{ watcher }
 
 func (noWatcher) broken() {}
 
-func newExchange(tb fataler, client netip.Addr, synOptions string) *exchange {
+// begin goes as far as the client's SYN.
+func (x *exchange) begin(client netip.Addr, synOptions string) {
 	t := tuple{netip.AddrPortFrom(client, 1234), netip.AddrPortFrom(node4, 80)}
 	if client.Is6() {
 		t.dst = netip.AddrPortFrom(node6, 80)
 	}
-	x := &exchange{tb: tb}
 	x.device, _ = recordedDevice(false)
 	x.bufs, x.sizes = newBatch()
 	syn := segment{src: t.src, dst: t.dst, seq: clientFirst - 1, flags: header.TCPFlagSyn, options: synOptions}
 	x.out = newOutbound(t, x.device.link, tcpOf(syn), new(DefaultLimits()), budget.Unlimited())
 	x.device.link.outbounds.add(x.out)
+}
+
+func newExchange(tb fataler, client netip.Addr, synOptions string) *exchange {
+	x := &exchange{tb: tb}
+	x.begin(client, synOptions)
+	t := x.out.tuple
 	x.fromStack(clock(), segment{seq: ourFirst - 1, ack: clientFirst, flags: header.TCPFlagSyn, window: 24000, options: synOptions})
 	x.batch = [][]byte{segment{src: t.src, dst: t.dst, seq: clientFirst, flags: header.TCPFlagAck, window: 1<<16 - 1}.encode()}
 	x.ack = x.batch[0][wireOffset+t.ipHeaderLen():]

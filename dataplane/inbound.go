@@ -1,6 +1,7 @@
 package dataplane
 
 import (
+	"encoding/binary"
 	"time"
 
 	"gvisor.dev/gvisor/pkg/buffer"
@@ -85,6 +86,9 @@ func (o *outbound) receiveEstablishedLocked(now time.Duration, t header.TCP, opt
 	if !ack.Bare {
 		o.stamps.measure(now, ack.Echo)
 	}
+	if !ack.Bare && int32(t.SequenceNumber()-o.furthest) > 0 {
+		o.furthest = t.SequenceNumber()
+	}
 	o.sender.Ack(now, &ack)
 	o.noteHeardLocked(now)
 	o.data.release(o.sender.Acked())
@@ -142,7 +146,8 @@ func (o *outbound) closeWindow() {
 	o.rescheduleLocked(now)
 }
 
-// fromStack takes one of the stack's segments, and reports whether that is the end of it.
+// fromStack takes one of the stack's segments, and reports whether that is the end of it. If
+// not, it may have changed the segment.
 func (o *outbound) fromStack(now time.Duration, t header.TCP) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -163,8 +168,13 @@ func (o *outbound) noteSYNACKLocked(now time.Duration, t header.TCP) {
 	ours := header.ParseSynOptions(t.Options(), true)
 	if o.synAckAt == 0 {
 		o.synAckAt, o.first = now, t.SequenceNumber()+1
+		o.furthest = t.AckNumber()
+		o.stamps.start(now, ours.TSVal, ours.TSEcr)
 	}
-	o.stamps.start(now, ours.TSVal, ours.TSEcr)
+	// The stack's timer repeats the first timestamp, while its answer to a repeated SYN has a new one.
+	if stamps := parseOptions(t).timestamps; stamps != nil {
+		binary.BigEndian.PutUint32(stamps, o.stamps.at(now))
+	}
 	o.acks.scale = max(ours.WS, 0)
 	o.acks.latest = report{number: t.AckNumber(), window: t.WindowSize() >> o.acks.scale}
 	o.acks.sent = t.AckNumber()

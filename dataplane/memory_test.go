@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+
 	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
@@ -27,7 +29,7 @@ func TestSmallWritesCostTheirBytes(t *testing.T) {
 }
 
 func TestWindowsShrinkBeforeFlowsAreRefused(t *testing.T) {
-	memory := budget.New(16 << 20)
+	memory := budget.New(64 << 20)
 	w := newWireWithin(t, memory)
 	w.expose(forward(exposure.TCP, 80, serve(t, echo)))
 	first := w.dial(80)
@@ -100,5 +102,38 @@ func TestAnIdleConnectionGivesItsWindowBack(t *testing.T) {
 	<-done
 	if !bytes.Equal(received.Bytes(), sent.Bytes()) {
 		t.Errorf("%d of %d bytes arrived", received.Len(), sent.Len())
+	}
+}
+
+// With less room than what waits beyond a gap, the stack would drop the segment that fills it.
+func TestAGapCountsWithoutSACK(t *testing.T) {
+	x := newExchange(t, client4, "")
+	beyond := segment{
+		src: x.out.src, dst: x.out.dst, seq: clientFirst + 1000, ack: ourFirst, flags: header.TCPFlagAck, payload: []byte("x"),
+	}
+	_, _ = x.device.Write([][]byte{beyond.encode()}, wireOffset)
+	_, before := x.out.uploadPath()
+	x.fromStack(clock(), segment{seq: ourFirst, ack: clientFirst + 1001})
+	if _, after := x.out.uploadPath(); !before || after {
+		t.Errorf("a gap was seen before its repair: %t, and after: %t", before, after)
+	}
+}
+
+func TestASleeperGivesWayToAnyoneShortOfMemory(t *testing.T) {
+	t.Parallel()
+	memory := budget.New(256 << 20)
+	w := newWireWithin(t, memory, sleepy)
+	first, _ := w.connect()
+	second, _ := w.connect()
+	w.putToSleep(first, second)
+	rest := memory.Open(0, 0)
+	defer rest.Close()
+	rest.Set(int(memory.Size()))
+	if !memory.Admit(relayedFlowCost) {
+		t.Fatal("it was refused")
+	}
+	memory.Leave(relayedFlowCost)
+	if left := w.engine.silence.count(); left != 1 {
+		t.Errorf("%d of the two are left", left)
 	}
 }

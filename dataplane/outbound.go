@@ -19,8 +19,7 @@ const (
 
 	// timeWait only has to outlast a retransmitted FIN. The usual minute guards
 	// against duplicated packets, which WireGuard discards.
-	timeWait      = 5 * time.Second
-	mostLingering = 1 << 15
+	timeWait = 5 * time.Second
 )
 
 type connState uint8
@@ -59,6 +58,7 @@ type outbound struct {
 	synAckAt  time.Duration        // when it was first sent, or 0
 	sender    *sender.Sender       // nil unless established
 	lastSeq   uint32               // the next sequence number, once there is no sender
+	furthest  uint32               // the highest sequence number at which the client has begun a segment of data
 	data      pages
 	allowance budget.Allowance
 	closed    bool // for writing
@@ -292,7 +292,7 @@ func (o *outbound) endLocked(now time.Duration, then connState) {
 	case handshaking:
 		then = ended
 	case established:
-		o.lastSeq = o.first + uint32(o.sender.Sent())
+		o.lastSeq = o.nextSeq()
 	default:
 		return
 	}

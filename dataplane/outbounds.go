@@ -6,13 +6,16 @@ import (
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
+
+	"github.com/tsappliance/tsappliance/internal/budget"
 )
 
 // outbounds finds a connection from its packets.
 type outbounds struct {
 	schedule *schedule
 	// lingering counts those whose flows have ended.
-	lingering atomic.Int32
+	lingering     atomic.Int64
+	mostLingering int64
 
 	mu      sync.RWMutex
 	byTuple map[tuple]*outbound
@@ -20,6 +23,12 @@ type outbounds struct {
 
 func newOutbounds() *outbounds {
 	return &outbounds{schedule: newSchedule(), byTuple: map[tuple]*outbound{}}
+}
+
+// fitTo keeps the lingering connections to a small part of a budget, which does not count them.
+func (all *outbounds) fitTo(memory *budget.Budget) {
+	const eachTakes, share, most = 1 << 10, 32, 1 << 15
+	all.mostLingering = min(memory.Size()/share/eachTakes, most)
 }
 
 func (all *outbounds) find(t tuple) *outbound {
@@ -51,5 +60,12 @@ func (all *outbounds) absorb(pkt *stack.PacketBuffer) bool {
 	}
 	back := tupleIn(pkt.NetworkHeader().Slice(), t.SourcePort(), t.DestinationPort())
 	o := all.find(tuple{src: back.dst, dst: back.src})
-	return o != nil && o.fromStack(clock(), t)
+	if o == nil {
+		return false
+	}
+	absorbed := o.fromStack(clock(), t)
+	if !absorbed && t.Flags().Contains(header.TCPFlagSyn) {
+		setChecksum(pkt.NetworkHeader().Slice(), t)
+	}
+	return absorbed
 }

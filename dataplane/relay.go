@@ -68,7 +68,7 @@ func relayUp(ctx context.Context, client *clientEnd, server *backendEnd, m *prot
 		defer cancel()
 		server.conn.Flush(grace)
 		return false
-	case !errors.Is(backendErr, syscall.EPIPE): // which says that the reset came after a FIN
+	case !errors.Is(backendErr, syscall.EPIPE) && !server.conn.SawFIN(): // EPIPE is a reset after a FIN
 		time.AfterFunc(resetGrace, client.reset)
 	}
 	// A client that cannot finish its writing may never come to read.
@@ -114,13 +114,15 @@ func endAfterFIN(client *clientEnd, server *backendEnd) {
 
 // discardDownload lets a backend finish its writing, so that it comes to read the rest of the upload.
 func discardDownload(server *backendEnd) {
-	for {
-		buf, _, err := server.read()
+	for discarded := 0; discarded < backend.MostDiscarded; {
+		buf, n, err := server.read()
 		if err != nil {
 			return
 		}
 		copyBuffers.Put(buf)
+		discarded += n
 	}
+	server.conn.Reset()
 }
 
 // copyUp returns the error of the side that ended it: io.EOF for the client's FIN.

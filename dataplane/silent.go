@@ -5,6 +5,8 @@ import (
 	"net/netip"
 	"sync"
 	"time"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 // silentFlows are those whose clients have stopped answering, the longest silent first.
@@ -82,4 +84,28 @@ func (s *silentFlows) longest(peer netip.Addr) *flow {
 		}
 	}
 	return nil
+}
+
+// evictFor ends enough flows to free so many bytes, and reports whether there were that many.
+func (s *silentFlows) evictFor(bytes int) bool {
+	for ; bytes > 0; bytes -= relayedFlowCost {
+		f := s.longest(netip.Addr{})
+		if f == nil {
+			return false
+		}
+		f.cancel()
+		s.remove(f)
+	}
+	return true
+}
+
+// endServed ends those that are in the hands of an HTTP server, which would wait for them.
+func (s *silentFlows) endServed() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for f := range s.places {
+		if f.action == exposure.Serve {
+			f.cancel()
+		}
+	}
 }

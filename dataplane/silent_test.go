@@ -1,6 +1,7 @@
 package dataplane
 
 import (
+	"errors"
 	"io"
 	"net"
 	"net/netip"
@@ -9,6 +10,8 @@ import (
 	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 func sleepy(l *Limits) { l.PeerTimeout, l.SleepTimeout = MinPeerTimeout, time.Hour }
@@ -17,6 +20,7 @@ func sleepy(l *Limits) { l.PeerTimeout, l.SleepTimeout = MinPeerTimeout, time.Ho
 func (w *wire) putToSleep(clients ...*clientConn) {
 	var ports []uint16
 	for _, c := range clients {
+		w.outbound(c) // the handshake must be over
 		ports = append(ports, uint16(c.LocalAddr().(*net.TCPAddr).Port))
 	}
 	w.setDrop(func(p ipPacket) bool {
@@ -121,5 +125,26 @@ func TestHowLongSilenceLasts(t *testing.T) {
 		if took := now - began; took < c.want || took > c.want+time.Minute+5*time.Second || packets > 150 {
 			t.Errorf("%s: it ended after %v and %d packets, want %v", name, took, packets, c.want)
 		}
+	}
+}
+
+// The HTTP server has a drain of its own, which ends only when its connections do.
+func TestADrainEndsTheRequestOfASleepingClient(t *testing.T) {
+	t.Parallel()
+	w := newWire(t, sleepy)
+	failed := make(chan error, 1)
+	w.engine.serveConn = func(c net.Conn) {
+		go func() {
+			_, err := io.ReadAll(c)
+			failed <- errors.Join(err, c.Close())
+		}()
+	}
+	w.engine.Apply(exposure.Compile(exposure.Spec{Rules: []exposure.Rule{{Port: 80, Path: "/", Reply: exposure.Text}}},
+		exposure.Facts{Grants: exposure.Grants{Addrs: []netip.Addr{node4, node6}}}))
+	w.putToSleep(w.dial(80))
+	must(t, w.engine.Drain(t.Context()))
+	eventually(t, "the read ends", func() bool { return len(failed) > 0 })
+	if <-failed == nil {
+		t.Error("it ended as if the client had closed")
 	}
 }

@@ -108,7 +108,7 @@ func (b *backendEnd) read() (*copyBuffer, int, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	// EPIPE means that the reset came after a FIN.
-	if b.writeErr != nil && !errors.Is(b.writeErr, syscall.EPIPE) {
+	if b.writeErr != nil && !errors.Is(b.writeErr, syscall.EPIPE) && !b.conn.SawFIN() {
 		return nil, 0, b.writeErr
 	}
 	return nil, 0, io.EOF

@@ -107,7 +107,7 @@ func (e *Engine) takeFlowLocked(f *flow, cost int) refusal {
 			owner = f.peer
 		}
 		evicted := e.silence.longest(owner)
-		if evicted == nil {
+		if evicted == nil || why == refusedMemory { // the budget has evicted what it could
 			e.quotas.dials.release(f.peer)
 			return why
 		}

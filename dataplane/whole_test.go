@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"io"
+	"os"
 	"runtime"
 	"sync/atomic"
 	"testing"
@@ -106,5 +107,21 @@ func TestALostWindowUpdateIsAskedForAgain(t *testing.T) {
 	got := make([]byte, len(payload))
 	if _, err := io.ReadFull(client, got); err != nil || !bytes.Equal(got, payload) || !lost.Load() {
 		t.Errorf("with an update lost (%t), the download ended with %v", lost.Load(), err)
+	}
+}
+
+func TestABackendThatNeverReadsIsGivenUp(t *testing.T) {
+	w := newWire(t)
+	client, server := w.connect()
+	w.fillUpload(client)
+	must(t, client.CloseWrite())
+	eventually(t, "the FIN is acknowledged", func() bool { return tcp.EndpointState(client.ep.State()) == tcp.StateFinWait2 })
+	client.ep.Abort()
+	var err error
+	for chunk := make([]byte, 1<<20); err == nil; {
+		_, err = server.Write(chunk)
+	}
+	if os.IsTimeout(err) {
+		t.Errorf("the backend got %v", err)
 	}
 }

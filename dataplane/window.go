@@ -138,7 +138,7 @@ func (o *outbound) uploadPath() (rtt time.Duration, hasGap bool) {
 	if rtt == 0 && o.sender != nil {
 		rtt = o.sender.RTT()
 	}
-	return rtt, o.acks.latest.sackLen > 0
+	return rtt, int32(o.furthest-o.acks.latest.number) > 0
 }
 
 // askForWindow gives the stack a byte that it already has, which it answers with its window.

@@ -27,15 +27,16 @@ type side struct {
 func (s *Server) splice(ctx context.Context, client side, c *callerConn, server side, conn *backend.Conn) error {
 	var copying sync.WaitGroup
 	defer copying.Wait()
-	stop := context.AfterFunc(ctx, func() {
+	resetBoth := func() {
 		conn.Reset()
 		c.reset()
-	})
+	}
+	stop := context.AfterFunc(ctx, resetBoth)
 	defer stop()
 	c.endless.Store(true)
 	ended := make(chan error, 2)
-	copying.Go(func() { pass(server, client, s.memory, ended) })
-	copying.Go(func() { pass(client, server, s.memory, ended) })
+	copying.Go(func() { pass(server, client, s.memory, ended, resetBoth) })
+	copying.Go(func() { pass(client, server, s.memory, ended, resetBoth) })
 	for range 2 {
 		if err := <-ended; err != nil {
 			c.reset()
@@ -54,7 +55,7 @@ func (s *Server) splice(ctx context.Context, client side, c *callerConn, server 
 
 // pass copies one direction, and says once that it has ended: with an error only if from
 // broke off. If to has gone, that shows where to is read, after all that it had sent.
-func pass(to halfCloser, from io.Reader, memory *budget.Budget, ended chan<- error) {
+func pass(to halfCloser, from io.Reader, memory *budget.Budget, ended chan<- error, giveUp func()) {
 	buf := newCopyBuffer(memory)
 	defer buf.close()
 	for {
@@ -64,7 +65,10 @@ func pass(to halfCloser, from io.Reader, memory *budget.Budget, ended chan<- err
 			if writeErr != nil {
 				ended <- nil
 				// A sender that is left stuck in a write might never read what is still on its way.
-				_, _ = io.Copy(io.Discard, from)
+				discarded, _ := io.CopyN(io.Discard, from, backend.MostDiscarded)
+				if discarded == backend.MostDiscarded {
+					giveUp()
+				}
 				return
 			}
 		}

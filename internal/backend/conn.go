@@ -15,6 +15,10 @@ import (
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
+// MostDiscarded is how much is taken from a side whose peer has gone, in the hope that it
+// will then read what that peer had sent. One that writes more is taken never to read.
+const MostDiscarded = 64 << 20
+
 // Conn is a connection to a backend. Only Close ends it with a FIN. If the
 // process is killed the backend gets a reset, so it cannot take half an upload
 // for a whole one.
@@ -24,6 +28,7 @@ type Conn struct {
 	*net.TCPConn
 	socket        socket
 	keepAliveIdle time.Duration
+	sawFIN        atomic.Bool
 
 	// writeMu is held for the whole of a Write.
 	writeMu  sync.Mutex
@@ -88,11 +93,18 @@ func (c *Conn) watch(timeout time.Duration) {
 			c.watchdog.Reset(timeout / 4)
 		}
 		c.mu.Unlock()
-		if dead {
+		if state.sawFIN {
+			c.sawFIN.Store(true)
+		}
+		// Closing would throw away what came before the FIN.
+		if dead && (!c.SawFIN() || c.socket.queued(receiving) == 0) {
 			c.Reset()
 		}
 	})
 }
+
+// SawFIN reports whether a FIN had come before the backend fell silent, though it may not have been read yet.
+func (c *Conn) SawFIN() bool { return c.sawFIN.Load() }
 
 // Forgotten reports whether the backend has sent no data for so long that a keep-alive
 // has gone out. A reset may then mean only that its kernel has dropped a socket that

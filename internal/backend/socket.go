@@ -13,7 +13,9 @@ type socket struct{ raw syscall.RawConn }
 type tcpState struct {
 	// over is set once the connection has been reset, or both ends have finished.
 	over bool
-	rtt  time.Duration
+	// sawFIN is set from the peer's FIN until the connection is over.
+	sawFIN bool
+	rtt    time.Duration
 	// segment is the largest that the peer may send.
 	segment int
 	// unanswered is set while the peer owes an answer to something that was sent again.

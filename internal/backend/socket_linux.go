@@ -2,6 +2,7 @@ package backend
 
 import (
 	"cmp"
+	"slices"
 	"sync"
 	"time"
 
@@ -103,6 +104,7 @@ func (s socket) state() tcpState {
 	resentInVain := info.Retransmits > 0 && info.Last_data_sent < info.Last_ack_recv
 	return tcpState{
 		over:       info.State == unix.BPF_TCP_CLOSE,
+		sawFIN:     slices.Contains([]uint8{unix.BPF_TCP_CLOSE_WAIT, unix.BPF_TCP_LAST_ACK, unix.BPF_TCP_CLOSING}, info.State),
 		rtt:        time.Duration(cmp.Or(min(info.Min_rtt, info.Rtt), info.Rcv_rtt)) * time.Microsecond,
 		segment:    int(info.Advmss),
 		unanswered: resentInVain || info.Probes > 1,

@@ -71,7 +71,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 	defer c.sendMu.Unlock()
 	if !errors.Is(err, io.EOF) {
 		c.broken = err
-	} else if c.broken != nil {
+	} else if c.broken != nil && !c.SawFIN() {
 		err = c.broken
 	}
 	return n, err

@@ -35,6 +35,7 @@ type Budget struct {
 	size int64
 	// used includes grown, which is how far buffers are above their starting sizes.
 	used, grown, flows atomic.Int64
+	reclaim            atomic.Pointer[func(bytes int) bool]
 }
 
 // New returns the Budget of a process that may use memoryLimit bytes.
@@ -55,12 +56,21 @@ func (b *Budget) Used() int64 { return b.used.Load() }
 // later gives the same cost to Leave.
 func (b *Budget) Admit(cost int) bool {
 	used := b.used.Add(int64(cost))
-	if used > b.size-b.size/keptForGrowth {
+	if used > b.size-b.size/keptForGrowth && !b.makeRoom(cost) {
 		b.used.Add(-int64(cost))
 		return false
 	}
 	b.flows.Add(1)
 	return true
+}
+
+// ReclaimWith names a last resort for Admit. It must not block, and reports whether it has
+// ended flows that will soon give back so many bytes.
+func (b *Budget) ReclaimWith(reclaim func(bytes int) bool) { b.reclaim.Store(&reclaim) }
+
+func (b *Budget) makeRoom(bytes int) bool {
+	reclaim := b.reclaim.Load()
+	return reclaim != nil && (*reclaim)(bytes)
 }
 
 // Leave ends a flow that was admitted.

@@ -57,6 +57,9 @@ func (s *Sender) Ack(now time.Duration, a *Ack) {
 	if rs.newly > 0 {
 		s.measure(now, a, &rs)
 	}
+	if s.recovery.active && s.recovery.spurious && s.recovery.undoable {
+		s.undo()
+	}
 	switch {
 	case s.sack:
 		s.detectLosses(now)
@@ -96,7 +99,7 @@ func (s *Sender) deliver(now time.Duration, r Range, rs *sample) {
 			rs.newest = *p
 		}
 		rs.newly += p.Len()
-		if p.lost && !p.resent && s.recovery.timedOut {
+		if p.lost && !p.resent && s.recovery.timedOut && s.sack {
 			s.recovery.spurious = true
 		}
 		s.rack.noteDelivered(now, p, highest, s.bbr.minRTT)

@@ -111,7 +111,10 @@ func (b *bbr) content(gain float64) int64 { return bytesIn(b.minRTT, rate(gain)*
 func (b *bbr) quantum() int64 {
 	const longestBurst = 16 * time.Millisecond
 	forShortPath := min(MaxBurst*b.mss>>(b.minRTT/time.Millisecond), bytesIn(longestBurst, b.bandwidth()))
-	return min(max((bytesIn(time.Millisecond, b.pacingRate)+forShortPath)/b.mss, 2), MaxBurst) * b.mss
+	// A limit that loss has set shows how much the queue holds.
+	forQueue := max((b.loss.longTerm-bytesIn(b.minRTT, b.maxRate.max()))/3, bytesIn(time.Millisecond/2, b.pacingRate))
+	size := min(bytesIn(time.Millisecond, b.pacingRate)+forShortPath, forQueue)
+	return min(max(size/b.mss, 2), MaxBurst) * b.mss
 }
 
 // padded leaves room for the bursts in the sender, the network and the receiver.
@@ -188,13 +191,14 @@ func (b *bbr) setWindow(rs *sample, d *delivery) {
 	}
 	limit := b.loss.shortTerm
 	switch b.phase {
-	case probeRTT:
-		limit = min(limit, b.limitWithHeadroom(), b.delay.window)
-	case cruise:
+	case cruise, probeRTT:
 		limit = min(limit, b.limitWithHeadroom())
 	case drain, down, refill, up:
 		limit = min(limit, b.loss.longTerm)
 	case startup:
+	}
+	if b.phase == probeRTT {
+		limit = min(limit, b.delay.window)
 	}
 	b.window = max(min(b.window, limit), leastWindow*b.mss)
 }

@@ -63,12 +63,6 @@ func (s *Sender) noteDuplicate(bytes int64) {
 
 func (s *Sender) checkRecovered() {
 	r := &s.recovery
-	if !r.active {
-		return
-	}
-	if r.spurious && r.undoable {
-		s.undo()
-	}
 	if r.active && s.acked >= r.end {
 		r.active, r.timedOut, r.duplicates = false, false, 0
 		s.rack.noteRecovered()
@@ -83,7 +77,7 @@ func (s *Sender) undo() {
 			s.flight.packets[i].lost = false
 		}
 		s.flight.out, s.flight.lost = s.flight.out+s.flight.lost, 0
-		s.recovery.active, s.recovery.timedOut = false, false
+		s.recovery.active, s.recovery.timedOut, s.timers.backoff = false, false, 0
 	}
 	s.recovery.undoable = false
 	s.bbr.undo(&s.delivery)

@@ -101,6 +101,9 @@ func (s *Sender) Acked() int64 { return s.acked }
 // Sent is the offset before which everything has been sent.
 func (s *Sender) Sent() int64 { return s.next }
 
+// Acceptable is the offset for a segment without data. The peer ignores one beyond its window.
+func (s *Sender) Acceptable() int64 { return min(s.next, max(s.windowEnd, s.acked)) }
+
 // Flushed reports whether the peer has all that was written.
 func (s *Sender) Flushed() bool { return s.acked == s.written }
 

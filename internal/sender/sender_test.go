@@ -121,6 +121,24 @@ func TestASilentPeerIsTriedSeldomButAlways(t *testing.T) {
 	}
 }
 
+// The first acknowledgement after an outage makes its timeouts look needless, though half the answer is missing.
+func TestAnOutageIsRepairedAtOnceWhenItEnds(t *testing.T) {
+	for _, p := range []peer{{noTimestamps: true}, {noSACK: true, noTimestamps: true}, {}} {
+		w := newWorld(t, path{megabits: 100, rtt: 20 * ms, queue: 100 * ms}, 1)
+		c := w.connect(p)
+		c.write(5 * testMSS)
+		w.path.loss = 1
+		c.write(5 * testMSS)
+		w.run(5*time.Second, nil)
+		w.path.loss = 0
+		w.run(time.Minute, func() bool { return c.sender.Acked() > 0 })
+		w.run(300*ms, nil)
+		if !c.finished() {
+			t.Errorf("%+v: 300 ms after the peer answered, it has %d bytes", p, c.next)
+		}
+	}
+}
+
 // FuzzAcks plays a peer that says anything at all.
 func FuzzAcks(f *testing.F) {
 	for seed := range uint64(20) {
