@@ -45,3 +45,17 @@ func TestADownloadOutlivesItsBackendsHost(t *testing.T) {
 	}
 	eventually(t, "the flow ends", func() bool { return w.openFlows() == 0 })
 }
+
+func TestAnUrgentByteArrivesInline(t *testing.T) {
+	w := newWire(t)
+	client, server := w.connect()
+	raw, err := server.SyscallConn()
+	must(t, err)
+	must(t, raw.Control(func(fd uintptr) { err = unix.Send(int(fd), []byte("before!"), unix.MSG_OOB) }))
+	must(t, err)
+	_, err = io.WriteString(server, "after")
+	must(t, errors.Join(err, server.Close()))
+	if got, err := io.ReadAll(client); string(got) != "before!after" || err != nil {
+		t.Errorf("got %q, %v", got, err)
+	}
+}

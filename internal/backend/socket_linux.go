@@ -47,6 +47,7 @@ func (s socket) get(level, option int) (value int) {
 // prepare makes the first window of a socket that is yet to connect fit a receive buffer of size.
 func (s socket) prepare(size int) {
 	s.set(unix.IPPROTO_TCP, unix.TCP_MAXSEG, segmentSize)
+	s.set(unix.SOL_SOCKET, unix.SO_OOBINLINE, 1) // or an urgent byte would drop out of the stream
 	if canResumeTuning() {
 		s.set(unix.SOL_SOCKET, unix.SO_RCVBUF, size/2)
 		// A locked buffer would get a window scale that fits only its present size.
