@@ -55,9 +55,9 @@ type callerConn struct {
 	socket   *backend.Conn
 	// uploads is the window of HTTP/2.
 	uploads *backlog
-	// cost is what the budget admitted, and public says that maxPublicConns counts it.
-	cost   int
-	public bool
+	// cost is what the budget admitted, and count, if set, is what maxPublicConns holds it to.
+	cost  int
+	count *atomic.Int32
 
 	closing sync.Once
 	closed  atomic.Bool
@@ -131,8 +131,8 @@ func (c *callerConn) release() {
 	if c.cost > 0 {
 		c.server.memory.Leave(c.cost)
 	}
-	if c.public {
-		c.server.public.Add(-1)
+	if c.count != nil {
+		c.count.Add(-1)
 	}
 }
 

@@ -24,10 +24,12 @@ type inFlight struct {
 	mu   sync.Mutex
 	all  map[*exchange]struct{}
 	room quota.Quota
+	// funnelRoom is how many more Funnel may have. It starts at half of all, whatever one client may take.
+	funnelRoom int
 }
 
 func newInFlight(limit, clientLimit int) inFlight {
-	return inFlight{all: map[*exchange]struct{}{}, room: quota.New(limit, clientLimit)}
+	return inFlight{all: map[*exchange]struct{}{}, room: quota.New(limit, clientLimit), funnelRoom: max(limit/2, 1)}
 }
 
 // account is whose share a request counts against. The whole internet is one
@@ -42,8 +44,14 @@ func (c *caller) account() netip.Addr {
 func (f *inFlight) add(x *exchange) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	if x.caller.via == viaFunnel && f.funnelRoom == 0 {
+		return false
+	}
 	if f.room.Take(x.caller.account()) != quota.Taken {
 		return false
+	}
+	if x.caller.via == viaFunnel {
+		f.funnelRoom--
 	}
 	f.all[x] = struct{}{}
 	return true
@@ -53,6 +61,9 @@ func (f *inFlight) remove(x *exchange) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	delete(f.all, x)
+	if x.caller.via == viaFunnel {
+		f.funnelRoom++
+	}
 	f.room.Release(x.caller.account())
 }
 

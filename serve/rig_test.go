@@ -103,9 +103,12 @@ func (r *rig) dial(by via) *rawConn {
 	must(r.t, err)
 	must(r.t, near.SetDeadline(time.Now().Add(patience)))
 	r.t.Cleanup(func() { _ = near.Close() })
-	if by == viaFunnel {
+	switch by {
+	case viaFunnel:
 		r.ServeFunnel(far, netip.MustParseAddrPort("203.0.113.7:1234"), addrPort(r.ln.Addr()).Port())
-	} else {
+	case viaCluster:
+		r.ServeCluster(far)
+	default:
 		r.ServeConn(far)
 	}
 	return &rawConn{near, r.t, bufio.NewReader(near)}

@@ -30,7 +30,8 @@ import (
 const (
 	maxHeaderBytes = 64 << 10
 	idleTimeout    = 2 * time.Minute
-	// maxPublicConns bounds the connections that no engine has counted.
+	// maxPublicConns bounds the connections from Funnel, and apart from them those from the
+	// cluster. No engine has counted either.
 	maxPublicConns = 4096
 )
 
@@ -64,9 +65,10 @@ type Server struct {
 	// usual takes the new connections until Retire, and parting from then on.
 	usual, parting *door
 	retired        atomic.Bool
-	public         atomic.Int32 // open connections that did not come through an engine
-	closing        atomic.Int32 // kernel sockets that still have something to deliver
-	inFlight       inFlight
+	// These count open connections. They are apart so that the internet cannot starve the cluster.
+	funnelConns, clusterConns atomic.Int32
+	closing                   atomic.Int32 // kernel sockets that still have something to deliver
+	inFlight                  inFlight
 
 	applyMu sync.Mutex
 	table   atomic.Pointer[table]
@@ -117,18 +119,19 @@ func (s *Server) ServeConn(conn net.Conn) {
 
 // ServeFunnel takes over a connection from the internet client at src.
 func (s *Server) ServeFunnel(conn net.Conn, src netip.AddrPort, port uint16) {
-	s.acceptPublic(conn, caller{addr: src, dialled: netip.AddrPortFrom(netip.Addr{}, port), via: viaFunnel})
+	s.acceptPublic(conn, &s.funnelConns, caller{addr: src, dialled: netip.AddrPortFrom(netip.Addr{}, port), via: viaFunnel})
 }
 
 // ServeCluster takes over a connection to the host's own address.
 func (s *Server) ServeCluster(conn net.Conn) {
-	s.acceptPublic(conn, caller{addr: addrPort(conn.RemoteAddr()), dialled: netip.AddrPortFrom(netip.Addr{}, addrPort(conn.LocalAddr()).Port()), via: viaCluster})
+	dialled := netip.AddrPortFrom(netip.Addr{}, addrPort(conn.LocalAddr()).Port())
+	s.acceptPublic(conn, &s.clusterConns, caller{addr: addrPort(conn.RemoteAddr()), dialled: dialled, via: viaCluster})
 }
 
-func (s *Server) acceptPublic(conn net.Conn, from caller) {
+func (s *Server) acceptPublic(conn net.Conn, count *atomic.Int32, from caller) {
 	c := s.newCallerConn(conn, from)
-	c.public = true
-	open := s.public.Add(1)
+	c.count = count
+	open := count.Add(1)
 	if open > maxPublicConns {
 		s.metrics.refuse(refusedConnLimit)
 		_ = c.Close()

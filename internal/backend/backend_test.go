@@ -57,6 +57,9 @@ func TestResolver(t *testing.T) {
 		step("{[10.0.0.1] the DNS server gave no usable answer}", time.Minute, &net.DNSError{IsTemporary: true})
 		step("{[] no such host}", minInterval, &net.DNSError{IsNotFound: true})
 		step("{[10.0.0.2] }", 2*minInterval, nil, second)
+		step("{[10.0.0.2] the DNS server gave no usable answer}", staleFor-2*time.Minute, &net.DNSError{IsTimeout: true})
+		step("{[] the DNS server gave no usable answer}", 3*time.Minute, &net.DNSError{IsTimeout: true})
+		step("{[10.0.0.1] }", time.Minute, nil, first)
 	})
 }
 

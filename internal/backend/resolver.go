@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -18,6 +19,8 @@ const (
 	// minInterval spaces the lookups of a name that fails or whose address does.
 	minInterval = time.Second
 	maxLookups  = 16
+	// staleFor is how long addresses outlast their last good answer.
+	staleFor = 5 * time.Minute
 )
 
 // LookupFunc returns the addresses that a name has in one family, "ip4" or "ip6".
@@ -104,8 +107,9 @@ func (r *Resolver) follow(ctx context.Context, name string, w *watch) {
 	soon := min(minInterval, r.interval)
 	backoff := retry.Backoff{Min: soon, Max: r.interval}
 	var last *exposure.Answer
+	v4, v6 := family{network: "ip4"}, family{network: "ip6"}
 	for {
-		answer := r.resolve(ctx, name, last)
+		answer := r.resolve(ctx, name, &v4, &v6)
 		if ctx.Err() != nil {
 			return
 		}
@@ -128,9 +132,8 @@ func (r *Resolver) follow(ctx context.Context, name string, w *watch) {
 	}
 }
 
-// resolve keeps the last addresses while DNS is merely failing. A name that is
-// gone loses them, because they may be given to something else.
-func (r *Resolver) resolve(ctx context.Context, name string, last *exposure.Answer) *exposure.Answer {
+// resolve asks for both families, and returns nil if ctx ends first.
+func (r *Resolver) resolve(ctx context.Context, name string, v4, v6 *family) *exposure.Answer {
 	select {
 	case r.slots <- struct{}{}:
 		defer func() { <-r.slots }()
@@ -140,13 +143,12 @@ func (r *Resolver) resolve(ctx context.Context, name string, last *exposure.Answ
 	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
 	defer cancel()
 	// Asked together, a failure of one family would hide behind the other's answer.
-	var v6 familyAnswer
 	var other sync.WaitGroup
-	other.Go(func() { v6 = r.resolveFamily(ctx, "ip6", name, last) })
-	v4 := r.resolveFamily(ctx, "ip4", name, last)
+	other.Go(func() { v6.refresh(ctx, r.lookup, name) })
+	v4.refresh(ctx, r.lookup, name)
 	other.Wait()
 
-	answer := &exposure.Answer{Addrs: append(v4.addrs, v6.addrs...)}
+	answer := &exposure.Answer{Addrs: slices.Concat(v4.addrs, v6.addrs)}
 	slices.SortFunc(answer.Addrs, netip.Addr.Compare)
 	answer.Addrs = slices.Compact(answer.Addrs)
 	// The resolver's own text holds a source port, which would make each failure
@@ -159,24 +161,42 @@ func (r *Resolver) resolve(ctx context.Context, name string, last *exposure.Answ
 	return answer
 }
 
-type familyAnswer struct {
-	addrs  []netip.Addr
-	failed bool
+// family is what is known of a name's addresses of one kind.
+type family struct {
+	network  string
+	addrs    []netip.Addr
+	answered time.Time
+	failed   bool
 }
 
-func (a familyAnswer) stale() bool { return a.failed && len(a.addrs) > 0 }
+func (f *family) stale() bool { return f.failed && len(f.addrs) > 0 }
 
-func (r *Resolver) resolveFamily(ctx context.Context, family, name string, last *exposure.Answer) (a familyAnswer) {
-	addrs, err := r.lookup(ctx, family, name)
-	if dnsErr, ok := errors.AsType[*net.DNSError](err); ok && !dnsErr.IsNotFound {
-		if a.failed = true; last != nil {
-			addrs = last.Addrs
+// refresh keeps the last addresses for a while if DNS is merely failing. A name that may be
+// gone loses them, because they may be given to something else.
+func (f *family) refresh(ctx context.Context, lookup LookupFunc, name string) {
+	addrs, err := lookup(ctx, f.network, name)
+	dnsErr, ok := errors.AsType[*net.DNSError](err)
+	f.failed = ok && !dnsErr.IsNotFound
+	if f.failed {
+		if time.Since(f.answered) >= staleFor || isOneLabel(name) && isAnswer(dnsErr) {
+			f.addrs = nil
 		}
+		return
 	}
+	f.addrs, f.answered = nil, time.Now()
 	for _, addr := range addrs {
-		if addr = addr.Unmap(); addr.Is4() == (family == "ip4") {
-			a.addrs = append(a.addrs, addr)
+		if addr.Unmap().Is4() == (f.network == "ip4") {
+			f.addrs = append(f.addrs, addr.Unmap())
 		}
 	}
-	return a
+}
+
+// isOneLabel is true of a container's name. Docker passes on the query for one that has
+// stopped, and answers with whatever failure that meets.
+func isOneLabel(name string) bool { return !strings.Contains(strings.TrimSuffix(name, "."), ".") }
+
+// isAnswer tells a server's SERVFAIL, REFUSED or referral from a server that was not reached.
+// Package net has only the text for that.
+func isAnswer(err *net.DNSError) bool {
+	return err.Err == "server misbehaving" || err.Err == "lame referral"
 }

@@ -18,6 +18,8 @@ import (
 type DNS struct {
 	// Silent, while it is set, makes the server answer nothing.
 	Silent atomic.Bool
+	// Failure, unless it is 0, is the response code with which the server answers everything.
+	Failure atomic.Uint32
 
 	addr netip.Addr
 
@@ -78,6 +80,9 @@ func (d *DNS) answer(query []byte) []byte {
 	msg.Response, msg.Authoritative, msg.RecursionAvailable, msg.Additionals = true, true, true, nil
 	if len(addrs)+len(texts) == 0 {
 		msg.RCode = dnsmessage.RCodeNameError
+	}
+	if code := d.Failure.Load(); code != 0 {
+		msg.RCode, addrs, texts = dnsmessage.RCode(code), nil, nil
 	}
 	header := dnsmessage.ResourceHeader{Name: q.Name, Class: dnsmessage.ClassINET}
 	for _, addr := range addrs {
