@@ -94,7 +94,7 @@ func proxyCPU(b *testing.B) int {
 
 func newRig(b *testing.B, proxyCPU int) *rig {
 	b.Helper()
-	l := lab.New(b, tailnet.Options{})
+	l := lab.New(b, lab.Approving(tailnet.Options{}))
 	r := &rig{Lab: l, client: l.Client(b), cpu: proxyCPU}
 	r.wire = newWire(b, l, r.client)
 	r.backend = lab.NewContainer(b, l.Backend(b), b.TempDir(), 0)

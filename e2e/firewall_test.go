@@ -177,7 +177,7 @@ func TestKernelEngineChoosesAFirewallAndTurnsOnForwarding(t *testing.T) {
 }
 
 func TestCheckPrintsTheRulesThatAreInstalled(t *testing.T) {
-	s := newWebSiteOn(t, lab.NFTables, tailnet.Options{})
+	s := newWebSiteOn(t, lab.NFTables, lab.Approving(tailnet.Options{}))
 	a := s.serve(t, exposed("db", "", s.backend.IPv4, 53), ingress{name: "web", host: "web.example.com", paths: []string{"/"}}.yaml(),
 		exposed("vip", `tailscale.com/expose-via-vip: "`+vip6.String()+`"`, s.backend.IPv6, 7))
 	s.waitVIPs(t, a, vip6)

@@ -45,7 +45,7 @@ func (b *browser) toldToClose(t *testing.T, url string) bool {
 }
 
 func TestHandoverFinishesRequestsAndTellsClientsToReconnect(t *testing.T) {
-	s := newWebSite(t, tailnet.Options{})
+	s := newWebSite(t, lab.Approving(tailnet.Options{}))
 	a := s.runOnVIP(t)
 	one, two := s.browserAt(t, vip4, http1), s.browserAt(t, vip4, http2)
 	streams := []eventStream{one.openEvents(t, s.app, vipURL), two.openEvents(t, s.app, vipURL)}
@@ -82,7 +82,7 @@ func TestHandoverFinishesRequestsAndTellsClientsToReconnect(t *testing.T) {
 }
 
 func testHandoverWaitsForAnOpenFlow(t *testing.T, e lab.Engine) {
-	s := newWebSiteOn(t, e, tailnet.Options{})
+	s := newWebSiteOn(t, e, lab.Approving(tailnet.Options{}))
 	serveName(t, s.backend, 8000, "backend")
 	a := s.runOnVIP(t)
 	client, server := wire{s.client, vip4, s.backend}.connect(t)
@@ -101,7 +101,7 @@ func testHandoverWaitsForAnOpenFlow(t *testing.T, e lab.Engine) {
 }
 
 func TestIdleConnectionsDoNotDelayAHandover(t *testing.T) {
-	s := newWebSite(t, tailnet.Options{})
+	s := newWebSite(t, lab.Approving(tailnet.Options{}))
 	a := s.runOnVIP(t)
 	for _, proto := range []string{http1, http2} {
 		s.browserAt(t, vip4, proto).get(t, vipURL, http.StatusOK)

@@ -136,7 +136,7 @@ func testTailnetIsClosedToTheLAN(t *testing.T, e lab.Engine) {
 }
 
 func testWithoutIPv6(t *testing.T, e lab.Engine) {
-	s := newWebSiteOn(t, e, tailnet.Options{})
+	s := newWebSiteOn(t, e, lab.Approving(tailnet.Options{}))
 	s.pod.Sysctl(t, "ipv6/conf/all/forwarding", "0")
 	s.pod.Sysctl(t, "ipv6/conf/all/disable_ipv6", "1")
 	a := s.dnat(t, "--http", s.toApp(80))

@@ -28,10 +28,11 @@ type site struct {
 	backend *lab.Host
 }
 
-// newSite gives the test a lab of its own and lets it run beside the others.
+// newSite gives the test a lab of its own and lets it run beside the others. Its
+// tailnet approves every route and host, and so does that of newSiteFor.
 func newSite(t *testing.T) *site {
 	t.Helper()
-	return newSiteWith(t, tailnet.Options{})
+	return newSiteWith(t, lab.Approving(tailnet.Options{}))
 }
 
 func newSiteWith(t *testing.T, opts tailnet.Options, clientArgs ...string) *site {
@@ -41,7 +42,7 @@ func newSiteWith(t *testing.T, opts tailnet.Options, clientArgs ...string) *site
 
 func newSiteFor(t *testing.T, e lab.Engine) *site {
 	t.Helper()
-	return newSiteOn(t, e, tailnet.Options{})
+	return newSiteOn(t, e, lab.Approving(tailnet.Options{}))
 }
 
 func newSiteOn(t *testing.T, e lab.Engine, opts tailnet.Options, clientArgs ...string) *site {

@@ -59,7 +59,7 @@ func testSubnetRoutes(t *testing.T, e lab.Engine) {
 }
 
 func testRouteIsServedOnlyWhileApproved(t *testing.T, e lab.Engine) {
-	s := newSiteOn(t, e, tailnet.Options{ManualRoutes: true})
+	s := newSiteOn(t, e, tailnet.Options{})
 	serveName(t, s.backend, 80, "backend")
 	a := s.run(t, "--route", lab.LAN.String())
 	to := at(s.backend.IPv4, 80)

@@ -152,7 +152,7 @@ func checkLargeEcho(t *testing.T, conn *net.TCPConn) {
 
 func TestServeConfigServices(t *testing.T) {
 	const name, fqdn = "svc:web", "web." + tailnet.Domain
-	s := newWebSite(t, tailnet.Options{})
+	s := newWebSite(t, lab.Approving(tailnet.Options{}))
 	s.usePebble(t, longLife)
 	serveWebApp(t, s.pod.Host)
 	s.pod.ServeTCP(t, everywhere(streamPort), describeStream)

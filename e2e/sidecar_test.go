@@ -57,7 +57,7 @@ func listeners(t *testing.T, a *lab.Appliance) (addrs []string) {
 }
 
 func TestSidecarWithOnlyALogin(t *testing.T) {
-	s := newSiteWith(t, tailnet.Options{Configure: func(c *testcontrol.Server) { c.RequireAuthKey = authKey }}, "--auth-key", authKey)
+	s := newSiteWith(t, lab.Approving(tailnet.Options{Configure: func(c *testcontrol.Server) { c.RequireAuthKey = authKey }}), "--auth-key", authKey)
 	s.pod.WriteFile(t, "/secrets/key", authKey+"\n")
 	login := "TS_EXTRA_ARGS=--login-server=" + s.Tailnet.URL
 	a := s.pod.ExecSidecar(t, login, "TS_AUTHKEY=file:/secrets/key", "TS_HOSTNAME=My_App")
@@ -215,7 +215,7 @@ func TestSidecarProbes(t *testing.T) {
 }
 
 func TestSidecarFlags(t *testing.T) {
-	s := newSiteWith(t, tailnet.Options{Configure: func(c *testcontrol.Server) { c.RequireAuthKey = authKey }}, "--auth-key", authKey)
+	s := newSiteWith(t, lab.Approving(tailnet.Options{Configure: func(c *testcontrol.Server) { c.RequireAuthKey = authKey }}), "--auth-key", authKey)
 	serveName(t, s.pod.Host, 80, "pod")
 	a := s.sidecar(t, "TS_TAILSCALED_EXTRA_ARGS=--port=41999 --verbose=1", "TSAPPLIANCE_ARGS=--log-level debug",
 		"TS_EXTRA_ARGS=--auth-key "+authKey+" -hostname=billing --advertise-tags=tag:db,tag:prod --advertise-routes "+lab.LAN.String()+

@@ -93,7 +93,7 @@ func (s *site) waitVIPs(t *testing.T, a *lab.Appliance, vips ...netip.Addr) {
 }
 
 func testVIPCarriesEveryPort(t *testing.T, e lab.Engine) {
-	s := newSiteOn(t, e, tailnet.Options{ManualRoutes: true})
+	s := newSiteOn(t, e, tailnet.Options{})
 	a := s.dnat(t, "--vip", vip4.String(), "--vip", vip6.String())
 	s.waitAdvertised(t, a, vip4, vip6)
 	s.Tailnet.Approve(s.Tailnet.Node(a.Name), hostRoutes(vip4, vip6)...)
@@ -113,7 +113,7 @@ func testVIPCarriesEveryPort(t *testing.T, e lab.Engine) {
 }
 
 func testVIPServesHTTP(t *testing.T, e lab.Engine) {
-	s := newWebSiteOn(t, e, tailnet.Options{})
+	s := newWebSiteOn(t, e, lab.Approving(tailnet.Options{}))
 	a := s.run(t, "--vip", vip4.String(), "--vip", vip6.String(), "--http", s.toApp(80))
 	s.waitVIPs(t, a, vip4, vip6)
 	for _, vip := range []netip.Addr{vip4, vip6} {
@@ -132,7 +132,7 @@ func testVIPServesHTTP(t *testing.T, e lab.Engine) {
 }
 
 func testVIPHoldsPacketsUntilApproved(t *testing.T, e lab.Engine) {
-	s := newSiteOn(t, e, tailnet.Options{ManualRoutes: true})
+	s := newSiteOn(t, e, tailnet.Options{})
 	serveName(t, s.backend, 80, "backend")
 	a := s.dnat(t, "--vip", vip4.String())
 	problem := a.WaitProblem(t, exposure.VIPNotApproved)
@@ -163,7 +163,7 @@ func testVIPHoldsPacketsUntilApproved(t *testing.T, e lab.Engine) {
 }
 
 func TestVIPNeedsItsExactPrefix(t *testing.T) {
-	s := newSiteWith(t, tailnet.Options{ManualRoutes: true})
+	s := newSiteWith(t, tailnet.Options{})
 	serveName(t, s.backend, 80, "backend")
 	a := s.dnat(t, "--vip", vip4.String(), "--vip", vip6.String(), "--vip", otherVIP.String())
 	s.waitAdvertised(t, a, vip4, vip6, otherVIP)
@@ -191,7 +191,7 @@ func (h ownHost) onVIP(vip netip.Addr) string {
 }
 
 func TestIngressesOnTwoVIPs(t *testing.T) {
-	s := newWebSite(t, tailnet.Options{})
+	s := newWebSite(t, lab.Approving(tailnet.Options{}))
 	ca := s.useOwnAuthority(t)
 	shop, blog := newOwnHost(t, ca, "shop"), newOwnHost(t, ca, "blog")
 	a := s.serve(t, shop.onVIP(vip4), blog.onVIP(otherVIP))

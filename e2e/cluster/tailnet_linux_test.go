@@ -30,10 +30,10 @@ const (
 // to it as "laptop".
 func startTailnet(t *testing.T, b *box.Box) (network *tailnet.Tailnet) {
 	lab.Must(t, "start the tailnet", b.Do(func() (err error) {
-		network, err = tailnet.Start(tailnet.Options{
+		network, err = tailnet.Start(lab.Approving(tailnet.Options{
 			Addr:      box.Addr,
 			Configure: func(control *testcontrol.Server) { control.RequireAuthKey = authKey },
-		})
+		}))
 		return err
 	}))
 	t.Cleanup(func() { lab.Must(t, "stop the tailnet", network.Close()) })

@@ -74,7 +74,7 @@ func onEachEngine(t *testing.T, test func(*testing.T, *site)) {
 		t.Run(string(e), func(t *testing.T) {
 			t.Parallel()
 			// Without HTTPS on the tailnet, no certificate is ordered.
-			l := lab.New(t, tailnet.Options{Configure: func(c *testcontrol.Server) { c.DNSConfig = nil }})
+			l := lab.New(t, lab.Approving(tailnet.Options{Configure: func(c *testcontrol.Server) { c.DNSConfig = nil }}))
 			s := &site{Lab: l, client: l.Client(t), pod: l.PodFor(t, e)}
 			s.backend = s.newBackend(t, steady)
 			s.backend.Start(t)

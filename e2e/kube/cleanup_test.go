@@ -29,7 +29,7 @@ const cleanupAccount = release + "-cleanup"
 // newServedSite runs an appliance named "web" until each kind of object has its status.
 func newServedSite(t *testing.T, configure func(*testcontrol.Server)) (*site, *lab.Appliance) {
 	t.Helper()
-	s := newSiteWith(t, sharedCluster, tailnet.Options{Configure: configure},
+	s := newSiteWith(t, sharedCluster, lab.Approving(tailnet.Options{Configure: configure}),
 		values{Watch: []string{"service/db", "ingress/web", "connector/exit"}, Cleanup: toggle{true}})
 	s.addService(t, "db", 5432, ourBalancer)
 	s.apply(t, ingress("web", "", "db", ""), connector("exit", "exitNode: true"))

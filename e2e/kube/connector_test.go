@@ -146,7 +146,7 @@ func TestConnectorChangesRoleLive(t *testing.T) {
 }
 
 func TestConnectorReportsAnUnapprovedRoute(t *testing.T) {
-	s := newSiteWith(t, sharedCluster, tailnet.Options{ManualRoutes: true, Configure: withoutHTTPS}, watching("connector"))
+	s := newSiteWith(t, sharedCluster, tailnet.Options{Configure: withoutHTTPS}, watching("connector"))
 	serveName(t, s.backend, at(s.backend.IPv4, 8080), "backend")
 	s.apply(t, connector("lan", "hostname: lan, subnetRouter: {advertiseRoutes: ["+lab.LAN.String()+"]}"))
 	s.run(t)

@@ -55,7 +55,7 @@ type replica struct {
 
 func newGroup(t *testing.T) *group {
 	t.Helper()
-	return newGroupWith(t, tailnet.Options{Configure: withoutHTTPS})
+	return newGroupWith(t, lab.Approving(tailnet.Options{Configure: withoutHTTPS}))
 }
 
 func newGroupWith(t *testing.T, opts tailnet.Options) *group {

@@ -60,7 +60,7 @@ func (g *group) leafOn(t *testing.T, r *replica, service string) *x509.Certifica
 
 func TestSecureServiceWaitsForItsCertificate(t *testing.T) {
 	asked, release := make(chan struct{}, 1), make(chan struct{})
-	g := newGroupWith(t, tailnet.Options{Configure: func(c *testcontrol.Server) {
+	g := newGroupWith(t, lab.Approving(tailnet.Options{Configure: func(c *testcontrol.Server) {
 		publish := c.OnSetDNS
 		c.OnSetDNS = func(req *tailcfg.SetDNSRequest) error {
 			select {
@@ -73,7 +73,7 @@ func TestSecureServiceWaitsForItsCertificate(t *testing.T) {
 			}
 			return publish(req)
 		}
-	}})
+	}}))
 	g.pebble = g.Pebble(t, longLife)
 	shop := g.addSecureWeb(t, "shop")
 	r := g.start(t)
@@ -102,7 +102,7 @@ func TestSecureServiceWaitsForItsCertificate(t *testing.T) {
 }
 
 func TestOneOrderServesEveryReplica(t *testing.T) {
-	g := newGroupWith(t, tailnet.Options{})
+	g := newGroupWith(t, lab.Approving(tailnet.Options{}))
 	g.pebble = g.Pebble(t, longLife)
 	first, second := g.startPair(t)
 	shop := g.addSecureWeb(t, "shop")
@@ -142,7 +142,7 @@ func TestOneOrderServesEveryReplica(t *testing.T) {
 }
 
 func TestFollowerPicksUpARenewal(t *testing.T) {
-	g := newGroupWith(t, tailnet.Options{})
+	g := newGroupWith(t, lab.Approving(tailnet.Options{}))
 	g.pebble = g.Pebble(t, 24*time.Second)
 	follower, leader := g.startPair(t)
 	shop := g.addSecureWeb(t, "shop")
@@ -203,7 +203,7 @@ func TestOnlyTheLeaderWrites(t *testing.T) {
 
 func TestStatusOfAPlainVIPDoesNotDependOnWhoLeads(t *testing.T) {
 	route := netip.MustParsePrefix("10.99.0.1/32")
-	g := newGroupWith(t, tailnet.Options{Configure: withoutHTTPS, ManualRoutes: true})
+	g := newGroupWith(t, tailnet.Options{Configure: withoutHTTPS})
 	g.flags = []string{"--vip", route.Addr().String(), "--lease", groupName, "--watch", "service/db", "--watch", "ingress/web"}
 	g.addService(t, "db", 5432, ourBalancer)
 	g.apply(t, ingress("web", "", "db", ""))

@@ -40,7 +40,7 @@ func withoutHTTPS(c *testcontrol.Server) { c.DNSConfig = nil }
 // newSite lets the test run beside the others.
 func newSite(t *testing.T, v values) *site {
 	t.Helper()
-	return newSiteWith(t, sharedCluster, tailnet.Options{Configure: withoutHTTPS}, v)
+	return newSiteWith(t, sharedCluster, lab.Approving(tailnet.Options{Configure: withoutHTTPS}), v)
 }
 
 func newSiteWith(t *testing.T, in func(*testing.T) *cluster, opts tailnet.Options, v values) *site {

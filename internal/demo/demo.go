@@ -61,7 +61,8 @@ func Run(ctx context.Context, opts Options, cfg appliance.Config) (err error) {
 		return err
 	}
 	defer d.ca.close()
-	network, err := tailnet.Start(tailnet.Options{})
+	// There is no admin to ask, and no other replica to move clients from.
+	network, err := tailnet.Start(tailnet.Options{AutoApprove: true, MoveDelay: time.Nanosecond})
 	if err != nil {
 		return err
 	}

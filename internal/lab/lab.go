@@ -14,11 +14,20 @@ import (
 	"os"
 	"testing"
 	"time"
+
+	"github.com/tsappliance/tsappliance/internal/tailnet"
 )
 
 // Patience bounds every wait for something that should happen. It is long
 // because it is only spent in full by a test that fails.
 const Patience = 30 * time.Second
+
+// Approving adds to opts a policy that approves every route and every host of a
+// Service, and makes control move clients soon enough for a test to wait for it.
+func Approving(opts tailnet.Options) tailnet.Options {
+	opts.AutoApprove, opts.MoveDelay = true, 50*time.Millisecond
+	return opts
+}
 
 // Need skips the test if err says that the machine lacks what. With CI=true it
 // fails instead, so that a broken runner cannot pass by skipping everything.

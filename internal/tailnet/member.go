@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"maps"
 	"net/http"
 	"net/netip"
 	"slices"
@@ -24,6 +25,8 @@ type member struct {
 	key      key.NodePublic
 	hostname string
 	approved []netip.Prefix
+	// leaving holds the routes that it has withdrawn, and until when clients keep them.
+	leaving map[netip.Prefix]time.Time
 
 	streams  int
 	lastSeen time.Time
@@ -43,7 +46,7 @@ func (m *member) online() bool { return m.streams > 0 || time.Since(m.lastSeen) 
 // member needs t.mu.
 func (t *Tailnet) member(node key.NodePublic) *member {
 	if t.members[node] == nil {
-		t.members[node] = &member{key: node}
+		t.members[node] = &member{key: node, leaving: map[netip.Prefix]time.Time{}}
 	}
 	return t.members[node]
 }
@@ -71,19 +74,45 @@ func (t *Tailnet) onMapRequest(req *tailcfg.MapRequest) (done func()) {
 func (t *Tailnet) endStream(m *member) {
 	m.streams--
 	m.lastSeen = time.Now()
-	if t.ctx.Err() == nil {
-		t.wg.Go(func() {
-			if retry.Sleep(t.ctx, offlineAfter, nil) {
-				t.change(func() {})
-			}
-		})
+	t.publishAfter(offlineAfter)
+}
+
+// publishAfter needs t.mu.
+func (t *Tailnet) publishAfter(delay time.Duration) {
+	if t.ctx.Err() != nil {
+		return
 	}
+	t.wg.Go(func() {
+		if retry.Sleep(t.ctx, delay, nil) {
+			t.change(func() {})
+		}
+	})
+}
+
+// approveOffered approves the routes that m offers, and starts the move away from the others.
+func (t *Tailnet) approveOffered(m *member, offered []netip.Prefix) {
+	withdrawn := slices.DeleteFunc(m.approved, func(route netip.Prefix) bool { return slices.Contains(offered, route) })
+	for _, route := range withdrawn {
+		m.leaving[route] = time.Now().Add(t.moveDelay)
+	}
+	if len(withdrawn) > 0 {
+		t.publishAfter(t.moveDelay)
+	}
+	m.approved = slices.Clone(offered)
+}
+
+// lingering returns the withdrawn routes that clients still send to m, and forgets the rest.
+func (m *member) lingering() []netip.Prefix {
+	maps.DeleteFunc(m.leaving, func(route netip.Prefix, until time.Time) bool {
+		return !time.Now().Before(until) || slices.Contains(m.approved, route)
+	})
+	return slices.SortedFunc(maps.Keys(m.leaving), netip.Prefix.Compare)
 }
 
 func (t *Tailnet) noteHostinfo(m *member, info *tailcfg.Hostinfo) {
 	m.hostname, m.hash, m.lastSeen = info.Hostname, info.ServicesHash, time.Now()
-	if !t.manualRoutes {
-		m.approved = slices.Clone(info.RoutableIPs)
+	if t.autoApprove {
+		t.approveOffered(m, info.RoutableIPs)
 	}
 	switch {
 	case m.hash == "":

@@ -2,10 +2,12 @@ package tailnet
 
 import (
 	"encoding/json"
+	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"tailscale.com/net/tsaddr"
 	"tailscale.com/tailcfg"
@@ -15,12 +17,15 @@ import (
 // firstVIP is far from the nodes' addresses, which count up from 100.64.0.1.
 var firstVIP = netip.MustParseAddr("100.80.0.0")
 
-// service is a Tailscale Service. Every node that reports it is approved as its
-// host, whatever its tags and ports.
+// service is a Tailscale Service.
 type service struct {
 	addrs []netip.Addr
-	// host gets the traffic. It is nil while no node is active.
+	// ports are those that a host must offer, or else it gets no traffic.
+	ports    []tailcfg.ProtoPortRange
+	approved map[*member]bool
+	// host gets the traffic, and may be nil. While another should, moveAt is when that happens.
 	host      *member
+	moveAt    time.Time
 	preferred string
 }
 
@@ -30,11 +35,44 @@ func (t *Tailnet) DefineService(name tailcfg.ServiceName) (v4, v6 netip.Addr) {
 	t.change(func() {
 		if t.services[name] == nil {
 			t.lastVIP = t.lastVIP.Next()
-			t.services[name] = &service{addrs: []netip.Addr{t.lastVIP, tsaddr.Tailscale4To6(t.lastVIP)}}
+			t.services[name] = &service{
+				addrs: []netip.Addr{t.lastVIP, tsaddr.Tailscale4To6(t.lastVIP)}, approved: map[*member]bool{},
+			}
 		}
 		v4, v6 = t.services[name].addrs[0], t.services[name].addrs[1]
 	})
 	return v4, v6
+}
+
+// RequirePorts sets the ports that each host of a Service must offer.
+func (t *Tailnet) RequirePorts(name tailcfg.ServiceName, ports []tailcfg.ProtoPortRange) {
+	t.change(func() {
+		if s := t.services[name]; s != nil {
+			s.ports = slices.Clone(ports)
+		}
+	})
+}
+
+// ApproveHost does what an admin does in the console, for the newest node with the given
+// hostname. That node must be tagged, and must report the Service as active.
+func (t *Tailnet) ApproveHost(name tailcfg.ServiceName, hostname string) (err error) {
+	node := t.Node(hostname)
+	if node == nil || len(node.Tags) == 0 {
+		return fmt.Errorf("approve a host of %s: no tagged node is named %s", name, hostname)
+	}
+	t.change(func() {
+		s, m := t.services[name], t.member(node.Key)
+		isActive := func(reported *tailcfg.VIPService) bool { return reported.Name == name && reported.Active }
+		switch {
+		case s == nil:
+			err = fmt.Errorf("approve a host of %s: there is no such Service", name)
+		case !slices.ContainsFunc(m.report.VIPServices, isActive):
+			err = fmt.Errorf("approve a host of %s: %s is not active for it", name, hostname)
+		default:
+			s.approved[m] = true
+		}
+	})
+	return err
 }
 
 // DeleteService takes a Service away from its hosts and its clients.
@@ -77,10 +115,10 @@ func (t *Tailnet) publish() {
 	for _, m := range t.members {
 		vips[m] = tailcfg.ServiceIPMappings{}
 		for _, reported := range m.report.VIPServices {
-			if s := t.services[reported.Name]; s != nil {
+			if s := t.services[reported.Name]; s != nil && (t.autoApprove || s.approved[m]) {
 				vips[m][reported.Name] = s.addrs
 				domains = append(domains, reported.Name.WithoutPrefix()+"."+Domain)
-				if reported.Active && m.online() {
+				if reported.Active && m.online() && s.coveredBy(reported.Ports) {
 					active[reported.Name] = append(active[reported.Name], m)
 				}
 			}
@@ -92,7 +130,7 @@ func (t *Tailnet) publish() {
 	hosted := map[*member][]netip.Prefix{}
 	for _, name := range slices.Sorted(maps.Keys(t.services)) {
 		s := t.services[name]
-		s.elect(active[name])
+		t.move(s, s.elect(active[name]))
 		for _, addr := range s.addrs {
 			hosted[s.host] = append(hosted[s.host], netip.PrefixFrom(addr, addr.BitLen()))
 		}
@@ -102,22 +140,50 @@ func (t *Tailnet) publish() {
 			m.vips = vips[m]
 			t.Control.SetNodeCapMap(m.key, hostCapability(m.vips))
 		}
-		if routes := slices.Concat(m.approved, hosted[m]); !slices.Equal(m.routes, routes) {
+		if routes := slices.Concat(m.approved, m.lingering(), hosted[m]); !slices.Equal(m.routes, routes) {
 			m.routes = routes
 			t.Control.SetSubnetRoutes(m.key, routes)
 		}
 	}
 }
 
-func (s *service) elect(active []*member) {
+// elect returns the node that should get the traffic, or nil.
+func (s *service) elect(active []*member) *member {
 	switch i := slices.IndexFunc(active, func(m *member) bool { return m.hostname == s.preferred }); {
 	case len(active) == 0:
-		s.host = nil
+		return nil
 	case i >= 0:
-		s.host = active[i]
-	case !slices.Contains(active, s.host):
-		s.host = active[0]
+		return active[i]
+	case slices.Contains(active, s.host):
+		return s.host
 	}
+	return active[0]
+}
+
+// move gives the traffic to next, once the present host has been the wrong one for the move delay.
+func (t *Tailnet) move(s *service, next *member) {
+	switch {
+	case next == s.host:
+		s.moveAt = time.Time{}
+	case s.moveAt.IsZero():
+		s.moveAt = time.Now().Add(t.moveDelay)
+		t.publishAfter(t.moveDelay)
+	case !time.Now().Before(s.moveAt):
+		s.host, s.moveAt = next, time.Time{}
+	}
+}
+
+func (s *service) coveredBy(offered []tailcfg.ProtoPortRange) bool {
+	for _, want := range s.ports {
+		covers := func(have tailcfg.ProtoPortRange) bool {
+			return (have.Proto == 0 || have.Proto == want.Proto) &&
+				have.Ports.Contains(want.Ports.First) && have.Ports.Contains(want.Ports.Last)
+		}
+		if !slices.ContainsFunc(offered, covers) {
+			return false
+		}
+	}
+	return true
 }
 
 func hostCapability(vips tailcfg.ServiceIPMappings) tailcfg.NodeCapMap {

@@ -2,6 +2,9 @@
 // DERP relay, a STUN server and, on request, client nodes. It is what
 // `tsappliance dev` and the tests join. It keeps its state in memory, lets
 // every node reach every other, and contacts nothing.
+//
+// It follows what Tailscale's source says of hosted control: it approves no route
+// and no host of a Service unasked, and moves clients late.
 package tailnet
 
 import (
@@ -31,12 +34,20 @@ import (
 // Domain is the tailnet's MagicDNS suffix.
 const Domain = "dev.ts.net"
 
+// HostedMoveDelay is the longest that hosted control takes to move clients, according
+// to kube/services in Tailscale's source.
+const HostedMoveDelay = 15 * time.Second
+
 // Options configure a Tailnet.
 type Options struct {
 	// Addr is where the servers listen. The default is 127.0.0.1.
 	Addr netip.Addr
-	// ManualRoutes leaves advertised routes unapproved until Approve.
-	ManualRoutes bool
+	// AutoApprove stands for a policy whose autoApprovers cover every route and
+	// Service. Without it, they wait for Approve and ApproveHost.
+	AutoApprove bool
+	// MoveDelay is how late clients learn that a Service has another host, or that
+	// a route is withdrawn. The default is HostedMoveDelay.
+	MoveDelay time.Duration
 	// Configure may change the control server before it starts.
 	Configure func(*testcontrol.Server)
 }
@@ -53,17 +64,18 @@ type Tailnet struct {
 	wg      sync.WaitGroup
 
 	// ctx ends with Close.
-	ctx          context.Context
-	cancel       context.CancelFunc
-	manualRoutes bool
-	certDomains  atomic.Pointer[[]string] // see setCertDomains
+	ctx         context.Context
+	cancel      context.CancelFunc
+	autoApprove bool
+	certDomains atomic.Pointer[[]string] // see setCertDomains
 
 	// mu guards what follows, and is held while the control server is told of it.
-	mu       sync.Mutex
-	members  map[key.NodePublic]*member
-	services map[tailcfg.ServiceName]*service
-	lastVIP  netip.Addr
-	domains  []string
+	mu        sync.Mutex
+	members   map[key.NodePublic]*member
+	services  map[tailcfg.ServiceName]*service
+	lastVIP   netip.Addr
+	domains   []string
+	moveDelay time.Duration
 }
 
 // Start opens every socket before it returns, on the calling thread, so a
@@ -72,7 +84,7 @@ func Start(opts Options) (_ *Tailnet, err error) {
 	addr := cmp.Or(opts.Addr, netip.AddrFrom4([4]byte{127, 0, 0, 1}))
 	ctx, cancel := context.WithCancel(context.Background())
 	t := &Tailnet{
-		ctx: ctx, cancel: cancel, manualRoutes: opts.ManualRoutes,
+		ctx: ctx, cancel: cancel, autoApprove: opts.AutoApprove, moveDelay: cmp.Or(opts.MoveDelay, HostedMoveDelay),
 		members: map[key.NodePublic]*member{}, services: map[tailcfg.ServiceName]*service{}, lastVIP: firstVIP,
 	}
 	defer func() {
@@ -101,6 +113,10 @@ func Start(opts Options) (_ *Tailnet, err error) {
 	}
 	if opts.Configure != nil {
 		opts.Configure(t.Control)
+	}
+	err = hideOwnRelay(t.Control)
+	if err != nil {
+		return nil, errors.Join(err, ln.Close())
 	}
 	// The control server ends the process on a path that it does not know.
 	mux := http.NewServeMux()
@@ -167,6 +183,11 @@ func (t *Tailnet) serve(ln net.Listener, h http.Handler) {
 // Approve makes routes, and no others, the approved routes of a node.
 func (t *Tailnet) Approve(node *tailcfg.Node, routes ...netip.Prefix) {
 	t.change(func() { t.member(node.Key).approved = slices.Clone(routes) })
+}
+
+// SetMoveDelay changes Options.MoveDelay for the moves that have not begun.
+func (t *Tailnet) SetMoveDelay(delay time.Duration) {
+	t.change(func() { t.moveDelay = delay })
 }
 
 // Node returns the newest node with the given hostname, or nil.

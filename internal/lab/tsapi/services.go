@@ -17,9 +17,18 @@ func (s *Server) Put(service api.Service) api.Service {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	v4, v6 := s.tailnet.DefineService(tailcfg.ServiceName(service.Name))
+	ports, _ := requiredPorts(service) // servePut has checked those of the product
+	s.tailnet.RequirePorts(tailcfg.ServiceName(service.Name), ports)
 	service.Addrs = []string{v4.String(), v6.String()}
 	s.services[service.Name] = clone(service)
 	return service
+}
+
+func requiredPorts(service api.Service) ([]tailcfg.ProtoPortRange, error) {
+	if slices.Equal(service.Ports, []string{"do-not-validate"}) {
+		return nil, nil
+	}
+	return tailcfg.ParseProtoPortRanges(service.Ports)
 }
 
 // Delete removes a Service, unseen by the log, and reports whether it existed.
@@ -70,6 +79,9 @@ func (s *Server) serveGet(w http.ResponseWriter, r *http.Request) {
 func (s *Server) servePut(w http.ResponseWriter, r *http.Request) {
 	var service api.Service
 	err := json.NewDecoder(r.Body).Decode(&service)
+	if err == nil {
+		_, err = requiredPorts(service)
+	}
 	switch old, exists := s.Service(service.Name); {
 	case err != nil:
 		fail(w, http.StatusBadRequest, err.Error())

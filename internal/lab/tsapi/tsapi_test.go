@@ -24,7 +24,7 @@ func TestServiceReachesItsHost(t *testing.T) {
 	node.Isolate()
 	ctx, cancel := context.WithTimeout(t.Context(), 2*lab.Patience)
 	defer cancel()
-	tn, err := tailnet.Start(tailnet.Options{})
+	tn, err := tailnet.Start(lab.Approving(tailnet.Options{}))
 	lab.Must(t, "start the tailnet", err)
 	t.Cleanup(func() { lab.Must(t, "close the tailnet", tn.Close()) })
 	server := httptest.NewServer(New(tn).Handler("test"))

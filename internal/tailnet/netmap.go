@@ -1,0 +1,102 @@
+package tailnet
+
+import (
+	"bytes"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"net/http"
+	"net/http/httptest"
+	"reflect"
+
+	"tailscale.com/tstest/integration/testcontrol"
+	"tailscale.com/util/zstdframe"
+)
+
+// hideOwnRelay takes a node's own HomeDERP out of every map that it is sent, since hosted
+// control leaves that out. The control server has a hook only for the first map of a
+// stream, so this wraps the handler that it serves inside each encrypted connection.
+func hideOwnRelay(control *testcontrol.Server) error {
+	// The first request makes that handler.
+	control.ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/generate_204", nil))
+	field := reflect.ValueOf(control).Elem().FieldByName("mux")
+	if !field.IsValid() || field.Type() != reflect.TypeFor[*http.ServeMux]() {
+		return errors.New("the control server no longer keeps its handler in the field mux")
+	}
+	mux := (**http.ServeMux)(field.Addr().UnsafePointer())
+	inner, outer := *mux, http.NewServeMux()
+	outer.Handle("/", inner)
+	outer.HandleFunc("/machine/map", func(w http.ResponseWriter, r *http.Request) {
+		inner.ServeHTTP(&mapWriter{ResponseWriter: w}, r)
+	})
+	*mux = outer
+	return nil
+}
+
+// mapWriter edits a stream of maps, each of which follows its length.
+type mapWriter struct {
+	http.ResponseWriter
+	// failed is set if the body is the text of an error.
+	failed  bool
+	pending []byte
+}
+
+func (w *mapWriter) WriteHeader(code int) {
+	w.failed = code != http.StatusOK
+	w.ResponseWriter.WriteHeader(code)
+}
+
+func (w *mapWriter) Flush() {
+	_ = http.NewResponseController(w.ResponseWriter).Flush() // the next write fails too
+}
+
+func (w *mapWriter) Write(p []byte) (int, error) {
+	const lengthSize = 4
+	if w.failed {
+		return w.ResponseWriter.Write(p)
+	}
+	w.pending = append(w.pending, p...)
+	for len(w.pending) >= lengthSize {
+		end := lengthSize + int(binary.LittleEndian.Uint32(w.pending))
+		if len(w.pending) < end {
+			break
+		}
+		message, err := withoutOwnRelay(w.pending[lengthSize:end])
+		if err != nil {
+			return 0, err
+		}
+		w.pending = w.pending[end:]
+		_, err = w.ResponseWriter.Write(append(binary.LittleEndian.AppendUint32(nil, uint32(len(message))), message...))
+		if err != nil {
+			return 0, err
+		}
+	}
+	return len(p), nil
+}
+
+// withoutOwnRelay edits the JSON itself, in which an empty list and a missing one differ.
+func withoutOwnRelay(message []byte) ([]byte, error) {
+	if !bytes.HasPrefix(message, []byte("{")) {
+		plain, err := zstdframe.AppendDecode(nil, message)
+		if err != nil {
+			return nil, err
+		}
+		plain, err = withoutOwnRelay(plain)
+		return zstdframe.AppendEncode(nil, plain, zstdframe.FastestCompression), err
+	}
+	var response, self map[string]json.RawMessage
+	err := json.Unmarshal(message, &response)
+	if err != nil || response["Node"] == nil {
+		return message, err
+	}
+	err = json.Unmarshal(response["Node"], &self)
+	if err != nil {
+		return nil, err
+	}
+	delete(self, "HomeDERP")
+	response["Node"], err = json.Marshal(self)
+	if err != nil {
+		return nil, err
+	}
+	return json.Marshal(response)
+}
