@@ -63,6 +63,7 @@ const (
 	ServiceNotOwned    Reason = "ServiceNotOwned"
 	ServicePending     Reason = "ServicePending"
 	ServiceNotSynced   Reason = "ServiceNotSynced"
+	ServicePortsDiffer Reason = "ServicePortsDiffer"
 	GroupNotSynced     Reason = "GroupNotSynced"
 )
 

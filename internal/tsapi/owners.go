@@ -63,6 +63,8 @@ type step struct {
 	delete bool
 	// owned says whether the group is an owner once that is done.
 	owned bool
+	// unlisted holds the ports that the group serves, and may not add to a shared Service.
+	unlisted []string
 }
 
 func (s step) writes() bool { return s.put != nil || s.delete }
@@ -92,7 +94,9 @@ func decide(have *api.Service, want *exposure.Service, id string) step {
 	return join(have, want, o, index, id)
 }
 
-// join unites the ports of several owners, so that those who disagree come to rest.
+// join leaves the ports of a Service with several owners as they are. Control sends nothing to a
+// host that lacks one of them, so one more could put another owner's hosts out of service. Ours
+// offer every port, and so meet any list.
 func join(have *api.Service, want *exposure.Service, o owners, index int, id string) step {
 	next := have
 	if index < 0 {
@@ -107,17 +111,19 @@ func join(have *api.Service, want *exposure.Service, o owners, index int, id str
 	for _, port := range want.Ports {
 		ports = append(ports, fmt.Sprint("tcp:", port))
 	}
+	var unlisted []string
 	if len(o.Refs) > 1 {
-		if ports = asSet(slices.Concat(ports, have.Ports)); slices.Contains(ports, anyPort) {
-			ports = []string{anyPort}
+		if !slices.Contains(have.Ports, anyPort) {
+			unlisted = slices.DeleteFunc(ports, func(port string) bool { return port == anyPort || slices.Contains(have.Ports, port) })
 		}
+		ports = have.Ports
 	}
 	if next == have && slices.Equal(asSet(ports), asSet(have.Ports)) && slices.Equal(asSet(want.Tags), asSet(have.Tags)) {
-		return step{owned: true}
+		return step{owned: true, unlisted: unlisted}
 	}
 	put := *next
 	put.Ports, put.Tags = ports, want.Tags
-	return step{put: &put, owned: true}
+	return step{put: &put, owned: true, unlisted: unlisted}
 }
 
 func asSet(list []string) []string { return slices.Compact(slices.Sorted(slices.Values(list))) }

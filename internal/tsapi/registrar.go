@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"reflect"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -82,7 +83,7 @@ func (r *Registrar) Run(ctx context.Context, learnt func(owned map[exposure.Serv
 			p.fail(exposure.Origin{}, "reach the Services API", err)
 		}
 		r.mu.Lock()
-		r.problems = p.problems
+		r.problems = slices.Concat(p.problems, p.warnings)
 		r.mu.Unlock()
 		learnt(p.owned)
 		switch down, _ := errors.AsType[unavailableError](err); {
@@ -118,12 +119,20 @@ type pass struct {
 
 	owned    map[exposure.ServiceName]bool
 	problems []exposure.Problem
+	// warnings are no reason to ask again.
+	warnings []exposure.Problem
 	wrote    bool
 }
 
 func (p *pass) fail(origin exposure.Origin, doing string, err error) {
 	p.problems = append(p.problems, exposure.NewProblem(origin, exposure.ServiceNotSynced, fmt.Sprintf("%s: %v", doing, err),
-		"check that the API is up, and that the OAuth client has the Services scope and owns the tags"))
+		"check that the API is up, and that the OAuth client has the services scope and owns the tags"))
+}
+
+func portsDiffer(want *exposure.Service, unlisted []string) exposure.Problem {
+	return exposure.NewProblem(want.Origin, exposure.ServicePortsDiffer,
+		fmt.Sprintf("%s has other owners, whose hosts may lack %s, so that is not added to its ports", want.Name, strings.Join(unlisted, ", ")),
+		"serve the same ports in every cluster, and then add them to the Service in the admin console").AsWarning()
 }
 
 // run fails if the API as a whole does. A Service that it refuses holds up no other.
@@ -150,6 +159,9 @@ func (p *pass) run(ctx context.Context) error {
 		s := decide(have[name], want[name], p.Owner)
 		if s.writes() {
 			pending = append(pending, name)
+		}
+		if len(s.unlisted) > 0 {
+			p.warnings = append(p.warnings, portsDiffer(want[name], s.unlisted))
 		}
 		// One that is open to us, but not yet joined, is neither ours nor another's.
 		if have[name] != nil {
