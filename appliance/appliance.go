@@ -51,6 +51,8 @@ type Config struct {
 	DrainTimeout    time.Duration
 	HeaderTimeout   time.Duration
 	AccessLog       bool
+	// HandoverDelay is how long Services are served after they are withdrawn, before the drain.
+	HandoverDelay time.Duration
 	// MemoryLimit is how many bytes the process may use, the kernel's socket buffers included.
 	// With zero, only Limits bound what flows hold.
 	MemoryLimit int64
@@ -106,6 +108,8 @@ type Appliance struct {
 	view      atomic.Pointer[view]
 	draining  atomic.Bool
 	withdrawn atomic.Bool
+	// handingOver is set once the Services are withdrawn, which comes before the plain VIPs.
+	handingOver atomic.Bool
 	// lastHeld is when a packet last came for an address that was not granted, in Unix nanoseconds.
 	lastHeld atomic.Int64
 }
@@ -158,7 +162,7 @@ func New(cfg Config) (*Appliance, error) {
 // Plan returns the Plan in force.
 func (a *Appliance) Plan() *exposure.Plan { return a.view.Load().plan }
 
-// SkipDrain cuts the drain short, whether it has begun or not.
+// SkipDrain cuts the handover and the drain short, whether they have begun or not.
 func (a *Appliance) SkipDrain() { retry.Wake(a.hurry) }
 
 func (a *Appliance) changed() { retry.Wake(a.wake) }

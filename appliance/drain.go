@@ -40,12 +40,19 @@ func (a *Appliance) drain(ctx context.Context) {
 		case <-ctx.Done():
 		}
 	})
+
+	vips := a.Plan().VIPs
+	if len(vips) > 0 {
+		waits.Go(func() { _ = a.web.Retire(ctx) }) // Drain reports what is left
+	}
+	if a.cfg.HandoverDelay > 0 && slices.ContainsFunc(vips, takesServiceTraffic) {
+		a.handOverServices(ctx)
+	}
 	limited, cancel := context.WithTimeout(ctx, a.cfg.DrainTimeout)
 	defer cancel()
-
-	if vips := a.Plan().VIPs; len(vips) > 0 {
-		waits.Go(func() { _ = a.web.Retire(limited) }) // Drain reports what is left
-		a.quietVIPs(ctx, limited, vips[0].VIP.Addr.IsValid())
+	plain := slices.ContainsFunc(vips, func(site exposure.Site) bool { return site.VIP.Addr.IsValid() })
+	if plain || len(vips) > 0 && !a.handingOver.Load() {
+		a.quietVIPs(ctx, limited, plain)
 		a.withdraw(ctx)
 	}
 	web := make(chan error, 1)
@@ -55,12 +62,28 @@ func (a *Appliance) drain(ctx context.Context) {
 	}
 }
 
+func takesServiceTraffic(site exposure.Site) bool { return site.VIP.Service != "" && site.Active() }
+
+// handOverServices withdraws the Services, and lets them be served while control moves their
+// clients. Control gives no sign that the clients have heard, so the wait is for a fixed time.
+//
+// Plain VIPs cannot do the same. tsnet's filter admits a Service for as long as the node is an
+// approved host, but a route only while it is advertised.
+func (a *Appliance) handOverServices(ctx context.Context) {
+	a.handingOver.Store(true)
+	a.changed()
+	a.log.Info("withdrawing the Services, and serving on while control moves their clients",
+		zap.Duration("delay", a.cfg.HandoverDelay))
+	retry.Sleep(ctx, a.cfg.HandoverDelay, nil)
+}
+
 // quietVIPs waits for a moment at which no connection is open on a VIP, and leaves
 // them paused. None survives the withdrawal of a plain one: tsnet's filter closes at
 // once, and the client's packets go to another replica. Nor can the others take new
 // connections before it, so until that moment comes, this replica goes on taking them.
 //
-// Services may drain after they are withdrawn, so they get one try and half the time.
+// Services come here only without a handover delay. They may drain after they are
+// withdrawn, so they get one try and half the time.
 func (a *Appliance) quietVIPs(unhurried, ctx context.Context, plain bool) {
 	if !plain {
 		var cancel context.CancelFunc
@@ -72,15 +95,30 @@ func (a *Appliance) quietVIPs(unhurried, ctx context.Context, plain bool) {
 		retry.Sleep(ctx, left, nil)
 	}
 	for {
-		inTime := a.awaitEnd(ctx, a.engine.VIPFlows())
+		inTime := a.awaitEnd(ctx, a.flowsAtRisk())
 		a.engine.PauseVIPs(true)
 		pause, cancel := context.WithTimeout(unhurried, pauseLimit)
-		quiet := a.awaitEnd(pause, a.engine.VIPFlows())
-		if cancel(); quiet || !inTime || !plain {
+		quiet := a.awaitEnd(pause, a.flowsAtRisk())
+		cancel()
+		if quiet || !inTime || !plain {
 			return
 		}
 		a.engine.PauseVIPs(false)
 	}
+}
+
+// flowsAtRisk returns the connections that a withdrawal would cut. Those of a Service that
+// has been handed over are not among them, and may never end, since their clients have moved.
+func (a *Appliance) flowsAtRisk() []exposure.Flow {
+	flows := a.engine.VIPFlows()
+	if !a.handingOver.Load() {
+		return flows
+	}
+	plan := a.Plan()
+	return slices.DeleteFunc(flows, func(f exposure.Flow) bool {
+		site := plan.SiteAt(f.Dst.Addr())
+		return site == nil || site.VIP.Service != ""
+	})
 }
 
 // onHeld leaves control alone during a drain, when a fresh poll could overtake the withdrawal.

@@ -49,6 +49,7 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 	facts := exposure.Facts{
 		Hostname: a.cfg.Hostname, Grants: state.Grants, Issued: state.Issued, Told: state.Active, StoredRoutes: state.StoredRoutes,
 		DNS: a.resolver.Answers(names), AdminPort: a.AdminAddr().AddrPort().Port(), Withdrawn: a.withdrawn.Load(),
+		HandingOver: a.handingOver.Load(), RoutedToPeers: a.node.RoutedToPeers(),
 	}
 	a.replica.inform(&facts)
 	next := &view{plan: exposure.Compile(spec, facts), resources: spec.Resources, leading: a.replica.leading(), withdrawn: facts.Withdrawn}

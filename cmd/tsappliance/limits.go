@@ -24,6 +24,7 @@ type limitFlags struct {
 	PeerTimeout            time.Duration `default:"${peerTimeout}" help:"When a client or backend that answers no probe counts as dead. Unless this is given, an idle client may sleep for 2h."`
 	HeaderTimeout          time.Duration `default:"10s" help:"How long a TLS handshake, or a request's headers, may take."`
 	ResolveInterval        time.Duration `default:"10s" help:"How often backend names are resolved again."`
+	HandoverDelay          time.Duration `default:"20s" help:"How long to serve on after SIGTERM has withdrawn a Tailscale Service, while control moves its clients."`
 	DrainTimeout           time.Duration `default:"25s" help:"How long open flows may go on after SIGTERM."`
 
 	peerTimeoutGiven bool
@@ -52,6 +53,7 @@ func limitDefaults() kong.Vars {
 
 func (f *limitFlags) apply(cfg *appliance.Config) error {
 	cfg.HeaderTimeout, cfg.ResolveInterval, cfg.DrainTimeout = f.HeaderTimeout, f.ResolveInterval, f.DrainTimeout
+	cfg.HandoverDelay = f.HandoverDelay
 	cfg.Limits = dataplane.Limits{
 		Flows: f.MaxFlows, FlowsPerPeer: f.MaxFlowsPerPeer,
 		UDPSessions: f.MaxUDPSessions, UDPSessionsPerPeer: f.MaxUDPSessionsPerPeer,
@@ -74,6 +76,7 @@ func (f *limitFlags) apply(cfg *appliance.Config) error {
 		atLeast("--peer-timeout", f.PeerTimeout, dataplane.MinPeerTimeout),
 		atLeast("--header-timeout", f.HeaderTimeout, shortest),
 		atLeast("--resolve-interval", f.ResolveInterval, shortest),
+		atLeast("--handover-delay", f.HandoverDelay, 0),
 		atLeast("--drain-timeout", f.DrainTimeout, 0),
 	)
 }

@@ -47,6 +47,10 @@ type Facts struct {
 	Shared Shared
 	// Withdrawn is set once the node is handing its VIPs over.
 	Withdrawn bool
+	// HandingOver withdraws only the Services. They are served for as long as they are granted.
+	HandingOver bool
+	// RoutedToPeers holds the plain VIPs that control sends to another node.
+	RoutedToPeers []netip.Addr
 }
 
 // Compile makes the Plan for a Spec. A part that cannot be served becomes a

@@ -126,7 +126,7 @@ func (p *Plan) VIPStatuses() []VIPStatus {
 	out := []VIPStatus{}
 	for _, s := range p.Sites()[1:] {
 		lack := NoBackend
-		if slices.ContainsFunc(s.Listeners, func(l Listener) bool { return !l.Open }) {
+		if s.lacksCertificate() {
 			lack = NoCertificate
 		}
 		status := VIPStatus{Name: s.VIP, Addresses: append([]netip.Addr{}, s.Addrs...), State: p.state(s, s.Serves(), lack)}
@@ -142,7 +142,7 @@ func (p *Plan) state(s *Site, ok bool, otherwise State) State {
 	switch {
 	case len(p.Addrs) == 0:
 		return NoAddress
-	case s.IsVIP() && !s.Granted && len(s.Published) > 0:
+	case s.Standby:
 		return Standby
 	case s.IsVIP() && !s.Granted:
 		return NotApproved

@@ -27,12 +27,12 @@ func (c *compiler) vip(vip VIP, part *Spec, defined bool) {
 		site.Granted = len(site.Addrs) > 0
 	}
 	c.fill(&site, part)
-	// A route must outlast a backend's absence, since withdrawing it cuts open flows.
-	site.Advertised = !c.facts.Withdrawn && (site.Hosted && site.Serves() || vip.Service == "" && len(site.Forwards)+len(site.Listeners) > 0)
+	site.Advertised = c.advertises(&site)
 	site.Taking = site.Active() && (vip.Service == "" || slices.Contains(c.facts.Told, vip.Service))
 	if site.Published = c.facts.Shared.Served[vip]; site.Taking {
 		site.Published = site.Addrs
 	}
+	site.Standby = !site.Granted && (len(site.Published) > 0 || slices.Contains(c.facts.RoutedToPeers, vip.Addr))
 	for _, addr := range site.Addrs {
 		c.plan.byAddr[addr] = len(c.plan.VIPs)
 	}
@@ -40,6 +40,7 @@ func (c *compiler) vip(vip VIP, part *Spec, defined bool) {
 
 	switch {
 	case site.Granted || len(c.plan.Addrs) == 0 || c.facts.Withdrawn:
+	case vip.Service == "" && site.Standby: // control grants a route to one node at a time
 	case vip.Service != "" && !site.Hosted && known:
 		c.reportAll(origins, NewProblem(Origin{}, ServiceNotOwned, fmt.Sprintf("%s exists, and either no proxy group made it or its first owner gives it other tags", vip),
 			"ask for the same tags, give the object another name, or delete that Service"))
@@ -50,13 +51,30 @@ func (c *compiler) vip(vip VIP, part *Spec, defined bool) {
 	}
 }
 
+// advertises decides whether the node asks for a VIP's traffic.
+func (c *compiler) advertises(site *Site) bool {
+	switch {
+	case c.facts.Withdrawn:
+		return false
+	case site.VIP.Service == "":
+		// A route must outlast a backend's absence, since withdrawing it cuts open flows.
+		return len(site.Forwards)+len(site.Listeners) > 0
+	case !site.Hosted || c.facts.HandingOver:
+		return false
+	}
+	// The certificate needs an approval, which the admin console may offer only for an active
+	// host. No client is sent to a host that is not approved. Before login, that is not known.
+	awaitsApproval := len(c.plan.Addrs) > 0 && !site.Granted
+	return site.Serves() || awaitsApproval && site.lacksCertificate()
+}
+
 func notGranted(site *Site) Problem {
 	p := NewProblem(Origin{}, ServiceNotApproved, fmt.Sprintf("the tailnet has not made this node a host of %s", site.VIP),
 		"define the Service, tag the node, and approve it as a host in the admin console or with autoApprovers")
 	if addr := site.VIP.Addr; addr.IsValid() {
 		p = NewProblem(Origin{}, VIPNotApproved, fmt.Sprintf("the tailnet has not granted %s to this node", hostPrefix(addr)),
 			"approve exactly that route, in the admin console or with autoApprovers; on headscale, the policy must also let the node itself reach it; "+
-				"if another replica is primary for it, this one is on standby")
+				"a standby that neither sees the primary nor shares its --lease reports the same")
 	}
 	if len(site.Published) > 0 {
 		p.Message, p.Warning = p.Message+", and another replica serves it", true

@@ -30,6 +30,8 @@ type Site struct {
 	Hosted, Advertised, Granted bool
 	// Taking is set while it is active, and the tailnet has been told.
 	Taking bool
+	// Standby is set while it is not granted here, and another node serves it.
+	Standby bool
 	// Published holds the addresses while this replica or another is taking their traffic.
 	Published []netip.Addr
 }
@@ -48,6 +50,10 @@ func (s *Site) Serves() bool {
 		}
 	}
 	return slices.ContainsFunc(s.Forwards, func(f PlannedForward) bool { return len(f.Addrs) > 0 })
+}
+
+func (s *Site) lacksCertificate() bool {
+	return slices.ContainsFunc(s.Listeners, func(l Listener) bool { return !l.Open })
 }
 
 func (r PlannedRule) answers() bool { return len(r.Addrs) > 0 || r.Content != "" }

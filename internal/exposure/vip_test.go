@@ -3,6 +3,7 @@ package exposure
 import (
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 )
 
@@ -62,6 +63,57 @@ func TestServiceIsAdvertisedOnlyWhenItCanBeServed(t *testing.T) {
 		site, action := plan.VIPs[0], plan.Lookup(TCP, netip.AddrPortFrom(vipAddr, 443)).Action
 		if site.Hosted != c.hosted || site.Advertised != c.advertised || action != c.action || slices.Contains(plan.WantedCertificates, fqdn) != c.hosted {
 			t.Errorf("%s: hosted %t, advertised %t, action %d, orders %v", title, site.Hosted, site.Advertised, action, plan.WantedCertificates)
+		}
+	}
+}
+
+func TestServiceIsActiveUntilItIsApproved(t *testing.T) {
+	const name, fqdn = ServiceName("svc:web"), "web.tail.ts.net"
+	var spec Spec
+	spec.Place(Spec{
+		Rules:        []Rule{{Port: 443, TLS: true, Match: Default, Upstream: Upstream{Backend: oneBackend}}},
+		Certificates: []Certificate{{Host: NodeHost}},
+	}, []VIP{{Service: name}})
+	joined := Grants{Addrs: []netip.Addr{ownAddr}, FQDN: "pod.tail.ts.net", CertDomains: []string{"pod.tail.ts.net"}}
+	approved := joined
+	approved.CertDomains, approved.Services = []string{fqdn}, map[ServiceName][]netip.Addr{name: {vipAddr}}
+	certified := map[string]Issued{fqdn: {Pair: KeyPair{Cert: "issued"}}}
+	for title, c := range map[string]struct {
+		facts      Facts
+		advertised bool
+		action     Action
+	}{
+		"before login":              {Facts{}, false, Refuse},
+		"not approved":              {Facts{Grants: joined}, true, Refuse},
+		"not approved and stopping": {Facts{Grants: joined, HandingOver: true}, false, Refuse},
+		"approved":                  {Facts{Grants: approved}, false, Refuse},
+		"certified":                 {Facts{Grants: approved, Issued: certified}, true, Serve},
+		"handing over":              {Facts{Grants: approved, Issued: certified, HandingOver: true}, false, Serve},
+	} {
+		plan := Compile(spec, c.facts)
+		action := plan.Lookup(TCP, netip.AddrPortFrom(vipAddr, 443)).Action
+		if site := plan.VIPs[0]; !site.Hosted || site.Advertised != c.advertised || action != c.action {
+			t.Errorf("%s: hosted %t, advertised %t, action %d", title, site.Hosted, site.Advertised, action)
+		}
+	}
+}
+
+func TestOnlyAVIPThatNobodyServesIsReported(t *testing.T) {
+	other := netip.MustParseAddr("100.64.9.2")
+	var spec Spec
+	spec.Place(Spec{Forwards: []Forward{{Protocol: TCP, Port: 80, Backend: oneBackend}}}, []VIP{{Addr: vipAddr}, {Addr: other}})
+	for title, facts := range map[string]Facts{
+		"a replica of the Lease serves it": {Shared: Shared{Served: map[VIP][]netip.Addr{{Addr: vipAddr}: {vipAddr}}}},
+		"control routes it to a peer":      {RoutedToPeers: []netip.Addr{vipAddr}},
+	} {
+		facts.Grants.Addrs = []netip.Addr{ownAddr}
+		plan := Compile(spec, facts)
+		if states := plan.VIPStatuses(); states[0].State != Standby || states[1].State != NotApproved {
+			t.Errorf("%s: the VIPs are %+v", title, states)
+		}
+		p := plan.Problems
+		if len(p) != 1 || p[0].Reason != VIPNotApproved || p[0].Warning || !strings.Contains(p[0].Message, other.String()) {
+			t.Errorf("%s: the problems are %v, want one about %s", title, p, other)
 		}
 	}
 }

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"tailscale.com/client/local"
+	"tailscale.com/tailcfg"
+	"tailscale.com/types/views"
 
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -44,28 +46,89 @@ func (n *Node) followStrays(ctx context.Context) {
 	}
 }
 
-// awaitAnnounced waits for control to repeat this process's relay and an endpoint of
-// it. A peer that is sent here sooner loses its handshake, and WireGuard tries again
-// only after five seconds. The wait is bounded, since control need not repeat them.
+// awaitAnnounced waits until control knows this process's relay and an endpoint of it. A peer
+// that is sent here sooner loses its handshake, and WireGuard tries again only after five seconds.
 func (n *Node) awaitAnnounced(ctx context.Context, client *local.Client) {
 	const tick, limit = 50 * time.Millisecond, 5 * time.Second
-	for since := time.Now(); retry.Sleep(ctx, tick, nil); {
+	runningSince, pathsSince := time.Now(), time.Now()
+	for retry.Sleep(ctx, tick, nil) {
 		if !n.seen().running() {
-			since = time.Now()
-		} else if time.Since(since) > limit || n.controlKnowsPaths(ctx, client) {
+			runningSince, pathsSince = time.Now(), time.Now()
+			continue
+		}
+		endpoints := ownEndpoints(ctx, client)
+		if len(endpoints) == 0 {
+			pathsSince = time.Now()
+		}
+		known := controlKnowsPaths(n.guts.Load().self(), endpoints, time.Since(pathsSince))
+		if known || time.Since(runningSince) > limit {
 			n.see(func(s *sight) { s.announced = true })
 			return
 		}
 	}
 }
 
-func (n *Node) controlKnowsPaths(ctx context.Context, client *local.Client) bool {
-	self := n.guts.Load().self()
+// ownEndpoints returns none until the node has chosen its relay too. tsnet sends both to control at once.
+func ownEndpoints(ctx context.Context, client *local.Client) []string {
 	status, err := client.StatusWithoutPeers(ctx)
-	if err != nil || status.Self == nil || status.Self.Relay == "" || !self.Valid() || self.HomeDERP() == 0 {
+	if err != nil || status.Self == nil || status.Self.Relay == "" {
+		return nil
+	}
+	return status.Self.Addrs
+}
+
+// controlKnowsPaths judges by how control describes the node, which has had endpoints for age.
+// Hosted control never repeats a node's own relay, and need not repeat its endpoints. So where
+// the relay is not repeated, the time that an update takes is enough.
+func controlKnowsPaths(self tailcfg.NodeView, endpoints []string, age time.Duration) bool {
+	const updateTakes = 2 * time.Second
+	if !self.Valid() {
 		return false
 	}
-	return self.Endpoints().ContainsFunc(func(e netip.AddrPort) bool { return slices.Contains(status.Self.Addrs, e.String()) })
+	repeated := self.Endpoints().ContainsFunc(func(e netip.AddrPort) bool { return slices.Contains(endpoints, e.String()) })
+	return repeated || self.HomeDERP() == 0 && age > updateTakes
+}
+
+// RoutedToPeers returns the addresses that the node offers as routes of their own, and that
+// control sends to a peer which is online. The access rules may hide such a peer.
+func (n *Node) RoutedToPeers() []netip.Addr {
+	g, want := n.guts.Load(), n.adverts()
+	if g == nil || want == nil || !n.seen().running() {
+		return nil
+	}
+	offered := map[netip.Prefix]bool{}
+	for _, route := range want.Routes {
+		if route.IsSingleIP() {
+			offered[route] = true
+		}
+	}
+	if len(offered) == 0 {
+		return nil
+	}
+	var addrs []netip.Addr
+	for _, peer := range g.onlinePeers() {
+		for _, route := range peer.AllowedIPs().All() {
+			// A peer whose own address it is does not route it: that VIP is a mistake.
+			if offered[route] && !views.SliceContains(peer.Addresses(), route) {
+				addrs = append(addrs, route.Addr())
+			}
+		}
+	}
+	slices.SortFunc(addrs, netip.Addr.Compare)
+	return slices.Compact(addrs)
+}
+
+// followPrimaries notices a change of RoutedToPeers. To be told of it, the node would
+// have to hear of every change of every peer.
+func (n *Node) followPrimaries(ctx context.Context) {
+	var last []netip.Addr
+	for retry.Sleep(ctx, time.Second, nil) {
+		now := n.RoutedToPeers()
+		if !slices.Equal(now, last) {
+			n.hooks.Changed()
+		}
+		last = now
+	}
 }
 
 // AwaitWithdrawn returns once control shows that it no longer sends this node the

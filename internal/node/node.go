@@ -166,6 +166,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	workers.Go(func() { state.file.keepSaved(ctx) })
 	workers.Go(func() { n.watchControl(ctx) })
 	workers.Go(func() { n.followStrays(ctx) })
+	workers.Go(func() { n.followPrimaries(ctx) })
 	workers.Go(func() { n.awaitAnnounced(ctx, client) })
 	issuer := n.cfg.Issuer
 	if issuer == nil {

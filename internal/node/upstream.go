@@ -199,6 +199,11 @@ func (g *guts) self() tailcfg.NodeView {
 	return tailcfg.NodeView{}
 }
 
+// onlinePeers leaves out the peers that control says are offline.
+func (g *guts) onlinePeers() []tailcfg.NodeView {
+	return g.backend.NodeBackend().AppendMatchingPeers(nil, func(peer tailcfg.NodeView) bool { return peer.Online().GetOr(true) })
+}
+
 // saysDeleted reports whether a line of tsnet's log is control's word that it
 // does not know this node. tsnet only logs that, and polls again for ever.
 func saysDeleted(format string, args []any) bool {
