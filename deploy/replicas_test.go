@@ -48,11 +48,11 @@ func (o object) wantSpec(t *testing.T, want map[string]string) {
 func TestSharedAddressFlags(t *testing.T) {
 	for values, want := range map[string]string{
 		group: "--namespace=shop --namespace=blog --proxy-group=edge --lease=edge " +
-			"--state-secret=tsappliance-$(POD_ORDINAL) --hostname=tsappliance-$(POD_ORDINAL)",
+			"--state-secret=tsappliance-$(POD_ORDINAL) --hostname=tsappliance-$(POD_ORDINAL) --handover-delay=20s",
 		`{watch: [service], vips: [10.99.0.1, "fd00::1"], replicas: 2, hostname: db, ephemeral: true}`: "--watch=service " +
 			"--vip=10.99.0.1 --vip=fd00::1 --lease=tsappliance --ephemeral --hostname=db-$(POD_ORDINAL)",
 		`{watch: [service], service: "svc:db", hostname: db, stateSecret: s}`: "--watch=service " +
-			"--service=svc:db --lease=tsappliance --state-secret=s --hostname=db",
+			"--service=svc:db --lease=tsappliance --state-secret=s --hostname=db --handover-delay=20s",
 		`{watch: [service], annotatedVIPs: true}`: "--watch=service --lease=tsappliance --state-secret=tsappliance-0",
 		`{watch: [service], namespaces: [shop]}`:  "--watch=service --state-secret=tsappliance-0",
 	} {
@@ -64,12 +64,23 @@ func TestSharedAddressFlags(t *testing.T) {
 }
 
 func TestReplicasAreReplacedOneAtATime(t *testing.T) {
-	for _, values := range []string{group, group + "ephemeral: true"} {
-		objects := render(t, "tsappliance", values)
-		objects["StatefulSet/tsappliance"].wantSpec(t, map[string]string{"replicas": "3", "minReadySeconds": "5"})
+	const plain = "watch: [service]\nreplicas: 3\nvips: [10.99.0.1]\n"
+	for _, test := range []struct{ values, minReady, grace string }{
+		{group, "20", "55"},
+		{group + "ephemeral: true", "20", "55"},
+		{group + "handoverSeconds: 40\ndrainSeconds: 1", "40", "51"},
+		{group + "handoverSeconds: 0", "5", "35"},
+		{group + "handoverSeconds: null", "20", "55"},
+		{"{watch: [service], replicas: 3, service: 'svc:db'}", "20", "55"},
+		{"{watch: [service], replicas: 3, annotatedVIPs: true, extraArgs: [--service, 'svc:db']}", "20", "55"},
+		{plain, "5", "35"},
+		{plain + "handoverSeconds: 40", "5", "35"},
+	} {
+		objects := render(t, "tsappliance", test.values)
+		objects["StatefulSet/tsappliance"].wantSpec(t, map[string]string{"replicas": "3", "minReadySeconds": test.minReady})
 		objects["PodDisruptionBudget/tsappliance"].wantSpec(t, map[string]string{"maxUnavailable": "1"})
-		if !slices.Contains(objects["StatefulSet/tsappliance"].pod(), "terminationGracePeriodSeconds=35") {
-			t.Errorf("with %s a replica has no time to withdraw after its drain", values)
+		if !slices.Contains(objects["StatefulSet/tsappliance"].pod(), "terminationGracePeriodSeconds="+test.grace) {
+			t.Errorf("with %s a replica does not get %s seconds to stop", test.values, test.grace)
 		}
 	}
 }

@@ -90,7 +90,10 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# How long open flows may go on after SIGTERM. The pod gets 5 seconds more,
+# With service or proxyGroup: how long a stopping pod serves on after it withdraws
+# its Tailscale Services, and how long a new one is ready before the next may go.
+handoverSeconds: 20
+# How long open flows may go on after that. The pod gets both and 5 seconds more,
 # or 10 with a shared address.
 drainSeconds: 25
 

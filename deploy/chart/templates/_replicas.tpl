@@ -18,6 +18,35 @@ The count has no say, since a change of kind would stop every pod at once.
 {{- if and .Values.ephemeral (not (include "tsappliance.lease" .)) }}Deployment{{ else }}StatefulSet{{ end -}}
 {{- end }}
 
+{{/* Empty unless the pods may host a Tailscale Service. */}}
+{{- define "tsappliance.hostsServices" -}}
+{{- $byFlag := regexMatch "(^| )--(service|proxy-group)([= ]|$)" (join " " (.Values.extraArgs | default list)) -}}
+{{- if or .Values.service .Values.proxyGroup $byFlag }}true{{ end -}}
+{{- end }}
+
+{{/*
+How long a pod serves on after it withdraws its Services; 0 if it hosts none. The
+values that `helm upgrade --reuse-values` takes from an older chart lack handoverSeconds.
+*/}}
+{{- define "tsappliance.handoverSeconds" -}}
+{{- if not (include "tsappliance.hostsServices" .) -}}
+0
+{{- else if hasKey .Values "handoverSeconds" -}}
+{{- int .Values.handoverSeconds -}}
+{{- else -}}
+20
+{{- end -}}
+{{- end }}
+
+{{/*
+The longest that a pod may take to stop, in seconds. Beside the handover and the
+drain, a replica has to withdraw its VIPs and release the Lease.
+*/}}
+{{- define "tsappliance.stopSeconds" -}}
+{{- $margin := ternary 5 10 (empty (include "tsappliance.lease" .)) -}}
+{{- add (include "tsappliance.handoverSeconds" .) .Values.drainSeconds $margin -}}
+{{- end }}
+
 {{/* The names of the state Secrets, separated by spaces. Empty for ephemeral nodes. */}}
 {{- define "tsappliance.stateSecrets" -}}
 {{- if .Values.stateSecret -}}

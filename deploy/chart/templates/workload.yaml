@@ -34,11 +34,11 @@ spec:
   podManagementPolicy: Parallel
   {{- end }}
   {{- if $several }}
-  # One pod at a time, whatever the policy above. Clients need a moment to learn
-  # of a new replica before the next one may go.
+  # One pod at a time, whatever the policy above. Control takes as long to count on
+  # a new replica as to move clients from an old one, so the next must wait.
   updateStrategy:
     type: RollingUpdate
-  minReadySeconds: 5
+  minReadySeconds: {{ include "tsappliance.handoverSeconds" . | max 5 }}
   {{- end }}
   selector:
     matchLabels:
@@ -69,6 +69,9 @@ spec:
             - --engine=kernel
             - --firewall={{ . }}
             {{- end }}
+            {{- if include "tsappliance.hostsServices" . }}
+            - --handover-delay={{ include "tsappliance.handoverSeconds" . }}s
+            {{- end }}
             - --drain-timeout={{ int .Values.drainSeconds }}s
             {{- range .Values.extraArgs }}
             - {{ quote . }}
@@ -88,8 +91,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 3
           {{- include "tsappliance.container" $appliance | nindent 10 }}
-      {{- /* After the drain, a replica has yet to withdraw its VIPs and release the Lease. */}}
-      terminationGracePeriodSeconds: {{ add .Values.drainSeconds (ternary 5 10 (empty (include "tsappliance.lease" .))) }}
+      terminationGracePeriodSeconds: {{ include "tsappliance.stopSeconds" . }}
       securityContext:
         {{- toYaml $security | nindent 8 }}
       {{- include "tsappliance.pod" $appliance | nindent 6 }}
