@@ -32,6 +32,7 @@ var behaviours = map[string]func(*testing.T, lab.Engine){
 	"DrainResetsWhatOutlastsTheTimeout":       testDrainResetsWhatOutlastsTheTimeout,
 	"IdleApplianceExitsAtOnce":                testIdleApplianceExitsAtOnce,
 	"HandoverWaitsForAnOpenFlow":              testHandoverWaitsForAnOpenFlow,
+	"SecondSignalSkipsTheHandover":            testSecondSignalSkipsTheHandover,
 	"ReloadEndsOnlyWhatItRemoves":             testReloadEndsOnlyWhatItRemoves,
 	"DeadPeerIsReapedAndIdlePeerIsKept":       testDeadPeerIsReapedAndIdlePeerIsKept,
 	"SilentBackendIsReapedWithAQueryInFlight": testSilentBackendIsReapedWithAQueryInFlight,

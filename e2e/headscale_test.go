@@ -61,7 +61,7 @@ func startPair(t *testing.T) (client *lab.Client, primary, standby *lab.Applianc
 // This runs alone, since headscale's own delays leave a busy machine little to spare.
 func TestHeadscaleRollingRestartFailsNoConnection(t *testing.T) {
 	client, primary, standby := startPair(t)
-	load := startProbes(t, client)
+	load := startProbes(t, client, vip4)
 	load.waitServed(t)
 	// As in a Deployment, only readiness separates one restart from the next.
 	for range 2 {
@@ -87,8 +87,12 @@ func TestHeadscaleRollingRestartFailsNoConnection(t *testing.T) {
 func TestHeadscaleFailoverAfterAKill(t *testing.T) {
 	t.Parallel()
 	client, primary, standby := startPair(t)
-	load := startProbes(t, client)
+	load := startProbes(t, client, vip4)
 	load.waitServed(t)
+
+	// These replicas share no Lease, so the standby has only control's word that the VIP is served.
+	standby.WaitMetric(t, 1, "tsappliance_vips", "state=standby")
+	waitSettled(t, standby)
 
 	primary.Kill(t)
 	killed := time.Now()
@@ -194,8 +198,9 @@ func (p probe) served(kind string, since time.Time) bool {
 	return p.kind == kind && p.err == nil && p.start.After(since)
 }
 
-// prober connects to vip4 at a steady rate, however long the answers take.
+// prober connects to a VIP at a steady rate, however long the answers take.
 type prober struct {
+	vip    netip.Addr
 	cancel context.CancelFunc
 	wg     sync.WaitGroup
 
@@ -204,9 +209,9 @@ type prober struct {
 	done []probe
 }
 
-func startProbes(t *testing.T, c *lab.Client) *prober {
+func startProbes(t *testing.T, c *lab.Client, vip netip.Addr) *prober {
 	running, cancel := context.WithCancel(t.Context())
-	p := &prober{cancel: cancel}
+	p := &prober{vip: vip, cancel: cancel}
 	t.Cleanup(p.wg.Wait)
 	p.wg.Go(func() {
 		for tick := time.NewTicker(probeInterval); running.Err() == nil; <-tick.C {
@@ -222,7 +227,7 @@ func (p *prober) send(ctx context.Context, c *lab.Client, kind string) {
 	ctx, cancel := context.WithTimeout(ctx, clientTimeout)
 	defer cancel()
 	start := time.Now()
-	err := probeKinds[kind](ctx, c, vip4)
+	err := probeKinds[kind](ctx, c, p.vip)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.done = append(p.done, probe{kind, start, time.Now(), err})

@@ -28,7 +28,7 @@ func testHostsAServiceThatExists(t *testing.T, e lab.Engine) {
 		}
 	})
 	db := at(s.backend.IPv4, 5432).String()
-	args := []string{"--service", name, "--tcp", "5432=" + db, "--udp", "5432=" + db, "--http", "80=http://" + at(s.backend.IPv4, 8080).String()}
+	args := []string{"--service", name, "--handover-delay", "0", "--tcp", "5432=" + db, "--udp", "5432=" + db, "--http", "80=http://" + at(s.backend.IPv4, 8080).String()}
 	a := s.pod.Start(t, args...)
 	lab.Must(t, "name the Service", contains(a.WaitProblem(t, exposure.ServiceNotApproved).String(), name))
 	a.WaitMetric(t, 1, "tsappliance_vips", "state=not-approved")

@@ -16,6 +16,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	api "tailscale.com/client/tailscale/v2"
+	"tailscale.com/tailcfg"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/lab"
@@ -128,6 +129,32 @@ func TestServiceIsSharedWithAnotherCluster(t *testing.T) {
 	g.api.Put(left)
 	g.delete(t, services, "cache")
 	g.waitServices(t, db)
+}
+
+func TestSharingAServiceKeepsTheOtherOwnersHosts(t *testing.T) {
+	g := newGroup(t)
+	shop := g.addWeb(t, "shop", "")
+	theirs := ownedByAnother(shop)
+	theirs.Ports, theirs.Tags = []string{"tcp:443"}, []string{"tag:k8s"}
+	g.api.Put(theirs)
+	vip, _ := g.vips(t, shop)
+	// Like the operator's, their host offers no more ports than it serves.
+	host := g.Client(t)
+	host.HostService(t, shop, 443)
+	routedToThem := func() error { return differs(g.client.Router(t, vip), host.Name) }
+	lab.WaitFor(t, "a route to their host", routedToThem)
+
+	r := g.start(t)
+	g.waitAdverts(t, r, shop)
+	joined := g.waitDefined(t, shop, ownedBy(otherCluster, g.sharedValue(t, "owner-id")))
+	lab.Must(t, "the ports", differs(joined.Ports, theirs.Ports))
+	wantText(t, "the Problem", r.WaitProblem(t, exposure.ServicePortsDiffer).Message, "tcp:80")
+
+	// Control would choose their host again only if it still qualified.
+	g.Tailnet.PreferHost(tailcfg.ServiceName(shop), r.Name)
+	lab.WaitFor(t, "a route to ours", func() error { return differs(g.client.Router(t, vip), r.Name) })
+	r.Stop(t)
+	lab.WaitFor(t, "a route to their host again", routedToThem)
 }
 
 func TestForeignServiceIsLeftAlone(t *testing.T) {

@@ -24,6 +24,8 @@ const (
 	// briefDrain is for the flows that a test strands when it moves a VIP: their
 	// last packets go to the other replica, so they never end.
 	briefDrain = "--drain-timeout=2s"
+	// briefHandover suits the move delay of lab.Approving.
+	briefHandover = "--handover-delay=500ms"
 )
 
 var (
@@ -127,7 +129,7 @@ func (g *group) start(t *testing.T) *replica {
 	if g.pebble != nil {
 		g.pebble.Serve(t, p)
 	}
-	return &replica{waitJoined(t, p.Start(t, briefDrain)), account}
+	return &replica{waitJoined(t, p.Start(t, briefDrain, briefHandover)), account}
 }
 
 // startPair runs two replicas, of which the first leads.
@@ -146,7 +148,7 @@ func (r *replica) waitLeads(t *testing.T) {
 // startAgain follows Stop or Kill.
 func (r *replica) startAgain(t *testing.T) {
 	t.Helper()
-	r.Appliance = waitJoined(t, r.Start(t, briefDrain))
+	r.Appliance = waitJoined(t, r.Start(t, briefDrain, briefHandover))
 }
 
 // annotated adds annotations, written in YAML, to what ingress returns.

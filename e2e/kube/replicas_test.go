@@ -219,6 +219,7 @@ func TestStatusOfAPlainVIPDoesNotDependOnWhoLeads(t *testing.T) {
 		primary.WaitMetric(t, 1, "tsappliance_vips", "state=serving")
 		standby.WaitMetric(t, 1, "tsappliance_vips", "state=standby")
 		standby.WaitReady(t)
+		standby.WaitStatus(t, "a standby without problems", func(s exposure.Status) bool { return len(s.Problems) == 0 })
 		g.call(route.Addr(), 5432).wait(t, "db")
 		waitShown(t, g.shownOnService, "db", shown{IP: route.Addr().String()})
 		waitShown(t, g.shownOnIngress, "web", shown{IP: route.Addr().String()})

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"tailscale.com/client/local"
+	"tailscale.com/ipn"
 	"tailscale.com/tailcfg"
 	"tailscale.com/types/views"
 )
@@ -90,6 +91,18 @@ func (c *Client) Reach(t testing.TB, a *Appliance) {
 	for _, addr := range []netip.Addr{a.Node4, a.Node6} {
 		WaitFor(t, "a reply to ping from "+addr.String(), func() error { return c.Ping(addr, 56, time.Second) })
 	}
+}
+
+// HostService makes the client an active host of a Service, on one TCP port that leads nowhere.
+func (c *Client) HostService(t testing.TB, name string, port uint16) {
+	t.Helper()
+	config := &ipn.ServeConfig{Services: map[tailcfg.ServiceName]*ipn.ServiceConfig{
+		tailcfg.ServiceName(name): {TCP: map[uint16]*ipn.TCPPortHandler{port: {TCPForward: "127.0.0.1:9"}}},
+	}}
+	Must(t, "configure "+name, c.api.SetServeConfig(t.Context(), config))
+	prefs := &ipn.MaskedPrefs{AdvertiseServicesSet: true, Prefs: ipn.Prefs{AdvertiseServices: []string{name}}}
+	_, err := c.api.EditPrefs(t.Context(), prefs)
+	Must(t, "advertise "+name, err)
 }
 
 // Router returns the name of the peer to which the client sends packets for the
