@@ -43,6 +43,8 @@ type Watcher struct {
 	// latest is what the newest Spec was made from.
 	latest atomic.Pointer[inputs]
 	writer *writer
+	// lastGood belongs to Watch.
+	lastGood manifest.LastGood
 }
 
 type inputs struct {
@@ -177,6 +179,7 @@ func (w *Watcher) translate(feeds map[manifest.Ref]runningFeed) (in *inputs, spe
 			}
 		}
 	}
+	w.lastGood.Update(in.objects)
 	options := w.options
 	options.Now = time.Now()
 	spec, needs = manifest.Translate(in.objects, options)

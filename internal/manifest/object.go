@@ -62,6 +62,8 @@ type Object struct {
 	Value metav1.Object
 	// Invalid says why Value may be incomplete. Such an object is never served.
 	Invalid []exposure.Problem
+	// lastGood is the pair that a Secret held when it last had a usable one.
+	lastGood exposure.KeyPair
 }
 
 func (o *Object) origin(field string) exposure.Origin {

@@ -1,7 +1,6 @@
 package manifest
 
 import (
-	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -29,7 +28,7 @@ func (t *translator) secret(namespace, name string) (func(key string) string, er
 	}, nil
 }
 
-func (t *translator) keyPair(namespace, name string) (exposure.KeyPair, *x509.Certificate, error) {
+func (t *translator) keyPair(origin exposure.Origin, namespace, name string) (exposure.KeyPair, *x509.Certificate, error) {
 	if name == "" {
 		return exposure.KeyPair{}, nil, errors.New("no secretName is given")
 	}
@@ -38,7 +37,14 @@ func (t *translator) keyPair(namespace, name string) (exposure.KeyPair, *x509.Ce
 		return exposure.KeyPair{}, nil, err
 	}
 	pair := exposure.KeyPair{Cert: get(corev1.TLSCertKey), Key: get(corev1.TLSPrivateKeyKey)}
-	parsed, err := tls.X509KeyPair([]byte(pair.Cert), []byte(pair.Key))
+	parsed, err := parsePair(pair)
+	if lastGood := t.byRef[Ref{KindSecret, namespace, name}].lastGood; err != nil && lastGood != (exposure.KeyPair{}) {
+		t.report(origin, exposure.ReloadFailed,
+			fmt.Sprintf("the Secret %q has no usable tls.crt and tls.key: %v, so the last good pair is still served", name, err),
+			"give tls.crt and tls.key in PEM before the pod restarts")
+		pair = lastGood
+		parsed, err = parsePair(pair)
+	}
 	if err != nil {
 		if !t.InCluster { // this makes an edit a broken one, so the working pair is kept
 			t.report(t.byRef[Ref{KindSecret, namespace, name}].origin("data"), exposure.InvalidManifest, err.Error(), "give tls.crt and tls.key in PEM")
@@ -51,7 +57,7 @@ func (t *translator) keyPair(namespace, name string) (exposure.KeyPair, *x509.Ce
 // tlsEntry adds the certificates of one entry of spec.tls, and returns its hosts.
 func (in *ingress) tlsEntry(i int, entry networkingv1.IngressTLS) (hosts []string) {
 	field := fmt.Sprintf("spec.tls[%d]", i)
-	pair, leaf, pairErr := in.keyPair(in.object.Namespace, entry.SecretName)
+	pair, leaf, pairErr := in.keyPair(in.object.origin(field+".secretName"), in.object.Namespace, entry.SecretName)
 	for j, text := range entry.Hosts {
 		origin := in.object.origin(fmt.Sprintf("%s.hosts[%d]", field, j))
 		host, err := exposure.ParseRuleHost(text)
