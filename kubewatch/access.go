@@ -31,13 +31,18 @@ func (a access) rule() string {
 	return rule + "}"
 }
 
+// lacksPermission tells the authorizer's refusals from those of quotas and admission rules.
+func lacksPermission(err error) bool {
+	return apierrors.IsForbidden(err) && strings.Contains(err.Error(), " cannot ")
+}
+
 // explain turns the failure of a request into a Problem. otherwise is the reason
 // for one that the server understood and turned down.
 func (a access) explain(err error, otherwise exposure.Reason) exposure.Problem {
 	what := resources[a.Kind].GroupResource().String()
 	refusal, answered := errors.AsType[*apierrors.StatusError](err)
 	switch refused := answered && refusal.Status().Code/100 == 4 && !apierrors.IsTooManyRequests(err); {
-	case apierrors.IsForbidden(err) && strings.Contains(err.Error(), " cannot "):
+	case lacksPermission(err):
 		role := "the pod's Role in " + a.Namespace
 		if a.Namespace == "" {
 			role = "a ClusterRole of the pod's"

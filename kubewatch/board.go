@@ -4,17 +4,21 @@ import (
 	"bytes"
 	"context"
 	"maps"
+	"strconv"
 	"sync"
 	"time"
 
 	"go.uber.org/zap"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
+
+// annotationEmpty is "true" on a Secret whose last key a replica has removed. Any
+// other that is empty has lost its data, which every replica would put back.
+const annotationEmpty = "tsappliance.io/empty"
 
 // board is a Secret that every replica reads and writes. A write shows at once in
 // the writer's own reads, and is saved in the background.
@@ -31,30 +35,45 @@ type board struct {
 	failure exposure.Problem
 }
 
-func (b *board) seen() (data map[string][]byte, state feedState) {
-	if state = b.state(); len(state.objects) > 0 {
-		data = state.objects[0].(*corev1.Secret).Data
+// seen returns the Secret as the watch shows it. One that does not exist has no name.
+func (b *board) seen() (secret *corev1.Secret, synced bool) {
+	state := b.state()
+	if len(state.objects) == 0 {
+		return new(corev1.Secret), state.synced
 	}
-	return data, state
+	return state.objects[0].(*corev1.Secret), state.synced
+}
+
+func hasLostData(secret *corev1.Secret) bool {
+	return len(secret.Data) == 0 && secret.Annotations[annotationEmpty] != "true"
+}
+
+// withChanges returns a copy of data. A nil change removes its key.
+func withChanges(data, changes map[string][]byte) map[string][]byte {
+	changed := make(map[string][]byte, len(data))
+	maps.Copy(changed, data)
+	for key, value := range changes {
+		if value == nil {
+			delete(changed, key)
+		} else {
+			changed[key] = value
+		}
+	}
+	return changed
 }
 
 // read returns data that the caller must not change.
 func (b *board) read() (data map[string][]byte, synced bool) {
-	data, state := b.seen()
 	b.postMu.Lock()
 	defer b.postMu.Unlock()
-	if len(data) == 0 {
-		data = b.kept
+	secret, synced := b.seen()
+	if !hasLostData(secret) {
+		b.kept = secret.Data
 	}
-	if b.kept = data; len(b.posted) > 0 {
-		data = maps.Clone(b.posted)
-		for key, value := range b.kept {
-			if _, replaced := data[key]; !replaced {
-				data[key] = value
-			}
-		}
+	if len(b.posted) == 0 {
+		return b.kept, synced
 	}
-	return data, state.synced
+	return withChanges(b.kept, b.posted), synced
 }
 
 // post sets keys in one write.
@@ -76,12 +95,12 @@ func (b *board) explain(err error) exposure.Problem {
 	return access{Ref: b.ref, verbs: keptVerbs}.explain(err, exposure.GroupNotSynced)
 }
 
-// unsaved returns what data lacks.
-func (b *board) unsaved(data map[string][]byte) map[string][]byte {
+// unsaved returns what the Secret lacks.
+func (b *board) unsaved(secret *corev1.Secret) map[string][]byte {
 	b.postMu.Lock()
 	defer b.postMu.Unlock()
-	changes := map[string][]byte{}
-	if len(data) == 0 {
+	data, changes := secret.Data, map[string][]byte{}
+	if hasLostData(secret) {
 		maps.Copy(changes, b.kept)
 	}
 	for key, value := range b.founding {
@@ -130,21 +149,33 @@ func (b *board) run(ctx context.Context, changed func()) {
 	}
 }
 
+// outdated reports whether the Secret needs a write.
+func (b *board) outdated(secret *corev1.Secret) bool {
+	return len(b.unsaved(secret)) > 0 || secret.Name != "" && len(b.client.missingLabels(secret)) > 0
+}
+
 func (b *board) save(ctx context.Context) error {
-	data, state := b.seen()
-	b.postMu.Lock()
-	maps.DeleteFunc(b.posted, func(key string, value []byte) bool { return state.synced && bytes.Equal(data[key], value) })
-	b.postMu.Unlock()
-	if !state.synced || len(b.unsaved(data)) == 0 {
+	seen, synced := b.seen()
+	if !synced {
 		return nil
 	}
-	var secret corev1.Secret
-	if err := b.client.getOrCreate(ctx, b.ref, &secret); err != nil {
+	b.postMu.Lock()
+	maps.DeleteFunc(b.posted, func(key string, value []byte) bool { return bytes.Equal(seen.Data[key], value) })
+	b.postMu.Unlock()
+	if !b.outdated(seen) {
+		return nil
+	}
+	secret := new(corev1.Secret)
+	if err := b.client.getOrCreate(ctx, b.ref, secret); err != nil {
 		return err
 	}
-	changes := b.unsaved(secret.Data)
-	if len(changes) == 0 {
+	if !b.outdated(secret) {
 		return nil // the watch is behind
 	}
-	return b.client.merge(ctx, b.ref, &corev1.Secret{ObjectMeta: metav1.ObjectMeta{ResourceVersion: secret.ResourceVersion}, Data: changes})
+	changes, meta := b.unsaved(secret), b.client.metadataFor(secret)
+	empty := len(withChanges(secret.Data, changes)) == 0
+	if len(changes) > 0 && (empty || secret.Annotations[annotationEmpty] != "") {
+		meta.Annotations[annotationEmpty] = strconv.FormatBool(empty)
+	}
+	return b.client.merge(ctx, b.ref, &corev1.Secret{ObjectMeta: meta, Data: changes})
 }

@@ -28,10 +28,13 @@ import (
 )
 
 const (
-	fieldManager   = "tsappliance"
-	requestTimeout = 15 * time.Second
-	kindEvent      = manifest.Kind("event")
-	kindLease      = manifest.Kind("lease")
+	fieldManager    = "tsappliance"
+	requestTimeout  = 15 * time.Second
+	kindEvent       = manifest.Kind("event")
+	kindLease       = manifest.Kind("lease")
+	kindPod         = manifest.Kind("pod")
+	kindRole        = manifest.Kind("role")
+	kindRoleBinding = manifest.Kind("rolebinding")
 )
 
 // resource is how the API server knows a kind.
@@ -53,6 +56,9 @@ var resources = map[manifest.Kind]resource{
 	manifest.KindOperatorConnector: newResource("tailscale.com", "v1alpha1", "connectors", "Connector"),
 	kindLease:                      newResource("coordination.k8s.io", "v1", "leases", "Lease"),
 	kindEvent:                      newResource("", "v1", "events", "Event"),
+	kindPod:                        newResource("", "v1", "pods", "Pod"),
+	kindRole:                       newResource("rbac.authorization.k8s.io", "v1", "roles", "Role"),
+	kindRoleBinding:                newResource("rbac.authorization.k8s.io", "v1", "rolebindings", "RoleBinding"),
 }
 
 func (r resource) typeMeta() metav1.TypeMeta {
@@ -65,6 +71,9 @@ type Pod struct{ Name, UID string }
 // Client reaches some namespaces of an API server. It is client-go's dynamic client:
 // the typed one would double the size of the binary for kinds that are never used.
 type Client struct {
+	// Instance, set before use, is the label app.kubernetes.io/instance of all that is created.
+	Instance string
+
 	api dynamic.Interface
 	// namespace is home: it has the pod's own objects, and those that are watched by name.
 	namespace  string
@@ -80,7 +89,7 @@ func NewClient(config *rest.Config, namespaces []string, pod Pod) (*Client, erro
 	config.UserAgent, config.QPS, config.Burst = fieldManager, 100, 400
 	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return failureTap{next} })
 	api, err := dynamic.NewForConfig(config)
-	return &Client{api, namespaces[0], namespaces, pod, fieldManager}, err
+	return &Client{api: api, namespace: namespaces[0], namespaces: namespaces, pod: pod, manager: fieldManager}, err
 }
 
 // failureTap ends a request's retries at its first broken connection, if its
@@ -129,7 +138,13 @@ func (c *Client) getOrCreate(ctx context.Context, ref manifest.Ref, into metav1.
 	if err := c.get(ctx, ref, into); !apierrors.IsNotFound(err) {
 		return err
 	}
-	if err := apply(ctx, c, ref, "", struct{}{}); err != nil {
+	meta := c.metadataFor(new(metav1.ObjectMeta))
+	meta.Name = ref.Name
+	body, err := json.Marshal(metav1.PartialObjectMetadata{TypeMeta: resources[ref.Kind].typeMeta(), ObjectMeta: meta})
+	if err != nil {
+		return err
+	}
+	if err := c.patch(ctx, ref, types.ApplyPatchType, body); err != nil {
 		return err
 	}
 	return c.get(ctx, ref, into)

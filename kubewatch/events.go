@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
+	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
@@ -24,13 +25,30 @@ import (
 // passing holds the reasons that are not worth an Event, or cannot get one.
 var passing = []exposure.Reason{exposure.Starting, exposure.CertificatePending, exposure.ServicePending, exposure.APIUnreachable}
 
-const approvalGrace = 5 * time.Second
+const (
+	approvalGrace = 5 * time.Second
+	// renewInterval is how often the Event of a lasting Problem is written again. The
+	// API server drops an Event some time after its last write; by default an hour.
+	renewInterval = 5 * time.Minute
+	// recreateInterval takes its place where the Role allows only creating Events.
+	// An Event then expires, and is missing for at most this long.
+	recreateInterval = time.Minute
+)
 
-// writeEvents makes one Event of each Problem. The Event's name follows from the
+// writtenEvent is what is known of an Event. The zero value is one that has yet to be written.
+type writtenEvent struct {
+	count int32 // 0 if the Event's own is not known
+	due   time.Time
+}
+
+// writeEvents keeps one Event for each Problem. The Event's name follows from the
 // Problem, so a restart finds it there and adds none.
+//
+// client-go's tools/record would not do. It names Events by the time, drops all but
+// 12 an hour for each object after a burst, and gives up when a patch is forbidden.
 func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, problems []exposure.Problem) {
 	subjects := w.subjects(in)
-	done, young := map[string]bool{}, map[string]time.Time{}
+	written, young := map[string]writtenEvent{}, map[string]time.Time{}
 	for _, problem := range problems {
 		subject, ok := subjects[problem.Object]
 		// The Events of a cluster-scoped object would go to a namespace that is not ours.
@@ -44,7 +62,8 @@ func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, problems 
 			problem.Message = "the node needs a login" // whoever opens the URL owns the node
 		}
 		event := newEvent(subject, problem)
-		if done[event.Name] = w.events[event.Name]; done[event.Name] {
+		event.Labels = w.client.labels()
+		if _, repeated := written[event.Name]; repeated {
 			continue
 		}
 		// A new Service is without approval until control has heard of it.
@@ -55,15 +74,25 @@ func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, problems 
 				continue
 			}
 		}
-		switch err := w.client.createEvent(ctx, event); {
-		case err == nil, apierrors.IsAlreadyExists(err):
-			done[event.Name] = true
-		default:
-			w.log.Debug("write an Event", zap.Error(err))
-			p.fail(access{Ref: manifest.Ref{Kind: kindEvent, Namespace: subject.Namespace}, verbs: []string{"create"}}.explain(err, exposure.StatusNotWritten))
-		}
+		written[event.Name] = w.writeEvent(ctx, p, event, w.events[event.Name])
 	}
-	w.events, w.young = done, young
+	w.events, w.young = written, young
+}
+
+// writeEvent writes an Event if that is due.
+func (w *writer) writeEvent(ctx context.Context, p *pass, event *corev1.Event, last writtenEvent) writtenEvent {
+	if !time.Now().Before(last.due) {
+		next, err := w.client.keepEvent(ctx, event, last.count)
+		if err != nil {
+			w.log.Debug("write an Event", zap.Error(err))
+			need := access{Ref: manifest.Ref{Kind: kindEvent, Namespace: event.Namespace}, verbs: []string{"create", "patch"}}
+			p.fail(need.explain(err, exposure.StatusNotWritten))
+			return last
+		}
+		last = next
+	}
+	p.due = min(p.due, time.Until(last.due))
+	return last
 }
 
 // subjects maps each Origin.Object to the object that gets its Events. Those of the
@@ -97,6 +126,48 @@ func newEvent(subject corev1.ObjectReference, p exposure.Problem) *corev1.Event 
 		InvolvedObject: subject, Type: corev1.EventTypeWarning, Reason: string(p.Reason), Message: describe(p),
 		Source: corev1.EventSource{Component: fieldManager}, Count: 1, FirstTimestamp: now, LastTimestamp: now,
 	}
+}
+
+// keepEvent renews an Event that has been written count times, or creates it.
+func (c *Client) keepEvent(ctx context.Context, event *corev1.Event, count int32) (writtenEvent, error) {
+	if count > 0 {
+		next, err := c.renewEvent(ctx, event, count+1)
+		if !apierrors.IsNotFound(err) && !apierrors.IsForbidden(err) {
+			return next, err
+		}
+	}
+	err := c.createEvent(ctx, event)
+	if !apierrors.IsAlreadyExists(err) {
+		return writtenEvent{count: 1, due: time.Now().Add(renewInterval)}, err
+	}
+	// An earlier pod may have written it, so it may be about to expire.
+	next, err := c.renewEvent(ctx, event, 0)
+	if apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
+		return writtenEvent{due: time.Now().Add(recreateInterval)}, nil
+	}
+	return next, err
+}
+
+// renewEvent leaves the Event's count as it is if count is 0.
+func (c *Client) renewEvent(ctx context.Context, event *corev1.Event, count int32) (writtenEvent, error) {
+	body, err := json.Marshal(struct {
+		Metadata      metav1.ObjectMeta `json:"metadata"`
+		Count         int32             `json:"count,omitempty"`
+		LastTimestamp metav1.Time       `json:"lastTimestamp"`
+	}{metav1.ObjectMeta{Labels: event.Labels}, count, event.LastTimestamp})
+	if err != nil {
+		return writtenEvent{}, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	endpoint := c.endpoint(manifest.Ref{Kind: kindEvent, Namespace: event.Namespace})
+	raw, err := endpoint.Patch(ctx, event.Name, types.MergePatchType, body, metav1.PatchOptions{FieldManager: c.manager})
+	if err != nil {
+		return writtenEvent{}, err
+	}
+	var renewed corev1.Event
+	err = runtime.DefaultUnstructuredConverter.FromUnstructured(raw.Object, &renewed)
+	return writtenEvent{count: renewed.Count, due: time.Now().Add(renewInterval)}, err
 }
 
 func (c *Client) createEvent(ctx context.Context, event *corev1.Event) error {

@@ -40,8 +40,16 @@ const (
 
 // serves is one replica's word on the VIPs that it is active on.
 type serves struct {
+	// At makes each repetition differ. It is the writer's clock, so it is never compared with ours.
 	At   time.Time                     `json:"at"`
 	VIPs map[exposure.VIP][]netip.Addr `json:"vips"`
+}
+
+// sighting is a serves key of the shared Secret, and when this replica saw it change.
+type sighting struct {
+	text  []byte
+	vips  map[exposure.VIP][]netip.Addr
+	since time.Time
 }
 
 // Group is the replicas that share a Lease, and the Secrets that are named after it.
@@ -52,8 +60,9 @@ type Group struct {
 	shared *board
 	shards [certificateShards]*board
 
-	mu       sync.Mutex
-	expiries map[string]time.Time // of certificates, by their PEM
+	mu        sync.Mutex
+	expiries  map[string]time.Time // of certificates, by their PEM
+	sightings map[string]sighting
 }
 
 // NewGroup contacts nothing. It makes client write as the group.
@@ -113,19 +122,36 @@ func (g *Group) Shared() exposure.Shared {
 	if json.Unmarshal(data[keyServices], &shared.Owned) != nil || shared.Owned == nil {
 		shared.Owned = map[exposure.ServiceName]bool{}
 	}
-	for key, text := range data {
-		if word := readServes(key, text); key != g.self && time.Since(word.At) < forgetAfter {
-			maps.Copy(shared.Served, word.VIPs)
+	for key, seen := range g.observe() {
+		if key != g.self && time.Since(seen.since) < forgetAfter {
+			maps.Copy(shared.Served, seen.vips)
 		}
 	}
 	return shared
 }
 
-func readServes(key string, text []byte) (word serves) {
-	if !strings.HasPrefix(key, keyServes) || json.Unmarshal(text, &word) != nil {
-		return serves{}
+// observe returns what each replica serves, by its key. The caller must not change it.
+func (g *Group) observe() map[string]sighting {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	data, _ := g.shared.read()
+	sightings := map[string]sighting{}
+	for key, text := range data {
+		if !strings.HasPrefix(key, keyServes) {
+			continue
+		}
+		seen, known := g.sightings[key]
+		if !known || !bytes.Equal(seen.text, text) {
+			seen = sighting{text: text, since: time.Now()}
+			var word serves
+			if json.Unmarshal(text, &word) == nil {
+				seen.vips = word.VIPs
+			}
+		}
+		sightings[key] = seen
 	}
-	return word
+	g.sightings = sightings
+	return sightings
 }
 
 // ShareOwned tells the replicas which Services are the group's.
@@ -147,7 +173,7 @@ func (g *Group) Record(report exposure.Report) (problems []exposure.Problem) {
 	fit := synced && len(report.Plan.Addrs) > 0 && !report.Draining && !report.Incomplete
 	if problems = append(problems, g.lease.stand(fit && !report.Has(exposure.ControlUnreachable))); fit && !report.Has(exposure.Starting) {
 		g.state(report)
-		g.makeRoom(report.Plan.WantedCertificates)
+		g.prune(report.Plan.WantedCertificates)
 	}
 	if !synced {
 		problems = append(problems, exposure.Wait("reading what the replicas share"))
@@ -168,14 +194,14 @@ func (g *Group) state(report exposure.Report) {
 			word.VIPs[site.VIP] = site.Addrs
 		}
 	}
-	data, _ := g.shared.read()
-	last := readServes(g.self, data[g.self])
-	if len(word.VIPs)+len(last.VIPs) == 0 || reflect.DeepEqual(word.VIPs, last.VIPs) && time.Since(last.At) < restateAfter {
+	sightings := g.observe()
+	last := sightings[g.self]
+	if len(word.VIPs)+len(last.vips) == 0 || reflect.DeepEqual(word.VIPs, last.vips) && time.Since(last.since) < restateAfter {
 		return
 	}
 	changes := map[string][]byte{}
-	for key, text := range data {
-		if strings.HasPrefix(key, keyServes) && time.Since(readServes(key, text).At) > forgetAfter {
+	for key, seen := range sightings {
+		if time.Since(seen.since) > forgetAfter {
 			changes[key] = nil
 		}
 	}

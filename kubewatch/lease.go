@@ -113,7 +113,7 @@ func (l *lease) round(ctx context.Context, standing bool) error {
 	default:
 		spec.AcquireTime, spec.LeaseTransitions = &now, new(ptr.Deref(have.Spec.LeaseTransitions, -1)+1)
 	}
-	err := l.client.merge(ctx, l.ref, &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{ResourceVersion: have.ResourceVersion}, Spec: spec})
+	err := l.client.merge(ctx, l.ref, &coordinationv1.Lease{ObjectMeta: l.client.metadataFor(&have), Spec: spec})
 	if err == nil {
 		l.held = standing
 	}

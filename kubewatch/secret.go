@@ -15,7 +15,6 @@ import (
 	"go.uber.org/zap"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"tailscale.com/tailcfg"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -142,7 +141,9 @@ func (s *StateSecret) getOrCreate(ctx context.Context) (*corev1.Secret, error) {
 
 // patch fails with a conflict unless the Secret is still as it was read.
 func (s *StateSecret) patch(ctx context.Context, read *corev1.Secret, data map[string][]byte, annotations map[string]string) error {
-	return s.client.merge(ctx, s.ref, &corev1.Secret{ObjectMeta: metav1.ObjectMeta{ResourceVersion: read.ResourceVersion, Annotations: annotations}, Data: data})
+	meta := s.client.metadataFor(read)
+	maps.Copy(meta.Annotations, annotations)
+	return s.client.merge(ctx, s.ref, &corev1.Secret{ObjectMeta: meta, Data: data})
 }
 
 func (s *StateSecret) claim(ctx context.Context) error {

@@ -71,8 +71,7 @@ func (g *Group) SaveCertificate(name string, pair exposure.KeyPair) {
 	g.shard(name).post(map[string][]byte{name + ".crt": []byte(pair.Cert), name + ".key": []byte(pair.Key)})
 }
 
-// Certificates returns those that have not expired, by name. The leader removes the
-// others, so those of Services that have gone do not pile up.
+// Certificates returns those that have not expired, by name.
 func (g *Group) Certificates() map[string]exposure.KeyPair {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -89,10 +88,9 @@ func (g *Group) Certificates() map[string]exposure.KeyPair {
 			if !known {
 				expiry = expiryOf(pair)
 			}
-			if expiries[pair.Cert] = expiry; time.Now().Before(expiry) {
+			expiries[pair.Cert] = expiry
+			if time.Now().Before(expiry) {
 				pairs[name] = pair
-			} else if time.Since(expiry) > 24*time.Hour && g.Leading() {
-				b.post(map[string][]byte{name + ".crt": nil, name + ".key": nil})
 			}
 		}
 	}
@@ -100,25 +98,34 @@ func (g *Group) Certificates() map[string]exposure.KeyPair {
 	return pairs
 }
 
-// makeRoom gives up the certificates of Services that have gone, once a Secret nears
-// its limit. Until then they spare a Service that comes back an order.
-func (g *Group) makeRoom(wanted []string) {
+// prune has the leader remove the certificates of Services that have gone, a day
+// after they expire or once a Secret nears its limit. Until then they spare a Service
+// that comes back an order. One that is wanted is only ever replaced, so a leader
+// whose clock is ahead takes none away from the other replicas.
+func (g *Group) prune(wanted []string) {
 	const roomy = corev1.MaxSecretSize * 3 / 4
+	if !g.Leading() {
+		return
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
 	for _, b := range g.shards {
 		data, _ := b.read()
 		size, unwanted := 0, map[string][]byte{}
 		for _, text := range data {
 			size += len(text)
 		}
-		if size < roomy || !g.Leading() {
-			continue
-		}
 		for key := range data {
-			if !slices.Contains(wanted, strings.TrimSuffix(key, path.Ext(key))) {
+			name := strings.TrimSuffix(key, path.Ext(key))
+			expiry, known := g.expiries[string(data[name+".crt"])]
+			expired := known && time.Since(expiry) > 24*time.Hour
+			if (expired || size >= roomy) && !slices.Contains(wanted, name) {
 				unwanted[key] = nil
 			}
 		}
-		b.post(unwanted)
+		if len(unwanted) > 0 {
+			b.post(unwanted)
+		}
 	}
 }
 

@@ -43,7 +43,7 @@ type writer struct {
 	// These belong to run.
 	joinedAt time.Time
 	written  map[types.UID]*lastWrite
-	events   map[string]bool
+	events   map[string]writtenEvent
 	young    map[string]time.Time // when the Events that are held back were first due
 }
 

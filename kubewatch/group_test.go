@@ -1,0 +1,111 @@
+package kubewatch
+
+import (
+	"encoding/json"
+	"net/netip"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.uber.org/zap"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/pki"
+)
+
+var testVIP = exposure.VIP{Addr: netip.MustParseAddr("10.99.0.1")}
+
+// newIdleGroup returns a Group that does not run, so what it posts stays posted.
+func newIdleGroup(t *testing.T) *Group {
+	t.Helper()
+	g, err := NewGroup(newTestClient(t, new(eventServer)), "edge", zap.NewNop())
+	if err != nil {
+		t.Fatal(err)
+	}
+	return g
+}
+
+// show does what the watch would.
+func (b *board) show(data map[string][]byte) {
+	b.objects, b.synced = map[string]metav1.Object{b.ref.Name: &corev1.Secret{Data: data}}, true
+}
+
+func servesAt(t *testing.T, at time.Time) []byte {
+	t.Helper()
+	text, err := json.Marshal(serves{at, map[exposure.VIP][]netip.Addr{testVIP: {testVIP.Addr}}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return text
+}
+
+func servingReport(vip exposure.VIP) exposure.Report {
+	plan := &exposure.Plan{VIPs: make([]exposure.Site, 1)}
+	plan.VIPs[0].VIP, plan.VIPs[0].Addrs, plan.VIPs[0].Taking = vip, []netip.Addr{vip.Addr}, true
+	return exposure.Report{Plan: plan}
+}
+
+func TestAnotherReplicasClockDoesNotMatter(t *testing.T) {
+	const other = keyServes + "web-1"
+	for _, skew := range []time.Duration{-time.Hour, 0, time.Hour} {
+		synctest.Test(t, func(t *testing.T) {
+			g := newIdleGroup(t)
+			want := func(when string, alive bool) {
+				t.Helper()
+				_, served := g.Shared().Served[testVIP]
+				g.state(servingReport(exposure.VIP{Addr: testVIP.Addr.Next()}))
+				if _, removed := g.shared.posted[other]; served != alive || removed == alive {
+					t.Fatalf("with a skew of %v, %s: served is %t and removed is %t", skew, when, served, removed)
+				}
+			}
+			for range 10 {
+				g.shared.show(map[string][]byte{other: servesAt(t, time.Now().Add(skew))})
+				want("while it repeats itself", true)
+				time.Sleep(restateAfter)
+			}
+			time.Sleep(forgetAfter)
+			want("once it is silent", false)
+		})
+	}
+}
+
+// A pod keeps its name when it moves to a node with another clock.
+func TestAnEarlierPodsClockDoesNotMatter(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g := newIdleGroup(t)
+		g.shared.show(map[string][]byte{g.self: servesAt(t, time.Now().Add(time.Hour))})
+		g.state(servingReport(testVIP))
+		time.Sleep(restateAfter)
+		g.state(servingReport(testVIP))
+		if g.shared.posted[g.self] == nil {
+			t.Error("the replica does not repeat what it serves, so the others would forget it")
+		}
+	})
+}
+
+func TestLeaderWithAFastClockKeepsWantedCertificates(t *testing.T) {
+	const name = "shop.example.ts.net"
+	ca, err := pki.NewAuthority("test")
+	if err != nil {
+		t.Fatal(err)
+	}
+	cert, err := ca.Issue(time.Now().AddDate(0, 0, -2), name)
+	if err != nil {
+		t.Fatal(err)
+	}
+	g := newIdleGroup(t)
+	g.lease.standing, g.lease.renewed = true, time.Now()
+	g.shard(name).show(map[string][]byte{name + ".crt": cert.CertPEM, name + ".key": cert.KeyPEM})
+	for _, test := range []struct {
+		wanted  []string
+		removed int
+	}{{[]string{name}, 0}, {nil, 2}} {
+		g.Certificates()
+		g.prune(test.wanted)
+		if got := len(g.shard(name).posted); got != test.removed {
+			t.Errorf("with %v wanted, %d keys are removed, want %d", test.wanted, got, test.removed)
+		}
+	}
+}
