@@ -164,7 +164,7 @@ func TestRefusals(t *testing.T) {
 }
 
 func TestLeastRole(t *testing.T) {
-	const events, endpoints = "[] [events] [] [create]", "[discovery.k8s.io] [endpointslices] [] [list watch]"
+	const events, endpoints = "[] [events] [] [create patch]", "[discovery.k8s.io] [endpointslices] [] [list watch]"
 	for _, test := range []struct {
 		values, role string
 		want         []string
@@ -191,7 +191,14 @@ func TestLeastRole(t *testing.T) {
 		{`{watch: [ingress/web], tlsSecrets: [tls], cleanup: {enabled: true}}`, "Role/tsappliance-cleanup", []string{
 			"[networking.k8s.io] [ingresses] [web] [list watch]",
 			"[networking.k8s.io] [ingresses/status] [web] [patch]",
+			"[] [pods] [tsappliance-0] [list]",
 			"[] [secrets] [tsappliance-0] [get list watch patch create delete]",
+		}},
+		{`{watch: [connector], namespaces: [blog], cleanup: {enabled: true}}`, "Role/shop:tsappliance-cleanup", []string{
+			"[tsappliance.io] [connectors] [] [list watch]",
+			"[tsappliance.io] [connectors/status] [] [patch]",
+			"[rbac.authorization.k8s.io] [roles] [shop:tsappliance-cleanup] [patch delete]",
+			"[rbac.authorization.k8s.io] [rolebindings] [shop:tsappliance-cleanup] [get delete]",
 		}},
 		{`{watch: [connector/a], vips: [10.99.0.1], replicas: 2}`, "Role/tsappliance", []string{
 			"[tsappliance.io] [connectors] [a] [list watch]",
@@ -205,6 +212,7 @@ func TestLeastRole(t *testing.T) {
 			"[networking.k8s.io] [ingresses/status] [] [patch]",
 			"[] [services] [] [list watch]",
 			"[] [services/status] [] [patch]",
+			"[] [pods] [tsappliance-0 tsappliance-1 tsappliance-2] [list]",
 			"[coordination.k8s.io] [leases] [edge] [get list watch patch create delete]",
 			"[] [secrets] [" + sharedSecrets("edge") + "] [get list watch patch create delete]",
 		}},
@@ -279,6 +287,32 @@ func TestCleanupHasItsOwnObjects(t *testing.T) {
 		if hook := objects[name].Metadata.Annotations["helm.sh/hook"]; hook != "post-delete" {
 			t.Errorf("the hook of %s = %q, want post-delete", name, hook)
 		}
+	}
+}
+
+// Some clusters, such as GKE Autopilot, refuse it.
+func TestCleanupHasNoAntiAffinity(t *testing.T) {
+	for _, line := range render(t, "tsappliance", everything+group)["Job/tsappliance-cleanup"].pod() {
+		if strings.Contains(line, "podAntiAffinity") {
+			t.Errorf("the hook's pod has %s", line)
+		}
+	}
+}
+
+func TestEverythingIsLabelled(t *testing.T) {
+	for name, o := range render(t, "tsappliance", everything+group) {
+		if o.Kind != "" && o.Metadata.Labels["app.kubernetes.io/instance"] != "tsappliance" {
+			t.Errorf("%s has the labels %v", name, o.Metadata.Labels)
+		}
+	}
+}
+
+// A renderer that has no cluster to ask must not take every namespace for deleted.
+func TestUpgradeRendersWithoutACluster(t *testing.T) {
+	out, err := helm(t, group, "template", "tsappliance", "./chart", "--namespace=shop", "--is-upgrade")
+	lab.Must(t, "helm template", err)
+	if got := parse(t, out)["Role/shop:tsappliance"].Metadata.Namespace; got != "blog" {
+		t.Errorf("the further Role is in %q, want blog", got)
 	}
 }
 

@@ -134,8 +134,12 @@ func TestFurtherNamespaceBindsTheHomeAccount(t *testing.T) {
 		if diff := cmp.Diff([]metadata{{Name: account, Namespace: "shop"}}, binding.Subjects); diff != "" {
 			t.Errorf("the subjects (-want +got):\n%s", diff)
 		}
-		if diff := cmp.Diff(objects["ServiceAccount/"+account].Metadata.Annotations, binding.Metadata.Annotations); diff != "" {
-			t.Errorf("the binding would not live as long as %s (-account +binding):\n%s", account, diff)
+		// As a hook, it would stop the uninstall once its namespace is deleted.
+		want := map[string]map[string]string{"tsappliance-cleanup": {"helm.sh/resource-policy": "keep"}}[account]
+		for _, got := range []metadata{role, binding.Metadata} {
+			if diff := cmp.Diff(want, got.Annotations); diff != "" {
+				t.Errorf("the rights would not last as long as %s (-want +got):\n%s", account, diff)
+			}
 		}
 	}
 }
@@ -147,7 +151,9 @@ func TestCleanupCoversEveryReplica(t *testing.T) {
 	} {
 		job := render(t, "tsappliance", group+"cleanup: {enabled: true}\n"+test.values)["Job/tsappliance-cleanup"]
 		job.wantSpec(t, map[string]string{"completionMode": test.mode, "completions": test.completions})
-		if got, want := job.args(), "cleanup --namespace=shop --namespace=blog --proxy-group=edge --lease=edge "+test.state; got != want {
+		want := "cleanup --namespace=shop --namespace=blog --proxy-group=edge --lease=edge " + test.state +
+			" --wait-for-pod=tsappliance-0 --wait-for-pod=tsappliance-1 --wait-for-pod=tsappliance-2 --delete-role=shop:tsappliance-cleanup"
+		if got := job.args(); got != want {
 			t.Errorf("the hook runs %q, want %q", got, want)
 		}
 	}

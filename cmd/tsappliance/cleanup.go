@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -13,16 +14,19 @@ import (
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/node"
 	"github.com/tsappliance/tsappliance/internal/tsapi"
+	"github.com/tsappliance/tsappliance/kubewatch"
 )
 
 type cleanupCommand struct {
 	Node nodeFlags `embed:"" group:"node"`
 	// Engine is taken so that the flags of run can be repeated.
-	Engine   engineFlags   `embed:"" group:"node"`
-	Cluster  clusterFlags  `embed:"" group:"cluster"`
-	Select   selectFlags   `embed:""`
-	Timeout  time.Duration `default:"1m" help:"When to give up."`
-	LogLevel string        `default:"info" help:"debug, info, warn or error."`
+	Engine     engineFlags   `embed:"" group:"node"`
+	Cluster    clusterFlags  `embed:"" group:"cluster"`
+	Select     selectFlags   `embed:""`
+	WaitForPod []string      `sep:"none" placeholder:"NAME|LABEL=VALUE" group:"cluster" help:"First wait until this pod, or those with these labels, have stopped. Repeatable."`
+	DeleteRole string        `placeholder:"NAME" group:"cluster" help:"Last, delete this Role and RoleBinding in each namespace but the first."`
+	Timeout    time.Duration `default:"1m" help:"When to give up. The wait for pods may take as long again, and their grace period."`
+	LogLevel   string        `default:"info" help:"debug, info, warn or error."`
 }
 
 func (*cleanupCommand) Help() string {
@@ -51,10 +55,22 @@ func (c *cleanupCommand) Run() error {
 	if err != nil {
 		return err
 	}
+	var pods []kubewatch.PodSelector
+	for _, text := range c.WaitForPod {
+		selector, err := kubewatch.ParsePodSelector(text)
+		if err != nil {
+			return usagef("--wait-for-pod: %w", err)
+		}
+		pods = append(pods, selector)
+	}
+	if kube.client == nil && (len(pods) > 0 || c.DeleteRole != "") {
+		kube.client, err = c.Cluster.client()
+		if err != nil {
+			return err
+		}
+	}
 	node.DisableLogUpload()
-	ctx, cancel := context.WithTimeout(context.Background(), c.Timeout)
-	defer cancel()
-	if err := cleanUp(ctx, cfg.Node, kube, log); err != nil {
+	if err := c.cleanUp(cfg.Node, kube, pods, log); err != nil {
 		log.Error(err.Error())
 		return errReported
 	}
@@ -62,39 +78,64 @@ func (c *cleanupCommand) Run() error {
 	return nil
 }
 
-// cleanUp deletes the Secret last, so that a run which fails can be repeated.
-func cleanUp(ctx context.Context, cfg node.Config, kube cluster, log *zap.Logger) (err error) {
+// cleanUp goes on after a step that fails, and keeps only what another run needs to repeat that step.
+func (c *cleanupCommand) cleanUp(cfg node.Config, kube cluster, pods []kubewatch.PodSelector, log *zap.Logger) error {
+	if len(pods) > 0 {
+		if err := kube.client.AwaitPods(context.Background(), pods, c.Timeout, log); err != nil {
+			return err
+		}
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), c.Timeout)
+	defer cancel()
 	_, statErr := os.Stat(cfg.StateDir)
 	stored := !cfg.Ephemeral && !errors.Is(statErr, fs.ErrNotExist)
 	if kube.secret != nil {
 		// This also stops a pod that is still running, and would write status again.
-		if stored, err = kube.secret.Claim(ctx); err != nil {
+		exists, err := kube.secret.Claim(ctx)
+		if err != nil {
 			return err
 		}
+		stored = exists
 	}
+	// Side by side, so that a control server which does not answer cannot use up the time of the rest.
+	var removing sync.WaitGroup
+	var nodeErr error
 	if stored {
-		err = node.Remove(ctx, cfg, log)
+		removing.Go(func() { nodeErr = node.Remove(ctx, cfg, log) })
 	}
-	if err == nil && kube.group != nil {
-		var lives bool
-		if lives, err = kube.group.Lives(ctx); lives {
+	sharedErr := c.removeShared(ctx, cfg, kube, log)
+	removing.Wait()
+	if nodeErr == nil && kube.secret != nil {
+		nodeErr = kube.secret.Delete(ctx)
+	}
+	return errors.Join(nodeErr, sharedErr)
+}
+
+// removeShared removes what belongs to no single node.
+func (c *cleanupCommand) removeShared(ctx context.Context, cfg node.Config, kube cluster, log *zap.Logger) (err error) {
+	if kube.group != nil {
+		lives, err := kube.group.Lives(ctx)
+		if err != nil {
+			return err
+		}
+		if lives {
 			log.Info("other replicas are running, so status and what they share are kept")
 			kube.watcher, kube.group = nil, nil
 		}
 	}
-	if err == nil && kube.watcher != nil {
+	if kube.watcher != nil {
 		err = kube.watcher.ClearStatus(ctx)
 	}
-	if err == nil && kube.group != nil {
-		err = kube.group.Dissolve(ctx, func(owner string) error {
-			if err := tsapi.Release(ctx, node.New(cfg, log, node.Hooks{}).CallAPI, owner); err != nil {
-				return fmt.Errorf("release the group's Services: %w; supply the OAuth client that made them", err)
-			}
-			return nil
-		})
+	if err == nil && c.DeleteRole != "" {
+		err = kube.client.DeleteRole(ctx, c.DeleteRole)
 	}
-	if err == nil && kube.secret != nil {
-		err = kube.secret.Delete(ctx)
+	if kube.group == nil {
+		return err
 	}
-	return err
+	return errors.Join(err, kube.group.Dissolve(ctx, func(owner string) error {
+		if err := tsapi.Release(ctx, node.New(cfg, log, node.Hooks{}).CallAPI, owner); err != nil {
+			return fmt.Errorf("release the group's Services: %w; supply the OAuth client that made them", err)
+		}
+		return nil
+	}))
 }

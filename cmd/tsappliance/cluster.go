@@ -27,10 +27,12 @@ type clusterFlags struct {
 	Lease       string   `placeholder:"NAME" help:"Be one of the replicas that share this Lease (default: the proxy group's name)."`
 	Kubeconfig  string   `placeholder:"FILE" help:"Reach the API server with this, instead of the pod's own credentials or KUBECONFIG."`
 	StateSecret string   `placeholder:"NAME" help:"The Secret that keeps the identity, in a cluster ($$TS_KUBE_SECRET; default tsappliance)."`
+	Instance    string   `placeholder:"NAME" env:"TSAPPLIANCE_INSTANCE" help:"The label app.kubernetes.io/instance of the Secrets, Lease and Events that are created."`
 }
 
 // cluster is what the flags ask of an API server. Any part may be nil.
 type cluster struct {
+	client  *kubewatch.Client
 	watcher *kubewatch.Watcher
 	secret  *kubewatch.StateSecret
 	group   *kubewatch.Group
@@ -64,6 +66,7 @@ func (f *clusterFlags) connect(cfg *node.Config, opts manifest.Options, inFiles 
 	if err != nil {
 		return c, err
 	}
+	c.client = client
 	// What client-go has to say is either a Problem already or of use only for debugging.
 	klog.SetLogger(zapr.NewLogger(log.Named("client-go").WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
 		if !core.Enabled(zap.DebugLevel) {
@@ -109,6 +112,9 @@ func (f *clusterFlags) stateSecret(cfg *node.Config) (name string, err error) {
 }
 
 func (f *clusterFlags) client() (*kubewatch.Client, error) {
+	if validation.IsValidLabelValue(f.Instance) != nil {
+		return nil, usagef("--instance: %q is not a label's value; use up to 63 letters, digits, hyphens and dots", f.Instance)
+	}
 	rules := clientcmd.NewDefaultClientConfigLoadingRules()
 	rules.ExplicitPath, rules.MigrationRules = f.Kubeconfig, nil
 	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, new(clientcmd.ConfigOverrides))
@@ -133,5 +139,6 @@ func (f *clusterFlags) client() (*kubewatch.Client, error) {
 	if err != nil {
 		return nil, usagef("--kubeconfig: %w; correct the file", err)
 	}
+	client.Instance = f.Instance
 	return client, nil
 }

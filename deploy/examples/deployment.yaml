@@ -25,7 +25,7 @@ rules:
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -70,6 +70,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: TSAPPLIANCE_INSTANCE
+              value: db-tsappliance
             - name: TS_AUTHKEY
               value: file:/etc/tsappliance/auth/authkey
           ports:

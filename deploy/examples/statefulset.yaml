@@ -28,7 +28,7 @@ rules:
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [create, patch]
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [web-tsappliance-0]
@@ -78,6 +78,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: TSAPPLIANCE_INSTANCE
+              value: web-tsappliance
             - name: TS_AUTHKEY
               value: file:/etc/tsappliance/auth/authkey
           ports:

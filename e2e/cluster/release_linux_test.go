@@ -180,7 +180,14 @@ func (r *release) uninstall(t *testing.T) {
 		_, err := r.Output(r.programs["helm"], "uninstall", releaseName, "--timeout="+patience.String())
 		done <- err
 	}()
-	r.awaitKubectl(t, "wait", "--for=condition=PodScheduled=False", "pod", "--selector=app.kubernetes.io/component=cleanup")
+	await(t, "the hook to wait for the pod", func() error {
+		log, err := r.tryKubectl("logs", "--selector=app.kubernetes.io/component=cleanup")
+		if err == nil && !strings.Contains(log, "waiting for a pod to stop") {
+			err = fmt.Errorf("its log is %q", log)
+		}
+		return err
+	})
+	r.kubectl(t, "get", "secret/"+pod)
 	roundTrip(t, flow)
 	lab.Must(t, "close the flow", flow.Close())
 	lab.Must(t, "uninstall", <-done)

@@ -39,6 +39,7 @@ type values struct {
 	AnnotatedVIPs bool     `json:"annotatedVIPs,omitempty"`
 	TLSSecrets    []string `json:"tlsSecrets,omitempty"`
 	StateSecret   string   `json:"stateSecret"`
+	Ephemeral     bool     `json:"ephemeral,omitempty"`
 	Cleanup       toggle   `json:"cleanup"`
 }
 
@@ -56,7 +57,7 @@ func watching(selectors ...string) values { return values{Watch: selectors} }
 // install applies the chart's accounts and rights. It returns its workloads, which nothing would run.
 func (s scope) install(t *testing.T, v values) (workloads map[string]corev1.PodSpec) {
 	t.Helper()
-	if v.Replicas <= 1 {
+	if v.Replicas <= 1 && !v.Ephemeral {
 		v.StateSecret = cmp.Or(v.StateSecret, stateSecret)
 	}
 	input, err := json.Marshal(v)

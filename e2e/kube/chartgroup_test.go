@@ -43,6 +43,11 @@ func (s *site) chartPod(t *testing.T, spec corev1.PodSpec, ordinal int) *lab.Pod
 	p := s.barePod(t)
 	s.mountToken(t, p.Container, spec.ServiceAccountName)
 	p.Env = append(p.Env, "POD_NAMESPACE="+s.namespace)
+	for _, variable := range spec.Containers[0].Env {
+		if variable.Value != "" {
+			p.Env = append(p.Env, variable.Name+"="+variable.Value)
+		}
+	}
 	expand := strings.NewReplacer("$(POD_ORDINAL)", fmt.Sprint(ordinal), "$(JOB_COMPLETION_INDEX)", fmt.Sprint(ordinal))
 	for _, arg := range spec.Containers[0].Args[1:] {
 		p.Flags = append(p.Flags, expand.Replace(arg))
@@ -107,11 +112,17 @@ func TestChartAllowsAGroupInTwoNamespaces(t *testing.T) {
 		pods, replicas = slices.Delete(pods, leader, leader+1), slices.Delete(replicas, leader, leader+1)
 	}
 
-	for _, hook := range []*lab.Process{
-		launch(t, s.chartPod(t, workloads["Job"], 0), "cleanup"), launch(t, s.chartPod(t, workloads["Job"], 1), "cleanup"),
-	} {
+	hooks := []*lab.Pod{s.chartPod(t, workloads["Job"], 0), s.chartPod(t, workloads["Job"], 1)}
+	// Once one has given up the rights in the further namespace, the other is rightly refused there.
+	last := slices.Clone(hooks[0].Flags)
+	for _, hook := range hooks {
+		hook.Flags = slices.DeleteFunc(hook.Flags, func(flag string) bool { return strings.HasPrefix(flag, "--delete-role=") })
+	}
+	for _, hook := range []*lab.Process{launch(t, hooks[0], "cleanup"), launch(t, hooks[1], "cleanup")} {
 		hook.WantExit(t, 0)
 	}
+	hooks[0].Flags = last
+	launch(t, hooks[0], "cleanup").WantExit(t, 0)
 	for _, in := range scopes {
 		lab.Must(t, "the status in "+in.namespace, differs(in.shownIPs(t), nil))
 		for _, kind := range []schema.GroupVersionResource{secrets, leases} {

@@ -2,6 +2,8 @@ apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: connectors.tsappliance.io
+  labels:
+    app.kubernetes.io/name: tsappliance
 spec:
   group: tsappliance.io
   scope: Namespaced

@@ -54,7 +54,24 @@ A named object is looked for only in the release's namespace.
 {{- end }}
 - apiGroups: [""]
   resources: [events]
-  verbs: [create]
+  verbs: [create, patch]
+{{- else if .namespace }}
+# The hook deletes this Role and its binding once it is done with them.
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [roles]
+  resourceNames: [{{ include "tsappliance.furtherName" . | quote }}]
+  verbs: [patch, delete]
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [rolebindings]
+  resourceNames: [{{ include "tsappliance.furtherName" . | quote }}]
+  verbs: [get, delete]
+{{- else }}
+- apiGroups: [""]
+  resources: [pods]
+  {{- with include "tsappliance.podNames" .root }}
+  resourceNames: {{ splitList " " . | toJson }}
+  {{- end }}
+  verbs: [list]
 {{- end }}
 {{- if not .namespace }}
 {{- include "tsappliance.ownRules" . }}
@@ -88,10 +105,22 @@ subjects:
     namespace: {{ .root.Release.Namespace | quote }}
 {{- end }}
 
-{{/* A Role and its binding. Away from home, the name tells apart releases of different namespaces. */}}
+{{/* Away from home, a name tells apart releases of different namespaces. */}}
+{{- define "tsappliance.furtherName" -}}
+{{- printf "%s:%s" .root.Release.Namespace .name -}}
+{{- end }}
+
+{{/* The names of the pods, separated by spaces. Empty for a Deployment, whose pods' names are not known. */}}
+{{- define "tsappliance.podNames" -}}
+{{- if eq (include "tsappliance.kind" .) "StatefulSet" -}}
+{{- range until (int .Values.replicas | max 1 | int) }}{{ if . }} {{ end }}{{ include "tsappliance.fullname" $ }}-{{ . }}{{ end -}}
+{{- end -}}
+{{- end }}
+
+{{/* A Role and its binding. */}}
 {{- define "tsappliance.role" -}}
 {{- $role := pick . "root" "name" "hook" "namespace" }}
-{{- if .namespace }}{{ $_ := set $role "name" (printf "%s:%s" .root.Release.Namespace .name) }}{{ end -}}
+{{- if .namespace }}{{ $_ := set $role "name" (include "tsappliance.furtherName" .) }}{{ end -}}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -116,6 +145,11 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "tsappliance.metadata" . | nindent 2 }}
+  {{- $deleted := include "tsappliance.deletedNamespaces" .root }}
+  {{- if and $deleted (not .hook) }}
+  annotations:
+    tsappliance.io/deleted-namespaces: {{ quote $deleted }}
+  {{- end }}
 ---
 {{ include "tsappliance.role" . }}
 {{- range include "tsappliance.furtherNamespaces" .root | fromJsonArray }}
@@ -124,7 +158,7 @@ metadata:
 {{- end }}
 {{- $clusterRules := include "tsappliance.kindRules" (dict "root" .root "kind" "connector.tailscale.com" "group" "tailscale.com" "resource" "connectors") }}
 {{- if $clusterRules }}
-{{- $clusterName := printf "%s:%s" .root.Release.Namespace .name }}
+{{- $clusterName := include "tsappliance.furtherName" . }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

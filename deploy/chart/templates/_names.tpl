@@ -43,7 +43,14 @@ namespace: {{ .namespace | default .root.Release.Namespace | quote }}
 {{- define "tsappliance.marks" -}}
 labels:
   {{- include "tsappliance.labels" .root | nindent 2 }}
-{{- if .hook }}
+{{- if and .hook .namespace }}
+{{- /*
+Helm gives up on all hooks if it cannot create one, as in a namespace that has been
+deleted. So these are installed with the release, and outlive it until the hook has run.
+*/}}
+annotations:
+  helm.sh/resource-policy: keep
+{{- else if .hook }}
 annotations:
   helm.sh/hook: post-delete
   helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded

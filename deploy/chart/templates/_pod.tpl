@@ -56,6 +56,8 @@ env:
     valueFrom: {fieldRef: {fieldPath: metadata.uid}}
   - name: POD_IP
     valueFrom: {fieldRef: {fieldPath: status.podIP}}
+  - name: TSAPPLIANCE_INSTANCE
+    value: {{ .root.Release.Name | quote }}
   {{- if include "tsappliance.several" .root }}
   - name: POD_ORDINAL
     valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}

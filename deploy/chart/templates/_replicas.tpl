@@ -56,11 +56,6 @@ drain, a replica has to withdraw its VIPs and release the Lease.
 {{- end -}}
 {{- end }}
 
-{{/* The namespaces other than the release's, as a JSON list. */}}
-{{- define "tsappliance.furtherNamespaces" -}}
-{{- without (.Values.namespaces | default list) .Release.Namespace | toJson -}}
-{{- end }}
-
 {{/*
 The pod's affinity and spread constraints. The default keeps replicas off one node
 by anti-affinity: as a second constraint, that would be ignored on nodes with no zone.

@@ -33,21 +33,26 @@ spec:
           args:
             - cleanup
             {{- include "tsappliance.args" $hook | trim | nindent 12 }}
+            # Helm starts this while the appliance may still be draining.
+            {{- range include "tsappliance.podNames" . | splitList " " | compact }}
+            - {{ printf "--wait-for-pod=%s" . | quote }}
+            {{- else }}
+            {{- $pairs := list }}
+            {{- range $key, $value := include "tsappliance.selector" . | fromYaml }}
+            {{- $pairs = append $pairs (printf "%s=%s" $key $value) }}
+            {{- end }}
+            - {{ printf "--wait-for-pod=%s" (join "," $pairs) | quote }}
+            {{- end }}
+            {{- if include "tsappliance.furtherNamespaces" . | fromJsonArray }}
+            - {{ printf "--delete-role=%s" (include "tsappliance.furtherName" $hook) | quote }}
+            {{- end }}
           {{- include "tsappliance.container" $hook | nindent 10 }}
       securityContext:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}
       {{- include "tsappliance.pod" $hook | nindent 6 }}
+      {{- with (.Values.affinity | default dict).nodeAffinity }}
       affinity:
-        {{- with (.Values.affinity | default dict).nodeAffinity }}
         nodeAffinity:
           {{- toYaml . | nindent 10 }}
-        {{- end }}
-        # Helm starts this while the appliance may still be draining. All Linux
-        # nodes are one domain of this key, so the pod waits until every replica is gone.
-        podAntiAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/os
-              labelSelector:
-                matchLabels:
-                  {{- include "tsappliance.selector" . | nindent 18 }}
+      {{- end }}
 {{- end }}
