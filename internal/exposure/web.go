@@ -124,6 +124,9 @@ type KeyPair struct {
 
 func (KeyPair) String() string { return "[key pair]" }
 
+// Format covers the verbs that pass String by, such as %#v.
+func (p KeyPair) Format(f fmt.State, _ rune) { fmt.Fprint(f, p.String()) }
+
 // Certificate asks for TLS on a host.
 type Certificate struct {
 	Origin Origin

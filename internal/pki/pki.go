@@ -17,10 +17,13 @@ import (
 
 // Certificate is a certificate with its key.
 type Certificate struct {
-	TLS     tls.Certificate
+	TLS     tls.Certificate `json:"-"`
 	CertPEM []byte
-	KeyPEM  []byte
+	KeyPEM  []byte `json:"-"`
 }
+
+// Format prints no key, whatever the verb.
+func (Certificate) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[certificate]") }
 
 // Authority signs certificates.
 type Authority struct{ root Certificate }
@@ -36,6 +39,9 @@ func NewAuthority(name string) (*Authority, error) {
 	}, nil)
 	return &Authority{root}, err
 }
+
+// Format prints no key, whatever the verb.
+func (Authority) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[authority]") }
 
 // PEM returns the root certificate.
 func (a *Authority) PEM() []byte { return a.root.CertPEM }
