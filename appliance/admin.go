@@ -96,7 +96,8 @@ func reply(w http.ResponseWriter, ok bool, lines ...string) {
 }
 
 func (a *Appliance) healthz(w http.ResponseWriter, _ *http.Request) {
-	if len(a.view.Load().plan.Addrs) == 0 {
+	// A restart would not mend a lockout, and would give an ephemeral node another key to sign.
+	if v := a.view.Load(); len(v.plan.Addrs) == 0 && !v.lockedOut {
 		reply(w, false, "no tailnet address")
 		return
 	}

@@ -1,6 +1,7 @@
 package appliance
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"net/http"
@@ -35,17 +36,17 @@ func requireKey(c *testcontrol.Server) { c.RequireAuthKey = authKey }
 
 // keyAPI stands in for the part of Tailscale's API that mints keys and deletes devices.
 type keyAPI struct {
-	url     string
-	deleted atomic.Value
-	down    atomic.Bool
-	minted  atomic.Int32
+	url, clientID string
+	deleted       atomic.Value
+	down          atomic.Bool
+	minted        atomic.Int32
 }
 
 func startKeyAPI(t *testing.T) *keyAPI {
-	k := new(keyAPI)
+	k := &keyAPI{clientID: "id"}
 	mux := http.NewServeMux()
 	mux.HandleFunc("POST /api/v2/oauth/token", func(w http.ResponseWriter, r *http.Request) {
-		if id, secret, _ := r.BasicAuth(); k.down.Load() || id != "id" || secret != clientSecret {
+		if id, secret, _ := r.BasicAuth(); k.down.Load() || id != k.clientID || secret != clientSecret {
 			http.Error(w, "cannot check "+clientSecret, http.StatusBadGateway)
 			return
 		}
@@ -252,5 +253,55 @@ func TestRemoveCountsGoneAsDone(t *testing.T) {
 	_, err := os.Stat(filepath.Join(cfg.Node.StateDir, "tailscaled.state"))
 	if want := string(network.Node(exposure.DefaultHostname).StableID); keys.deleted.Load() != want || err == nil {
 		t.Errorf("deleted %v, want %s; the state file: %v", keys.deleted.Load(), want, err)
+	}
+}
+
+func TestOAuthSecretAsAuthKeyWaitsForTags(t *testing.T) {
+	t.Parallel()
+	keys := startKeyAPI(t)
+	keys.clientID = "some-client-id"
+	cfg := configFor(t, startTailnet(t, tailnet.Options{Configure: requireKey}))
+	cfg.Node.Credentials.AuthKey = node.Secret(clientSecret + "?baseURL=" + keys.url)
+	specs := make(chan exposure.Spec, 1)
+	cfg.Source = func(ctx context.Context, publish func(exposure.Spec)) error {
+		for {
+			select {
+			case spec := <-specs:
+				publish(spec)
+			case <-ctx.Done():
+				return nil
+			}
+		}
+	}
+	specs <- exposure.Spec{Provisional: true, DefaultTags: []string{"tag:default"}}
+	r := start(t, cfg)
+	eventually(t, "it waits for tags", func() bool {
+		p, _ := r.problem(exposure.Starting)
+		return strings.Contains(p.Message, "which tags")
+	})
+	specs <- exposure.Spec{Tags: []string{"tag:k8s"}}
+	r.awaitReady()
+	if text := fmt.Sprintf("%v %+v %#v %s", r.Appliance, r.Appliance, r.Appliance, r.Appliance); strings.Contains(text, clientSecret) {
+		t.Error("the appliance prints its credentials")
+	}
+}
+
+func TestOutageIsNoDeletion(t *testing.T) {
+	t.Parallel()
+	network, keys := startTailnet(t, tailnet.Options{}), startKeyAPI(t)
+	cfg := configFor(t, network)
+	keys.use(&cfg)
+	r := start(t, cfg)
+	addr := r.awaitReady()
+	network.ControlGate.SetShut(true)
+	r.awaitProblem(exposure.ControlUnreachable) // by when a check has been due
+	if !r.readiness().ready {
+		t.Error("it is not ready")
+	}
+	network.ControlGate.SetShut(false)
+	r.awaitWell()
+	r.wantNever(exposure.NeedsLogin, exposure.LoginFailed, exposure.TailnetWarning)
+	if got := r.awaitReady(); got != addr || keys.minted.Load() != 1 {
+		t.Errorf("it is %s after %d keys, want %s after one", got, keys.minted.Load(), addr)
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -18,6 +19,9 @@ type view struct {
 	resources                 []exposure.Resource
 	ready, leading, withdrawn bool
 	problems                  []exposure.Problem
+	// lockedOut is set while the node has addresses that the Plan does not show.
+	lockedOut bool
+	expiries  expiries
 }
 
 func isFault(p exposure.Problem) bool { return !p.Warning }
@@ -27,8 +31,13 @@ func isStarting(p exposure.Problem) bool { return p.Reason == exposure.Starting 
 func (a *Appliance) loop(ctx context.Context) error {
 	defer a.local.close()
 	for {
+		var due <-chan time.Time
+		if recheck := a.view.Load().expiries.recheck; !recheck.IsZero() {
+			due = time.After(min(time.Until(recheck), time.Hour)) // the clock may be set meanwhile
+		}
 		select {
 		case <-a.wake:
+		case <-due:
 		case <-ctx.Done():
 			return nil
 		}
@@ -60,6 +69,9 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 		a.engine.apply(next.plan)
 	}
 	next.problems = slices.Concat(state.Problems, a.engine.problems(), next.plan.Problems, a.local.apply(next.plan, a.draining.Load()), a.replica.register(spec, next.leading))
+	next.lockedOut = state.LockedOut
+	next.expiries = findExpiries(time.Now(), state.KeyExpiry, spec, next.plan, last.expiries)
+	next.problems = append(next.problems, next.expiries.problems...)
 	if !spec.Incomplete {
 		a.node.Certify(certifies(next.plan, next.leading))
 		a.node.Advertise(a.adverts(spec, next.plan))

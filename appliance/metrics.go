@@ -28,6 +28,11 @@ var (
 	budgetDesc     = prometheus.NewDesc("tsappliance_memory_budget_bytes", "Memory that flows and their buffers may hold.", nil, nil)
 	budgetUsedDesc = prometheus.NewDesc("tsappliance_memory_budget_used_bytes", "How much of that is held or promised.", nil, nil)
 	buildDesc      = prometheus.NewDesc("tsappliance_build_info", "Always 1.", []string{"version"}, nil)
+
+	keyExpiryDesc = prometheus.NewDesc("tsappliance_node_key_expiry_timestamp_seconds",
+		"When the node's key expires, or 0 if it does not.", nil, nil)
+	certificateExpiryDesc = prometheus.NewDesc("tsappliance_certificate_expiry_timestamp_seconds",
+		"When the first of the served certificates expires, or 0 if there are none.", []string{"source"}, nil)
 )
 
 func (a *Appliance) registerMetrics() {
@@ -72,6 +77,17 @@ func (a *Appliance) collect(out chan<- prometheus.Metric) {
 		out <- prometheus.MustNewConstMetric(resourcesDesc, prometheus.GaugeValue, count, kind)
 	}
 	collectRoles(out, v.plan)
+	out <- timestamp(keyExpiryDesc, v.expiries.key)
+	out <- timestamp(certificateExpiryDesc, v.expiries.tailnet, "tailnet")
+	out <- timestamp(certificateExpiryDesc, v.expiries.own, "own")
+}
+
+func timestamp(desc *prometheus.Desc, t time.Time, labels ...string) prometheus.Metric {
+	var seconds float64
+	if !t.IsZero() {
+		seconds = float64(t.Unix())
+	}
+	return prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, seconds, labels...)
 }
 
 func collectRoles(out chan<- prometheus.Metric, plan *exposure.Plan) {

@@ -2,6 +2,7 @@ package appliance
 
 import (
 	"context"
+	"fmt"
 	"net/netip"
 	"slices"
 
@@ -21,6 +22,9 @@ func (a *Appliance) readiness() view {
 	}
 	return v
 }
+
+// Format prints none of the credentials and keys that the appliance holds, whatever the verb.
+func (*Appliance) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[appliance]") }
 
 // Status reports what the appliance is doing.
 func (a *Appliance) Status(ctx context.Context) exposure.Status {

@@ -12,24 +12,33 @@ import (
 	"testing"
 	"time"
 
+	"tailscale.com/tailcfg"
+
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/lab"
 	"github.com/tsappliance/tsappliance/internal/tailnet"
 )
 
-const (
-	peerAPIPort = 1
-	// visitor is the address that the relay names. Nothing is sent to it.
-	visitor = "203.0.113.9"
-)
+// visitor is the address that the relay names. Nothing is sent to it.
+const visitor = "203.0.113.9"
 
 var errNoFunnel = errors.New("the node refuses Funnel")
+
+// peerAPIPort is the port that the node has given control, which is where the relay learns it.
+func (s *webSite) peerAPIPort() uint16 {
+	for _, service := range s.Tailnet.Node(s.pod.Name).Hostinfo.Services().All() {
+		if service.Proto == tailcfg.PeerAPI4 {
+			return service.Port
+		}
+	}
+	return exposure.PeerAPIPort
+}
 
 // funnel has the client do what Tailscale's relay does for a visitor. It always
 // asks for the node's name, whatever name TLS and HTTP then use.
 func (s *webSite) funnel(a *lab.Appliance) dialFunc {
 	return func(ctx context.Context, network, _ string) (net.Conn, error) {
-		peerAPI := at(a.Node4, peerAPIPort).String()
+		peerAPI := at(a.Node4, s.peerAPIPort()).String()
 		req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://"+peerAPI+"/v0/ingress", nil)
 		if err != nil {
 			return nil, err

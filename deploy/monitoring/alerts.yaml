@@ -38,8 +38,23 @@ groups:
         annotations:
           summary: A certificate is missing, invalid or not renewed
           description: "{{ $labels.instance }} reports {{ $labels.reason }}."
+      - alert: TsapplianceCertificateExpiring
+        # The Problem knows each certificate's lifetime, so one that is short-lived and renewed in time raises nothing.
+        expr: min by (job, instance) (tsappliance_certificate_expiry_timestamp_seconds > 0) - time() and on (job, instance) tsappliance_problems{reason="CertificateExpiring"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A certificate expires soon
+          description: "The first certificate of {{ $labels.instance }} expires in {{ $value | humanizeDuration }}. Run tsappliance status there."
+      - alert: TsapplianceKeyExpiring
+        expr: (tsappliance_node_key_expiry_timestamp_seconds > 0) - time() < 14 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A node's key expires soon
+          description: "The key of {{ $labels.instance }} expires in {{ $value | humanizeDuration }}. Disable its expiry, or tag the node."
       - alert: TsapplianceProblem
-        expr: tsappliance_problems{reason!~"ControlUnreachable|RelayUnreachable|APIUnreachable|BackendStale|StateNotSaved|CertificateFailed|CertificateInvalid|CertificateMissing|AnnotationIgnored|SettingIgnored|BackendGuessed|TagsDiffer|VIPNotApproved|RouteNotApproved"} > 0
+        expr: tsappliance_problems{reason!~"ControlUnreachable|RelayUnreachable|APIUnreachable|BackendStale|StateNotSaved|CertificateFailed|CertificateInvalid|CertificateMissing|CertificateExpiring|KeyExpiring|AnnotationIgnored|SettingIgnored|BackendGuessed|TagsDiffer|VIPNotApproved|RouteNotApproved"} > 0
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -8,7 +8,8 @@ import (
 	"slices"
 )
 
-// PeerAPIPort is the TCP port that Tailscale keeps on the node's own addresses.
+// PeerAPIPort is the TCP port that Tailscale keeps on the node's own addresses, unless
+// the host lets it bind them. It is reserved either way, so that a Spec works on any host.
 const PeerAPIPort = 1
 
 // Grants is what the tailnet has given this node.
@@ -19,6 +20,8 @@ type Grants struct {
 	Hostname, FQDN string
 	CertDomains    []string
 	FunnelPorts    []uint16
+	// PeerAPIPorts are those that the peer API really has, on any of Addrs.
+	PeerAPIPorts []uint16
 	// Services holds the addresses of those that the node may host.
 	Services map[ServiceName][]netip.Addr
 }
@@ -111,8 +114,8 @@ func (c *compiler) forwards(forwards []Forward) {
 	for _, f := range forwards {
 		last := len(c.site.Forwards) - 1
 		switch {
-		case f.Protocol == TCP && f.Port == PeerAPIPort && !c.site.IsVIP():
-			c.report(reservedPort(f.Origin))
+		case f.Protocol == TCP && c.isReserved(f.Port):
+			c.report(reservedPort(f.Origin, f.Port))
 		case last >= 0 && compareForwards(c.site.Forwards[last].Forward, f) == 0:
 			c.report(takenPort(f.Origin, f.frontend(), c.site.Forwards[last].Origin))
 		default:
@@ -121,8 +124,13 @@ func (c *compiler) forwards(forwards []Forward) {
 	}
 }
 
-func reservedPort(origin Origin) Problem {
-	return NewProblem(origin, PortReserved, "Tailscale keeps TCP port 1 of the node's address for its peer API", "use another port")
+func (c *compiler) isReserved(tcpPort uint16) bool {
+	return !c.site.IsVIP() && (tcpPort == PeerAPIPort || slices.Contains(c.facts.Grants.PeerAPIPorts, tcpPort))
+}
+
+func reservedPort(origin Origin, port uint16) Problem {
+	message := fmt.Sprintf("Tailscale keeps TCP port %d of the node's address for its peer API", port)
+	return NewProblem(origin, PortReserved, message, "use another port")
 }
 
 func takenPort(origin Origin, frontend string, owner Origin) Problem {

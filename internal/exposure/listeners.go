@@ -124,8 +124,8 @@ func compareBools(a, b bool) int {
 
 // claim settles whether first's port serves HTTP or is forwarded.
 func (c *compiler) claim(first Rule, rules []Rule, forwards *[]Forward) bool {
-	if first.Port == PeerAPIPort && !c.site.IsVIP() {
-		c.report(reservedPort(first.Origin))
+	if c.isReserved(first.Port) {
+		c.report(reservedPort(first.Origin, first.Port))
 		return false
 	}
 	for _, f := range *forwards {

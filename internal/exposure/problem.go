@@ -13,6 +13,9 @@ const (
 	LoginFailed        Reason = "LoginFailed"
 	NeedsApproval      Reason = "NeedsApproval"
 	LogsRequired       Reason = "LogsRequired"
+	LockedOut          Reason = "LockedOut"
+	KeyExpiring        Reason = "KeyExpiring"
+	TailnetWarning     Reason = "TailnetWarning"
 	ControlUnreachable Reason = "ControlUnreachable"
 	RelayUnreachable   Reason = "RelayUnreachable"
 	FirewallFailed     Reason = "FirewallFailed"
@@ -55,6 +58,8 @@ const (
 	CertificateInvalid Reason = "CertificateInvalid"
 	CertificatePending Reason = "CertificatePending"
 	CertificateFailed  Reason = "CertificateFailed"
+
+	CertificateExpiring Reason = "CertificateExpiring"
 
 	RouteNotApproved   Reason = "RouteNotApproved"
 	VIPNotApproved     Reason = "VIPNotApproved"

@@ -72,14 +72,14 @@ func NewHeadscale(t testing.TB, policy string) *Headscale {
 func (h *Headscale) Pod(t testing.TB, tag string) *Pod {
 	t.Helper()
 	p := h.lab.Pod(t)
-	p.Env = append(p.Env, "TS_AUTHKEY="+h.authKey(t, tag))
+	p.Env = append(p.Env, "TS_AUTHKEY="+h.AuthKey(t, tag))
 	return p
 }
 
 // Client joins a new client that has tag.
 func (h *Headscale) Client(t testing.TB, tag string) *Client {
 	t.Helper()
-	return h.lab.Client(t, "--auth-key", h.authKey(t, tag))
+	return h.lab.Client(t, "--auth-key", h.AuthKey(t, tag))
 }
 
 // Backend returns a new host on the LAN.
@@ -88,7 +88,14 @@ func (h *Headscale) Backend(t testing.TB) *Host {
 	return h.lab.Backend(t)
 }
 
-func (h *Headscale) authKey(t testing.TB, tag string) string {
+// DeleteNode deletes a node. They are numbered from 1, in the order of their joining.
+func (h *Headscale) DeleteNode(t testing.TB, id int) {
+	t.Helper()
+	h.server.Exec(t, "headscale", "nodes", "delete", "--force", "--identifier", fmt.Sprint(id)).WantExit(t, 0)
+}
+
+// AuthKey returns a key that one node can use, and that gives it tag.
+func (h *Headscale) AuthKey(t testing.TB, tag string) string {
 	t.Helper()
 	create := h.server.Exec(t, "headscale", "preauthkeys", "create", "--tags", tag)
 	create.WantExit(t, 0)

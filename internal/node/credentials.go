@@ -1,16 +1,15 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net/url"
 	"os"
-	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	api "tailscale.com/client/tailscale/v2"
@@ -20,6 +19,8 @@ import (
 const (
 	oauthSecretPrefix = "tskey-client-"
 	maxSecretFile     = 16 << 10
+	// anyClientID is what stock Tailscale sends. The secret names its client, but OAuth requires an ID.
+	anyClientID = "some-client-id"
 )
 
 var errMint = errors.New("create an auth key with the OAuth client")
@@ -27,7 +28,7 @@ var errMint = errors.New("create an auth key with the OAuth client")
 // Secret is a credential, or file:PATH. It prints as a placeholder.
 type Secret string
 
-func (Secret) String() string { return "[redacted]" }
+func (Secret) String() string { return redacted }
 
 // Credentials let the node log in with no person present.
 type Credentials struct {
@@ -91,6 +92,7 @@ func (n *Node) credentials(controlURL string) (authKey string, access *apiAccess
 	if err != nil {
 		return "", nil, err
 	}
+	id = cmp.Or(id, anyClientID)
 	access = &apiAccess{
 		client:    &api.Client{Tailnet: "-", UserAgent: "tsappliance", Auth: &api.OAuth{ClientID: id, ClientSecret: secret}},
 		ephemeral: n.cfg.Ephemeral || creds.StockKeys, preauthorized: !creds.StockKeys,
@@ -155,28 +157,4 @@ func (n *Node) authKey(ctx context.Context, controlURL string) (string, error) {
 	}
 	n.secrets.add(minted.Key)
 	return minted.Key, nil
-}
-
-// redactor removes credentials from text. Servers quote them in their errors.
-type redactor struct {
-	mu     sync.Mutex
-	recent []string
-}
-
-func (r *redactor) add(secret string) {
-	const keep = 8
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if secret != "" && !slices.Contains(r.recent, secret) {
-		r.recent = append(r.recent[max(0, len(r.recent)-keep+1):], secret)
-	}
-}
-
-func (r *redactor) redact(text string) string {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for _, secret := range r.recent {
-		text = strings.ReplaceAll(text, secret, Secret(secret).String())
-	}
-	return text
 }

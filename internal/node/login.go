@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"errors"
+	"strings"
 	"time"
 
 	"tailscale.com/client/local"
@@ -17,7 +18,7 @@ func loginBackoff() retry.Backoff { return retry.Backoff{Min: 2 * time.Second, M
 // URL. It waits out a failing API, but not credentials that cannot be read.
 func (n *Node) firstKey(ctx context.Context) (string, error) {
 	// A minted key fixes the node's tags for good.
-	for a := n.adverts(); a.Provisional && len(a.Tags) == 0 && n.cfg.Credentials.ClientSecret != ""; a = n.adverts() {
+	for a := n.adverts(); a.Provisional && len(a.Tags) == 0 && n.cfg.Credentials.HasOAuth(); a = n.adverts() {
 		n.see(func(s *sight) { s.awaitingTags = true })
 		if !retry.Sleep(ctx, time.Minute, n.advertsChanged) {
 			return "", nil
@@ -45,6 +46,7 @@ func (n *Node) reject(err error) {
 // says that tsnet holds a key already; it keeps trying that while control is away.
 func (n *Node) keepLoggedIn(ctx context.Context, client *local.Client, offered bool) {
 	backoff := loginBackoff()
+	droppedTags := false
 	for {
 		select {
 		case <-n.sightChanged:
@@ -56,10 +58,12 @@ func (n *Node) keepLoggedIn(ctx context.Context, client *local.Client, offered b
 			offered = false
 			backoff.Reset()
 		}
-		if !n.needsLogin(s, offered) {
+		switch {
+		case s.tagsRefused && !droppedTags:
+			droppedTags = true
+		case !n.needsLogin(s, offered):
 			continue
-		}
-		if offered && (!backoff.Wait(ctx) || !n.needsLogin(n.seen(), offered)) {
+		case offered && (!backoff.Wait(ctx) || !n.needsLogin(n.seen(), offered)):
 			continue
 		}
 		offered = true
@@ -67,6 +71,18 @@ func (n *Node) keepLoggedIn(ctx context.Context, client *local.Client, offered b
 			n.reject(err)
 		}
 	}
+}
+
+// mendsByDroppingTags reports whether control has refused a login that it would take with
+// no tags asked for. headscale does so for any auth key, even one that has those tags.
+// Tailscale does so only for tags that are not allowed, and there the node must not
+// join as the key's user instead.
+func (n *Node) mendsByDroppingTags(refusal string) bool {
+	if !strings.Contains(refusal, "requested tags") || n.cfg.Credentials.empty() {
+		return false
+	}
+	controlURL := *n.api.controlURL.Load()
+	return controlURL != "" && !ipn.IsLoginServerSynonym(strings.TrimRight(controlURL, "/"))
 }
 
 func (n *Node) seen() sight {
@@ -78,6 +94,8 @@ func (n *Node) seen() sight {
 func (n *Node) needsLogin(s sight, offered bool) bool {
 	switch {
 	case !s.deleted && s.backend != ipn.NeedsLogin.String() && s.backend != ipn.NoState.String():
+		return false
+	case !s.deleted && s.stopped: // flow logs stop tsnet in whatever state it is
 		return false
 	case n.cfg.Credentials.empty():
 		return s.expired() && s.authURL == "" // no login URL comes unless one is asked for
@@ -94,8 +112,12 @@ func (n *Node) login(ctx context.Context, client *local.Client) error {
 	if err != nil {
 		return err
 	}
-	if prefs.Persist = nil; len(n.adverts().Tags) > 0 {
-		prefs.AdvertiseTags = n.adverts().Tags
+	prefs.Persist, prefs.WantRunning = nil, true
+	switch tags := n.adverts().Tags; {
+	case n.seen().tagsRefused:
+		prefs.AdvertiseTags = nil
+	case len(tags) > 0:
+		prefs.AdvertiseTags = tags
 	}
 	n.see(func(s *sight) { s.noKey = "" })
 	// tsnet would go on with an abandoned call, and start a control client after Close.

@@ -15,6 +15,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/tailscale/wireguard-go/tun"
 	"go.uber.org/zap"
@@ -77,6 +78,10 @@ type State struct {
 	Grants exposure.Grants
 	// ID is control's stable name for the node.
 	ID string
+	// LockedOut is set while the node has its addresses, but tailnet lock keeps peers from it.
+	LockedOut bool
+	// KeyExpiry is zero if the node's key does not expire.
+	KeyExpiry time.Time
 	// Issued holds the outcome for each name given to Certify, once there is one.
 	Issued   map[string]exposure.Issued
 	Problems []exposure.Problem
@@ -105,6 +110,8 @@ type Node struct {
 	sightChanged   chan struct{}
 	controlChanged chan struct{}
 	strayed        chan struct{}
+	stopped        chan struct{}
+	updateRefused  chan struct{}
 	deleted        atomic.Bool
 	api            apiClient
 
@@ -120,7 +127,7 @@ func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 		cfg: cfg, log: log, hooks: hooks,
 		certs:          &certificates{changed: hooks.Changed, wake: make(chan struct{}, 1), issued: map[string]exposure.Issued{}},
 		advertsChanged: make(chan struct{}, 1), sightChanged: make(chan struct{}, 1), controlChanged: make(chan struct{}, 1),
-		strayed: make(chan struct{}, 1),
+		strayed: make(chan struct{}, 1), stopped: make(chan struct{}, 1), updateRefused: make(chan struct{}, 1),
 	}
 }
 
@@ -132,6 +139,13 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 		return ignoreIfDone(ctx, err)
 	}
 	defer func() { err = errors.Join(err, state.close()) }()
+	if err := checkState(state.store); err != nil {
+		return err
+	}
+	if state.file != nil && state.file.wasEmpty {
+		n.log.Warn("the state file is empty, so this joins as a new node; to keep the old one, stop and restore the file",
+			zap.String("file", fmt.Sprint(state.file)))
+	}
 	n.file.Store(state.file)
 	select {
 	case <-n.advertsChanged:
@@ -165,6 +179,8 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	workers.Go(func() { n.keepLoggedIn(ctx, client, key != "") })
 	workers.Go(func() { state.file.keepSaved(ctx) })
 	workers.Go(func() { n.watchControl(ctx) })
+	workers.Go(func() { n.checkMembership(ctx) })
+	workers.Go(func() { n.resumeAfterFlowLogs(ctx, client) })
 	workers.Go(func() { n.followStrays(ctx) })
 	workers.Go(func() { n.followPrimaries(ctx) })
 	workers.Go(func() { n.awaitAnnounced(ctx, client) })
@@ -215,6 +231,7 @@ func (n *Node) State() State {
 	defer n.mu.Unlock()
 	state := State{ID: n.sight.id, Issued: n.certs.snapshot(), Problems: n.sight.problems(), Advertised: n.want != nil && n.told == n.want}
 	state.StoredRoutes = n.sight.storedRoutes
+	state.LockedOut, state.KeyExpiry = n.sight.lockedOut(), n.sight.keyExpiry
 	if state.Announced = n.sight.announced; n.told != nil {
 		state.Active = n.told.Active
 	}
@@ -223,10 +240,10 @@ func (n *Node) State() State {
 		if slices.ContainsFunc(n.want.Tags, func(tag string) bool { return !slices.Contains(n.sight.tags, tag) }) {
 			state.Problems = append(state.Problems, exposure.NewProblem(exposure.Origin{}, exposure.TagsDiffer,
 				fmt.Sprintf("the node has the tags %v, not %v", n.sight.tags, n.want.Tags),
-				"tags are requested only at login; change them in the admin console").AsWarning())
+				"tags are set at login, and an auth key may bring its own; change them in the admin console").AsWarning())
 		}
 	}
-	state.Problems = append(state.Problems, n.file.Load().problems()...)
+	state.Problems = slices.Concat(state.Problems, n.sight.warnings, n.file.Load().problems())
 	if n.advertErr != "" {
 		state.Problems = append(state.Problems, exposure.Problem{
 			Reason: exposure.AdvertiseFailed, Message: n.advertErr, Cure: "check that the state store can be written",
@@ -247,8 +264,13 @@ func (n *Node) Metrics(ctx context.Context) ([]byte, error) {
 
 // logf is tsnet's log, which is chatty and of use only for debugging.
 func (n *Node) logf(format string, args ...any) {
-	if saysDeleted(format, args) && !n.deleted.Swap(true) {
-		retry.Wake(n.controlChanged) // tsnet may hold its lock here
+	// tsnet may hold its lock here.
+	if saysUnknown(pollFailed, format, args) {
+		n.deleted.Store(true)
+		retry.Wake(n.controlChanged)
+	}
+	if saysUnknown(updateFailed, format, args) {
+		retry.Wake(n.updateRefused)
 	}
 	if n.log.Core().Enabled(zap.DebugLevel) {
 		n.log.Named("tsnet").Debug(n.secrets.redact(fmt.Sprintf(format, args...)))

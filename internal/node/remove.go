@@ -30,6 +30,9 @@ func Remove(ctx context.Context, cfg Config, log *zap.Logger) (err error) {
 	if stored, known := state.identity(); !known {
 		log.Info("no node is stored")
 	} else if !n.deleteDevice(ctx, stored) {
+		if err := checkState(state.store); err != nil {
+			return err
+		}
 		if err := n.logOut(ctx, state, stored); err != nil {
 			return fmt.Errorf("log out: %w; check --control-url and try again", err)
 		}

@@ -35,6 +35,8 @@ type fileStore struct {
 	changed func()
 	// failure is why the file is behind, or nil.
 	failure atomic.Pointer[error]
+	// wasEmpty is set if the file was there, with nothing in it.
+	wasEmpty bool
 
 	mu     sync.Mutex // held during a write
 	values map[ipn.StateKey][]byte
@@ -52,7 +54,10 @@ func openFileStore(dir string, changed func()) (*fileStore, error) {
 		return nil, fmt.Errorf("open %s: %w; restore the file, or remove it to join as a new node", path, err)
 	}
 	if s.values == nil {
-		s.values = map[ipn.StateKey][]byte{}
+		s.values, s.wasEmpty = map[ipn.StateKey][]byte{}, err == nil
+	}
+	if findDamage(s) != "" {
+		return s, nil // whoever mends it needs the directory as it is
 	}
 	// A process that was killed as it wrote has left a copy of the keys.
 	entries, _ := os.ReadDir(dir)

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"reflect"
+	"regexp"
 	"runtime"
 	"runtime/debug"
 	"strings"
@@ -19,6 +20,7 @@ import (
 	"go.uber.org/zap"
 	"tailscale.com/control/controlclient"
 	"tailscale.com/envknob"
+	"tailscale.com/health"
 	"tailscale.com/hostinfo"
 	"tailscale.com/ipn"
 	"tailscale.com/ipn/ipnext"
@@ -27,7 +29,6 @@ import (
 	"tailscale.com/net/netmon"
 	"tailscale.com/net/netns"
 	"tailscale.com/net/packet"
-	"tailscale.com/net/tsaddr"
 	"tailscale.com/net/tstun"
 	"tailscale.com/syncs"
 	"tailscale.com/tailcfg"
@@ -37,8 +38,6 @@ import (
 	"tailscale.com/wgengine"
 	"tailscale.com/wgengine/filter"
 	"tailscale.com/wgengine/netstack/gro"
-
-	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 func init() {
@@ -88,7 +87,8 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 	default:
 		return nil, ipnext.SkipExtension
 	}
-	n.guts.Store(&guts{backend: safe.(*ipnlocal.LocalBackend)})
+	backend := safe.(*ipnlocal.LocalBackend)
+	n.guts.Store(&guts{backend: backend})
 
 	if !n.log.Core().Enabled(zap.DebugLevel) {
 		muteFilterLog(wrapper)
@@ -96,12 +96,17 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 
 	// tsnet's own stack needs only the peer API. It would take 4via6 and a Service's pings
 	// as well, and look for a socket for every packet. This hook runs after the access rules.
-	via, toNetstack := tsaddr.TailscaleViaRange(), wrapper.PostFilterPacketInboundFromWireGuard
+	toNetstack := wrapper.PostFilterPacketInboundFromWireGuard
 	wrapper.PostFilterPacketInboundFromWireGuard = func(p *packet.Parsed, w *tstun.Wrapper, g *gro.GRO) (filter.Response, *gro.GRO) {
-		if p.IPProto != ipproto.TCP || p.Dst.Port() != exposure.PeerAPIPort || via.Contains(p.Dst.Addr()) {
+		if p.IPProto != ipproto.TCP {
 			return filter.Accept, g
 		}
-		return toNetstack(p, w, g)
+		if port, ok := backend.GetPeerAPIPort(p.Dst.Addr()); !ok || port != p.Dst.Port() {
+			return filter.Accept, g
+		}
+		// The access rules let every peer through to this port, so the device must never get it.
+		_, g = toNetstack(p, w, g)
+		return filter.DropSilently, g
 	}
 	// This serves a host that opens connections to the tailnet. The device only answers.
 	wrapper.PreFilterPacketOutboundToWireGuardNetstackIntercept = nil
@@ -191,6 +196,64 @@ func (g *guts) pollAfresh() {
 	}
 }
 
+// sendUpdate has tsnet repeat to control what it last said of this node, as it does
+// whenever an endpoint changes. That is one small request, in order with its others.
+func (g *guts) sendUpdate() {
+	if client := g.control.Load(); client != nil && g.hearsControl() {
+		(*client).SetDiscoPublicKey(g.backend.MagicConn().DiscoPublicKey())
+	}
+}
+
+// pollWhileStopped fetches one network map, after which a stopped tsnet pauses again.
+func (g *guts) pollWhileStopped() {
+	if client := g.control.Load(); client != nil {
+		(*client).SetPaused(false)
+	}
+}
+
+func (g *guts) health() *health.State { return g.backend.HealthTracker().CurrentState() }
+
+// forgetLogsRequired clears a warning that tsnet would keep for good.
+func (g *guts) forgetLogsRequired() { g.backend.HealthTracker().SetLocalLogConfigHealth(nil) }
+
+// standing is what tsnet knows of the node, and its status does not say.
+type standing struct {
+	// logsRequired is set while the tailnet has flow logs on, and this node uploads none.
+	logsRequired bool
+	// stopped is set from when tsnet stops itself for that, until it is started again.
+	stopped bool
+	// signCommand is set while tailnet lock shuts the node out, and lets it in.
+	signCommand  string
+	peerAPIPorts []uint16
+}
+
+// standing takes tsnet's main lock.
+func (g *guts) standing(addrs []netip.Addr) standing {
+	s := standing{stopped: !g.backend.Prefs().WantRunning()}
+	for _, addr := range addrs {
+		if port, ok := g.backend.GetPeerAPIPort(addr); ok {
+			s.peerAPIPorts = append(s.peerAPIPorts, port)
+		}
+	}
+	nm := g.backend.NetMapNoPeers()
+	if nm == nil || !nm.SelfNode.Valid() {
+		return s
+	}
+	s.logsRequired = envknob.NoLogsNoSupport() && nm.HasCap(tailcfg.CapabilityDataPlaneAuditLogs)
+	// tsnet checks its signature only if it could fetch and store the lock's authority.
+	unsigned := nm.TKAEnabled && nm.HasCap(tailcfg.CapabilityTailnetLock) && nm.SelfNode.KeySignature().Len() == 0
+	if unsigned || g.backend.HealthTracker().TKAHealth() != nil { //nolint:staticcheck // the lock sets no newer kind of warning
+		rotationKey := g.backend.TailnetLockStatus().PublicKey
+		s.signCommand = fmt.Sprintf("tailscale lock sign %s %s", nm.SelfNode.Key(), rotationKey.CLIString())
+	}
+	return s
+}
+
+// saysLogsRequired reports whether an error that tsnet announces is about flow logs, not the login.
+func saysLogsRequired(message string) bool {
+	return strings.Contains(message, "tailnet requires logging")
+}
+
 // self returns this node as control last described it.
 func (g *guts) self() tailcfg.NodeView {
 	if nm := g.backend.NetMapNoPeers(); nm != nil {
@@ -204,10 +267,19 @@ func (g *guts) onlinePeers() []tailcfg.NodeView {
 	return g.backend.NodeBackend().AppendMatchingPeers(nil, func(peer tailcfg.NodeView) bool { return peer.Online().GetOr(true) })
 }
 
-// saysDeleted reports whether a line of tsnet's log is control's word that it
-// does not know this node. tsnet only logs that, and polls again for ever.
-func saysDeleted(format string, args []any) bool {
-	return strings.Contains(format, "Received error") && strings.Contains(fmt.Sprint(args...), "node not found")
+// These start the lines that tsnet logs when a request to control fails.
+const (
+	pollFailed   = "Received error"
+	updateFailed = "lite map update error"
+)
+
+// unknownNode matches an answer inside the encrypted session, which no proxy on the way can give.
+var unknownNode = regexp.MustCompile(`initial fetch failed 4\d\d: .*node not found`)
+
+// saysUnknown reports whether a line of tsnet's log is control's word that it does
+// not know this node. tsnet only logs that, and tries again for ever.
+func saysUnknown(failure, format string, args []any) bool {
+	return strings.Contains(format, failure) && unknownNode.MatchString(fmt.Sprint(args...))
 }
 
 // DisableLogUpload stops every node in the process from sending logs to

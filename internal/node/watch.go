@@ -37,13 +37,24 @@ type sight struct {
 	offline      bool
 	noRelay      bool
 	// deleted is set while control says that it does not know this node.
-	deleted      bool
-	logsRequired bool
+	deleted bool
+	// tagsRefused is set once control has turned an auth key down for the tags that were asked for.
+	tagsRefused bool
+	standing
+	keyExpiry time.Time
+	warnings  []exposure.Problem
 	// announced is set once peers can have learnt how to reach this process.
 	announced bool
 }
 
-func (s sight) running() bool { return s.backend == ipn.Running.String() && !s.deleted }
+// running is false whenever the tailnet lets the node carry nothing, even if tsnet says otherwise.
+func (s sight) running() bool {
+	return s.backend == ipn.Running.String() && !s.deleted && !s.logsRequired && !s.lockedOut()
+}
+
+func (s sight) lockedOut() bool {
+	return s.signCommand != "" && !s.deleted && (s.backend == ipn.Running.String() || s.backend == ipn.Starting.String())
+}
 
 // expired reports whether the node had an identity that now needs a login.
 func (s sight) expired() bool {
@@ -63,8 +74,12 @@ func (s sight) problems() []exposure.Problem {
 			"the DERP relay does not answer; only peers that have a direct path keep working", "check DNS and the way out of this network").AsWarning()}
 	case running:
 		return nil
-	case s.logsRequired:
-		return one(exposure.LogsRequired, "this tailnet has network flow logs on, and stops nodes that upload no logs", "add --upload-logs")
+	case s.logsRequired && !s.deleted:
+		return one(exposure.LogsRequired, "this tailnet has network flow logs on, and stops nodes that upload no logs",
+			"add --upload-logs, or turn flow logs off")
+	case s.lockedOut():
+		return one(exposure.LockedOut, "tailnet lock is on and this node is not signed, so its peers ignore it",
+			"on a signing node, run: "+s.signCommand)
 	case s.backend == ipn.NeedsMachineAuth.String():
 		return one(exposure.NeedsApproval, "the tailnet has not approved this device", "approve it in the admin console, or use a pre-approved key")
 	case s.rejected != "" || s.noKey != "":
@@ -108,22 +123,13 @@ func (n *Node) watchOnce(ctx context.Context, client *local.Client) error {
 		if err != nil {
 			return err
 		}
-		n.see(func(s *sight) { n.update(s, &notify, status) })
-	}
-}
-
-// watchControl notices what tsnet does not announce: that control has gone
-// quiet, or has forgotten this node.
-func (n *Node) watchControl(ctx context.Context) {
-	const quietFor = 10 * time.Second
-	for heard := time.Now(); retry.Sleep(ctx, time.Second, n.controlChanged); {
-		if n.guts.Load().hearsControl() {
-			heard = time.Now()
-			n.deleted.Store(false)
-		}
-		offline, deleted := time.Since(heard) > quietFor, n.deleted.Load()
-		if s := n.seen(); s.offline != offline || s.deleted != deleted {
-			n.see(func(s *sight) { s.offline, s.deleted = offline, deleted })
+		standing := n.guts.Load().standing(status.TailscaleIPs)
+		n.see(func(s *sight) {
+			s.standing = standing
+			n.update(s, &notify, status)
+		})
+		if standing.stopped {
+			retry.Wake(n.stopped)
 		}
 	}
 }
@@ -155,13 +161,17 @@ func hostedServices(caps tailcfg.NodeCapMap) map[exposure.ServiceName][]netip.Ad
 
 func (n *Node) update(s *sight, notify *ipn.Notify, status *ipnstate.Status) {
 	s.backend, s.authURL = status.BackendState, status.AuthURL
-	s.grants = exposure.Grants{Addrs: status.TailscaleIPs, CertDomains: status.CertDomains}
+	s.grants = exposure.Grants{Addrs: status.TailscaleIPs, CertDomains: status.CertDomains, PeerAPIPorts: s.peerAPIPorts}
+	s.keyExpiry = time.Time{}
 	if self := status.Self; self != nil {
 		s.grants.FQDN = strings.ToLower(strings.TrimSuffix(self.DNSName, "."))
 		if s.running() { // otherwise they are kept, for the next login
 			s.tags = nil
 		}
 		s.id, s.grants.Hostname = string(self.ID), strings.ToLower(self.HostName)
+		if self.KeyExpiry != nil {
+			s.keyExpiry = *self.KeyExpiry
+		}
 		if self.Tags != nil {
 			s.tags = self.Tags.AsSlice()
 		}
@@ -175,20 +185,26 @@ func (n *Node) update(s *sight, notify *ipn.Notify, status *ipnstate.Status) {
 			s.grants.AllowedIPs = self.AllowedIPs.AsSlice()
 		}
 	}
-	if notify.ErrMessage != nil {
-		s.rejected = n.secrets.redact(*notify.ErrMessage)
+	switch message := notify.ErrMessage; {
+	case message == nil || saysLogsRequired(*message):
+	case n.mendsByDroppingTags(*message):
+		s.tagsRefused = true
+	default:
+		s.rejected = n.secrets.redact(*message)
 	}
 	if s.running() {
 		s.rejected, s.noKey = "", ""
 	}
 	if health := notify.Health; health != nil {
-		_, s.logsRequired = health.Warnings[tsconst.HealthWarnableLocalLogConfigError]
 		s.noRelay = false
 		for code := range health.Warnings {
 			s.noRelay = s.noRelay || code == tsconst.HealthWarnableNoDERPHome ||
 				code == tsconst.HealthWarnableNoDERPConnection || code == tsconst.HealthWarnableDERPTimedOut
 		}
 		s.loginErr = n.secrets.redact(health.Warnings[tsconst.HealthWarnableLoginState].Args["error"])
+		if n.mendsByDroppingTags(s.loginErr) {
+			s.loginErr = ""
+		}
 	}
 }
 

@@ -1,0 +1,127 @@
+package appliance
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// expiryNotice is how long before an expiry the warning starts.
+const expiryNotice = 14 * 24 * time.Hour
+
+// expiries is when the node's key and the served certificates end, as of one moment.
+type expiries struct {
+	// key is zero if it never expires. tailnet and own are those of the first
+	// certificate to expire, and zero if there is none.
+	key, tailnet, own time.Time
+	problems          []exposure.Problem
+	// recheck is when time alone changes the problems. It is zero if it never does.
+	recheck time.Time
+	// leaves spares the next turn the parsing. A certificate that cannot be read is nil.
+	leaves map[string]*x509.Certificate
+}
+
+// findExpiries looks at what plan serves. key is when the node's key expires.
+func findExpiries(now, key time.Time, spec exposure.Spec, plan *exposure.Plan, last expiries) expiries {
+	e := expiries{key: key, leaves: map[string]*x509.Certificate{}}
+	if !key.IsZero() && len(plan.Addrs) > 0 && e.reached(now, key.Add(-expiryNotice)) {
+		e.warn(exposure.Origin{}, exposure.KeyExpiring, "the node's key expires at "+formatTime(key),
+			"disable key expiry for this device, or tag it; otherwise it needs valid credentials to log in again")
+	}
+	origins := map[exposure.KeyPair]exposure.Origin{}
+	for _, cert := range slices.Backward(spec.Certificates) {
+		origins[cert.Pair] = cert.Origin
+	}
+	for _, site := range plan.Sites() {
+		for _, host := range slices.Sorted(maps.Keys(site.Certificates)) {
+			pair := site.Certificates[host]
+			if _, seen := e.leaves[pair.Cert]; seen {
+				continue
+			}
+			leaf, parsed := last.leaves[pair.Cert]
+			if !parsed {
+				leaf = leafOf(pair)
+			}
+			e.leaves[pair.Cert] = leaf
+			origin, isOwn := origins[pair]
+			switch {
+			case leaf == nil:
+			case isOwn:
+				e.addOwn(now, host, leaf, origin, plan.Problems)
+			default:
+				e.addIssued(now, host, leaf)
+			}
+		}
+	}
+	return e
+}
+
+func (e *expiries) addOwn(now time.Time, host string, leaf *x509.Certificate, origin exposure.Origin, known []exposure.Problem) {
+	e.own = earliest(e.own, leaf.NotAfter)
+	// A source says that a certificate has expired only if it had when the source read it.
+	reported := slices.ContainsFunc(known, func(p exposure.Problem) bool {
+		return p.Reason == exposure.CertificateInvalid && p.Origin == origin.At(origin.Field+".secretName")
+	})
+	switch {
+	case !e.reached(now, warnFrom(leaf)):
+	case !e.reached(now, leaf.NotAfter):
+		e.warn(origin, exposure.CertificateExpiring, expiresAt(host, leaf), "renew it, and replace it in its Secret")
+	case !reported:
+		e.problems = append(e.problems, exposure.NewProblem(origin, exposure.CertificateInvalid,
+			fmt.Sprintf("the certificate for %s expired at %s", host, formatTime(leaf.NotAfter)), "renew it"))
+	}
+}
+
+func (e *expiries) addIssued(now time.Time, host string, leaf *x509.Certificate) {
+	e.tailnet = earliest(e.tailnet, leaf.NotAfter)
+	if e.reached(now, warnFrom(leaf)) {
+		e.warn(exposure.Origin{}, exposure.CertificateExpiring, expiresAt(host, leaf),
+			"its renewal is overdue; look for CertificateFailed here, or on the replica that leads")
+	}
+}
+
+// reached reports whether it is past moment. If not, the outcome is good only until then.
+func (e *expiries) reached(now, moment time.Time) bool {
+	if now.Before(moment) {
+		e.recheck = earliest(e.recheck, moment)
+		return false
+	}
+	return true
+}
+
+func (e *expiries) warn(origin exposure.Origin, reason exposure.Reason, message, cure string) {
+	e.problems = append(e.problems, exposure.NewProblem(origin, reason, message, cure).AsWarning())
+}
+
+// warnFrom leaves a short-lived certificate in peace until its renewal is overdue.
+// That is due with a third of its life left, both here and for cert-manager.
+func warnFrom(leaf *x509.Certificate) time.Time {
+	return leaf.NotAfter.Add(-min(expiryNotice, leaf.NotAfter.Sub(leaf.NotBefore)/4))
+}
+
+func expiresAt(host string, leaf *x509.Certificate) string {
+	return fmt.Sprintf("the certificate for %s expires at %s", host, formatTime(leaf.NotAfter))
+}
+
+func formatTime(t time.Time) string { return t.UTC().Format(time.RFC3339) }
+
+// earliest takes a zero a to mean never.
+func earliest(a, b time.Time) time.Time {
+	if a.IsZero() || b.Before(a) {
+		return b
+	}
+	return a
+}
+
+func leafOf(pair exposure.KeyPair) *x509.Certificate {
+	parsed, err := tls.X509KeyPair([]byte(pair.Cert), []byte(pair.Key))
+	if err != nil {
+		return nil
+	}
+	return parsed.Leaf
+}

@@ -1,0 +1,49 @@
+package node
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+// watchControl notices what tsnet does not announce: that control has gone quiet
+// or has forgotten this node, and that a warning has lasted.
+func (n *Node) watchControl(ctx context.Context) {
+	const quietFor = 10 * time.Second
+	g := n.guts.Load()
+	warned := warnings{redact: n.secrets.redact}
+	for heard := time.Now(); retry.Sleep(ctx, time.Second, n.controlChanged); {
+		s := n.seen()
+		if g.hearsControl() {
+			n.deleted.Store(false)
+		}
+		if g.hearsControl() || s.stopped { // a stopped node is not listening
+			heard = time.Now()
+		}
+		offline, deleted := time.Since(heard) > quietFor, n.deleted.Load()
+		problems := warned.lasting(g.health(), time.Now())
+		if s.offline != offline || s.deleted != deleted || !slices.Equal(s.warnings, problems) {
+			n.see(func(s *sight) { s.offline, s.deleted, s.warnings = offline, deleted, problems })
+		}
+	}
+}
+
+// checkMembership makes control say whether it still knows the node. headscale keeps
+// the poll of a deleted node open, and objects only to its next request. That objection
+// changes nothing by itself: the node counts as deleted once a new poll is refused too.
+func (n *Node) checkMembership(ctx context.Context) {
+	g := n.guts.Load()
+	backoff := retry.Backoff{Min: 10 * time.Second, Max: time.Minute}
+	for {
+		select {
+		case <-time.After(backoff.Next()):
+			g.sendUpdate()
+		case <-n.updateRefused:
+			g.pollAfresh()
+		case <-ctx.Done():
+			return
+		}
+	}
+}

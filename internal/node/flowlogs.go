@@ -1,0 +1,45 @@
+package node
+
+import (
+	"context"
+	"time"
+
+	"go.uber.org/zap"
+	"tailscale.com/client/local"
+	"tailscale.com/ipn"
+
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+// resumeAfterFlowLogs starts tsnet again once the tailnet no longer requires logs. tsnet
+// stops itself when it hears that it does, and from then on does not listen to control.
+func (n *Node) resumeAfterFlowLogs(ctx context.Context, client *local.Client) {
+	for {
+		select {
+		case <-n.stopped:
+			n.resume(ctx, client)
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// resume returns when tsnet is no longer stopped. It carries no traffic to find that out.
+func (n *Node) resume(ctx context.Context, client *local.Client) {
+	const tick = 200 * time.Millisecond
+	backoff := retry.Backoff{Min: time.Second, Max: 20 * time.Second}
+	var askAt time.Time
+	for retry.Sleep(ctx, tick, nil) {
+		switch s := n.seen(); {
+		case !s.stopped:
+			return
+		case !s.logsRequired:
+			n.guts.Load().forgetLogsRequired()
+			_, err := client.EditPrefs(ctx, &ipn.MaskedPrefs{WantRunningSet: true, Prefs: ipn.Prefs{WantRunning: true}})
+			n.log.Debug("started tsnet again", zap.Error(err))
+		case time.Now().After(askAt):
+			n.guts.Load().pollWhileStopped()
+			askAt = time.Now().Add(backoff.Next())
+		}
+	}
+}
