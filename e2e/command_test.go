@@ -31,6 +31,15 @@ func TestBadFlagWritesNothing(t *testing.T) {
 	wantNothingWritten(t, c)
 }
 
+func TestNoArgumentsPrintTheUsage(t *testing.T) {
+	c := offline(t)
+	c.Env = []string{"TMPDIR=" + lab.StateDir}
+	p := c.Exec(t, "tsappliance")
+	p.WantExit(t, 2)
+	lab.Must(t, "print the usage", contains(p.Stderr.String(), "Usage: tsappliance <command>"))
+	wantNothingWritten(t, c)
+}
+
 func wantNothingWritten(t *testing.T, c *lab.Container) {
 	t.Helper()
 	if left, err := os.ReadDir(c.Path(lab.StateDir)); err != nil || len(left) > 0 {

@@ -11,7 +11,9 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
+	"tailscale.com/ipn"
 	"tailscale.com/tstest/integration/testcontrol"
 	"tailscale.com/util/dnsname"
 
@@ -251,5 +253,48 @@ func TestSidecarFlags(t *testing.T) {
 		t.Errorf("the node is named %s, want the name in TSAPPLIANCE_ARGS", got)
 	} else if port := s.Tailnet.Node(got).Endpoints[0].Port(); port != 41998 {
 		t.Errorf("WireGuard is on port %d, want the one in PORT", port)
+	}
+}
+
+func TestSidecarStopsBeforeDockerKillsIt(t *testing.T) {
+	s := newSite(t)
+	serveEcho(t, s.pod.Host, 7)
+	a := s.sidecar(t)
+	idle := openEcho(t, s.client, "tcp", at(a.Node4, 7))
+	pass(t, idle, idle, "then silence")
+	signalled := time.Now()
+	a.Stop(t)
+	if took := time.Since(signalled); took >= 10*time.Second {
+		t.Errorf("it took %v to stop", took)
+	}
+	lab.Must(t, "end the drain itself", contains(a.Stderr.String(), "the drain was cut short"))
+
+	a = s.Sidecar(t, s.pod, "TSAPPLIANCE_ARGS=--drain-timeout=25s")
+	a.Stop(t)
+	lab.Must(t, "keep a timeout that is given", contains(a.Stderr.String(), `"timeout":"25s"`))
+}
+
+func TestSidecarMissesAStoredServeConfigOnlyIfItHasNone(t *testing.T) {
+	const file = lab.StateDir + "/tailscaled.state"
+	s := newSite(t)
+	stock, api := s.StockSidecar(t, s.pod.StockPod(t), "--hostname", s.pod.Name)
+	config := &ipn.ServeConfig{TCP: map[uint16]*ipn.TCPPortHandler{80: {TCPForward: "127.0.0.1:9"}}}
+	lab.Must(t, "store a serve config", api.SetServeConfig(t.Context(), config))
+	stock.Stop(t)
+	state, err := os.ReadFile(stock.Path(file))
+	lab.Must(t, "read stock's state", err)
+	s.writeServeConfig(t, `{"TCP": {"80": {"TCPForward": "127.0.0.1:9"}}}`)
+
+	for setting, want := range map[string]bool{useServeConfig: false, "TS_SERVE_CONFIG=": true} {
+		s.pod.WriteFile(t, file, string(state))
+		a := s.Sidecar(t, s.pod, useStateDir, setting)
+		lab.WaitFor(t, "the stored config to be set aside", func() error {
+			now, _ := os.ReadFile(a.Path(file)) // a failure is tried again
+			return contains(string(now), "stock-serve-config")
+		})
+		a.Stop(t)
+		if got := strings.Contains(a.Stderr.String(), "tailscaled stored is not served"); got != want {
+			t.Errorf("with %s, warned is %t, want %t", setting, got, want)
+		}
 	}
 }

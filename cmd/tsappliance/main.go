@@ -32,7 +32,7 @@ Examples:
   tsappliance run -f manifests/            serve Ingresses, Services and Connectors
   tsappliance status                       ask a running appliance how it is
 
-With no arguments and TS_ variables set, it stands in for the tailscale/tailscale image.`
+With no arguments and a variable of the tailscale/tailscale image, such as TS_AUTHKEY, it stands in for that image.`
 
 type cli struct {
 	Run     runCommand     `cmd:"" help:"Join a tailnet and serve."`
@@ -83,11 +83,11 @@ func execute(args []string) error {
 	if len(args) == 0 && isSidecar() {
 		return runSidecar(parser)
 	} else if len(args) == 0 {
-		return usagef("no command was given; try `tsappliance dev`, or see `tsappliance --help`")
+		return noCommand(parser)
 	}
-	parsed, err := parser.Parse(args)
+	parsed, err := parser.Parse(respell(args))
 	if err != nil {
-		return usagef("%w\nSee `tsappliance --help`.", err)
+		return explain(args, err)
 	}
 	return parsed.Run()
 }

@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -31,6 +32,8 @@ type runCommand struct {
 	LogLevel  string `default:"info" help:"debug, info, warn or error."`
 
 	sidecar appliance.Source // set if the TS_ variables say what to expose
+	// stopLimit, if set, bounds the time from the signal to the exit.
+	stopLimit time.Duration
 }
 
 type nodeFlags struct {
@@ -77,7 +80,7 @@ func (c *runCommand) serve(cfg appliance.Config) error {
 	if err == nil {
 		ctx, stop := untilSignal(a.SkipDrain)
 		defer stop()
-		err = a.Run(ctx)
+		err = runWithin(ctx, c.stopLimit, cfg.Logger, a.Run)
 	}
 	if err != nil {
 		cfg.Logger.Error(err.Error())

@@ -21,10 +21,6 @@ import (
 
 // This file stands in for containerboot, the entry point of the tailscale/tailscale image.
 
-func isSidecar() bool {
-	return slices.ContainsFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "TS_") })
-}
-
 // sidecarSocket is where status finds a sidecar, which takes no port that it is not given.
 // Like loopback, an abstract socket belongs to the network namespace.
 func sidecarSocket() string {
@@ -39,19 +35,24 @@ func runSidecar(parser *kong.Kong) error {
 	if err != nil {
 		return err
 	}
-	parsed, err := parser.Parse(append([]string{"run"}, strings.Fields(os.Getenv("TSAPPLIANCE_ARGS"))...))
+	args := append([]string{"run"}, strings.Fields(os.Getenv("TSAPPLIANCE_ARGS"))...)
+	parsed, err := parser.Parse(args)
 	if err != nil {
-		return usagef("TSAPPLIANCE_ARGS: %w", err)
+		return usagef("TSAPPLIANCE_ARGS: %w", explain(args, err))
 	}
 	run := parsed.Selected().Target.Addr().Interface().(*runCommand)
 	if err := env.configure(run); err != nil {
 		return err
 	}
+	run.stopLimit = run.Limits.fitToDocker(func(flag string) bool {
+		return slices.ContainsFunc(parsed.Path, func(p *kong.Path) bool { return p.Flag != nil && p.Flag.Name == flag })
+	})
 	cfg, err := run.config()
 	if err != nil {
 		return err
 	}
 	cfg.AdminSocket, cfg.HideMetrics, cfg.Node.Credentials.StockKeys = sidecarSocket(), !env.metrics, true
+	cfg.Node.HasServeConfig = env.serveConfig != ""
 	if env.adminAddr == "" && run.AdminAddr == defaultAdminAddr {
 		cfg.AdminAddr = ""
 	}

@@ -46,16 +46,18 @@ var unsupported = map[string]string{
 	"--accept-routes": noEgress, "--exit-node": noEgress,
 }
 
-// honoured holds the variables that are read here, by run, or by tsnet itself.
+// honoured holds the variables that are read here or by run.
 var honoured = []string{
 	"TS_AUTHKEY", "TS_AUTH_KEY", "TS_CLIENT_ID", "TS_CLIENT_SECRET", "TS_ID_TOKEN", "TS_AUDIENCE", "TS_CONTROL_URL", "TS_AUTH_ONCE",
 	"TS_HOSTNAME", "TS_STATE_DIR", "TS_KUBE_SECRET", "TS_ROUTES", "TS_USERSPACE", "TS_DEST_IP", "TS_EXPERIMENTAL_DEST_DNS_NAME", "TS_SERVE_CONFIG",
 	"TS_ENABLE_HEALTH_CHECK", "TS_ENABLE_METRICS", "TS_LOCAL_ADDR_PORT", "TS_HEALTHCHECK_ADDR_PORT", "TS_DEBUG_FIREWALL_MODE",
 	"TS_EXTRA_ARGS", "TS_TAILSCALED_EXTRA_ARGS", "TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT",
-	"TS_NO_LOGS_NO_SUPPORT", "TS_DISABLE_PORTMAPPER", "TS_DEBUG_ACME_DIRECTORY_URL", "TS_LOGS_DIR", "TS_TUN_DISABLE_UDP_GRO", "TS_TUN_DISABLE_TCP_GRO",
 }
 
-func setting(name string) string { return strings.TrimSpace(os.Getenv(name)) }
+// tsnetVariables are read by tsnet, in any mode.
+var tsnetVariables = []string{
+	"TS_NO_LOGS_NO_SUPPORT", "TS_DISABLE_PORTMAPPER", "TS_DEBUG_ACME_DIRECTORY_URL", "TS_LOGS_DIR", "TS_TUN_DISABLE_UDP_GRO", "TS_TUN_DISABLE_TCP_GRO",
+}
 
 func isFalse(text string) bool {
 	is, err := strconv.ParseBool(strings.ToLower(text))
@@ -86,9 +88,8 @@ func readSidecarEnv() (*sidecarEnv, error) {
 			return nil, usagef("%s: %s; keep the stock image for this container", name, fatalVariables[name])
 		}
 	}
-	for _, entry := range slices.Sorted(slices.Values(os.Environ())) {
-		name, _, _ := strings.Cut(entry, "=")
-		if (strings.HasPrefix(name, "TS_") || strings.HasSuffix(name, "_VIA_INGRESS")) && !slices.Contains(honoured, name) && setting(name) != "" && !isFalse(setting(name)) {
+	for _, name := range unknownVariables() {
+		if !isFalse(setting(name)) {
 			e.ignore(name, "")
 		}
 	}

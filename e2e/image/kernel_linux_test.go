@@ -48,9 +48,9 @@ func testCompat(t *testing.T, b *box.Box, s site) {
 	b.Run(t, "bash", script, baseImage)
 	b.Build(t, compatImage, root, "--target=compat", "--build-arg", "BASE="+baseImage, "--build-arg", "VERSION="+version)
 
-	t.Run("presets nothing", func(t *testing.T) {
+	t.Run("presets only the mode", func(t *testing.T) {
 		const format = "{{with .Config}}user {{.User}}, command {{.Entrypoint}} {{.Cmd}}, volumes {{len .Volumes}}, variables {{.Env}}{{end}}"
-		const want = "user 0:0, command [" + binary + "] [], volumes 0, variables [PATH=/usr/local/bin:/sbin:/bin]"
+		const want = "user 0:0, command [" + binary + "] [], volumes 0, variables [PATH=/usr/local/bin:/sbin:/bin TSAPPLIANCE_SIDECAR=true]"
 		if got := b.Run(t, "podman", "image", "inspect", "--format", format, compatImage); got != want {
 			t.Errorf("the image has\n%s\nwant\n%s", got, want)
 		}

@@ -114,7 +114,10 @@ func (n *Node) setAside(store ipn.StateStore, config *ipn.ServeConfig) error {
 	if !stock {
 		return nil
 	}
-	n.log.Warn("the serve config that tailscaled stored is not served; give it as TS_SERVE_CONFIG, or as flags", zap.String("savedInStateAs", string(setAsideKey)))
+	if !n.cfg.HasServeConfig {
+		n.log.Warn("the serve config that tailscaled stored is not served; give it as TS_SERVE_CONFIG, or as flags",
+			zap.String("savedInStateAs", string(setAsideKey)))
+	}
 	data, err := json.Marshal(config)
 	if err != nil {
 		return err

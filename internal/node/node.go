@@ -42,6 +42,8 @@ type Config struct {
 	Issuer Issuer
 	// Vault, if set, keeps the ACME account and the certificates of Services.
 	Vault Vault
+	// HasServeConfig says that the user gives one, so the one that tailscaled stored is not missed.
+	HasServeConfig bool
 }
 
 // Hooks are how a Node calls its owner.
