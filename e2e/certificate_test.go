@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"strings"
 	"testing"
 	"time"
 
@@ -179,4 +180,41 @@ func TestRedirectToHTTPS(t *testing.T) {
 	if got := b.seen(t, s.secure+target); got.Target != target {
 		t.Errorf("the backend saw %s, want %s", got.Target, target)
 	}
+}
+
+func TestRefusedIngressAnswers403OverTLS(t *testing.T) {
+	const guard = "nginx.ingress.kubernetes.io/auth-url: sso"
+	s := newWebSite(t, tailnet.Options{})
+	s.usePebble(t, longLife)
+	shop := newOwnHost(t, s.useOwnAuthority(t), "shop")
+	refused := []string{
+		ingress{name: "node", annotations: guard, tls: nodeTLS, paths: []string{"/"}}.yaml(),
+		strings.Replace(shop.yaml, "annotations: {}", "annotations: {"+guard+"}", 1),
+	}
+	a := s.serve(t, append(refused, ingress{name: "rest", paths: []string{"/"}}.yaml())...)
+	b := s.browser(t, a, http1)
+	want403 := func() {
+		t.Helper()
+		b.client.CloseIdleConnections()
+		for _, url := range []string{s.secure, s.plain, shop.url} {
+			b.waitGet(t, url, http.StatusForbidden)
+		}
+	}
+	want403()
+
+	s.write(t, refused...)
+	a.WaitProblem(t, exposure.NothingServed)
+	want403()
+}
+
+func TestRuleWithNoHostLeavesAnothersNameAlone(t *testing.T) {
+	s := newWebSite(t, tailnet.Options{})
+	s.usePebble(t, longLife)
+	a := s.serve(t, ingress{name: "admin", paths: []string{"/"}}.yaml(), ingress{name: "wiki", tls: nodeTLS, paths: []string{"/wiki"}}.yaml())
+	lab.Must(t, "name both", contains(a.WaitProblem(t, exposure.SharedNode).String(), "/admin", "/wiki"))
+	b := s.browser(t, a, http1)
+	b.waitGet(t, s.secure+"/wiki", http.StatusOK)
+	b.get(t, s.secure+"/", http.StatusNotFound)
+	b.get(t, s.plain+"/", http.StatusNotFound)
+	b.get(t, "http://"+a.Node4.String()+"/", http.StatusOK)
 }

@@ -92,17 +92,31 @@ func (s *status) heldByAnother(at place) bool {
 // served is one object's share of a Plan.
 type served struct {
 	accepted bool
-	sites    []*exposure.Site
-	ports    []corev1.PortStatus
-	dnat     string
-	routes   []string
-	exit     bool
-	fault    *exposure.Problem // its first
+	// named is set if a host name leads to one of its rules: its own, or the site's.
+	named  bool
+	sites  []*exposure.Site
+	ports  []corev1.PortStatus
+	dnat   string
+	routes []string
+	exit   bool
+	fault  *exposure.Problem // its first
 }
 
 func (s *served) accept(site *exposure.Site) {
 	if s.accepted = true; !slices.Contains(s.sites, site) {
 		s.sites = append(s.sites, site)
+	}
+}
+
+// addRule takes a rule that clients can reach. A redirect alone earns no address, since it leads nowhere.
+func (s *served) addRule(site *exposure.Site, r exposure.Rule) {
+	port := corev1.PortStatus{Port: int32(r.Port), Protocol: corev1.ProtocolTCP}
+	if !slices.Contains(s.ports, port) {
+		s.ports = append(s.ports, port)
+	}
+	if r.Reply != exposure.RedirectToHTTPS {
+		s.accept(site)
+		s.named = s.named || r.Host != "" || site.OwnersOf(site.FQDN).AdmitHostless(r.Origin.Object)
 	}
 }
 
@@ -116,21 +130,16 @@ func shares(report exposure.Report) map[string]served {
 	plan := report.Plan
 	for _, site := range plan.Sites() {
 		for _, l := range site.Listeners {
-			port := corev1.PortStatus{Port: int32(l.Port), Protocol: corev1.ProtocolTCP}
 			for _, r := range l.Rules {
-				if r.Reply == exposure.Deny {
-					continue
+				if r.Reply != exposure.Deny && site.Reaches(r.Rule) {
+					edit(r.Origin, func(s *served) { s.addRule(site, r.Rule) })
 				}
-				edit(r.Origin, func(s *served) {
-					if s.accept(site); (!l.TLS || site.Certified(r.Host)) && !slices.Contains(s.ports, port) {
-						s.ports = append(s.ports, port)
-					}
-				})
 			}
 		}
 		for _, f := range site.Forwards {
 			edit(f.Origin, func(s *served) {
-				if s.accept(site); f.Port == 0 {
+				s.accept(site)
+				if f.Port == 0 {
 					s.dnat = f.Backend[0].String()
 				}
 			})
@@ -138,7 +147,8 @@ func shares(report exposure.Report) map[string]served {
 	}
 	for _, r := range plan.Routes {
 		edit(r.Origin, func(s *served) {
-			if s.accepted = true; r.Prefix.Bits() == 0 {
+			s.accepted = true
+			if r.Prefix.Bits() == 0 {
 				s.exit = true
 			} else {
 				s.routes = append(s.routes, r.Prefix.String())
@@ -159,8 +169,13 @@ func desiredStatus(o *manifest.Object, at place, share served, observed *status)
 	s := new(status)
 	switch value := o.Value.(type) {
 	case *networkingv1.Ingress:
-		if s.LoadBalancer = newLoadBalancer(); live {
-			s.LoadBalancer = newLoadBalancer(corev1.LoadBalancerIngress{Hostname: at.hostname, IP: at.addressLike(""), Ports: share.ports})
+		s.LoadBalancer = newLoadBalancer()
+		if live {
+			entry := corev1.LoadBalancerIngress{IP: at.addressLike(""), Ports: share.ports}
+			if share.named { // otherwise the name leads to another object
+				entry.Hostname = at.hostname
+			}
+			s.LoadBalancer = newLoadBalancer(entry)
 		}
 	case *corev1.Service:
 		if holdsAddress(value) {

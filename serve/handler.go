@@ -102,6 +102,8 @@ func (s *site) decide(x *exchange) (*route, refusal) {
 	switch {
 	case rt == nil:
 		return nil, refusedNoRule
+	case x.tls && rt.Host != "" && !s.Certified(host): // the client came in under another host's certificate
+		return nil, refusedNoRule
 	case x.caller.via == viaCluster && !rt.InCluster:
 		return nil, refusedNotPublished
 	case rt.Reply == exposure.Deny:

@@ -2,6 +2,7 @@ package serve
 
 import (
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -20,20 +21,17 @@ type hostRoutes struct {
 	exact, prefixes map[string]*route
 	longestPrefix   int
 	fallback        *route
+	owners          exposure.Owners
 }
 
-func newRouter(routes []*route) *router {
+// newRouter takes the owners of all the site's hosts, including those with no rule on this port.
+func newRouter(routes []*route, owners map[string]exposure.Owners) *router {
 	r := &router{hosts: map[string]*hostRoutes{}, wildcards: map[string]*hostRoutes{}}
+	for host, objects := range owners {
+		r.entry(host).owners = objects
+	}
 	for _, rt := range routes {
-		table, key := r.hosts, rt.Host
-		if suffix, ok := strings.CutPrefix(key, "*"); ok {
-			table, key = r.wildcards, suffix
-		}
-		h := table[key]
-		if h == nil {
-			h = &hostRoutes{exact: map[string]*route{}, prefixes: map[string]*route{}}
-			table[key] = h
-		}
+		h := r.entry(rt.Host)
 		switch rt.Match {
 		case exposure.Exact:
 			h.exact[rt.Path] = rt
@@ -48,30 +46,60 @@ func newRouter(routes []*route) *router {
 	return r
 }
 
+func (r *router) entry(host string) *hostRoutes {
+	table, key := r.hosts, host
+	if suffix, ok := strings.CutPrefix(key, "*"); ok {
+		table, key = r.wildcards, suffix
+	}
+	if table[key] == nil {
+		table[key] = &hostRoutes{exact: map[string]*route{}, prefixes: map[string]*route{}}
+	}
+	return table[key]
+}
+
 // find prefers the host itself to a wildcard, and that to any host. Within each
-// it prefers an exact path, then the longest prefix. Defaults come last.
+// it prefers an exact path, then the longest prefix. Defaults come next.
+//
+// For a host that objects name, only their rules count so far. What they leave goes to
+// another object's wildcard, but never to a rule that another wrote with no host.
 func (r *router) find(host, path string) *route {
-	candidates := [...]*hostRoutes{r.hosts[host], nil, r.anyHost}
+	own := r.hosts[host]
+	var wildcard *hostRoutes
 	if dot := strings.IndexByte(host, '.'); dot > 0 {
-		candidates[1] = r.wildcards[host[dot:]]
+		wildcard = r.wildcards[host[dot:]]
+	}
+	var owners exposure.Owners
+	if own != nil && own.owners != nil {
+		owners = own.owners
+	} else if wildcard != nil {
+		owners = wildcard.owners
+	}
+	isOwners := func(rt *route) bool {
+		if rt.Host == "" {
+			return owners.AdmitHostless(rt.Origin.Object)
+		}
+		return owners == nil || rt.Host == host || slices.Contains(owners, rt.Origin.Object)
 	}
 	var fallback *route
-	for _, h := range candidates {
+	for _, h := range [...]*hostRoutes{own, wildcard, r.anyHost} {
 		if h == nil {
 			continue
 		}
-		if rt := h.find(path); rt != nil {
+		if rt := h.find(path, isOwners); rt != nil {
 			return rt
 		}
-		if fallback == nil {
+		if fallback == nil && h.fallback != nil && isOwners(h.fallback) {
 			fallback = h.fallback
 		}
 	}
-	return fallback
+	if fallback != nil || wildcard == nil {
+		return fallback
+	}
+	return wildcard.find(path, func(rt *route) bool { return !rt.Implied })
 }
 
-func (h *hostRoutes) find(path string) *route {
-	if rt := h.exact[path]; rt != nil {
+func (h *hostRoutes) find(path string, counts func(*route) bool) *route {
+	if rt := h.exact[path]; rt != nil && counts(rt) {
 		return rt
 	}
 	end := len(path)
@@ -79,7 +107,7 @@ func (h *hostRoutes) find(path string) *route {
 		end = strings.LastIndexByte(path[:h.longestPrefix+1], '/')
 	}
 	for ; end >= 0; end = strings.LastIndexByte(path[:end], '/') {
-		if rt := h.prefixes[path[:end]]; rt != nil {
+		if rt := h.prefixes[path[:end]]; rt != nil && counts(rt) {
 			return rt
 		}
 	}

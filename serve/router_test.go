@@ -66,7 +66,7 @@ func TestRouterMatchesModel(t *testing.T) {
 	})
 	rapid.Check(t, func(t *rapid.T) {
 		routes := rapid.SliceOfDistinct(rule, func(r *route) ruleKey { return ruleKey{r.Host, r.Path, r.Match} }).Draw(t, "rules")
-		r := newRouter(routes)
+		r := newRouter(routes, nil)
 		for range 50 {
 			host := rapid.SampledFrom([]string{"", "x.com", "a.x.com", "b.x.com", "b.a.x.com", "c.b.a.x.com", "ax.com"}).Draw(t, "host")
 			target := path.Draw(t, "target") + slash.Draw(t, "slash")
@@ -120,7 +120,7 @@ func BenchmarkRoute(b *testing.B) {
 				routes[i] = newRoute(fmt.Sprintf("app%05d.example.com", i*(i%2)), exposure.Prefix, fmt.Sprintf("/api/v%05d", i))
 				requests[i] = exchange{caller: &caller{dialled: netip.AddrPortFrom(netip.Addr{}, 80)}, host: routes[i].Host, path: routes[i].Path + "/users/7"}
 			}
-			s := &site{Site: new(exposure.Site), listeners: map[uint16]*listener{80: {router: newRouter(routes)}}}
+			s := &site{Site: new(exposure.Site), listeners: map[uint16]*listener{80: {router: newRouter(routes, nil)}}}
 			b.ReportAllocs()
 			for i := 0; b.Loop(); i = (i + 1) % n {
 				if got, _ := s.decide(&requests[i]); got != routes[i] {

@@ -101,7 +101,7 @@ func (s *Server) buildSite(planned *exposure.Site, next, old *table) *site {
 			r.metrics = carry(next.counters, old.counters, resourceLabel(r.Origin), s.metrics.forResource)
 			routes[i], keys[ruleKey{r.Host, r.Path, r.Match}] = r, struct{}{}
 		}
-		built.listeners[l.Port] = &listener{tls: l.TLS, router: newRouter(routes), rules: keys}
+		built.listeners[l.Port] = &listener{tls: l.TLS, router: newRouter(routes, planned.Hosts), rules: keys}
 		if len(routes) > 0 && routes[0].Reply == exposure.Stream {
 			built.listeners[l.Port].stream = routes[0]
 		}

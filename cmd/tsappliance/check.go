@@ -45,6 +45,7 @@ func (c *checkCommand) Run() error {
 	} else if len(c.Files.File) > 0 && c.ServeConfig != "" {
 		return usagef("-f and --serve-config exclude each other; check one at a time")
 	}
+	c.Files.Select.hostname = c.Hostname
 	source, _, err := c.Files.source()
 	if c.ServeConfig != "" {
 		source = serveConfig(c.ServeConfig, exposure.Spec{})

@@ -92,6 +92,7 @@ func (c *runCommand) serve(cfg appliance.Config) error {
 
 func (c *runCommand) config() (cfg appliance.Config, err error) {
 	cfg = appliance.Config{AdminAddr: c.AdminAddr, AccessLog: c.AccessLog, Version: ownVersion()}
+	c.Expose.Files.Select.hostname = c.Node.Hostname
 	if cfg.Source, err = c.Expose.source(); err != nil {
 		return cfg, err
 	} else if cfg.Source != nil && c.sidecar != nil {

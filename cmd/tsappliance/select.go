@@ -13,10 +13,12 @@ type selectFlags struct {
 	VIP        []string `name:"vip" placeholder:"ADDR" help:"Serve on this address instead of the node's own. Repeatable."`
 	Service    string   `placeholder:"svc:NAME" help:"Serve as a host of this Tailscale Service instead."`
 	ProxyGroup string   `placeholder:"NAME" help:"Make a Tailscale Service of each Ingress and Service that is annotated for this group."`
+
+	hostname string // the command's own flag
 }
 
 func (f selectFlags) options() (opts manifest.Options, err error) {
-	opts.Classes = f.Class
+	opts.Classes, opts.Hostname = f.Class, strings.TrimSpace(f.hostname)
 	if len(f.VIP) > 0 {
 		if opts.VIPs, err = exposure.ParseVIPs(strings.Join(f.VIP, ",")); err != nil {
 			return opts, usagef("--vip: %w", err)

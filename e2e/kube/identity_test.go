@@ -95,11 +95,11 @@ func TestOrderedCertificateIsKeptInTheSecret(t *testing.T) {
 	s.patch(t, secrets, stateSecret, fmt.Sprintf("data: {%s.crt: null, %[1]s.key: null}", fqdn))
 	pod := s.newPod(t)
 	pod.Env = append(pod.Env, "TS_DEBUG_ACME_DIRECTORY_URL=https://127.0.0.1:1/dir")
-	a := waitJoined(t, pod.Start(t))
+	waitJoined(t, pod.Start(t))
 	if got := s.state(t)["https_endpoint"]; got == fqdn {
 		t.Errorf("https_endpoint is still %s", got)
 	}
-	s.waitIngress(t, "web", a)
+	s.waitNoAddress(t, "web")
 }
 
 func TestKillDuringTheFirstLoginLeavesStateThatStarts(t *testing.T) {

@@ -36,6 +36,11 @@ func (s *site) waitIngress(t *testing.T, name string, a *lab.Appliance, ports ..
 	})
 }
 
+func (s *site) waitNoAddress(t *testing.T, name string) {
+	t.Helper()
+	lab.WaitFor(t, "the address of ingress/"+name+" to go", func() error { return differs(s.ingressStatus(t, name), nil) })
+}
+
 func (s *site) serviceStatus(t *testing.T, name string) corev1.ServiceStatus {
 	t.Helper()
 	return get[corev1.Service](t, s.scope, services, name).Status

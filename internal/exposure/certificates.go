@@ -18,27 +18,33 @@ func (c *compiler) certificates(spec Spec) map[string]bool {
 	p.Certificates = map[string]KeyPair{}
 	hosts := map[string]bool{}
 	owners := map[string]Origin{}
-	for _, cert := range spec.Certificates {
+	asked := slices.Clone(spec.Certificates)
+	slices.SortStableFunc(asked, func(a, b Certificate) int { return compareBools(a.Implied, b.Implied) })
+	for _, cert := range asked {
 		host := c.canonical(cert.Host)
 		if c.yieldsToTailnet(cert) {
 			continue
 		}
 		if have, taken := p.Certificates[host]; cert.Pair != (KeyPair{}) && !taken {
 			p.Certificates[host], owners[host], hosts[host] = cert.Pair, cert.Origin, true
-		} else if cert.Pair != (KeyPair{}) && have != cert.Pair {
+		} else if cert.Pair != (KeyPair{}) && have != cert.Pair && !cert.Implied {
 			c.report(NewProblem(cert.Origin, RuleConflict,
 				fmt.Sprintf("%s already has its certificate from %s", host, owners[host]), "name one Secret for each host"))
 		}
 	}
 	nodeIsRouted := slices.ContainsFunc(spec.Rules, func(r Rule) bool {
-		return r.TLS && r.Reply != Deny && HostsOverlap(c.canonical(r.Host), p.FQDN)
+		return r.TLS && (r.Reply != Deny || !r.Optional) && HostsOverlap(c.canonical(r.Host), p.FQDN)
 	})
 	for _, cert := range spec.Certificates {
 		host := c.canonical(cert.Host)
 		_, own := owners[host]
 		_, ownWildcard := owners[Wildcard(host)]
 		switch {
-		case own || ownWildcard:
+		case own || ownWildcard, host != p.FQDN && cert.Implied:
+		case host != p.FQDN && cert.Awaited:
+			c.report(NewProblem(cert.Origin, CertificateMissing,
+				fmt.Sprintf("%s has no certificate yet: %s", host, cert.Missing),
+				"let cert-manager make the Secret; outside a cluster, add it to the files").AsWarning())
 		case host != p.FQDN:
 			c.report(NewProblem(cert.Origin, CertificateMissing,
 				fmt.Sprintf("%s has no certificate: %s", host, cert.Missing),

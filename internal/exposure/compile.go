@@ -59,7 +59,7 @@ type Facts struct {
 // Compile makes the Plan for a Spec. A part that cannot be served becomes a
 // Problem and leaves the other parts alone.
 func Compile(spec Spec, facts Facts) *Plan {
-	c := compiler{facts: facts, reported: map[Problem]bool{}, lost: map[Origin]bool{}, plan: &Plan{
+	c := compiler{facts: facts, reported: map[Problem]bool{}, lost: map[Origin]bool{}, namesAHost: map[string]bool{}, plan: &Plan{
 		Site:      Site{Addrs: facts.Grants.Addrs},
 		byAddr:    map[netip.Addr]int{},
 		AdminPort: facts.AdminPort,
@@ -94,11 +94,12 @@ func (c *compiler) fill(site *Site, part *Spec) {
 }
 
 type compiler struct {
-	facts    Facts
-	plan     *Plan
-	site     *Site // the one in hand
-	reported map[Problem]bool
-	lost     map[Origin]bool // the rules that have lost a conflict
+	facts      Facts
+	plan       *Plan
+	site       *Site // the one in hand
+	reported   map[Problem]bool
+	lost       map[Origin]bool // the rules that have lost a conflict
+	namesAHost map[string]bool // by object
 }
 
 func (c *compiler) report(p Problem) {

@@ -96,6 +96,9 @@ func (p *Plan) ruleExposures(s *Site, l Listener) (out []Exposure) {
 		if r.Optional && !s.Certified(r.Host) && (!slices.Contains(p.WantedCertificates, s.FQDN) || !HostsOverlap(r.Host, s.FQDN)) {
 			continue // nobody asked for it
 		}
+		if r.Optional && r.Host == "" && !s.Reaches(r.Rule) && !s.OwnersOf(s.FQDN).AdmitHostless(r.Origin.Object) {
+			continue // the hosts that have a certificate are other objects'
+		}
 		e := p.backendExposure(s, r.Origin, r.frontend(), r.Upstream.Backend, r.Addrs)
 		e.Reply, e.Funnel = r.Reply, r.Funnel
 		if r.Reply == "" {

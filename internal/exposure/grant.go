@@ -85,13 +85,18 @@ func notGranted(site *Site) Problem {
 func hostPrefix(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }
 
 // serviceNames also takes the first tailnet name that part asks for as an alias, as
-// the node does when it is given another name than its manifests'.
+// the node does when it is given another name than its manifests'. If an object names the
+// Service itself, no other may take its place.
 func (c *compiler) serviceNames(name ServiceName, part *Spec) (fqdn string, aliases []string) {
 	fqdn, aliases = name.Label(), []string{name.Label()}
 	if _, domain, ok := strings.Cut(c.facts.Grants.FQDN, "."); ok {
 		fqdn += "." + domain
 	}
-	if len(part.Certificates) > 0 {
+	namesService := func(h NamedHost) bool {
+		label, ok := TailnetLabel(h.Host)
+		return ok && label == name.Label()
+	}
+	if len(part.Certificates) > 0 && !slices.ContainsFunc(part.Hosts, namesService) {
 		if label, ok := TailnetLabel(part.Certificates[0].Host); ok && label != name.Label() {
 			aliases = append(aliases, label)
 		}

@@ -39,6 +39,11 @@ func (c *compiler) canonical(host string) string {
 
 // listeners plans the HTTP ports, and returns the Forwards that they leave room for.
 func (c *compiler) listeners(spec Spec) []Forward {
+	// A VIP with only refused objects is left alone, so that it draws no traffic.
+	if c.site.IsVIP() && len(spec.Forwards) == 0 && !slices.ContainsFunc(spec.Rules, func(r Rule) bool { return r.Reply != Deny }) {
+		return nil
+	}
+	c.hosts(spec.Hosts)
 	certified := c.certificates(spec)
 	wildcards := map[string]bool{}
 	for host := range certified {
@@ -51,11 +56,11 @@ func (c *compiler) listeners(spec Spec) []Forward {
 			byPort[r.Port] = append(byPort[r.Port], r)
 		}
 	}
-	// An optional rule with no certificate is no reason to open a port. If the port
+	// An optional or refused rule with no certificate is no reason to open a port. If the port
 	// opens anyway the rule stays, or its host would fall through to a wider one.
 	opensPort := func(r Rule) bool {
 		covered := certified[r.Host] || r.Host == "" && len(certified) > 0 || r.Host != "" && (certified[Wildcard(r.Host)] || wildcards[r.Host])
-		return r.Reply != Deny && (!r.Optional || covered)
+		return !r.TLS || covered
 	}
 	forwards := slices.Clone(spec.Forwards)
 	for _, port := range slices.Sorted(maps.Keys(byPort)) {
@@ -66,9 +71,11 @@ func (c *compiler) listeners(spec Spec) []Forward {
 			first = slices.IndexFunc(rules, opensPort)
 		}
 		if first >= 0 && c.claim(rules[first], rules, &forwards) {
-			c.listener(port, rules[first].TLS, rules)
+			tls := rules[first].TLS
+			c.listener(port, tls, c.settleDefaults(rules))
 		}
 	}
+	c.reportSharedNode()
 	if c.site.IsVIP() {
 		c.reportNodeOnly(spec.Rules)
 	} else {
@@ -128,8 +135,9 @@ func (c *compiler) claim(first Rule, rules []Rule, forwards *[]Forward) bool {
 		c.report(reservedPort(first.Origin, first.Port))
 		return false
 	}
+	yields := first.Optional || first.Reply == Deny
 	for _, f := range *forwards {
-		if f.Protocol == TCP && (f.Port == first.Port && f.Rank < first.Rank || first.Optional && (f.Port == first.Port || f.Port == 0)) {
+		if f.Protocol == TCP && (f.Port == first.Port && f.Rank < first.Rank || yields && (f.Port == first.Port || f.Port == 0)) {
 			for _, r := range rules {
 				if r.wanted() {
 					c.report(takenPort(r.Origin, f.frontend(), f.Origin))
@@ -168,10 +176,8 @@ func (c *compiler) listener(port uint16, tls bool, rules []Rule) {
 			l.Funnel = l.Funnel || len(r.Funnel) > 0
 			l.InCluster = l.InCluster || r.InCluster
 			l.Rules = append(l.Rules, PlannedRule{r, c.resolve(r.Origin, r.Upstream.Backend)})
-		case r.wanted() && !c.lost[r.Origin]:
-			c.lost[r.Origin] = true // once, though it may lose on both ports
-			c.report(NewProblem(r.Origin, RuleConflict,
-				fmt.Sprintf("%s is already routed by %s", r.frontend(), owner), "remove one of the two, or change its host or path"))
+		default:
+			c.lose(r, owner)
 		}
 	}
 	c.site.Listeners = append(c.site.Listeners, l)
@@ -181,6 +187,9 @@ func (c *compiler) listener(port uint16, tls bool, rules []Rule) {
 func (c *compiler) funnel(r Rule) []string {
 	grants := c.facts.Grants
 	if len(r.Funnel) == 0 || c.site.IsVIP() || !r.TLS && r.Reply != Stream || !r.Reply.hasContent() || !HostsOverlap(r.Host, c.site.FQDN) {
+		return nil
+	}
+	if owners := c.site.OwnersOf(c.site.FQDN); len(owners) > 0 && !slices.Contains(owners, r.Origin.Object) && (r.Host == "" || r.Implied) {
 		return nil
 	}
 	if r.FunnelHosts != nil && !slices.Contains(r.FunnelHosts, NodeHost) && !slices.Contains(r.FunnelHosts, c.site.FQDN) {

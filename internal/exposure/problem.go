@@ -42,6 +42,8 @@ const (
 	SettingIgnored           Reason = "SettingIgnored"
 	IdentityConflict         Reason = "IdentityConflict"
 	RuleConflict             Reason = "RuleConflict"
+	SharedNode               Reason = "SharedNode"
+	Skipped                  Reason = "Skipped"
 
 	MissingPermission Reason = "MissingPermission"
 	APIUnreachable    Reason = "APIUnreachable"

@@ -22,6 +22,8 @@ type Site struct {
 	Listeners []Listener
 	// Certificates are keyed by host or wildcard.
 	Certificates map[string]KeyPair
+	// Hosts holds the hosts and wildcards that objects name.
+	Hosts map[string]Owners
 
 	// The rest is set only for a VIP.
 

@@ -49,6 +49,7 @@ type Spec struct {
 	Routes       []Route
 	Rules        []Rule
 	Certificates []Certificate
+	Hosts        []NamedHost
 	// KeepRoutes adds the subnet routes that the node had when it last ran.
 	KeepRoutes bool
 	// Services are those that a proxy group defines.

@@ -104,7 +104,7 @@ type Shared struct {
 	Owned map[ServiceName]bool
 }
 
-// Place adds the forwards, rules and certificates of part, once for each VIP. With
+// Place adds the forwards, rules, certificates and hosts of part, once for each VIP. With
 // no VIP, they are on the node's own addresses.
 func (s *Spec) Place(part Spec, vips []VIP) {
 	if len(vips) == 0 {
@@ -122,6 +122,10 @@ func (s *Spec) Place(part Spec, vips []VIP) {
 		for _, c := range part.Certificates {
 			c.VIP = vip
 			s.Certificates = append(s.Certificates, c)
+		}
+		for _, h := range part.Hosts {
+			h.VIP = vip
+			s.Hosts = append(s.Hosts, h)
 		}
 	}
 }
@@ -143,6 +147,11 @@ func (s Spec) byVIP() map[VIP]*Spec {
 	}
 	for _, c := range s.Certificates {
 		part(c.VIP).Certificates = append(part(c.VIP).Certificates, c)
+	}
+	for _, h := range s.Hosts {
+		if named := parts[h.VIP]; named != nil { // a name alone makes no Site
+			named.Hosts = append(named.Hosts, h)
+		}
 	}
 	return parts
 }

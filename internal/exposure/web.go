@@ -76,7 +76,7 @@ type Rule struct {
 	// Path is percent-decoded. A prefix has no trailing slash, unless it is "/".
 	Path string
 	// Implied marks a rule that the user did not spell out. It yields to any
-	// other without a Problem.
+	// other, with a Problem only if that is another object's.
 	Implied bool
 	// Optional marks a TLS rule that is wanted only if it can be served. Its twin
 	// on a plain port is the one that reports Problems.
@@ -139,6 +139,8 @@ type Certificate struct {
 	Names []string
 	// Missing says why there is no Pair.
 	Missing string
+	// Awaited is set if something else is to supply the Pair.
+	Awaited bool
 	// Implied marks one that is welcome but was not asked for.
 	Implied bool
 }

@@ -32,7 +32,13 @@ func (t *translator) claimHostname(origin exposure.Origin, reason exposure.Reaso
 		t.add(exposure.ProblemFrom(origin, reason, err))
 		return false
 	}
-	return t.at.onService() || t.at.lost || t.claim(&t.hostname, origin, "hostname", name)
+	if t.at.onService() || t.at.lost {
+		return true
+	}
+	if t.given.value == "" && strings.EqualFold(name, t.Hostname) {
+		t.given = claim{name, origin}
+	}
+	return t.claim(&t.hostname, origin, "hostname", name)
 }
 
 // suggestHostname names the node after an object, if nothing does so on purpose.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -40,8 +41,14 @@ func (t *translator) ingress(o *Object, ing *networkingv1.Ingress) {
 	in.refused = !t.sound(o) || !in.vet() || !t.claimTags(in.origin(annotationTags), in.reason, in.text(annotationTags))
 	in.readAnnotations()
 	for i, entry := range ing.Spec.TLS {
+		first := len(in.certificates)
 		in.secureHosts = append(in.secureHosts, in.tlsEntry(i, entry)...)
+		awaited := in.awaitsSecret(entry.SecretName)
+		for j := first; j < len(in.certificates); j++ {
+			in.certificates[j].Awaited = awaited
+		}
 	}
+	in.nameHosts(ing)
 	// As with the operator, the node's name is served over HTTPS unasked.
 	in.certificates = append(in.certificates, exposure.Certificate{
 		Origin: o.origin(""), Host: exposure.NodeHost, Implied: len(in.funnel) == 0 && (len(in.secureHosts) > 0 || !in.redirect),
@@ -55,13 +62,36 @@ func (t *translator) ingress(o *Object, ing *networkingv1.Ingress) {
 	for _, r := range rules {
 		in.place(r)
 	}
-	if in.refused {
-		return
-	}
-	if len(rules) == 0 {
+	if len(rules) == 0 && !in.refused {
 		in.report(o.origin("spec"), exposure.NoValidBackends, "the Ingress has no usable path and no default backend", "add one")
 	}
-	t.at.part.Certificates = append(t.at.part.Certificates, in.certificates...)
+	for _, cert := range in.certificates {
+		// A refused Ingress needs its certificates to answer 403, but they yield to any other's.
+		cert.Implied = cert.Implied || in.refused
+		t.at.part.Certificates = append(t.at.part.Certificates, cert)
+	}
+}
+
+// nameHosts keeps the Ingress's hosts from other objects' rules, even if it is refused or has no path for them.
+func (in *ingress) nameHosts(ing *networkingv1.Ingress) {
+	hosts := slices.Clone(in.secureHosts)
+	for _, rule := range ing.Spec.Rules {
+		if host, err := exposure.ParseRuleHost(rule.Host); err == nil {
+			hosts = append(hosts, host)
+		}
+	}
+	for _, host := range hosts {
+		in.at.part.Hosts = append(in.at.part.Hosts, exposure.NamedHost{Origin: in.object.origin(""), Host: host})
+	}
+}
+
+// awaitsSecret reports whether a TLS Secret is absent, and cert-manager is asked to make it.
+func (in *ingress) awaitsSecret(name string) bool {
+	if name == "" || in.byRef[Ref{KindSecret, in.object.Namespace, name}] != nil {
+		return false
+	}
+	return in.text("cert-manager.io/issuer") != "" || in.text("cert-manager.io/cluster-issuer") != "" ||
+		strings.EqualFold(in.text("kubernetes.io/tls-acme"), "true")
 }
 
 func (in *ingress) readAnnotations() {

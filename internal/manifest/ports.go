@@ -25,6 +25,7 @@ func (in *ingress) place(r exposure.Rule) {
 
 	r.Port = httpPort
 	switch {
+	case in.isLostName(r.Host): // over TLS, the lack of a certificate keeps it closed
 	case in.plainToo || in.refused:
 		in.at.part.Rules = append(in.at.part.Rules, r)
 	case !secure:
@@ -37,6 +38,16 @@ func (in *ingress) place(r exposure.Rule) {
 	case in.redirect:
 		in.at.part.Rules = append(in.at.part.Rules, in.insteadOfPlain(r))
 	}
+}
+
+// isLostName reports whether host is the name that the Ingress asked for and the node does not have.
+func (in *ingress) isLostName(host string) bool {
+	if !in.nameless {
+		return false
+	}
+	label, isTailnet := exposure.TailnetLabel(host)
+	asked, _ := exposure.TailnetLabel(in.secureHosts[0])
+	return isTailnet && label == asked
 }
 
 // isSecure reports whether a rule's host is one that the Ingress wants on HTTPS.

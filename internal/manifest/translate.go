@@ -20,6 +20,8 @@ const defaultTag = "tag:k8s"
 // Options say which objects are ours.
 type Options struct {
 	Classes []string
+	// Hostname is the name that the node is given, if any. An object that asks for it wins over older ones.
+	Hostname string
 	// ProxyGroup is the group whose members become Tailscale Services.
 	ProxyGroup string
 	// VIPs are for the objects that ask for none.
@@ -47,6 +49,8 @@ type translator struct {
 	rank              int        // of the object in hand; the oldest has the lowest
 
 	hostname, tags claim
+	// given is the claim of the oldest object that asks for Options.Hostname.
+	given claim
 }
 
 // Translate makes the Spec for a set of objects. In a conflict the oldest wins,
@@ -55,7 +59,16 @@ type translator struct {
 // needs holds the other objects that it looked for, found or not. A Ref to an
 // EndpointSlice there stands for all those of the Service with that name.
 func Translate(objects []*Object, opts Options) (spec exposure.Spec, needs map[Ref]bool) {
-	t := &translator{Options: opts, needs: map[Ref]bool{}, serviceNamespaces: map[string]string{},
+	t := translate(objects, opts, claim{})
+	if t.given.value != "" && t.given.value != t.hostname.value {
+		// The older object would otherwise answer for the name that this one asks for.
+		t = translate(objects, opts, t.given)
+	}
+	return t.spec, t.needs
+}
+
+func translate(objects []*Object, opts Options, hostname claim) *translator {
+	t := &translator{Options: opts, hostname: hostname, needs: map[Ref]bool{}, serviceNamespaces: map[string]string{},
 		inDNS: map[string]Ref{}, byRef: map[Ref]*Object{}, slices: map[Ref][]*Object{}, services: map[exposure.ServiceName]exposure.Origin{}}
 	t.spec.DefaultHostname = opts.ProxyGroup
 	t.spec.DefaultTags = []string{defaultTag}
@@ -78,7 +91,7 @@ func Translate(objects []*Object, opts Options) (spec exposure.Spec, needs map[R
 		t.settle(o.Kind)
 	}
 	t.spec.Hostname = t.hostname.value
-	return t.spec, t.needs
+	return t
 }
 
 // exposes reports whether o is ours to expose.
