@@ -126,11 +126,13 @@ func (a annotations) vet() bool {
 			a.report(a.origin(key), a.reason, "the annotation is given twice, so the object is not served", "keep one of the two")
 		case slices.Contains(honoured, plainKey(key)):
 		// A misspelt funnel-paths or backend-ca-secret would open more than was meant.
-		case prefix == "tsappliance.io", strings.Contains(name, "funnel") && a.object.Kind == KindIngress:
+		case meantDomain(prefix) == "tsappliance.io", strings.Contains(name, "funnel") && a.object.Kind == KindIngress:
 			safe = false
 			a.report(a.origin(key), a.reason, "there is no such annotation for this kind, so the object is not served",
 				"use one of "+strings.Join(honoured, ", "))
-		case prefix == "tailscale.com":
+		case meantKey(key, honoured) != "":
+			a.warn(a.origin(key), exposure.AnnotationIgnored, "there is no such annotation, so it has no effect", "write "+meantKey(key, honoured))
+		case isOurKey(key):
 			a.warn(a.origin(key), exposure.AnnotationIgnored, "this annotation has no effect here", cureForOperators(name))
 		case !foreign || moot.MatchString(name):
 		case accessControl.MatchString(name) && value != "" && value != "false":

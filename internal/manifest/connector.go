@@ -2,6 +2,8 @@ package manifest
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -17,6 +19,12 @@ func (t *translator) connector(o *Object, c *Connector) {
 		t.claimHostname(o.origin("spec.hostname"), reason, spec.Hostname)
 	} else if spec.HostnamePrefix != "" {
 		t.claimHostname(o.origin("spec.hostnamePrefix"), reason, spec.HostnamePrefix+"-0")
+	}
+	for _, key := range slices.Sorted(maps.Keys(c.Annotations)) {
+		if isOurKey(key) && plainKey(key) != annotationVIP && plainKey(key) != annotationProxyGroup {
+			t.warn(o.origin("metadata.annotations["+key+"]"), exposure.AnnotationIgnored, "this annotation has no effect on a Connector",
+				"use the fields of its spec; of the annotations, it takes "+annotationVIP)
+		}
 	}
 	t.suggestHostname(o.Name, "connector")
 	if spec.Replicas > 1 || spec.ProxyClass != "" || spec.Tailnet != "" {

@@ -28,23 +28,17 @@ import (
 type complaint func(line int, field, message, cure string)
 
 type kindInfo struct {
-	// versions are read. retired ones are refused by name; any other is some other project's.
-	versions, retired []string
-	create            func() metav1.Object
+	// versions are read. Any other is refused by name, unless it is another project's.
+	versions []string
+	create   func() metav1.Object
 }
 
 var kinds = map[Kind]kindInfo{
-	KindIngress: {
-		[]string{"networking.k8s.io/v1"}, []string{"networking.k8s.io/v1beta1", "extensions/v1beta1"},
-		func() metav1.Object { return new(networkingv1.Ingress) },
-	},
-	KindEndpointSlice: {
-		[]string{"discovery.k8s.io/v1"}, []string{"discovery.k8s.io/v1beta1"},
-		func() metav1.Object { return new(discoveryv1.EndpointSlice) },
-	},
-	KindService:   {[]string{"v1"}, nil, func() metav1.Object { return new(corev1.Service) }},
-	KindSecret:    {[]string{"v1"}, nil, func() metav1.Object { return new(corev1.Secret) }},
-	KindConnector: {[]string{"tsappliance.io/v1alpha1", "tailscale.com/v1alpha1"}, nil, func() metav1.Object { return new(Connector) }},
+	KindIngress:       {[]string{"networking.k8s.io/v1"}, func() metav1.Object { return new(networkingv1.Ingress) }},
+	KindEndpointSlice: {[]string{"discovery.k8s.io/v1"}, func() metav1.Object { return new(discoveryv1.EndpointSlice) }},
+	KindService:       {[]string{"v1"}, func() metav1.Object { return new(corev1.Service) }},
+	KindSecret:        {[]string{"v1"}, func() metav1.Object { return new(corev1.Secret) }},
+	KindConnector:     {[]string{"tsappliance.io/v1alpha1", "tailscale.com/v1alpha1"}, func() metav1.Object { return new(Connector) }},
 }
 
 // New returns an empty value of a kind.
@@ -136,6 +130,8 @@ func (d *decoder) document(n *yaml.Node, inherited metav1.TypeMeta) error {
 		return nil // a values.yaml, say
 	case meta.Kind == "":
 		return fmt.Errorf("line %d: this is not a Kubernetes object; give it an apiVersion and a kind", n.Line)
+	case isBrokenList(n, meta):
+		return fmt.Errorf("line %d: this looks like a List, and is not one; write kind: List, with the objects in a list under items", n.Line)
 	case isList && items.Kind == yaml.SequenceNode:
 		for _, item := range items.Content {
 			if err := d.document(item, metav1.TypeMeta{Kind: itemKind, APIVersion: meta.APIVersion}); err != nil {
@@ -149,17 +145,17 @@ func (d *decoder) document(n *yaml.Node, inherited metav1.TypeMeta) error {
 }
 
 func (d *decoder) object(n *yaml.Node, meta metav1.TypeMeta) {
-	kind := Kind(strings.ToLower(meta.Kind))
-	info, known := kinds[kind]
-	group, _, grouped := strings.Cut(meta.APIVersion, "/")
-	sameGroup := func(version string) bool { return strings.HasPrefix(version, group+"/") }
-	if !known || grouped && !slices.ContainsFunc(info.versions, sameGroup) && !slices.Contains(info.retired, meta.APIVersion) {
+	kindName := meantKind(n, meta)
+	if kindName == "" {
+		d.otherKind(n, meta)
 		return
 	}
-	metadata := child(n, "metadata")
-	o := &Object{File: d.file, Role: Candidate, Value: info.create(), Ref: Ref{
-		kind, cmp.Or(strings.TrimSpace(child(metadata, "namespace").Value), metav1.NamespaceDefault), strings.TrimSpace(child(metadata, "name").Value),
-	}}
+	kind := Kind(strings.ToLower(kindName))
+	info := kinds[kind]
+	o := &Object{
+		File: d.file, Role: Candidate, Value: info.create(), Ref: writtenRef(n, kind),
+		misspelt: !strings.EqualFold(meta.Kind, kindName), mentionsUs: mentionsUs(n),
+	}
 	d.objects = append(d.objects, o)
 	invalidAt := func(line int, field, message, cure string) {
 		if len(o.Invalid) < maxComplaints {
@@ -173,6 +169,9 @@ func (d *decoder) object(n *yaml.Node, meta metav1.TypeMeta) {
 		o.Invalid = nil // they follow from this
 		invalid("apiVersion", fmt.Sprintf("the version %q is not read", meta.APIVersion), "write it as "+info.versions[0])
 	}
+	if o.misspelt {
+		invalid("kind", fmt.Sprintf("there is no kind %.60q", meta.Kind), "write "+kindName)
+	}
 	checkName := func(field string, name *string) {
 		if validation.IsDNS1123Subdomain(*name) != nil {
 			*name = strconv.Quote(*name) // it is printed from here on
@@ -181,6 +180,11 @@ func (d *decoder) object(n *yaml.Node, meta metav1.TypeMeta) {
 	}
 	checkName("metadata.name", &o.Name)
 	checkName("metadata.namespace", &o.Namespace)
+}
+
+func writtenRef(n *yaml.Node, kind Kind) Ref {
+	text := func(key string) string { return strings.TrimSpace(child(child(n, "metadata"), key).Value) }
+	return Ref{kind, cmp.Or(text("namespace"), metav1.NamespaceDefault), text("name")}
 }
 
 // prepare drops what only a server writes, and reads as text the values that

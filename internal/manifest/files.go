@@ -3,18 +3,26 @@ package manifest
 import (
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/files"
+	"github.com/tsappliance/tsappliance/internal/serveconfig"
 )
 
 // Files returns the source of Specs in files and directories of manifests.
 func Files(paths []string, stdin io.Reader, opts Options) files.Source {
 	return files.Source{Paths: paths, Stdin: stdin, Translate: func(all []files.File) (exposure.Spec, *exposure.Problem) {
 		var objects []*Object
+		var misplaced []exposure.Problem
 		for _, file := range all {
+			if serveconfig.Recognize(file.Data) {
+				misplaced = append(misplaced, exposure.NewProblem(exposure.Origin{File: file.Path}, exposure.Skipped,
+					"this is a serve config, and -f takes Kubernetes manifests", "give it to `check --serve-config`, or to a sidecar as TS_SERVE_CONFIG"))
+				continue
+			}
 			decoded, err := Decode(file.Path, file.Data)
 			if objects = append(objects, decoded...); len(objects) > maxObjects {
 				err = errTooManyObjects
@@ -26,7 +34,9 @@ func Files(paths []string, stdin io.Reader, opts Options) files.Source {
 		now := opts
 		now.Now = time.Now()
 		spec, _ := Translate(objects, now)
-		if len(spec.Forwards)+len(spec.Routes)+len(spec.Rules)+len(spec.Problems) == 0 {
+		spec.Problems = append(spec.Problems, misplaced...)
+		explained := slices.ContainsFunc(spec.Problems, func(p exposure.Problem) bool { return !p.Warning })
+		if len(spec.Forwards)+len(spec.Routes)+len(spec.Rules) == 0 && !explained {
 			spec.Problems = append(spec.Problems, exposure.NewProblem(exposure.Origin{File: strings.Join(paths, ", ")}, exposure.NothingExposed,
 				fmt.Sprintf("none of the %d objects is one to expose", len(objects)),
 				"add a Connector, or an Ingress or Service of the class "+strings.Join(opts.Classes, " or ")+"; --class names others"))

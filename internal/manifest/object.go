@@ -64,6 +64,10 @@ type Object struct {
 	Invalid []exposure.Problem
 	// lastGood is the pair that a Secret held when it last had a usable one.
 	lastGood exposure.KeyPair
+	// unread is set for a kind that is not read. Value is then empty.
+	unread *exposure.Problem
+	// misspelt is set if the file has another kind than Kind, and mentionsUs if its text names Tailscale.
+	misspelt, mentionsUs bool
 }
 
 func (o *Object) origin(field string) exposure.Origin {

@@ -108,7 +108,15 @@ func (t *translator) exposes(o *Object) bool {
 	if group, _ := groupOf(o.Value); o.Role == Member || group != "" && t.InCluster && o.Role != Named {
 		ours = false // another appliance serves it, unless it is a member
 	}
-	if !ours && !t.isMember(o) || o.Role == Dependency || o.Value.GetDeletionTimestamp() != nil {
+	if o.Role == Dependency || o.Value.GetDeletionTimestamp() != nil {
+		return false
+	}
+	if !ours && !t.isMember(o) {
+		if o.misspelt {
+			t.add(o.Invalid...)
+		} else {
+			t.explainSkip(o)
+		}
 		return false
 	}
 	// A file that was saved from a cluster is not the operator's, whatever it says.
@@ -140,6 +148,10 @@ func compareAge(a, b *Object) int {
 }
 
 func (t *translator) index(o *Object) bool {
+	if o.unread != nil {
+		t.add(*o.unread)
+		return false
+	}
 	if first := t.byRef[o.Ref]; first != nil {
 		t.report(o.origin(""), exposure.InvalidManifest, "it is defined in "+first.File+" already", "remove or rename one of the two")
 		return false

@@ -29,16 +29,20 @@ func (p *placement) onService() bool { return len(p.vips) > 0 && p.vips[0].Servi
 
 // groupOf returns the proxy group that an object asks for. The operator's egress
 // Services have the same annotation, and must never be exposed.
-func groupOf(object metav1.Object) (group string, isEgress bool) {
+func groupOf(object metav1.Object) (group string, egress bool) {
 	group, _ = annotation(object, annotationProxyGroup)
-	return strings.ToLower(group), group != "" && slices.ContainsFunc(slices.Collect(maps.Keys(object.GetAnnotations())), func(key string) bool {
+	return strings.ToLower(group), group != "" && isEgress(object)
+}
+
+func isEgress(object metav1.Object) bool {
+	return slices.ContainsFunc(slices.Collect(maps.Keys(object.GetAnnotations())), func(key string) bool {
 		return strings.HasPrefix(plainKey(key), "tailscale.com/") && strings.Contains(plainKey(key), "tailnet-")
 	})
 }
 
 func (t *translator) isMember(o *Object) bool {
-	group, isEgress := groupOf(o.Value)
-	return group != "" && group == t.ProxyGroup && !isEgress && (o.Kind == KindIngress || o.Kind == KindService)
+	group, egress := groupOf(o.Value)
+	return group != "" && group == t.ProxyGroup && !egress && (o.Kind == KindIngress || o.Kind == KindService)
 }
 
 // locate reads the annotations that move o off the node's own addresses.

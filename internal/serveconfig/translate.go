@@ -2,6 +2,7 @@
 package serveconfig
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -50,6 +51,21 @@ func Translate(file string, data []byte) (spec exposure.Spec, err error) {
 	return spec, nil
 }
 
+// Recognize reports whether data is a serve config, and not some other JSON or a manifest.
+func Recognize(data []byte) bool {
+	root, err := (&reader{data: data}).parse()
+	if err != nil {
+		return false
+	}
+	has := func(key string) bool { return !root.fields(key)(key).absent() }
+	return slices.ContainsFunc([]string{"TCP", "Web", "AllowFunnel", "Services"}, has) && !has("kind")
+}
+
+// eatenCure is for a file that Compose or a shell has expanded variables in.
+const eatenCure = "in a Compose file write $${TS_CERT_DOMAIN}, and in a shell quote the text, since the file itself must hold " + exposure.NodeName
+
+const eatenMessage = "the host is empty, as when Compose or a shell replaces " + exposure.NodeName
+
 // plainHostPort keeps the placeholder as it is spelt.
 func plainHostPort(key string) string {
 	return strings.ReplaceAll(strings.ToLower(key), strings.ToLower(exposure.NodeName), exposure.NodeName)
@@ -62,6 +78,11 @@ func parseHostPort(key string) (host string, port uint16, err error) {
 	}
 	if port, err = exposure.ParsePort(strings.TrimSpace(portText)); err != nil || host == exposure.NodeName {
 		return exposure.NodeHost, port, err
+	}
+	if host == "" {
+		return "", 0, errors.New(eatenMessage + "; " + eatenCure)
+	} else if strings.Contains(strings.ToUpper(host), "TS_CERT_DOMAIN") {
+		return "", 0, fmt.Errorf("%q is not the placeholder for the node's name; write exactly %s", host, exposure.NodeName)
 	}
 	host, err = exposure.ParseRuleHost(host)
 	return host, port, err
@@ -153,6 +174,9 @@ func (s *site) forward(port uint16, entry value, handler func(string) value) {
 		return
 	}
 	name := strings.TrimSpace(handler("TerminateTLS").text())
+	if name == "" && !handler("TerminateTLS").absent() {
+		handler("TerminateTLS").report(exposure.SettingIgnored, "TLS is not ended here, because "+eatenMessage, eatenCure)
+	}
 	if name == "" && !s.switchable[port] {
 		s.part.Forwards = append(s.part.Forwards, exposure.Forward{
 			Origin: entry.origin(), Protocol: exposure.TCP, Port: port, Backend: exposure.Backend{target}, ProxyProtocol: proxy,

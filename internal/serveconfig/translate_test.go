@@ -68,6 +68,10 @@ func TestMistakesGetAPlaceAValueAndACure(t *testing.T) {
 		{`"HTTP": true`, `"HTTP": "true"`, `TCP.80.HTTP: line 4: this cannot hold "true"; write true or false`},
 		{`"db:5432"`, `"unix:/run/db"`, `TCP.5432.TCPForward: line 6: a Unix socket cannot be a backend`},
 		{`DOMAIN}:80"`, `DOMAIN}:8080"`, `line 19: port 8080 does not speak HTTP; add "8080"`},
+		{`"${TS_CERT_DOMAIN}:80"`, `":80"`, `line 19: the host is empty, as when Compose or a shell replaces ${TS_CERT_DOMAIN}; in a Compose file write $${`},
+		{`"${TS_CERT_DOMAIN}:80"`, `"$${TS_CERT_DOMAIN}:80"`, `is not the placeholder for the node's name; write exactly ${TS_CERT_DOMAIN}`},
+		{`"db:5432"`, `"db:5432", "TerminateTLS": ""`, `TCP.5432.TerminateTLS: line 6: TLS is not ended here, because the host is empty`},
+		{`"Proxy": "3000"`, `"Redirect": "301:https:///new"`, `Redirect: line 13: the host is empty`},
 		{`"3000"`, `"http://me:secret@db"`, `line 13: the URL holds a user name; leave it out`},
 	} {
 		if got := planOf(t, strings.Replace(all, c.old, c.new, 1)).String(); !strings.Contains(got, c.want) || strings.Contains(got, "secret") {

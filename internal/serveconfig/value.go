@@ -51,6 +51,9 @@ func (r *reader) parse() (value, error) {
 	} else if _, blankErr := hujson.Parse(append(slices.Clip(r.data), "\n0"...)); blankErr == nil {
 		return value{reader: r}, nil
 	}
+	if bytes.Contains(r.data, []byte("apiVersion:")) {
+		return value{}, errors.New("this is a Kubernetes manifest, not a serve config; give it to -f")
+	}
 	return value{}, fmt.Errorf("%s; correct the JSON there", strings.TrimPrefix(err.Error(), "hujson: "))
 }
 

@@ -62,6 +62,9 @@ func withHandler(r exposure.Rule, entry value) exposure.Rule {
 		if code, err := strconv.Atoi(prefix); err == nil && code/100 == 3 && len(prefix) == 3 {
 			r.Content, r.Code = rest, code
 		}
+		if u, err := url.Parse(r.Content); err == nil && strings.HasPrefix(u.Scheme, "http") && u.Hostname() == "" {
+			handler("Redirect").report(exposure.SettingIgnored, eatenMessage+" or ${HOST}", eatenCure)
+		}
 	case file != "" && !path.IsAbs(file):
 		handler("Path").invalid(fmt.Sprintf("%q is not an absolute path", file), "start it with /")
 	case file != "":
