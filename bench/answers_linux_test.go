@@ -16,7 +16,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 type answerRow struct {

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // usualSocketBuffer is net.core.rmem_max and wmem_max on most distributions.

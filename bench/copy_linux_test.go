@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/bench/link"
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // The table has copyLines rows, each of copyLineSize bytes as text.

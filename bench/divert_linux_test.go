@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/tsappliance/tsappliance/bench/link"
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // divert sends the client's traffic with the given hosts over the wire, until undo.

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // BenchmarkIdleFlows opens connections that each carry one request and then idle.

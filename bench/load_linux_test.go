@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/tsappliance/tsappliance/bench/link"
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // sample is one run of one work against one proxy.

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/tsappliance/tsappliance/bench/link"
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 type pathRow struct {

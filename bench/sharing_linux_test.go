@@ -6,7 +6,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 type sharingRow struct {

@@ -14,8 +14,8 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"go.yaml.in/yaml/v3"
 
-	"github.com/tsappliance/tsappliance/internal/box"
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/box"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // everything turns on each optional object.

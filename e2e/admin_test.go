@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 func wantAdmin(t *testing.T, a *lab.Appliance, path string, want int, parts ...string) {

@@ -10,7 +10,7 @@ import (
 	"github.com/pires/go-proxyproto"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 func testNamedPortWinsOverDNAT(t *testing.T, e lab.Engine) {

@@ -16,9 +16,9 @@ import (
 	"tailscale.com/tstest/integration/testcontrol"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
 	"github.com/tsappliance/tsappliance/internal/pki"
 	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 func TestCertificateIsOrderedAheadAndKept(t *testing.T) {

@@ -6,7 +6,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // offline returns an unprivileged container whose only network is loopback.

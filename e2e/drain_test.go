@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // forever is a drain timeout that no test waits for.

@@ -5,7 +5,7 @@ package e2e
 import (
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // behaviours is what a user must see, whichever engine forwards.

@@ -15,8 +15,8 @@ import (
 	"tailscale.com/tailcfg"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
 	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // visitor is the address that the relay names. Nothing is sent to it.

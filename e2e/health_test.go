@@ -13,8 +13,8 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
 	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 func TestDamagedStatePrintsNoKey(t *testing.T) {

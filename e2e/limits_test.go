@@ -8,7 +8,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // Each limit is 2 for a peer and 3 overall. The greedy peer uses both of its

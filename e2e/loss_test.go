@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // loseTunnelPackets drops that share of the UDP which reaches h from outside, until stop.

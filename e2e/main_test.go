@@ -8,8 +8,8 @@ import (
 	"os"
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
 	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 func TestMain(m *testing.M) {

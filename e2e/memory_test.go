@@ -11,8 +11,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
 	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 const (

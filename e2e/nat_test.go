@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // passDatagram sends text to an address, expects it at a socket, and returns where it came from.

@@ -25,9 +25,9 @@ import (
 	"tailscale.com/tailcfg"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
 	"github.com/tsappliance/tsappliance/internal/pki"
 	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // contender is a node that serves the shared config.

@@ -19,7 +19,7 @@ import (
 
 	"tailscale.com/tailcfg"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // The opcodes and sizes of RFC 1350.

@@ -16,8 +16,8 @@ import (
 	"tailscale.com/net/tsaddr"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
 	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // No host of a lab has these addresses.

@@ -6,7 +6,7 @@ import (
 	"os"
 
 	"github.com/tsappliance/tsappliance/appliance"
-	"github.com/tsappliance/tsappliance/internal/demo"
+	"github.com/tsappliance/tsappliance/internal/dev"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
 )
@@ -44,11 +44,11 @@ func (c *devCommand) Run() error {
 	node.Isolate()
 	ctx, stop := untilSignal(func() { os.Exit(1) })
 	defer stop()
-	return demo.Run(ctx, opts, cfg)
+	return dev.Run(ctx, opts, cfg)
 }
 
-func (c *devCommand) config() (opts demo.Options, cfg appliance.Config, err error) {
-	opts = demo.Options{Once: c.Once, Out: os.Stdout}
+func (c *devCommand) config() (opts dev.Options, cfg appliance.Config, err error) {
+	opts = dev.Options{Once: c.Once, Out: os.Stdout}
 	cfg = appliance.Config{AccessLog: c.AccessLog, Version: ownVersion()}
 	cfg.Source, err = c.Expose.source()
 	if err := cmp.Or(err, c.Limits.apply(&cfg), checkListenAddr("--listen", c.Listen)); err != nil {

@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // These follow from testdata/replicas.yaml.

@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tsappliance/tsappliance/e2e/soak"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/testing/soak"
 )
 
 func TestFaultBackendStartsLateHangsAndDies(t *testing.T) {

@@ -18,10 +18,10 @@ import (
 
 	"golang.org/x/net/http2"
 
-	"github.com/tsappliance/tsappliance/e2e/soak"
-	"github.com/tsappliance/tsappliance/internal/lab"
 	"github.com/tsappliance/tsappliance/internal/pki"
 	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/soak"
 )
 
 // hoard opens up to n flows to each address, and keeps those that it gets until release.

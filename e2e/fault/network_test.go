@@ -7,9 +7,9 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/tsappliance/tsappliance/e2e/soak"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/soak"
 )
 
 func TestFaultControlGoesAway(t *testing.T) {

@@ -15,10 +15,10 @@ import (
 
 	"tailscale.com/tstest/integration/testcontrol"
 
-	"github.com/tsappliance/tsappliance/e2e/soak"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
 	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/soak"
 )
 
 func TestMain(m *testing.M) {

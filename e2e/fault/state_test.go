@@ -14,10 +14,10 @@ import (
 
 	"github.com/fsnotify/fsnotify"
 
-	"github.com/tsappliance/tsappliance/e2e/soak"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
 	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/soak"
 )
 
 const stateFile = "tailscaled.state"

@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/box"
+	"github.com/tsappliance/tsappliance/internal/testing/box"
 )
 
 // lockedDown starts a container with nothing writable but its volume and

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/box"
+	"github.com/tsappliance/tsappliance/internal/testing/box"
 )
 
 const (

@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/box"
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/box"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 const (

@@ -12,10 +12,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/box"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
 	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/box"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 func testPublishedPort(t *testing.T, b *box.Box) {

@@ -3,7 +3,7 @@ package image
 import (
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/box"
+	"github.com/tsappliance/tsappliance/internal/testing/box"
 )
 
 // testSidecar gives the image only what a Compose file for tailscale/tailscale would.

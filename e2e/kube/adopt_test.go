@@ -12,7 +12,7 @@ import (
 	"tailscale.com/client/local"
 	"tailscale.com/tailcfg"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 const stockHostname = "legacy"

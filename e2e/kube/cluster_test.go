@@ -20,9 +20,9 @@ import (
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/rest"
 
-	"github.com/tsappliance/tsappliance/internal/box"
-	"github.com/tsappliance/tsappliance/internal/lab"
 	"github.com/tsappliance/tsappliance/internal/pki"
+	"github.com/tsappliance/tsappliance/internal/testing/box"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 var (

@@ -12,8 +12,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
 	"github.com/tsappliance/tsappliance/internal/pki"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 const (

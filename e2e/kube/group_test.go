@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
-	"github.com/tsappliance/tsappliance/internal/lab/tsapi"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/tsapi"
 )
 
 func TestEachObjectOfAGroupHasItsOwnService(t *testing.T) {

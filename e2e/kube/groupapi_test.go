@@ -19,8 +19,8 @@ import (
 	"tailscale.com/tailcfg"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
-	"github.com/tsappliance/tsappliance/internal/lab/tsapi"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/tsapi"
 )
 
 const (

@@ -11,9 +11,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
-	"github.com/tsappliance/tsappliance/internal/lab/tsapi"
 	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/tsapi"
 )
 
 const (

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 const forwardClusterTraffic = `metadata: {annotations: {tailscale.com/experimental-forward-cluster-traffic-via-ingress: "true"}}`

@@ -9,7 +9,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // shared is the cluster of every test that does not stop its API server.

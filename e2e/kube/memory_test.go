@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 var showMemory = flag.Bool("memory", false, "print the resident memory of an idle appliance")

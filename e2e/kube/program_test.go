@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 const moduleRoot = "../.."

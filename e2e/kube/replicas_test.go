@@ -18,9 +18,9 @@ import (
 	"tailscale.com/tstest/integration/testcontrol"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
-	"github.com/tsappliance/tsappliance/internal/lab/tsapi"
 	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/tsapi"
 )
 
 const (

@@ -13,8 +13,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
 	"github.com/tsappliance/tsappliance/internal/pki"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 func TestSpoiledTLSSecretKeepsTheLastGoodPair(t *testing.T) {

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 func TestBeingNamedIsEnough(t *testing.T) {

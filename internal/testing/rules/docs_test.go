@@ -10,7 +10,7 @@ import (
 
 // TestDocsNameWhatTheCodeHas keeps the manual in step with the names that users meet.
 func TestDocsNameWhatTheCodeHas(t *testing.T) {
-	t.Chdir("../..")
+	t.Chdir("../../..")
 	for _, c := range []struct{ page, sources, pattern string }{
 		{"reference", "*/metrics.go", `"(tsappliance_\w+)"`},
 		{"reference", "internal/manifest/annotations.go", `annotation\w+ += "(\S+)"`},

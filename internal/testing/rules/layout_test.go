@@ -20,7 +20,7 @@ func layer(pkg string) int {
 	switch pkg {
 	case "cmd/tsappliance":
 		return 4
-	case "internal/demo":
+	case "internal/dev":
 		return 3
 	case "appliance":
 		return 2
@@ -32,11 +32,11 @@ func layer(pkg string) int {
 
 func isTestSupport(pkg string) bool {
 	top, _, _ := strings.Cut(pkg, "/")
-	return top == "e2e" || top == "tools" || pkg == "internal/lab" || pkg == "internal/lab/tsapi" || pkg == "internal/box"
+	return top == "e2e" || top == "tools" || top == "bench" || strings.HasPrefix(pkg, "internal/testing/")
 }
 
 func TestLayout(t *testing.T) {
-	t.Chdir("../..")
+	t.Chdir("../../..")
 	checked := 0
 	err := filepath.WalkDir(".", func(path string, _ fs.DirEntry, err error) error {
 		pkg := filepath.ToSlash(filepath.Dir(path))

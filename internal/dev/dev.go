@@ -1,10 +1,10 @@
-// Package demo is `tsappliance dev`. It runs the real appliance on an embedded
+// Package dev is `tsappliance dev`. It runs the real appliance on an embedded
 // tailnet, beside a client node, and opens local ports that lead into that
 // client, so that ordinary programs can send traffic across the tunnel.
 //
 // It is a part of the command, and the one internal package that imports
 // appliance. [Run] returns when its context ends, or after one check.
-package demo
+package dev
 
 import (
 	"context"

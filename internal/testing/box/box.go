@@ -15,7 +15,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // Addr is the box's own address, besides the loopback's. Containers reach it.
