@@ -75,13 +75,14 @@ func TestInputPastALimitIsRefusedAndAllocatesLittle(t *testing.T) {
 	for i := 1; i < 12; i++ {
 		laughs += fmt.Sprintf("a%d: &a%[1]d [%s]\n", i, strings.Repeat(fmt.Sprintf("*a%d, ", i-1), 9))
 	}
-	for i := range maxKeys + 1 {
+	for i := range 2001 {
 		keys += fmt.Sprintf("k%d: v\n", i)
 	}
 	for _, c := range []struct{ name, text, want string }{
 		{"size", strings.Repeat("#\n", 9<<20), "limit of 16 MiB"},
 		{"values", "[" + strings.Repeat("1,", 7<<20), "limit of 400000"},
 		{"values among false separators", "[" + strings.Repeat(strings.Repeat("1,", 300_000)+"\n---x,", 4), "limit of 400000"},
+		{"values on lines that end in NEL", strings.Repeat("-\u0085", 5<<20), "limit of 400000"},
 		{"nesting", strings.Repeat("[", 200) + strings.Repeat("]", 200), "limit of 100"},
 		{"deep nesting", strings.Repeat("[", 300_000), "limit of 100"},
 		{"aliases", laughs, "limit of 1600000 values"},

@@ -1,70 +1,13 @@
 package manifest
 
-import (
-	"bytes"
-	"fmt"
-	"regexp"
+import "fmt"
 
-	"go.yaml.in/yaml/v3"
-)
-
-// These bound the time and memory that a file can cost. docs/manifests.md states them.
+// These bound the time and memory that objects can cost. docs/manifests.md states them.
 const (
 	maxObjects = 20_000
-	maxDepth   = 100
-	// maxValues bounds one document, and four times as many bound a file with its aliases spelt out.
-	maxValues = 400_000
-	// maxKeys bounds one mapping, whose keys the parser compares pair by pair.
-	maxKeys       = 2_000
-	maxExpanded   = 32 << 20
-	maxComplaints = 20 // about one object
-	maxVIPs       = 16 // of one object
+	maxVIPs    = 16 // of one object
 	// maxRules bounds the paths of one Ingress times its hosts.
 	maxRules = 50_000
 )
 
 var errTooManyObjects = fmt.Errorf("there are more objects than the limit of %d; leave out those that are not served", maxObjects)
-
-var separator = regexp.MustCompile(`^---[ \t\r\n]`)
-
-// checkValues counts the marks that can start a value. The parser would take some 300
-// bytes for each before anything else could look.
-func checkValues(data []byte) error {
-	line, values := 0, 0
-	for text := range bytes.Lines(data) {
-		if line++; separator.Match(text) {
-			values = 0
-		}
-		for _, mark := range []string{",", "[", "{", ":", "?", "- ", "-\t", "-\r", "-\n"} {
-			values += bytes.Count(text, []byte(mark))
-		}
-		if values > maxValues {
-			return fmt.Errorf("line %d: the document has more values than the limit of %d; split it into several", line, maxValues)
-		}
-	}
-	return nil
-}
-
-// size adds up the documents of a file, with their aliases spelt out.
-type size struct{ values, bytes int }
-
-func (s *size) add(n *yaml.Node, depth int) error {
-	s.values, s.bytes = s.values+1, s.bytes+len(n.Value)
-	switch {
-	case depth > maxDepth:
-		return fmt.Errorf("line %d: values are nested deeper than the limit of %d; flatten them, and let no anchor hold its own alias", n.Line, maxDepth)
-	case s.values > 4*maxValues || s.bytes > maxExpanded:
-		return fmt.Errorf("line %d: with its aliases spelt out, the file passes the limit of %d values or %d MiB; split it, or use fewer aliases",
-			n.Line, 4*maxValues, maxExpanded>>20)
-	case n.Kind == yaml.MappingNode && len(n.Content) > 2*maxKeys:
-		return fmt.Errorf("line %d: the mapping has more keys than the limit of %d; split it", n.Line, maxKeys)
-	case n.Alias != nil:
-		return s.add(n.Alias, depth+1)
-	}
-	for _, inner := range n.Content {
-		if err := s.add(inner, depth+1); err != nil {
-			return err
-		}
-	}
-	return nil
-}

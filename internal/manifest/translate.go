@@ -12,6 +12,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/manifest/decode"
 )
 
 // defaultTag is the operator's.
@@ -181,12 +182,12 @@ func ClassOf(object metav1.Object) string {
 
 func (t *translator) ownsIngress(ing *networkingv1.Ingress) bool {
 	class := ClassOf(ing)
-	return class == "" && !t.InCluster || slices.Contains(t.Classes, spelt(class, t.Classes))
+	return class == "" && !t.InCluster || slices.Contains(t.Classes, decode.Spelt(class, t.Classes))
 }
 
 func (t *translator) ownsService(svc *corev1.Service) bool {
 	expose, annotated := annotation(svc, annotationExpose)
-	return slices.Contains(t.Classes, spelt(ClassOf(svc), t.Classes)) || annotated && !strings.EqualFold(expose, "false")
+	return slices.Contains(t.Classes, decode.Spelt(ClassOf(svc), t.Classes)) || annotated && !strings.EqualFold(expose, "false")
 }
 
 func (t *translator) report(origin exposure.Origin, reason exposure.Reason, message, cure string) {
