@@ -19,6 +19,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
@@ -62,7 +63,7 @@ func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, problems 
 			problem.Message = "the node needs a login" // whoever opens the URL owns the node
 		}
 		event := newEvent(subject, problem)
-		event.Labels = w.client.labels()
+		event.Labels = w.client.Labels()
 		if _, repeated := written[event.Name]; repeated {
 			continue
 		}
@@ -82,11 +83,11 @@ func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, problems 
 // writeEvent writes an Event if that is due.
 func (w *writer) writeEvent(ctx context.Context, p *pass, event *corev1.Event, last writtenEvent) writtenEvent {
 	if !time.Now().Before(last.due) {
-		next, err := w.client.keepEvent(ctx, event, last.count)
+		next, err := keepEvent(ctx, w.client, event, last.count)
 		if err != nil {
 			w.log.Debug("write an Event", zap.Error(err))
-			need := access{Ref: manifest.Ref{Kind: kindEvent, Namespace: event.Namespace}, verbs: []string{"create", "patch"}}
-			p.fail(need.explain(err, exposure.StatusNotWritten))
+			need := kube.Access{Ref: manifest.Ref{Kind: kube.KindEvent, Namespace: event.Namespace}, Verbs: []string{"create", "patch"}}
+			p.fail(need.Explain(err, exposure.StatusNotWritten))
 			return last
 		}
 		last = next
@@ -99,11 +100,11 @@ func (w *writer) writeEvent(ctx context.Context, p *pass, event *corev1.Event, l
 // node as a whole go to the pod, or failing that to the first exposed object.
 func (w *writer) subjects(in *inputs) map[string]corev1.ObjectReference {
 	subjects := map[string]corev1.ObjectReference{}
-	if pod := w.client.pod; pod.Name != "" {
-		subjects[""] = corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: w.client.namespace, Name: pod.Name, UID: types.UID(pod.UID)}
+	if pod := w.client.Pod(); pod.Name != "" {
+		subjects[""] = corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: w.client.Namespace(), Name: pod.Name, UID: types.UID(pod.UID)}
 	}
 	for _, o := range in.objects {
-		meta := resources[o.Kind].typeMeta()
+		meta := kube.TypeMeta(o.Kind)
 		subject := corev1.ObjectReference{APIVersion: meta.APIVersion, Kind: meta.Kind, Namespace: o.Namespace, Name: o.Name, UID: o.Value.GetUID()}
 		subjects[o.String()] = subject
 		if _, have := subjects[""]; !have && in.exposed[o.String()] {
@@ -118,30 +119,30 @@ func newEvent(subject corev1.ObjectReference, p exposure.Problem) *corev1.Event 
 	sum := sha256.Sum256([]byte(string(subject.UID) + p.String()))
 	now := metav1.Now()
 	return &corev1.Event{
-		TypeMeta: resources[kindEvent].typeMeta(),
+		TypeMeta: kube.TypeMeta(kube.KindEvent),
 		ObjectMeta: metav1.ObjectMeta{
 			Namespace: subject.Namespace,
 			Name:      fmt.Sprintf("%s.%x", strings.TrimRight(subject.Name[:min(len(subject.Name), maxStem)], "-."), sum[:8]),
 		},
 		InvolvedObject: subject, Type: corev1.EventTypeWarning, Reason: string(p.Reason), Message: describe(p),
-		Source: corev1.EventSource{Component: fieldManager}, Count: 1, FirstTimestamp: now, LastTimestamp: now,
+		Source: corev1.EventSource{Component: kube.FieldManager}, Count: 1, FirstTimestamp: now, LastTimestamp: now,
 	}
 }
 
 // keepEvent renews an Event that has been written count times, or creates it.
-func (c *Client) keepEvent(ctx context.Context, event *corev1.Event, count int32) (writtenEvent, error) {
+func keepEvent(ctx context.Context, c *kube.Client, event *corev1.Event, count int32) (writtenEvent, error) {
 	if count > 0 {
-		next, err := c.renewEvent(ctx, event, count+1)
+		next, err := renewEvent(ctx, c, event, count+1)
 		if !apierrors.IsNotFound(err) && !apierrors.IsForbidden(err) {
 			return next, err
 		}
 	}
-	err := c.createEvent(ctx, event)
+	err := createEvent(ctx, c, event)
 	if !apierrors.IsAlreadyExists(err) {
 		return writtenEvent{count: 1, due: time.Now().Add(renewInterval)}, err
 	}
 	// An earlier pod may have written it, so it may be about to expire.
-	next, err := c.renewEvent(ctx, event, 0)
+	next, err := renewEvent(ctx, c, event, 0)
 	if apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
 		return writtenEvent{due: time.Now().Add(recreateInterval)}, nil
 	}
@@ -149,7 +150,7 @@ func (c *Client) keepEvent(ctx context.Context, event *corev1.Event, count int32
 }
 
 // renewEvent leaves the Event's count as it is if count is 0.
-func (c *Client) renewEvent(ctx context.Context, event *corev1.Event, count int32) (writtenEvent, error) {
+func renewEvent(ctx context.Context, c *kube.Client, event *corev1.Event, count int32) (writtenEvent, error) {
 	body, err := json.Marshal(struct {
 		Metadata      metav1.ObjectMeta `json:"metadata"`
 		Count         int32             `json:"count,omitempty"`
@@ -158,10 +159,10 @@ func (c *Client) renewEvent(ctx context.Context, event *corev1.Event, count int3
 	if err != nil {
 		return writtenEvent{}, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	ctx, cancel := context.WithTimeout(ctx, kube.RequestTimeout)
 	defer cancel()
-	endpoint := c.endpoint(manifest.Ref{Kind: kindEvent, Namespace: event.Namespace})
-	raw, err := endpoint.Patch(ctx, event.Name, types.MergePatchType, body, metav1.PatchOptions{FieldManager: c.manager})
+	endpoint := c.Resource(manifest.Ref{Kind: kube.KindEvent, Namespace: event.Namespace})
+	raw, err := endpoint.Patch(ctx, event.Name, types.MergePatchType, body, metav1.PatchOptions{FieldManager: c.Manager()})
 	if err != nil {
 		return writtenEvent{}, err
 	}
@@ -170,13 +171,13 @@ func (c *Client) renewEvent(ctx context.Context, event *corev1.Event, count int3
 	return writtenEvent{count: renewed.Count, due: time.Now().Add(renewInterval)}, err
 }
 
-func (c *Client) createEvent(ctx context.Context, event *corev1.Event) error {
+func createEvent(ctx context.Context, c *kube.Client, event *corev1.Event) error {
 	fields, err := runtime.DefaultUnstructuredConverter.ToUnstructured(event)
 	if err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	ctx, cancel := context.WithTimeout(ctx, kube.RequestTimeout)
 	defer cancel()
-	_, err = c.endpoint(manifest.Ref{Kind: kindEvent, Namespace: event.Namespace}).Create(ctx, &unstructured.Unstructured{Object: fields}, metav1.CreateOptions{})
+	_, err = c.Resource(manifest.Ref{Kind: kube.KindEvent, Namespace: event.Namespace}).Create(ctx, &unstructured.Unstructured{Object: fields}, metav1.CreateOptions{})
 	return err
 }

@@ -22,6 +22,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // eventServer stands in for an API server, whose hours a test cannot wait out. Like
@@ -86,9 +87,9 @@ func (s *eventServer) RoundTrip(r *http.Request) (*http.Response, error) {
 	return w.Result(), err
 }
 
-func newTestClient(t *testing.T, transport http.RoundTripper) *Client {
+func newTestClient(t *testing.T, transport http.RoundTripper) *kube.Client {
 	t.Helper()
-	client, err := NewClient(&rest.Config{Host: "http://api.invalid", Transport: transport}, []string{"shop"}, Pod{Name: "web-0", UID: "uid"})
+	client, err := kube.NewClient(&rest.Config{Host: "http://api.invalid", Transport: transport}, []string{"shop"}, kube.Pod{Name: "web-0", UID: "uid"})
 	if err != nil {
 		t.Fatal(err)
 	}

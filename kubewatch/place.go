@@ -8,6 +8,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // place is where on the tailnet an object is. On a VIP, every replica finds the same.
@@ -21,8 +22,8 @@ type place struct {
 
 func (w *writer) placeOf(plan *exposure.Plan, share served, observed *status) place {
 	at := place{name: plan.FQDN, hostname: plan.FQDN, addrs: plan.Addrs, joined: len(plan.Addrs) > 0}
-	if !share.accepted && w.client.manager != fieldManager {
-		at.name = w.client.manager // the same whichever replica leads
+	if !share.accepted && w.client.Manager() != kube.FieldManager {
+		at.name = w.client.Manager() // the same whichever replica leads
 	}
 	if len(share.sites) == 0 || !share.sites[0].IsVIP() {
 		return at

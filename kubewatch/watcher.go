@@ -1,3 +1,9 @@
+// Package kubewatch turns the objects of a Kubernetes API server into Specs, and writes
+// back their status and Events.
+//
+// It adds no finalizer, and stays within its namespaces. Nothing in it is on the
+// path of traffic, so an API server that is down stops none. A [Watcher] runs until
+// its context ends.
 package kubewatch
 
 import (
@@ -15,6 +21,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -23,8 +30,6 @@ const (
 	// holdTime is how long a change waits for an object that it newly names, so
 	// that its rule does not answer 503 meanwhile.
 	holdTime = 500 * time.Millisecond
-	// batchTime spaces translations when changes come in a burst.
-	batchTime = 20 * time.Millisecond
 	// reviewInterval is how often unchanged objects are translated again, since
 	// certificates expire.
 	reviewInterval = time.Hour
@@ -34,7 +39,7 @@ const (
 
 // Watcher is a source of Specs in an API server, and records there what became of them.
 type Watcher struct {
-	client  *Client
+	client  *kube.Client
 	options manifest.Options
 	log     *zap.Logger
 	roots   map[manifest.Ref]manifest.Role
@@ -54,19 +59,20 @@ type inputs struct {
 }
 
 // NewWatcher returns a Watcher for the selected objects and all that they name.
-func NewWatcher(client *Client, selectors []Selector, options manifest.Options, log *zap.Logger) *Watcher {
+func NewWatcher(from *Client, selectors []Selector, options manifest.Options, log *zap.Logger) *Watcher {
+	client := (*kube.Client)(from)
 	options.InCluster = true
 	w := &Watcher{client: client, options: options, log: log, roots: map[manifest.Ref]manifest.Role{}, wake: make(chan struct{}, 1)}
 	for _, s := range selectors {
 		if s.name != "" {
-			w.roots[client.ref(s.kind, s.name)] = manifest.Named
+			w.roots[client.Ref(s.kind, s.name)] = manifest.Named
 			continue
 		}
 		role := manifest.Candidate
 		if s.members {
 			role = manifest.Member
 		}
-		for _, namespace := range client.namespaces {
+		for _, namespace := range client.Namespaces() {
 			ref := manifest.Ref{Kind: s.kind, Namespace: namespace}
 			w.roots[ref] = max(w.roots[ref], role)
 		}
@@ -86,7 +92,7 @@ func allOf(ref manifest.Ref) manifest.Ref {
 }
 
 type runningFeed struct {
-	*feed
+	*kube.Feed
 	stop context.CancelFunc
 }
 
@@ -98,7 +104,7 @@ func (w *Watcher) Watch(ctx context.Context, publish func(exposure.Spec)) error 
 	feeds := map[manifest.Ref]runningFeed{}
 	var revision uint64
 	var waitingSince time.Time
-	for wait := time.Duration(0); retry.Sleep(ctx, wait, w.wake); retry.Sleep(ctx, batchTime, nil) {
+	for wait := time.Duration(0); retry.Sleep(ctx, wait, w.wake); retry.Sleep(ctx, kube.BatchTime, nil) {
 		wait = reviewInterval
 		in, spec, needs, settled := w.translate(feeds)
 		wanted, overflow := w.wanted(needs)
@@ -106,9 +112,9 @@ func (w *Watcher) Watch(ctx context.Context, publish func(exposure.Spec)) error 
 		for ref := range wanted {
 			if _, have := feeds[ref]; !have {
 				feedCtx, stop := context.WithCancel(ctx)
-				f := &feed{client: w.client, ref: ref, log: w.log, changed: func() { retry.Wake(w.wake) }}
+				f := kube.NewFeed(w.client, ref, w.log, func() { retry.Wake(w.wake) })
 				feeds[ref], settled = runningFeed{f, stop}, false
-				running.Go(func() { f.run(feedCtx) })
+				running.Go(func() { f.Run(feedCtx) })
 			}
 		}
 		for ref, f := range feeds {
@@ -166,12 +172,12 @@ func (w *Watcher) translate(feeds map[manifest.Ref]runningFeed) (in *inputs, spe
 	var problems []exposure.Problem
 	synced, found := map[manifest.Ref]bool{}, map[manifest.Ref]bool{}
 	for _, ref := range slices.SortedFunc(maps.Keys(feeds), compareRefs) {
-		state := feeds[ref].state()
-		synced[ref], settled = state.synced, settled && state.settled()
-		if state.problem.Reason != "" {
-			problems = append(problems, state.problem)
+		state := feeds[ref].State()
+		synced[ref], settled = state.Synced, settled && state.Settled()
+		if state.Problem.Reason != "" {
+			problems = append(problems, state.Problem)
 		}
-		for _, value := range state.objects {
+		for _, value := range state.Objects {
 			// A slice that moves between Services is in two feeds for a moment.
 			if own := refOf(ref.Kind, value); !found[own] {
 				found[own] = true
@@ -191,7 +197,7 @@ func (w *Watcher) translate(feeds map[manifest.Ref]runningFeed) (in *inputs, spe
 			// One namespace that turns us away must not keep the others from being served.
 			// Nothing is known of its Services, so none is an orphan.
 			f, asked := feeds[ref]
-			spec.Incomplete = spec.Incomplete || !asked || !f.state().settled() || ref.Namespace == w.client.namespace || ref.Namespace == ""
+			spec.Incomplete = spec.Incomplete || !asked || !f.State().Settled() || ref.Namespace == w.client.Namespace() || ref.Namespace == ""
 			spec.Services = append(spec.Services, exposure.Service{Refused: true})
 		} else if ref.Name != "" && !found[ref] {
 			problems = append(problems, exposure.NewProblem(exposure.Origin{Object: ref.String()}, exposure.ResourceNotFound,

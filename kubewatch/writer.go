@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -30,7 +31,7 @@ const contestedAfter = 3
 
 // writer keeps status and Events in step with the latest Report.
 type writer struct {
-	client  *Client
+	client  *kube.Client
 	log     *zap.Logger
 	classes []string
 	latest  *atomic.Pointer[inputs]
@@ -56,7 +57,7 @@ type lastWrite struct {
 	writes  int
 }
 
-func newWriter(client *Client, classes []string, log *zap.Logger, latest *atomic.Pointer[inputs]) *writer {
+func newWriter(client *kube.Client, classes []string, log *zap.Logger, latest *atomic.Pointer[inputs]) *writer {
 	return &writer{client: client, classes: classes, log: log, latest: latest, wake: make(chan struct{}, 1)}
 }
 
@@ -159,7 +160,7 @@ func (w *writer) writeStatuses(ctx context.Context, p *pass, in *inputs, report 
 // Only a group has a field manager of its own; without one, memory must do.
 func (w *writer) hasWritten(o *manifest.Object) bool {
 	last := w.written[o.Value.GetUID()]
-	return len(o.Value.GetManagedFields()) > 0 && (w.client.manager != fieldManager || last != nil && sameStatus(last.status, observedStatus(o)))
+	return len(o.Value.GetManagedFields()) > 0 && (w.client.Manager() != kube.FieldManager || last != nil && sameStatus(last.status, observedStatus(o)))
 }
 
 func (w *writer) writeStatus(ctx context.Context, p *pass, o *manifest.Object, last *lastWrite) {
@@ -170,7 +171,7 @@ func (w *writer) writeStatus(ctx context.Context, p *pass, o *manifest.Object, l
 		}
 		if err != nil {
 			w.log.Debug("write status", zap.Stringer("of", o.Ref), zap.Error(err))
-			p.fail(statusAccess(o).explain(err, exposure.StatusNotWritten))
+			p.fail(statusAccess(o).Explain(err, exposure.StatusNotWritten))
 			return
 		}
 		last.writes++
@@ -181,7 +182,7 @@ func (w *writer) writeStatus(ctx context.Context, p *pass, o *manifest.Object, l
 
 // dropLeftovers removes the fields of a Connector's status that s leaves out. An
 // apply cannot, if an earlier writer such as the operator owns them.
-func dropLeftovers(ctx context.Context, client *Client, o *manifest.Object, s *status) error {
+func dropLeftovers(ctx context.Context, client *kube.Client, o *manifest.Object, s *status) error {
 	nulls := map[string]*string{}
 	for field, unset := range map[string]bool{
 		"dnat": s.DNAT == "", "subnetRoutes": s.SubnetRoutes == "", "hostname": s.Hostname == "", "tailnetIPs": s.TailnetIPs == nil,
@@ -194,7 +195,7 @@ func dropLeftovers(ctx context.Context, client *Client, o *manifest.Object, s *s
 	if err != nil {
 		return err
 	}
-	return client.patch(ctx, o.Ref, types.MergePatchType, body, "status")
+	return client.Patch(ctx, o.Ref, types.MergePatchType, body, "status")
 }
 
 // sameStatus ignores when a condition changed.
@@ -210,13 +211,13 @@ func sameStatus(a, b *status) bool {
 	return equality.Semantic.DeepEqual(a, &other)
 }
 
-func statusAccess(o *manifest.Object) access {
-	return access{Ref: o.Ref, subresource: "status", verbs: []string{"patch"}}
+func statusAccess(o *manifest.Object) kube.Access {
+	return kube.Access{Ref: o.Ref, Subresource: "status", Verbs: []string{"patch"}}
 }
 
 // applyStatus counts an object that has gone, or been replaced, as done.
-func applyStatus(ctx context.Context, client *Client, o *manifest.Object, s *status) error {
-	if err := apply(ctx, client, o.Ref, o.Value.GetUID(), s, "status"); !apierrors.IsNotFound(err) && !apierrors.IsConflict(err) {
+func applyStatus(ctx context.Context, client *kube.Client, o *manifest.Object, s *status) error {
+	if err := kube.Apply(ctx, client, o.Ref, o.Value.GetUID(), s, "status"); !apierrors.IsNotFound(err) && !apierrors.IsConflict(err) {
 		return err
 	}
 	return nil

@@ -1,4 +1,6 @@
-package kubewatch
+// Package cleanup has the steps of an uninstall that belong to no other part: the wait for
+// pods, and the removal of Roles.
+package cleanup
 
 import (
 	"context"
@@ -17,6 +19,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -39,20 +42,20 @@ func ParsePodSelector(text string) (PodSelector, error) {
 // AwaitPods waits until the selected pods of the first namespace have stopped. It
 // fails if one is not even being deleted after patience. One that is gets its own grace
 // period on top, and then counts as stopped: on a node that is lost, it would never go.
-func (c *Client) AwaitPods(ctx context.Context, selectors []PodSelector, patience time.Duration, log *zap.Logger) error {
+func AwaitPods(ctx context.Context, c *kube.Client, selectors []PodSelector, patience time.Duration, log *zap.Logger) error {
 	deadline := time.Now().Add(patience)
 	for _, selector := range selectors {
-		if err := c.awaitSelected(ctx, selector, deadline, log); err != nil {
+		if err := awaitSelected(ctx, c, selector, deadline, log); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (c *Client) awaitSelected(ctx context.Context, selector PodSelector, deadline time.Time, log *zap.Logger) error {
+func awaitSelected(ctx context.Context, c *kube.Client, selector PodSelector, deadline time.Time, log *zap.Logger) error {
 	var grace time.Duration
 	for announced := false; ; {
-		pods, err := c.runningPods(ctx, selector)
+		pods, err := runningPods(ctx, c, selector)
 		if err == nil && len(pods) == 0 {
 			return nil
 		}
@@ -78,16 +81,16 @@ func (c *Client) awaitSelected(ctx context.Context, selector PodSelector, deadli
 	}
 }
 
-func (c *Client) runningPods(ctx context.Context, selector PodSelector) (running []unstructured.Unstructured, err error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+func runningPods(ctx context.Context, c *kube.Client, selector PodSelector) (running []unstructured.Unstructured, err error) {
+	ctx, cancel := context.WithTimeout(ctx, kube.RequestTimeout)
 	defer cancel()
-	ref, options := c.ref(kindPod, selector.name), metav1.ListOptions{LabelSelector: selector.labels}
+	ref, options := c.Ref(kube.KindPod, selector.name), metav1.ListOptions{LabelSelector: selector.labels}
 	if selector.name != "" {
 		options.FieldSelector = fields.OneTermEqualSelector("metadata.name", selector.name).String()
 	}
-	list, err := c.endpoint(ref).List(ctx, options)
+	list, err := c.Resource(ref).List(ctx, options)
 	if err != nil {
-		return nil, errors.New(access{Ref: ref, verbs: []string{"list"}}.explain(err, exposure.APIUnreachable).String())
+		return nil, errors.New(kube.Access{Ref: ref, Verbs: []string{"list"}}.Explain(err, exposure.APIUnreachable).String())
 	}
 	for _, pod := range list.Items {
 		phase, _, _ := unstructured.NestedString(pod.Object, "status", "phase") // a pod with none has yet to run

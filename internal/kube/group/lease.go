@@ -1,4 +1,4 @@
-package kubewatch
+package group
 
 import (
 	"context"
@@ -12,6 +12,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -26,7 +27,7 @@ const (
 // lease elects a leader. It fences nothing: it only saves work that is harmless to
 // repeat. client-go's elector would link every typed client.
 type lease struct {
-	client *Client
+	client *kube.Client
 	ref    manifest.Ref
 	holder string
 	log    *zap.Logger
@@ -71,7 +72,7 @@ func (l *lease) run(ctx context.Context, changed func()) {
 		var problem exposure.Problem
 		if err != nil && !apierrors.IsConflict(err) && ctx.Err() == nil {
 			l.log.Debug("write the Lease", zap.Error(err))
-			problem = access{Ref: l.ref, verbs: []string{"get", "create", "patch"}}.explain(err, exposure.GroupNotSynced)
+			problem = kube.Access{Ref: l.ref, Verbs: []string{"get", "create", "patch"}}.Explain(err, exposure.GroupNotSynced)
 		}
 		l.mu.Lock()
 		news := l.problem != problem
@@ -96,7 +97,7 @@ func (l *lease) round(ctx context.Context, standing bool) error {
 	ctx, cancel := context.WithTimeout(ctx, 2*leaseRound)
 	defer cancel()
 	var have coordinationv1.Lease
-	if err := l.client.getOrCreate(ctx, l.ref, &have); err != nil {
+	if err := l.client.GetOrCreate(ctx, l.ref, &have); err != nil {
 		return err
 	}
 	if have.ResourceVersion != l.version {
@@ -113,7 +114,7 @@ func (l *lease) round(ctx context.Context, standing bool) error {
 	default:
 		spec.AcquireTime, spec.LeaseTransitions = &now, new(ptr.Deref(have.Spec.LeaseTransitions, -1)+1)
 	}
-	err := l.client.merge(ctx, l.ref, &coordinationv1.Lease{ObjectMeta: l.client.metadataFor(&have), Spec: spec})
+	err := l.client.Merge(ctx, l.ref, &coordinationv1.Lease{ObjectMeta: l.client.MetadataFor(&have), Spec: spec})
 	if err == nil {
 		l.held = standing
 	}

@@ -1,4 +1,4 @@
-package kubewatch
+package statesecret
 
 import (
 	"bytes"
@@ -18,6 +18,7 @@ import (
 	"tailscale.com/tailcfg"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -27,8 +28,6 @@ const (
 	annotationDisplaced = "tsappliance.io/displaced-pods"
 	maxDisplaced        = 8
 	lookInterval        = 10 * time.Second
-	// finalSaveTimeout bounds the save at shutdown.
-	finalSaveTimeout = 3 * time.Second
 )
 
 var errDisplaced = errors.New("another pod has taken over this node")
@@ -51,29 +50,29 @@ func (s *StateSecret) keep(ctx context.Context, changed func()) error {
 	defer watching.Wait()
 	watchCtx, stop := context.WithCancel(ctx)
 	defer stop()
-	f := &feed{client: s.client, ref: s.ref, log: s.log, changed: func() { retry.Wake(s.wake) }}
+	f := kube.NewFeed(s.client, s.ref, s.log, func() { retry.Wake(s.wake) })
 	interval := lookInterval
 	if !s.Unwatched {
 		interval = time.Hour
-		watching.Go(func() { f.run(watchCtx) })
+		watching.Go(func() { f.Run(watchCtx) })
 	}
 
 	for looked := time.Now(); retry.Sleep(ctx, interval, s.wake); {
-		seen := f.state()
-		inDoubt := seen.synced && (len(seen.objects) == 0 || !s.matches(seen.objects[0].(*corev1.Secret)))
+		seen := f.State()
+		inDoubt := seen.Synced && (len(seen.Objects) == 0 || !s.matches(seen.Objects[0].(*corev1.Secret)))
 		if inDoubt || s.dirty() || time.Since(looked) >= interval {
 			looked = time.Now()
 			if err := s.persist(ctx, changed, s.save); errors.Is(err, errDisplaced) {
 				return err
 			}
 		}
-		s.setProblem(seen.problem, changed)
-		retry.Sleep(ctx, batchTime, nil)
+		s.setProblem(seen.Problem, changed)
+		retry.Sleep(ctx, kube.BatchTime, nil)
 	}
 	if !s.dirty() {
 		return nil
 	}
-	last, cancel := context.WithTimeout(context.WithoutCancel(ctx), finalSaveTimeout)
+	last, cancel := context.WithTimeout(context.WithoutCancel(ctx), kube.FinalSaveTimeout)
 	defer cancel()
 	if err := s.save(last); err != nil {
 		s.log.Warn("the latest state was not saved", zap.Error(err))
@@ -100,7 +99,7 @@ func (s *StateSecret) persist(ctx context.Context, changed func(), step func(con
 }
 
 func (s *StateSecret) explain(err error) exposure.Problem {
-	return access{Ref: s.ref, verbs: keptVerbs}.explain(err, exposure.StateNotSaved)
+	return kube.Access{Ref: s.ref, Verbs: kube.KeptVerbs}.Explain(err, exposure.StateNotSaved)
 }
 
 func (s *StateSecret) setProblem(p exposure.Problem, changed func()) {
@@ -136,14 +135,14 @@ func (s *StateSecret) changesLocked(secret *corev1.Secret) map[string][]byte {
 
 func (s *StateSecret) getOrCreate(ctx context.Context) (*corev1.Secret, error) {
 	secret := new(corev1.Secret)
-	return secret, s.client.getOrCreate(ctx, s.ref, secret)
+	return secret, s.client.GetOrCreate(ctx, s.ref, secret)
 }
 
 // patch fails with a conflict unless the Secret is still as it was read.
 func (s *StateSecret) patch(ctx context.Context, read *corev1.Secret, data map[string][]byte, annotations map[string]string) error {
-	meta := s.client.metadataFor(read)
+	meta := s.client.MetadataFor(read)
 	maps.Copy(meta.Annotations, annotations)
-	return s.client.merge(ctx, s.ref, &corev1.Secret{ObjectMeta: meta, Data: data})
+	return s.client.Merge(ctx, s.ref, &corev1.Secret{ObjectMeta: meta, Data: data})
 }
 
 func (s *StateSecret) claim(ctx context.Context) error {
@@ -207,3 +206,20 @@ func (s *StateSecret) save(ctx context.Context) error {
 	}
 	return nil
 }
+
+// Claim takes the Secret from whichever pod holds it, and reports whether it
+// exists. Unlike Run, it creates nothing and tries only once.
+func (s *StateSecret) Claim(ctx context.Context) (exists bool, err error) {
+	if err = s.client.Get(ctx, s.ref, new(corev1.Secret)); apierrors.IsNotFound(err) {
+		return false, nil
+	} else if err == nil {
+		err = s.claim(ctx)
+	}
+	if err != nil {
+		return false, errors.New(s.explain(err).String())
+	}
+	return true, nil
+}
+
+// Delete removes the Secret, if it exists.
+func (s *StateSecret) Delete(ctx context.Context) error { return s.client.Remove(ctx, s.ref) }

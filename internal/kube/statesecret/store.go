@@ -1,4 +1,6 @@
-package kubewatch
+// Package statesecret keeps a node's identity in a Secret, and keeps two pods from sharing
+// it. It saves in the background until its context ends.
+package statesecret
 
 import (
 	"bytes"
@@ -6,6 +8,7 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/json"
+	"fmt"
 	"regexp"
 	"slices"
 	"sync"
@@ -14,6 +17,7 @@ import (
 	"tailscale.com/ipn"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -31,7 +35,6 @@ const (
 )
 
 var (
-	illegalInKey = regexp.MustCompile(`[^-._a-zA-Z0-9]`)
 	// nodeKey matches the keys that are the node's. Any others are left to their owners.
 	nodeKey = regexp.MustCompile(`^(_.*|profile-.*|device_.*|tsappliance-.*|acme-account\.key\.pem|.*\..*\.(crt|key))$`)
 )
@@ -44,7 +47,7 @@ type StateSecret struct {
 	// that it is displaced only when it next looks.
 	Unwatched bool
 
-	client *Client
+	client *kube.Client
 	ref    manifest.Ref
 	holder string // our pod's UID
 	log    *zap.Logger
@@ -60,10 +63,10 @@ type StateSecret struct {
 	problem exposure.Problem
 }
 
-// NewStateSecret contacts nothing.
-func NewStateSecret(client *Client, name string, log *zap.Logger) *StateSecret {
+// New contacts nothing.
+func New(client *kube.Client, name string, log *zap.Logger) *StateSecret {
 	return &StateSecret{
-		client: client, ref: client.ref(manifest.KindSecret, name), holder: cmp.Or(client.pod.UID, rand.Text()), log: log,
+		client: client, ref: client.Ref(manifest.KindSecret, name), holder: cmp.Or(client.Pod().UID, rand.Text()), log: log,
 		opened: make(chan struct{}), wake: make(chan struct{}, 1), unsaved: map[string]bool{},
 	}
 }
@@ -123,12 +126,10 @@ func (s *StateSecret) setLocked(key string, value []byte) {
 // store is a StateSecret as tsnet sees it.
 type store struct{ *StateSecret }
 
-func secretKey(key string) string { return illegalInKey.ReplaceAllLiteralString(key, "_") }
-
 func (s store) ReadState(key ipn.StateKey) ([]byte, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	value, ok := s.data[secretKey(string(key))]
+	value, ok := s.data[kube.SecretKey(string(key))]
 	if key == keyAuthKey {
 		return s.authKey, nil
 	} else if !ok {
@@ -140,7 +141,7 @@ func (s store) ReadState(key ipn.StateKey) ([]byte, error) {
 func (s store) WriteState(key ipn.StateKey, value []byte) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.setLocked(secretKey(string(key)), value)
+	s.setLocked(kube.SecretKey(string(key)), value)
 	return nil
 }
 
@@ -148,7 +149,10 @@ func (s store) WriteState(key ipn.StateKey, value []byte) error {
 func (s store) WriteTLSCertAndKey(domain string, cert, key []byte) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.setLocked(secretKey(domain+".crt"), cert)
-	s.setLocked(secretKey(domain+".key"), key)
+	s.setLocked(kube.SecretKey(domain+".crt"), cert)
+	s.setLocked(kube.SecretKey(domain+".key"), key)
 	return nil
 }
+
+// Format prints only the Secret's name, whatever the verb. tsnet puts its store in errors.
+func (s *StateSecret) Format(f fmt.State, _ rune) { fmt.Fprint(f, s.ref.String()) }

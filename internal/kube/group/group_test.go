@@ -1,4 +1,4 @@
-package kubewatch
+package group
 
 import (
 	"encoding/json"
@@ -9,9 +9,12 @@ import (
 
 	"go.uber.org/zap"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/rest"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/pki"
 )
 
@@ -20,7 +23,11 @@ var testVIP = exposure.VIP{Addr: netip.MustParseAddr("10.99.0.1")}
 // newIdleGroup returns a Group that does not run, so what it posts stays posted.
 func newIdleGroup(t *testing.T) *Group {
 	t.Helper()
-	g, err := NewGroup(newTestClient(t, new(eventServer)), "edge", zap.NewNop())
+	client, err := kube.NewClient(new(rest.Config), []string{"shop"}, kube.Pod{Name: "web-0"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	g, err := New(client, "edge", zap.NewNop())
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -29,7 +36,8 @@ func newIdleGroup(t *testing.T) *Group {
 
 // show does what the watch would.
 func (b *board) show(data map[string][]byte) {
-	b.objects, b.synced = map[string]metav1.Object{b.ref.Name: &corev1.Secret{Data: data}}, true
+	fields, _ := runtime.DefaultUnstructuredConverter.ToUnstructured(&corev1.Secret{Data: data})
+	_ = b.feed.Replace([]any{&unstructured.Unstructured{Object: fields}}, "")
 }
 
 func servesAt(t *testing.T, at time.Time) []byte {

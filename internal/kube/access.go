@@ -1,4 +1,4 @@
-package kubewatch
+package kube
 
 import (
 	"errors"
@@ -12,44 +12,44 @@ import (
 	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
-// keptVerbs are those needed on an object of our own.
-var keptVerbs = []string{"get", "create", "patch", "list", "watch"}
+// KeptVerbs are those needed on an object of our own.
+var KeptVerbs = []string{"get", "create", "patch", "list", "watch"}
 
-// access is what a request needs, in the terms of a Role.
-type access struct {
+// Access is what a request needs, in the terms of a Role.
+type Access struct {
 	manifest.Ref // Name is empty for all of the kind
-	subresource  string
-	verbs        []string
+	Subresource  string
+	Verbs        []string
 }
 
-func (a access) rule() string {
+func (a Access) rule() string {
 	r := resources[a.Kind]
-	rule := fmt.Sprintf("{apiGroups: [%q], resources: [%s], verbs: [%s]", r.Group, strings.TrimSuffix(r.Resource+"/"+a.subresource, "/"), strings.Join(a.verbs, ", "))
+	rule := fmt.Sprintf("{apiGroups: [%q], resources: [%s], verbs: [%s]", r.Group, strings.TrimSuffix(r.Resource+"/"+a.Subresource, "/"), strings.Join(a.Verbs, ", "))
 	if a.Name != "" {
 		rule += ", resourceNames: [" + a.Name + "]"
 	}
 	return rule + "}"
 }
 
-// lacksPermission tells the authorizer's refusals from those of quotas and admission rules.
-func lacksPermission(err error) bool {
+// LacksPermission tells the authorizer's refusals from those of quotas and admission rules.
+func LacksPermission(err error) bool {
 	return apierrors.IsForbidden(err) && strings.Contains(err.Error(), " cannot ")
 }
 
-// explain turns the failure of a request into a Problem. otherwise is the reason
+// Explain turns the failure of a request into a Problem. otherwise is the reason
 // for one that the server understood and turned down.
-func (a access) explain(err error, otherwise exposure.Reason) exposure.Problem {
+func (a Access) Explain(err error, otherwise exposure.Reason) exposure.Problem {
 	what := resources[a.Kind].GroupResource().String()
 	refusal, answered := errors.AsType[*apierrors.StatusError](err)
 	switch refused := answered && refusal.Status().Code/100 == 4 && !apierrors.IsTooManyRequests(err); {
-	case lacksPermission(err):
+	case LacksPermission(err):
 		role := "the pod's Role in " + a.Namespace
 		if a.Namespace == "" {
 			role = "a ClusterRole of the pod's"
 		}
 		return exposure.NewProblem(exposure.Origin{}, exposure.MissingPermission,
-			fmt.Sprintf("the pod may not %s %s", strings.Join(a.verbs, " and "), what), fmt.Sprintf("add to %s: %s", role, a.rule()))
-	case apierrors.IsNotFound(err) && slices.Contains(a.verbs, "list"):
+			fmt.Sprintf("the pod may not %s %s", strings.Join(a.Verbs, " and "), what), fmt.Sprintf("add to %s: %s", role, a.rule()))
+	case apierrors.IsNotFound(err) && slices.Contains(a.Verbs, "list"):
 		return exposure.NewProblem(exposure.Origin{}, exposure.ResourceNotFound, "the cluster has no resource "+what, "install its CRD")
 	case apierrors.IsUnauthorized(err):
 		return exposure.NewProblem(exposure.Origin{}, exposure.APIUnreachable, "the API server does not accept the pod's credentials",

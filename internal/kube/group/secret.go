@@ -1,4 +1,4 @@
-package kubewatch
+package group
 
 import (
 	"bytes"
@@ -13,6 +13,8 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
+	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -23,8 +25,13 @@ const annotationEmpty = "tsappliance.io/empty"
 // board is a Secret that every replica reads and writes. A write shows at once in
 // the writer's own reads, and is saved in the background.
 type board struct {
-	*feed
-	wake chan struct{}
+	client *kube.Client
+	ref    manifest.Ref
+	log    *zap.Logger
+	feed   *kube.Feed
+	// changed belongs to run.
+	changed func()
+	wake    chan struct{}
 	// founding holds the keys that the first replica sets and no later one changes.
 	founding map[string][]byte
 
@@ -35,13 +42,25 @@ type board struct {
 	failure exposure.Problem
 }
 
+func newBoard(client *kube.Client, name string, log *zap.Logger) *board {
+	b := &board{
+		client: client, ref: client.Ref(manifest.KindSecret, name), log: log,
+		changed: func() {}, wake: make(chan struct{}, 1), posted: map[string][]byte{},
+	}
+	b.feed = kube.NewFeed(client, b.ref, log, func() {
+		retry.Wake(b.wake)
+		b.changed()
+	})
+	return b
+}
+
 // seen returns the Secret as the watch shows it. One that does not exist has no name.
 func (b *board) seen() (secret *corev1.Secret, synced bool) {
-	state := b.state()
-	if len(state.objects) == 0 {
-		return new(corev1.Secret), state.synced
+	state := b.feed.State()
+	if len(state.Objects) == 0 {
+		return new(corev1.Secret), state.Synced
 	}
-	return state.objects[0].(*corev1.Secret), state.synced
+	return state.Objects[0].(*corev1.Secret), state.Synced
 }
 
 func hasLostData(secret *corev1.Secret) bool {
@@ -85,14 +104,14 @@ func (b *board) post(changes map[string][]byte) {
 }
 
 func (b *board) problems() (problems []exposure.Problem) {
-	state := b.state()
+	state := b.feed.State()
 	b.postMu.Lock()
 	defer b.postMu.Unlock()
-	return []exposure.Problem{state.problem, b.failure}
+	return []exposure.Problem{state.Problem, b.failure}
 }
 
 func (b *board) explain(err error) exposure.Problem {
-	return access{Ref: b.ref, verbs: keptVerbs}.explain(err, exposure.GroupNotSynced)
+	return kube.Access{Ref: b.ref, Verbs: kube.KeptVerbs}.Explain(err, exposure.GroupNotSynced)
 }
 
 // unsaved returns what the Secret lacks.
@@ -119,11 +138,8 @@ func (b *board) unsaved(secret *corev1.Secret) map[string][]byte {
 func (b *board) run(ctx context.Context, changed func()) {
 	var watching sync.WaitGroup
 	defer watching.Wait()
-	b.changed = func() {
-		retry.Wake(b.wake)
-		changed()
-	}
-	watching.Go(func() { b.feed.run(ctx) })
+	b.changed = changed
+	watching.Go(func() { b.feed.Run(ctx) })
 	backoff := retry.Backoff{Min: 100 * time.Millisecond, Max: 5 * time.Second}
 	for wait := time.Hour; retry.Sleep(ctx, wait, b.wake); {
 		var failure exposure.Problem
@@ -142,7 +158,7 @@ func (b *board) run(ctx context.Context, changed func()) {
 			changed()
 		}
 	}
-	last, cancel := context.WithTimeout(context.WithoutCancel(ctx), finalSaveTimeout)
+	last, cancel := context.WithTimeout(context.WithoutCancel(ctx), kube.FinalSaveTimeout)
 	defer cancel()
 	if err := b.save(last); err != nil {
 		b.log.Warn("what this replica had to share was not saved", zap.Error(err))
@@ -151,7 +167,7 @@ func (b *board) run(ctx context.Context, changed func()) {
 
 // outdated reports whether the Secret needs a write.
 func (b *board) outdated(secret *corev1.Secret) bool {
-	return len(b.unsaved(secret)) > 0 || secret.Name != "" && len(b.client.missingLabels(secret)) > 0
+	return len(b.unsaved(secret)) > 0 || secret.Name != "" && len(b.client.MissingLabels(secret)) > 0
 }
 
 func (b *board) save(ctx context.Context) error {
@@ -166,16 +182,16 @@ func (b *board) save(ctx context.Context) error {
 		return nil
 	}
 	secret := new(corev1.Secret)
-	if err := b.client.getOrCreate(ctx, b.ref, secret); err != nil {
+	if err := b.client.GetOrCreate(ctx, b.ref, secret); err != nil {
 		return err
 	}
 	if !b.outdated(secret) {
 		return nil // the watch is behind
 	}
-	changes, meta := b.unsaved(secret), b.client.metadataFor(secret)
+	changes, meta := b.unsaved(secret), b.client.MetadataFor(secret)
 	empty := len(withChanges(secret.Data, changes)) == 0
 	if len(changes) > 0 && (empty || secret.Annotations[annotationEmpty] != "") {
 		meta.Annotations[annotationEmpty] = strconv.FormatBool(empty)
 	}
-	return b.client.merge(ctx, b.ref, &corev1.Secret{ObjectMeta: meta, Data: changes})
+	return b.client.Merge(ctx, b.ref, &corev1.Secret{ObjectMeta: meta, Data: changes})
 }

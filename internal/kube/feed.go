@@ -1,4 +1,4 @@
-package kubewatch
+package kube
 
 import (
 	"cmp"
@@ -24,9 +24,9 @@ import (
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
-// feed follows one object by name, all of a kind, or the EndpointSlices of one
+// Feed follows one object by name, all of a kind, or the EndpointSlices of one
 // Service. It keeps what it last saw for as long as the API server is away.
-type feed struct {
+type Feed struct {
 	client  *Client
 	ref     manifest.Ref
 	log     *zap.Logger
@@ -38,29 +38,35 @@ type feed struct {
 	problem exposure.Problem
 }
 
-// feedState is a feed at one moment.
-type feedState struct {
-	objects []metav1.Object // sorted by name
-	synced  bool
-	problem exposure.Problem
+// NewFeed contacts nothing. The Feed calls changed after each change.
+func NewFeed(client *Client, ref manifest.Ref, log *zap.Logger, changed func()) *Feed {
+	return &Feed{client: client, ref: ref, log: log, changed: changed}
 }
 
-// settled reports whether the feed has had an answer, even if that was no.
-func (s feedState) settled() bool {
-	return s.synced || s.problem.Reason != "" && s.problem.Reason != exposure.APIUnreachable
+// FeedState is a Feed at one moment.
+type FeedState struct {
+	Objects []metav1.Object // sorted by name
+	Synced  bool
+	Problem exposure.Problem
 }
 
-func (f *feed) state() feedState {
+// Settled reports whether the feed has had an answer, even if that was no.
+func (s FeedState) Settled() bool {
+	return s.Synced || s.Problem.Reason != "" && s.Problem.Reason != exposure.APIUnreachable
+}
+
+// State returns what the Feed last saw.
+func (f *Feed) State() FeedState {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	s := feedState{synced: f.synced, problem: f.problem}
+	s := FeedState{Synced: f.synced, Problem: f.problem}
 	for _, name := range slices.Sorted(maps.Keys(f.objects)) {
-		s.objects = append(s.objects, f.objects[name])
+		s.Objects = append(s.Objects, f.objects[name])
 	}
 	return s
 }
 
-func (f *feed) update(change func()) {
+func (f *Feed) update(change func()) {
 	f.mu.Lock()
 	change()
 	f.mu.Unlock()
@@ -68,7 +74,7 @@ func (f *feed) update(change func()) {
 }
 
 // narrow asks by name where it can, so that a Role can be limited by name too.
-func (f *feed) narrow(options metav1.ListOptions) metav1.ListOptions {
+func (f *Feed) narrow(options metav1.ListOptions) metav1.ListOptions {
 	if f.ref.Kind == manifest.KindEndpointSlice {
 		options.LabelSelector = discoveryv1.LabelServiceName + "=" + f.ref.Name
 	} else if f.ref.Name != "" {
@@ -77,23 +83,40 @@ func (f *feed) narrow(options metav1.ListOptions) metav1.ListOptions {
 	return options
 }
 
-func (f *feed) run(ctx context.Context) {
-	endpoint := f.client.endpoint(f.ref)
+// List reads the objects once, with no watch. One that cannot be read has an error in unread.
+func (f *Feed) List(ctx context.Context) (objects []metav1.Object, unread []error, err error) {
+	list, err := f.client.Resource(f.ref).List(ctx, f.narrow(metav1.ListOptions{}))
+	if err != nil {
+		return nil, nil, err
+	}
+	for i := range list.Items {
+		if value, err := f.convert(&list.Items[i]); err != nil {
+			unread = append(unread, err)
+		} else {
+			objects = append(objects, value)
+		}
+	}
+	return objects, unread, nil
+}
+
+// Run watches until ctx ends.
+func (f *Feed) Run(ctx context.Context) {
+	resource := f.client.Resource(f.ref)
 	reflector := cache.NewReflectorWithOptions(&cache.ListWatch{
 		ListWithContextFunc: func(round context.Context, options metav1.ListOptions) (runtime.Object, error) {
-			round, cancel := context.WithTimeout(round, requestTimeout)
+			round, cancel := context.WithTimeout(round, RequestTimeout)
 			defer cancel()
 			if options.ResourceVersion == "0" {
 				options.ResourceVersion = "" // a cache could answer with what has since been removed
 			}
-			list, err := endpoint.List(round, f.narrow(options))
+			list, err := resource.List(round, f.narrow(options))
 			if err != nil {
 				f.note(ctx, err)
 			}
 			return list, err
 		},
 		WatchFuncWithContext: func(round context.Context, options metav1.ListOptions) (watch.Interface, error) {
-			watcher, err := endpoint.Watch(round, f.narrow(options))
+			watcher, err := resource.Watch(round, f.narrow(options))
 			if f.note(ctx, cmp.Or(context.Cause(round), err)); err != nil {
 				// An error that the reflector knows, it retries by itself up to a minute apart.
 				return nil, errors.New(err.Error())
@@ -118,22 +141,22 @@ func (f *feed) run(ctx context.Context) {
 	}
 }
 
-func (f *feed) note(ctx context.Context, err error) {
+func (f *Feed) note(ctx context.Context, err error) {
 	var problem exposure.Problem
 	if ctx.Err() != nil {
 		return
 	} else if err != nil {
 		f.log.Debug("watch failed", zap.Stringer("of", f.ref), zap.Error(err))
-		need := access{Ref: f.ref, verbs: []string{"list", "watch"}}
+		need := Access{Ref: f.ref, Verbs: []string{"list", "watch"}}
 		if f.ref.Kind == manifest.KindEndpointSlice {
 			need.Name = ""
 		}
-		problem = need.explain(err, exposure.APIUnreachable)
+		problem = need.Explain(err, exposure.APIUnreachable)
 	}
 	f.update(func() { f.problem = problem })
 }
 
-func (f *feed) convert(item any) (metav1.Object, error) {
+func (f *Feed) convert(item any) (metav1.Object, error) {
 	raw, ok := item.(*unstructured.Unstructured)
 	if !ok {
 		return nil, fmt.Errorf("got a %T", item)
@@ -152,7 +175,7 @@ func (f *feed) convert(item any) (metav1.Object, error) {
 
 // The methods below are the store of client-go's reflector.
 
-func (f *feed) Replace(items []any, _ string) error {
+func (f *Feed) Replace(items []any, _ string) error {
 	objects := make(map[string]metav1.Object, len(items))
 	for _, item := range items {
 		value, err := f.convert(item)
@@ -165,7 +188,7 @@ func (f *feed) Replace(items []any, _ string) error {
 	return nil
 }
 
-func (f *feed) Add(item any) error {
+func (f *Feed) Add(item any) error {
 	value, err := f.convert(item)
 	if err == nil {
 		f.update(func() { f.objects[value.GetName()] = value })
@@ -173,7 +196,7 @@ func (f *feed) Add(item any) error {
 	return err
 }
 
-func (f *feed) Delete(item any) error {
+func (f *Feed) Delete(item any) error {
 	value, err := f.convert(item)
 	if value != nil {
 		f.update(func() { delete(f.objects, value.GetName()) })
@@ -181,5 +204,5 @@ func (f *feed) Delete(item any) error {
 	return err
 }
 
-func (f *feed) Update(item any) error { return f.Add(item) }
-func (*feed) Resync() error           { return nil }
+func (f *Feed) Update(item any) error { return f.Add(item) }
+func (*Feed) Resync() error           { return nil }

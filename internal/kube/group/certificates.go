@@ -1,4 +1,4 @@
-package kubewatch
+package group
 
 import (
 	"context"
@@ -19,6 +19,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // certificateShards is how many Secrets hold the certificates. One would be full at
@@ -36,7 +37,7 @@ func newAccountKey() ([]byte, error) {
 
 // Account returns the key of the group's ACME account.
 func (g *Group) Account() ([]byte, error) {
-	for deadline := time.Now().Add(requestTimeout); time.Now().Before(deadline); time.Sleep(batchTime) {
+	for deadline := time.Now().Add(kube.RequestTimeout); time.Now().Before(deadline); time.Sleep(kube.BatchTime) {
 		if data, _ := g.shared.read(); len(data[keyAccount]) > 0 {
 			return data[keyAccount], nil
 		}
@@ -60,7 +61,7 @@ func (g *Group) ReadCertificate(name string) (exposure.KeyPair, error) {
 		return pairIn(data, name), nil
 	}
 	var secret corev1.Secret
-	if err := g.client.get(context.Background(), b.ref, &secret); err != nil && !apierrors.IsNotFound(err) {
+	if err := g.client.Get(context.Background(), b.ref, &secret); err != nil && !apierrors.IsNotFound(err) {
 		return exposure.KeyPair{}, errors.New(b.explain(err).String())
 	}
 	return pairIn(secret.Data, name), nil

@@ -1,4 +1,6 @@
-package kubewatch
+// Package group holds what replicas share: a Lease, certificates, and which VIPs each one
+// serves. Nothing in it is on the path of traffic. A [Group] runs until its context ends.
+package group
 
 import (
 	"bytes"
@@ -18,7 +20,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -54,7 +56,7 @@ type sighting struct {
 
 // Group is the replicas that share a Lease, and the Secrets that are named after it.
 type Group struct {
-	client *Client
+	client *kube.Client
 	self   string // our key in the shared Secret
 	lease  *lease
 	shared *board
@@ -65,24 +67,20 @@ type Group struct {
 	sightings map[string]sighting
 }
 
-// NewGroup contacts nothing. It makes client write as the group.
-func NewGroup(client *Client, name string, log *zap.Logger) (*Group, error) {
+// New contacts nothing. It makes client write as the group.
+func New(client *kube.Client, name string, log *zap.Logger) (*Group, error) {
 	account, err := newAccountKey()
 	if err != nil {
 		return nil, err
 	}
-	client.manager = fieldManager + "-" + name
-	newBoard := func(suffix string) *board {
-		f := &feed{client: client, ref: client.ref(manifest.KindSecret, name+"-"+suffix), log: log}
-		return &board{feed: f, wake: make(chan struct{}, 1), posted: map[string][]byte{}}
-	}
-	pod := cmp.Or(client.pod.Name, rand.Text())
-	g := &Group{client: client, self: keyServes + secretKey(pod), shared: newBoard("shared"), lease: &lease{
-		client: client, ref: client.ref(kindLease, name), holder: pod + "_" + cmp.Or(client.pod.UID, rand.Text()), log: log, wake: make(chan struct{}, 1),
+	client.WriteAsGroup(name)
+	pod := cmp.Or(client.Pod().Name, rand.Text())
+	g := &Group{client: client, self: keyServes + kube.SecretKey(pod), shared: newBoard(client, name+"-shared", log), lease: &lease{
+		client: client, ref: client.Ref(kube.KindLease, name), holder: pod + "_" + cmp.Or(client.Pod().UID, rand.Text()), log: log, wake: make(chan struct{}, 1),
 	}}
-	g.shared.founding = map[string][]byte{keyOwner: []byte(client.manager + "-" + rand.Text()), keyAccount: account}
+	g.shared.founding = map[string][]byte{keyOwner: []byte(client.Manager() + "-" + rand.Text()), keyAccount: account}
 	for i := range g.shards {
-		g.shards[i] = newBoard(fmt.Sprint("certs-", i))
+		g.shards[i] = newBoard(client, fmt.Sprint(name, "-certs-", i), log)
 	}
 	return g, nil
 }
@@ -167,7 +165,7 @@ func (g *Group) ShareOwned(owned map[exposure.ServiceName]bool) {
 func (g *Group) Record(report exposure.Report) (problems []exposure.Problem) {
 	synced := true
 	for _, b := range g.boards() {
-		synced = synced && b.state().synced
+		synced = synced && b.feed.State().Synced
 		problems = append(problems, b.problems()...)
 	}
 	fit := synced && len(report.Plan.Addrs) > 0 && !report.Draining && !report.Incomplete
@@ -208,3 +206,6 @@ func (g *Group) state(report exposure.Report) {
 	changes[g.self], _ = json.Marshal(word) // addresses always encode
 	g.shared.post(changes)
 }
+
+// Format prints none of the keys that the replicas share.
+func (*Group) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[group of replicas]") }

@@ -1,0 +1,220 @@
+// Package kube is the client of a Kubernetes API server: requests, watches, and what to
+// tell the user when one is refused. It stays within its namespaces, and leaves the meaning
+// of objects to its callers. A [Feed] runs until its context ends.
+package kube
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"net/http"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/rest"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/manifest"
+)
+
+const (
+	// FieldManager owns the fields that an appliance writes, unless it is one of a group.
+	FieldManager = "tsappliance"
+	// RequestTimeout bounds each request but a watch.
+	RequestTimeout = 15 * time.Second
+	// FinalSaveTimeout bounds a save at shutdown.
+	FinalSaveTimeout = 3 * time.Second
+	// BatchTime spaces the work on changes that come in a burst.
+	BatchTime = 20 * time.Millisecond
+)
+
+// These kinds expose nothing, so no manifest has them.
+const (
+	KindEvent       = manifest.Kind("event")
+	KindLease       = manifest.Kind("lease")
+	KindPod         = manifest.Kind("pod")
+	KindRole        = manifest.Kind("role")
+	KindRoleBinding = manifest.Kind("rolebinding")
+)
+
+// resource is how the API server knows a kind.
+type resource struct {
+	schema.GroupVersionResource
+	kind string
+}
+
+func newResource(group, version, plural, kind string) resource {
+	return resource{schema.GroupVersionResource{Group: group, Version: version, Resource: plural}, kind}
+}
+
+var resources = map[manifest.Kind]resource{
+	manifest.KindIngress:           newResource("networking.k8s.io", "v1", "ingresses", "Ingress"),
+	manifest.KindService:           newResource("", "v1", "services", "Service"),
+	manifest.KindEndpointSlice:     newResource("discovery.k8s.io", "v1", "endpointslices", "EndpointSlice"),
+	manifest.KindSecret:            newResource("", "v1", "secrets", "Secret"),
+	manifest.KindConnector:         newResource("tsappliance.io", "v1alpha1", "connectors", "Connector"),
+	manifest.KindOperatorConnector: newResource("tailscale.com", "v1alpha1", "connectors", "Connector"),
+	KindLease:                      newResource("coordination.k8s.io", "v1", "leases", "Lease"),
+	KindEvent:                      newResource("", "v1", "events", "Event"),
+	KindPod:                        newResource("", "v1", "pods", "Pod"),
+	KindRole:                       newResource("rbac.authorization.k8s.io", "v1", "roles", "Role"),
+	KindRoleBinding:                newResource("rbac.authorization.k8s.io", "v1", "rolebindings", "RoleBinding"),
+}
+
+// TypeMeta returns the API version and the kind as the API server spells them.
+func TypeMeta(kind manifest.Kind) metav1.TypeMeta {
+	r := resources[kind]
+	return metav1.TypeMeta{APIVersion: r.GroupVersion().String(), Kind: r.kind}
+}
+
+// Pod names the pod that this process runs in. Either field may be empty.
+type Pod struct{ Name, UID string }
+
+// Client reaches some namespaces of an API server. It is client-go's dynamic client:
+// the typed one would double the size of the binary for kinds that are never used.
+type Client struct {
+	// Instance, set before use, is the label app.kubernetes.io/instance of all that is created.
+	Instance string
+
+	api        dynamic.Interface
+	namespaces []string
+	pod        Pod
+	// manager owns the fields that are written.
+	manager string
+}
+
+// NewClient contacts nothing. The first namespace is home.
+func NewClient(config *rest.Config, namespaces []string, pod Pod) (*Client, error) {
+	config = rest.CopyConfig(config)
+	config.UserAgent, config.QPS, config.Burst = FieldManager, 100, 400
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return failureTap{next} })
+	api, err := dynamic.NewForConfig(config)
+	return &Client{api: api, namespaces: namespaces, pod: pod, manager: FieldManager}, err
+}
+
+// failureTap ends a request's retries at its first broken connection, if its
+// context came from withoutRetries. client-go would try for ten seconds, and then
+// report a watch that failed as one that is empty.
+type failureTap struct{ next http.RoundTripper }
+
+type failKey struct{}
+
+func withoutRetries(ctx context.Context) (context.Context, context.CancelCauseFunc) {
+	ctx, fail := context.WithCancelCause(ctx)
+	return context.WithValue(ctx, failKey{}, fail), fail
+}
+
+func (t failureTap) RoundTrip(r *http.Request) (*http.Response, error) {
+	resp, err := t.next.RoundTrip(r)
+	if fail, ok := r.Context().Value(failKey{}).(context.CancelCauseFunc); ok && err != nil {
+		fail(err)
+	}
+	return resp, err
+}
+
+// Namespace returns the first namespace, which has the pod's own objects.
+func (c *Client) Namespace() string { return c.namespaces[0] }
+
+// Namespaces returns all that are watched. The caller must not change them.
+func (c *Client) Namespaces() []string { return c.namespaces }
+
+// Pod returns the pod that this process runs in.
+func (c *Client) Pod() Pod { return c.pod }
+
+// Manager returns the field manager of all writes.
+func (c *Client) Manager() string { return c.manager }
+
+// WriteAsGroup, called before use, gives all replicas of a group the same field manager.
+func (c *Client) WriteAsGroup(name string) { c.manager = FieldManager + "-" + name }
+
+// Ref names an object in the first namespace, or one that has none.
+func (c *Client) Ref(kind manifest.Kind, name string) manifest.Ref {
+	if kind == manifest.KindOperatorConnector {
+		return manifest.Ref{Kind: kind, Name: name}
+	}
+	return manifest.Ref{Kind: kind, Namespace: c.Namespace(), Name: name}
+}
+
+// Resource reaches the objects of ref's kind and namespace.
+func (c *Client) Resource(ref manifest.Ref) dynamic.ResourceInterface {
+	return c.api.Resource(resources[ref.Kind].GroupVersionResource).Namespace(ref.Namespace)
+}
+
+// Get reads one object.
+func (c *Client) Get(ctx context.Context, ref manifest.Ref, into metav1.Object) error {
+	ctx, cancel := context.WithTimeout(ctx, RequestTimeout)
+	defer cancel()
+	raw, err := c.Resource(ref).Get(ctx, ref.Name, metav1.GetOptions{})
+	if err != nil {
+		return err
+	}
+	return runtime.DefaultUnstructuredConverter.FromUnstructured(raw.Object, into)
+}
+
+// GetOrCreate creates by applying, which unlike a plain create a Role can limit by name.
+func (c *Client) GetOrCreate(ctx context.Context, ref manifest.Ref, into metav1.Object) error {
+	if err := c.Get(ctx, ref, into); !apierrors.IsNotFound(err) {
+		return err
+	}
+	meta := c.MetadataFor(new(metav1.ObjectMeta))
+	meta.Name = ref.Name
+	body, err := json.Marshal(metav1.PartialObjectMetadata{TypeMeta: TypeMeta(ref.Kind), ObjectMeta: meta})
+	if err != nil {
+		return err
+	}
+	if err := c.Patch(ctx, ref, types.ApplyPatchType, body); err != nil {
+		return err
+	}
+	return c.Get(ctx, ref, into)
+}
+
+// Merge patches in the fields that are set. If they include a resource version, it
+// fails with a conflict unless the object still has that.
+func (c *Client) Merge(ctx context.Context, ref manifest.Ref, fields metav1.Object) error {
+	body, err := json.Marshal(fields)
+	if err != nil {
+		return err
+	}
+	return c.Patch(ctx, ref, types.MergePatchType, body)
+}
+
+// Remove counts an object that is gone as removed.
+func (c *Client) Remove(ctx context.Context, ref manifest.Ref) error {
+	if err := c.Resource(ref).Delete(ctx, ref.Name, metav1.DeleteOptions{}); err != nil && !apierrors.IsNotFound(err) {
+		return errors.New(Access{Ref: ref, Verbs: []string{"delete"}}.Explain(err, exposure.StateNotSaved).String())
+	}
+	return nil
+}
+
+// applied is the body of a server-side apply.
+type applied[S comparable] struct {
+	metav1.TypeMeta `json:",inline"`
+	Metadata        metav1.ObjectMeta `json:"metadata"`
+	Status          S                 `json:"status,omitzero"`
+}
+
+// Apply makes the fields in status ours, and removes the other ones that were.
+func Apply[S comparable](ctx context.Context, c *Client, ref manifest.Ref, uid types.UID, status S, subresource ...string) error {
+	body, err := json.Marshal(applied[S]{TypeMeta(ref.Kind), metav1.ObjectMeta{Name: ref.Name, UID: uid}, status})
+	if err != nil {
+		return err
+	}
+	return c.Patch(ctx, ref, types.ApplyPatchType, body, subresource...)
+}
+
+// Patch writes one object. An apply takes fields from other managers.
+func (c *Client) Patch(ctx context.Context, ref manifest.Ref, kind types.PatchType, body []byte, subresource ...string) error {
+	ctx, cancel := context.WithTimeout(ctx, RequestTimeout)
+	defer cancel()
+	options := metav1.PatchOptions{FieldManager: c.manager}
+	if kind == types.ApplyPatchType {
+		options.Force = new(true)
+	}
+	_, err := c.Resource(ref).Patch(ctx, ref.Name, kind, body, options, subresource...)
+	return err
+}
