@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 // TestMonitoringNamesWhatExists holds the alerts and the dashboard to what a running

@@ -14,7 +14,7 @@ import (
 	"tailscale.com/ipn"
 	"tailscale.com/ipn/store/mem"
 
-	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 func TestDamagedStateIsExplainedAndLeftAlone(t *testing.T) {

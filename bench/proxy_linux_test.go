@@ -15,8 +15,8 @@ import (
 	"tailscale.com/client/local"
 	"tailscale.com/ipn"
 
-	"github.com/tsappliance/tsappliance/internal/tailnet"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 // proxy is a running contender.

@@ -24,7 +24,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
-	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 // BenchmarkTunnel sends traffic through WireGuard on loopback to the engine, and

@@ -9,8 +9,8 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/tailnet"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 // Docker may give a stopped container's address to another, and answer for the old name with a failure.

@@ -15,8 +15,8 @@ import (
 	"golang.org/x/sys/unix"
 	"tailscale.com/tailcfg"
 
-	"github.com/tsappliance/tsappliance/internal/tailnet"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 // experimental is an IP protocol that is set aside for tests.

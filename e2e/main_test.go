@@ -8,8 +8,8 @@ import (
 	"os"
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/tailnet"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 func TestMain(m *testing.M) {

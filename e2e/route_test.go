@@ -11,8 +11,8 @@ import (
 	"tailscale.com/net/tsaddr"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/tailnet"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 // via returns the 4via6 form of an IPv4 prefix.

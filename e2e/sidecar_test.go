@@ -18,8 +18,8 @@ import (
 	"tailscale.com/util/dnsname"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/tailnet"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 const useStateDir = "TS_STATE_DIR=" + lab.StateDir

@@ -16,8 +16,8 @@ import (
 	"tailscale.com/net/tsaddr"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/tailnet"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 // No host of a lab has these addresses.

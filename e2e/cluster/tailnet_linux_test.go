@@ -15,9 +15,9 @@ import (
 	"golang.org/x/net/proxy"
 	"tailscale.com/tstest/integration/testcontrol"
 
-	"github.com/tsappliance/tsappliance/internal/tailnet"
 	"github.com/tsappliance/tsappliance/internal/testing/box"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 const (

@@ -16,9 +16,9 @@ import (
 	"tailscale.com/tstest/integration/testcontrol"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/tailnet"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 	"github.com/tsappliance/tsappliance/internal/testing/soak"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 func TestMain(m *testing.M) {

@@ -10,9 +10,9 @@ import (
 	"testing"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/tailnet"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 	"github.com/tsappliance/tsappliance/internal/testing/soak"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 // The other faults are in package fault. The engines take turns at this one, since an API server is dear.

@@ -11,8 +11,8 @@ import (
 	api "tailscale.com/client/tailscale/v2"
 	"tailscale.com/tailcfg"
 
-	"github.com/tsappliance/tsappliance/internal/tailnet"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 // waitDefined waits until the API has a Service that check, if any, accepts.

@@ -11,8 +11,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/tailnet"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 	"github.com/tsappliance/tsappliance/internal/testing/tsapi"
 )
 

@@ -11,8 +11,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"tailscale.com/tstest/integration/testcontrol"
 
-	"github.com/tsappliance/tsappliance/internal/tailnet"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 // stockRules are those of the Role in Tailscale's sidecar example.

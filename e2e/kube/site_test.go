@@ -16,8 +16,8 @@ import (
 
 	"tailscale.com/tstest/integration/testcontrol"
 
-	"github.com/tsappliance/tsappliance/internal/tailnet"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 // site is one test's namespace and lab, with the chart installed.

@@ -19,10 +19,10 @@ import (
 	"tailscale.com/tailcfg"
 
 	"github.com/tsappliance/tsappliance/appliance"
+	"github.com/tsappliance/tsappliance/internal/dev/embedded"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
 	"github.com/tsappliance/tsappliance/internal/retry"
-	"github.com/tsappliance/tsappliance/internal/tailnet"
 )
 
 const startTimeout = time.Minute
@@ -43,7 +43,7 @@ type demo struct {
 	spec      atomic.Pointer[exposure.Spec]
 	ca        *authority
 	appliance *appliance.Appliance
-	client    *tailnet.Client
+	client    *embedded.Client
 	status    exposure.Status
 }
 
@@ -61,8 +61,7 @@ func Run(ctx context.Context, opts Options, cfg appliance.Config) (err error) {
 		return err
 	}
 	defer d.ca.close()
-	// There is no admin to ask, and no other replica to move clients from.
-	network, err := tailnet.Start(tailnet.Options{AutoApprove: true, MoveDelay: time.Nanosecond})
+	network, err := embedded.Start()
 	if err != nil {
 		return err
 	}
@@ -95,7 +94,7 @@ func Run(ctx context.Context, opts Options, cfg appliance.Config) (err error) {
 	return err
 }
 
-func (d *demo) remember(source appliance.Source, network *tailnet.Tailnet) appliance.Source {
+func (d *demo) remember(source appliance.Source, network *embedded.Tailnet) appliance.Source {
 	return func(ctx context.Context, publish func(exposure.Spec)) error {
 		return source(ctx, func(spec exposure.Spec) {
 			spec = d.ca.fillIn(spec)
@@ -110,7 +109,7 @@ func (d *demo) remember(source appliance.Source, network *tailnet.Tailnet) appli
 	}
 }
 
-func (d *demo) run(ctx context.Context, network *tailnet.Tailnet) (err error) {
+func (d *demo) run(ctx context.Context, network *embedded.Tailnet) (err error) {
 	startCtx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
 	if err := d.awaitAppliance(startCtx); err != nil {

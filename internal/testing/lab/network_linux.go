@@ -9,7 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"tailscale.com/tstest/integration/testcontrol"
 
-	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 // The lab's networks.

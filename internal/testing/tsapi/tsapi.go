@@ -16,7 +16,7 @@ import (
 
 	api "tailscale.com/client/tailscale/v2"
 
-	"github.com/tsappliance/tsappliance/internal/tailnet"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 // The one OAuth client that a Server knows.

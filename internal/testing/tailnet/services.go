@@ -1,21 +1,16 @@
 package tailnet
 
 import (
-	"encoding/json"
 	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
-	"strings"
 	"time"
 
-	"tailscale.com/net/tsaddr"
 	"tailscale.com/tailcfg"
-	"tailscale.com/types/key"
-)
 
-// firstVIP is far from the nodes' addresses, which count up from 100.64.0.1.
-var firstVIP = netip.MustParseAddr("100.80.0.0")
+	"github.com/tsappliance/tsappliance/internal/dev/embedded"
+)
 
 // service is a Tailscale Service.
 type service struct {
@@ -34,10 +29,8 @@ type service struct {
 func (t *Tailnet) DefineService(name tailcfg.ServiceName) (v4, v6 netip.Addr) {
 	t.change(func() {
 		if t.services[name] == nil {
-			t.lastVIP = t.lastVIP.Next()
-			t.services[name] = &service{
-				addrs: []netip.Addr{t.lastVIP, tsaddr.Tailscale4To6(t.lastVIP)}, approved: map[*member]bool{},
-			}
+			t.services[name] = &service{addrs: embedded.ServiceAddrs(t.defined), approved: map[*member]bool{}}
+			t.defined++
 		}
 		v4, v6 = t.services[name].addrs[0], t.services[name].addrs[1]
 	})
@@ -125,7 +118,11 @@ func (t *Tailnet) publish() {
 		}
 	}
 	slices.Sort(domains)
-	t.setCertDomains(slices.Compact(domains))
+	domains = slices.Compact(domains)
+	if !slices.Equal(t.domains, domains) {
+		t.domains = domains
+		t.SetCertDomains(domains)
+	}
 
 	hosted := map[*member][]netip.Prefix{}
 	for _, name := range slices.Sorted(maps.Keys(t.services)) {
@@ -138,7 +135,7 @@ func (t *Tailnet) publish() {
 	for _, m := range t.members {
 		if !maps.EqualFunc(m.vips, vips[m], slices.Equal) {
 			m.vips = vips[m]
-			t.Control.SetNodeCapMap(m.key, hostCapability(m.vips))
+			t.Control.SetNodeCapMap(m.key, embedded.HostCapability(m.vips))
 		}
 		if routes := slices.Concat(m.approved, m.lingering(), hosted[m]); !slices.Equal(m.routes, routes) {
 			m.routes = routes
@@ -184,35 +181,4 @@ func (s *service) coveredBy(offered []tailcfg.ProtoPortRange) bool {
 		}
 	}
 	return true
-}
-
-func hostCapability(vips tailcfg.ServiceIPMappings) tailcfg.NodeCapMap {
-	if len(vips) == 0 {
-		return nil
-	}
-	value, _ := json.Marshal(vips) // names and addresses always encode
-	return tailcfg.NodeCapMap{tailcfg.NodeAttrServiceHost: {tailcfg.RawMessage(value)}}
-}
-
-// setCertDomains lets nodes order certificates for the Services that have a
-// host. The control server has one such list for all nodes, and no method that
-// sets it. But it logs under its lock when routes are set, here those of no
-// node, and that is when onControlLog can safely write the list.
-func (t *Tailnet) setCertDomains(domains []string) {
-	if slices.Equal(t.domains, domains) {
-		return
-	}
-	t.domains = domains
-	t.certDomains.Store(&domains)
-	t.Control.SetSubnetRoutes(key.NodePublic{}, nil)
-	t.Control.SetNodeCapMap(key.NodePublic{}, nil) // sends every node a new map
-}
-
-func (t *Tailnet) onControlLog(format string, _ ...any) {
-	if !strings.HasPrefix(format, "Setting subnet routes") {
-		return
-	}
-	if domains := t.certDomains.Swap(nil); domains != nil && t.Control.DNSConfig != nil {
-		t.Control.DNSConfig.CertDomains = *domains
-	}
 }

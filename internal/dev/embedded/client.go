@@ -1,4 +1,4 @@
-package tailnet
+package embedded
 
 import (
 	"context"
@@ -26,13 +26,13 @@ import (
 type Client struct{ Server *tsnet.Server }
 
 // Join starts a client and waits until it has an address.
-func (t *Tailnet) Join(ctx context.Context, hostname string) (*Client, error) {
+func (s *Servers) Join(ctx context.Context, hostname string) (*Client, error) {
 	dir, err := scratch.Dir()
 	if err != nil {
 		return nil, err
 	}
 	c := &Client{&tsnet.Server{
-		Dir: dir, Store: new(mem.Store), Ephemeral: true, Hostname: hostname, ControlURL: t.URL, UserLogf: logger.Discard,
+		Dir: dir, Store: new(mem.Store), Ephemeral: true, Hostname: hostname, ControlURL: s.URL, UserLogf: logger.Discard,
 	}}
 	if err := c.Server.Start(); err != nil {
 		return nil, errors.Join(fmt.Errorf("start %s: %w", hostname, err), os.RemoveAll(dir))
@@ -43,7 +43,7 @@ func (t *Tailnet) Join(ctx context.Context, hostname string) (*Client, error) {
 		err = c.editPrefs(ctx, &ipn.MaskedPrefs{RouteAllSet: true, Prefs: ipn.Prefs{RouteAll: true}})
 	}
 	// Peers cannot answer a node until they know its relay.
-	for err == nil && t.Node(hostname).HomeDERP == 0 {
+	for err == nil && s.Node(hostname).HomeDERP == 0 {
 		retry.Sleep(ctx, 10*time.Millisecond, nil)
 		err = ctx.Err()
 	}
