@@ -125,7 +125,7 @@ func (a *Appliance) flowsAtRisk() []exposure.Flow {
 func (a *Appliance) onHeld() {
 	if !a.draining.Load() {
 		a.lastHeld.Store(time.Now().UnixNano())
-		a.node.Strayed()
+		a.node.NoteUngranted()
 	}
 }
 

@@ -173,7 +173,7 @@ func (w *wire) setDrop(drop func(ipPacket) bool) { w.drop.Store(&drop) }
 func forward(proto exposure.Protocol, port uint16, backends ...netip.AddrPort) exposure.Forward {
 	f := exposure.Forward{Protocol: proto, Port: port}
 	for _, b := range backends {
-		f.Backend = append(f.Backend, exposure.Target{Host: exposure.Host{Addr: b.Addr()}, Port: b.Port()})
+		f.Backend = append(f.Backend, exposure.Endpoint{Host: exposure.Host{Addr: b.Addr()}, Port: b.Port()})
 	}
 	return f
 }

@@ -15,7 +15,7 @@ var update = flag.Bool("update", false, "rewrite the golden files")
 
 func backend(port uint16, addrs ...string) (b exposure.Backend) {
 	for _, addr := range addrs {
-		b = append(b, exposure.Target{Host: exposure.Host{Addr: netip.MustParseAddr(addr)}, Port: port})
+		b = append(b, exposure.Endpoint{Host: exposure.Host{Addr: netip.MustParseAddr(addr)}, Port: port})
 	}
 	return b
 }

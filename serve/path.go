@@ -12,8 +12,8 @@ import (
 // bytes mean. So a request is served only if every reading of its path that some
 // server is known to make leads to the same rule.
 
-// habit is one thing that some servers do to a path and others do not.
-type habit func(string) string
+// normalization is one thing that some servers do to a path and others do not.
+type normalization func(string) string
 
 var (
 	encodedSlash     = strings.NewReplacer("%2f", "/", "%2F", "/")
@@ -30,8 +30,8 @@ var (
 	slashes          = regexp.MustCompile(`//+`)
 )
 
-// habits are in the order in which a server would apply them.
-var habits = []habit{
+// normalizations are in the order in which a server would apply them.
+var normalizations = []normalization{
 	func(p string) string { return strings.ReplaceAll(p, "%25", "%") }, // decoding twice
 	func(p string) string { p, _, _ = strings.Cut(p, "#"); p, _, _ = strings.Cut(p, "%00"); return p },
 	encodedSlash.Replace,
@@ -60,7 +60,7 @@ func readings(raw string) []string {
 		return nil
 	}
 	all := []string{raw}
-	for _, apply := range habits {
+	for _, apply := range normalizations {
 		for _, before := range all {
 			if after := apply(before); !slices.Contains(all, after) {
 				all = append(all, after)

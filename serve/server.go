@@ -63,7 +63,7 @@ type Server struct {
 	proxy, frugalProxy *httputil.ReverseProxy
 	tls                *tls.Config
 	// usual takes the new connections until Retire, and parting from then on.
-	usual, parting *door
+	usual, parting *httpServer
 	retired        atomic.Bool
 	// These count open connections. They are apart so that the internet cannot starve the cluster.
 	funnelConns, clusterConns atomic.Int32
@@ -94,7 +94,7 @@ func New(opts Options) *Server {
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	s.ctx, s.stop = ctx, stop
-	s.usual, s.parting = s.openDoor(ctx, errorLog, false), s.openDoor(ctx, errorLog, true)
+	s.usual, s.parting = s.startHTTPServer(ctx, errorLog, false), s.startHTTPServer(ctx, errorLog, true)
 	s.wg.Go(func() { s.keepChecking(ctx) })
 	return s
 }
@@ -141,9 +141,9 @@ func (s *Server) acceptPublic(conn net.Conn, count *atomic.Int32, from caller) {
 }
 
 func (s *Server) accept(c *callerConn) {
-	door := s.usual
+	server := s.usual
 	if s.retired.Load() {
-		door = s.parting
+		server = s.parting
 	}
 	l := s.table.Load().siteOf(&c.caller).listeners[c.caller.dialled.Port()]
 	if l == nil {
@@ -164,9 +164,9 @@ func (s *Server) accept(c *callerConn) {
 	case l.stream != nil:
 		go s.stream(c, l.stream) // inFlight counts it, and Close ends it
 	case l.tls:
-		door.give(tls.Server(c, s.tls))
+		server.give(tls.Server(c, s.tls))
 	default:
-		door.give(c)
+		server.give(c)
 	}
 }
 

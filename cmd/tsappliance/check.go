@@ -9,6 +9,7 @@ import (
 	"text/tabwriter"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/sidecar"
 )
 
 type checkCommand struct {
@@ -48,7 +49,7 @@ func (c *checkCommand) Run() error {
 	c.Files.Select.hostname = c.Hostname
 	source, _, err := c.Files.source()
 	if c.ServeConfig != "" {
-		source = serveConfig(c.ServeConfig, exposure.Spec{})
+		source = sidecar.ServeConfig(c.ServeConfig, os.Stdin, exposure.Spec{})
 		source.MayBeMissing = false
 	}
 	if err != nil {
@@ -97,7 +98,7 @@ func printReport(r checkReport) error {
 		fmt.Fprintf(w, "Node:\t%s\nTags:\t%s\n\nFRONTEND\tBACKEND\tFROM\n", r.Hostname, strings.Join(r.Tags, ", "))
 	}
 	for _, e := range r.Exposures {
-		fmt.Fprintf(w, "%s\t%s\t%s\n", e.Place(), cmp.Or(e.Destination(), "-"), cmp.Or(e.Origin.Object, e.Origin.Field))
+		fmt.Fprintf(w, "%s\t%s\t%s\n", e.FullFrontend(), cmp.Or(e.Destination(), "-"), cmp.Or(e.Origin.Object, e.Origin.Field))
 	}
 	err := w.Flush()
 	if r.Ruleset != "" {

@@ -110,7 +110,7 @@ func (f *exposeFlags) forwards() (forwards []exposure.Forward, err error) {
 	case len(f.DNAT) > 1:
 		return nil, usagef("--dnat: %q is a second backend; give one, or a DNS name with several addresses", f.DNAT[1])
 	}
-	add := func(flag string, proto exposure.Protocol, port uint16, target exposure.Target) {
+	add := func(flag string, proto exposure.Protocol, port uint16, target exposure.Endpoint) {
 		forward := exposure.Forward{Origin: exposure.Origin{Field: flag}, Protocol: proto, Port: port, Backend: exposure.Backend{target}}
 		if proto == exposure.TCP {
 			forward.ProxyProtocol = proxy
@@ -119,13 +119,13 @@ func (f *exposeFlags) forwards() (forwards []exposure.Forward, err error) {
 	}
 	for _, text := range f.DNAT {
 		host, err := exposure.ParseHost(text)
-		if target, withPort := exposure.ParseTarget(text); err != nil && withPort == nil {
+		if target, withPort := exposure.ParseEndpoint(text); err != nil && withPort == nil {
 			return nil, usagef("--dnat: %q has a port; leave it out, or use --tcp %d=%s", text, target.Port, target)
 		} else if err != nil {
 			return nil, usagef("--dnat: %w", err)
 		}
-		add("--dnat", exposure.TCP, 0, exposure.Target{Host: host})
-		add("--dnat", exposure.UDP, 0, exposure.Target{Host: host})
+		add("--dnat", exposure.TCP, 0, exposure.Endpoint{Host: host})
+		add("--dnat", exposure.UDP, 0, exposure.Endpoint{Host: host})
 	}
 	for _, flag := range []struct {
 		proto  exposure.Protocol
@@ -137,7 +137,7 @@ func (f *exposeFlags) forwards() (forwards []exposure.Forward, err error) {
 			if err != nil {
 				return nil, err
 			}
-			target, err := exposure.ParseTarget(rest)
+			target, err := exposure.ParseEndpoint(rest)
 			if err != nil {
 				return nil, usagef("%s %s: %w", name, text, err)
 			}

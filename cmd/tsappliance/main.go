@@ -80,7 +80,7 @@ func execute(args []string) error {
 	if err != nil {
 		return err
 	}
-	if len(args) == 0 && isSidecar() {
+	if len(args) == 0 && environment().AsksForSidecar() {
 		return runSidecar(parser)
 	} else if len(args) == 0 {
 		return noCommand(parser)

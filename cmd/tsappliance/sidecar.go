@@ -14,12 +14,8 @@ import (
 	"tailscale.com/util/dnsname"
 
 	"github.com/tsappliance/tsappliance/appliance"
-	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/files"
-	"github.com/tsappliance/tsappliance/internal/serveconfig"
+	"github.com/tsappliance/tsappliance/internal/sidecar"
 )
-
-// This file stands in for containerboot, the entry point of the tailscale/tailscale image.
 
 // sidecarSocket is where status finds a sidecar, which takes no port that it is not given.
 // Like loopback, an abstract socket belongs to the network namespace.
@@ -30,10 +26,20 @@ func sidecarSocket() string {
 	return "@tsappliance"
 }
 
+func environment() sidecar.Environment { return sidecar.NewEnvironment(os.Environ()) }
+
 func runSidecar(parser *kong.Kong) error {
-	env, err := readSidecarEnv()
+	settings, err := sidecar.Read(environment())
 	if err != nil {
-		return err
+		return usageError{err}
+	}
+	if settings.AdminAddr != "" {
+		if err := checkListenAddr(settings.AdminAddrFrom, settings.AdminAddr); err != nil {
+			return err
+		}
+	}
+	if settings.AuthKey != "" {
+		_ = os.Setenv("TS_AUTHKEY", settings.AuthKey) // a word of the environment is a valid value
 	}
 	args := append([]string{"run"}, strings.Fields(os.Getenv("TSAPPLIANCE_ARGS"))...)
 	parsed, err := parser.Parse(args)
@@ -41,7 +47,7 @@ func runSidecar(parser *kong.Kong) error {
 		return usagef("TSAPPLIANCE_ARGS: %w", explain(args, err))
 	}
 	run := parsed.Selected().Target.Addr().Interface().(*runCommand)
-	if err := env.configure(run); err != nil {
+	if err := run.takeSidecarSettings(settings); err != nil {
 		return err
 	}
 	run.stopLimit = run.Limits.fitToDocker(func(flag string) bool {
@@ -51,20 +57,20 @@ func runSidecar(parser *kong.Kong) error {
 	if err != nil {
 		return err
 	}
-	cfg.AdminSocket, cfg.HideMetrics, cfg.Node.Credentials.StockKeys = sidecarSocket(), !env.metrics, true
-	cfg.Node.HasServeConfig = env.serveConfig != ""
-	if env.adminAddr == "" && run.AdminAddr == defaultAdminAddr {
+	cfg.AdminSocket, cfg.HideMetrics, cfg.Node.Credentials.StockKeys = sidecarSocket(), !settings.Metrics, true
+	cfg.Node.HasServeConfig = settings.ServeConfig != ""
+	if settings.AdminAddr == "" && run.AdminAddr == defaultAdminAddr {
 		cfg.AdminAddr = ""
 	}
 	return run.serve(cfg)
 }
 
-func (e *sidecarEnv) configure(run *runCommand) error {
+func (c *runCommand) takeSidecarSettings(settings *sidecar.Settings) error {
 	own, _ := os.Hostname() // without one, the usual default will do
-	run.Node.Hostname = dnsname.SanitizeHostname(cmp.Or(e.hostname, strings.TrimSpace(run.Node.Hostname), own))
-	run.Node.ControlURL, run.Node.WireguardPort = cmp.Or(e.controlURL, run.Node.ControlURL), cmp.Or(e.port, run.Node.WireguardPort)
-	run.Node.Tags, run.AdminAddr = append(run.Node.Tags, e.tags...), cmp.Or(e.adminAddr, run.AdminAddr)
-	if setting("TS_CLIENT_SECRET") != "" && len(run.Node.Tags) == 0 {
+	c.Node.Hostname = dnsname.SanitizeHostname(cmp.Or(settings.Hostname, strings.TrimSpace(c.Node.Hostname), own))
+	c.Node.ControlURL, c.Node.WireguardPort = cmp.Or(settings.ControlURL, c.Node.ControlURL), cmp.Or(settings.Port, c.Node.WireguardPort)
+	c.Node.Tags, c.AdminAddr = append(c.Node.Tags, settings.Tags...), cmp.Or(settings.AdminAddr, c.AdminAddr)
+	if environment().Setting("TS_CLIENT_SECRET") != "" && len(c.Node.Tags) == 0 {
 		return usagef("TS_CLIENT_SECRET: an OAuth client can only add tagged nodes; add --advertise-tags=tag:NAME to TS_EXTRA_ARGS")
 	}
 
@@ -73,63 +79,28 @@ func (e *sidecarEnv) configure(run *runCommand) error {
 	if !isSet && os.Getenv("KUBERNETES_SERVICE_HOST") != "" {
 		secret = "tailscale"
 	}
-	if run.Cluster.StateSecret = cmp.Or(run.Cluster.StateSecret, secret); run.Cluster.StateSecret != "" {
-		run.Node.StateDir = ""
-	} else if run.Node.StateDir == "" {
-		run.Node.Ephemeral = true
+	if c.Cluster.StateSecret = cmp.Or(c.Cluster.StateSecret, secret); c.Cluster.StateSecret != "" {
+		c.Node.StateDir = ""
+	} else if c.Node.StateDir == "" {
+		c.Node.Ephemeral = true
 	}
 
-	spec, err := e.spec()
+	spec, err := settings.Spec(podAddr(settings.Kernel))
 	if err != nil {
-		return err
+		return usageError{err}
 	}
 	// Traffic for the pod itself is relayed in either engine, and needs no privilege.
-	if e.kernel && (e.destination != "" || len(spec.Routes) > 0) {
-		run.Engine = engineFlags{"kernel", cmp.Or(e.firewall, run.Engine.Firewall)}
-		if _, err := run.Engine.firewall(); err != nil && e.firewall != "" {
-			return usagef("TS_DEBUG_FIREWALL_MODE: %q is not a firewall; use auto, nftables or iptables", e.firewall)
+	if settings.Kernel && (settings.Destination != "" || len(spec.Routes) > 0) {
+		c.Engine = engineFlags{"kernel", cmp.Or(settings.Firewall, c.Engine.Firewall)}
+		if _, err := c.Engine.firewall(); err != nil && settings.Firewall != "" {
+			return usagef("TS_DEBUG_FIREWALL_MODE: %q is not a firewall; use auto, nftables or iptables", settings.Firewall)
 		}
 		makeTUNDevice()
 	}
-	if run.sidecar = appliance.Fixed(spec); e.serveConfig != "" && !e.shieldsUp {
-		run.sidecar, err = follow("TS_SERVE_CONFIG", serveConfig(e.serveConfig, spec))
+	if c.sidecar = appliance.Fixed(spec); settings.ServeConfig != "" && !settings.ShieldsUp {
+		c.sidecar, err = follow("TS_SERVE_CONFIG", sidecar.ServeConfig(settings.ServeConfig, os.Stdin, spec))
 	}
 	return err
-}
-
-// spec is all that is exposed but the serve config, whose ports win over it.
-func (e *sidecarEnv) spec() (spec exposure.Spec, err error) {
-	if e.shieldsUp {
-		e.warn("--shields-up", "no port, destination, route or serve config is served, and stored routes are withdrawn", "remove the flag to serve them")
-	}
-	if spec.Problems = e.ignored; e.shieldsUp {
-		return spec, nil
-	}
-	origin, target := exposure.Origin{Field: e.destinationFrom}, exposure.Host{Addr: podAddr(e.kernel)}
-	if e.destination == "" && !target.Addr.IsValid() {
-		return spec, usagef("TS_USERSPACE=false: the pod has no address for the tailnet to reach; set POD_IP, or remove the variable")
-	} else if e.destination != "" {
-		if target, err = exposure.ParseHost(e.destination); err != nil {
-			return spec, usagef("%s: %w", origin, err)
-		}
-	}
-	for _, proto := range []exposure.Protocol{exposure.TCP, exposure.UDP} {
-		spec.Forwards = append(spec.Forwards, exposure.Forward{Origin: origin, Protocol: proto, Backend: exposure.Backend{{Host: target}}})
-	}
-	origin = exposure.Origin{Field: "TS_ROUTES"}
-	if spec.KeepRoutes = e.routes == nil; e.exitNode {
-		spec.Routes = exposure.ExitRoutes(exposure.Origin{Field: "--advertise-exit-node"})
-	}
-	for _, text := range e.routes {
-		if prefix, err := netip.ParsePrefix(text); err == nil && prefix.Bits() == 0 {
-			spec.Routes = append(spec.Routes, exposure.ExitRoutes(origin)...)
-		} else if prefix, err = exposure.ParseRoute(text); err != nil {
-			return spec, usagef("%s: %w", origin, err)
-		} else {
-			spec.Routes = append(spec.Routes, exposure.Route{Origin: origin, Prefix: prefix})
-		}
-	}
-	return spec, nil
 }
 
 // podAddr is where the node's other ports lead. With a TUN, stock Tailscale does not reach
@@ -154,20 +125,4 @@ func makeTUNDevice() {
 	if _, err := os.Stat("/dev/net/tun"); os.IsNotExist(err) && os.MkdirAll("/dev/net", 0o755) == nil {
 		_ = unix.Mknod("/dev/net/tun", unix.S_IFCHR|0o600, int(unix.Mkdev(10, 200)))
 	}
-}
-
-// serveConfig adds base to what the file says.
-func serveConfig(path string, base exposure.Spec) files.Source {
-	return files.Source{Paths: []string{path}, Stdin: os.Stdin, MayBeMissing: true, Translate: func(all []files.File) (exposure.Spec, *exposure.Problem) {
-		if len(all) != 1 || all[0].Path != path {
-			return base, new(exposure.NewProblem(exposure.Origin{File: path}, exposure.InvalidManifest, "it is a directory", "name the file in it"))
-		}
-		spec, err := serveconfig.Translate(path, all[0].Data)
-		if err != nil {
-			return spec, new(files.Broken(path, err))
-		}
-		spec.Forwards, spec.Problems = append(spec.Forwards, base.Forwards...), append(spec.Problems, base.Problems...)
-		spec.Routes, spec.KeepRoutes = base.Routes, base.KeepRoutes
-		return spec, nil
-	}}
 }

@@ -96,7 +96,7 @@ func printStatus(out io.Writer, s exposure.Status) error {
 	if len(s.Exposures) > 0 {
 		fmt.Fprint(w, "\nFRONTEND\tBACKEND\tSTATE\n")
 		for _, e := range s.Exposures {
-			fmt.Fprintf(w, "%s\t%s\t%s\n", e.Place(), cmp.Or(e.Destination(), "-"), e.State)
+			fmt.Fprintf(w, "%s\t%s\t%s\n", e.FullFrontend(), cmp.Or(e.Destination(), "-"), e.State)
 		}
 	}
 	if len(s.Peers) > 0 {

@@ -59,7 +59,7 @@ func noCommand(parser *kong.Kong) error {
 	if err := parsed.PrintUsage(false); err != nil {
 		return err
 	}
-	if unknown := unknownVariables(); len(unknown) > 0 {
+	if unknown := environment().Unknown(); len(unknown) > 0 {
 		return usagef("no command was given, and none of these is a variable of the stock image: %s", strings.Join(unknown, ", "))
 	}
 	return usagef("no command was given; try `tsappliance dev`")

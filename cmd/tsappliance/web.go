@@ -69,7 +69,7 @@ func parseUpstream(text string) (exposure.Upstream, error) {
 	if strings.Trim(u.Path, "/")+u.RawQuery+u.Fragment != "" {
 		return upstream, fmt.Errorf("%q has a path or query; leave it out, since each request keeps its own", text)
 	}
-	target, err := exposure.ParseTarget(net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), port)))
+	target, err := exposure.ParseEndpoint(net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), port)))
 	upstream.Backend = exposure.Backend{target}
 	return upstream, err
 }

@@ -139,7 +139,7 @@ func (d *demo) run(ctx context.Context, network *embedded.Tailnet) (err error) {
 	if d.Once {
 		return d.check(ctx)
 	}
-	return d.serveDoors(ctx)
+	return d.serveLocally(ctx)
 }
 
 // passing holds the Problems that this tailnet mends by itself.

@@ -12,11 +12,11 @@ var self = netip.MustParseAddr("100.64.0.1")
 
 func to(t *testing.T, text string) Backend {
 	t.Helper()
-	var target Target
-	if err := target.UnmarshalText([]byte(text)); err != nil {
+	var endpoint Endpoint
+	if err := endpoint.UnmarshalText([]byte(text)); err != nil {
 		t.Fatal(err)
 	}
-	return Backend{target}
+	return Backend{endpoint}
 }
 
 func from(field string) Origin { return Origin{Field: field} }

@@ -10,7 +10,7 @@ import (
 
 // Destination prints the backends, with the addresses that their names have.
 func (e Exposure) Destination() string {
-	text := joinTargets(e.Backends)
+	text := joinEndpoints(e.Backends)
 	switch {
 	case e.Reply == RedirectToHTTPS:
 		return "redirect to HTTPS"
@@ -26,7 +26,7 @@ func (e Exposure) Destination() string {
 		return "503"
 	}
 	if len(e.Resolved) > 0 {
-		text += " (" + joinTargets(e.Resolved) + ")"
+		text += " (" + joinEndpoints(e.Resolved) + ")"
 	}
 	if e.Scheme != "" && e.Scheme != HTTP {
 		text += " over " + string(e.Scheme)
@@ -37,20 +37,20 @@ func (e Exposure) Destination() string {
 	return text
 }
 
-// Place prints the frontend, after its VIP.
-func (e Exposure) Place() string { return joinNonEmpty(" ", e.VIP.String(), e.Frontend) }
+// FullFrontend prints the frontend, after its VIP.
+func (e Exposure) FullFrontend() string { return joinNonEmpty(" ", e.VIP.String(), e.Frontend) }
 
 func (e Exposure) String() string {
-	text := joinNonEmpty(" -> ", e.Place(), e.Destination())
+	text := joinNonEmpty(" -> ", e.FullFrontend(), e.Destination())
 	if e.State != "" {
 		text += " [" + string(e.State) + "]"
 	}
 	return text
 }
 
-func joinTargets(targets []Target) string {
-	texts := make([]string, len(targets))
-	for i, t := range targets {
+func joinEndpoints(endpoints []Endpoint) string {
+	texts := make([]string, len(endpoints))
+	for i, t := range endpoints {
 		texts[i] = t.String()
 	}
 	return strings.Join(texts, ", ")
@@ -75,7 +75,7 @@ func (p *Plan) Exposures() []Exposure {
 		}
 	}
 	for _, r := range p.Routes {
-		e := Exposure{Origin: r.Origin, Frontend: "route " + r.Prefix.String(), Backends: []Target{}, State: p.state(&p.Site, r.Granted, NotApproved)}
+		e := Exposure{Origin: r.Origin, Frontend: "route " + r.Prefix.String(), Backends: []Endpoint{}, State: p.state(&p.Site, r.Granted, NotApproved)}
 		if r.Prefix.Bits() == 0 {
 			e.Frontend = "exit " + r.Prefix.String()
 		}
@@ -115,10 +115,10 @@ func (p *Plan) ruleExposures(s *Site, l Listener) (out []Exposure) {
 }
 
 func (p *Plan) backendExposure(s *Site, origin Origin, frontend string, backend Backend, addrs []netip.AddrPort) Exposure {
-	e := Exposure{Origin: origin, VIP: s.VIP, Frontend: frontend, Backends: append([]Target{}, backend...), State: p.state(s, len(addrs) > 0, NoBackend)}
+	e := Exposure{Origin: origin, VIP: s.VIP, Frontend: frontend, Backends: append([]Endpoint{}, backend...), State: p.state(s, len(addrs) > 0, NoBackend)}
 	if backend.appendNames(nil) != nil {
 		for _, a := range addrs {
-			e.Resolved = append(e.Resolved, Target{Host{Addr: a.Addr()}, a.Port()})
+			e.Resolved = append(e.Resolved, Endpoint{Host{Addr: a.Addr()}, a.Port()})
 		}
 	}
 	return e

@@ -53,18 +53,18 @@ func ParsePort(s string) (uint16, error) {
 	return uint16(port), nil
 }
 
-// ParseTarget reads HOST:PORT.
-func ParseTarget(s string) (Target, error) {
+// ParseEndpoint reads HOST:PORT.
+func ParseEndpoint(s string) (Endpoint, error) {
 	hostText, portText, err := net.SplitHostPort(s)
 	if err != nil {
-		return Target{}, fmt.Errorf("%q is not HOST:PORT; write one such as 10.0.0.7:5432 or [fd00::7]:5432", s)
+		return Endpoint{}, fmt.Errorf("%q is not HOST:PORT; write one such as 10.0.0.7:5432 or [fd00::7]:5432", s)
 	}
 	host, err := ParseHost(hostText)
 	if err != nil {
-		return Target{}, err
+		return Endpoint{}, err
 	}
 	port, err := ParsePort(portText)
-	return Target{host, port}, err
+	return Endpoint{host, port}, err
 }
 
 // ParseRoute reads the prefix of a subnet route.

@@ -16,7 +16,7 @@ func outcome[T fmt.Stringer](value T, err error) string {
 
 func TestParse(t *testing.T) {
 	host := func(s string) string { return outcome(ParseHost(s)) }
-	target := func(s string) string { return outcome(ParseTarget(s)) }
+	endpoint := func(s string) string { return outcome(ParseEndpoint(s)) }
 	route := func(s string) string { return outcome(ParseRoute(s)) }
 	for _, c := range []struct {
 		parse         func(string) string
@@ -29,10 +29,10 @@ func TestParse(t *testing.T) {
 		{parse: host, in: "0.0.0.0", err: "not the address of one host"},
 		{parse: host, in: "a b", err: "neither"},
 		{parse: host, in: "", err: "neither"},
-		{parse: target, in: "[fd00::7]:53", want: "[fd00::7]:53"},
-		{parse: target, in: "db", err: "not HOST:PORT"},
-		{parse: target, in: "db:0", err: "from 1 to 65535"},
-		{parse: target, in: "db:65536", err: "from 1 to 65535"},
+		{parse: endpoint, in: "[fd00::7]:53", want: "[fd00::7]:53"},
+		{parse: endpoint, in: "db", err: "not HOST:PORT"},
+		{parse: endpoint, in: "db:0", err: "from 1 to 65535"},
+		{parse: endpoint, in: "db:65536", err: "from 1 to 65535"},
 		{parse: route, in: "fd7a:115c:a1e0:b1a:0:7:a01:100/120", want: "fd7a:115c:a1e0:b1a:0:7:a01:100/120"},
 		{parse: route, in: "10.0.0.7/24", err: "write 10.0.0.0/24"},
 		{parse: route, in: "10.0.0.7", err: "write 10.0.0.7/32"},
@@ -50,9 +50,9 @@ func TestParse(t *testing.T) {
 
 func TestTargetSurvivesJSON(t *testing.T) {
 	for _, text := range []string{"db", "db:5432", "fd00::7", "[fd00::7]:53", "10.0.0.7"} {
-		var target Target
-		if err := target.UnmarshalText([]byte(text)); err != nil || target.String() != text {
-			t.Errorf("%s became %s: %v", text, target, err)
+		var endpoint Endpoint
+		if err := endpoint.UnmarshalText([]byte(text)); err != nil || endpoint.String() != text {
+			t.Errorf("%s became %s: %v", text, endpoint, err)
 		}
 	}
 }
@@ -65,12 +65,12 @@ func FuzzParsers(f *testing.F) {
 	joined := func(list []string, err error) (string, error) { return strings.Join(list, ","), err }
 	printed := func(value fmt.Stringer, err error) (string, error) { return value.String(), err }
 	parsers := map[string]func(string) (string, error){
-		"host":   func(s string) (string, error) { return printed(ParseHost(s)) },
-		"target": func(s string) (string, error) { return printed(ParseTarget(s)) },
-		"route":  func(s string) (string, error) { return printed(ParseRoute(s)) },
-		"tags":   func(s string) (string, error) { return joined(ParseTags(s)) },
-		"caps":   func(s string) (string, error) { return joined(ParseAppCaps(s)) },
-		"name":   ParseHostname, "rule host": ParseRuleHost,
+		"host":     func(s string) (string, error) { return printed(ParseHost(s)) },
+		"endpoint": func(s string) (string, error) { return printed(ParseEndpoint(s)) },
+		"route":    func(s string) (string, error) { return printed(ParseRoute(s)) },
+		"tags":     func(s string) (string, error) { return joined(ParseTags(s)) },
+		"caps":     func(s string) (string, error) { return joined(ParseAppCaps(s)) },
+		"name":     ParseHostname, "rule host": ParseRuleHost,
 		"service": func(s string) (string, error) { name, err := ParseServiceName(s); return string(name), err },
 		"VIPs": func(s string) (string, error) {
 			vips, err := ParseVIPs(s)

@@ -153,13 +153,13 @@ func (p *Plan) route(dst netip.Addr) Verdict {
 		if viaRange.Contains(dst) && !validVia(r.Prefix) {
 			continue
 		}
-		switch target := unmapVia(dst); {
+		switch endpoint := unmapVia(dst); {
 		case !r.Granted:
 			verdict.Action = Hold
-		case within(neverRouted, target):
+		case within(neverRouted, endpoint):
 			return Verdict{Action: Forbid}
 		default:
-			return Verdict{Action: Pass, Dst: target}
+			return Verdict{Action: Pass, Dst: endpoint}
 		}
 	}
 	return verdict

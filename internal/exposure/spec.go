@@ -103,33 +103,33 @@ func ExitRoutes(origin Origin) []Route {
 	}
 }
 
-// Backend is a set of interchangeable targets.
-type Backend []Target
+// Backend is a set of interchangeable endpoints.
+type Backend []Endpoint
 
-// Target is an address or a DNS name, and a port. Port 0 keeps the port that
+// Endpoint is an address or a DNS name, and a port. Port 0 keeps the port that
 // the client dialled.
-type Target struct {
+type Endpoint struct {
 	Host Host
 	Port uint16
 }
 
-func (t Target) String() string {
+func (t Endpoint) String() string {
 	if t.Port == 0 {
 		return t.Host.String()
 	}
 	return net.JoinHostPort(t.Host.String(), strconv.Itoa(int(t.Port)))
 }
 
-// MarshalText writes the target as HOST:PORT.
-func (t Target) MarshalText() ([]byte, error) { return []byte(t.String()), nil }
+// MarshalText writes the endpoint as HOST:PORT.
+func (t Endpoint) MarshalText() ([]byte, error) { return []byte(t.String()), nil }
 
 // UnmarshalText reads what MarshalText wrote.
-func (t *Target) UnmarshalText(text []byte) (err error) {
+func (t *Endpoint) UnmarshalText(text []byte) (err error) {
 	if host, err := ParseHost(string(text)); err == nil {
-		*t = Target{Host: host}
+		*t = Endpoint{Host: host}
 		return nil
 	}
-	*t, err = ParseTarget(string(text))
+	*t, err = ParseEndpoint(string(text))
 	return err
 }
 

@@ -67,12 +67,12 @@ const (
 
 // Exposure describes one frontend and where it leads.
 type Exposure struct {
-	Origin   Origin   `json:"origin"`
-	VIP      VIP      `json:"vip,omitzero"`
-	Frontend string   `json:"frontend"`
-	Backends []Target `json:"backends"`
+	Origin   Origin     `json:"origin"`
+	VIP      VIP        `json:"vip,omitzero"`
+	Frontend string     `json:"frontend"`
+	Backends []Endpoint `json:"backends"`
 	// Resolved holds the addresses in use, when a backend is a DNS name.
-	Resolved []Target `json:"resolved,omitempty"`
+	Resolved []Endpoint `json:"resolved,omitempty"`
 	// Scheme is how an HTTP backend is spoken to.
 	Scheme Scheme `json:"scheme,omitempty"`
 	// Reply is set for an HTTP rule that answers by itself.

@@ -104,7 +104,7 @@ type Rule struct {
 	InCluster bool
 }
 
-// Upstream is an HTTP backend. One with no targets answers 503.
+// Upstream is an HTTP backend. One with no endpoints answers 503.
 type Upstream struct {
 	Backend Backend
 	Scheme  Scheme

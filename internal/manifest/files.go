@@ -9,7 +9,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/files"
-	"github.com/tsappliance/tsappliance/internal/serveconfig"
+	"github.com/tsappliance/tsappliance/internal/sidecar/serveconfig"
 )
 
 // Files returns the source of Specs in files and directories of manifests.

@@ -45,7 +45,7 @@ func (n *Node) keepAdvertised(ctx context.Context, client *local.Client, store i
 			return
 		}
 		want := n.adverts()
-		running := n.seen().running()
+		running := n.latest().running()
 		err := n.tell(ctx, client, store, want, running)
 		if ctx.Err() != nil {
 			return

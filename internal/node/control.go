@@ -12,20 +12,20 @@ import (
 // or has forgotten this node, and that a warning has lasted.
 func (n *Node) watchControl(ctx context.Context) {
 	const quietFor = 10 * time.Second
-	g := n.guts.Load()
+	inner := n.internals.Load()
 	warned := warnings{redact: n.secrets.redact}
 	for heard := time.Now(); retry.Sleep(ctx, time.Second, n.controlChanged); {
-		s := n.seen()
-		if g.hearsControl() {
+		s := n.latest()
+		if inner.hearsControl() {
 			n.deleted.Store(false)
 		}
-		if g.hearsControl() || s.stopped { // a stopped node is not listening
+		if inner.hearsControl() || s.stopped { // a stopped node is not listening
 			heard = time.Now()
 		}
 		offline, deleted := time.Since(heard) > quietFor, n.deleted.Load()
-		problems := warned.lasting(g.health(), time.Now())
+		problems := warned.lasting(inner.health(), time.Now())
 		if s.offline != offline || s.deleted != deleted || !slices.Equal(s.warnings, problems) {
-			n.see(func(s *sight) { s.offline, s.deleted, s.warnings = offline, deleted, problems })
+			n.changeView(func(s *view) { s.offline, s.deleted, s.warnings = offline, deleted, problems })
 		}
 	}
 }
@@ -34,14 +34,14 @@ func (n *Node) watchControl(ctx context.Context) {
 // the poll of a deleted node open, and objects only to its next request. That objection
 // changes nothing by itself: the node counts as deleted once a new poll is refused too.
 func (n *Node) checkMembership(ctx context.Context) {
-	g := n.guts.Load()
+	inner := n.internals.Load()
 	backoff := retry.Backoff{Min: 10 * time.Second, Max: time.Minute}
 	for {
 		select {
 		case <-time.After(backoff.Next()):
-			g.sendUpdate()
+			inner.sendUpdate()
 		case <-n.updateRefused:
-			g.pollAfresh()
+			inner.pollAfresh()
 		case <-ctx.Done():
 			return
 		}

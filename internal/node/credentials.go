@@ -140,7 +140,7 @@ func (n *Node) authKey(ctx context.Context, controlURL string) (string, error) {
 	request := api.CreateKeyRequest{Description: "tsappliance", ExpirySeconds: int64(time.Hour.Seconds())}
 	create := &request.Capabilities.Devices.Create
 	create.Tags, create.Ephemeral, create.Preauthorized = n.adverts().Tags, access.ephemeral, access.preauthorized
-	for _, fallback := range [][]string{n.seen().tags, n.adverts().DefaultTags} {
+	for _, fallback := range [][]string{n.latest().tags, n.adverts().DefaultTags} {
 		if len(create.Tags) == 0 {
 			create.Tags = fallback
 		}

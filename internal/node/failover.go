@@ -16,31 +16,31 @@ import (
 // When a router withdraws a route, headscale 0.28 tells its peers who has the route
 // now, but tells neither the old holder nor the new. Only a fresh poll shows that.
 
-// Strayed says that a packet came for an address which the node has not been granted.
+// NoteUngranted says that a packet came for an address which the node has not been granted.
 // It does not block.
-func (n *Node) Strayed() { retry.Wake(n.strayed) }
+func (n *Node) NoteUngranted() { retry.Wake(n.ungranted) }
 
-// followStrays takes such a packet as a sign that its sender knows more than we do.
+// followUngranted takes such a packet as a sign that its sender knows more than we do.
 // It grants nothing: only control's answer does.
-func (n *Node) followStrays(ctx context.Context) {
+func (n *Node) followUngranted(ctx context.Context) {
 	const calmAfter = 10 * time.Second
 	backoff := retry.Backoff{Min: 300 * time.Millisecond, Max: calmAfter / 2}
 	for {
 		since := time.Now()
 		select {
-		case <-n.strayed:
+		case <-n.ungranted:
 		case <-ctx.Done():
 			return
 		}
 		if time.Since(since) > calmAfter {
 			backoff.Reset()
 		}
-		n.guts.Load().pollAfresh()
+		n.internals.Load().pollAfresh()
 		if !backoff.Wait(ctx) {
 			return
 		}
 		select {
-		case <-n.strayed: // it may be older than the answer
+		case <-n.ungranted: // it may be older than the answer
 		default:
 		}
 	}
@@ -52,7 +52,7 @@ func (n *Node) awaitAnnounced(ctx context.Context, client *local.Client) {
 	const tick, limit = 50 * time.Millisecond, 5 * time.Second
 	runningSince, pathsSince := time.Now(), time.Now()
 	for retry.Sleep(ctx, tick, nil) {
-		if !n.seen().running() {
+		if !n.latest().running() {
 			runningSince, pathsSince = time.Now(), time.Now()
 			continue
 		}
@@ -60,9 +60,9 @@ func (n *Node) awaitAnnounced(ctx context.Context, client *local.Client) {
 		if len(endpoints) == 0 {
 			pathsSince = time.Now()
 		}
-		known := controlKnowsPaths(n.guts.Load().self(), endpoints, time.Since(pathsSince))
+		known := controlKnowsPaths(n.internals.Load().self(), endpoints, time.Since(pathsSince))
 		if known || time.Since(runningSince) > limit {
-			n.see(func(s *sight) { s.announced = true })
+			n.changeView(func(s *view) { s.announced = true })
 			return
 		}
 	}
@@ -92,8 +92,8 @@ func controlKnowsPaths(self tailcfg.NodeView, endpoints []string, age time.Durat
 // RoutedToPeers returns the addresses that the node offers as routes of their own, and that
 // control sends to a peer which is online. The access rules may hide such a peer.
 func (n *Node) RoutedToPeers() []netip.Addr {
-	g, want := n.guts.Load(), n.adverts()
-	if g == nil || want == nil || !n.seen().running() {
+	inner, want := n.internals.Load(), n.adverts()
+	if inner == nil || want == nil || !n.latest().running() {
 		return nil
 	}
 	offered := map[netip.Prefix]bool{}
@@ -106,7 +106,7 @@ func (n *Node) RoutedToPeers() []netip.Addr {
 		return nil
 	}
 	var addrs []netip.Addr
-	for _, peer := range g.onlinePeers() {
+	for _, peer := range inner.onlinePeers() {
 		for _, route := range peer.AllowedIPs().All() {
 			// A peer whose own address it is does not route it: that VIP is a mistake.
 			if offered[route] && !views.SliceContains(peer.Addresses(), route) {
@@ -137,16 +137,16 @@ func (n *Node) AwaitWithdrawn(ctx context.Context, addrs []netip.Addr) error {
 	// headscale takes up to a second over the update that withdraws. A poll that overtakes
 	// it makes headscale announce the loss before the new holder, and peers drop the route.
 	const tick, pollEvery = 10 * time.Millisecond, 120
-	g := n.guts.Load()
+	inner := n.internals.Load()
 	isVIP := func(p netip.Prefix) bool { return p.IsSingleIP() && slices.Contains(addrs, p.Addr()) }
-	for ticks := 1; g != nil && retry.Sleep(ctx, tick, nil); ticks++ {
-		self := g.self()
+	for ticks := 1; inner != nil && retry.Sleep(ctx, tick, nil); ticks++ {
+		self := inner.self()
 		offered := self.Valid() && self.Hostinfo().Valid() && self.Hostinfo().RoutableIPs().ContainsFunc(isVIP)
 		if !self.Valid() || n.State().Advertised && !offered && !self.AllowedIPs().ContainsFunc(isVIP) {
 			return nil
 		}
 		if ticks%pollEvery == 0 {
-			g.pollAfresh()
+			inner.pollAfresh()
 		}
 	}
 	return ctx.Err()

@@ -30,15 +30,15 @@ func (n *Node) resume(ctx context.Context, client *local.Client) {
 	backoff := retry.Backoff{Min: time.Second, Max: 20 * time.Second}
 	var askAt time.Time
 	for retry.Sleep(ctx, tick, nil) {
-		switch s := n.seen(); {
+		switch s := n.latest(); {
 		case !s.stopped:
 			return
 		case !s.logsRequired:
-			n.guts.Load().forgetLogsRequired()
+			n.internals.Load().forgetLogsRequired()
 			_, err := client.EditPrefs(ctx, &ipn.MaskedPrefs{WantRunningSet: true, Prefs: ipn.Prefs{WantRunning: true}})
 			n.log.Debug("started tsnet again", zap.Error(err))
 		case time.Now().After(askAt):
-			n.guts.Load().pollWhileStopped()
+			n.internals.Load().pollWhileStopped()
 			askAt = time.Now().Add(backoff.Next())
 		}
 	}

@@ -14,11 +14,11 @@ import (
 // the named capabilities that it has been granted at dst. It returns false if src
 // belongs to no live peer.
 func (n *Node) Identify(src, dst netip.Addr, caps []string) (who exposure.Identity, ok bool) {
-	g := n.guts.Load()
-	if g == nil {
+	inner := n.internals.Load()
+	if inner == nil {
 		return who, false
 	}
-	peer, ok := g.peer(src)
+	peer, ok := inner.peer(src)
 	if !ok || peer.Expired() {
 		return who, false
 	}
@@ -28,11 +28,11 @@ func (n *Node) Identify(src, dst netip.Addr, caps []string) (who exposure.Identi
 	who.Node = strings.TrimSuffix(peer.Name(), ".")
 	if peer.IsTagged() {
 		who.Tags = strings.Join(peer.Tags().AsSlice(), ",")
-	} else if user, ok := g.user(peer.User()); ok {
+	} else if user, ok := inner.user(peer.User()); ok {
 		who.Login, who.Name, who.Picture = user.LoginName(), user.DisplayName(), user.ProfilePicURL()
 	}
 	if len(caps) > 0 {
-		who.Caps = selectCaps(g.caps(src, dst), caps)
+		who.Caps = selectCaps(inner.caps(src, dst), caps)
 	}
 	return who, true
 }
@@ -54,8 +54,8 @@ func selectCaps(granted tailcfg.PeerCapMap, names []string) string {
 // PeerOf returns the first address of the peer that src belongs to or lies
 // behind, or src if there is none.
 func (n *Node) PeerOf(src netip.Addr) netip.Addr {
-	if g := n.guts.Load(); g != nil {
-		if peer, ok := g.peer(src); ok && peer.Addresses().Len() > 0 {
+	if inner := n.internals.Load(); inner != nil {
+		if peer, ok := inner.peer(src); ok && peer.Addresses().Len() > 0 {
 			return peer.Addresses().At(0).Addr()
 		}
 	}

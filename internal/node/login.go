@@ -19,16 +19,16 @@ func loginBackoff() retry.Backoff { return retry.Backoff{Min: 2 * time.Second, M
 func (n *Node) firstKey(ctx context.Context) (string, error) {
 	// A minted key fixes the node's tags for good.
 	for a := n.adverts(); a.Provisional && len(a.Tags) == 0 && n.cfg.Credentials.HasOAuth(); a = n.adverts() {
-		n.see(func(s *sight) { s.awaitingTags = true })
+		n.changeView(func(s *view) { s.awaitingTags = true })
 		if !retry.Sleep(ctx, time.Minute, n.advertsChanged) {
 			return "", nil
 		}
 	}
-	n.see(func(s *sight) { s.awaitingTags = false })
+	n.changeView(func(s *view) { s.awaitingTags = false })
 	for backoff := loginBackoff(); ; {
 		key, err := n.authKey(ctx, n.cfg.ControlURL)
 		if !errors.Is(err, errMint) {
-			n.see(func(s *sight) { s.noKey = "" })
+			n.changeView(func(s *view) { s.noKey = "" })
 			return key, err
 		}
 		n.reject(err)
@@ -39,7 +39,7 @@ func (n *Node) firstKey(ctx context.Context) (string, error) {
 }
 
 func (n *Node) reject(err error) {
-	n.see(func(s *sight) { s.noKey = n.secrets.redact(err.Error()) })
+	n.changeView(func(s *view) { s.noKey = n.secrets.redact(err.Error()) })
 }
 
 // keepLoggedIn offers the credentials whenever control asks for a login. offered
@@ -49,11 +49,11 @@ func (n *Node) keepLoggedIn(ctx context.Context, client *local.Client, offered b
 	droppedTags := false
 	for {
 		select {
-		case <-n.sightChanged:
+		case <-n.viewChanged:
 		case <-ctx.Done():
 			return
 		}
-		s := n.seen()
+		s := n.latest()
 		if s.running() {
 			offered = false
 			backoff.Reset()
@@ -63,7 +63,7 @@ func (n *Node) keepLoggedIn(ctx context.Context, client *local.Client, offered b
 			droppedTags = true
 		case !n.needsLogin(s, offered):
 			continue
-		case offered && (!backoff.Wait(ctx) || !n.needsLogin(n.seen(), offered)):
+		case offered && (!backoff.Wait(ctx) || !n.needsLogin(n.latest(), offered)):
 			continue
 		}
 		offered = true
@@ -85,13 +85,13 @@ func (n *Node) mendsByDroppingTags(refusal string) bool {
 	return controlURL != "" && !ipn.IsLoginServerSynonym(strings.TrimRight(controlURL, "/"))
 }
 
-func (n *Node) seen() sight {
+func (n *Node) latest() view {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return n.sight
+	return n.view
 }
 
-func (n *Node) needsLogin(s sight, offered bool) bool {
+func (n *Node) needsLogin(s view, offered bool) bool {
 	switch {
 	case !s.deleted && s.backend != ipn.NeedsLogin.String() && s.backend != ipn.NoState.String():
 		return false
@@ -114,12 +114,12 @@ func (n *Node) login(ctx context.Context, client *local.Client) error {
 	}
 	prefs.Persist, prefs.WantRunning = nil, true
 	switch tags := n.adverts().Tags; {
-	case n.seen().tagsRefused:
+	case n.latest().tagsRefused:
 		prefs.AdvertiseTags = nil
 	case len(tags) > 0:
 		prefs.AdvertiseTags = tags
 	}
-	n.see(func(s *sight) { s.noKey = "" })
+	n.changeView(func(s *view) { s.noKey = "" })
 	// tsnet would go on with an abandoned call, and start a control client after Close.
 	ctx = context.WithoutCancel(ctx)
 	if err := client.Start(ctx, ipn.Options{AuthKey: key, UpdatePrefs: prefs}); err != nil {

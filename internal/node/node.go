@@ -99,19 +99,19 @@ type State struct {
 
 // Node is one machine on a tailnet.
 type Node struct {
-	cfg     Config
-	log     *zap.Logger
-	hooks   Hooks
-	certs   *certificates
-	secrets redactor
-	client  atomic.Pointer[local.Client] // nil while tsnet is not running
-	guts    atomic.Pointer[guts]
-	file    atomic.Pointer[fileStore] // nil unless the state is in a directory
+	cfg       Config
+	log       *zap.Logger
+	hooks     Hooks
+	certs     *certificates
+	secrets   redactor
+	client    atomic.Pointer[local.Client] // nil while tsnet is not running
+	internals atomic.Pointer[internals]
+	file      atomic.Pointer[fileStore] // nil unless the state is in a directory
 
 	advertsChanged chan struct{}
-	sightChanged   chan struct{}
+	viewChanged    chan struct{}
 	controlChanged chan struct{}
-	strayed        chan struct{}
+	ungranted      chan struct{}
 	stopped        chan struct{}
 	updateRefused  chan struct{}
 	deleted        atomic.Bool
@@ -120,7 +120,7 @@ type Node struct {
 	mu         sync.Mutex
 	want, told *Adverts
 	advertErr  string
-	sight      sight
+	view       view
 }
 
 // New returns a Node that has not started.
@@ -128,8 +128,8 @@ func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 	return &Node{
 		cfg: cfg, log: log, hooks: hooks,
 		certs:          &certificates{changed: hooks.Changed, wake: make(chan struct{}, 1), issued: map[string]exposure.Issued{}},
-		advertsChanged: make(chan struct{}, 1), sightChanged: make(chan struct{}, 1), controlChanged: make(chan struct{}, 1),
-		strayed: make(chan struct{}, 1), stopped: make(chan struct{}, 1), updateRefused: make(chan struct{}, 1),
+		advertsChanged: make(chan struct{}, 1), viewChanged: make(chan struct{}, 1), controlChanged: make(chan struct{}, 1),
+		ungranted: make(chan struct{}, 1), stopped: make(chan struct{}, 1), updateRefused: make(chan struct{}, 1),
 	}
 }
 
@@ -157,7 +157,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	}
 	var key string
 	stored, known := state.identity()
-	n.see(func(s *sight) { s.storedRoutes = stored.AdvertiseRoutes })
+	n.changeView(func(s *view) { s.storedRoutes = stored.AdvertiseRoutes })
 	if fromStore, _ := state.store.ReadState(authKeyKey); n.cfg.Credentials.empty() {
 		n.cfg.Credentials.AuthKey = Secret(fromStore)
 	}
@@ -183,7 +183,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	workers.Go(func() { n.watchControl(ctx) })
 	workers.Go(func() { n.checkMembership(ctx) })
 	workers.Go(func() { n.resumeAfterFlowLogs(ctx, client) })
-	workers.Go(func() { n.followStrays(ctx) })
+	workers.Go(func() { n.followUngranted(ctx) })
 	workers.Go(func() { n.followPrimaries(ctx) })
 	workers.Go(func() { n.awaitAnnounced(ctx, client) })
 	issuer := n.cfg.Issuer
@@ -231,21 +231,21 @@ func (n *Node) start(state *state, stored *ipn.Prefs, key string, device tun.Dev
 func (n *Node) State() State {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	state := State{ID: n.sight.id, Issued: n.certs.snapshot(), Problems: n.sight.problems(), Advertised: n.want != nil && n.told == n.want}
-	state.StoredRoutes = n.sight.storedRoutes
-	state.LockedOut, state.KeyExpiry = n.sight.lockedOut(), n.sight.keyExpiry
-	if state.Announced = n.sight.announced; n.told != nil {
+	state := State{ID: n.view.id, Issued: n.certs.snapshot(), Problems: n.view.problems(), Advertised: n.want != nil && n.told == n.want}
+	state.StoredRoutes = n.view.storedRoutes
+	state.LockedOut, state.KeyExpiry = n.view.lockedOut(), n.view.keyExpiry
+	if state.Announced = n.view.announced; n.told != nil {
 		state.Active = n.told.Active
 	}
-	if n.sight.running() {
-		state.Grants = n.sight.grants
-		if slices.ContainsFunc(n.want.Tags, func(tag string) bool { return !slices.Contains(n.sight.tags, tag) }) {
+	if n.view.running() {
+		state.Grants = n.view.grants
+		if slices.ContainsFunc(n.want.Tags, func(tag string) bool { return !slices.Contains(n.view.tags, tag) }) {
 			state.Problems = append(state.Problems, exposure.NewProblem(exposure.Origin{}, exposure.TagsDiffer,
-				fmt.Sprintf("the node has the tags %v, not %v", n.sight.tags, n.want.Tags),
+				fmt.Sprintf("the node has the tags %v, not %v", n.view.tags, n.want.Tags),
 				"tags are set at login, and an auth key may bring its own; change them in the admin console").AsWarning())
 		}
 	}
-	state.Problems = slices.Concat(state.Problems, n.sight.warnings, n.file.Load().problems())
+	state.Problems = slices.Concat(state.Problems, n.view.warnings, n.file.Load().problems())
 	if n.advertErr != "" {
 		state.Problems = append(state.Problems, exposure.Problem{
 			Reason: exposure.AdvertiseFailed, Message: n.advertErr, Cure: "check that the state store can be written",

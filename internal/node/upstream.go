@@ -68,8 +68,8 @@ func (n *Node) own(device tun.Device) tun.Device {
 	return &ownedDevice{device, n}
 }
 
-// guts are the parts of tsnet that it does not hand out.
-type guts struct {
+// internals are the parts of tsnet that it does not hand out.
+type internals struct {
 	backend *ipnlocal.LocalBackend
 	control atomic.Pointer[controlclient.Client]
 }
@@ -88,7 +88,7 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 		return nil, ipnext.SkipExtension
 	}
 	backend := safe.(*ipnlocal.LocalBackend)
-	n.guts.Store(&guts{backend: backend})
+	n.internals.Store(&internals{backend: backend})
 
 	if !n.log.Core().Enabled(zap.DebugLevel) {
 		muteFilterLog(wrapper)
@@ -151,13 +151,13 @@ func (extension) Shutdown() error { return nil }
 func (h extension) Init(host ipnext.Host) error {
 	// Certificates stay in the state directory when tsnet's logs cannot.
 	if file := h.node.file.Load(); file != nil {
-		h.node.guts.Load().backend.SetVarRoot(file.dir)
+		h.node.internals.Load().backend.SetVarRoot(file.dir)
 	}
 	host.Hooks().NewControlClient.Add(func(client controlclient.Client, _ ipn.LoginProfileView) func() {
-		h.node.guts.Load().control.Store(&client)
-		return func() { h.node.guts.Load().control.CompareAndSwap(&client, nil) }
+		h.node.internals.Load().control.Store(&client)
+		return func() { h.node.internals.Load().control.CompareAndSwap(&client, nil) }
 	})
-	h.node.guts.Load().backend.SetTCPHandlerForFunnelFlow(func(src netip.AddrPort, port uint16) func(net.Conn) {
+	h.node.internals.Load().backend.SetTCPHandlerForFunnelFlow(func(src netip.AddrPort, port uint16) func(net.Conn) {
 		if h.node.hooks.Funnel == nil {
 			return nil
 		}
@@ -174,23 +174,25 @@ func (h extension) Init(host ipnext.Host) error {
 // Unlike WhoIs, these three do not take tsnet's main lock, which is held while
 // the state store is written.
 
-func (g *guts) peer(src netip.Addr) (tailcfg.NodeView, bool) {
-	peer, ok := g.backend.PeerForIP(src)
+func (inner *internals) peer(src netip.Addr) (tailcfg.NodeView, bool) {
+	peer, ok := inner.backend.PeerForIP(src)
 	return peer.Node, ok
 }
 
-func (g *guts) user(id tailcfg.UserID) (tailcfg.UserProfileView, bool) {
-	return g.backend.UserProfile(id)
+func (inner *internals) user(id tailcfg.UserID) (tailcfg.UserProfileView, bool) {
+	return inner.backend.UserProfile(id)
 }
 
-func (g *guts) caps(src, dst netip.Addr) tailcfg.PeerCapMap { return g.backend.PeerCapsForIP(src, dst) }
+func (inner *internals) caps(src, dst netip.Addr) tailcfg.PeerCapMap {
+	return inner.backend.PeerCapsForIP(src, dst)
+}
 
 // hearsControl is current, where tsnet's health warning waits eight minutes.
-func (g *guts) hearsControl() bool { return g.backend.HealthTracker().GetInPollNetMap() }
+func (inner *internals) hearsControl() bool { return inner.backend.HealthTracker().GetInPollNetMap() }
 
 // pollAfresh ends the poll for the network map. The next one starts with all of it.
-func (g *guts) pollAfresh() {
-	if client := g.control.Load(); client != nil && g.hearsControl() {
+func (inner *internals) pollAfresh() {
+	if client := inner.control.Load(); client != nil && inner.hearsControl() {
 		(*client).SetPaused(true)
 		(*client).SetPaused(false)
 	}
@@ -198,23 +200,25 @@ func (g *guts) pollAfresh() {
 
 // sendUpdate has tsnet repeat to control what it last said of this node, as it does
 // whenever an endpoint changes. That is one small request, in order with its others.
-func (g *guts) sendUpdate() {
-	if client := g.control.Load(); client != nil && g.hearsControl() {
-		(*client).SetDiscoPublicKey(g.backend.MagicConn().DiscoPublicKey())
+func (inner *internals) sendUpdate() {
+	if client := inner.control.Load(); client != nil && inner.hearsControl() {
+		(*client).SetDiscoPublicKey(inner.backend.MagicConn().DiscoPublicKey())
 	}
 }
 
 // pollWhileStopped fetches one network map, after which a stopped tsnet pauses again.
-func (g *guts) pollWhileStopped() {
-	if client := g.control.Load(); client != nil {
+func (inner *internals) pollWhileStopped() {
+	if client := inner.control.Load(); client != nil {
 		(*client).SetPaused(false)
 	}
 }
 
-func (g *guts) health() *health.State { return g.backend.HealthTracker().CurrentState() }
+func (inner *internals) health() *health.State { return inner.backend.HealthTracker().CurrentState() }
 
 // forgetLogsRequired clears a warning that tsnet would keep for good.
-func (g *guts) forgetLogsRequired() { g.backend.HealthTracker().SetLocalLogConfigHealth(nil) }
+func (inner *internals) forgetLogsRequired() {
+	inner.backend.HealthTracker().SetLocalLogConfigHealth(nil)
+}
 
 // standing is what tsnet knows of the node, and its status does not say.
 type standing struct {
@@ -228,22 +232,22 @@ type standing struct {
 }
 
 // standing takes tsnet's main lock.
-func (g *guts) standing(addrs []netip.Addr) standing {
-	s := standing{stopped: !g.backend.Prefs().WantRunning()}
+func (inner *internals) standing(addrs []netip.Addr) standing {
+	s := standing{stopped: !inner.backend.Prefs().WantRunning()}
 	for _, addr := range addrs {
-		if port, ok := g.backend.GetPeerAPIPort(addr); ok {
+		if port, ok := inner.backend.GetPeerAPIPort(addr); ok {
 			s.peerAPIPorts = append(s.peerAPIPorts, port)
 		}
 	}
-	nm := g.backend.NetMapNoPeers()
+	nm := inner.backend.NetMapNoPeers()
 	if nm == nil || !nm.SelfNode.Valid() {
 		return s
 	}
 	s.logsRequired = envknob.NoLogsNoSupport() && nm.HasCap(tailcfg.CapabilityDataPlaneAuditLogs)
 	// tsnet checks its signature only if it could fetch and store the lock's authority.
 	unsigned := nm.TKAEnabled && nm.HasCap(tailcfg.CapabilityTailnetLock) && nm.SelfNode.KeySignature().Len() == 0
-	if unsigned || g.backend.HealthTracker().TKAHealth() != nil { //nolint:staticcheck // the lock sets no newer kind of warning
-		rotationKey := g.backend.TailnetLockStatus().PublicKey
+	if unsigned || inner.backend.HealthTracker().TKAHealth() != nil { //nolint:staticcheck // the lock sets no newer kind of warning
+		rotationKey := inner.backend.TailnetLockStatus().PublicKey
 		s.signCommand = fmt.Sprintf("tailscale lock sign %s %s", nm.SelfNode.Key(), rotationKey.CLIString())
 	}
 	return s
@@ -255,16 +259,16 @@ func saysLogsRequired(message string) bool {
 }
 
 // self returns this node as control last described it.
-func (g *guts) self() tailcfg.NodeView {
-	if nm := g.backend.NetMapNoPeers(); nm != nil {
+func (inner *internals) self() tailcfg.NodeView {
+	if nm := inner.backend.NetMapNoPeers(); nm != nil {
 		return nm.SelfNode
 	}
 	return tailcfg.NodeView{}
 }
 
 // onlinePeers leaves out the peers that control says are offline.
-func (g *guts) onlinePeers() []tailcfg.NodeView {
-	return g.backend.NodeBackend().AppendMatchingPeers(nil, func(peer tailcfg.NodeView) bool { return peer.Online().GetOr(true) })
+func (inner *internals) onlinePeers() []tailcfg.NodeView {
+	return inner.backend.NodeBackend().AppendMatchingPeers(nil, func(peer tailcfg.NodeView) bool { return peer.Online().GetOr(true) })
 }
 
 // These start the lines that tsnet logs when a request to control fails.

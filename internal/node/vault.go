@@ -33,7 +33,7 @@ func (s vaultStore) ReadState(key ipn.StateKey) ([]byte, error) {
 	return s.StateStore.ReadState(key)
 }
 
-func (s vaultStore) isOwn(name string) bool { return name == s.node.seen().grants.FQDN }
+func (s vaultStore) isOwn(name string) bool { return name == s.node.latest().grants.FQDN }
 
 func (s vaultStore) ReadTLSCertAndKey(name string) (cert, key []byte, err error) {
 	if s.isOwn(name) {

@@ -19,8 +19,8 @@ import (
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
-// sight is the latest that has been seen of tsnet.
-type sight struct {
+// view is the latest that has been seen of tsnet.
+type view struct {
 	backend      string // an ipn.State, as tsnet's status spells it
 	grants       exposure.Grants
 	id           string
@@ -48,20 +48,20 @@ type sight struct {
 }
 
 // running is false whenever the tailnet lets the node carry nothing, even if tsnet says otherwise.
-func (s sight) running() bool {
+func (s view) running() bool {
 	return s.backend == ipn.Running.String() && !s.deleted && !s.logsRequired && !s.lockedOut()
 }
 
-func (s sight) lockedOut() bool {
+func (s view) lockedOut() bool {
 	return s.signCommand != "" && !s.deleted && (s.backend == ipn.Running.String() || s.backend == ipn.Starting.String())
 }
 
 // expired reports whether the node had an identity that now needs a login.
-func (s sight) expired() bool {
+func (s view) expired() bool {
 	return s.deleted || s.backend == ipn.NeedsLogin.String() && s.grants.FQDN != ""
 }
 
-func (s sight) problems() []exposure.Problem {
+func (s view) problems() []exposure.Problem {
 	one := func(reason exposure.Reason, message, cure string) []exposure.Problem {
 		return []exposure.Problem{{Reason: reason, Message: message, Cure: cure}}
 	}
@@ -123,8 +123,8 @@ func (n *Node) watchOnce(ctx context.Context, client *local.Client) error {
 		if err != nil {
 			return err
 		}
-		standing := n.guts.Load().standing(status.TailscaleIPs)
-		n.see(func(s *sight) {
+		standing := n.internals.Load().standing(status.TailscaleIPs)
+		n.changeView(func(s *view) {
 			s.standing = standing
 			n.update(s, &notify, status)
 		})
@@ -134,16 +134,16 @@ func (n *Node) watchOnce(ctx context.Context, client *local.Client) error {
 	}
 }
 
-func (n *Node) see(change func(*sight)) {
+func (n *Node) changeView(change func(*view)) {
 	n.mu.Lock()
-	wasRunning := n.sight.running()
-	change(&n.sight)
-	if n.sight.running() && !wasRunning {
+	wasRunning := n.view.running()
+	change(&n.view)
+	if n.view.running() && !wasRunning {
 		n.told = nil
 		retry.Wake(n.advertsChanged)
 	}
 	n.mu.Unlock()
-	retry.Wake(n.sightChanged)
+	retry.Wake(n.viewChanged)
 	n.hooks.Changed()
 }
 
@@ -159,7 +159,7 @@ func hostedServices(caps tailcfg.NodeCapMap) map[exposure.ServiceName][]netip.Ad
 	return values[0]
 }
 
-func (n *Node) update(s *sight, notify *ipn.Notify, status *ipnstate.Status) {
+func (n *Node) update(s *view, notify *ipn.Notify, status *ipnstate.Status) {
 	s.backend, s.authURL = status.BackendState, status.AuthURL
 	s.grants = exposure.Grants{Addrs: status.TailscaleIPs, CertDomains: status.CertDomains, PeerAPIPorts: s.peerAPIPorts}
 	s.keyExpiry = time.Time{}

@@ -45,7 +45,7 @@ func (g *Group) Account() ([]byte, error) {
 	return nil, errors.New("the replicas' ACME account is not in " + g.shared.ref.String() + " yet")
 }
 
-func (g *Group) shard(name string) *board {
+func (g *Group) shard(name string) *sharedSecret {
 	return g.shards[crc32.ChecksumIEEE([]byte(name))%certificateShards]
 }
 
@@ -56,13 +56,13 @@ func pairIn(data map[string][]byte, name string) exposure.KeyPair {
 // ReadCertificate asks the API server before it says that there is none. A new
 // leader's watch may not show the old one's last order yet.
 func (g *Group) ReadCertificate(name string) (exposure.KeyPair, error) {
-	b := g.shard(name)
-	if data, _ := b.read(); len(data[name+".crt"]) > 0 {
+	s := g.shard(name)
+	if data, _ := s.read(); len(data[name+".crt"]) > 0 {
 		return pairIn(data, name), nil
 	}
 	var secret corev1.Secret
-	if err := g.client.Get(context.Background(), b.ref, &secret); err != nil && !apierrors.IsNotFound(err) {
-		return exposure.KeyPair{}, errors.New(b.explain(err).String())
+	if err := g.client.Get(context.Background(), s.ref, &secret); err != nil && !apierrors.IsNotFound(err) {
+		return exposure.KeyPair{}, errors.New(s.explain(err).String())
 	}
 	return pairIn(secret.Data, name), nil
 }
@@ -77,8 +77,8 @@ func (g *Group) Certificates() map[string]exposure.KeyPair {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	pairs, expiries := map[string]exposure.KeyPair{}, map[string]time.Time{}
-	for _, b := range g.shards {
-		data, _ := b.read()
+	for _, s := range g.shards {
+		data, _ := s.read()
 		for key, text := range data {
 			name, isCert := strings.CutSuffix(key, ".crt")
 			if !isCert || len(text) == 0 {
@@ -110,8 +110,8 @@ func (g *Group) prune(wanted []string) {
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	for _, b := range g.shards {
-		data, _ := b.read()
+	for _, s := range g.shards {
+		data, _ := s.read()
 		size, unwanted := 0, map[string][]byte{}
 		for _, text := range data {
 			size += len(text)
@@ -125,7 +125,7 @@ func (g *Group) prune(wanted []string) {
 			}
 		}
 		if len(unwanted) > 0 {
-			b.post(unwanted)
+			s.post(unwanted)
 		}
 	}
 }

@@ -36,8 +36,8 @@ func (g *Group) Lives(ctx context.Context) (bool, error) {
 // fails, only the Secret with that name is kept.
 func (g *Group) Dissolve(ctx context.Context, release func(owner string) error) error {
 	errs := []error{g.client.Remove(ctx, g.lease.ref)}
-	for _, b := range g.shards {
-		errs = append(errs, g.client.Remove(ctx, b.ref))
+	for _, s := range g.shards {
+		errs = append(errs, g.client.Remove(ctx, s.ref))
 	}
 	return errors.Join(append(errs, g.removeShared(ctx, release))...)
 }

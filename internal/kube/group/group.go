@@ -47,8 +47,8 @@ type serves struct {
 	VIPs map[exposure.VIP][]netip.Addr `json:"vips"`
 }
 
-// sighting is a serves key of the shared Secret, and when this replica saw it change.
-type sighting struct {
+// claim is a serves key of the shared Secret, and when this replica saw it change.
+type claim struct {
 	text  []byte
 	vips  map[exposure.VIP][]netip.Addr
 	since time.Time
@@ -59,12 +59,12 @@ type Group struct {
 	client *kube.Client
 	self   string // our key in the shared Secret
 	lease  *lease
-	shared *board
-	shards [certificateShards]*board
+	shared *sharedSecret
+	shards [certificateShards]*sharedSecret
 
-	mu        sync.Mutex
-	expiries  map[string]time.Time // of certificates, by their PEM
-	sightings map[string]sighting
+	mu       sync.Mutex
+	expiries map[string]time.Time // of certificates, by their PEM
+	claims   map[string]claim
 }
 
 // New contacts nothing. It makes client write as the group.
@@ -75,24 +75,26 @@ func New(client *kube.Client, name string, log *zap.Logger) (*Group, error) {
 	}
 	client.WriteAsGroup(name)
 	pod := cmp.Or(client.Pod().Name, rand.Text())
-	g := &Group{client: client, self: keyServes + kube.SecretKey(pod), shared: newBoard(client, name+"-shared", log), lease: &lease{
+	g := &Group{client: client, self: keyServes + kube.SecretKey(pod), shared: newSharedSecret(client, name+"-shared", log), lease: &lease{
 		client: client, ref: client.Ref(kube.KindLease, name), holder: pod + "_" + cmp.Or(client.Pod().UID, rand.Text()), log: log, wake: make(chan struct{}, 1),
 	}}
 	g.shared.founding = map[string][]byte{keyOwner: []byte(client.Manager() + "-" + rand.Text()), keyAccount: account}
 	for i := range g.shards {
-		g.shards[i] = newBoard(client, fmt.Sprint(name, "-certs-", i), log)
+		g.shards[i] = newSharedSecret(client, fmt.Sprint(name, "-certs-", i), log)
 	}
 	return g, nil
 }
 
-func (g *Group) boards() []*board { return append(g.shards[:len(g.shards):len(g.shards)], g.shared) }
+func (g *Group) secrets() []*sharedSecret {
+	return append(g.shards[:len(g.shards):len(g.shards)], g.shared)
+}
 
 // Run campaigns, and keeps the Secrets in step, until ctx ends.
 func (g *Group) Run(ctx context.Context, changed func()) error {
 	var running sync.WaitGroup
 	running.Go(func() { g.lease.run(ctx, changed) })
-	for _, b := range g.boards() {
-		running.Go(func() { b.run(ctx, changed) })
+	for _, s := range g.secrets() {
+		running.Go(func() { s.run(ctx, changed) })
 	}
 	for retry.Sleep(ctx, restateAfter/2, nil) {
 		changed() // words and certificates expire
@@ -129,27 +131,27 @@ func (g *Group) Shared() exposure.Shared {
 }
 
 // observe returns what each replica serves, by its key. The caller must not change it.
-func (g *Group) observe() map[string]sighting {
+func (g *Group) observe() map[string]claim {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	data, _ := g.shared.read()
-	sightings := map[string]sighting{}
+	claims := map[string]claim{}
 	for key, text := range data {
 		if !strings.HasPrefix(key, keyServes) {
 			continue
 		}
-		seen, known := g.sightings[key]
+		seen, known := g.claims[key]
 		if !known || !bytes.Equal(seen.text, text) {
-			seen = sighting{text: text, since: time.Now()}
+			seen = claim{text: text, since: time.Now()}
 			var word serves
 			if json.Unmarshal(text, &word) == nil {
 				seen.vips = word.VIPs
 			}
 		}
-		sightings[key] = seen
+		claims[key] = seen
 	}
-	g.sightings = sightings
-	return sightings
+	g.claims = claims
+	return claims
 }
 
 // ShareOwned tells the replicas which Services are the group's.
@@ -164,9 +166,9 @@ func (g *Group) ShareOwned(owned map[exposure.ServiceName]bool) {
 // on the tailnet and knows what to expose, since a leader speaks for all.
 func (g *Group) Record(report exposure.Report) (problems []exposure.Problem) {
 	synced := true
-	for _, b := range g.boards() {
-		synced = synced && b.feed.State().Synced
-		problems = append(problems, b.problems()...)
+	for _, s := range g.secrets() {
+		synced = synced && s.feed.State().Synced
+		problems = append(problems, s.problems()...)
 	}
 	fit := synced && len(report.Plan.Addrs) > 0 && !report.Draining && !report.Incomplete
 	if problems = append(problems, g.lease.stand(fit && !report.Has(exposure.ControlUnreachable))); fit && !report.Has(exposure.Starting) {
@@ -192,13 +194,13 @@ func (g *Group) state(report exposure.Report) {
 			word.VIPs[site.VIP] = site.Addrs
 		}
 	}
-	sightings := g.observe()
-	last := sightings[g.self]
+	claims := g.observe()
+	last := claims[g.self]
 	if len(word.VIPs)+len(last.vips) == 0 || reflect.DeepEqual(word.VIPs, last.vips) && time.Since(last.since) < restateAfter {
 		return
 	}
 	changes := map[string][]byte{}
-	for key, seen := range sightings {
+	for key, seen := range claims {
 		if time.Since(seen.since) > forgetAfter {
 			changes[key] = nil
 		}

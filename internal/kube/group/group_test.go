@@ -35,9 +35,9 @@ func newIdleGroup(t *testing.T) *Group {
 }
 
 // show does what the watch would.
-func (b *board) show(data map[string][]byte) {
+func (s *sharedSecret) show(data map[string][]byte) {
 	fields, _ := runtime.DefaultUnstructuredConverter.ToUnstructured(&corev1.Secret{Data: data})
-	_ = b.feed.Replace([]any{&unstructured.Unstructured{Object: fields}}, "")
+	_ = s.feed.Replace([]any{&unstructured.Unstructured{Object: fields}}, "")
 }
 
 func servesAt(t *testing.T, at time.Time) []byte {

@@ -22,9 +22,9 @@ import (
 // other that is empty has lost its data, which every replica would put back.
 const annotationEmpty = "tsappliance.io/empty"
 
-// board is a Secret that every replica reads and writes. A write shows at once in
+// sharedSecret is a Secret that every replica reads and writes. A write shows at once in
 // the writer's own reads, and is saved in the background.
-type board struct {
+type sharedSecret struct {
 	client *kube.Client
 	ref    manifest.Ref
 	log    *zap.Logger
@@ -42,21 +42,21 @@ type board struct {
 	failure exposure.Problem
 }
 
-func newBoard(client *kube.Client, name string, log *zap.Logger) *board {
-	b := &board{
+func newSharedSecret(client *kube.Client, name string, log *zap.Logger) *sharedSecret {
+	s := &sharedSecret{
 		client: client, ref: client.Ref(manifest.KindSecret, name), log: log,
 		changed: func() {}, wake: make(chan struct{}, 1), posted: map[string][]byte{},
 	}
-	b.feed = kube.NewFeed(client, b.ref, log, func() {
-		retry.Wake(b.wake)
-		b.changed()
+	s.feed = kube.NewFeed(client, s.ref, log, func() {
+		retry.Wake(s.wake)
+		s.changed()
 	})
-	return b
+	return s
 }
 
 // seen returns the Secret as the watch shows it. One that does not exist has no name.
-func (b *board) seen() (secret *corev1.Secret, synced bool) {
-	state := b.feed.State()
+func (s *sharedSecret) seen() (secret *corev1.Secret, synced bool) {
+	state := s.feed.State()
 	if len(state.Objects) == 0 {
 		return new(corev1.Secret), state.Synced
 	}
@@ -82,52 +82,52 @@ func withChanges(data, changes map[string][]byte) map[string][]byte {
 }
 
 // read returns data that the caller must not change.
-func (b *board) read() (data map[string][]byte, synced bool) {
-	b.postMu.Lock()
-	defer b.postMu.Unlock()
-	secret, synced := b.seen()
+func (s *sharedSecret) read() (data map[string][]byte, synced bool) {
+	s.postMu.Lock()
+	defer s.postMu.Unlock()
+	secret, synced := s.seen()
 	if !hasLostData(secret) {
-		b.kept = secret.Data
+		s.kept = secret.Data
 	}
-	if len(b.posted) == 0 {
-		return b.kept, synced
+	if len(s.posted) == 0 {
+		return s.kept, synced
 	}
-	return withChanges(b.kept, b.posted), synced
+	return withChanges(s.kept, s.posted), synced
 }
 
 // post sets keys in one write.
-func (b *board) post(changes map[string][]byte) {
-	b.postMu.Lock()
-	defer b.postMu.Unlock()
-	maps.Copy(b.posted, changes)
-	retry.Wake(b.wake)
+func (s *sharedSecret) post(changes map[string][]byte) {
+	s.postMu.Lock()
+	defer s.postMu.Unlock()
+	maps.Copy(s.posted, changes)
+	retry.Wake(s.wake)
 }
 
-func (b *board) problems() (problems []exposure.Problem) {
-	state := b.feed.State()
-	b.postMu.Lock()
-	defer b.postMu.Unlock()
-	return []exposure.Problem{state.Problem, b.failure}
+func (s *sharedSecret) problems() (problems []exposure.Problem) {
+	state := s.feed.State()
+	s.postMu.Lock()
+	defer s.postMu.Unlock()
+	return []exposure.Problem{state.Problem, s.failure}
 }
 
-func (b *board) explain(err error) exposure.Problem {
-	return kube.Access{Ref: b.ref, Verbs: kube.KeptVerbs}.Explain(err, exposure.GroupNotSynced)
+func (s *sharedSecret) explain(err error) exposure.Problem {
+	return kube.Access{Ref: s.ref, Verbs: kube.KeptVerbs}.Explain(err, exposure.GroupNotSynced)
 }
 
 // unsaved returns what the Secret lacks.
-func (b *board) unsaved(secret *corev1.Secret) map[string][]byte {
-	b.postMu.Lock()
-	defer b.postMu.Unlock()
+func (s *sharedSecret) unsaved(secret *corev1.Secret) map[string][]byte {
+	s.postMu.Lock()
+	defer s.postMu.Unlock()
 	data, changes := secret.Data, map[string][]byte{}
 	if hasLostData(secret) {
-		maps.Copy(changes, b.kept)
+		maps.Copy(changes, s.kept)
 	}
-	for key, value := range b.founding {
+	for key, value := range s.founding {
 		if len(data[key]) == 0 && len(changes[key]) == 0 {
 			changes[key] = value
 		}
 	}
-	for key, value := range b.posted {
+	for key, value := range s.posted {
 		if !bytes.Equal(data[key], value) {
 			changes[key] = value
 		}
@@ -135,63 +135,63 @@ func (b *board) unsaved(secret *corev1.Secret) map[string][]byte {
 	return changes
 }
 
-func (b *board) run(ctx context.Context, changed func()) {
+func (s *sharedSecret) run(ctx context.Context, changed func()) {
 	var watching sync.WaitGroup
 	defer watching.Wait()
-	b.changed = changed
-	watching.Go(func() { b.feed.Run(ctx) })
+	s.changed = changed
+	watching.Go(func() { s.feed.Run(ctx) })
 	backoff := retry.Backoff{Min: 100 * time.Millisecond, Max: 5 * time.Second}
-	for wait := time.Hour; retry.Sleep(ctx, wait, b.wake); {
+	for wait := time.Hour; retry.Sleep(ctx, wait, s.wake); {
 		var failure exposure.Problem
-		if err := b.save(ctx); err == nil {
+		if err := s.save(ctx); err == nil {
 			wait = time.Hour
 			backoff.Reset()
 		} else if wait = backoff.Next(); !apierrors.IsConflict(err) {
-			b.log.Debug("write a shared Secret", zap.Error(err))
-			failure = b.explain(err)
+			s.log.Debug("write a shared Secret", zap.Error(err))
+			failure = s.explain(err)
 		}
-		b.postMu.Lock()
-		news := b.failure != failure
-		b.failure = failure
-		b.postMu.Unlock()
+		s.postMu.Lock()
+		news := s.failure != failure
+		s.failure = failure
+		s.postMu.Unlock()
 		if news {
 			changed()
 		}
 	}
 	last, cancel := context.WithTimeout(context.WithoutCancel(ctx), kube.FinalSaveTimeout)
 	defer cancel()
-	if err := b.save(last); err != nil {
-		b.log.Warn("what this replica had to share was not saved", zap.Error(err))
+	if err := s.save(last); err != nil {
+		s.log.Warn("what this replica had to share was not saved", zap.Error(err))
 	}
 }
 
 // outdated reports whether the Secret needs a write.
-func (b *board) outdated(secret *corev1.Secret) bool {
-	return len(b.unsaved(secret)) > 0 || secret.Name != "" && len(b.client.MissingLabels(secret)) > 0
+func (s *sharedSecret) outdated(secret *corev1.Secret) bool {
+	return len(s.unsaved(secret)) > 0 || secret.Name != "" && len(s.client.MissingLabels(secret)) > 0
 }
 
-func (b *board) save(ctx context.Context) error {
-	seen, synced := b.seen()
+func (s *sharedSecret) save(ctx context.Context) error {
+	seen, synced := s.seen()
 	if !synced {
 		return nil
 	}
-	b.postMu.Lock()
-	maps.DeleteFunc(b.posted, func(key string, value []byte) bool { return bytes.Equal(seen.Data[key], value) })
-	b.postMu.Unlock()
-	if !b.outdated(seen) {
+	s.postMu.Lock()
+	maps.DeleteFunc(s.posted, func(key string, value []byte) bool { return bytes.Equal(seen.Data[key], value) })
+	s.postMu.Unlock()
+	if !s.outdated(seen) {
 		return nil
 	}
 	secret := new(corev1.Secret)
-	if err := b.client.GetOrCreate(ctx, b.ref, secret); err != nil {
+	if err := s.client.GetOrCreate(ctx, s.ref, secret); err != nil {
 		return err
 	}
-	if !b.outdated(secret) {
+	if !s.outdated(secret) {
 		return nil // the watch is behind
 	}
-	changes, meta := b.unsaved(secret), b.client.MetadataFor(secret)
+	changes, meta := s.unsaved(secret), s.client.MetadataFor(secret)
 	empty := len(withChanges(secret.Data, changes)) == 0
 	if len(changes) > 0 && (empty || secret.Annotations[annotationEmpty] != "") {
 		meta.Annotations[annotationEmpty] = strconv.FormatBool(empty)
 	}
-	return b.client.Merge(ctx, b.ref, &corev1.Secret{ObjectMeta: meta, Data: changes})
+	return s.client.Merge(ctx, s.ref, &corev1.Secret{ObjectMeta: meta, Data: changes})
 }

@@ -17,9 +17,9 @@ import (
 // firstRequestGrace is how long a shutdown waits for a new connection to say something.
 const firstRequestGrace = time.Second
 
-// door is one HTTP server and the way into it. There are two, because only
+// httpServer is one HTTP server and the way into it. There are two, because only
 // Shutdown tells an idle HTTP/2 client to leave, and that also ends the listening.
-type door struct {
+type httpServer struct {
 	*handoff
 	http     *http.Server
 	timeouts prometheus.Counter
@@ -29,50 +29,50 @@ type door struct {
 	silent map[net.Conn]struct{}
 }
 
-// openDoor makes one that serves each connection only once, if parting is set.
-func (s *Server) openDoor(ctx context.Context, errorLog *log.Logger, parting bool) *door {
-	d := &door{handoff: newHandoff(), timeouts: s.metrics.slow, silent: map[net.Conn]struct{}{}}
-	d.http = &http.Server{
+// startHTTPServer makes one that serves each connection only once, if parting is set.
+func (s *Server) startHTTPServer(ctx context.Context, errorLog *log.Logger, parting bool) *httpServer {
+	h := &httpServer{handoff: newHandoff(), timeouts: s.metrics.slow, silent: map[net.Conn]struct{}{}}
+	h.http = &http.Server{
 		Handler: http.HandlerFunc(s.handle), ErrorLog: errorLog, Protocols: new(http.Protocols),
-		BaseContext: func(net.Listener) context.Context { return ctx }, ConnState: d.note,
+		BaseContext: func(net.Listener) context.Context { return ctx }, ConnState: h.note,
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context { return withCaller(ctx, unframed(conn)) },
 		// There is no ReadTimeout or WriteTimeout: a body may stream for ever.
 		ReadHeaderTimeout: s.opts.HeaderTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderBytes,
 	}
 	if parting {
-		d.http.SetKeepAlivesEnabled(false)
+		h.http.SetKeepAlivesEnabled(false)
 		// x/net's HTTP/2 server cannot see that setting. It sends a GOAWAY for this header,
 		// or when idle, which covers an answer whose headers a 1xx has cleared.
-		d.http.IdleTimeout = firstRequestGrace
-		d.http.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		h.http.IdleTimeout = firstRequestGrace
+		h.http.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if r.ProtoMajor == 2 {
 				w.Header().Set("Connection", "close")
 			}
 			s.handle(w, r)
 		})
 	}
-	d.http.Protocols.SetHTTP1(true)
-	d.http.Protocols.SetHTTP2(true)
-	d.http.Protocols.SetUnencryptedHTTP2(true)
-	followSecureFrames(d.http, s.memory)
-	s.wg.Go(func() { _ = d.http.Serve(d.handoff) }) // ends only by Shutdown or Close
-	return d
+	h.http.Protocols.SetHTTP1(true)
+	h.http.Protocols.SetHTTP2(true)
+	h.http.Protocols.SetUnencryptedHTTP2(true)
+	followSecureFrames(h.http, s.memory)
+	s.wg.Go(func() { _ = h.http.Serve(h.handoff) }) // ends only by Shutdown or Close
+	return h
 }
 
 // give takes a callerConn, or TLS over one.
-func (d *door) give(conn net.Conn) {
+func (h *httpServer) give(conn net.Conn) {
 	under := conn
 	if secure, ok := conn.(*tls.Conn); ok {
 		under = secure.NetConn()
 	} else {
-		conn = newFramedConn(conn, d.http.ReadHeaderTimeout)
+		conn = newFramedConn(conn, h.http.ReadHeaderTimeout)
 	}
 	c := under.(*callerConn)
-	c.Conn = &timedConn{Conn: c.Conn, timeout: d.http.ReadHeaderTimeout, timeouts: d.timeouts}
-	d.handoff.give(conn)
+	c.Conn = &timedConn{Conn: c.Conn, timeout: h.http.ReadHeaderTimeout, timeouts: h.timeouts}
+	h.handoff.give(conn)
 }
 
-// unframed returns the connection as the door was given it.
+// unframed returns the connection as the httpServer was given it.
 func unframed(conn net.Conn) net.Conn {
 	switch framed := conn.(type) {
 	case *framedConn:
@@ -83,32 +83,32 @@ func unframed(conn net.Conn) net.Conn {
 	return conn
 }
 
-func (d *door) note(conn net.Conn, state http.ConnState) {
+func (h *httpServer) note(conn net.Conn, state http.ConnState) {
 	conn = unframed(conn)
-	d.mu.Lock()
-	defer d.mu.Unlock()
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	if state == http.StateNew {
-		d.silent[conn] = struct{}{}
+		h.silent[conn] = struct{}{}
 	} else {
-		delete(d.silent, conn)
+		delete(h.silent, conn)
 	}
 }
 
-func (d *door) expecting() bool {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return len(d.silent) > 0
+func (h *httpServer) expecting() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return len(h.silent) > 0
 }
 
 // shut lets the connections that have just arrived make their request first.
 // Shutdown would read it and hang up, and no client retries that.
-func (d *door) shut(ctx context.Context) error {
-	d.http.SetKeepAlivesEnabled(false)
+func (h *httpServer) shut(ctx context.Context) error {
+	h.http.SetKeepAlivesEnabled(false)
 	grace, cancel := context.WithTimeout(ctx, firstRequestGrace)
 	defer cancel()
-	for retry.Sleep(grace, 5*time.Millisecond, nil) && d.expecting() {
+	for retry.Sleep(grace, 5*time.Millisecond, nil) && h.expecting() {
 	}
-	return d.http.Shutdown(ctx)
+	return h.http.Shutdown(ctx)
 }
 
 // handoff is the listener through which connections reach the HTTP server.

@@ -109,12 +109,12 @@ func parseProxy(text string) (up exposure.Upstream, err error) {
 }
 
 // parseTarget takes the unspecified address for this host, as a dial does.
-func parseTarget(text string) (exposure.Target, error) {
+func parseTarget(text string) (exposure.Endpoint, error) {
 	if strings.HasPrefix(text, "unix:") {
-		return exposure.Target{}, errUnixSocket
+		return exposure.Endpoint{}, errUnixSocket
 	}
 	if host, port, err := net.SplitHostPort(text); err == nil && (host == "" || net.ParseIP(host).IsUnspecified()) {
 		text = net.JoinHostPort("127.0.0.1", port)
 	}
-	return exposure.ParseTarget(text)
+	return exposure.ParseEndpoint(text)
 }

@@ -59,15 +59,15 @@ func dialable(addr net.Addr) netip.AddrPort {
 	return ap
 }
 
-// serveDoors opens a local address for each target, and serves until ctx ends.
-func (d *demo) serveDoors(ctx context.Context) error {
-	var doors sync.WaitGroup
-	defer doors.Wait()
+// serveLocally opens a local address for each target, and serves until ctx ends.
+func (d *demo) serveLocally(ctx context.Context) error {
+	var listeners sync.WaitGroup
+	defer listeners.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	open := func(socket io.Closer, serve func()) {
 		context.AfterFunc(ctx, func() { _ = socket.Close() })
-		doors.Go(serve)
+		listeners.Go(serve)
 	}
 	host, port, _ := net.SplitHostPort(d.Listen)
 	local := &ports{host: host}
@@ -129,7 +129,7 @@ func (d *demo) exampleHost() string {
 }
 
 func (d *demo) dialName(ctx context.Context, network, addr string) (net.Conn, error) {
-	target, err := exposure.ParseTarget(addr)
+	target, err := exposure.ParseEndpoint(addr)
 	if err != nil {
 		return nil, err
 	}
