@@ -9,7 +9,7 @@ PLATFORMS ?= linux/amd64 linux/arm64
 
 # The steps of a target are in order, and each already uses every core.
 .NOTPARALLEL:
-.PHONY: build test deps lint unit e2e cross fuzz soak bench image release clean help
+.PHONY: build test deps lint unit quick e2e cross fuzz soak bench image release clean help
 
 build: ## Build bin/tsappliance, statically linked
 	CGO_ENABLED=0 $(GO) build -ldflags '$(if $(VERSION),-X main.version=$(VERSION))' -o bin/tsappliance ./cmd/tsappliance
@@ -34,6 +34,9 @@ unit: ## Run all but the end-to-end tests, under the race detector
 	$(GO) test -race -exec true $(UNIT) >/dev/null
 	$(GO) test -race -p 1 -timeout 20m $(UNIT)
 	$(GO) test -run Allocate ./dataplane ./internal/manifest # allocation counts need the detector off
+
+quick: ## Run the tests that need no root and no other program
+	$(GO) test -short $(UNIT)
 
 e2e: ## Run the end-to-end tests (most need root)
 	$(GO) test -count=1 -p 1 -timeout 30m ./e2e/...

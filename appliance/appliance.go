@@ -101,6 +101,7 @@ type Appliance struct {
 	local    *localPorts
 	resolver *backend.Resolver
 	replica  *replica
+	compiler exposure.Cache // belongs to the loop
 
 	wake      chan struct{} // something that the Plan depends on has changed
 	hurry     chan struct{}

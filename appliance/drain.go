@@ -41,18 +41,17 @@ func (a *Appliance) drain(ctx context.Context) {
 		}
 	})
 
-	vips := a.Plan().VIPs
-	if len(vips) > 0 {
+	steps := handoverFor(a.Plan().VIPs, a.cfg.HandoverDelay)
+	if steps.retire {
 		waits.Go(func() { _ = a.web.Retire(ctx) }) // Drain reports what is left
 	}
-	if a.cfg.HandoverDelay > 0 && slices.ContainsFunc(vips, takesServiceTraffic) {
+	if steps.serveOn {
 		a.handOverServices(ctx)
 	}
 	limited, cancel := context.WithTimeout(ctx, a.cfg.DrainTimeout)
 	defer cancel()
-	plain := slices.ContainsFunc(vips, func(site exposure.Site) bool { return site.VIP.Addr.IsValid() })
-	if plain || len(vips) > 0 && !a.handingOver.Load() {
-		a.quietVIPs(ctx, limited, plain)
+	if steps.withdraw {
+		a.quietVIPs(ctx, limited, steps.insist)
 		a.withdraw(ctx)
 	}
 	web := make(chan error, 1)
@@ -62,7 +61,38 @@ func (a *Appliance) drain(ctx context.Context) {
 	}
 }
 
-func takesServiceTraffic(site exposure.Site) bool { return site.VIP.Service != "" && site.Active() }
+// handover is the steps that come before a drain, in order.
+type handover struct {
+	// retire tells HTTP clients to reconnect.
+	retire bool
+	// serveOn withdraws the Services, and serves them for the delay.
+	serveOn bool
+	// withdraw waits for a quiet moment first. With insist, it tries until the drain's time is up.
+	withdraw, insist bool
+}
+
+// vipMix is all about a node's VIPs that its handover depends on.
+type vipMix struct{ plain, services, delayed bool }
+
+var handovers = map[vipMix]handover{
+	{}:                              {},
+	{plain: true}:                   {retire: true, withdraw: true, insist: true},
+	{services: true}:                {retire: true, withdraw: true},
+	{services: true, delayed: true}: {retire: true, serveOn: true},
+	{plain: true, services: true}:   {retire: true, withdraw: true, insist: true},
+	{plain: true, services: true, delayed: true}: {retire: true, serveOn: true, withdraw: true, insist: true},
+}
+
+func handoverFor(vips []exposure.PlannedSite, delay time.Duration) handover {
+	var mix vipMix
+	for _, site := range vips {
+		isService := site.VIP.Service != ""
+		mix.plain = mix.plain || !isService
+		mix.services = mix.services || isService
+		mix.delayed = mix.delayed || isService && site.State.Active() && delay > 0
+	}
+	return handovers[mix]
+}
 
 // handOverServices withdraws the Services, and lets them be served while control moves their
 // clients. Control gives no sign that the clients have heard, so the wait is for a fixed time.
@@ -144,7 +174,7 @@ func (a *Appliance) awaitEnd(ctx context.Context, flows []exposure.Flow) bool {
 func (a *Appliance) withdraw(ctx context.Context) {
 	var addrs []netip.Addr
 	for _, site := range a.Plan().VIPs {
-		if site.Advertised {
+		if site.State.Advertised() {
 			addrs = append(addrs, site.Addrs...)
 		}
 	}

@@ -34,8 +34,10 @@ func findExpiries(now, key time.Time, spec exposure.Spec, plan *exposure.Plan, l
 			"disable key expiry for this device, or tag it; otherwise it needs valid credentials to log in again")
 	}
 	origins := map[exposure.KeyPair]exposure.Origin{}
-	for _, cert := range slices.Backward(spec.Certificates) {
-		origins[cert.Pair] = cert.Origin
+	for _, site := range slices.Backward(spec.Sites) {
+		for _, cert := range slices.Backward(site.Certificates) {
+			origins[cert.Pair] = cert.Origin
+		}
 	}
 	for _, site := range plan.Sites() {
 		for _, host := range slices.Sorted(maps.Keys(site.Certificates)) {

@@ -112,7 +112,7 @@ func TestWarningsOfControlArePassedOn(t *testing.T) {
 	cfg := configFor(t, network)
 	cfg.Node.Credentials.AuthKey = "plainkey"
 	// With a route, tsnet warns on a host that does not forward.
-	cfg.Source = Fixed(exposure.Spec{Routes: []exposure.Route{{Prefix: netip.MustParsePrefix("192.0.2.0/24")}}})
+	cfg.Source = Fixed(exposure.Spec{Node: exposure.Node{Routes: []exposure.Route{{Prefix: netip.MustParsePrefix("192.0.2.0/24")}}}})
 	r := start(t, cfg)
 	r.awaitReady()
 	node := network.Node(exposure.DefaultHostname)
@@ -164,10 +164,11 @@ func TestCertificateExpiryIsAnnounced(t *testing.T) {
 	}
 	own, issued := issue("shop", 4*day), issue("node", 90*day)
 	origin := exposure.Origin{Object: "ingress/default/shop", Field: "spec.tls[0]"}
-	spec := exposure.Spec{Certificates: []exposure.Certificate{{Origin: origin, Host: "shop", Pair: own}}}
+	var spec exposure.Spec
+	spec.Expose(exposure.Site{Certificates: []exposure.Certificate{{Origin: origin, Host: "shop", Pair: own}}})
 	plan := &exposure.Plan{
-		Site: exposure.Site{Certificates: map[string]exposure.KeyPair{"node": issued}},
-		VIPs: []exposure.Site{{Certificates: map[string]exposure.KeyPair{"shop": own}}},
+		PlannedSite: exposure.PlannedSite{Certificates: map[string]exposure.KeyPair{"node": issued}},
+		VIPs:        []exposure.PlannedSite{{Certificates: map[string]exposure.KeyPair{"shop": own}}},
 	}
 	var e expiries
 	at := now

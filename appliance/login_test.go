@@ -273,13 +273,13 @@ func TestOAuthSecretAsAuthKeyWaitsForTags(t *testing.T) {
 			}
 		}
 	}
-	specs <- exposure.Spec{Provisional: true, DefaultTags: []string{"tag:default"}}
+	specs <- exposure.Spec{Node: exposure.Node{Provisional: true, DefaultTags: []string{"tag:default"}}}
 	r := start(t, cfg)
 	eventually(t, "it waits for tags", func() bool {
 		p, _ := r.problem(exposure.Starting)
 		return strings.Contains(p.Message, "which tags")
 	})
-	specs <- exposure.Spec{Tags: []string{"tag:k8s"}}
+	specs <- exposure.Spec{Node: exposure.Node{Tags: []string{"tag:k8s"}}}
 	r.awaitReady()
 	if text := fmt.Sprintf("%v %+v %#v %s", r.Appliance, r.Appliance, r.Appliance, r.Appliance); strings.Contains(text, clientSecret) {
 		t.Error("the appliance prints its credentials")

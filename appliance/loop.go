@@ -7,8 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"go.uber.org/zap"
-
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
 )
@@ -54,17 +52,15 @@ func (a *Appliance) loop(ctx context.Context) error {
 // a route finds it served, and records it only after both.
 func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 	state := a.node.State()
-	names := spec.Names()
+	names := spec.Pools.Names()
 	facts := exposure.Facts{
 		Hostname: a.cfg.Hostname, Grants: state.Grants, Issued: state.Issued, Told: state.Active, StoredRoutes: state.StoredRoutes,
 		DNS: a.resolver.Answers(names), AdminPort: a.AdminAddr().AddrPort().Port(), Withdrawn: a.withdrawn.Load(),
 		HandingOver: a.handingOver.Load(), RoutedToPeers: a.node.RoutedToPeers(),
 	}
 	a.replica.inform(&facts)
-	next := &view{plan: exposure.Compile(spec, facts), resources: spec.Resources, leading: a.replica.leading(), withdrawn: facts.Withdrawn}
-	if next.plan.Equal(last.plan) {
-		next.plan = last.plan
-	} else {
+	next := &view{plan: a.compiler.Compile(spec, facts), resources: spec.Resources, leading: a.replica.leading(), withdrawn: facts.Withdrawn}
+	if next.plan != last.plan {
 		a.web.Apply(next.plan)
 		a.engine.apply(next.plan)
 	}
@@ -78,19 +74,23 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 	}
 
 	joined := len(state.Grants.Addrs) > 0
-	switch {
-	case spec.Incomplete:
-		next.problems = append(next.problems, exposure.Wait("reading what to expose"))
-	case !joined && !slices.ContainsFunc(state.Problems, isFault):
-		next.problems = append(next.problems, exposure.Wait("joining the tailnet"))
 	// Once ready, a new name or route is no reason to take the rest out of service.
-	case !joined || last.ready:
-	case len(facts.DNS) < len(names):
-		next.problems = append(next.problems, exposure.Wait("resolving backends"))
-	case !a.node.State().Advertised:
-		next.problems = append(next.problems, exposure.Wait("advertising"))
-	case len(next.plan.VIPs) > 0 && !a.node.State().Announced:
-		next.problems = append(next.problems, exposure.Wait("waiting for control to tell peers how to reach this replica"))
+	starting := joined && !last.ready
+	told := a.node.State()
+	for _, step := range []struct {
+		pending bool
+		what    string
+	}{
+		{spec.Incomplete, "reading what to expose"},
+		{!joined && !slices.ContainsFunc(state.Problems, isFault), "joining the tailnet"},
+		{starting && len(facts.DNS) < len(names), "resolving backends"},
+		{starting && !told.Advertised, "advertising"},
+		{starting && len(next.plan.VIPs) > 0 && !told.Announced, "waiting for control to tell peers how to reach this replica"},
+	} {
+		if step.pending {
+			next.problems = append(next.problems, exposure.Wait(step.what))
+			break
+		}
 	}
 	for _, r := range a.cfg.Recorders {
 		report := exposure.Report{
@@ -112,7 +112,7 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 // no standby, so a rollout must not count on such a replica.
 func awaitsApproval(plan *exposure.Plan) (awaits bool) {
 	for _, site := range plan.VIPs {
-		if site.VIP.Service != "" && site.Active() {
+		if site.VIP.Service != "" && site.State.Active() {
 			return false
 		}
 		awaits = awaits || site.VIP.Service != "" && site.Serves()
@@ -122,7 +122,7 @@ func awaitsApproval(plan *exposure.Plan) (awaits bool) {
 
 // servesNothing is false if nothing was asked for.
 func servesNothing(spec exposure.Spec, plan *exposure.Plan) bool {
-	return !plan.Serves() && (len(spec.Forwards)+len(spec.Rules) > 0 || slices.ContainsFunc(plan.Problems, isFault))
+	return !plan.Serves() && (spec.Listens() || slices.ContainsFunc(plan.Problems, isFault))
 }
 
 func (a *Appliance) adverts(spec exposure.Spec, plan *exposure.Plan) node.Adverts {
@@ -137,10 +137,10 @@ func (a *Appliance) adverts(spec exposure.Spec, plan *exposure.Plan) node.Advert
 		adverts.Tags = spec.Tags
 	}
 	for _, site := range plan.VIPs {
-		if site.Hosted {
+		if site.VIP.Service != "" && site.State.Hosted() {
 			adverts.Hosted = append(adverts.Hosted, site.VIP.Service)
 		}
-		if site.Hosted && site.Advertised {
+		if site.VIP.Service != "" && site.State.Advertised() {
 			adverts.Active = append(adverts.Active, site.VIP.Service)
 		}
 	}
@@ -148,52 +148,4 @@ func (a *Appliance) adverts(spec exposure.Spec, plan *exposure.Plan) node.Advert
 		adverts.Funnel = append(adverts.Funnel, fmt.Sprintf("%s:%d", plan.FQDN, port))
 	}
 	return adverts
-}
-
-func (a *Appliance) logChanges(last, next *view) {
-	for _, p := range added(last.problems, next.problems) {
-		if !isStarting(p) {
-			a.log.Warn(p.Message, zap.String("reason", string(p.Reason)), originField(p.Origin), zap.String("cure", p.Cure))
-		}
-	}
-	for _, p := range added(next.problems, last.problems) {
-		if !isStarting(p) {
-			a.log.Info("problem cleared", zap.String("reason", string(p.Reason)), originField(p.Origin))
-		}
-	}
-	if next.plan != last.plan && len(next.plan.Addrs) > 0 {
-		for _, line := range added(exposureLines(last.plan), exposureLines(next.plan)) {
-			a.log.Info("exposing " + line)
-		}
-	}
-	if a.cfg.Group != nil && next.leading != last.leading {
-		a.log.Info("the Lease has changed hands", zap.Bool("leader", next.leading))
-	}
-	if next.ready && !last.ready {
-		a.log.Info("ready", zap.String("fqdn", next.plan.FQDN), zap.Stringers("addresses", next.plan.Addrs))
-	}
-}
-
-func originField(origin exposure.Origin) zap.Field {
-	if origin == (exposure.Origin{}) {
-		return zap.Skip()
-	}
-	return zap.Stringer("origin", origin)
-}
-
-func exposureLines(plan *exposure.Plan) []string {
-	var lines []string
-	for _, e := range plan.Exposures() {
-		lines = append(lines, e.String())
-	}
-	return lines
-}
-
-// added returns the elements of after that before lacks.
-func added[T comparable](before, after []T) []T {
-	had := make(map[T]bool, len(before))
-	for _, v := range before {
-		had[v] = true
-	}
-	return slices.DeleteFunc(slices.Clone(after), func(v T) bool { return had[v] })
 }

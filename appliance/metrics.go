@@ -100,7 +100,7 @@ func collectRoles(out chan<- prometheus.Metric, plan *exposure.Plan) {
 		roles[role][r.Origin.Whole()] = true
 	}
 	for _, site := range plan.Sites() {
-		for _, f := range site.Forwards {
+		for _, f := range site.Streams {
 			if f.Port == 0 {
 				roles[dnatsDesc][f.Origin.Whole()] = true
 			}

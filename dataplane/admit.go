@@ -20,7 +20,7 @@ func (e *Engine) screen(p ipPacket) bool {
 	case p.isSegment():
 		if isSYN(p.transport()) {
 			e.makeWayFor(p.tuple())
-			if e.plan.Load().Lookup(exposure.TCP, p.tuple().dst).Action == exposure.Hold {
+			if e.plan.Load().Lookup(exposure.TCP, p.tuple().flow()).Action == exposure.Hold {
 				e.held.keep(p)
 			}
 		}
@@ -37,9 +37,9 @@ func (e *Engine) screen(p ipPacket) bool {
 
 // admit decides a new flow and returns the addresses that may serve it. The
 // caller holds e.mu.
-func (e *Engine) admit(proto exposure.Protocol, dst netip.AddrPort) (exposure.Verdict, []netip.AddrPort, refusal) {
-	plan := e.plan.Load()
-	verdict := plan.Lookup(proto, dst)
+func (e *Engine) admit(proto exposure.Protocol, t tuple) (exposure.Verdict, []netip.AddrPort, refusal) {
+	plan, dst := e.plan.Load(), t.dst
+	verdict := plan.Lookup(proto, t.flow())
 	if why := refusalOf(verdict); why != admitted {
 		return verdict, nil, why
 	}
@@ -67,8 +67,8 @@ func candidates(v exposure.Verdict, dst netip.AddrPort) []netip.AddrPort {
 	case exposure.Pass:
 		return []netip.AddrPort{netip.AddrPortFrom(v.Dst, dst.Port())}
 	case exposure.Relay:
-		addrs := make([]netip.AddrPort, len(v.Forward.Addrs))
-		for i, addr := range v.Forward.Addrs {
+		addrs := make([]netip.AddrPort, len(v.Pool.Addrs))
+		for i, addr := range v.Pool.Addrs {
 			if addrs[i] = addr; addr.Port() == 0 {
 				addrs[i] = netip.AddrPortFrom(addr.Addr(), dst.Port())
 			}
@@ -83,7 +83,7 @@ func candidates(v exposure.Verdict, dst netip.AddrPort) []netip.AddrPort {
 // would land on this host. Binding is the one test that is never out of date,
 // and any doubt counts as yes.
 func reachesThisHost(v exposure.Verdict, addrs []netip.AddrPort) bool {
-	if v.Action == exposure.Relay && v.Forward.Port != 0 {
+	if v.Action == exposure.Relay && v.Stream.Port != 0 {
 		return false
 	}
 	for _, addr := range addrs {

@@ -27,15 +27,14 @@ func TestRefusalsAreResetAndCounted(t *testing.T) {
 	w := newWire(t)
 	admin := serve(t, echo)
 	via := netip.MustParsePrefix("fd7a:115c:a1e0:b1a:0:1::/96")
-	plan := exposure.Compile(exposure.Spec{
-		Forwards: []exposure.Forward{
-			forward(exposure.TCP, 0, netip.AddrPortFrom(loopback, 0)),
-			forward(exposure.TCP, 81, deadPort(t)),
-			forward(exposure.TCP, 82),
-			forward(exposure.TCP, 83, admin),
-		},
-		Routes: []exposure.Route{{Prefix: via}},
-	}, exposure.Facts{Grants: exposure.Grants{Addrs: []netip.Addr{node4}, AllowedIPs: []netip.Prefix{via}}, AdminPort: admin.Port()})
+	spec := specOf(
+		forward(exposure.TCP, 0, netip.AddrPortFrom(loopback, 0)),
+		forward(exposure.TCP, 81, deadPort(t)),
+		forward(exposure.TCP, 82),
+		forward(exposure.TCP, 83, admin),
+	)
+	spec.Routes = []exposure.Route{{Prefix: via}}
+	plan := exposure.Compile(spec, exposure.Facts{Grants: exposure.Grants{Addrs: []netip.Addr{node4}, AllowedIPs: []netip.Prefix{via}}, AdminPort: admin.Port()})
 	w.engine.Apply(plan)
 	viaLoopback := netip.MustParseAddr("fd7a:115c:a1e0:b1a:0:1:7f00:1")
 
@@ -65,7 +64,7 @@ func TestRefusalsAreResetAndCounted(t *testing.T) {
 func TestUngrantedRouteIsSilent(t *testing.T) {
 	w := newWire(t)
 	dst := netip.MustParseAddrPort("192.0.2.7:80")
-	w.engine.Apply(exposure.Compile(exposure.Spec{Routes: []exposure.Route{{Prefix: netip.PrefixFrom(dst.Addr(), 32)}}}, exposure.Facts{}))
+	w.engine.Apply(exposure.Compile(exposure.Spec{Node: exposure.Node{Routes: []exposure.Route{{Prefix: netip.PrefixFrom(dst.Addr(), 32)}}}}, exposure.Facts{}))
 	ctx, cancel := context.WithCancel(t.Context())
 	var dial sync.WaitGroup
 	dial.Go(func() { _, _ = w.dialFrom(ctx, netip.AddrPortFrom(client4, 0), dst) })

@@ -58,7 +58,7 @@ func benchBackends(b *testing.B) map[uint16]netip.AddrPort {
 	}
 }
 
-func forwardsTo(backends map[uint16]netip.AddrPort) (forwards []exposure.Forward) {
+func forwardsTo(backends map[uint16]netip.AddrPort) (forwards []forwarded) {
 	for port, backend := range backends {
 		forwards = append(forwards, forward(exposure.TCP, port, backend))
 	}

@@ -24,6 +24,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/quota"
 )
 
 // Options configure an Engine. Only Limits is required.
@@ -70,20 +71,22 @@ type Engine struct {
 
 	// mu guards the tables. A flow is looked up and entered under one hold of
 	// it, so Apply cannot miss a flow that an older Plan admitted.
-	mu           sync.Mutex
-	plan         atomic.Pointer[exposure.Plan] // written under mu
-	draining     bool
-	paused       bool
-	pending      map[tuple]*flow // flows whose handshake has not finished
-	flows        map[*flow]struct{}
-	sessions     map[tuple]*session
-	mappings     mappings
-	quotas       quotas
-	lastEviction time.Time
+	mu        sync.Mutex
+	plan      atomic.Pointer[exposure.Plan] // written under mu
+	draining  bool
+	paused    bool
+	pending   map[tuple]*flow // flows whose handshake has not finished
+	flows     map[*flow]struct{}
+	sessions  map[tuple]*session
+	mappings  mappings
+	quotas    quotas
+	evictions quota.Evictions
 }
 
 // tuple names a flow as the client sent it.
 type tuple struct{ src, dst netip.AddrPort }
+
+func (t tuple) flow() exposure.Flow { return exposure.Flow{Src: t.src, Dst: t.dst} }
 
 // New returns an Engine that refuses everything until it is given a Plan.
 func New(opts Options) (*Engine, error) {
@@ -129,21 +132,22 @@ func New(opts Options) (*Engine, error) {
 // Device returns the device to hand to WireGuard.
 func (e *Engine) Device() tun.Device { return e.device }
 
-// Apply installs a Plan. Flows that it no longer admits are reset. The others
-// stay on their backends, except UDP sessions whose backend has gone: those end,
-// and their next datagram starts a new one.
+// Apply installs a Plan. Flows whose exposure has gone are reset, even if another has
+// taken over their port. The others stay on their backends, except UDP sessions whose
+// backend has gone: those end, and their next datagram starts a new one.
 func (e *Engine) Apply(plan *exposure.Plan) {
 	defer e.held.release(plan, e.link)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.plan.Store(plan)
 	for f := range e.flows {
-		if plan.Lookup(exposure.TCP, f.dst).Action != f.action {
+		if plan.Lookup(exposure.TCP, f.flow()).Admission() != f.admission {
 			f.cancel()
 		}
 	}
 	for _, s := range e.sessions {
-		if !s.leadsTo(candidates(plan.Lookup(exposure.UDP, s.dst), s.dst)) {
+		verdict := plan.Lookup(exposure.UDP, s.flow())
+		if !s.leadsTo(candidates(verdict, s.dst)) {
 			e.endSessionLocked(s)
 		}
 	}
@@ -164,7 +168,7 @@ func (e *Engine) VIPFlows() []exposure.Flow {
 	var flows []exposure.Flow
 	for f := range e.flows {
 		if e.plan.Load().IsVIP(f.dst.Addr()) && !e.silence.has(f) {
-			flows = append(flows, exposure.Flow{Src: f.src, Dst: f.dst})
+			flows = append(flows, f.flow())
 		}
 	}
 	return flows

@@ -44,7 +44,7 @@ func (h *heldSYNs) release(plan *exposure.Plan, l *link) {
 	var packets [][]byte
 	h.mu.Lock()
 	maps.DeleteFunc(h.syns, func(t tuple, s heldSYN) bool {
-		admitted := plan.Lookup(exposure.TCP, t.dst).Admitted()
+		admitted := plan.Lookup(exposure.TCP, t.flow()).Admitted()
 		if admitted && !s.expired() {
 			due, packets = append(due, t), append(packets, s.packet)
 		}

@@ -30,7 +30,7 @@ func (e *Engine) Offload(proto exposure.Protocol, key exposure.Flow, end func())
 	f := &t.flow
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	verdict, _, why := e.admit(proto, key.Dst)
+	verdict, _, why := e.admit(proto, f.tuple)
 	if why != admitted {
 		return nil, false
 	} else if proto == exposure.UDP {
@@ -39,7 +39,7 @@ func (e *Engine) Offload(proto exposure.Protocol, key exposure.Flow, end func())
 	} else if e.takeFlowLocked(f, offloadedFlowCost) != admitted {
 		return nil, false
 	}
-	t.metrics, f.action = &e.metrics.tcp, verdict.Action
+	t.metrics, f.admission = &e.metrics.tcp, verdict.Admission()
 	e.enterLocked(f)
 	t.stop = context.AfterFunc(f.ctx, end)
 	return t, true

@@ -8,14 +8,13 @@ import (
 	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
+
+	"github.com/tsappliance/tsappliance/internal/quota"
 )
 
 const (
 	// maxResent is the largest datagram that is kept for another backend address.
 	maxResent = 2048
-	// spentAfter is how long an answered question keeps its session when room is short.
-	spentAfter       = 5 * time.Second
-	evictionInterval = 100 * time.Millisecond
 	// sessionCost is what a session holds apart from its mapping.
 	sessionCost = 1<<10 + maxResent
 )
@@ -52,11 +51,10 @@ func (s *session) idleFor() time.Duration {
 	return time.Since(s.started) - time.Duration(s.active.Load())
 }
 
-// isSpent allows two questions, since resolvers ask for A and AAAA on one port.
 func (s *session) isSpent() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.refused || s.replied && s.sent <= 2 && s.idleFor() >= spentAfter
+	return s.refused || quota.IsSpent(s.sent, s.replied, s.idleFor())
 }
 
 // leadsTo needs Engine.mu.

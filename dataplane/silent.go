@@ -104,7 +104,7 @@ func (s *silentFlows) endServed() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for f := range s.places {
-		if f.action == exposure.Serve {
+		if f.admission.Action == exposure.Serve {
 			f.cancel()
 		}
 	}

@@ -139,7 +139,9 @@ func TestADrainEndsTheRequestOfASleepingClient(t *testing.T) {
 			failed <- errors.Join(err, c.Close())
 		}()
 	}
-	w.engine.Apply(exposure.Compile(exposure.Spec{Rules: []exposure.Rule{{Port: 80, Path: "/", Reply: exposure.Text}}},
+	var spec exposure.Spec
+	spec.Expose(exposure.Site{Listeners: []exposure.Listener{{Port: 80, Kind: exposure.KindHTTP, Rules: []exposure.Rule{{Action: exposure.Respond{}}}}}})
+	w.engine.Apply(exposure.Compile(spec,
 		exposure.Facts{Grants: exposure.Grants{Addrs: []netip.Addr{node4, node6}}}))
 	w.putToSleep(w.dial(80))
 	must(t, w.engine.Drain(t.Context()))

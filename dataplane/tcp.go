@@ -23,13 +23,13 @@ const relayedFlowCost, offloadedFlowCost = 16 << 10, 3 << 10
 // flow is one TCP connection. serveTCP owns it, and then carry.
 type flow struct {
 	tuple
-	peer     netip.Addr
-	firstSeq uint32
-	action   exposure.Action
-	backends []netip.AddrPort
-	proxy    exposure.ProxyProtocol
-	ctx      context.Context
-	cancel   context.CancelFunc // resets the flow
+	peer      netip.Addr
+	firstSeq  uint32
+	admission exposure.Admission
+	backends  []netip.AddrPort
+	proxy     exposure.ProxyProtocol
+	ctx       context.Context
+	cancel    context.CancelFunc // resets the flow
 	// cost is what it has taken from the budget, or 0 once its room has been given back. e.mu guards it.
 	cost int
 
@@ -47,7 +47,7 @@ func isSYN(t header.TCP) bool {
 func (e *Engine) onStrayTCP(id stack.TransportEndpointID, pkt *stack.PacketBuffer) bool {
 	t := tupleOf(id)
 	if !isSYN(pkt.TransportHeader().Slice()) {
-		held := e.plan.Load().Lookup(exposure.TCP, t.dst).Action == exposure.Hold
+		held := e.plan.Load().Lookup(exposure.TCP, t.flow()).Action == exposure.Hold
 		if held {
 			e.refuse(labelTCP, t, refusedNotApproved, nil)
 		}
@@ -68,12 +68,12 @@ func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {
 	if e.pending[t] != nil {
 		return admitted // a retransmission
 	}
-	verdict, backends, why := e.admit(exposure.TCP, t.dst)
+	verdict, backends, why := e.admit(exposure.TCP, t)
 	if why != admitted {
 		return why
 	}
 	syn := header.TCP(pkt.TransportHeader().Slice())
-	f := &flow{tuple: t, peer: peer, action: verdict.Action, backends: backends, firstSeq: syn.SequenceNumber()}
+	f := &flow{tuple: t, peer: peer, admission: verdict.Admission(), backends: backends, firstSeq: syn.SequenceNumber()}
 	if why := e.takeFlowLocked(f, relayedFlowCost); why != admitted {
 		return why
 	}
@@ -86,8 +86,8 @@ func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {
 	}
 	f.out = newOutbound(t, e.link, syn, &e.limits, e.memory)
 	e.link.outbounds.add(f.out)
-	if verdict.Forward != nil {
-		f.proxy = verdict.Forward.ProxyProtocol
+	if verdict.Stream != nil {
+		f.proxy = verdict.Stream.ProxyProtocol
 	}
 	e.pending[t] = f
 	e.enterLocked(f)
@@ -153,7 +153,7 @@ func (e *Engine) serveTCP(req *tcp.ForwarderRequest) {
 	e.mu.Unlock()
 
 	var conn *backend.Conn
-	if f.action != exposure.Serve {
+	if f.admission.Action != exposure.Serve {
 		var err error
 		if conn, err = e.dial(f); err != nil {
 			e.refuse(labelTCP, f.tuple, dialRefusal(err), err)
@@ -192,7 +192,7 @@ func (e *Engine) dial(f *flow) (*backend.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := conn.Introduce(f.proxy, exposure.Flow{Src: f.src, Dst: f.dst}); err != nil {
+	if err := conn.Introduce(f.proxy, f.flow()); err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}
 	return conn, nil

@@ -85,7 +85,7 @@ func (e *Engine) sessionFor(t tuple) (*session, refusal, error) {
 }
 
 func (e *Engine) startSessionLocked(t tuple, peer netip.Addr) (*session, refusal, error) {
-	_, backends, why := e.admit(exposure.UDP, t.dst)
+	_, backends, why := e.admit(exposure.UDP, t)
 	if why != admitted {
 		return nil, why, nil
 	}
@@ -143,15 +143,11 @@ func (e *Engine) vacateLocked(s *session) {
 	e.quotas.sessions.release(s.peer)
 }
 
-// evictLocked makes room by ending the sessions that were one question and its
-// answer. A DNS client takes a new port for each, and would otherwise fill its
-// share at a few queries a second. Those that were refused go too. It reports
-// whether it looked.
+// evictLocked ends the sessions that are spent or were refused. It reports whether it looked.
 func (e *Engine) evictLocked() bool {
-	if time.Since(e.lastEviction) < evictionInterval {
+	if !e.evictions.Due() {
 		return false
 	}
-	e.lastEviction = time.Now()
 	for _, s := range e.sessions {
 		if s.isSpent() {
 			e.endSessionLocked(s)

@@ -66,7 +66,7 @@ func (e *Engine) filterDatagram(m *mapping, from netip.AddrPort, payload []byte)
 		}
 		// The true port is what a wire would show. TFTP must work without it, since the
 		// client's packet filter drops that unless the access rules let this node call it.
-		if !why.follows && !why.awaitsTFTP && e.exposesAsItIs(s.dst.Addr(), from) {
+		if !why.follows && !why.awaitsTFTP && e.exposesAsItIs(s.tuple, from) {
 			return s, from.Port()
 		}
 	}
@@ -92,12 +92,13 @@ func (e *Engine) vet(s *session, from netip.AddrPort) bool {
 }
 
 // exposesAsItIs reports whether a backend can be reached on the same port of a frontend's address.
-func (e *Engine) exposesAsItIs(frontend netip.Addr, backend netip.AddrPort) bool {
-	switch v := e.plan.Load().Lookup(exposure.UDP, netip.AddrPortFrom(frontend, backend.Port())); v.Action {
+func (e *Engine) exposesAsItIs(t tuple, backend netip.AddrPort) bool {
+	t.dst = netip.AddrPortFrom(t.dst.Addr(), backend.Port())
+	switch v := e.plan.Load().Lookup(exposure.UDP, t.flow()); v.Action {
 	case exposure.Pass:
 		return v.Dst == backend.Addr()
 	case exposure.Relay:
-		return slices.Contains(v.Forward.Addrs, backend) || slices.Contains(v.Forward.Addrs, netip.AddrPortFrom(backend.Addr(), 0))
+		return slices.Contains(v.Pool.Addrs, backend) || slices.Contains(v.Pool.Addrs, netip.AddrPortFrom(backend.Addr(), 0))
 	default:
 		return false
 	}

@@ -89,7 +89,7 @@ func (e *Engine) failOver(s *session, u undelivered) {
 // moveLocked changes to an untried backend that is still allowed. With none, the session
 // stays, so that the client keeps its outside port, and its next datagram tries them all again.
 func (e *Engine) moveLocked(s *session) bool {
-	_, allowed, why := e.admit(exposure.UDP, s.dst)
+	_, allowed, why := e.admit(exposure.UDP, s.tuple)
 	if why != admitted {
 		e.endSessionLocked(s)
 		return false

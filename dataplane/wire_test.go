@@ -170,19 +170,35 @@ func (w *wire) pump(from, to tun.Device) {
 
 func (w *wire) setDrop(drop func(ipPacket) bool) { w.drop.Store(&drop) }
 
-func forward(proto exposure.Protocol, port uint16, backends ...netip.AddrPort) exposure.Forward {
-	f := exposure.Forward{Protocol: proto, Port: port}
-	for _, b := range backends {
-		f.Backend = append(f.Backend, exposure.Endpoint{Host: exposure.Host{Addr: b.Addr()}, Port: b.Port()})
+// forwarded is a port of the node, and where it leads.
+type forwarded struct {
+	object   string
+	proto    exposure.Protocol
+	port     uint16
+	backends []netip.AddrPort
+}
+
+func forward(proto exposure.Protocol, port uint16, backends ...netip.AddrPort) forwarded {
+	return forwarded{proto: proto, port: port, backends: backends}
+}
+
+func specOf(forwards ...forwarded) (spec exposure.Spec) {
+	for _, f := range forwards {
+		var endpoints []exposure.Endpoint
+		for _, addr := range f.backends {
+			endpoints = append(endpoints, exposure.EndpointAt(addr))
+		}
+		listener := exposure.Forward(exposure.Origin{Object: f.object}, f.proto, f.port, spec.Pools.Add(endpoints...), "")
+		spec.Expose(exposure.Site{Listeners: []exposure.Listener{listener}})
 	}
-	return f
+	return spec
 }
 
-func compile(forwards ...exposure.Forward) *exposure.Plan {
-	return exposure.Compile(exposure.Spec{Forwards: forwards}, exposure.Facts{Grants: exposure.Grants{Addrs: []netip.Addr{node4, node6}}})
+func compile(forwards ...forwarded) *exposure.Plan {
+	return exposure.Compile(specOf(forwards...), exposure.Facts{Grants: exposure.Grants{Addrs: []netip.Addr{node4, node6}}})
 }
 
-func (w *wire) expose(forwards ...exposure.Forward) { w.engine.Apply(compile(forwards...)) }
+func (w *wire) expose(forwards ...forwarded) { w.engine.Apply(compile(forwards...)) }
 
 func full(ap netip.AddrPort) tcpip.FullAddress {
 	return tcpip.FullAddress{Addr: stackAddr(ap.Addr()), Port: ap.Port()}

@@ -49,11 +49,11 @@ func (h Host) web(frontend netip.Addr) []netip.AddrPort {
 
 // backends returns those of f that the kernel can translate frontend to. With none,
 // f is the relay's: NAT cannot add a header, change family or reach the host itself.
-func (h Host) backends(f *exposure.PlannedForward, frontend netip.Addr) (out []netip.AddrPort) {
+func (h Host) backends(f *exposure.PlannedStream, pool *exposure.PlannedPool, frontend netip.Addr) (out []netip.AddrPort) {
 	if f.ProxyProtocol != "" || !h.forwards(frontend) {
 		return nil
 	}
-	for _, backend := range f.Addrs {
+	for _, backend := range pool.Addrs {
 		if addr := backend.Addr(); addr.IsLoopback() || addr.Zone() != "" || slices.Contains(h.Local, addr) {
 			return nil
 		} else if addr.Is4() == frontend.Is4() {
@@ -69,8 +69,8 @@ func (h Host) targets(v exposure.Verdict, dst netip.Addr) []netip.AddrPort {
 	switch {
 	case v.Action == exposure.Serve:
 		return h.web(dst)
-	case v.Action == exposure.Relay && v.Forward != nil:
-		return h.backends(v.Forward, dst)
+	case v.Action == exposure.Relay && v.Stream != nil:
+		return h.backends(v.Stream, v.Pool, dst)
 	case v.Action == exposure.Pass && v.Dst == dst && h.forwards(dst):
 		return []netip.AddrPort{netip.AddrPortFrom(dst, 0)}
 	}

@@ -15,15 +15,15 @@ import (
 
 // connection is one of conntrack's entries.
 type connection struct {
-	proto             uint8
-	frontend, backend netip.AddrPort
+	proto                     uint8
+	client, frontend, backend netip.AddrPort
 }
 
 type connectionFilter func(connection) bool
 
 func (f connectionFilter) MatchConntrackFlow(flow *netlink.ConntrackFlow) bool {
 	return flow.Mark&mark != 0 && f(connection{
-		flow.Forward.Protocol,
+		flow.Forward.Protocol, netip.AddrPortFrom(addrOf(flow.Forward.SrcIP), flow.Forward.SrcPort),
 		netip.AddrPortFrom(addrOf(flow.Forward.DstIP), flow.Forward.DstPort), netip.AddrPortFrom(addrOf(flow.Reverse.SrcIP), flow.Reverse.SrcPort),
 	})
 }
@@ -77,13 +77,14 @@ func timeoutRequest(flow exposure.Flow, timeout time.Duration) *nl.NetlinkReques
 // TCP connection, it lasts for as long as the client keeps sending.
 func (s *setting) isStale(c connection) bool {
 	var verdict exposure.Verdict
+	flow := exposure.Flow{Src: c.client, Dst: c.frontend}
 	switch c.proto {
 	case unix.IPPROTO_TCP:
 		return false
 	case unix.IPPROTO_UDP:
-		verdict = s.plan.Lookup(exposure.UDP, c.frontend)
+		verdict = s.plan.Lookup(exposure.UDP, flow)
 	default:
-		verdict = s.plan.LookupOther(c.frontend.Addr())
+		verdict = s.plan.LookupOther(flow)
 	}
 	return !slices.ContainsFunc(s.host.targets(verdict, c.frontend.Addr()), func(target netip.AddrPort) bool {
 		return withPortOf(target, c.frontend) == c.backend

@@ -122,7 +122,7 @@ func (e *Engine) targets(lookup func(*exposure.Plan) exposure.Verdict, dst expos
 	if s.plan != plan && !slices.Equal(r.targets, s.host.targets(lookup(s.plan), dst.Dst.Addr())) {
 		return routing{}
 	}
-	r.hasSpare = verdict.Forward != nil && len(verdict.Forward.Addrs) > 1
+	r.hasSpare = verdict.Pool != nil && len(verdict.Pool.Addrs) > 1
 	return r
 }
 

@@ -110,9 +110,3 @@ func (f *flow) resets() (out []segment) {
 	}
 	return out
 }
-
-// spent reports whether f was one question and its answer. Resolvers ask two on one port.
-func (f *flow) spent(now time.Duration) bool {
-	c, s := &f.sides[client], &f.sides[server]
-	return f.udp && s.packets > 0 && c.packets <= 2 && f.idleFor(now) >= spentAfter
-}

@@ -168,7 +168,7 @@ func translations(plan *exposure.Plan, host Host) (rules []rule) {
 	}
 	for _, site := range plan.Sites() {
 		for _, addr := range site.Addrs {
-			if site.IsVIP() && !site.Granted {
+			if !site.State.Granted() {
 				continue
 			}
 			for _, l := range site.Listeners {
@@ -178,11 +178,11 @@ func translations(plan *exposure.Plan, host Host) (rules []rule) {
 					spread(r, nil)
 				}
 			}
-			for _, f := range slices.Backward(site.Forwards) { // a protocol's wildcard is its first
-				spread(rule{dst: single(addr), proto: f.Protocol, port: f.Port}, host.backends(&f, addr))
+			for _, f := range slices.Backward(site.Streams) { // a protocol's wildcard is its first
+				spread(rule{dst: single(addr), proto: f.Protocol, port: f.Port}, host.backends(&f, plan.PoolOf(&f), addr))
 			}
 			if whole := site.Whole(); whole != nil {
-				spread(rule{dst: single(addr)}, host.backends(whole, addr))
+				spread(rule{dst: single(addr)}, host.backends(whole, plan.PoolOf(whole), addr))
 			}
 		}
 	}

@@ -13,11 +13,12 @@ import (
 
 var update = flag.Bool("update", false, "rewrite the golden files")
 
-func backend(port uint16, addrs ...string) (b exposure.Backend) {
+func forwardTo(pools *exposure.Pools, proto exposure.Protocol, port, to uint16, addrs ...string) exposure.Listener {
+	var endpoints []exposure.Endpoint
 	for _, addr := range addrs {
-		b = append(b, exposure.Endpoint{Host: exposure.Host{Addr: netip.MustParseAddr(addr)}, Port: port})
+		endpoints = append(endpoints, exposure.EndpointAt(netip.AddrPortFrom(netip.MustParseAddr(addr), to)))
 	}
-	return b
+	return exposure.Forward(exposure.Origin{}, proto, port, pools.Add(endpoints...), "")
 }
 
 func TestCompile(t *testing.T) {
@@ -30,24 +31,23 @@ func TestCompile(t *testing.T) {
 	host := ExampleHost()
 	host.Local = []netip.Addr{addr("10.7.0.2")}
 
-	for name, spec := range map[string]exposure.Spec{
-		"forwards": {Forwards: []exposure.Forward{
-			{Protocol: exposure.TCP, Backend: backend(0, "10.7.0.3")},
-			{Protocol: exposure.UDP, Backend: backend(0, "10.7.0.3")},
-			{Protocol: exposure.UDP, Port: 53, Backend: backend(5353, "10.7.0.4", "10.7.0.5", "10.7.0.6", "fd07::4")},
-			// These three are the relay's.
-			{Protocol: exposure.TCP, Port: 25, Backend: backend(25, "10.7.0.4"), ProxyProtocol: exposure.ProxyV2},
-			{Protocol: exposure.TCP, Port: 26, Backend: backend(25, "127.0.0.1")},
-			{Protocol: exposure.TCP, Port: 27, Backend: backend(25, "10.7.0.2")},
-		}},
-		"routes": {
-			Forwards: []exposure.Forward{
-				{VIP: granted, Protocol: exposure.TCP, Port: 80, Backend: backend(80, "10.7.0.3")},
-				{VIP: withheld, Protocol: exposure.TCP, Port: 80, Backend: backend(80, "10.7.0.4")},
-			},
-			Routes: append(exposure.ExitRoutes(exposure.Origin{}), exposure.Route{Prefix: prefix("10.7.0.0/24")}, exposure.Route{Prefix: prefix("203.0.113.0/24")}),
-		},
-	} {
+	var forwards, routes exposure.Spec
+	withHeader := forwardTo(&forwards.Pools, exposure.TCP, 25, 25, "10.7.0.4")
+	withHeader.Streams[0].ProxyProtocol = exposure.ProxyV2
+	forwards.Expose(exposure.Site{Listeners: []exposure.Listener{
+		forwardTo(&forwards.Pools, exposure.TCP, 0, 0, "10.7.0.3"),
+		forwardTo(&forwards.Pools, exposure.UDP, 0, 0, "10.7.0.3"),
+		forwardTo(&forwards.Pools, exposure.UDP, 53, 5353, "10.7.0.4", "10.7.0.5", "10.7.0.6", "fd07::4"),
+		// These three are the relay's.
+		withHeader,
+		forwardTo(&forwards.Pools, exposure.TCP, 26, 25, "127.0.0.1"),
+		forwardTo(&forwards.Pools, exposure.TCP, 27, 25, "10.7.0.2"),
+	}})
+	routes.Expose(exposure.Site{Listeners: []exposure.Listener{forwardTo(&routes.Pools, exposure.TCP, 80, 80, "10.7.0.3")}}, granted)
+	routes.Expose(exposure.Site{Listeners: []exposure.Listener{forwardTo(&routes.Pools, exposure.TCP, 80, 80, "10.7.0.4")}}, withheld)
+	routes.Routes = append(exposure.ExitRoutes(exposure.Origin{}), exposure.Route{Prefix: prefix("10.7.0.0/24")}, exposure.Route{Prefix: prefix("203.0.113.0/24")})
+
+	for name, spec := range map[string]exposure.Spec{"forwards": forwards, "routes": routes} {
 		t.Run(name, func(t *testing.T) {
 			path, got := "testdata/"+name+".nft", Compile(exposure.Compile(spec, facts), host).String()
 			if *update {

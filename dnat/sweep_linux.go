@@ -14,9 +14,6 @@ import (
 const (
 	// linger is how long a TCP flow that is over may still repeat its last packets.
 	linger = 3 * time.Second
-	// spentAfter is how long an answered question keeps its UDP session when room is short.
-	spentAfter       = 5 * time.Second
-	evictionInterval = 100 * time.Millisecond
 	// prolongAfter is well within the 30 s for which conntrack keeps a short UDP exchange.
 	prolongAfter = 15 * time.Second
 )
@@ -73,7 +70,7 @@ func (t *table) endAll() bool {
 // review ends the UDP sessions that are no longer the kernel's.
 func (t *table) review() {
 	t.visit(func(f *flow) []segment {
-		if f.udp && len(t.route(func(p *exposure.Plan) exposure.Verdict { return p.Lookup(exposure.UDP, f.Dst) }, f.Flow).targets) == 0 {
+		if f.udp && len(t.route(func(p *exposure.Plan) exposure.Verdict { return p.Lookup(exposure.UDP, f.Flow) }, f.Flow).targets) == 0 {
 			t.remove(f, nil)
 		}
 		return nil

@@ -11,6 +11,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/quota"
 	"github.com/tsappliance/tsappliance/internal/tftp"
 )
 
@@ -60,7 +61,7 @@ type table struct {
 	fragments map[fragmentKey]way
 	now       time.Duration // since epoch, as of the batch in hand
 	last      *flow         // the packets of a batch are mostly one flow's
-	evicted   time.Duration
+	evictions quota.Evictions
 	ended     bool
 }
 
@@ -162,7 +163,7 @@ func (t *table) decide(p *packet, raw []byte) way {
 		f = nil
 	}
 	if f == nil && opens {
-		r := t.route(func(plan *exposure.Plan) exposure.Verdict { return plan.Lookup(key.protocol(), key.Dst) }, key.Flow)
+		r := t.route(func(plan *exposure.Plan) exposure.Verdict { return plan.Lookup(key.protocol(), key.Flow) }, key.Flow)
 		if r.forbidden {
 			t.opts.Relay.Forbid(key.protocol(), key.Flow)
 			return 0
@@ -181,7 +182,7 @@ func (t *table) decide(p *packet, raw []byte) way {
 // decideOther enters nothing in the table. An ICMP error follows its flow. Pings are the
 // relay's, which bounds them; each would otherwise cost a conntrack entry.
 func (t *table) decideOther(p *packet, flow exposure.Flow) way {
-	lookup := func(plan *exposure.Plan) exposure.Verdict { return plan.LookupOther(flow.Dst.Addr()) }
+	lookup := func(plan *exposure.Plan) exposure.Verdict { return plan.LookupOther(flow) }
 	switch r := t.route(lookup, flow); {
 	case r.forbidden:
 		return 0
@@ -239,12 +240,11 @@ func (t *table) open(key flowKey, r routing, p *packet, raw []byte) *flow {
 
 // evict makes room as the relay does, and reports whether it looked.
 func (t *table) evict() bool {
-	if t.now-t.evicted < evictionInterval {
+	if !t.evictions.Due() {
 		return false
 	}
-	t.evicted = t.now
 	for _, f := range t.flows {
-		if f.spent(t.now) {
+		if f.udp && quota.IsSpent(int(f.sides[client].packets), f.sides[server].packets > 0, f.idleFor(t.now)) {
 			t.remove(f, nil)
 		}
 	}

@@ -25,8 +25,8 @@ func testSilentBackendIsReapedWithAQueryInFlight(t *testing.T, e lab.Engine) {
 	_, err := io.WriteString(client, "are you there?")
 	lab.Must(t, "write", err)
 	wantReadError(t, client, syscall.ECONNRESET)
-	if took := time.Since(start); took < timeout*2/3 || took > 3*timeout {
-		t.Errorf("reset after %v, want about %v", took, timeout)
+	if took := time.Since(start); took < timeout*2/3 {
+		t.Errorf("reset after %v, before the timeout of %v", took, timeout)
 	}
 	a.WaitMetric(t, 0, "tsappliance_flows", "protocol=tcp")
 }

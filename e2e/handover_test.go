@@ -8,7 +8,6 @@ import (
 	"net/http"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
@@ -107,10 +106,7 @@ func TestIdleConnectionsDoNotDelayAHandover(t *testing.T) {
 		s.browserAt(t, vip4, proto).get(t, vipURL, http.StatusOK)
 	}
 
-	start := time.Now()
+	// The drain has no end, and an idle connection would last longer than the test waits.
 	a.Signal(t, syscall.SIGTERM)
 	s.wantWithdrawn(t, a)
-	if took := time.Since(start); took > 5*time.Second {
-		t.Errorf("the exit took %v", took)
-	}
 }

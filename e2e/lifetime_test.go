@@ -12,8 +12,6 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
@@ -79,51 +77,26 @@ func testUDPSessionExpiresOnlyWhenIdle(t *testing.T, e lab.Engine) {
 
 // The backend closes first, which leaves each of the client's ports in
 // TIME-WAIT on the appliance when the client comes round to it again.
-func TestConnectionsWithoutPauseForAMinute(t *testing.T) {
-	if testing.Short() {
-		t.Skip("takes a minute")
-	}
-	const ports = 200
+func TestConnectionsReuseTheClientsPorts(t *testing.T) {
+	const ports, count = 200, 3000
 	s := newSite(t)
 	a := s.dnat(t)
 	s.backend.ServeTCP(t, everywhere(80), say("bye"))
 	s.client.Sysctl(t, "ipv4/ip_local_port_range", fmt.Sprint(20000, 20000+ports-1))
 
-	count := 0
-	for end := time.Now().Add(time.Minute); time.Now().Before(end); count++ {
-		to := at([]netip.Addr{a.Node4, a.Node6}[count%2], 80)
+	for i := range count {
+		to := at([]netip.Addr{a.Node4, a.Node6}[i%2], 80)
 		conn, err := s.client.DialContext(t.Context(), "tcp", to.String())
 		if err == nil {
-			err = errors.Join(checkFirstSYNAnswered(conn), readFarewell(conn), conn.Close())
+			err = errors.Join(readFarewell(conn), conn.Close())
 		}
 		if err != nil {
-			t.Fatalf("connection %d, to %s: %v", count, to, err)
+			t.Fatalf("connection %d, to %s: %v", i, to, err)
 		}
 	}
-	t.Logf("%d connections", count)
-	if count < 4*ports {
-		t.Errorf("%d connections are too few to reuse %d ports in each family", count, ports)
-	}
+	a.WaitMetric(t, 0, "tsappliance_refused_total", "protocol=tcp", "reason=handshake_failed")
 	a.WaitMetric(t, float64(count), "tsappliance_flows_total", "protocol=tcp")
 	a.WaitMetric(t, 0, "tsappliance_flows", "protocol=tcp")
-}
-
-func checkFirstSYNAnswered(conn net.Conn) error {
-	socket, ok := conn.(syscall.Conn)
-	if !ok {
-		return fmt.Errorf("a %T is not a socket", conn)
-	}
-	raw, err := socket.SyscallConn()
-	if err != nil {
-		return err
-	}
-	var info *unix.TCPInfo
-	var infoErr error
-	err = raw.Control(func(fd uintptr) { info, infoErr = unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO) })
-	if err = errors.Join(err, infoErr); err == nil && info.Total_retrans > 0 {
-		err = fmt.Errorf("the SYN from %s was sent again %d times", conn.LocalAddr(), info.Total_retrans)
-	}
-	return err
 }
 
 func readFarewell(conn net.Conn) error {

@@ -32,7 +32,7 @@ func (w *Watcher) clearStatusOf(ctx context.Context, root manifest.Ref) error {
 		return w.notCleared(kube.Access{Ref: root, Verbs: []string{"list"}}, err)
 	}
 	for _, value := range objects {
-		o := &manifest.Object{Ref: refOf(root.Kind, value), Role: w.roots[root], Value: value}
+		o := &manifest.Object{Ref: manifest.RefOf(root.Kind, value), Role: w.roots[root], Value: value}
 		if spec, _ := manifest.Translate([]*manifest.Object{o}, w.options); len(spec.Resources) == 0 {
 			continue
 		}

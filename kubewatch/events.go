@@ -124,7 +124,7 @@ func newEvent(subject corev1.ObjectReference, p exposure.Problem) *corev1.Event 
 			Namespace: subject.Namespace,
 			Name:      fmt.Sprintf("%s.%x", strings.TrimRight(subject.Name[:min(len(subject.Name), maxStem)], "-."), sum[:8]),
 		},
-		InvolvedObject: subject, Type: corev1.EventTypeWarning, Reason: string(p.Reason), Message: describe(p),
+		InvolvedObject: subject, Type: corev1.EventTypeWarning, Reason: string(p.Reason), Message: manifest.Describe(p),
 		Source: corev1.EventSource{Component: kube.FieldManager}, Count: 1, FirstTimestamp: now, LastTimestamp: now,
 	}
 }

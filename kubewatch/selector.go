@@ -2,6 +2,7 @@ package kubewatch
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"k8s.io/apimachinery/pkg/util/validation"
@@ -26,19 +27,20 @@ func Members() []Selector {
 func ParseSelector(text string) (Selector, error) {
 	kindText, name, named := strings.Cut(strings.TrimSpace(text), "/")
 	s := Selector{name: name}
-	switch strings.ToLower(kindText) {
-	case "ingress", "ingresses", "ing":
-		s.kind = manifest.KindIngress
-	case "service", "services", "svc":
-		s.kind = manifest.KindService
-	case "connector", "connectors", "connector.tsappliance.io", "connectors.tsappliance.io":
-		s.kind = manifest.KindConnector
-	case "connector.tailscale.com", "connectors.tailscale.com":
-		if s.kind = manifest.KindOperatorConnector; !named {
-			return s, fmt.Errorf("%q would take the Connectors of the whole cluster; name one, as in %s/NAME", text, s.kind)
+	var choices []string
+	for _, info := range manifest.Kinds() {
+		if slices.Contains(info.CommandNames, strings.ToLower(kindText)) {
+			s.kind = info.Kind
 		}
-	default:
-		return s, fmt.Errorf("%q is not a kind that can be exposed; use ingress, service, connector or connector.tailscale.com", kindText)
+		if len(info.CommandNames) > 0 {
+			choices = append(choices, info.CommandNames[0])
+		}
+	}
+	if last := len(choices) - 1; s.kind == "" {
+		return s, fmt.Errorf("%q is not a kind that can be exposed; use %s or %s", kindText, strings.Join(choices[:last], ", "), choices[last])
+	}
+	if s.kind.Info().ClusterScoped && !named {
+		return s, fmt.Errorf("%q would take the Connectors of the whole cluster; name one, as in %s/NAME", text, s.kind)
 	}
 	if named && validation.IsDNS1123Subdomain(name) != nil {
 		return s, fmt.Errorf("%q is not the name of an object; write KIND/NAME, and give the namespace with --namespace", name)

@@ -12,12 +12,10 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -81,67 +79,72 @@ func NewWatcher(from *Client, selectors []Selector, options manifest.Options, lo
 	return w
 }
 
-func refOf(kind manifest.Kind, value metav1.Object) manifest.Ref {
-	return manifest.Ref{Kind: kind, Namespace: value.GetNamespace(), Name: value.GetName()}
-}
-
 // allOf returns the Ref to every object of ref's kind and namespace.
 func allOf(ref manifest.Ref) manifest.Ref {
 	ref.Name = ""
 	return ref
 }
 
-type runningFeed struct {
-	*kube.Feed
-	stop context.CancelFunc
-}
-
 // Watch publishes a Spec after each change, until ctx ends. The Specs are marked
 // incomplete until every object has been seen once.
 func (w *Watcher) Watch(ctx context.Context, publish func(exposure.Spec)) error {
-	var running sync.WaitGroup
-	defer running.Wait()
-	feeds := map[manifest.Ref]runningFeed{}
+	feeds := newFeeds(w.client, w.log, w.wake)
+	defer feeds.running.Wait()
+	var last *translation // nil unless it is the one that was published
 	var revision uint64
 	var waitingSince time.Time
 	for wait := time.Duration(0); retry.Sleep(ctx, wait, w.wake); retry.Sleep(ctx, kube.BatchTime, nil) {
 		wait = reviewInterval
-		in, spec, needs, settled := w.translate(feeds)
-		wanted, overflow := w.wanted(needs)
-		spec.Problems = append(spec.Problems, overflow...)
-		for ref := range wanted {
-			if _, have := feeds[ref]; !have {
-				feedCtx, stop := context.WithCancel(ctx)
-				f := kube.NewFeed(w.client, ref, w.log, func() { retry.Wake(w.wake) })
-				feeds[ref], settled = runningFeed{f, stop}, false
-				running.Go(func() { f.Run(feedCtx) })
-			}
+		if feeds.onlyEndpointsChanged() && last != nil && last.refresh(feeds, publish) {
+			continue
 		}
-		for ref, f := range feeds {
-			if !wanted[ref] {
-				f.stop()
-				delete(feeds, ref)
-				retry.Wake(w.wake) // its Problem, or the wait for it, goes with it
-			}
-		}
+		next := w.translate(feeds)
+		wanted, overflow := w.wanted(next.needs.Refs)
+		next.spec.Problems = append(next.spec.Problems, overflow...)
+		settled := !feeds.follow(ctx, wanted) && next.settled
 		if settled {
 			waitingSince = time.Time{}
 		} else if waitingSince.IsZero() {
 			waitingSince = time.Now()
 		}
+		last = nil
 		switch left := holdTime - time.Since(waitingSince); {
-		case revision == 0 && (!settled || spec.Incomplete):
-			publish(exposure.Spec{Incomplete: true, Problems: slices.DeleteFunc(spec.Problems, func(p exposure.Problem) bool { return p.Object != "" })})
+		case revision == 0 && (!settled || next.spec.Incomplete):
+			general := slices.DeleteFunc(next.spec.Problems, func(p exposure.Problem) bool { return p.Object != "" })
+			publish(exposure.Spec{Incomplete: true, Problems: general})
 		case !settled && left > 0:
 			wait = left
 		default:
 			revision++
-			in.revision, spec.Revision, spec.Incomplete = revision, revision, false
-			w.latest.Store(in)
-			publish(spec)
+			next.inputs.revision, next.spec.Revision, next.spec.Incomplete = revision, revision, false
+			w.latest.Store(next.inputs)
+			publish(next.spec)
+			last = next
 		}
 	}
 	return nil
+}
+
+// translation is a Spec, and what it was made from.
+type translation struct {
+	inputs  *inputs
+	spec    exposure.Spec
+	needs   manifest.Needs
+	settled bool
+	made    time.Time
+}
+
+// refresh takes in a change of EndpointSlices, if that needs no new translation.
+func (t *translation) refresh(feeds *feeds, publish func(exposure.Spec)) bool {
+	if time.Since(t.made) >= reviewInterval {
+		return false
+	}
+	pools, changed, ok := t.needs.Refresh(t.spec.Pools, feeds.endpointSlices())
+	if changed {
+		t.spec.Pools = pools
+		publish(t.spec)
+	}
+	return ok
 }
 
 // wanted returns the feeds that cover the roots and what they need.
@@ -167,19 +170,19 @@ func compareRefs(a, b manifest.Ref) int {
 }
 
 // translate marks the Spec incomplete if a feed of roots has never been read.
-func (w *Watcher) translate(feeds map[manifest.Ref]runningFeed) (in *inputs, spec exposure.Spec, needs map[manifest.Ref]bool, settled bool) {
-	in, settled = &inputs{exposed: map[string]bool{}}, true
+func (w *Watcher) translate(feeds *feeds) *translation {
+	in, settled := &inputs{exposed: map[string]bool{}}, true
 	var problems []exposure.Problem
 	synced, found := map[manifest.Ref]bool{}, map[manifest.Ref]bool{}
-	for _, ref := range slices.SortedFunc(maps.Keys(feeds), compareRefs) {
-		state := feeds[ref].State()
+	for _, ref := range feeds.refs {
+		state := feeds.byRef[ref].look()
 		synced[ref], settled = state.Synced, settled && state.Settled()
 		if state.Problem.Reason != "" {
 			problems = append(problems, state.Problem)
 		}
 		for _, value := range state.Objects {
 			// A slice that moves between Services is in two feeds for a moment.
-			if own := refOf(ref.Kind, value); !found[own] {
+			if own := manifest.RefOf(ref.Kind, value); !found[own] {
 				found[own] = true
 				in.objects = append(in.objects, &manifest.Object{Ref: own, Role: max(w.roots[ref], w.roots[own]), Value: value})
 			}
@@ -188,7 +191,7 @@ func (w *Watcher) translate(feeds map[manifest.Ref]runningFeed) (in *inputs, spe
 	w.lastGood.Update(in.objects)
 	options := w.options
 	options.Now = time.Now()
-	spec, needs = manifest.Translate(in.objects, options)
+	spec, needs := manifest.Translate(in.objects, options)
 	for _, r := range spec.Resources {
 		in.exposed[r.Object] = true
 	}
@@ -196,8 +199,8 @@ func (w *Watcher) translate(feeds map[manifest.Ref]runningFeed) (in *inputs, spe
 		if !synced[ref] && !synced[allOf(ref)] {
 			// One namespace that turns us away must not keep the others from being served.
 			// Nothing is known of its Services, so none is an orphan.
-			f, asked := feeds[ref]
-			spec.Incomplete = spec.Incomplete || !asked || !f.State().Settled() || ref.Namespace == w.client.Namespace() || ref.Namespace == ""
+			f, asked := feeds.byRef[ref]
+			spec.Incomplete = spec.Incomplete || !asked || !f.seen.Settled() || ref.Namespace == w.client.Namespace() || ref.Namespace == ""
 			spec.Services = append(spec.Services, exposure.Service{Refused: true})
 		} else if ref.Name != "" && !found[ref] {
 			problems = append(problems, exposure.NewProblem(exposure.Origin{Object: ref.String()}, exposure.ResourceNotFound,
@@ -205,9 +208,9 @@ func (w *Watcher) translate(feeds map[manifest.Ref]runningFeed) (in *inputs, spe
 		}
 	}
 	spec.Problems = append(problems, spec.Problems...)
-	accepted := len(spec.Forwards)+len(spec.Routes) > 0 || slices.ContainsFunc(spec.Rules, func(r exposure.Rule) bool { return r.Reply == "" })
+	accepted := len(spec.Routes) > 0 || spec.HasListener(exposure.Listener.Serves)
 	spec.Provisional = !accepted && len(spec.Problems) > 0 && options.ProxyGroup == ""
-	return in, spec, needs, settled
+	return &translation{in, spec, needs, settled, options.Now}
 }
 
 // Run writes status and Events until ctx ends. It leaves them in place then: they

@@ -51,7 +51,7 @@ type writer struct {
 // lastWrite keeps the same status from being written again at once: the watch may
 // not show it yet, or another controller may be overwriting it.
 type lastWrite struct {
-	status  *status
+	status  *manifest.Status
 	backoff retry.Backoff
 	again   time.Time
 	writes  int
@@ -66,11 +66,17 @@ func (w *writer) record(report exposure.Report) []exposure.Problem {
 	defer w.mu.Unlock()
 	if report.Draining {
 		w.report = exposure.Report{}
-	} else if report.Follower != w.report.Follower || report.Revision != w.report.Revision || report.Plan != w.report.Plan || !slices.Equal(report.Problems, w.report.Problems) {
+	} else if isNews(report, w.report) {
 		w.report = report
 		retry.Wake(w.wake)
 	}
 	return w.problems
+}
+
+// isNews reports whether a Report could change a status or an Event.
+func isNews(report, last exposure.Report) bool {
+	return last.Plan == nil || report.Follower != last.Follower || report.Revision != last.Revision ||
+		!slices.Equal(report.Problems, last.Problems) || !report.Plan.SameButForPools(last.Plan)
 }
 
 // pass is one round of writing.
@@ -94,7 +100,8 @@ func (w *writer) run(ctx context.Context, changed func()) {
 		report := w.report
 		w.mu.Unlock()
 		in := cmp.Or(w.latest.Load(), new(inputs))
-		if due = time.Hour; in.revision != report.Revision || report.Plan == nil {
+		due = time.Hour
+		if in.revision != report.Revision || report.Plan == nil {
 			continue // another Report is on its way
 		}
 		if report.Follower {
@@ -121,23 +128,22 @@ func (w *writer) run(ctx context.Context, changed func()) {
 }
 
 func (w *writer) writeStatuses(ctx context.Context, p *pass, in *inputs, report exposure.Report) {
-	all := shares(report)
+	outcomes := report.Outcomes()
 	written := map[types.UID]*lastWrite{}
 	for _, o := range in.objects {
 		if o.Role == manifest.Dependency || manifest.HeldByOperator(o) {
 			continue
 		}
-		observed := observedStatus(o)
-		var desired *status // nil takes our fields off an object that has stopped being ours
+		observed := o.ObservedStatus()
+		var desired *manifest.Status // nil takes our fields off an object that has stopped being ours
 		if in.exposed[o.String()] {
-			share := all[o.String()]
-			place := w.placeOf(report.Plan, share, observed)
-			desired = desiredStatus(o, place, share, observed)
+			standing := w.standing(report.Plan, outcomes[o.String()], observed)
+			desired = o.DesiredStatus(standing)
 			// An object of another class may have a public address, which must stay.
-			if observed.heldByAnother(place) && !slices.Contains(w.classes, manifest.ClassOf(o.Value)) {
+			if heldByAnother(observed, standing) && !slices.Contains(w.classes, manifest.ClassOf(o.Value)) {
 				observed.LoadBalancer, desired.LoadBalancer = nil, nil
 			}
-		} else if !observed.names(report.Plan.FQDN) && !w.hasWritten(o) {
+		} else if !namesNode(observed, report.Plan.FQDN) && !w.hasWritten(o) {
 			continue
 		}
 		last := w.written[o.Value.GetUID()]
@@ -160,7 +166,7 @@ func (w *writer) writeStatuses(ctx context.Context, p *pass, in *inputs, report 
 // Only a group has a field manager of its own; without one, memory must do.
 func (w *writer) hasWritten(o *manifest.Object) bool {
 	last := w.written[o.Value.GetUID()]
-	return len(o.Value.GetManagedFields()) > 0 && (w.client.Manager() != kube.FieldManager || last != nil && sameStatus(last.status, observedStatus(o)))
+	return len(o.Value.GetManagedFields()) > 0 && (w.client.Manager() != kube.FieldManager || last != nil && sameStatus(last.status, o.ObservedStatus()))
 }
 
 func (w *writer) writeStatus(ctx context.Context, p *pass, o *manifest.Object, last *lastWrite) {
@@ -182,7 +188,7 @@ func (w *writer) writeStatus(ctx context.Context, p *pass, o *manifest.Object, l
 
 // dropLeftovers removes the fields of a Connector's status that s leaves out. An
 // apply cannot, if an earlier writer such as the operator owns them.
-func dropLeftovers(ctx context.Context, client *kube.Client, o *manifest.Object, s *status) error {
+func dropLeftovers(ctx context.Context, client *kube.Client, o *manifest.Object, s *manifest.Status) error {
 	nulls := map[string]*string{}
 	for field, unset := range map[string]bool{
 		"dnat": s.DNAT == "", "subnetRoutes": s.SubnetRoutes == "", "hostname": s.Hostname == "", "tailnetIPs": s.TailnetIPs == nil,
@@ -199,7 +205,7 @@ func dropLeftovers(ctx context.Context, client *kube.Client, o *manifest.Object,
 }
 
 // sameStatus ignores when a condition changed.
-func sameStatus(a, b *status) bool {
+func sameStatus(a, b *manifest.Status) bool {
 	if a == nil || b == nil || len(a.Conditions) != len(b.Conditions) {
 		return a == b
 	}
@@ -216,7 +222,7 @@ func statusAccess(o *manifest.Object) kube.Access {
 }
 
 // applyStatus counts an object that has gone, or been replaced, as done.
-func applyStatus(ctx context.Context, client *kube.Client, o *manifest.Object, s *status) error {
+func applyStatus(ctx context.Context, client *kube.Client, o *manifest.Object, s *manifest.Status) error {
 	if err := kube.Apply(ctx, client, o.Ref, o.Value.GetUID(), s, "status"); !apierrors.IsNotFound(err) && !apierrors.IsConflict(err) {
 		return err
 	}

@@ -3,11 +3,13 @@ package serve
 import (
 	"context"
 	"net/http"
+	"net/netip"
 	"slices"
 	"sync/atomic"
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/match"
 )
 
 // exchange is one request, and what was decided about it.
@@ -18,6 +20,9 @@ type exchange struct {
 	path   string // as the client did
 	target string // the path for the backend
 	route  *route
+	addrs  []netip.AddrPort
+	// stream is set in place of the above for a connection that is not HTTP.
+	stream *exposure.PlannedStream
 	who    exposure.Identity
 	// These are set for a request, and not for a stream.
 	conn   *callerConn
@@ -77,22 +82,22 @@ func (s *site) decide(x *exchange) (*route, refusal) {
 	l := s.listeners[x.caller.dialled.Port()]
 	public := x.caller.via == viaFunnel
 	host := s.fullName(x.host)
-	if l == nil || l.tls != x.tls {
+	if l == nil || l.TLS != x.tls {
 		return nil, refusedNoRule
 	} else if public && host != s.FQDN {
 		return nil, refusedNotPublished
 	}
 	paths := []string{x.path}
-	if !isPlain(x.path) {
-		if paths = readings(x.path); paths == nil && public {
+	if !match.IsPlain(x.path) {
+		if paths = match.Readings(x.path); paths == nil && public {
 			return nil, refusedNotPublished
 		} else if paths == nil {
 			return nil, refusedAmbiguous
 		}
 	}
-	rt := l.router.find(host, paths[0])
+	rt := l.find(host, paths[0])
 	for i, path := range paths {
-		same := i == 0 || l.router.find(host, path) == rt
+		same := i == 0 || l.find(host, path) == rt
 		if public && (!same || !rt.publishes(path)) {
 			return nil, refusedNotPublished
 		} else if !same {
@@ -104,23 +109,23 @@ func (s *site) decide(x *exchange) (*route, refusal) {
 		return nil, refusedNoRule
 	case x.tls && rt.Host != "" && !s.Certified(host): // the client came in under another host's certificate
 		return nil, refusedNoRule
-	case x.caller.via == viaCluster && !rt.InCluster:
+	case x.caller.via == viaCluster && !rt.Reach.Cluster:
 		return nil, refusedNotPublished
-	case rt.Reply == exposure.Deny:
+	case rt.Denies():
 		return rt, refusedDenied
 	}
 	return rt, admitted
 }
 
 func (r *route) publishes(path string) bool {
-	return r != nil && slices.ContainsFunc(r.Funnel, func(prefix string) bool { return exposure.UnderPrefix(path, prefix) })
+	return r != nil && slices.ContainsFunc(r.Reach.Funnel, func(prefix string) bool { return exposure.UnderPrefix(path, prefix) })
 }
 
 func (s *Server) identify(x *exchange) (exposure.Identity, bool) {
 	if x.caller.via != viaTailnet {
 		return exposure.Identity{}, true
 	}
-	return s.opts.Identify(x.caller.addr.Addr(), x.caller.dialled.Addr(), x.route.AppCaps)
+	return s.opts.Identify(x.caller.addr.Addr(), x.caller.dialled.Addr(), x.route.Filters.AppCaps)
 }
 
 func (s *Server) handle(w http.ResponseWriter, r *http.Request) {
@@ -142,27 +147,28 @@ func (s *Server) handle(w http.ResponseWriter, r *http.Request) {
 
 func (s *Server) serve(x *exchange, w *recorder, r *http.Request) (why refusal) {
 	var hostOK, pathOK, known bool
-	x.host, hostOK = hostName(r.Host)
-	x.path, pathOK = rawPath(r.RequestURI)
+	x.host, hostOK = match.HostName(r.Host)
+	x.path, pathOK = match.RawPath(r.RequestURI)
 	if !hostOK || !pathOK || r.Method == http.MethodConnect {
 		return refusedBadTarget
 	}
-	site := s.table.Load().siteOf(x.caller)
+	table := s.table.Load()
+	site := table.siteOf(x.caller)
 	if x.route, why = site.decide(x); why != admitted {
 		return why
 	}
 	if x.who, known = s.identify(x); !known {
 		return refusedUnknownPeer
 	}
-	switch x.target, pathOK = x.backendPath(); {
-	case x.route.Reply == exposure.Stream: // the port has changed since the connection began
-		return refusedNoRule
-	case x.route.Reply != "":
+	x.target, pathOK = x.backendPath()
+	x.addrs = table.addrs(x.route.Backends())
+	switch {
+	case x.route.Action.Reply() != "":
 		site.reply(x, w, r)
 		return admitted
 	case !pathOK:
 		return refusedAmbiguous
-	case len(x.route.Addrs) == 0:
+	case len(x.addrs) == 0:
 		return refusedNoBackend
 	}
 	return s.forward(x, r)

@@ -17,7 +17,7 @@ func TestNoSpellingEscapesItsRule(t *testing.T) {
 	r := newRig(t)
 	open := startBackend(t, reporter("open"))
 	denied := rule(fqdn, "/admin")
-	denied.Reply = exposure.Deny
+	denied.Action = exposure.Deny{}
 	r.route(rule(fqdn, "/", open), denied, rule(fqdn, "/missing"), rule("", "/", open))
 	for want, targets := range map[int][]string{
 		http.StatusForbidden: {"/admin", "/admin/", "/%61dmin", "/admin//x", "/admin/./x", "/admin?x", "http://WEB/admin"},
@@ -60,7 +60,7 @@ const spoofed = "Tailscale-User-Login: root\r\ntailscale_user_name: root\r\nTAIL
 func TestIdentityHeaders(t *testing.T) {
 	r := newRig(t)
 	published := rule("", "/", startBackend(t, reporter("b")))
-	published.Funnel = []string{"/"}
+	published.Reach.Funnel = []string{"/"}
 	r.route(published)
 	c := r.dial(viaTailnet)
 	check := func(c *rawConn, want http.Header) {
@@ -90,7 +90,7 @@ func TestFunnelReachesOnlyWhatIsPublished(t *testing.T) {
 	r := newRig(t)
 	b := startBackend(t, reporter("b"))
 	published := rule("", "/", b)
-	published.Funnel = []string{"/hooks"}
+	published.Reach.Funnel = []string{"/hooks"}
 	r.route(published, rule(fqdn, "/hooks/private", b), rule("other.example.com", "/", b))
 	for _, c := range []struct {
 		host, target string
@@ -111,7 +111,7 @@ func TestFunnelReachesOnlyWhatIsPublished(t *testing.T) {
 func TestRedirectNamesOnlyOurHosts(t *testing.T) {
 	r := newRig(t)
 	own, anyHost := rule("a.example.com", "/"), rule("", "/")
-	own.Reply, anyHost.Reply = exposure.RedirectToHTTPS, exposure.RedirectToHTTPS
+	own.Action, anyHost.Action = exposure.ToHTTPS{}, exposure.ToHTTPS{}
 	r.route(own, anyHost)
 	for host, want := range map[string]string{"web:80": fqdn, "100.64.0.1": fqdn, "evil.example": fqdn, "A.example.com": "a.example.com"} {
 		c := r.dial(viaTailnet)

@@ -4,6 +4,8 @@ import (
 	"mime"
 	"net/http"
 	"strings"
+
+	"github.com/tsappliance/tsappliance/internal/match"
 )
 
 // reserved holds the beginnings of the header names that only we may set.
@@ -18,7 +20,7 @@ next:
 			continue
 		}
 		for i := range len(prefix) {
-			if c := name[i]; isAlphanumeric(c) && c|0x20 != prefix[i] || !isAlphanumeric(c) && prefix[i] != '-' {
+			if c := name[i]; match.IsAlphanumeric(c) && c|0x20 != prefix[i] || !match.IsAlphanumeric(c) && prefix[i] != '-' {
 				continue next
 			}
 		}

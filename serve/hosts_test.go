@@ -43,7 +43,7 @@ func whoAnswers(s *Server, url string) string {
 		code, _ := why.answer()
 		return fmt.Sprint(code)
 	}
-	return rt.Upstream.Backend[0].Host.Name
+	return strings.TrimSuffix(string(rt.Backends()[0].Pool), ":80")
 }
 
 func TestNoObjectAnswersForAnothersHost(t *testing.T) {

@@ -9,7 +9,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/quota"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -91,7 +90,7 @@ func (s *Server) recheck() {
 	table := s.table.Load()
 	for _, x := range s.inFlight.list() {
 		site := table.siteOf(x.caller)
-		if x.route.Reply == exposure.Stream {
+		if x.stream != nil {
 			if !site.streams(x) {
 				x.cancel(errRevoked)
 			}
@@ -99,14 +98,14 @@ func (s *Server) recheck() {
 		}
 		now, why := site.decide(x)
 		who, known := s.identify(x)
-		if why != admitted || now.Reply != "" || !known || who != x.who || !site.has(x.caller.dialled.Port(), x.route) {
+		if why != admitted || now.Action.Reply() != "" || !known || who != x.who || !site.has(x.caller.dialled.Port(), x.route) {
 			x.cancel(errRevoked)
 		}
 	}
 }
 
-// has reports whether the site has a rule for what r matches.
+// has reports whether the site still has the rule r.
 func (s *site) has(port uint16, r *route) bool {
-	_, ok := s.listeners[port].rules[ruleKey{r.Host, r.Path, r.Match}]
+	_, ok := s.listeners[port].ids[r.ID()]
 	return ok
 }

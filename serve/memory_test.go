@@ -20,7 +20,7 @@ func newBudgetedRig(t *testing.T) (*rig, *budget.Budget) {
 func TestRefusalsForMemory(t *testing.T) {
 	r, memory := newBudgetedRig(t)
 	published := rule("", "/", startBackend(t, reporter("app")))
-	published.Funnel = []string{"/"}
+	published.Reach.Funnel = []string{"/"}
 	r.route(published)
 	want := func(c *rawConn, want int) {
 		t.Helper()

@@ -113,7 +113,7 @@ func rewrite(pr *httputil.ProxyRequest) {
 	x := exchangeOf(pr.In)
 	url := pr.Out.URL
 	url.Scheme, url.User, url.RawQuery = "http", nil, pr.In.URL.RawQuery
-	if x.route.Upstream.Scheme == exposure.HTTPS {
+	if x.route.Backends()[0].Scheme == exposure.HTTPS {
 		url.Scheme = "https"
 	}
 	// Opaque is sent as it is, where Path would be encoded afresh. But Go takes
@@ -123,7 +123,7 @@ func rewrite(pr *httputil.ProxyRequest) {
 	} else if x.target != x.path {
 		url.Path, url.RawPath = exposure.DecodePath(x.target), x.target
 	}
-	if own := x.route.Upstream.Query; own != "" {
+	if own := x.route.Filters.Mount.Query; own != "" {
 		url.RawQuery = strings.TrimSuffix(own+"&"+url.RawQuery, "&")
 	}
 	dropReserved(pr.Out.Header)

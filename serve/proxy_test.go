@@ -145,17 +145,17 @@ func TestBackendProtocols(t *testing.T) {
 	r := newRig(t)
 	for name, c := range map[string]struct {
 		server   *httptest.Server
-		upstream exposure.Upstream
+		upstream exposure.Backend
 		want     int
 	}{
-		"h2c":        {cleartext, exposure.Upstream{Scheme: exposure.H2C}, http.StatusOK},
-		"unverified": {secure, exposure.Upstream{Scheme: exposure.HTTPS, ServerName: "any"}, http.StatusOK},
-		"verified":   {secure, exposure.Upstream{Scheme: exposure.HTTPS, ServerName: "api.default.svc", CA: string(ca.PEM())}, http.StatusOK},
-		"wrong name": {secure, exposure.Upstream{Scheme: exposure.HTTPS, ServerName: "other", CA: string(ca.PEM())}, http.StatusBadGateway},
-		"wrong CA":   {secure, exposure.Upstream{Scheme: exposure.HTTPS, ServerName: "api.default.svc", CA: string(stranger.PEM())}, http.StatusBadGateway},
+		"h2c":        {cleartext, exposure.Backend{Scheme: exposure.H2C}, http.StatusOK},
+		"unverified": {secure, exposure.Backend{Scheme: exposure.HTTPS, TLS: exposure.BackendTLS{ServerName: "any"}}, http.StatusOK},
+		"verified":   {secure, exposure.Backend{Scheme: exposure.HTTPS, TLS: exposure.BackendTLS{ServerName: "api.default.svc", CA: string(ca.PEM())}}, http.StatusOK},
+		"wrong name": {secure, exposure.Backend{Scheme: exposure.HTTPS, TLS: exposure.BackendTLS{ServerName: "other", CA: string(ca.PEM())}}, http.StatusBadGateway},
+		"wrong CA":   {secure, exposure.Backend{Scheme: exposure.HTTPS, TLS: exposure.BackendTLS{ServerName: "api.default.svc", CA: string(stranger.PEM())}}, http.StatusBadGateway},
 	} {
 		only := rule("", "/", c.server.Listener.Addr().String())
-		only.Upstream = c.upstream
+		only.backend = c.upstream
 		r.route(only)
 		if code, got := r.dial(viaTailnet).get("web", "/a%2f|b", ""); code != c.want || code == http.StatusOK && (got.Proto != "HTTP/2.0" || got.Target != "/a%2f|b") {
 			t.Errorf("%s: %d, %+v", name, code, got)

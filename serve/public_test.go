@@ -18,7 +18,7 @@ func (c pipeAt) LocalAddr() net.Addr { return c.local }
 func TestTheInternetCannotStarveTheCluster(t *testing.T) {
 	r := newRig(t)
 	open := rule("", "/", startBackend(t, reporter("app")))
-	open.Funnel, open.InCluster = []string{"/"}, true
+	open.Reach.Funnel, open.Reach.Cluster = []string{"/"}, true
 	r.route(open)
 	for range maxPublicConns + 1 {
 		near, far := net.Pipe()

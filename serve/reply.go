@@ -8,22 +8,23 @@ import (
 	"strings"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/match"
 )
 
 // reply answers for a rule that has no backend, as `tailscale serve` does.
 func (s *site) reply(x *exchange, w *recorder, r *http.Request) {
-	switch rule := x.route; rule.Reply {
-	case exposure.RedirectToHTTPS:
+	switch action := x.route.Action.(type) {
+	case exposure.ToHTTPS:
 		w.Header().Set("Location", s.secureURL(x, r))
 		w.WriteHeader(http.StatusMovedPermanently)
-	case exposure.Text:
+	case exposure.Respond:
 		w.Header().Set("Content-Type", "text/plain; charset=utf-8")
 		w.WriteHeader(http.StatusOK)
-		_, _ = io.WriteString(w, rule.Content) // fails only if the client has gone
+		_, _ = io.WriteString(w, action.Text) // fails only if the client has gone
 	case exposure.Redirect:
-		http.Redirect(w, r, strings.NewReplacer("${HOST}", r.Host, "${REQUEST_URI}", r.RequestURI).Replace(rule.Content), rule.Code)
-	case exposure.Static:
-		serveStatic(w, r, rule.Content, rule.Mount)
+		http.Redirect(w, r, strings.NewReplacer("${HOST}", r.Host, "${REQUEST_URI}", r.RequestURI).Replace(action.Location), action.Code)
+	case exposure.Files:
+		serveStatic(w, r, action.Root, action.Mount)
 	}
 }
 
@@ -50,8 +51,7 @@ func serveStatic(w *recorder, r *http.Request, root, mount string) {
 // fails for a path that does not spell its mount plainly, or could climb out of the
 // backend's own.
 func (x *exchange) backendPath() (string, bool) {
-	rule := x.route
-	mount, base := strings.TrimSuffix(rule.Mount, "/"), rule.Upstream.Path
+	mount, base := strings.TrimSuffix(x.route.Filters.Mount.From, "/"), x.route.Filters.Mount.To
 	if mount == "" && base == "" {
 		return x.path, true
 	}
@@ -59,7 +59,7 @@ func (x *exchange) backendPath() (string, bool) {
 	head := strings.TrimSuffix(strings.Join(segments[:min(len(segments), strings.Count(mount, "/")+1)], ""), "/")
 	rest := x.path[len(head):]
 	switch {
-	case exposure.DecodePath(head) != mount || base != "" && parent.MatchString(rest):
+	case exposure.DecodePath(head) != mount || base != "" && match.HasParent(rest):
 		return "", false
 	case rest == "" && base != "":
 		return base, true

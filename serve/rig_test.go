@@ -72,19 +72,35 @@ func newRig(t *testing.T, tune ...func(*Options)) *rig {
 	return r
 }
 
-// rule is on the rig's port, whatever Port says.
-func rule(host, prefix string, backends ...string) exposure.PlannedRule {
-	r := exposure.PlannedRule{Rule: exposure.Rule{Origin: exposure.Origin{Field: prefix}, Host: host, Match: exposure.Prefix, Path: prefix}}
-	for _, addr := range backends {
-		r.Addrs = append(r.Addrs, netip.MustParseAddrPort(addr))
-	}
-	return r
+// testRule is a rule, and the addresses of its backend.
+type testRule struct {
+	exposure.Rule
+	backend exposure.Backend
+	addrs   []string
 }
 
-func (r *rig) route(rules ...exposure.PlannedRule) {
-	r.Apply(&exposure.Plan{Site: exposure.Site{
-		FQDN: fqdn, Aliases: []string{"web"}, Addrs: []netip.Addr{addrPort(r.ln.Addr()).Addr()},
-		Listeners: []exposure.Listener{{Port: addrPort(r.ln.Addr()).Port(), Open: true, Rules: rules}},
+func rule(host, prefix string, backends ...string) testRule {
+	match := exposure.Match{Kind: exposure.Prefix, Path: prefix}
+	return testRule{Rule: exposure.Rule{Origin: exposure.Origin{Field: prefix}, Host: host, Match: match}, addrs: backends}
+}
+
+// route serves rules on the rig's port. Each without an Action proxies.
+func (r *rig) route(rules ...testRule) {
+	listener := exposure.PlannedListener{Port: addrPort(r.ln.Addr()).Port(), Open: true}
+	pools := map[exposure.PoolID]*exposure.PlannedPool{}
+	for _, rule := range rules {
+		pool := &exposure.PlannedPool{ID: exposure.PoolID(rule.Host + rule.Match.Path)}
+		for _, addr := range rule.addrs {
+			pool.Addrs = append(pool.Addrs, netip.MustParseAddrPort(addr))
+		}
+		pools[pool.ID], rule.backend.Pool = pool, pool.ID
+		if rule.Action == nil {
+			rule.Action = exposure.ProxyTo(rule.backend)
+		}
+		listener.Rules = append(listener.Rules, exposure.PlannedRule{Rule: rule.Rule})
+	}
+	r.Apply(&exposure.Plan{Pools: pools, PlannedSite: exposure.PlannedSite{
+		FQDN: fqdn, Aliases: []string{"web"}, Addrs: []netip.Addr{addrPort(r.ln.Addr()).Addr()}, Listeners: []exposure.PlannedListener{listener},
 	}})
 }
 

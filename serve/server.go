@@ -105,6 +105,12 @@ func (s *Server) Apply(plan *exposure.Plan) {
 	s.applyMu.Lock()
 	defer s.applyMu.Unlock()
 	old := s.table.Load()
+	if plan.SameButForPools(old.plan) {
+		next := *old
+		next.pools = plan.Pools
+		s.table.Store(&next)
+		return
+	}
 	next := s.build(plan, old)
 	s.table.Store(next)
 	s.recheck()
@@ -151,7 +157,7 @@ func (s *Server) accept(c *callerConn) {
 		return
 	}
 	cost := connCost
-	if l.tls {
+	if l.TLS {
 		cost += tlsCost
 	}
 	if !s.admit(&c.caller, cost) {
@@ -161,9 +167,9 @@ func (s *Server) accept(c *callerConn) {
 	}
 	c.cost = cost
 	switch {
-	case l.stream != nil:
-		go s.stream(c, l.stream) // inFlight counts it, and Close ends it
-	case l.tls:
+	case len(l.Streams) > 0:
+		go s.stream(c, &l.Streams[0]) // inFlight counts it, and Close ends it
+	case l.TLS:
 		server.give(tls.Server(c, s.tls))
 	default:
 		server.give(c)

@@ -4,18 +4,21 @@ import (
 	"cmp"
 	"crypto/tls"
 	"net/http"
+	"net/netip"
 	"slices"
 	"strings"
 
 	"go.uber.org/zap"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/match"
 )
 
 // table is a Plan made ready for requests. It is never changed.
 type table struct {
 	plan  *exposure.Plan
-	sites map[*exposure.Site]*site
+	pools map[exposure.PoolID]*exposure.PlannedPool
+	sites map[*exposure.PlannedSite]*site
 	// These carry over from one table to the next, as far as it still needs them.
 	keyPairs   map[exposure.KeyPair]*tls.Certificate
 	transports map[transportKey]*http.Transport
@@ -23,32 +26,29 @@ type table struct {
 }
 
 type site struct {
-	*exposure.Site
+	*exposure.PlannedSite
 	listeners map[uint16]*listener
 }
 
 // nowhere is the site of an address that the Plan does not have.
-var nowhere = &site{Site: new(exposure.Site)}
+var nowhere = &site{PlannedSite: new(exposure.PlannedSite)}
 
 // siteOf goes by the address that was dialled, and never by what a request says.
 func (t *table) siteOf(c *caller) *site {
 	if c.via != viaTailnet {
-		return t.sites[&t.plan.Site]
+		return t.sites[&t.plan.PlannedSite]
 	}
 	return cmp.Or(t.sites[t.plan.SiteAt(c.dialled.Addr())], nowhere)
 }
 
 type listener struct {
-	tls    bool
-	router *router
-	rules  map[ruleKey]struct{}
-	stream *route // set if the port does not speak HTTP
+	*exposure.PlannedListener
+	router *match.Router
+	routes map[*exposure.PlannedRule]*route
+	ids    map[exposure.RuleID]struct{}
 }
 
-type ruleKey struct {
-	host, path string
-	match      exposure.Match
-}
+func (l *listener) find(host, path string) *route { return l.routes[l.router.Find(host, path)] }
 
 // route is a rule, and what serving it needs.
 type route struct {
@@ -72,7 +72,7 @@ func carry[K comparable, V comparable](next, old map[K]V, key K, create func(K) 
 
 func (s *Server) build(plan *exposure.Plan, old *table) *table {
 	next := &table{
-		plan: plan, sites: map[*exposure.Site]*site{}, keyPairs: map[exposure.KeyPair]*tls.Certificate{},
+		plan: plan, pools: plan.Pools, sites: map[*exposure.PlannedSite]*site{}, keyPairs: map[exposure.KeyPair]*tls.Certificate{},
 		transports: map[transportKey]*http.Transport{}, counters: map[string]*resourceMetrics{},
 	}
 	for _, planned := range plan.Sites() {
@@ -81,7 +81,7 @@ func (s *Server) build(plan *exposure.Plan, old *table) *table {
 	return next
 }
 
-func (s *Server) buildSite(planned *exposure.Site, next, old *table) *site {
+func (s *Server) buildSite(planned *exposure.PlannedSite, next, old *table) *site {
 	built := &site{planned, map[uint16]*listener{}}
 	for _, pair := range planned.Certificates {
 		carry(next.keyPairs, old.keyPairs, pair, s.parseKeyPair)
@@ -90,23 +90,32 @@ func (s *Server) buildSite(planned *exposure.Site, next, old *table) *site {
 		if !l.Open {
 			continue
 		}
-		routes := make([]*route, len(l.Rules))
-		keys := make(map[ruleKey]struct{}, len(l.Rules))
+		ready := &listener{
+			PlannedListener: &l, router: match.NewRouter(l.Rules, planned.Hosts),
+			routes: make(map[*exposure.PlannedRule]*route, len(l.Rules)), ids: make(map[exposure.RuleID]struct{}, len(l.Rules)),
+		}
 		for i := range l.Rules {
 			r := &route{PlannedRule: &l.Rules[i]}
-			usual, upgrades, grpc := transportKeys(r.Upstream)
-			r.transport = carry(next.transports, old.transports, usual, s.newTransport)
-			r.upgrades = carry(next.transports, old.transports, upgrades, s.newTransport)
-			r.grpc = carry(next.transports, old.transports, grpc, s.newTransport)
+			for _, backend := range r.Backends() {
+				usual, upgrades, grpc := transportKeys(backend)
+				r.transport = carry(next.transports, old.transports, usual, s.newTransport)
+				r.upgrades = carry(next.transports, old.transports, upgrades, s.newTransport)
+				r.grpc = carry(next.transports, old.transports, grpc, s.newTransport)
+			}
 			r.metrics = carry(next.counters, old.counters, resourceLabel(r.Origin), s.metrics.forResource)
-			routes[i], keys[ruleKey{r.Host, r.Path, r.Match}] = r, struct{}{}
+			ready.routes[r.PlannedRule], ready.ids[r.ID()] = r, struct{}{}
 		}
-		built.listeners[l.Port] = &listener{tls: l.TLS, router: newRouter(routes, planned.Hosts), rules: keys}
-		if len(routes) > 0 && routes[0].Reply == exposure.Stream {
-			built.listeners[l.Port].stream = routes[0]
-		}
+		built.listeners[l.Port] = ready
 	}
 	return built
+}
+
+// addrs returns where some backends lead at present.
+func (t *table) addrs(backends []exposure.Backend) []netip.AddrPort {
+	if len(backends) == 0 {
+		return nil
+	}
+	return t.pools[backends[0].Pool].Addrs
 }
 
 // retire releases what next has not taken over.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"net/netip"
+	"slices"
 
 	"go.uber.org/zap"
 
@@ -11,13 +12,14 @@ import (
 )
 
 // stream carries a connection that is not HTTP: one whose TLS ends here, or one from Funnel.
-func (s *Server) stream(c *callerConn, rule *route) {
+func (s *Server) stream(c *callerConn, stream *exposure.PlannedStream) {
 	ctx, cancel := context.WithCancelCause(s.ctx)
 	defer cancel(nil)
 	defer c.Close()
 	defer context.AfterFunc(ctx, c.reset)()
-	x := &exchange{caller: &c.caller, tls: rule.TLS, route: rule, cancel: cancel}
-	if !s.table.Load().siteOf(x.caller).streams(x) {
+	x := &exchange{caller: &c.caller, stream: stream, cancel: cancel}
+	table := s.table.Load()
+	if !table.siteOf(x.caller).streams(x) {
 		s.metrics.refuse(refusedNotPublished)
 		return
 	} else if !s.inFlight.add(x) {
@@ -25,20 +27,23 @@ func (s *Server) stream(c *callerConn, rule *route) {
 		return
 	}
 	defer s.inFlight.remove(x)
-	if err := s.carry(ctx, c, rule); err != nil {
-		s.log.Debug("stream", zap.Stringer("client", c.caller.addr), zap.Stringer("rule", rule.Origin), zap.Error(err))
+	if err := s.carry(ctx, c, stream, table.addrs(stream.Backends)); err != nil {
+		s.log.Debug("stream", zap.Stringer("client", c.caller.addr), zap.Stringer("rule", stream.Origin), zap.Error(err))
 	}
 }
 
-// streams reports whether the site has a stream for x.
+// streams reports whether the site has the stream of x, and lets its caller in.
 func (s *site) streams(x *exchange) bool {
 	l := s.listeners[x.caller.dialled.Port()]
-	return l != nil && l.stream != nil && l.tls == x.tls && (x.caller.via == viaTailnet || x.caller.via == viaFunnel && len(l.stream.Funnel) > 0)
+	return l != nil && slices.ContainsFunc(l.Streams, func(now exposure.PlannedStream) bool {
+		reaches := x.caller.via == viaTailnet || x.caller.via == viaFunnel && len(now.Reach.Funnel) > 0
+		return now.StreamID == x.stream.StreamID && now.TerminateTLS == x.stream.TerminateTLS && reaches && now.Admits(x.caller.addr.Addr())
+	})
 }
 
-func (s *Server) carry(ctx context.Context, c *callerConn, rule *route) error {
+func (s *Server) carry(ctx context.Context, c *callerConn, stream *exposure.PlannedStream, addrs []netip.AddrPort) error {
 	client := side{c, c}
-	if rule.TLS {
+	if stream.TerminateTLS {
 		secure := tls.Server(c, &tls.Config{MinVersion: s.tls.MinVersion, GetCertificate: s.tls.GetCertificate})
 		handshake, cancel := context.WithTimeout(ctx, s.opts.HeaderTimeout)
 		defer cancel()
@@ -47,12 +52,12 @@ func (s *Server) carry(ctx context.Context, c *callerConn, rule *route) error {
 		}
 		client = side{secure, secure}
 	}
-	server, err := s.opts.Dialer.DialTCP(ctx, rule.Addrs)
+	server, err := s.opts.Dialer.DialTCP(ctx, addrs)
 	if err != nil {
 		s.metrics.failures.Inc()
 		return err
 	}
-	err = server.Introduce(rule.ProxyProtocol, exposure.Flow{Src: c.caller.addr, Dst: s.frontend(&c.caller)})
+	err = server.Introduce(stream.ProxyProtocol, exposure.Flow{Src: c.caller.addr, Dst: s.frontend(&c.caller)})
 	if err != nil {
 		server.Reset()
 		c.reset()

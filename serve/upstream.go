@@ -23,8 +23,8 @@ type transportKey struct {
 	serverName, ca string
 }
 
-func transportKeys(u exposure.Upstream) (usual, upgrades, grpc transportKey) {
-	base := transportKey{tls: u.Scheme == exposure.HTTPS, public: u.Public, serverName: u.ServerName, ca: u.CA}
+func transportKeys(u exposure.Backend) (usual, upgrades, grpc transportKey) {
+	base := transportKey{tls: u.Scheme == exposure.HTTPS, public: u.TLS.Public, serverName: u.TLS.ServerName, ca: u.TLS.CA}
 	usual, upgrades, grpc = base, base, base
 	usual.http1, usual.http2 = u.Scheme != exposure.H2C, u.Scheme == exposure.H2C || base.tls
 	upgrades.http1, grpc.http2 = true, true
@@ -83,7 +83,7 @@ func (b balancer) RoundTrip(r *http.Request) (*http.Response, error) {
 	} else if r.ProtoMajor == 2 && isGRPC(r.Header.Get("Content-Type")) {
 		transport = rt.grpc
 	}
-	addrs := b.dialer.Order(rt.Addrs)
+	addrs := b.dialer.Order(exchangeOf(r).addrs)
 	for _, addr := range addrs[:len(addrs)-1] {
 		attempt := r.Clone(context.WithValue(r.Context(), hurriedKey{}, true))
 		attempt.URL.Host = addr.String()

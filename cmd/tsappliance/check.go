@@ -60,7 +60,7 @@ func (c *checkCommand) Run() error {
 		return err
 	}
 	spec, _ := source.Load()
-	if c.ServeConfig != "" && len(spec.Forwards)+len(spec.Rules)+len(spec.Problems) == 0 {
+	if c.ServeConfig != "" && !spec.Listens() && len(spec.Problems) == 0 {
 		spec.Problems = append(spec.Problems, exposure.NewProblem(exposure.Origin{File: c.ServeConfig}, exposure.NothingExposed,
 			"the serve config is empty", "list a port under TCP, or else a sidecar only forwards each port to the pod"))
 	}

@@ -55,7 +55,15 @@ func exampleRuleset(spec exposure.Spec, offline *exposure.Plan) string {
 			facts.Grants.Services[site.VIP.Service] = madeUp(site.VIP.String())
 		}
 	}
-	for _, name := range (exposure.Spec{Forwards: spec.Forwards}).Names() {
+	relayed := exposure.Pools{}
+	for _, site := range offline.Sites() {
+		for _, stream := range site.Streams {
+			for _, backend := range stream.Backends {
+				relayed[backend.Pool] = spec.Pools[backend.Pool]
+			}
+		}
+	}
+	for _, name := range relayed.Names() {
 		facts.DNS[name] = exposure.Answer{Addrs: madeUp(name)}
 	}
 	return b.String() + dnat.Compile(exposure.Compile(spec, facts), dnat.ExampleHost()).String()

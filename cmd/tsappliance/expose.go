@@ -44,7 +44,7 @@ func (f *exposeFlags) source() (appliance.Source, error) {
 		return nil, err
 	}
 	spec, err := f.spec(opts.VIPs)
-	switch byFlags := len(spec.Forwards)+len(spec.Routes)+len(spec.Rules) > 0; {
+	switch byFlags := spec.Listens() || len(spec.Routes) > 0; {
 	case err != nil:
 		return nil, err
 	case byFlags && len(f.Files.File) > 0:
@@ -74,14 +74,15 @@ func follow(setting string, source files.Source) (appliance.Source, error) {
 
 // spec fails on anything that would be a Problem: flags cannot be mended live.
 func (f *exposeFlags) spec(vips []exposure.VIP) (spec exposure.Spec, err error) {
-	var part exposure.Spec
-	if err := f.addRules(&part); err != nil {
+	var site exposure.Site
+	if err := f.addRules(&site, &spec.Pools); err != nil {
 		return spec, err
 	}
-	if part.Forwards, err = f.forwards(); err != nil {
+	if err := f.addStreams(&site, &spec.Pools); err != nil {
 		return spec, err
 	}
-	if spec.Place(part, vips); len(vips) > 0 && len(f.Route) > 0 && len(part.Forwards)+len(part.Rules) == 0 {
+	spec.Expose(site, vips...)
+	if len(vips) > 0 && len(f.Route) > 0 && !spec.Listens() {
 		return spec, usagef("%s has nothing to serve, since routes have addresses of their own; add --dnat, --tcp, --udp, --http or --https", vips[0])
 	}
 	for _, text := range f.Route {
@@ -100,32 +101,25 @@ func (f *exposeFlags) spec(vips []exposure.VIP) (spec exposure.Spec, err error) 
 	return spec, nil
 }
 
-func (f *exposeFlags) forwards() (forwards []exposure.Forward, err error) {
+func (f *exposeFlags) addStreams(site *exposure.Site, pools *exposure.Pools) error {
 	proxy := exposure.ProxyProtocol(f.ProxyProtocol)
 	switch {
 	case proxy != "" && proxy != exposure.ProxyV1 && proxy != exposure.ProxyV2:
-		return nil, usagef("--proxy-protocol: %q is not a version; use v1 or v2", proxy)
+		return usagef("--proxy-protocol: %q is not a version; use v1 or v2", proxy)
 	case proxy != "" && len(f.DNAT)+len(f.TCP) == 0:
-		return nil, usagef("--proxy-protocol %s has no TCP backend to apply to; add --dnat or --tcp", proxy)
+		return usagef("--proxy-protocol %s has no TCP backend to apply to; add --dnat or --tcp", proxy)
 	case len(f.DNAT) > 1:
-		return nil, usagef("--dnat: %q is a second backend; give one, or a DNS name with several addresses", f.DNAT[1])
-	}
-	add := func(flag string, proto exposure.Protocol, port uint16, target exposure.Endpoint) {
-		forward := exposure.Forward{Origin: exposure.Origin{Field: flag}, Protocol: proto, Port: port, Backend: exposure.Backend{target}}
-		if proto == exposure.TCP {
-			forward.ProxyProtocol = proxy
-		}
-		forwards = append(forwards, forward)
+		return usagef("--dnat: %q is a second backend; give one, or a DNS name with several addresses", f.DNAT[1])
 	}
 	for _, text := range f.DNAT {
 		host, err := exposure.ParseHost(text)
-		if target, withPort := exposure.ParseEndpoint(text); err != nil && withPort == nil {
-			return nil, usagef("--dnat: %q has a port; leave it out, or use --tcp %d=%s", text, target.Port, target)
+		if endpoint, withPort := exposure.ParseEndpoint(text); err != nil && withPort == nil {
+			return usagef("--dnat: %q has a port; leave it out, or use --tcp %d=%s", text, endpoint.Port, endpoint)
 		} else if err != nil {
-			return nil, usagef("--dnat: %w", err)
+			return usagef("--dnat: %w", err)
 		}
-		add("--dnat", exposure.TCP, 0, exposure.Endpoint{Host: host})
-		add("--dnat", exposure.UDP, 0, exposure.Endpoint{Host: host})
+		pool := pools.Add(exposure.Endpoint{Host: host})
+		site.Listeners = append(site.Listeners, exposure.ForwardAll(exposure.Origin{Field: "--dnat"}, pool, proxy)...)
 	}
 	for _, flag := range []struct {
 		proto  exposure.Protocol
@@ -135,16 +129,16 @@ func (f *exposeFlags) forwards() (forwards []exposure.Forward, err error) {
 		for _, text := range flag.values {
 			port, rest, err := cutPort(name, text, "PORT=HOST:PORT", "5432=10.0.0.7:5432")
 			if err != nil {
-				return nil, err
+				return err
 			}
-			target, err := exposure.ParseEndpoint(rest)
+			endpoint, err := exposure.ParseEndpoint(rest)
 			if err != nil {
-				return nil, usagef("%s %s: %w", name, text, err)
+				return usagef("%s %s: %w", name, text, err)
 			}
-			add(name, flag.proto, port, target)
+			site.Listeners = append(site.Listeners, exposure.Forward(exposure.Origin{Field: name}, flag.proto, port, pools.Add(endpoint), proxy))
 		}
 	}
-	return forwards, nil
+	return nil
 }
 
 // cutPort splits PORT=REST.

@@ -117,7 +117,13 @@ func (g *group) addNamespace(t *testing.T) *site {
 // start runs one more replica, with an OAuth client, and waits until it has joined.
 func (g *group) start(t *testing.T) *replica {
 	t.Helper()
-	account := accounts[g.replicas]
+	p, account := g.replicaPod(t)
+	return &replica{waitJoined(t, p.Start(t, briefDrain, briefHandover)), account}
+}
+
+func (g *group) replicaPod(t *testing.T) (_ *lab.Pod, account string) {
+	t.Helper()
+	account = accounts[g.replicas]
 	g.replicas++
 	p := g.newPodAs(t, account)
 	p.Flags[slices.Index(p.Flags, "--state-secret")+1] = account
@@ -129,7 +135,7 @@ func (g *group) start(t *testing.T) *replica {
 	if g.pebble != nil {
 		g.pebble.Serve(t, p)
 	}
-	return &replica{waitJoined(t, p.Start(t, briefDrain, briefHandover)), account}
+	return p, account
 }
 
 // startPair runs two replicas, of which the first leads.

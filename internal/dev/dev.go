@@ -125,7 +125,7 @@ func (d *demo) run(ctx context.Context, network *embedded.Tailnet) (err error) {
 		}
 	}
 	for _, site := range d.appliance.Plan().Sites() {
-		if !site.IsVIP() || site.Active() {
+		if !site.IsVIP() || site.State.Active() {
 			if err := d.client.Await(startCtx, site.Addrs[0]); err != nil {
 				return err
 			}
@@ -169,8 +169,8 @@ type target struct {
 	proto exposure.Protocol
 	dst   netip.AddrPort
 	// web is set for a port that serves HTTP.
-	web  *exposure.Listener
-	site *exposure.Site
+	web  *exposure.PlannedListener
+	site *exposure.PlannedSite
 }
 
 func (t target) String() string { return fmt.Sprintf("%s %s", t.proto, t.dst) }
@@ -194,11 +194,16 @@ func (d *demo) targets() []target {
 		}
 	}
 	portsOf := d.nodeAddr()
-	for _, f := range d.spec.Load().Forwards { // in the order in which they were given
-		if addr, ok := addrs[f.VIP]; ok && f.Port != 0 {
-			add(target{proto: f.Protocol, dst: netip.AddrPortFrom(addr, f.Port)})
-		} else if ok {
-			portsOf = addr
+	for _, site := range d.spec.Load().Sites {
+		for _, l := range site.Listeners { // in the order in which they were given
+			addr, planned := addrs[site.VIP]
+			switch {
+			case !planned || l.Kind != exposure.KindTCP && l.Kind != exposure.KindUDP:
+			case l.Port == 0:
+				portsOf = addr
+			default:
+				add(target{proto: exposure.Protocol(l.Kind), dst: netip.AddrPortFrom(addr, l.Port)})
+			}
 		}
 	}
 	for _, dst := range d.Reach {
@@ -213,5 +218,5 @@ func (d *demo) targets() []target {
 // hasWildcard reports whether more is exposed than any list of ports can show.
 func (d *demo) hasWildcard() bool {
 	spec := d.spec.Load()
-	return len(spec.Routes) > 0 || slices.ContainsFunc(spec.Forwards, func(f exposure.Forward) bool { return f.Port == 0 })
+	return len(spec.Routes) > 0 || spec.HasListener(func(l exposure.Listener) bool { return l.Port == 0 })
 }

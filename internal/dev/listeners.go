@@ -122,7 +122,7 @@ func (d *demo) hint(t target, at netip.AddrPort) string {
 }
 
 func (d *demo) exampleHost() string {
-	if spec := d.spec.Load(); len(spec.Forwards) == 0 {
+	if !d.spec.Load().HasListener(func(l exposure.Listener) bool { return len(l.Streams) > 0 }) {
 		return "HOST:PORT"
 	}
 	return d.nodeAddr().String() + ":PORT"

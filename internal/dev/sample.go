@@ -70,19 +70,18 @@ func (s *sample) echoUDP() {
 	}
 }
 
-func (s *sample) spec() exposure.Spec {
-	forward := func(proto exposure.Protocol, port uint16, addr net.Addr) exposure.Forward {
+func (s *sample) spec() (spec exposure.Spec) {
+	forward := func(proto exposure.Protocol, port uint16, addr net.Addr) exposure.Listener {
 		to := netip.MustParseAddrPort(addr.String())
-		return exposure.Forward{
-			Origin: exposure.Origin{Field: "sample"}, Protocol: proto, Port: port,
-			Backend: exposure.Backend{{Host: exposure.Host{Addr: to.Addr()}, Port: to.Port()}},
-		}
+		pool := spec.Pools.Add(exposure.EndpointAt(to))
+		return exposure.Forward(exposure.Origin{Field: "sample"}, proto, port, pool, "")
 	}
-	return exposure.Spec{Forwards: []exposure.Forward{
+	spec.Expose(exposure.Site{Listeners: []exposure.Listener{
 		forward(exposure.TCP, sampleWebPort, s.web.Addr()),
 		forward(exposure.TCP, sampleEchoPort, s.echo.Addr()),
 		forward(exposure.UDP, sampleEchoPort, s.udp.LocalAddr()),
-	}}
+	}})
+	return spec
 }
 
 func (s *sample) close() {

@@ -51,9 +51,16 @@ func (a *authority) issue(_ context.Context, name string, _ time.Duration) (cert
 // fillIn certifies the user's own hosts that have no Secret, as those which
 // cert-manager would serve in a cluster do not.
 func (a *authority) fillIn(spec exposure.Spec) exposure.Spec {
-	spec.Certificates = slices.Clone(spec.Certificates)
-	made := map[string]exposure.KeyPair{}
-	for i, cert := range spec.Certificates {
+	spec.Sites = slices.Clone(spec.Sites)
+	for i := range spec.Sites {
+		spec.Sites[i].Certificates = a.certify(spec.Sites[i].Certificates)
+	}
+	return spec
+}
+
+func (a *authority) certify(asked []exposure.Certificate) []exposure.Certificate {
+	certificates, made := slices.Clone(asked), map[string]exposure.KeyPair{}
+	for i, cert := range asked {
 		if _, isTailnet := exposure.TailnetLabel(cert.Host); isTailnet || cert.Host == exposure.NodeHost || cert.Pair != (exposure.KeyPair{}) {
 			continue
 		}
@@ -61,9 +68,9 @@ func (a *authority) fillIn(spec exposure.Spec) exposure.Spec {
 			certPEM, keyPEM, _ := a.issue(context.Background(), cert.Host, 0) // without them, the Problem stands
 			made[cert.Host] = exposure.KeyPair{Cert: string(certPEM), Key: string(keyPEM)}
 		}
-		spec.Certificates[i].Pair = made[cert.Host]
+		certificates[i].Pair = made[cert.Host]
 	}
-	return spec
+	return certificates
 }
 
 // exampleURLs returns a URL for each of the first rules that lead to a backend.
@@ -71,11 +78,11 @@ func exampleURLs(t target) (urls []url.URL) {
 	const most = 20
 	l := t.web
 	for _, r := range l.Rules {
-		u := url.URL{Scheme: "http", Host: strings.Replace(cmp.Or(r.Host, t.site.DefaultHost()), "*", "any", 1), Path: cmp.Or(r.Path, "/")}
+		u := url.URL{Scheme: "http", Host: strings.Replace(cmp.Or(r.Host, t.site.DefaultHost()), "*", "any", 1), Path: cmp.Or(r.Match.Path, "/")}
 		if l.TLS {
 			u.Scheme = "https"
 		}
-		if r.Reply == "" && (!l.TLS || t.site.Certified(u.Host)) && len(urls) < most && !slices.Contains(urls, u) {
+		if r.Action.Reply() == "" && (!l.TLS || t.site.Certified(u.Host)) && len(urls) < most && !slices.Contains(urls, u) {
 			urls = append(urls, u)
 		}
 	}
@@ -100,8 +107,10 @@ func (d *demo) printCurls(w io.Writer, t target, at netip.AddrPort) {
 // checkURL passes on any answer but the two that say the backend gave none.
 func (d *demo) checkURL(ctx context.Context, dst netip.AddrPort, u url.URL) (string, error) {
 	roots := d.ca.Pool()
-	for _, cert := range d.spec.Load().Certificates {
-		roots.AppendCertsFromPEM([]byte(cert.Pair.Cert))
+	for _, site := range d.spec.Load().Sites {
+		for _, cert := range site.Certificates {
+			roots.AppendCertsFromPEM([]byte(cert.Pair.Cert))
+		}
 	}
 	transport := &http.Transport{
 		DisableKeepAlives: true, TLSClientConfig: &tls.Config{RootCAs: roots},

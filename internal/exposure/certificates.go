@@ -5,20 +5,59 @@ import (
 	"slices"
 )
 
+// KeyPair is a certificate chain and its key, in PEM. It prints as a placeholder.
+type KeyPair struct {
+	Cert, Key string `json:"-"`
+}
+
+func (KeyPair) String() string { return "[key pair]" }
+
+// Format covers the verbs that pass String by, such as %#v.
+func (p KeyPair) Format(f fmt.State, _ rune) { fmt.Fprint(f, p.String()) }
+
+// Certificate asks for TLS on a host.
+type Certificate struct {
+	Origin Origin
+	// Host is a name, a *.wildcard or NodeHost.
+	Host string
+	// Pair is the user's own. Without one, only the node's name can be served.
+	Pair KeyPair
+	// Names are those that Pair is valid for.
+	Names []string
+	// Missing says why there is no Pair.
+	Missing string
+	// Awaited is set if something else is to supply the Pair.
+	Awaited bool
+	// Implied marks one that is welcome but was not asked for.
+	Implied bool
+}
+
 // Issued is the outcome so far of asking the tailnet for a certificate.
 type Issued struct {
 	Pair KeyPair
 	Err  string
 }
 
-// certificates fills in the Site's certificates, and returns the hosts that have
-// one or can expect one.
-func (c *compiler) certificates(spec Spec) map[string]bool {
+// certifiedHosts are those that have a certificate or can expect one.
+type certifiedHosts struct{ hosts, wildcards map[string]bool }
+
+func (c certifiedHosts) add(host string) { c.hosts[host], c.wildcards[Wildcard(host)] = true, true }
+
+// cover reports whether some name that a rule's host matches is among them.
+func (c certifiedHosts) cover(host string) bool {
+	if host == "" {
+		return len(c.hosts) > 0
+	}
+	return c.hosts[host] || c.hosts[Wildcard(host)] || c.wildcards[host]
+}
+
+// certificates fills in the Site's certificates.
+func (c *compiler) certificates(site Site) certifiedHosts {
 	p := c.site
 	p.Certificates = map[string]KeyPair{}
-	hosts := map[string]bool{}
+	hosts := certifiedHosts{map[string]bool{}, map[string]bool{}}
 	owners := map[string]Origin{}
-	asked := slices.Clone(spec.Certificates)
+	asked := slices.Clone(site.Certificates)
 	slices.SortStableFunc(asked, func(a, b Certificate) int { return compareBools(a.Implied, b.Implied) })
 	for _, cert := range asked {
 		host := c.canonical(cert.Host)
@@ -26,16 +65,19 @@ func (c *compiler) certificates(spec Spec) map[string]bool {
 			continue
 		}
 		if have, taken := p.Certificates[host]; cert.Pair != (KeyPair{}) && !taken {
-			p.Certificates[host], owners[host], hosts[host] = cert.Pair, cert.Origin, true
+			p.Certificates[host], owners[host] = cert.Pair, cert.Origin
+			hosts.add(host)
 		} else if cert.Pair != (KeyPair{}) && have != cert.Pair && !cert.Implied {
 			c.report(NewProblem(cert.Origin, RuleConflict,
 				fmt.Sprintf("%s already has its certificate from %s", host, owners[host]), "name one Secret for each host"))
 		}
 	}
-	nodeIsRouted := slices.ContainsFunc(spec.Rules, func(r Rule) bool {
-		return r.TLS && (r.Reply != Deny || !r.Optional) && HostsOverlap(c.canonical(r.Host), p.FQDN)
+	nodeIsRouted := slices.ContainsFunc(site.Listeners, func(l Listener) bool {
+		return l.isTLS() && (len(l.Streams) > 0 || slices.ContainsFunc(l.Rules, func(r Rule) bool {
+			return (!r.Denies() || !l.Optional) && HostsOverlap(c.canonical(r.Host), p.FQDN)
+		}))
 	})
-	for _, cert := range spec.Certificates {
+	for _, cert := range site.Certificates {
 		host := c.canonical(cert.Host)
 		_, own := owners[host]
 		_, ownWildcard := owners[Wildcard(host)]
@@ -50,7 +92,7 @@ func (c *compiler) certificates(spec Spec) map[string]bool {
 				fmt.Sprintf("%s has no certificate: %s", host, cert.Missing),
 				"supply a TLS Secret for the host; the tailnet certifies only its own names"))
 		case nodeIsRouted && c.tailnetCertificate(cert):
-			hosts[host] = true
+			hosts.add(host)
 		}
 	}
 	return hosts
@@ -77,8 +119,8 @@ func (c *compiler) tailnetCertificate(cert Certificate) bool {
 		return false // the node's name does not lead to this address
 	case len(grants.Addrs) == 0:
 		return !cert.Implied // before login, the tailnet has said nothing either way
-	case p.VIP.Service != "" && len(grants.CertDomains) > 0 && (!listed || !p.Hosted):
-		if p.Granted && !cert.Implied {
+	case p.VIP.Service != "" && len(grants.CertDomains) > 0 && (!listed || !p.State.Hosted()):
+		if p.State.Granted() && !cert.Implied {
 			c.report(NewProblem(cert.Origin.Whole(), CertificatePending, "the tailnet does not let this node certify "+p.FQDN+" yet", "wait").AsWarning())
 		}
 		return true

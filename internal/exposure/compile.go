@@ -2,8 +2,6 @@ package exposure
 
 import (
 	"cmp"
-	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
 )
@@ -59,23 +57,28 @@ type Facts struct {
 // Compile makes the Plan for a Spec. A part that cannot be served becomes a
 // Problem and leaves the other parts alone.
 func Compile(spec Spec, facts Facts) *Plan {
-	c := compiler{facts: facts, reported: map[Problem]bool{}, lost: map[Origin]bool{}, namesAHost: map[string]bool{}, plan: &Plan{
-		Site:      Site{Addrs: facts.Grants.Addrs},
-		byAddr:    map[netip.Addr]int{},
-		AdminPort: facts.AdminPort,
-	}}
+	c := compiler{
+		facts: facts, pools: spec.Pools, reported: map[Problem]bool{}, lost: map[Origin]bool{}, namesAHost: map[string]bool{},
+		plan: &Plan{
+			PlannedSite: PlannedSite{Addrs: facts.Grants.Addrs}, AdminPort: facts.AdminPort,
+			byAddr: map[netip.Addr]int{}, Pools: map[PoolID]*PlannedPool{}, Outcomes: map[string]Outcome{},
+		},
+	}
 	for _, p := range spec.Problems {
 		c.report(p)
 	}
-	c.names(spec)
-	parts := spec.byVIP()
-	c.fill(&c.plan.Site, parts[VIP{}])
+	c.names(spec.Node)
 	defined := map[ServiceName]bool{}
 	for _, s := range spec.Services {
 		defined[s.Name] = true
 	}
-	for _, vip := range slices.SortedFunc(maps.Keys(parts), compareVIPs)[1:] {
-		c.vip(vip, parts[vip], defined[vip.Service])
+	for _, site := range slices.SortedFunc(slices.Values(spec.Sites), func(a, b Site) int { return compareVIPs(a.VIP, b.VIP) }) {
+		if site.VIP == (VIP{}) {
+			c.fill(&c.plan.PlannedSite, site)
+			c.recordSite(&c.plan.PlannedSite)
+		} else if len(site.Listeners)+len(site.Certificates) > 0 {
+			c.vip(site, defined[site.VIP.Service])
+		}
 	}
 	routes := slices.Clip(spec.Routes)
 	for _, prefix := range facts.StoredRoutes {
@@ -87,16 +90,11 @@ func Compile(spec Spec, facts Facts) *Plan {
 	return c.plan
 }
 
-// fill plans what is served at a Site, whose names are known.
-func (c *compiler) fill(site *Site, part *Spec) {
-	c.site = site
-	c.forwards(c.listeners(*part))
-}
-
 type compiler struct {
 	facts      Facts
 	plan       *Plan
-	site       *Site // the one in hand
+	pools      Pools
+	site       *PlannedSite // the one in hand
 	reported   map[Problem]bool
 	lost       map[Origin]bool // the rules that have lost a conflict
 	namesAHost map[string]bool // by object
@@ -109,76 +107,6 @@ func (c *compiler) report(p Problem) {
 	}
 }
 
-// forwards gives each port to the first Forward that asks for it.
-func (c *compiler) forwards(forwards []Forward) {
-	slices.SortStableFunc(forwards, compareForwards)
-	for _, f := range forwards {
-		last := len(c.site.Forwards) - 1
-		switch {
-		case f.Protocol == TCP && c.isReserved(f.Port):
-			c.report(reservedPort(f.Origin, f.Port))
-		case last >= 0 && compareForwards(c.site.Forwards[last].Forward, f) == 0:
-			c.report(takenPort(f.Origin, f.frontend(), c.site.Forwards[last].Origin))
-		default:
-			c.site.Forwards = append(c.site.Forwards, PlannedForward{f, c.resolve(f.Origin, f.Backend)})
-		}
-	}
-}
-
-func (c *compiler) isReserved(tcpPort uint16) bool {
-	return !c.site.IsVIP() && (tcpPort == PeerAPIPort || slices.Contains(c.facts.Grants.PeerAPIPorts, tcpPort))
-}
-
-func reservedPort(origin Origin, port uint16) Problem {
-	message := fmt.Sprintf("Tailscale keeps TCP port %d of the node's address for its peer API", port)
-	return NewProblem(origin, PortReserved, message, "use another port")
-}
-
-func takenPort(origin Origin, frontend string, owner Origin) Problem {
-	return NewProblem(origin, PortConflict, fmt.Sprintf("%s is already taken by %s", frontend, owner), "give each port one backend")
-}
-
-func (c *compiler) resolve(origin Origin, backend Backend) []netip.AddrPort {
-	var out []netip.AddrPort
-	for _, t := range backend {
-		addrs := []netip.Addr{t.Host.Addr}
-		if t.Host.Name != "" {
-			addrs = c.lookup(origin, t.Host.Name)
-		}
-		for _, addr := range addrs {
-			// DNS filters answer 0.0.0.0, which the kernel takes to mean loopback.
-			if addr = addr.Unmap(); isUnicast(addr) {
-				out = append(out, netip.AddrPortFrom(addr, t.Port))
-			}
-		}
-	}
-	slices.SortFunc(out, netip.AddrPort.Compare)
-	return slices.Compact(out)
-}
-
-func (c *compiler) lookup(origin Origin, name string) []netip.Addr {
-	answer := c.facts.DNS[name]
-	if len(answer.Addrs) > 0 && !slices.ContainsFunc(answer.Addrs, isUnicast) {
-		answer = Answer{Err: fmt.Sprintf("%s is not the address of a host", answer.Addrs[0])}
-	}
-	switch {
-	case answer.Err == "":
-	case len(answer.Addrs) > 0:
-		c.report(NewProblem(
-			origin, BackendStale,
-			fmt.Sprintf("resolve %s: %s, so its last known addresses are in use", name, answer.Err),
-			"check the DNS server",
-		))
-	default:
-		c.report(NewProblem(
-			origin, BackendUnresolved,
-			fmt.Sprintf("resolve %s: %s", name, answer.Err),
-			"check the backend's name and the DNS server",
-		))
-	}
-	return answer.Addrs
-}
-
 func (c *compiler) routes(routes []Route) {
 	routes = slices.Clone(routes)
 	slices.SortStableFunc(routes, func(a, b Route) int {
@@ -187,6 +115,7 @@ func (c *compiler) routes(routes []Route) {
 	for _, r := range slices.CompactFunc(routes, func(a, b Route) bool { return a.Prefix == b.Prefix }) {
 		granted := slices.Contains(c.facts.Grants.AllowedIPs, r.Prefix)
 		c.plan.Routes = append(c.plan.Routes, PlannedRoute{r, granted})
+		c.recordRoute(r)
 		if granted || len(c.facts.Grants.Addrs) == 0 {
 			continue // before login, the tailnet has said nothing either way
 		}
@@ -202,7 +131,7 @@ func (c *compiler) routes(routes []Route) {
 	}
 }
 
-func (c *compiler) names(spec Spec) {
+func (c *compiler) names(spec Node) {
 	p := c.plan
 	kept := c.facts.Grants.Hostname
 	if kept == DefaultHostname {

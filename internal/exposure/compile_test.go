@@ -10,29 +10,29 @@ import (
 
 var self = netip.MustParseAddr("100.64.0.1")
 
-func to(t *testing.T, text string) Backend {
+// forward adds a Stream to the node's own Site.
+func (s *Spec) forward(t *testing.T, field string, proto Protocol, port uint16, to string) {
 	t.Helper()
 	var endpoint Endpoint
-	if err := endpoint.UnmarshalText([]byte(text)); err != nil {
+	if err := endpoint.UnmarshalText([]byte(to)); err != nil {
 		t.Fatal(err)
 	}
-	return Backend{endpoint}
+	s.Expose(Site{Listeners: []Listener{Forward(from(field), proto, port, s.Pools.Add(endpoint), "")}})
 }
+
+func flowTo(addr netip.Addr, port uint16) Flow { return Flow{Dst: netip.AddrPortFrom(addr, port)} }
 
 func from(field string) Origin { return Origin{Field: field} }
 
 func TestCompile(t *testing.T) {
-	spec := Spec{
-		Forwards: []Forward{
-			{Origin: from("a"), Protocol: TCP, Port: 80, Backend: to(t, "web:8080")},
-			{Origin: from("b"), Protocol: TCP, Port: 80, Backend: to(t, "10.0.0.9:80")},
-			{Origin: from("c"), Protocol: TCP, Backend: to(t, "10.0.0.7")},
-			{Origin: from("d"), Protocol: UDP, Port: 53, Backend: to(t, "gone:53")},
-			{Origin: from("e"), Protocol: UDP, Port: 54, Backend: to(t, "stale:53")},
-			{Origin: from("f"), Protocol: TCP, Port: 1, Backend: to(t, "10.0.0.7:1")},
-		},
-		Routes: []Route{{from("g"), prefixes("10.1.0.0/16")[0]}, {from("h"), prefixes("10.1.2.0/24")[0]}},
-	}
+	var spec Spec
+	spec.forward(t, "a", TCP, 80, "web:8080")
+	spec.forward(t, "b", TCP, 80, "10.0.0.9:80")
+	spec.forward(t, "c", TCP, 0, "10.0.0.7")
+	spec.forward(t, "d", UDP, 53, "gone:53")
+	spec.forward(t, "e", UDP, 54, "stale:53")
+	spec.forward(t, "f", TCP, 1, "10.0.0.7:1")
+	spec.Routes = []Route{{from("g"), prefixes("10.1.0.0/16")[0]}, {from("h"), prefixes("10.1.2.0/24")[0]}}
 	addrs := func(texts ...string) (out []netip.Addr) {
 		for _, text := range texts {
 			out = append(out, netip.MustParseAddr(text))
@@ -67,11 +67,11 @@ RouteNotApproved: h: the tailnet has not granted route 10.1.2.0/24 to this node;
 		t.Error("Equal does not follow the inputs")
 	}
 	for dst, want := range map[uint16]string{80: "a", 81: "c"} {
-		if v := plan.Lookup(TCP, netip.AddrPortFrom(self, dst)); v.Action != Relay || v.Forward.Origin.Field != want {
+		if v := plan.Lookup(TCP, flowTo(self, dst)); v.Action != Relay || v.Stream.Origin.Field != want {
 			t.Errorf("port %d: %+v, want forward %s", dst, v, want)
 		}
 	}
-	if v := plan.Lookup(UDP, netip.AddrPortFrom(self, 80)); v.Admitted() {
+	if v := plan.Lookup(UDP, flowTo(self, 80)); v.Admitted() {
 		t.Error("a TCP forward admitted UDP")
 	}
 }
@@ -87,14 +87,14 @@ func routePlan(routes, granted []netip.Prefix) *Plan {
 func TestRoutes(t *testing.T) {
 	granted := prefixes("0.0.0.0/0", "::/0", "10.1.0.0/16", "fd7a:115c:a1e0:b1a:0:7::/96", "fd00::/8", "10.9.0.0/16")
 	plan := routePlan(append(prefixes("10.2.0.0/16", "203.0.113.0/24"), granted[:5]...), granted)
-	for dst, want := range map[string]Action{
+	for dst, want := range map[string]FlowAction{
 		"10.1.0.1": Pass, "198.51.100.1": Pass, "2001:db8::1": Pass, "fd7a:115c:a1e0:b1a:0:7:a00:1": Pass,
 		"10.2.0.1": Hold, "203.0.113.1": Hold,
 		"10.9.0.1": Refuse, "192.168.0.1": Refuse, "100.64.0.9": Refuse, "100.64.0.1": Refuse, "fd7a:115c:a1e0:b1a:0:8:a00:1": Refuse,
 		"127.0.0.1": Forbid, "0.0.0.0": Forbid, "169.254.169.254": Forbid, "::1": Forbid, "::": Forbid, "::ffff:127.0.0.1": Forbid,
 		"fe80::1": Forbid, "fd00:ec2::254": Forbid, "fd7a:115c:a1e0:b1a:0:7:7f00:1": Forbid, "fd7a:115c:a1e0:b1a:0:7::": Forbid,
 	} {
-		if got := plan.Lookup(TCP, netip.AddrPortFrom(netip.MustParseAddr(dst), 80)); got.Action != want {
+		if got := plan.Lookup(TCP, flowTo(netip.MustParseAddr(dst), 80)); got.Action != want {
 			t.Errorf("%s: action %d, want %d", dst, got.Action, want)
 		}
 	}
@@ -118,7 +118,7 @@ func TestOnlyNamedAndGrantedRoutesPass(t *testing.T) {
 				want = want || r == g && r.Contains(dst) && !dst.IsLoopback() && !dst.IsLinkLocalUnicast()
 			}
 		}
-		if got := routePlan(routes, granted).Lookup(UDP, netip.AddrPortFrom(dst, 1)).Admitted(); got != want {
+		if got := routePlan(routes, granted).Lookup(UDP, flowTo(dst, 1)).Admitted(); got != want {
 			t.Fatalf("admitted = %v, want %v", got, want)
 		}
 	})

@@ -5,28 +5,32 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 )
 
+// mostPrinted bounds the endpoints in one line of text.
+const mostPrinted = 8
+
 // Destination prints the backends, with the addresses that their names have.
 func (e Exposure) Destination() string {
-	text := joinEndpoints(e.Backends)
+	text := joinEndpoints(e.Backends, mostPrinted)
 	switch {
-	case e.Reply == RedirectToHTTPS:
+	case e.Reply == ReplyToHTTPS:
 		return "redirect to HTTPS"
-	case e.Reply == Deny:
+	case e.Reply == ReplyDeny:
 		return "403"
-	case e.Reply == Text:
+	case e.Reply == ReplyText:
 		text = "text"
-	case e.Reply == Redirect:
+	case e.Reply == ReplyRedirect:
 		text = "redirect"
-	case e.Reply == Static:
+	case e.Reply == ReplyFiles:
 		text = "files"
 	case e.Scheme != "" && text == "":
 		return "503"
 	}
 	if len(e.Resolved) > 0 {
-		text += " (" + joinEndpoints(e.Resolved) + ")"
+		text += " (" + joinEndpoints(e.Resolved, mostPrinted) + ")"
 	}
 	if e.Scheme != "" && e.Scheme != HTTP {
 		text += " over " + string(e.Scheme)
@@ -48,43 +52,70 @@ func (e Exposure) String() string {
 	return text
 }
 
-func joinEndpoints(endpoints []Endpoint) string {
-	texts := make([]string, len(endpoints))
-	for i, t := range endpoints {
-		texts[i] = t.String()
+func joinEndpoints(endpoints []Endpoint, most int) string {
+	var texts []string
+	for _, e := range endpoints[:min(most, len(endpoints))] {
+		texts = append(texts, e.String())
+	}
+	if len(endpoints) > most {
+		texts = append(texts, fmt.Sprintf("and %d more", len(endpoints)-most))
 	}
 	return strings.Join(texts, ", ")
 }
 
-func (f Forward) frontend() string {
-	if f.Port == 0 {
-		return string(f.Protocol) + "/*"
+func (id StreamID) frontend() string {
+	if id.Port == 0 {
+		return string(id.Protocol) + "/*"
 	}
-	return fmt.Sprintf("%s/%d", f.Protocol, f.Port)
+	return fmt.Sprintf("%s/%d", id.Protocol, id.Port)
+}
+
+func (r Rule) frontend(port uint16, tls bool) string {
+	scheme, host := "http", cmp.Or(r.Host, "*")
+	if tls {
+		scheme = "https"
+	}
+	if tls && port != 443 || !tls && port != 80 {
+		host += ":" + strconv.Itoa(int(port))
+	}
+	text := scheme + "://" + host + r.Match.Path
+	if r.Match.Kind != Prefix {
+		text += " (" + string(r.Match.Kind) + ")"
+	}
+	return text
+}
+
+// describer lists exposures. Those with the same Pool share their lists of endpoints.
+type describer struct {
+	*Plan
+	resolved map[PoolID][]Endpoint
+	out      []Exposure
 }
 
 // Exposures lists what the Plan exposes.
 func (p *Plan) Exposures() []Exposure {
-	out := []Exposure{}
+	d := describer{Plan: p, resolved: map[PoolID][]Endpoint{}, out: []Exposure{}}
 	for _, s := range p.Sites() {
-		for _, f := range s.Forwards {
-			out = append(out, p.backendExposure(s, f.Origin, f.frontend(), f.Backend, f.Addrs))
+		for _, stream := range s.Streams {
+			d.out = append(d.out, d.exposure(s, stream.Origin, stream.frontend(), stream.Backends))
 		}
 		for _, l := range s.Listeners {
-			out = append(out, p.ruleExposures(s, l)...)
+			d.addRules(s, l)
+			d.addStreams(s, l)
 		}
 	}
 	for _, r := range p.Routes {
-		e := Exposure{Origin: r.Origin, Frontend: "route " + r.Prefix.String(), Backends: []Endpoint{}, State: p.state(&p.Site, r.Granted, NotApproved)}
+		e := Exposure{Origin: r.Origin, Frontend: "route " + r.Prefix.String(), Backends: []Endpoint{}}
+		e.State = p.state(&p.PlannedSite, r.Granted, NotApproved)
 		if r.Prefix.Bits() == 0 {
 			e.Frontend = "exit " + r.Prefix.String()
 		}
-		out = append(out, e)
+		d.out = append(d.out, e)
 	}
-	return out
+	return d.out
 }
 
-func (p *Plan) ruleExposures(s *Site, l Listener) (out []Exposure) {
+func (d *describer) addRules(s *PlannedSite, l PlannedListener) {
 	anyHost := map[Origin]bool{}
 	for _, r := range l.Rules {
 		anyHost[r.Origin] = anyHost[r.Origin] || r.Host == ""
@@ -93,35 +124,74 @@ func (p *Plan) ruleExposures(s *Site, l Listener) (out []Exposure) {
 		if r.Implied && r.Host != "" && anyHost[r.Origin] {
 			continue // it says nothing new
 		}
-		if r.Optional && !s.Certified(r.Host) && (!slices.Contains(p.WantedCertificates, s.FQDN) || !HostsOverlap(r.Host, s.FQDN)) {
+		if r.Optional && !s.Certified(r.Host) && (!slices.Contains(d.WantedCertificates, s.FQDN) || !HostsOverlap(r.Host, s.FQDN)) {
 			continue // nobody asked for it
 		}
-		if r.Optional && r.Host == "" && !s.Reaches(r.Rule) && !s.OwnersOf(s.FQDN).AdmitHostless(r.Origin.Object) {
+		if r.Optional && r.Host == "" && !s.Reaches(l.TLS, r.Rule) && !s.OwnersOf(s.FQDN).AdmitHostless(r.Origin.Object) {
 			continue // the hosts that have a certificate are other objects'
 		}
-		e := p.backendExposure(s, r.Origin, r.frontend(), r.Upstream.Backend, r.Addrs)
-		e.Reply, e.Funnel = r.Reply, r.Funnel
-		if r.Reply == "" {
-			e.Scheme = cmp.Or(r.Upstream.Scheme, HTTP)
+		backends := r.Backends()
+		e := d.exposure(s, r.Origin, r.frontend(l.Port, l.TLS), backends)
+		e.Reply, e.Funnel = r.Action.Reply(), r.Reach.Funnel
+		if e.Reply == "" {
+			e.Scheme = HTTP
+		}
+		if len(backends) > 0 {
+			e.Scheme = cmp.Or(backends[0].Scheme, HTTP)
 		}
 		if l.TLS && !s.Certified(r.Host) {
-			e.State = p.state(s, false, NoCertificate)
-		} else if r.Reply != "" && r.Reply != Stream {
-			e.State = p.state(s, true, "")
+			e.State = d.state(s, false, NoCertificate)
+		} else if e.Reply != "" {
+			e.State = d.state(s, true, "")
 		}
-		out = append(out, e)
+		d.out = append(d.out, e)
 	}
-	return out
 }
 
-func (p *Plan) backendExposure(s *Site, origin Origin, frontend string, backend Backend, addrs []netip.AddrPort) Exposure {
-	e := Exposure{Origin: origin, VIP: s.VIP, Frontend: frontend, Backends: append([]Endpoint{}, backend...), State: p.state(s, len(addrs) > 0, NoBackend)}
-	if backend.appendNames(nil) != nil {
-		for _, a := range addrs {
-			e.Resolved = append(e.Resolved, Endpoint{Host{Addr: a.Addr()}, a.Port()})
+func (d *describer) addStreams(s *PlannedSite, l PlannedListener) {
+	for _, stream := range l.Streams {
+		e := d.exposure(s, stream.Origin, stream.frontend(), stream.Backends)
+		e.Reply, e.Funnel = ReplyStream, stream.Reach.Funnel
+		if l.TLS {
+			e.Frontend = fmt.Sprintf("tls/%d", l.Port)
+		}
+		if !l.Open {
+			e.State = d.state(s, false, NoCertificate)
+		}
+		d.out = append(d.out, e)
+	}
+}
+
+func (d *describer) exposure(s *PlannedSite, origin Origin, frontend string, backends []Backend) Exposure {
+	e := Exposure{Origin: origin, VIP: s.VIP, Frontend: frontend, Backends: []Endpoint{}}
+	hasAddress := false
+	for _, b := range backends {
+		pool := d.Pools[b.Pool]
+		e.Backends = concat(e.Backends, pool.Endpoints)
+		e.Resolved = concat(e.Resolved, d.resolve(pool))
+		hasAddress = hasAddress || len(pool.Addrs) > 0
+	}
+	e.State = d.state(s, hasAddress, NoBackend)
+	return e
+}
+
+func (d *describer) resolve(pool *PlannedPool) []Endpoint {
+	resolved, known := d.resolved[pool.ID]
+	if !known && pool.hasNames() {
+		for _, addr := range pool.Addrs {
+			resolved = append(resolved, EndpointAt(addr))
 		}
 	}
-	return e
+	d.resolved[pool.ID] = resolved
+	return resolved
+}
+
+// concat copies only if both lists have endpoints.
+func concat(a, b []Endpoint) []Endpoint {
+	if len(a) == 0 && len(b) > 0 {
+		return b
+	}
+	return append(slices.Clip(a), b...)
 }
 
 // VIPStatuses describes each VIP.
@@ -141,13 +211,13 @@ func (p *Plan) VIPStatuses() []VIPStatus {
 	return out
 }
 
-func (p *Plan) state(s *Site, ok bool, otherwise State) State {
+func (p *Plan) state(s *PlannedSite, ok bool, otherwise State) State {
 	switch {
 	case len(p.Addrs) == 0:
 		return NoAddress
-	case s.Standby:
+	case s.State.Standby():
 		return Standby
-	case s.IsVIP() && !s.Granted:
+	case !s.State.Granted():
 		return NotApproved
 	case !ok:
 		return otherwise

@@ -8,67 +8,73 @@ import (
 )
 
 // vip plans one VIP. It is admitted only as far as the tailnet grants it.
-func (c *compiler) vip(vip VIP, part *Spec, defined bool) {
-	origins := part.origins()
+func (c *compiler) vip(asked Site, defined bool) {
+	vip, origins := asked.VIP, asked.origins()
 	if slices.Contains(c.plan.Addrs, vip.Addr) {
 		c.reportAll(origins, NewProblem(Origin{}, InvalidVIP, vip.String()+" is this node's own address", "choose a free address"))
 		return
 	}
-	site := Site{VIP: vip, FQDN: c.plan.FQDN, Aliases: c.plan.Aliases}
+	site := PlannedSite{VIP: vip, FQDN: c.plan.FQDN, Aliases: c.plan.Aliases, Published: c.facts.Shared.Served[vip]}
 	owned, known := c.facts.Shared.Owned[vip.Service]
+	facts := vipFacts{
+		hosted: true, told: true,
+		servedElsewhere: len(site.Published) > 0 || slices.Contains(c.facts.RoutedToPeers, vip.Addr),
+	}
 	if vip.Service == "" {
 		site.Addrs = []netip.Addr{vip.Addr}
-		site.Granted = slices.Contains(c.facts.Grants.AllowedIPs, hostPrefix(vip.Addr)) && !c.facts.Withdrawn
+		facts.granted = slices.Contains(c.facts.Grants.AllowedIPs, hostPrefix(vip.Addr)) && !c.facts.Withdrawn
 	} else {
-		site.FQDN, site.Aliases = c.serviceNames(vip.Service, part)
-		if site.Hosted = owned || !defined || c.facts.Shared.Owned == nil; site.Hosted {
+		site.FQDN, site.Aliases = c.serviceNames(asked)
+		facts.hosted = owned || !defined || c.facts.Shared.Owned == nil
+		if facts.hosted {
 			site.Addrs = c.facts.Grants.Services[vip.Service]
 		}
-		site.Granted = len(site.Addrs) > 0
+		facts.granted, facts.told = len(site.Addrs) > 0, slices.Contains(c.facts.Told, vip.Service)
 	}
-	c.fill(&site, part)
-	site.Advertised = c.advertises(&site)
-	site.Taking = site.Active() && (vip.Service == "" || slices.Contains(c.facts.Told, vip.Service))
-	if site.Published = c.facts.Shared.Served[vip]; site.Taking {
+	site.State = facts.state() // as far as certificates need it
+	c.fill(&site, asked)
+	facts.wanted = c.wantsTraffic(&site)
+	site.State = facts.state()
+	if site.State == VIPTaking {
 		site.Published = site.Addrs
 	}
-	site.Standby = !site.Granted && (len(site.Published) > 0 || slices.Contains(c.facts.RoutedToPeers, vip.Addr))
+	c.recordSite(&site)
 	for _, addr := range site.Addrs {
 		c.plan.byAddr[addr] = len(c.plan.VIPs)
 	}
 	c.plan.VIPs = append(c.plan.VIPs, site)
 
 	switch {
-	case site.Granted || len(c.plan.Addrs) == 0 || c.facts.Withdrawn:
-	case vip.Service == "" && site.Standby: // control grants a route to one node at a time
-	case vip.Service != "" && !site.Hosted && known:
+	case site.State.Granted() || len(c.plan.Addrs) == 0 || c.facts.Withdrawn:
+	case vip.Service == "" && site.State.Standby(): // control grants a route to one node at a time
+	case vip.Service != "" && !site.State.Hosted() && known:
 		c.reportAll(origins, NewProblem(Origin{}, ServiceNotOwned, fmt.Sprintf("%s exists, and either no proxy group made it or its first owner gives it other tags", vip),
 			"ask for the same tags, give the object another name, or delete that Service"))
-	case vip.Service != "" && !site.Hosted:
+	case vip.Service != "" && !site.State.Hosted():
 		c.reportAll(origins, NewProblem(Origin{}, ServicePending, fmt.Sprintf("%s has not been created yet", vip), "wait").AsWarning())
 	default:
 		c.reportAll(origins, notGranted(&site))
 	}
 }
 
-// advertises decides whether the node asks for a VIP's traffic.
-func (c *compiler) advertises(site *Site) bool {
+// wantsTraffic decides whether the node asks for a VIP's traffic.
+func (c *compiler) wantsTraffic(site *PlannedSite) bool {
 	switch {
 	case c.facts.Withdrawn:
 		return false
 	case site.VIP.Service == "":
 		// A route must outlast a backend's absence, since withdrawing it cuts open flows.
-		return len(site.Forwards)+len(site.Listeners) > 0
-	case !site.Hosted || c.facts.HandingOver:
+		return len(site.Streams)+len(site.Listeners) > 0
+	case !site.State.Hosted() || c.facts.HandingOver:
 		return false
 	}
 	// The certificate needs an approval, which the admin console may offer only for an active
 	// host. No client is sent to a host that is not approved. Before login, that is not known.
-	awaitsApproval := len(c.plan.Addrs) > 0 && !site.Granted
+	awaitsApproval := len(c.plan.Addrs) > 0 && !site.State.Granted()
 	return site.Serves() || awaitsApproval && site.lacksCertificate()
 }
 
-func notGranted(site *Site) Problem {
+func notGranted(site *PlannedSite) Problem {
 	p := NewProblem(Origin{}, ServiceNotApproved, fmt.Sprintf("the tailnet has not made this node a host of %s", site.VIP),
 		"define the Service, tag the node, and approve it as a host in the admin console or with autoApprovers")
 	if addr := site.VIP.Addr; addr.IsValid() {
@@ -87,7 +93,8 @@ func hostPrefix(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, ad
 // serviceNames also takes the first tailnet name that part asks for as an alias, as
 // the node does when it is given another name than its manifests'. If an object names the
 // Service itself, no other may take its place.
-func (c *compiler) serviceNames(name ServiceName, part *Spec) (fqdn string, aliases []string) {
+func (c *compiler) serviceNames(part Site) (fqdn string, aliases []string) {
+	name := part.VIP.Service
 	fqdn, aliases = name.Label(), []string{name.Label()}
 	if _, domain, ok := strings.Cut(c.facts.Grants.FQDN, "."); ok {
 		fqdn += "." + domain
@@ -104,18 +111,14 @@ func (c *compiler) serviceNames(name ServiceName, part *Spec) (fqdn string, alia
 	return fqdn, aliases
 }
 
-// origins returns the objects that the Spec's parts come from. Flags count as one.
-func (s *Spec) origins() (origins []Origin) {
-	add := func(origin Origin) {
-		if origin = origin.At(""); !slices.Contains(origins, origin) {
-			origins = append(origins, origin)
+// origins returns the objects that the Site's parts come from. Flags count as one.
+func (s Site) origins() (origins []Origin) {
+	seen := map[Origin]bool{}
+	for origin := range s.reaches {
+		if object := origin.At(""); !seen[object] {
+			seen[object] = true
+			origins = append(origins, object)
 		}
-	}
-	for _, f := range s.Forwards {
-		add(f.Origin)
-	}
-	for _, r := range s.Rules {
-		add(r.Origin)
 	}
 	return origins
 }

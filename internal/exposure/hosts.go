@@ -10,7 +10,6 @@ import (
 // host that other objects have then never answer for it, on any port.
 type NamedHost struct {
 	Origin Origin
-	VIP    VIP
 	// Host is a name, a *.wildcard or NodeHost.
 	Host string
 }
@@ -25,7 +24,7 @@ func (o Owners) AdmitHostless(object string) bool {
 }
 
 // OwnersOf returns those of host itself, or else those of the wildcard that covers it.
-func (s *Site) OwnersOf(host string) Owners {
+func (s *PlannedSite) OwnersOf(host string) Owners {
 	if owners := s.Hosts[host]; owners != nil {
 		return owners
 	}
@@ -34,9 +33,9 @@ func (s *Site) OwnersOf(host string) Owners {
 
 // Reaches reports whether a client can get to a rule: over TLS, some host that the rule
 // may answer for must have a certificate.
-func (s *Site) Reaches(r Rule) bool {
+func (s *PlannedSite) Reaches(tls bool, r Rule) bool {
 	switch {
-	case !r.TLS:
+	case !tls:
 		return true
 	case r.Host != "":
 		return s.Certified(r.Host)
@@ -66,20 +65,20 @@ func (c *compiler) hosts(named []NamedHost) {
 // settleDefaults removes and reports the loser wherever one object has a host's default
 // backend and another has its path "/", since both want every request. The path wins,
 // unless it is a younger object's and was written with no host.
-func (c *compiler) settleDefaults(rules []Rule) []Rule {
-	isRoot := func(r Rule) bool { return r.Match == Prefix && r.Path == "/" }
-	isDefault := func(r Rule) bool { return r.Match == Default && r.Reply != Deny }
+func (c *compiler) settleDefaults(rules []ruleOffer) []ruleOffer {
+	isRoot := func(r ruleOffer) bool { return r.Match.Kind == Prefix && r.Match.Path == "/" }
+	isDefault := func(r ruleOffer) bool { return r.Match.Kind == Default && !r.Denies() }
 	defaults := firstByHost(rules, isDefault)
-	rules = slices.DeleteFunc(rules, func(r Rule) bool {
+	rules = slices.DeleteFunc(rules, func(r ruleOffer) bool {
 		rival, found := defaults[r.Host]
-		loses := found && isRoot(r) && r.Implied && rival.Rank < r.Rank
+		loses := found && isRoot(r) && r.Implied && rival.rank < r.rank && rival.Origin.Object != r.Origin.Object
 		if loses {
 			c.lose(r, rival.Origin)
 		}
 		return loses
 	})
 	roots := firstByHost(rules, isRoot)
-	return slices.DeleteFunc(rules, func(r Rule) bool {
+	return slices.DeleteFunc(rules, func(r ruleOffer) bool {
 		rival, found := roots[r.Host]
 		// A default that is not bound to a host still serves those that its object names.
 		loses := found && isDefault(r) && rival.Origin.Object != r.Origin.Object && (r.Host != "" || !c.namesAHost[r.Origin.Object])
@@ -90,8 +89,8 @@ func (c *compiler) settleDefaults(rules []Rule) []Rule {
 	})
 }
 
-func firstByHost(rules []Rule, matches func(Rule) bool) map[string]Rule {
-	first := map[string]Rule{}
+func firstByHost(rules []ruleOffer, matches func(ruleOffer) bool) map[string]ruleOffer {
+	first := map[string]ruleOffer{}
 	for _, r := range slices.Backward(rules) {
 		if matches(r) {
 			first[r.Host] = r
@@ -102,14 +101,14 @@ func firstByHost(rules []Rule, matches func(Rule) bool) map[string]Rule {
 
 // lose reports that winner has the requests that r asks for. It does so once, though
 // r may lose on both ports and for several hosts.
-func (c *compiler) lose(r Rule, winner Origin) {
+func (c *compiler) lose(r ruleOffer, winner Origin) {
 	toItself := r.Implied && winner.Object == r.Origin.Object
-	if r.Optional || r.Reply == Deny || toItself || c.lost[r.Origin] {
+	if r.yields() || toItself || c.lost[r.Origin] {
 		return
 	}
 	c.lost[r.Origin] = true
 	c.report(NewProblem(r.Origin, RuleConflict,
-		fmt.Sprintf("%s is already routed by %s", r.frontend(), winner), "remove one of the two, or change its host or path"))
+		fmt.Sprintf("%s is already routed by %s", r.frontend(r.port, r.tls), winner), "remove one of the two, or change its host or path"))
 }
 
 // reportSharedNode finds the objects that name no host, and so expect the Site's own
@@ -123,9 +122,9 @@ func (c *compiler) reportSharedNode() {
 	reached := map[Origin]bool{}
 	for _, l := range c.site.Listeners {
 		for _, r := range l.Rules {
-			if r.Reply.hasContent() && !c.namesAHost[r.Origin.Object] {
+			if r.hasContent() && !c.namesAHost[r.Origin.Object] {
 				origins = append(origins, r.Origin.Whole())
-				reached[r.Origin.Whole()] = reached[r.Origin.Whole()] || c.site.Reaches(r.Rule)
+				reached[r.Origin.Whole()] = reached[r.Origin.Whole()] || c.site.Reaches(l.TLS, r.Rule)
 			}
 		}
 	}

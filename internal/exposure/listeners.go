@@ -3,30 +3,8 @@ package exposure
 import (
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
-	"strings"
 )
-
-// Listener is a TCP port of a Site on which HTTP is served.
-type Listener struct {
-	Port uint16
-	TLS  bool
-	// Open is false for a TLS port that has no certificate yet.
-	Open bool
-	// Funnel is set if some of the rules are open to the internet.
-	Funnel bool
-	// InCluster is set if some are served on the host's own address.
-	InCluster bool
-	// Rules never share a host, match and path.
-	Rules []PlannedRule
-}
-
-// PlannedRule is a Rule with its backend resolved and the node's name spelt in full.
-type PlannedRule struct {
-	Rule
-	Addrs []netip.AddrPort
-}
 
 // canonical spells every name of the Site as its FQDN.
 func (c *compiler) canonical(host string) string {
@@ -37,87 +15,105 @@ func (c *compiler) canonical(host string) string {
 	return host
 }
 
-// listeners plans the HTTP ports, and returns the Forwards that they leave room for.
-func (c *compiler) listeners(spec Spec) []Forward {
+// offer is what a Listener adds to each of its rules and streams while conflicts are settled.
+type offer struct {
+	port uint16
+	tls  bool
+	// rank is the Listener's place in its Site. The lower wins.
+	rank int
+}
+
+type ruleOffer struct {
+	PlannedRule
+	offer
+}
+
+type streamOffer struct {
+	PlannedStream
+	offer
+}
+
+// yields reports whether the rule gives way in silence.
+func (r ruleOffer) yields() bool { return r.Optional || r.Denies() }
+
+// portOffers are those for one port that serve would answer on.
+type portOffers struct {
+	rules   []ruleOffer
+	streams []streamOffer
+}
+
+// fill plans what is served at a Site, whose names are known.
+func (c *compiler) fill(planned *PlannedSite, site Site) {
+	c.site = planned
 	// A VIP with only refused objects is left alone, so that it draws no traffic.
-	if c.site.IsVIP() && len(spec.Forwards) == 0 && !slices.ContainsFunc(spec.Rules, func(r Rule) bool { return r.Reply != Deny }) {
-		return nil
+	if planned.IsVIP() && !slices.ContainsFunc(site.Listeners, Listener.Serves) {
+		return
 	}
-	c.hosts(spec.Hosts)
-	certified := c.certificates(spec)
-	wildcards := map[string]bool{}
-	for host := range certified {
-		wildcards[Wildcard(host)] = true
-	}
-	byPort := map[uint16][]Rule{}
-	for _, r := range spec.Rules {
-		r.Host = c.canonical(r.Host)
-		if r.NotFor == "" || c.canonical(r.NotFor) != r.Host {
-			byPort[r.Port] = append(byPort[r.Port], r)
-		}
-	}
-	// An optional or refused rule with no certificate is no reason to open a port. If the port
-	// opens anyway the rule stays, or its host would fall through to a wider one.
-	opensPort := func(r Rule) bool {
-		covered := certified[r.Host] || r.Host == "" && len(certified) > 0 || r.Host != "" && (certified[Wildcard(r.Host)] || wildcards[r.Host])
-		return !r.TLS || covered
-	}
-	forwards := slices.Clone(spec.Forwards)
-	for _, port := range slices.Sorted(maps.Keys(byPort)) {
-		rules := byPort[port]
-		slices.SortStableFunc(rules, func(a, b Rule) int { return compareBools(a.Implied, b.Implied) })
-		first := slices.IndexFunc(rules, func(r Rule) bool { return r.Reply != Deny && !r.Optional })
-		if first < 0 {
-			first = slices.IndexFunc(rules, opensPort)
-		}
-		if first >= 0 && c.claim(rules[first], rules, &forwards) {
-			tls := rules[first].TLS
-			c.listener(port, tls, c.settleDefaults(rules))
+	c.hosts(site.Hosts)
+	certified := c.certificates(site)
+	served, relayed := c.offers(site.Listeners)
+	for _, port := range slices.Sorted(maps.Keys(served)) {
+		offers := served[port]
+		slices.SortStableFunc(offers.rules, func(a, b ruleOffer) int { return compareBools(a.Implied, b.Implied) })
+		owner, found := offers.owner(certified)
+		if found && c.takePort(owner, offers, &relayed) {
+			c.listener(owner, c.settleDefaults(offers.rules), offers.streams)
 		}
 	}
 	c.reportSharedNode()
-	if c.site.IsVIP() {
-		c.reportNodeOnly(spec.Rules)
-	} else {
-		c.reportUnpublished(spec.Rules)
-	}
-	return forwards
+	c.reportUnreached(site)
+	c.relayed(relayed)
 }
 
-// reportNodeOnly finds the objects that ask for what a VIP cannot have.
-func (c *compiler) reportNodeOnly(rules []Rule) {
-	for _, r := range rules {
-		if len(r.Funnel) > 0 && r.Reply.hasContent() {
-			c.report(NewProblem(r.Origin.Whole(), NothingPublished, "Funnel reaches only a node's own name, never a VIP", "turn Funnel off, or use no VIP"))
-		}
-		if r.InCluster {
-			c.report(NewProblem(r.Origin.Whole(), AnnotationIgnored, "what is on a VIP is not served on the pod's address",
-				"call the backend's Service from inside the cluster").AsWarning())
-		}
-	}
-}
-
-// reportUnpublished finds the objects that ask for Funnel and get nothing.
-func (c *compiler) reportUnpublished(rules []Rule) {
-	explained := map[Origin]bool{}
-	for _, p := range c.plan.Problems {
-		explained[p.Origin] = explained[p.Origin] || p.Reason == FunnelNotEnabled || p.Reason == HTTPSNotEnabled
-	}
-	for _, l := range c.site.Listeners {
+// offers divides a Site's rules and streams between serve and the engines.
+func (c *compiler) offers(listeners []Listener) (served map[uint16]portOffers, relayed []streamOffer) {
+	served = map[uint16]portOffers{}
+	for rank, l := range listeners {
+		from, offers := offer{l.Port, l.isTLS(), rank}, served[l.Port]
 		for _, r := range l.Rules {
-			explained[r.Origin.Whole()] = explained[r.Origin.Whole()] || len(r.Funnel) > 0
+			r.Host = c.canonical(r.Host)
+			if !slices.ContainsFunc(l.Except, func(host string) bool { return c.canonical(host) == r.Host }) {
+				offers.rules = append(offers.rules, ruleOffer{PlannedRule{r, l.Implied, l.Optional}, from})
+			}
 		}
-	}
-	for _, r := range rules {
-		if len(r.Funnel) > 0 && r.Reply.hasContent() && !explained[r.Origin.Whole()] {
-			c.report(NewProblem(r.Origin.Whole(), NothingPublished, "Funnel is asked for, but no rule is for "+c.site.FQDN+" and a published path",
-				"Funnel serves only the node's own name; check the rules' hosts and the funnel paths"))
+		for _, s := range l.Streams {
+			stream := streamOffer{PlannedStream{s, StreamID{s.Origin.Object, TCP, l.Port}}, from}
+			if l.Kind == KindUDP {
+				stream.Protocol = UDP
+			}
+			if l.Kind == KindTLS || s.Publishable {
+				offers.streams = append(offers.streams, stream)
+			} else {
+				relayed = append(relayed, stream)
+			}
 		}
+		served[l.Port] = offers
 	}
+	return served, relayed
 }
 
-// wanted reports whether losing r is a Problem.
-func (r Rule) wanted() bool { return !r.Implied && !r.Optional && r.Reply != Deny }
+// portOwner is the offer that decides what a port speaks.
+type portOwner struct {
+	offer
+	origin Origin
+	yields bool
+}
+
+// owner finds none if all that is offered yields and has no certificate. If the port opens
+// anyway such a rule stays, or its host would fall through to a wider one.
+func (p portOffers) owner(certified certifiedHosts) (portOwner, bool) {
+	i := slices.IndexFunc(p.rules, func(r ruleOffer) bool { return !r.yields() })
+	if len(p.streams) > 0 && (i < 0 || p.streams[0].rank < p.rules[i].rank) {
+		return portOwner{p.streams[0].offer, p.streams[0].Origin, false}, true
+	}
+	if i < 0 {
+		i = slices.IndexFunc(p.rules, func(r ruleOffer) bool { return !r.tls || certified.cover(r.Host) })
+	}
+	if i < 0 {
+		return portOwner{}, false
+	}
+	return portOwner{p.rules[i].offer, p.rules[i].Origin, p.rules[i].yields()}, true
+}
 
 func compareBools(a, b bool) int {
 	switch {
@@ -129,79 +125,104 @@ func compareBools(a, b bool) int {
 	return 1
 }
 
-// claim settles whether first's port serves HTTP or is forwarded.
-func (c *compiler) claim(first Rule, rules []Rule, forwards *[]Forward) bool {
-	if c.isReserved(first.Port) {
-		c.report(reservedPort(first.Origin, first.Port))
+// takePort settles whether serve answers on a port, or an engine relays it.
+func (c *compiler) takePort(owner portOwner, offers portOffers, relayed *[]streamOffer) bool {
+	if c.isReserved(owner.port) {
+		c.report(reservedPort(owner.origin, owner.port))
 		return false
 	}
-	yields := first.Optional || first.Reply == Deny
-	for _, f := range *forwards {
-		if f.Protocol == TCP && (f.Port == first.Port && f.Rank < first.Rank || yields && (f.Port == first.Port || f.Port == 0)) {
-			for _, r := range rules {
-				if r.wanted() {
-					c.report(takenPort(r.Origin, f.frontend(), f.Origin))
-				}
-			}
-			return false
+	for _, rival := range *relayed {
+		samePort := rival.port == owner.port
+		wins := samePort && rival.rank < owner.rank || owner.yields && (samePort || rival.port == 0)
+		if rival.Protocol != TCP || !wins {
+			continue
 		}
+		for _, r := range offers.rules {
+			if !r.Implied && !r.yields() {
+				c.report(takenPort(r.Origin, rival.frontend(), rival.Origin))
+			}
+		}
+		for _, s := range offers.streams {
+			c.report(takenPort(s.Origin, rival.frontend(), rival.Origin))
+		}
+		return false
 	}
-	*forwards = slices.DeleteFunc(*forwards, func(f Forward) bool {
-		lost := f.Protocol == TCP && f.Port == first.Port
+	*relayed = slices.DeleteFunc(*relayed, func(s streamOffer) bool {
+		lost := s.Protocol == TCP && s.port == owner.port
 		if lost {
-			c.report(takenPort(f.Origin, f.frontend(), first.Origin))
+			c.report(takenPort(s.Origin, s.frontend(), owner.origin))
 		}
 		return lost
 	})
 	return true
 }
 
-func (c *compiler) listener(port uint16, tls bool, rules []Rule) {
-	type key struct {
-		host, path string
-		match      Match
-	}
-	l := Listener{Port: port, TLS: tls, Open: !tls || len(c.site.Certificates) > 0}
-	owners := map[key]Origin{}
+func (c *compiler) listener(owner portOwner, rules []ruleOffer, streams []streamOffer) {
+	l := PlannedListener{Port: owner.port, TLS: owner.tls, Open: !owner.tls || len(c.site.Certificates) > 0}
+	frontend := fmt.Sprintf("tcp/%d", l.Port)
+	answers := false
+	winners := make(map[RuleID]Origin, len(rules))
 	for _, r := range rules {
-		k := key{r.Host, r.Path, r.Match}
-		owner, taken := owners[k]
-		switch {
-		case r.TLS != tls:
-			c.report(takenPort(r.Origin, fmt.Sprintf("tcp/%d", port), rules[0].Origin))
-		case !taken:
-			owners[k] = r.Origin
-			r.Funnel, r.InCluster = c.funnel(r), r.InCluster && !c.site.IsVIP()
-			r.Content = strings.ReplaceAll(r.Content, NodeName, c.plan.FQDN)
-			l.Funnel = l.Funnel || len(r.Funnel) > 0
-			l.InCluster = l.InCluster || r.InCluster
-			l.Rules = append(l.Rules, PlannedRule{r, c.resolve(r.Origin, r.Upstream.Backend)})
+		requests := r.ID()
+		requests.Object = ""
+		switch winner, taken := winners[requests]; {
+		case r.tls != l.TLS:
+			c.report(takenPort(r.Origin, frontend, owner.origin))
+		case taken:
+			c.lose(r, winner)
 		default:
-			c.lose(r, owner)
+			winners[requests] = r.Origin
+			r.Action = withNodeName(r.Action, c.plan.FQDN)
+			r.Reach.Funnel = c.publishedPaths(r)
+			r.Reach.Cluster = r.Reach.Cluster && !c.site.IsVIP()
+			l.Funnel = l.Funnel || len(r.Reach.Funnel) > 0
+			l.InCluster = l.InCluster || r.Reach.Cluster
+			l.Rules = append(l.Rules, r.PlannedRule)
+			hasAddress := c.usePools(r.Origin, r.Backends())
+			answers = answers || hasAddress || r.hasContent() && r.Action.Reply() != ""
 		}
 	}
+	for _, s := range streams {
+		if s.tls != l.TLS || len(l.Rules)+len(l.Streams) > 0 {
+			c.report(takenPort(s.Origin, frontend, owner.origin))
+			continue
+		}
+		if !c.mayPublish(s.Origin, s.Reach, l.Port) {
+			s.Reach.Funnel = nil
+		}
+		l.Funnel = l.Funnel || len(s.Reach.Funnel) > 0
+		l.Streams = append(l.Streams, s.PlannedStream)
+		answers = c.usePools(s.Origin, s.Backends) || answers
+	}
+	c.site.serves = c.site.serves || answers && l.Open
 	c.site.Listeners = append(c.site.Listeners, l)
 }
 
-// funnel returns the prefixes of r that can be published.
-func (c *compiler) funnel(r Rule) []string {
-	grants := c.facts.Grants
-	if len(r.Funnel) == 0 || c.site.IsVIP() || !r.TLS && r.Reply != Stream || !r.Reply.hasContent() || !HostsOverlap(r.Host, c.site.FQDN) {
-		return nil
+// relayed gives each port that is left to the first Stream that asks for it.
+func (c *compiler) relayed(streams []streamOffer) {
+	slices.SortStableFunc(streams, func(a, b streamOffer) int { return compareStreams(a.StreamID, b.StreamID) })
+	for _, s := range streams {
+		switch winner := c.site.stream(s.Protocol, s.Port); {
+		case s.Protocol == TCP && c.isReserved(s.Port):
+			c.report(reservedPort(s.Origin, s.Port))
+		case winner != nil:
+			c.report(takenPort(s.Origin, s.frontend(), winner.Origin))
+		default:
+			c.site.Streams = append(c.site.Streams, s.PlannedStream)
+			c.site.serves = c.usePools(s.Origin, s.Backends) || c.site.serves
+		}
 	}
-	if owners := c.site.OwnersOf(c.site.FQDN); len(owners) > 0 && !slices.Contains(owners, r.Origin.Object) && (r.Host == "" || r.Implied) {
-		return nil
-	}
-	if r.FunnelHosts != nil && !slices.Contains(r.FunnelHosts, NodeHost) && !slices.Contains(r.FunnelHosts, c.site.FQDN) {
-		return nil
-	}
-	if len(grants.Addrs) > 0 && !slices.Contains(grants.FunnelPorts, r.Port) {
-		c.report(NewProblem(r.Origin.Whole(), FunnelNotEnabled,
-			fmt.Sprintf("the tailnet does not allow this node Funnel on port %d", r.Port),
-			"enable HTTPS, give the node the funnel attribute in the tailnet's policy, and use port 443, 8443 or 10000"))
-		return nil
-	}
-	return slices.DeleteFunc(slices.Clone(r.Funnel), func(prefix string) bool {
-		return r.Match != Default && !UnderPrefix(r.Path, prefix) && (r.Match == Exact || !UnderPrefix(prefix, r.Path))
-	})
+}
+
+func (c *compiler) isReserved(tcpPort uint16) bool {
+	return !c.site.IsVIP() && (tcpPort == PeerAPIPort || slices.Contains(c.facts.Grants.PeerAPIPorts, tcpPort))
+}
+
+func reservedPort(origin Origin, port uint16) Problem {
+	message := fmt.Sprintf("Tailscale keeps TCP port %d of the node's address for its peer API", port)
+	return NewProblem(origin, PortReserved, message, "use another port")
+}
+
+func takenPort(origin Origin, frontend string, owner Origin) Problem {
+	return NewProblem(origin, PortConflict, fmt.Sprintf("%s is already taken by %s", frontend, owner), "give each port one backend")
 }

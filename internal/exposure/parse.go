@@ -1,12 +1,14 @@
 package exposure
 
 import (
+	"cmp"
 	"errors"
-	"fmt"
 	"iter"
 	"net"
 	"net/netip"
+	"net/url"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -27,7 +29,8 @@ func ParseHost(s string) (Host, error) {
 	if addr, err := netip.ParseAddr(literal); err == nil {
 		addr = addr.Unmap()
 		if !isUnicast(addr) {
-			return Host{}, fmt.Errorf("%q is not the address of one host; name the backend itself, such as 10.0.0.7 or 127.0.0.1", s)
+			return Host{}, Mistakef("%q is not the address of one host", s).
+				Cure("name the backend itself, such as 10.0.0.7 or 127.0.0.1")
 		}
 		return Host{Addr: addr}, nil
 	}
@@ -39,7 +42,7 @@ func ParseHost(s string) (Host, error) {
 	}
 	// A numeric last label is a mistyped address, such as 10.0.0.256.
 	if !valid || strings.Trim(labels[len(labels)-1], "0123456789") == "" {
-		return Host{}, fmt.Errorf("%q is neither an IP address nor a DNS name; write one such as 10.0.0.7 or db.internal", s)
+		return Host{}, Mistakef("%q is neither an IP address nor a DNS name", s).Cure("write one such as 10.0.0.7 or db.internal")
 	}
 	return Host{Name: name}, nil
 }
@@ -48,7 +51,7 @@ func ParseHost(s string) (Host, error) {
 func ParsePort(s string) (uint16, error) {
 	port, err := strconv.ParseUint(s, 10, 16)
 	if err != nil || port == 0 {
-		return 0, fmt.Errorf("%q is not a port; use a number from 1 to 65535", s)
+		return 0, Mistakef("%q is not a port", s).Cure("use a number from 1 to 65535")
 	}
 	return uint16(port), nil
 }
@@ -57,7 +60,7 @@ func ParsePort(s string) (uint16, error) {
 func ParseEndpoint(s string) (Endpoint, error) {
 	hostText, portText, err := net.SplitHostPort(s)
 	if err != nil {
-		return Endpoint{}, fmt.Errorf("%q is not HOST:PORT; write one such as 10.0.0.7:5432 or [fd00::7]:5432", s)
+		return Endpoint{}, Mistakef("%q is not HOST:PORT", s).Cure("write one such as 10.0.0.7:5432 or [fd00::7]:5432")
 	}
 	host, err := ParseHost(hostText)
 	if err != nil {
@@ -72,23 +75,23 @@ func ParseRoute(s string) (netip.Prefix, error) {
 	p, err := netip.ParsePrefix(s)
 	if err != nil {
 		if addr, err := netip.ParseAddr(s); err == nil && addr.Zone() == "" {
-			return p, fmt.Errorf("%q has no prefix length; write %s/%d for that one address", s, addr, addr.BitLen())
+			return p, Mistakef("%q has no prefix length", s).Cure("write %s/%d for that one address", addr, addr.BitLen())
 		}
-		return p, fmt.Errorf("%q is not a prefix; write one such as 10.0.0.0/24", s)
+		return p, Mistakef("%q is not a prefix", s).Cure("write one such as 10.0.0.0/24")
 	}
 	switch {
 	case p != p.Masked():
-		return p, fmt.Errorf("%q has host bits set; write %s", s, p.Masked())
+		return p, Mistakef("%q has host bits set", s).Cure("write %s", p.Masked())
 	case p.Bits() == 0:
-		return p, fmt.Errorf("%q is a default route; make the node an exit node instead", s)
+		return p, Mistakef("%q is a default route", s).Cure("make the node an exit node instead")
 	case p.Addr().Is4In6():
-		return p, fmt.Errorf("%q is an IPv4-mapped prefix; write it in IPv4 form", s)
+		return p, Mistakef("%q is an IPv4-mapped prefix", s).Cure("write it in IPv4 form")
 	case viaRange.Contains(p.Addr()) && !validVia(p):
-		return p, fmt.Errorf("%q is not a 4via6 route, which has a site ID up to 65535 and a length of 96 or more; "+
-			"`tailscale debug via SITE CIDR` prints one", s)
+		return p, Mistakef("%q is not a 4via6 route, which has a site ID up to 65535 and a length of 96 or more", s).
+			Cure("`tailscale debug via SITE CIDR` prints one")
 	case hostScoped(p):
-		return p, fmt.Errorf("%q holds only loopback, link-local or multicast addresses, which are never routed; "+
-			"name such an address as a backend instead", s)
+		return p, Mistakef("%q holds only loopback, link-local or multicast addresses, which are never routed", s).
+			Cure("name such an address as a backend instead")
 	}
 	return p, nil
 }
@@ -97,7 +100,7 @@ func ParseRoute(s string) (netip.Prefix, error) {
 func ParseHostname(s string) (string, error) {
 	name := strings.ToLower(s)
 	if !dnsLabel.MatchString(name) {
-		return "", fmt.Errorf("%q is not a DNS label; use up to 63 letters, digits and inner hyphens, with no dots", s)
+		return "", Mistakef("%q is not a DNS label", s).Cure("use up to 63 letters, digits and inner hyphens, with no dots")
 	}
 	return name, nil
 }
@@ -122,8 +125,48 @@ func ParseTags(s string) ([]string, error) {
 		if prefix, name, _ := strings.Cut(tag, ":"); tagName.MatchString(strings.ToLower(prefix) + ":" + name) {
 			tags = append(tags, "tag:"+name)
 		} else {
-			errs = append(errs, fmt.Errorf("%q is not a tag; write tag: and then a letter, followed by letters, digits or hyphens, such as tag:k8s", tag))
+			errs = append(errs, Mistakef("%q is not a tag", tag).
+				Cure("write tag: and then a letter, followed by letters, digits or hyphens, such as tag:k8s"))
 		}
 	}
 	return tags, errors.Join(errs...)
+}
+
+// BackendURL is an HTTP backend as a flag or a serve config names it.
+type BackendURL struct {
+	Scheme Scheme
+	// Insecure is set for https+insecure.
+	Insecure bool
+	// HostPort is not checked yet.
+	HostPort string
+	URL      *url.URL
+}
+
+// ParseBackendURL reads a URL with one of the schemes. Its errors never quote a password.
+func ParseBackendURL(text string, schemes ...string) (BackendURL, error) {
+	u, err := url.Parse(text)
+	switch last := len(schemes) - 1; {
+	case strings.Contains(text, "@") && (err != nil || u.User != nil):
+		return BackendURL{}, Mistakef("the URL holds a user name").Cure("leave it out")
+	case err != nil || u.Host == "":
+		return BackendURL{}, Mistakef("%q is not a URL", text).Cure("write one such as http://127.0.0.1:8080")
+	case !slices.Contains(schemes, u.Scheme) && u.Scheme != "https+insecure":
+		return BackendURL{}, Mistakef("%q has an unknown scheme", text).
+			Cure("use %s or %s", strings.Join(schemes[:last], ", "), schemes[last])
+	}
+	scheme, insecure := strings.CutSuffix(u.Scheme, "+insecure")
+	port := "80"
+	if Scheme(scheme) == HTTPS {
+		port = "443"
+	}
+	return BackendURL{Scheme(scheme), insecure, net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), port)), u}, nil
+}
+
+// Backend returns the way to speak to the URL's host, which is not verified.
+func (u BackendURL) Backend(pool PoolID) Backend {
+	backend := Backend{Pool: pool, Scheme: u.Scheme}
+	if u.Scheme == HTTPS {
+		backend.TLS.ServerName = u.URL.Hostname()
+	}
+	return backend
 }

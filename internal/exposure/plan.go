@@ -13,26 +13,23 @@ import (
 type Plan struct {
 	// Hostname is the name that the node asks for. Before login it is the FQDN too.
 	Hostname string
-	// Site is the node's own.
-	Site
+	// PlannedSite is the node's own.
+	PlannedSite
 	// VIPs are sorted, plain ones first.
-	VIPs   []Site
+	VIPs   []PlannedSite
 	byAddr map[netip.Addr]int // indexes VIPs
+	// Pools holds every Pool that a rule or a stream of the Plan names.
+	Pools map[PoolID]*PlannedPool
+	// Outcomes are keyed by Origin.Object.
+	Outcomes map[string]Outcome
 	// WantedCertificates are the names to get from the tailnet and keep renewed.
 	WantedCertificates []string
 	// Routes are advertised to the tailnet. They are sorted longest first.
 	Routes []PlannedRoute
-	// AdminPort is closed on this host's own addresses, except to a Forward
+	// AdminPort is closed on this host's own addresses, except to a Stream
 	// whose backend names that very port.
 	AdminPort uint16
 	Problems  []Problem
-}
-
-// PlannedForward is a Forward with its backend resolved.
-type PlannedForward struct {
-	Forward
-	// Addrs is sorted, and empty while the backend has no address.
-	Addrs []netip.AddrPort
 }
 
 // PlannedRoute is a Route with the tailnet's answer.
@@ -44,19 +41,19 @@ type PlannedRoute struct {
 // Flow names a connection as the client sent it.
 type Flow struct{ Src, Dst netip.AddrPort }
 
-// Action is what becomes of a new flow.
-type Action uint8
+// FlowAction is what becomes of a new flow.
+type FlowAction uint8
 
 // The actions.
 const (
 	// Refuse a flow that the Plan does not name.
-	Refuse Action = iota
-	// Forbid a routed flow to an address that is never routed.
+	Refuse FlowAction = iota
+	// Forbid a flow to an address that is never routed, or from a source that is not allowed.
 	Forbid
 	// Hold drops the flow's packets in silence. Its address is advertised but
 	// not granted, and a client that hears of the grant first should retry.
 	Hold
-	// Relay the flow to a backend of a Forward.
+	// Relay the flow to a backend of a Stream.
 	Relay
 	// Pass the flow on to the address that it was sent to.
 	Pass
@@ -64,11 +61,12 @@ const (
 	Serve
 )
 
-// Verdict is the Plan's answer for one destination.
+// Verdict is the Plan's answer for one flow.
 type Verdict struct {
-	Action Action
-	// Forward is set for Relay.
-	Forward *PlannedForward
+	Action FlowAction
+	// Stream and Pool are set for Relay.
+	Stream *PlannedStream
+	Pool   *PlannedPool
 	// Dst is set for Pass. It differs from the flow's destination under 4via6.
 	Dst netip.Addr
 }
@@ -76,27 +74,59 @@ type Verdict struct {
 // Admitted reports whether the flow may exist.
 func (v Verdict) Admitted() bool { return v.Action >= Relay }
 
-// Lookup decides a flow by its destination.
-func (p *Plan) Lookup(proto Protocol, dst netip.AddrPort) Verdict {
-	if dst.Port() == 0 {
-		return Verdict{Action: Refuse}
-	}
-	switch site := p.SiteAt(dst.Addr()); {
-	case site == nil:
-		return p.route(dst.Addr())
-	case site.IsVIP() && !site.Granted:
-		return Verdict{Action: Hold}
-	default:
-		return site.lookup(proto, dst.Port())
-	}
+// Admission is what an open flow keeps of its Verdict. The flow ends when that changes.
+type Admission struct {
+	Action FlowAction
+	Stream StreamID
 }
+
+// Admission leaves out the backend: a flow outlives a change of that.
+func (v Verdict) Admission() Admission {
+	if v.Stream == nil {
+		return Admission{Action: v.Action}
+	}
+	return Admission{v.Action, v.Stream.StreamID}
+}
+
+// Lookup decides a flow.
+func (p *Plan) Lookup(proto Protocol, flow Flow) Verdict {
+	site, port := p.SiteAt(flow.Dst.Addr()), flow.Dst.Port()
+	switch {
+	case port == 0:
+		return Verdict{Action: Refuse}
+	case site == nil:
+		return p.route(flow.Dst.Addr())
+	case !site.State.Granted():
+		return Verdict{Action: Hold}
+	}
+	switch l := site.Listener(port); {
+	case l == nil || proto != TCP:
+		return p.relay(cmp.Or(site.stream(proto, port), site.stream(proto, 0)), flow.Src.Addr())
+	case l.Open:
+		return Verdict{Action: Serve}
+	}
+	return Verdict{Action: Refuse}
+}
+
+func (p *Plan) relay(stream *PlannedStream, src netip.Addr) Verdict {
+	switch {
+	case stream == nil:
+		return Verdict{Action: Refuse}
+	case !stream.Admits(src):
+		return Verdict{Action: Forbid}
+	}
+	return Verdict{Action: Relay, Stream: stream, Pool: p.PoolOf(stream)}
+}
+
+// PoolOf returns where a Stream of the Plan leads.
+func (p *Plan) PoolOf(stream *PlannedStream) *PlannedPool { return p.Pools[stream.Backends[0].Pool] }
 
 // LookupPing decides an echo request. Relay means that the node itself answers.
 func (p *Plan) LookupPing(dst netip.Addr) Verdict {
 	switch site := p.SiteAt(dst); {
 	case site == nil:
 		return p.route(dst)
-	case site.IsVIP() && !site.Granted:
+	case !site.State.Granted():
 		return Verdict{Action: Hold}
 	default:
 		return Verdict{Action: Relay}
@@ -104,20 +134,18 @@ func (p *Plan) LookupPing(dst netip.Addr) Verdict {
 }
 
 // LookupOther decides a packet of a protocol other than TCP, UDP and ICMP.
-func (p *Plan) LookupOther(dst netip.Addr) Verdict {
-	verdict := p.LookupPing(dst)
-	if verdict.Action == Relay {
-		if verdict.Forward = p.SiteAt(dst).Whole(); verdict.Forward == nil {
-			verdict.Action = Refuse
-		}
+func (p *Plan) LookupOther(flow Flow) Verdict {
+	verdict := p.LookupPing(flow.Dst.Addr())
+	if verdict.Action != Relay {
+		return verdict
 	}
-	return verdict
+	return p.relay(p.SiteAt(flow.Dst.Addr()).Whole(), flow.Src.Addr())
 }
 
 // SiteAt returns the Site that has addr, or nil. A Site wins over a route that covers it.
-func (p *Plan) SiteAt(addr netip.Addr) *Site {
+func (p *Plan) SiteAt(addr netip.Addr) *PlannedSite {
 	if slices.Contains(p.Addrs, addr) {
-		return &p.Site
+		return &p.PlannedSite
 	} else if i, ok := p.byAddr[addr]; ok {
 		return &p.VIPs[i]
 	}
@@ -131,8 +159,8 @@ func (p *Plan) IsVIP(addr netip.Addr) bool {
 }
 
 // Sites returns the node's own Site, and then the VIPs.
-func (p *Plan) Sites() []*Site {
-	sites := []*Site{&p.Site}
+func (p *Plan) Sites() []*PlannedSite {
+	sites := []*PlannedSite{&p.PlannedSite}
 	for i := range p.VIPs {
 		sites = append(sites, &p.VIPs[i])
 	}
@@ -165,10 +193,6 @@ func (p *Plan) route(dst netip.Addr) Verdict {
 	return verdict
 }
 
-func compareForwards(a, b Forward) int {
-	return cmp.Or(cmp.Compare(a.Protocol, b.Protocol), cmp.Compare(a.Port, b.Port))
-}
-
 // Prefixes returns those that the node offers to the tailnet.
 func (p *Plan) Prefixes() []netip.Prefix {
 	var out []netip.Prefix
@@ -176,7 +200,7 @@ func (p *Plan) Prefixes() []netip.Prefix {
 		out = append(out, r.Prefix)
 	}
 	for _, s := range p.VIPs {
-		if addr := s.VIP.Addr; s.Advertised && addr.IsValid() && !slices.Contains(out, hostPrefix(addr)) {
+		if addr := s.VIP.Addr; s.State.Advertised() && addr.IsValid() && !slices.Contains(out, hostPrefix(addr)) {
 			out = append(out, hostPrefix(addr))
 		}
 	}
@@ -197,11 +221,29 @@ func (p *Plan) FunnelPorts() []uint16 {
 // Serves reports whether the Plan has anything that can carry traffic. A route or
 // a VIP counts even before it is granted: a standby is doing its job.
 func (p *Plan) Serves() bool {
-	return len(p.Routes) > 0 || slices.ContainsFunc(p.Sites(), (*Site).Serves)
+	return len(p.Routes) > 0 || slices.ContainsFunc(p.Sites(), (*PlannedSite).Serves)
 }
 
 // Equal reports whether two Plans are the same in every part.
 func (p *Plan) Equal(other *Plan) bool { return reflect.DeepEqual(p, other) }
+
+// SameButForPools reports whether two Plans differ at most in their endpoints. It is
+// quick for Plans that a Cache has made from one another.
+func (p *Plan) SameButForPools(other *Plan) bool {
+	with := *other
+	with.Pools = p.Pools
+	return p.Equal(&with)
+}
+
+// WithPoolsOf returns a copy of the Plan in which each Pool that other has too is other's.
+func (p *Plan) WithPoolsOf(other *Plan) *Plan {
+	with := *p
+	with.Pools = make(map[PoolID]*PlannedPool, len(p.Pools))
+	for id, pool := range p.Pools {
+		with.Pools[id] = cmp.Or(other.Pools[id], pool)
+	}
+	return &with
+}
 
 // String prints one line for each exposure and each Problem.
 func (p *Plan) String() string {

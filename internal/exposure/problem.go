@@ -1,6 +1,10 @@
 package exposure
 
-import "strings"
+import (
+	"errors"
+	"fmt"
+	"strings"
+)
 
 // Reason is the stable name of a kind of Problem.
 type Reason string
@@ -119,15 +123,31 @@ func NewProblem(origin Origin, reason Reason, message, cure string) Problem {
 // Wait returns the Problem of an appliance that is still doing something at start.
 func Wait(doing string) Problem { return NewProblem(Origin{}, Starting, doing, "wait") }
 
-// ProblemFrom splits the error of one of this package's parsers, which reads
-// "what is wrong; the cure".
+// Mistake is an error in what a user wrote.
+type Mistake struct {
+	cause error
+	cure  string
+}
+
+// Mistakef says what is wrong, in the manner of fmt.Errorf.
+func Mistakef(format string, args ...any) Mistake { return Mistake{cause: fmt.Errorf(format, args...)} }
+
+// Cure adds what to do about it.
+func (m Mistake) Cure(format string, args ...any) error {
+	m.cure = fmt.Sprintf(format, args...)
+	return m
+}
+
+func (m Mistake) Error() string { return m.cause.Error() + "; " + m.cure }
+func (m Mistake) Unwrap() error { return m.cause }
+
+// ProblemFrom takes the cure from the Mistake in err, if there is one.
 func ProblemFrom(origin Origin, reason Reason, err error) Problem {
-	text := err.Error()
-	i := strings.LastIndex(text, "; ")
-	if i < 0 {
-		return NewProblem(origin, reason, text, "correct the value")
+	mistake, ok := errors.AsType[Mistake](err)
+	if !ok {
+		return NewProblem(origin, reason, err.Error(), "correct the value")
 	}
-	return NewProblem(origin, reason, text[:i], text[i+2:])
+	return NewProblem(origin, reason, strings.TrimSuffix(err.Error(), "; "+mistake.cure), mistake.cure)
 }
 
 // AsWarning returns p as a warning.

@@ -1,95 +1,114 @@
 package exposure
 
 import (
+	"cmp"
 	"maps"
 	"net/netip"
 	"slices"
 )
 
-// Site is all that is served at one place: the node's own addresses, or a VIP.
-// Nothing that arrives for one Site is ever matched against another.
-type Site struct {
-	VIP VIP
+// PlannedSite is all that is served at one address: the node's own, or a VIP.
+// Nothing that arrives for one is ever matched against another.
+type PlannedSite struct {
+	VIP   VIP
+	State VIPState
 	// FQDN is the name that the tailnet certifies: a Service's, or else the node's.
 	// Aliases are short names that stand for it.
 	FQDN    string
 	Aliases []string
-	// Addrs are the addresses of Forwards and Listeners.
-	Addrs []netip.Addr
-	// Forwards are sorted by protocol and port.
-	Forwards []PlannedForward
-	// Listeners are sorted by port. They win over a Forward of all ports.
-	Listeners []Listener
+	Addrs   []netip.Addr
+	// Published holds a VIP's addresses while this replica or another is taking their traffic.
+	Published []netip.Addr
+	// Streams are those that an engine carries, sorted by protocol and port.
+	Streams []PlannedStream
+	// Listeners are the ports that serve answers on, sorted. They win over a Stream of all ports.
+	Listeners []PlannedListener
 	// Certificates are keyed by host or wildcard.
 	Certificates map[string]KeyPair
 	// Hosts holds the hosts and wildcards that objects name.
 	Hosts map[string]Owners
 
-	// The rest is set only for a VIP.
-
-	// Hosted makes the node a candidate host of the Service, which is what gets it a
-	// certificate. Advertised asks for the VIP's traffic, and Granted admits it.
-	Hosted, Advertised, Granted bool
-	// Taking is set while it is active, and the tailnet has been told.
-	Taking bool
-	// Standby is set while it is not granted here, and another node serves it.
-	Standby bool
-	// Published holds the addresses while this replica or another is taking their traffic.
-	Published []netip.Addr
+	serves bool
 }
+
+// StreamID is the same in every Plan for as long as one object exposes one port.
+type StreamID struct {
+	Object   string
+	Protocol Protocol
+	Port     uint16
+}
+
+// PlannedStream is a Stream that has its port.
+type PlannedStream struct {
+	Stream
+	StreamID
+}
+
+// Admits reports whether the Stream takes flows from src.
+func (s *Stream) Admits(src netip.Addr) bool { return s.Allow == nil || within(s.Allow, src) }
+
+func compareStreams(a, b StreamID) int {
+	return cmp.Or(cmp.Compare(a.Protocol, b.Protocol), cmp.Compare(a.Port, b.Port))
+}
+
+// PlannedListener is a TCP port on which serve answers.
+type PlannedListener struct {
+	Port uint16
+	TLS  bool
+	// Open is false for a TLS port that has no certificate yet.
+	Open bool
+	// Funnel is set if something on it is open to the internet.
+	Funnel bool
+	// InCluster is set if something on it is served on the host's own address.
+	InCluster bool
+	// Rules never share a host and a match.
+	Rules   []PlannedRule
+	Streams []PlannedStream
+}
+
+// PlannedRule is a Rule with the node's name spelt in full.
+type PlannedRule struct {
+	Rule
+	// Implied and Optional are those of the Listener that it came from.
+	Implied, Optional bool
+}
+
+// RuleID is the same in every Plan for as long as one object has a rule for the same requests.
+type RuleID struct {
+	Object, Host string
+	Match        Match
+}
+
+// ID tells the Rule from the others on its port.
+func (r Rule) ID() RuleID { return RuleID{r.Origin.Object, r.Host, r.Match} }
 
 // IsVIP reports whether the Site is not the node's own.
-func (s *Site) IsVIP() bool { return s.VIP != VIP{} }
+func (s *PlannedSite) IsVIP() bool { return s.VIP != VIP{} }
 
-// Active reports whether the node has asked for the VIP's traffic and may take it.
-func (s *Site) Active() bool { return s.Advertised && s.Granted }
+// Serves reports whether anything at the Site has a backend to go to, or an answer of its own.
+func (s *PlannedSite) Serves() bool { return s.serves }
 
-// Serves reports whether anything at the Site has a backend to go to.
-func (s *Site) Serves() bool {
-	for _, l := range s.Listeners {
-		if l.Open && slices.ContainsFunc(l.Rules, PlannedRule.answers) {
-			return true
-		}
-	}
-	return slices.ContainsFunc(s.Forwards, func(f PlannedForward) bool { return len(f.Addrs) > 0 })
+func (s *PlannedSite) lacksCertificate() bool {
+	return slices.ContainsFunc(s.Listeners, func(l PlannedListener) bool { return !l.Open })
 }
 
-func (s *Site) lacksCertificate() bool {
-	return slices.ContainsFunc(s.Listeners, func(l Listener) bool { return !l.Open })
+// stream returns the Stream that an engine has for a port, or nil.
+func (s *PlannedSite) stream(proto Protocol, port uint16) *PlannedStream {
+	i, found := slices.BinarySearchFunc(s.Streams, StreamID{Protocol: proto, Port: port}, func(s PlannedStream, id StreamID) int {
+		return compareStreams(s.StreamID, id)
+	})
+	if !found {
+		return nil
+	}
+	return &s.Streams[i]
 }
 
-func (r PlannedRule) answers() bool { return len(r.Addrs) > 0 || r.Content != "" }
-
-func (s *Site) lookup(proto Protocol, port uint16) Verdict {
-	if l := s.Listener(port); l != nil && proto == TCP {
-		if !l.Open {
-			return Verdict{Action: Refuse}
-		}
-		return Verdict{Action: Serve}
-	}
-	for _, port := range [...]uint16{port, 0} {
-		key := Forward{Protocol: proto, Port: port}
-		i, ok := slices.BinarySearchFunc(s.Forwards, key, func(f PlannedForward, key Forward) int {
-			return compareForwards(f.Forward, key)
-		})
-		if ok {
-			return Verdict{Action: Relay, Forward: &s.Forwards[i]}
-		}
-	}
-	return Verdict{Action: Refuse}
-}
-
-// Whole returns a Forward that stands for the whole address, or nil. Every source that
+// Whole returns a Stream that stands for the whole address, or nil. Every source that
 // forwards all UDP ports does the same for TCP.
-func (s *Site) Whole() *PlannedForward {
-	if i := slices.IndexFunc(s.Forwards, func(f PlannedForward) bool { return f.Protocol == UDP && f.Port == 0 }); i >= 0 {
-		return &s.Forwards[i]
-	}
-	return nil
-}
+func (s *PlannedSite) Whole() *PlannedStream { return s.stream(UDP, 0) }
 
-// Listener returns the HTTP listener on port, or nil.
-func (s *Site) Listener(port uint16) *Listener {
+// Listener returns the one on port, or nil.
+func (s *PlannedSite) Listener(port uint16) *PlannedListener {
 	for i := range s.Listeners {
 		if s.Listeners[i].Port == port {
 			return &s.Listeners[i]
@@ -100,7 +119,7 @@ func (s *Site) Listener(port uint16) *Listener {
 
 // DefaultHost is the host of a client that names none. A plain VIP has no name on
 // the tailnet, so there it is the first that has a certificate.
-func (s *Site) DefaultHost() string {
+func (s *PlannedSite) DefaultHost() string {
 	if s.VIP.Addr.IsValid() && !s.Certified(s.FQDN) {
 		for _, host := range slices.Sorted(maps.Keys(s.Certificates)) {
 			if host[0] != '*' {
@@ -112,7 +131,7 @@ func (s *Site) DefaultHost() string {
 }
 
 // Certified reports whether some name that matches host has a certificate.
-func (s *Site) Certified(host string) bool {
+func (s *PlannedSite) Certified(host string) bool {
 	if _, ok := s.Certificates[host]; ok {
 		return true
 	}

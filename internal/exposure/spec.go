@@ -7,10 +7,8 @@
 package exposure
 
 import (
-	"net"
 	"net/netip"
 	"slices"
-	"strconv"
 )
 
 // Protocol is a transport protocol.
@@ -36,22 +34,8 @@ const DefaultHostname = "tsappliance"
 
 // Spec is what the user wants exposed.
 type Spec struct {
-	// Hostname and Tags name the node, unless its Config does.
-	Hostname string
-	Tags     []string
-	// DefaultHostname is for a node that has no name yet. It must not rename one
-	// when objects come and go.
-	DefaultHostname string
-	// DefaultTags are for a key that must have tags, when no others are given.
-	DefaultTags []string
-
-	Forwards     []Forward
-	Routes       []Route
-	Rules        []Rule
-	Certificates []Certificate
-	Hosts        []NamedHost
-	// KeepRoutes adds the subnet routes that the node had when it last ran.
-	KeepRoutes bool
+	Node
+	Pools Pools
 	// Services are those that a proxy group defines.
 	Services []Service
 	// Resources are the objects that the Spec was asked to expose.
@@ -61,11 +45,131 @@ type Spec struct {
 	Revision uint64
 	// Incomplete is set until the source has seen enough to say anything.
 	Incomplete bool
+	// Problems are those that the source found while it made the Spec.
+	Problems []Problem
+}
+
+// Node is one machine on the tailnet, and all that it exposes.
+type Node struct {
+	// Hostname and Tags name the node, unless its Config does.
+	Hostname string
+	Tags     []string
+	// DefaultHostname is for a node that has no name yet. It must not rename one
+	// when objects come and go.
+	DefaultHostname string
+	// DefaultTags are for a key that must have tags, when no others are given.
+	DefaultTags []string
 	// Provisional is set while nothing is accepted, and an object that may bring
 	// tags is missing or refused.
 	Provisional bool
-	// Problems are those that the source found while it made the Spec.
-	Problems []Problem
+
+	// Sites never share a VIP.
+	Sites  []Site
+	Routes []Route
+	// KeepRoutes adds the subnet routes that the node had when it last ran.
+	KeepRoutes bool
+}
+
+// Site is what is asked for at one address: the node's own, or a VIP.
+type Site struct {
+	VIP VIP
+	// Listeners are in order of precedence. Several may share a port.
+	Listeners    []Listener
+	Certificates []Certificate
+	Hosts        []NamedHost
+}
+
+// Expose adds what part holds to the Site of each VIP, or with none to the node's own.
+func (n *Node) Expose(part Site, vips ...VIP) {
+	if len(vips) == 0 {
+		vips = []VIP{{}}
+	}
+	for _, vip := range vips {
+		i := slices.IndexFunc(n.Sites, func(s Site) bool { return s.VIP == vip })
+		if i < 0 {
+			i = len(n.Sites)
+			n.Sites = append(n.Sites, Site{VIP: vip})
+		}
+		site := &n.Sites[i]
+		site.Listeners = append(site.Listeners, part.Listeners...)
+		site.Certificates = append(site.Certificates, part.Certificates...)
+		site.Hosts = append(site.Hosts, part.Hosts...)
+	}
+}
+
+// HasListener reports whether some Listener of any Site meets a condition.
+func (n Node) HasListener(meets func(Listener) bool) bool {
+	return slices.ContainsFunc(n.Sites, func(s Site) bool { return slices.ContainsFunc(s.Listeners, meets) })
+}
+
+// Listens reports whether any port is asked for.
+func (n Node) Listens() bool { return n.HasListener(func(Listener) bool { return true }) }
+
+// Kind is what a Listener speaks.
+type Kind string
+
+// The kinds. The first two have Rules, and the others Streams.
+const (
+	KindHTTP  Kind = "http"
+	KindHTTPS Kind = "https"
+	KindTLS   Kind = "tls"
+	KindTCP   Kind = "tcp"
+	KindUDP   Kind = "udp"
+)
+
+// Listener is a port, and what one object serves on it.
+type Listener struct {
+	// Port 0 stands for every TCP or UDP port that no other Listener names.
+	Port    uint16
+	Kind    Kind
+	Rules   []Rule
+	Streams []Stream
+
+	// A source cannot settle the next three itself, since only the tailnet knows the
+	// node's names and certificates.
+
+	// Optional marks one that is wanted only if it has a certificate. Losing it is no Problem.
+	Optional bool
+	// Implied marks one whose rules the user did not spell out. They yield to all others.
+	Implied bool
+	// Except leaves out the rules for these hosts, however a rule spells them.
+	Except []string
+}
+
+func (l Listener) isTLS() bool { return l.Kind == KindHTTPS || l.Kind == KindTLS }
+
+// Serves reports whether the Listener does more than deny.
+func (l Listener) Serves() bool {
+	return len(l.Streams) > 0 || slices.ContainsFunc(l.Rules, func(r Rule) bool { return !r.Denies() })
+}
+
+// Stream carries whole connections, or UDP sessions, to a backend.
+type Stream struct {
+	Origin Origin
+	// TerminateTLS is for a Listener of the kind TLS.
+	TerminateTLS bool
+	// Allow, unless it is nil, holds the only sources that are admitted.
+	Allow []netip.Prefix
+	Reach Reach
+	// Publishable is set if Funnel may be switched on or off. The Stream is then carried in
+	// one way either way, so that the switch leaves the tailnet's connections open.
+	Publishable   bool
+	ProxyProtocol ProxyProtocol
+	Backends      []Backend
+}
+
+// Forward returns a Listener that sends a port to one Pool. Only TCP gets the PROXY header.
+func Forward(origin Origin, proto Protocol, port uint16, to PoolID, proxy ProxyProtocol) Listener {
+	stream := Stream{Origin: origin, Backends: []Backend{{Pool: to}}}
+	if proto == TCP {
+		stream.ProxyProtocol = proxy
+	}
+	return Listener{Port: port, Kind: Kind(proto), Streams: []Stream{stream}}
+}
+
+// ForwardAll returns the Listeners that send every TCP and UDP port to one Pool.
+func ForwardAll(origin Origin, to PoolID, proxy ProxyProtocol) []Listener {
+	return []Listener{Forward(origin, TCP, 0, to, proxy), Forward(origin, UDP, 0, to, proxy)}
 }
 
 // Resource is an object that is meant to be exposed, served or not.
@@ -73,19 +177,6 @@ type Resource struct {
 	Kind string
 	// Object is as in Origin.
 	Object string
-}
-
-// Forward sends one port of a Site, or all of them, to a backend.
-type Forward struct {
-	Origin Origin
-	VIP    VIP
-	// Rank settles a conflict with a Rule: the lower wins.
-	Rank     int
-	Protocol Protocol
-	// Port 0 stands for every port that no other Forward names.
-	Port          uint16
-	Backend       Backend
-	ProxyProtocol ProxyProtocol
 }
 
 // Route makes the node a router for a prefix. The two default routes make it
@@ -101,69 +192,4 @@ func ExitRoutes(origin Origin) []Route {
 		{origin, netip.PrefixFrom(netip.IPv4Unspecified(), 0)},
 		{origin, netip.PrefixFrom(netip.IPv6Unspecified(), 0)},
 	}
-}
-
-// Backend is a set of interchangeable endpoints.
-type Backend []Endpoint
-
-// Endpoint is an address or a DNS name, and a port. Port 0 keeps the port that
-// the client dialled.
-type Endpoint struct {
-	Host Host
-	Port uint16
-}
-
-func (t Endpoint) String() string {
-	if t.Port == 0 {
-		return t.Host.String()
-	}
-	return net.JoinHostPort(t.Host.String(), strconv.Itoa(int(t.Port)))
-}
-
-// MarshalText writes the endpoint as HOST:PORT.
-func (t Endpoint) MarshalText() ([]byte, error) { return []byte(t.String()), nil }
-
-// UnmarshalText reads what MarshalText wrote.
-func (t *Endpoint) UnmarshalText(text []byte) (err error) {
-	if host, err := ParseHost(string(text)); err == nil {
-		*t = Endpoint{Host: host}
-		return nil
-	}
-	*t, err = ParseEndpoint(string(text))
-	return err
-}
-
-// Host holds either an address or a DNS name.
-type Host struct {
-	Addr netip.Addr
-	Name string
-}
-
-func (h Host) String() string {
-	if h.Addr.IsValid() {
-		return h.Addr.String()
-	}
-	return h.Name
-}
-
-// Names returns the DNS names that the Spec needs resolved, sorted.
-func (s Spec) Names() []string {
-	var names []string
-	for _, f := range s.Forwards {
-		names = f.Backend.appendNames(names)
-	}
-	for _, r := range s.Rules {
-		names = r.Upstream.Backend.appendNames(names)
-	}
-	slices.Sort(names)
-	return slices.Compact(names)
-}
-
-func (b Backend) appendNames(names []string) []string {
-	for _, t := range b {
-		if t.Host.Name != "" {
-			names = append(names, t.Host.Name)
-		}
-	}
-	return names
 }

@@ -2,8 +2,6 @@ package exposure
 
 import (
 	"cmp"
-	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
@@ -21,13 +19,14 @@ func (n ServiceName) Label() string { return strings.TrimPrefix(string(n), servi
 func ParseServiceName(s string) (ServiceName, error) {
 	label, err := ParseHostname(ServiceName(strings.ToLower(strings.TrimSpace(s))).Label())
 	if err != nil {
-		return "", fmt.Errorf("%q is not the name of a Service; write svc: and up to 63 letters, digits and inner hyphens, such as svc:web", s)
+		return "", Mistakef("%q is not the name of a Service", s).
+			Cure("write svc: and up to 63 letters, digits and inner hyphens, such as svc:web")
 	}
 	return ServiceName(servicePrefix + label), nil
 }
 
-// VIP is a place on the tailnet that several nodes can serve: either a plain
-// address or a Tailscale Service. The zero value is the node's own addresses.
+// VIP is an address on the tailnet that several nodes can serve: either a plain
+// one or a Tailscale Service. The zero value is the node's own addresses.
 type VIP struct {
 	Addr    netip.Addr
 	Service ServiceName
@@ -68,15 +67,16 @@ func ParseVIPs(s string) ([]VIP, error) {
 			addr, err = p.Addr(), nil
 		}
 		if err != nil || addr.Zone() != "" {
-			return nil, fmt.Errorf("%q is not one IP address; write one such as 100.64.200.1", text)
+			return nil, Mistakef("%q is not one IP address", text).Cure("write one such as 100.64.200.1")
 		}
 		if addr = addr.Unmap(); within(neverRouted, addr) || within(magicDNS, addr) || viaRange.Contains(addr) {
-			return nil, fmt.Errorf("%s is reserved, and no client would send to it; choose a free address, such as one in 100.64.0.0/10", addr)
+			return nil, Mistakef("%s is reserved, and no client would send to it", addr).
+				Cure("choose a free address, such as one in 100.64.0.0/10")
 		}
 		vips = append(vips, VIP{Addr: addr})
 	}
 	if len(vips) == 0 {
-		return nil, errors.New("no address is given; write one such as 100.64.200.1")
+		return nil, Mistakef("no address is given").Cure("write one such as 100.64.200.1")
 	}
 	slices.SortFunc(vips, compareVIPs)
 	return slices.Compact(vips), nil
@@ -104,54 +104,69 @@ type Shared struct {
 	Owned map[ServiceName]bool
 }
 
-// Place adds the forwards, rules, certificates and hosts of part, once for each VIP. With
-// no VIP, they are on the node's own addresses.
-func (s *Spec) Place(part Spec, vips []VIP) {
-	if len(vips) == 0 {
-		vips = []VIP{{}}
-	}
-	for _, vip := range vips {
-		for _, f := range part.Forwards {
-			f.VIP = vip
-			s.Forwards = append(s.Forwards, f)
-		}
-		for _, r := range part.Rules {
-			r.VIP = vip
-			s.Rules = append(s.Rules, r)
-		}
-		for _, c := range part.Certificates {
-			c.VIP = vip
-			s.Certificates = append(s.Certificates, c)
-		}
-		for _, h := range part.Hosts {
-			h.VIP = vip
-			s.Hosts = append(s.Hosts, h)
-		}
-	}
+// VIPState is how far this node has come with a VIP.
+type VIPState uint8
+
+// The states. The node's own Site has the first.
+const (
+	NotAVIP VIPState = iota
+	// VIPUnclaimed is a Service that is not known to be the group's.
+	VIPUnclaimed
+	// VIPDormant has nothing to serve, or is being withdrawn.
+	VIPDormant
+	// VIPRequested waits for the tailnet's grant.
+	VIPRequested
+	// VIPStandby and VIPDormantStandby are the last two while another node serves the VIP.
+	VIPStandby
+	VIPDormantStandby
+	// VIPPaused is still granted, but asks for no traffic.
+	VIPPaused
+	// VIPAnnouncing is about to tell the tailnet that it takes traffic, and VIPTaking has.
+	VIPAnnouncing
+	VIPTaking
+)
+
+// vipStates says what each state means. A host of a Service gets its certificate, an
+// advertised VIP asks for traffic, and a granted one admits it.
+var vipStates = [...]struct{ hosted, advertised, granted, standby bool }{
+	NotAVIP:           {granted: true},
+	VIPUnclaimed:      {},
+	VIPDormant:        {hosted: true},
+	VIPRequested:      {hosted: true, advertised: true},
+	VIPStandby:        {hosted: true, advertised: true, standby: true},
+	VIPDormantStandby: {hosted: true, standby: true},
+	VIPPaused:         {hosted: true, granted: true},
+	VIPAnnouncing:     {hosted: true, advertised: true, granted: true},
+	VIPTaking:         {hosted: true, advertised: true, granted: true},
 }
 
-// byVIP undoes Place.
-func (s Spec) byVIP() map[VIP]*Spec {
-	parts := map[VIP]*Spec{{}: {}}
-	part := func(vip VIP) *Spec {
-		if parts[vip] == nil {
-			parts[vip] = new(Spec)
-		}
-		return parts[vip]
+func (s VIPState) Hosted() bool     { return vipStates[s].hosted }
+func (s VIPState) Advertised() bool { return vipStates[s].advertised }
+func (s VIPState) Granted() bool    { return vipStates[s].granted }
+func (s VIPState) Standby() bool    { return vipStates[s].standby }
+
+// Active reports whether the node has asked for the VIP's traffic and may take it.
+func (s VIPState) Active() bool { return s.Advertised() && s.Granted() }
+
+// vipFacts are what decides a VIPState.
+type vipFacts struct{ hosted, granted, wanted, told, servedElsewhere bool }
+
+func (f vipFacts) state() VIPState {
+	switch {
+	case !f.hosted:
+		return VIPUnclaimed
+	case f.granted && !f.wanted:
+		return VIPPaused
+	case f.granted && !f.told:
+		return VIPAnnouncing
+	case f.granted:
+		return VIPTaking
+	case f.servedElsewhere && f.wanted:
+		return VIPStandby
+	case f.servedElsewhere:
+		return VIPDormantStandby
+	case f.wanted:
+		return VIPRequested
 	}
-	for _, f := range s.Forwards {
-		part(f.VIP).Forwards = append(part(f.VIP).Forwards, f)
-	}
-	for _, r := range s.Rules {
-		part(r.VIP).Rules = append(part(r.VIP).Rules, r)
-	}
-	for _, c := range s.Certificates {
-		part(c.VIP).Certificates = append(part(c.VIP).Certificates, c)
-	}
-	for _, h := range s.Hosts {
-		if named := parts[h.VIP]; named != nil { // a name alone makes no Site
-			named.Hosts = append(named.Hosts, h)
-		}
-	}
-	return parts
+	return VIPDormant
 }

@@ -5,7 +5,6 @@ package files
 import (
 	"bytes"
 	"errors"
-	"fmt"
 	"io"
 	"io/fs"
 	"os"
@@ -53,7 +52,7 @@ func (s snapshot) equal(other snapshot) bool {
 // Broken returns the Problem of a file that cannot be read at all.
 func Broken(path string, err error) exposure.Problem {
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
-		err = fmt.Errorf("%w; check the path, and that user %d may read it", pathErr.Err, os.Getuid())
+		err = exposure.Mistakef("%w", pathErr.Err).Cure("check the path, and that user %d may read it", os.Getuid())
 	}
 	return exposure.ProblemFrom(exposure.Origin{File: path}, exposure.InvalidManifest, err)
 }
@@ -71,7 +70,11 @@ func (f Source) read() (s snapshot) {
 				return snapshot{broken: Broken(path, err)}
 			}
 			room -= len(data)
-			s.files = append(s.files, File{path, Text(data)})
+			text, err := Text(data)
+			if err != nil {
+				return snapshot{broken: Broken(path, err)}
+			}
+			s.files = append(s.files, File{path, text})
 		}
 	}
 	return s
@@ -106,18 +109,15 @@ func (f Source) readFile(path string, room int) ([]byte, error) {
 	}
 	data, err := io.ReadAll(io.LimitReader(source, int64(room)+1))
 	if err == nil && len(data) > room {
-		err = fmt.Errorf("the input exceeds the limit of %d MiB; leave out what is not served", maxBytes>>20)
+		err = exposure.Mistakef("the input exceeds the limit of %d MiB", maxBytes>>20).Cure("leave out what is not served")
 	}
 	return data, err
 }
 
 // Text follows a byte order mark, and drops it.
-func Text(data []byte) []byte {
+func Text(data []byte) ([]byte, error) {
 	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
-	if err != nil {
-		return data // its parser will say where
-	}
-	return text
+	return text, err
 }
 
 // Load reads the files once. Unless ok, the Spec holds only the reason.

@@ -2,7 +2,6 @@ package files
 
 import (
 	"context"
-	"errors"
 	"os"
 	"path/filepath"
 	"slices"
@@ -59,7 +58,7 @@ func newFaults(good, next exposure.Spec, ok bool, before, after snapshot) (fault
 	}
 	for _, now := range after.files {
 		if len(now.Data) == 0 && slices.ContainsFunc(before.files, func(was File) bool { return was.Path == now.Path && len(was.Data) > 0 }) {
-			faults = append(faults, Broken(now.Path, errors.New("the file is empty or gone; to expose nothing from it, leave a comment in it")))
+			faults = append(faults, Broken(now.Path, exposure.Mistakef("the file is empty or gone").Cure("to expose nothing from it, leave a comment in it")))
 		}
 	}
 	for i := range faults {

@@ -23,7 +23,7 @@ type Access struct {
 }
 
 func (a Access) rule() string {
-	r := resources[a.Kind]
+	r := resourceOf(a.Kind)
 	rule := fmt.Sprintf("{apiGroups: [%q], resources: [%s], verbs: [%s]", r.Group, strings.TrimSuffix(r.Resource+"/"+a.Subresource, "/"), strings.Join(a.Verbs, ", "))
 	if a.Name != "" {
 		rule += ", resourceNames: [" + a.Name + "]"
@@ -39,7 +39,7 @@ func LacksPermission(err error) bool {
 // Explain turns the failure of a request into a Problem. otherwise is the reason
 // for one that the server understood and turned down.
 func (a Access) Explain(err error, otherwise exposure.Reason) exposure.Problem {
-	what := resources[a.Kind].GroupResource().String()
+	what := resourceOf(a.Kind).GroupResource().String()
 	refusal, answered := errors.AsType[*apierrors.StatusError](err)
 	switch refused := answered && refusal.Status().Code/100 == 4 && !apierrors.IsTooManyRequests(err); {
 	case LacksPermission(err):

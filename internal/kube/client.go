@@ -48,27 +48,29 @@ type resource struct {
 	kind string
 }
 
-func newResource(group, version, plural, kind string) resource {
-	return resource{schema.GroupVersionResource{Group: group, Version: version, Resource: plural}, kind}
+func newResource(apiVersion, plural, kind string) resource {
+	return resource{schema.FromAPIVersionAndKind(apiVersion, kind).GroupVersion().WithResource(plural), kind}
 }
 
-var resources = map[manifest.Kind]resource{
-	manifest.KindIngress:           newResource("networking.k8s.io", "v1", "ingresses", "Ingress"),
-	manifest.KindService:           newResource("", "v1", "services", "Service"),
-	manifest.KindEndpointSlice:     newResource("discovery.k8s.io", "v1", "endpointslices", "EndpointSlice"),
-	manifest.KindSecret:            newResource("", "v1", "secrets", "Secret"),
-	manifest.KindConnector:         newResource("tsappliance.io", "v1alpha1", "connectors", "Connector"),
-	manifest.KindOperatorConnector: newResource("tailscale.com", "v1alpha1", "connectors", "Connector"),
-	KindLease:                      newResource("coordination.k8s.io", "v1", "leases", "Lease"),
-	KindEvent:                      newResource("", "v1", "events", "Event"),
-	KindPod:                        newResource("", "v1", "pods", "Pod"),
-	KindRole:                       newResource("rbac.authorization.k8s.io", "v1", "roles", "Role"),
-	KindRoleBinding:                newResource("rbac.authorization.k8s.io", "v1", "rolebindings", "RoleBinding"),
+var ownResources = map[manifest.Kind]resource{
+	KindLease:       newResource("coordination.k8s.io/v1", "leases", "Lease"),
+	KindEvent:       newResource("v1", "events", "Event"),
+	KindPod:         newResource("v1", "pods", "Pod"),
+	KindRole:        newResource("rbac.authorization.k8s.io/v1", "roles", "Role"),
+	KindRoleBinding: newResource("rbac.authorization.k8s.io/v1", "rolebindings", "RoleBinding"),
+}
+
+func resourceOf(kind manifest.Kind) resource {
+	if own, ok := ownResources[kind]; ok {
+		return own
+	}
+	info := kind.Info()
+	return newResource(info.Versions[0], info.Plural, info.Name)
 }
 
 // TypeMeta returns the API version and the kind as the API server spells them.
 func TypeMeta(kind manifest.Kind) metav1.TypeMeta {
-	r := resources[kind]
+	r := resourceOf(kind)
 	return metav1.TypeMeta{APIVersion: r.GroupVersion().String(), Kind: r.kind}
 }
 
@@ -134,7 +136,7 @@ func (c *Client) WriteAsGroup(name string) { c.manager = FieldManager + "-" + na
 
 // Ref names an object in the first namespace, or one that has none.
 func (c *Client) Ref(kind manifest.Kind, name string) manifest.Ref {
-	if kind == manifest.KindOperatorConnector {
+	if kind.Info().ClusterScoped {
 		return manifest.Ref{Kind: kind, Name: name}
 	}
 	return manifest.Ref{Kind: kind, Namespace: c.Namespace(), Name: name}
@@ -142,7 +144,7 @@ func (c *Client) Ref(kind manifest.Kind, name string) manifest.Ref {
 
 // Resource reaches the objects of ref's kind and namespace.
 func (c *Client) Resource(ref manifest.Ref) dynamic.ResourceInterface {
-	return c.api.Resource(resources[ref.Kind].GroupVersionResource).Namespace(ref.Namespace)
+	return c.api.Resource(resourceOf(ref.Kind).GroupVersionResource).Namespace(ref.Namespace)
 }
 
 // Get reads one object.

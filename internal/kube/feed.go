@@ -34,6 +34,7 @@ type Feed struct {
 
 	mu      sync.Mutex
 	objects map[string]metav1.Object
+	sorted  []metav1.Object // nil after a change
 	synced  bool
 	problem exposure.Problem
 }
@@ -45,7 +46,7 @@ func NewFeed(client *Client, ref manifest.Ref, log *zap.Logger, changed func()) 
 
 // FeedState is a Feed at one moment.
 type FeedState struct {
-	Objects []metav1.Object // sorted by name
+	Objects []metav1.Object // sorted by name, and not to be changed
 	Synced  bool
 	Problem exposure.Problem
 }
@@ -59,16 +60,18 @@ func (s FeedState) Settled() bool {
 func (f *Feed) State() FeedState {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	s := FeedState{Synced: f.synced, Problem: f.problem}
-	for _, name := range slices.Sorted(maps.Keys(f.objects)) {
-		s.Objects = append(s.Objects, f.objects[name])
+	if f.sorted == nil {
+		for _, name := range slices.Sorted(maps.Keys(f.objects)) {
+			f.sorted = append(f.sorted, f.objects[name])
+		}
 	}
-	return s
+	return FeedState{f.sorted, f.synced, f.problem}
 }
 
 func (f *Feed) update(change func()) {
 	f.mu.Lock()
 	change()
+	f.sorted = nil
 	f.mu.Unlock()
 	f.changed()
 }

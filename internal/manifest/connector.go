@@ -6,11 +6,57 @@ import (
 	"slices"
 	"strings"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-func (t *translator) connector(o *Object, c *Connector) {
+// Connector is the resource of both tailscale.com and tsappliance.io.
+type Connector struct {
+	metav1.TypeMeta   `json:",inline"`
+	metav1.ObjectMeta `json:"metadata"`
+	Spec              ConnectorSpec   `json:"spec"`
+	Status            ConnectorStatus `json:"status,omitzero"`
+}
+
+// ConnectorStatus is what is really served.
+type ConnectorStatus struct {
+	DNAT         string             `json:"dnat,omitempty"`
+	SubnetRoutes string             `json:"subnetRoutes,omitempty"`
+	IsExitNode   bool               `json:"isExitNode"`
+	Hostname     string             `json:"hostname,omitempty"`
+	TailnetIPs   []string           `json:"tailnetIPs,omitempty"`
+	Conditions   []metav1.Condition `json:"conditions,omitempty"`
+}
+
+// ConnectorSpec has the operator's fields, and DNAT.
+type ConnectorSpec struct {
+	Hostname       string        `json:"hostname,omitempty"`
+	HostnamePrefix string        `json:"hostnamePrefix,omitempty"`
+	Tags           []string      `json:"tags,omitempty"`
+	SubnetRouter   *SubnetRouter `json:"subnetRouter,omitempty"`
+	ExitNode       bool          `json:"exitNode,omitempty"`
+	DNAT           []string      `json:"dnat,omitempty"`
+
+	AppConnector *AppConnector `json:"appConnector,omitempty"`
+	ProxyClass   string        `json:"proxyClass,omitempty"`
+	Replicas     int32         `json:"replicas,omitempty"`
+	Tailnet      string        `json:"tailnet,omitempty"`
+}
+
+// SubnetRouter is the role of routing subnets.
+type SubnetRouter struct {
+	AdvertiseRoutes []string `json:"advertiseRoutes"`
+}
+
+// AppConnector is a role that is read only to be refused by name.
+type AppConnector struct {
+	Routes []string `json:"routes,omitempty"`
+}
+
+func (t *translator) connector(o *Object) {
 	const reason = exposure.ConnectorInvalid
+	c := o.Value.(*Connector)
 	spec := c.Spec
 	if !t.sound(o) || !t.validRoles(o, spec) || !t.claimTags(o.origin("spec.tags"), reason, strings.Join(spec.Tags, ",")) {
 		return
@@ -68,4 +114,33 @@ func (t *translator) validRoles(o *Object, spec ConnectorSpec) bool {
 	}
 	t.report(o.origin(field), exposure.ConnectorInvalid, message, cure)
 	return false
+}
+
+var connectorReadiness = readiness{"ConnectorReady", "ConnectorCreated", "ConnectorCreating"}
+
+func observeConnector(o *Object) *Status {
+	c := o.Value.(*Connector).Status
+	return &Status{
+		DNAT: c.DNAT, SubnetRoutes: c.SubnetRoutes, IsExitNode: &c.IsExitNode, Hostname: c.Hostname, TailnetIPs: c.TailnetIPs,
+		Conditions: ownCondition(c.Conditions, connectorReadiness.kind),
+	}
+}
+
+func renderConnector(o *Object, s Standing) *Status {
+	status := &Status{IsExitNode: new(s.live() && s.ExitNode), Conditions: connectorReadiness.conditions(o, s)}
+	if !s.live() {
+		return status
+	}
+	status.Hostname, status.TailnetIPs, status.SubnetRoutes = s.Hostname, texts(s.Addrs), strings.Join(texts(s.Routes), ",")
+	if o.Kind == KindConnector { // the operator's CRD has no such field
+		status.DNAT = s.DNAT
+	}
+	return status
+}
+
+func texts[T fmt.Stringer](values []T) (out []string) {
+	for _, v := range values {
+		out = append(out, v.String())
+	}
+	return out
 }

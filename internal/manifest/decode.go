@@ -40,15 +40,15 @@ func objectOf(file string, doc decode.Document) *Object {
 		return otherKind(file, doc)
 	}
 	kind := Kind(strings.ToLower(kindName))
-	info := kinds[kind]
+	info := kind.Info()
 	o := &Object{
 		File: file, Role: Candidate, Value: info.create(), Ref: writtenRef(doc, kind),
 		misspelt: !strings.EqualFold(doc.Kind, kindName), mentionsUs: mentionsUs(doc.Value),
 	}
 	faults := doc.Fill(o.Value, choices)
-	if !slices.Contains(info.versions, doc.APIVersion) {
+	if !slices.Contains(info.Versions, doc.APIVersion) {
 		message := fmt.Sprintf("the version %q is not read", doc.APIVersion)
-		faults = []decode.Fault{doc.Fault("apiVersion", message, "write it as "+info.versions[0])} // any others follow from it
+		faults = []decode.Fault{doc.Fault("apiVersion", message, "write it as "+info.Versions[0])} // any others follow from it
 	}
 	if o.misspelt {
 		faults = append(faults, doc.Fault("kind", fmt.Sprintf("there is no kind %.60q", doc.Kind), "write "+kindName))

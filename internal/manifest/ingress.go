@@ -2,14 +2,12 @@ package manifest
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
@@ -36,7 +34,8 @@ type ingress struct {
 	caOK                      bool
 }
 
-func (t *translator) ingress(o *Object, ing *networkingv1.Ingress) {
+func (t *translator) ingress(o *Object) {
+	ing := o.Value.(*networkingv1.Ingress)
 	in := &ingress{annotations: annotations{t, o, exposure.InvalidIngress}}
 	in.refused = !t.sound(o) || !in.vet() || !t.claimTags(in.origin(annotationTags), in.reason, in.text(annotationTags))
 	in.readAnnotations()
@@ -60,7 +59,7 @@ func (t *translator) ingress(o *Object, ing *networkingv1.Ingress) {
 	rules := in.rules(ing)
 	t.suggestHostname(o.Namespace, o.Name, "ingress")
 	for _, r := range rules {
-		in.place(r)
+		in.listen(r)
 	}
 	if len(rules) == 0 && !in.refused {
 		in.report(o.origin("spec"), exposure.NoValidBackends, "the Ingress has no usable path and no default backend", "add one")
@@ -120,58 +119,69 @@ func (in *ingress) readAnnotations() {
 	}
 }
 
-// upstream has no targets if the backend cannot be used, so its rule answers 503.
-func (in *ingress) upstream(origin exposure.Origin, backend networkingv1.IngressBackend) exposure.Upstream {
+// proxy has no backend if that cannot be used, so its rule answers 503.
+func (in *ingress) proxy(origin exposure.Origin, named networkingv1.IngressBackend) exposure.Proxy {
 	if in.refused || !in.caOK {
-		return exposure.Upstream{}
+		return exposure.Proxy{}
 	}
-	u, err := in.resolve(origin, backend)
+	backend, err := in.resolve(origin, named)
 	if err != nil {
 		in.add(exposure.ProblemFrom(origin, exposure.InvalidIngressBackend, err))
-		return exposure.Upstream{}
+		return exposure.Proxy{}
 	}
-	return u
+	return exposure.ProxyTo(backend)
 }
 
-func (in *ingress) resolve(origin exposure.Origin, backend networkingv1.IngressBackend) (u exposure.Upstream, err error) {
-	if backend.Service == nil || backend.Service.Name == "" {
-		return u, errors.New("the backend is not a Service; set service.name and service.port")
+func (in *ingress) resolve(origin exposure.Origin, named networkingv1.IngressBackend) (b exposure.Backend, err error) {
+	if named.Service == nil || named.Service.Name == "" {
+		return b, exposure.Mistakef("the backend is not a Service").Cure("set service.name and service.port")
 	}
-	ref := Ref{KindService, in.object.Namespace, backend.Service.Name}
+	ref := Ref{KindService, in.object.Namespace, named.Service.Name}
 	svc, err := in.backendService(origin, ref)
 	if err != nil {
-		return u, err
+		return b, err
 	}
-	port, err := servicePort(svc, backend.Service.Port)
+	port, err := servicePort(svc, named.Service.Port)
 	if err != nil {
-		return u, err
+		return b, err
 	}
-	if u.Backend, err = in.targets(origin, ref, svc, port); err != nil {
-		return u, err
-	} else if len(u.Backend) == 0 {
-		in.reportNoEndpoints(origin, svc, port)
+	if b.Pool, err = in.pool(origin, ref, svc, port); err != nil {
+		return b, err
 	}
-	if u.Scheme = cmp.Or(in.scheme, schemeOf(port)); in.ca != "" {
-		u.Scheme = exposure.HTTPS // whoever names an authority expects TLS
+	in.checkEndpoints(origin, b.Pool, svc, port)
+	b.Scheme = cmp.Or(in.scheme, schemeOf(port))
+	if in.ca != "" {
+		b.Scheme = exposure.HTTPS // whoever names an authority expects TLS
 	}
-	if u.Scheme == exposure.HTTPS {
-		u.CA = in.ca
-		u.ServerName = cmp.Or(in.text(annotationBackendName), strings.TrimSuffix(svc.Spec.ExternalName, "."), ref.Name+"."+ref.Namespace+".svc")
+	if b.Scheme == exposure.HTTPS {
+		name := cmp.Or(in.text(annotationBackendName), strings.TrimSuffix(svc.Spec.ExternalName, "."), ref.Name+"."+ref.Namespace+".svc")
+		b.TLS = exposure.BackendTLS{ServerName: name, CA: in.ca}
 	}
-	return u, nil
+	return b, nil
 }
 
-// backendService takes a Service that no file defines for a bare name in DNS.
-func (in *ingress) backendService(origin exposure.Origin, ref Ref) (*corev1.Service, error) {
-	switch o := in.find(ref); {
-	case o == nil && in.InCluster:
-		return nil, fmt.Errorf("there is no Service %q; create it, or correct the name", ref.Name)
-	case o == nil:
-		in.noteElsewhere(origin, ref)
-		return &corev1.Service{ObjectMeta: metav1.ObjectMeta{Name: ref.Name}}, nil
-	case !in.sound(o):
-		return nil, fmt.Errorf("the Service %q cannot be read; correct it", ref.Name)
-	default:
-		return o.Value.(*corev1.Service), nil
+func observeIngress(o *Object) *Status {
+	balancer := newLoadBalancer()
+	for _, e := range o.Value.(*networkingv1.Ingress).Status.LoadBalancer.Ingress {
+		entry := corev1.LoadBalancerIngress{IP: e.IP, Hostname: e.Hostname}
+		for _, p := range e.Ports {
+			entry.Ports = append(entry.Ports, corev1.PortStatus(p))
+		}
+		balancer.Ingress = append(balancer.Ingress, entry)
 	}
+	return &Status{LoadBalancer: balancer}
+}
+
+func renderIngress(_ *Object, s Standing) *Status {
+	if !s.live() {
+		return &Status{LoadBalancer: newLoadBalancer()}
+	}
+	entry := corev1.LoadBalancerIngress{IP: s.addressLike("")}
+	for _, port := range s.Ports {
+		entry.Ports = append(entry.Ports, corev1.PortStatus{Port: int32(port), Protocol: corev1.ProtocolTCP})
+	}
+	if s.Named { // otherwise the name leads to another object
+		entry.Hostname = s.Hostname
+	}
+	return &Status{LoadBalancer: newLoadBalancer(entry)}
 }

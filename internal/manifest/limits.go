@@ -1,6 +1,6 @@
 package manifest
 
-import "fmt"
+import "github.com/tsappliance/tsappliance/internal/exposure"
 
 // These bound the time and memory that objects can cost. docs/manifests.md states them.
 const (
@@ -10,4 +10,5 @@ const (
 	maxRules = 50_000
 )
 
-var errTooManyObjects = fmt.Errorf("there are more objects than the limit of %d; leave out those that are not served", maxObjects)
+var errTooManyObjects = exposure.Mistakef("there are more objects than the limit of %d", maxObjects).
+	Cure("leave out those that are not served")

@@ -38,6 +38,11 @@ func (r Ref) String() string {
 	return strings.Join([]string{string(r.Kind), r.Namespace, r.Name}, "/")
 }
 
+// RefOf names an object from an API server.
+func RefOf(kind Kind, value metav1.Object) Ref {
+	return Ref{kind, value.GetNamespace(), value.GetName()}
+}
+
 // Role says why an object is among the inputs.
 type Role uint8
 
@@ -72,47 +77,4 @@ type Object struct {
 
 func (o *Object) origin(field string) exposure.Origin {
 	return exposure.Origin{File: o.File, Object: o.String(), Field: field}
-}
-
-// Connector is the resource of both tailscale.com and tsappliance.io.
-type Connector struct {
-	metav1.TypeMeta   `json:",inline"`
-	metav1.ObjectMeta `json:"metadata"`
-	Spec              ConnectorSpec   `json:"spec"`
-	Status            ConnectorStatus `json:"status,omitzero"`
-}
-
-// ConnectorStatus is what is really served.
-type ConnectorStatus struct {
-	DNAT         string             `json:"dnat,omitempty"`
-	SubnetRoutes string             `json:"subnetRoutes,omitempty"`
-	IsExitNode   bool               `json:"isExitNode"`
-	Hostname     string             `json:"hostname,omitempty"`
-	TailnetIPs   []string           `json:"tailnetIPs,omitempty"`
-	Conditions   []metav1.Condition `json:"conditions,omitempty"`
-}
-
-// ConnectorSpec has the operator's fields, and DNAT.
-type ConnectorSpec struct {
-	Hostname       string        `json:"hostname,omitempty"`
-	HostnamePrefix string        `json:"hostnamePrefix,omitempty"`
-	Tags           []string      `json:"tags,omitempty"`
-	SubnetRouter   *SubnetRouter `json:"subnetRouter,omitempty"`
-	ExitNode       bool          `json:"exitNode,omitempty"`
-	DNAT           []string      `json:"dnat,omitempty"`
-
-	AppConnector *AppConnector `json:"appConnector,omitempty"`
-	ProxyClass   string        `json:"proxyClass,omitempty"`
-	Replicas     int32         `json:"replicas,omitempty"`
-	Tailnet      string        `json:"tailnet,omitempty"`
-}
-
-// SubnetRouter is the role of routing subnets.
-type SubnetRouter struct {
-	AdvertiseRoutes []string `json:"advertiseRoutes"`
-}
-
-// AppConnector is a role that is read only to be refused by name.
-type AppConnector struct {
-	Routes []string `json:"routes,omitempty"`
 }

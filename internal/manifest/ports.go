@@ -2,42 +2,53 @@ package manifest
 
 import (
 	"slices"
-	"strings"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-// place puts a rule on port 443, port 80 or both.
-func (in *ingress) place(r exposure.Rule) {
-	r.Rank, r.AppCaps, r.InCluster = in.rank, in.appCaps, in.onPod && !in.refused
+// listen puts a rule on port 443, port 80 or both.
+func (in *ingress) listen(r ingressRule) {
+	r.Filters.AppCaps, r.Reach.Cluster = in.appCaps, in.onPod && !in.refused
 	if in.refused {
-		r.Reply, r.Upstream = exposure.Deny, exposure.Upstream{}
-		r.Implied = r.Implied || r.Match == exposure.Default
+		r.Action = exposure.Deny{}
+		r.implied = r.implied || r.Match.Kind == exposure.Default
 	}
 	secure := in.isSecure(r.Host)
 
-	// A host that this Ingress leaves plain is still served on 443 if a certificate
-	// covers it.
-	onTLS := r
-	onTLS.Port, onTLS.TLS, onTLS.Funnel = httpsPort, true, in.funnel
-	onTLS.Optional = !secure
-	in.at.part.Rules = append(in.at.part.Rules, onTLS)
+	// A host that this Ingress leaves plain is still served on 443 if a certificate covers it.
+	onTLS := r.Rule
+	onTLS.Reach.Funnel = in.funnel
+	in.addRule(exposure.Listener{Port: httpsPort, Kind: exposure.KindHTTPS, Optional: !secure, Implied: r.implied}, onTLS)
 
-	r.Port = httpPort
+	plain := exposure.Listener{Port: httpPort, Kind: exposure.KindHTTP, Implied: r.implied}
 	switch {
 	case in.isLostName(r.Host): // over TLS, the lack of a certificate keeps it closed
 	case in.plainToo || in.refused:
-		in.at.part.Rules = append(in.at.part.Rules, r)
+		in.addRule(plain, r.Rule)
 	case !secure:
-		label, _, _ := strings.Cut(r.Host, ".")
-		if i := slices.IndexFunc(in.secureHosts, func(h string) bool { return h == label || strings.HasPrefix(h, r.Host+".") }); i >= 0 {
-			r.NotFor = in.secureHosts[i]
-		}
-		in.at.part.Rules = append(in.at.part.Rules, r)
-		in.shieldSecureHosts(r)
+		plain.Except = in.secureHosts // a short name and an FQDN may turn out to be the same
+		in.addRule(plain, r.Rule)
+		in.shieldSecureHosts(r.Rule)
 	case in.redirect:
-		in.at.part.Rules = append(in.at.part.Rules, in.insteadOfPlain(r))
+		in.addRule(plain, in.insteadOfPlain(r.Rule))
 	}
+}
+
+// addRule joins the Ingress's last Listener on the same port, if that is like l.
+func (in *ingress) addRule(l exposure.Listener, r exposure.Rule) {
+	listeners := in.at.part.Listeners
+	for i, last := range slices.Backward(listeners) {
+		if last.Port != l.Port {
+			continue
+		}
+		if last.Optional == l.Optional && last.Implied == l.Implied && len(last.Except) == len(l.Except) {
+			listeners[i].Rules = append(last.Rules, r)
+			return
+		}
+		break
+	}
+	l.Rules = []exposure.Rule{r}
+	in.at.part.Listeners = append(listeners, l)
 }
 
 // isLostName reports whether host is the name that the Ingress asked for and the node does not have.
@@ -68,9 +79,9 @@ func (in *ingress) isSecure(host string) bool {
 }
 
 func (in *ingress) insteadOfPlain(r exposure.Rule) exposure.Rule {
-	r.Upstream, r.AppCaps, r.Reply = exposure.Upstream{}, nil, exposure.Deny
+	r.Filters, r.Action = exposure.Filters{}, exposure.Deny{}
 	if in.redirect {
-		r.Reply = exposure.RedirectToHTTPS
+		r.Action = exposure.ToHTTPS{}
 	}
 	return r
 }
@@ -80,8 +91,8 @@ func (in *ingress) shieldSecureHosts(wildcard exposure.Rule) {
 	for _, host := range in.secureHosts {
 		if wildcard.Host != "" && exposure.Wildcard(host) == wildcard.Host {
 			shield := in.insteadOfPlain(wildcard)
-			shield.Host, shield.Implied = host, true
-			in.at.part.Rules = append(in.at.part.Rules, shield)
+			shield.Host = host
+			in.addRule(exposure.Listener{Port: httpPort, Kind: exposure.KindHTTP, Implied: true}, shield)
 		}
 	}
 }

@@ -29,8 +29,8 @@ func watch(t *testing.T, path string) func(backend, problem string) {
 		select {
 		case spec := <-specs:
 			got, problems := "", fmt.Sprint(spec.Problems)
-			if len(spec.Forwards) > 0 {
-				got = spec.Forwards[0].Backend[0].String()
+			for id := range spec.Pools {
+				got += string(id)
 			}
 			if got != backend || !strings.Contains(problems, problem) || problem == "" && len(spec.Problems) > 0 {
 				t.Fatalf("backend %q with %s; want %q with %q", got, problems, backend, problem)

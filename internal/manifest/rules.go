@@ -13,8 +13,13 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-// rules returns the Ingress's rules, not yet given a port.
-func (in *ingress) rules(ing *networkingv1.Ingress) (rules []exposure.Rule) {
+// ingressRule has no port yet. It is implied if the user did not spell it out.
+type ingressRule struct {
+	exposure.Rule
+	implied bool
+}
+
+func (in *ingress) rules(ing *networkingv1.Ingress) (rules []ingressRule) {
 	var hosts []string
 	for i, rule := range ing.Spec.Rules {
 		field, host := fmt.Sprintf("spec.rules[%d]", i), ""
@@ -34,7 +39,7 @@ func (in *ingress) rules(ing *networkingv1.Ingress) (rules []exposure.Rule) {
 		return rules
 	}
 	origin := in.object.origin("spec.defaultBackend")
-	fallback := exposure.Rule{Origin: origin, Match: exposure.Default, Upstream: in.upstream(origin, *ing.Spec.DefaultBackend)}
+	fallback := exposure.Rule{Origin: origin, Match: exposure.Match{Kind: exposure.Default}, Action: in.proxy(origin, *ing.Spec.DefaultBackend)}
 	return append(rules, in.bind(fallback, slices.Concat(hosts, in.secureHosts))...)
 }
 
@@ -51,15 +56,14 @@ func countRules(ing *networkingv1.Ingress, secureHosts int) (count int) {
 // bind repeats a rule that has no host under the Ingress's own hosts, where another
 // Ingress's rules would otherwise hide it. An Ingress that was denied its name keeps
 // only those: on the node's name it would take over the winner's requests.
-func (in *ingress) bind(r exposure.Rule, hosts []string) (rules []exposure.Rule) {
+func (in *ingress) bind(r exposure.Rule, hosts []string) (rules []ingressRule) {
 	if r.Host != "" {
-		return []exposure.Rule{r}
+		return []ingressRule{{Rule: r}}
 	} else if !in.nameless {
-		rules = append(rules, r)
+		rules = append(rules, ingressRule{Rule: r})
 	}
-	r.Implied = true
 	for _, r.Host = range slices.Compact(slices.Sorted(slices.Values(hosts))) {
-		rules = append(rules, r)
+		rules = append(rules, ingressRule{r, true})
 	}
 	return rules
 }
@@ -67,28 +71,28 @@ func (in *ingress) bind(r exposure.Rule, hosts []string) (rules []exposure.Rule)
 // pathRule always gives a rule, so that the requests that were meant for a bad one
 // do not fall through to a wider one.
 func (in *ingress) pathRule(field, host string, path networkingv1.HTTPIngressPath) exposure.Rule {
-	r := exposure.Rule{Origin: in.object.origin(field), Host: host, Match: exposure.Prefix}
+	r := exposure.Rule{Origin: in.object.origin(field), Host: host, Match: exposure.Match{Kind: exposure.Prefix}, Action: exposure.Proxy{}}
 	blocker := r
-	blocker.Path = literalPrefix(path.Path)
+	blocker.Match.Path = literalPrefix(path.Path)
 	switch kind := ptr.Deref(path.PathType, networkingv1.PathTypePrefix); kind {
 	case networkingv1.PathTypeExact:
-		r.Match = exposure.Exact
+		r.Match.Kind = exposure.Exact
 	case networkingv1.PathTypePrefix, networkingv1.PathTypeImplementationSpecific:
 	default:
 		in.report(r.Origin.At(field+".pathType"), in.reason, fmt.Sprintf("%q is not a path type", kind), "use Prefix, Exact or ImplementationSpecific")
 		return blocker
 	}
 	var err error
-	if r.Path, err = exposure.ParseRulePath(cmp.Or(path.Path, "/"), r.Match); err != nil {
+	if r.Match.Path, err = exposure.ParseRulePath(cmp.Or(path.Path, "/"), r.Match.Kind); err != nil {
 		in.add(exposure.ProblemFrom(r.Origin.At(field+".path"), in.reason, err))
 		return blocker
 	}
-	if isPattern := strings.ContainsAny(r.Path, patternMarks); isPattern && in.refused {
+	if isPattern := strings.ContainsAny(r.Match.Path, patternMarks); isPattern && in.refused {
 		return blocker
 	} else if isPattern {
 		in.warn(r.Origin.At(field+".path"), in.reason, fmt.Sprintf("%q is matched as it stands, not as a pattern", path.Path), "write the plain prefix")
 	}
-	r.Upstream = in.upstream(r.Origin.At(field+".backend"), path.Backend)
+	r.Action = in.proxy(r.Origin.At(field+".backend"), path.Backend)
 	return r
 }
 

@@ -9,7 +9,8 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-func (t *translator) service(o *Object, svc *corev1.Service) {
+func (t *translator) service(o *Object) {
+	svc := o.Value.(*corev1.Service)
 	a := annotations{t, o, exposure.InvalidService}
 	if !t.sound(o) || !a.vet() || !t.admitsService(a, svc) || !t.claimTags(a.origin(annotationTags), a.reason, a.text(annotationTags)) {
 		return
@@ -34,21 +35,19 @@ func (t *translator) service(o *Object, svc *corev1.Service) {
 			t.report(origin, a.reason, fmt.Sprintf("the protocol %q cannot be forwarded", port.Protocol), "use TCP or UDP")
 			continue
 		}
-		backend, err := t.targets(origin, o.Ref, svc, port)
+		pool, err := t.pool(origin, o.Ref, svc, port)
 		if err != nil {
 			t.add(exposure.ProblemFrom(origin, a.reason, err))
 			continue
 		}
 		// Another cluster may host the same Service, and should then get its traffic.
 		if t.at.service != nil && t.InCluster && !isExternal(svc) {
-			if ready, _ := t.endpoints(o.Ref, port); len(ready) == 0 {
-				backend = nil
+			if pods := t.followEndpoints(o.Ref, port); len(t.spec.Pools[pods].Endpoints) == 0 {
+				pool = pods
 			}
 		}
-		if len(backend) == 0 {
-			t.reportNoEndpoints(origin, svc, port)
-		}
-		t.forward(origin, proto, uint16(port.Port), backend, proxy)
+		t.checkEndpoints(origin, pool, svc, port)
+		t.at.part.Listeners = append(t.at.part.Listeners, exposure.Forward(origin, proto, uint16(port.Port), pool, proxy))
 	}
 }
 
@@ -62,20 +61,40 @@ func (t *translator) admitsService(a annotations, svc *corev1.Service) bool {
 	return !annotated || a.object.Role == Named || a.oneOf(annotationExpose, "true", "false") != ""
 }
 
-func (t *translator) forward(origin exposure.Origin, proto exposure.Protocol, port uint16, backend exposure.Backend, proxy exposure.ProxyProtocol) {
-	f := exposure.Forward{Origin: origin, Rank: t.rank, Protocol: proto, Port: port, Backend: backend}
-	if proto == exposure.TCP {
-		f.ProxyProtocol = proxy
-	}
-	t.at.part.Forwards = append(t.at.part.Forwards, f)
-}
-
 func (t *translator) forwardAll(origin exposure.Origin, reason exposure.Reason, host string, proxy exposure.ProxyProtocol) {
-	backend, err := single(host, 0)
+	pool, err := t.fixedPool(host, 0)
 	if err != nil {
 		t.add(exposure.ProblemFrom(origin, reason, err))
 		return
 	}
-	t.forward(origin, exposure.TCP, 0, backend, proxy)
-	t.forward(origin, exposure.UDP, 0, backend, proxy)
+	t.at.part.Listeners = append(t.at.part.Listeners, exposure.ForwardAll(origin, pool, proxy)...)
+}
+
+var serviceReadiness = readiness{"tsappliance.io/Ready", "Exposed", "Pending"}
+
+// holdsAddress reports whether the API server lets svc's status hold an address.
+func holdsAddress(svc *corev1.Service) bool { return svc.Spec.Type == corev1.ServiceTypeLoadBalancer }
+
+func observeService(o *Object) *Status {
+	svc := o.Value.(*corev1.Service)
+	status := &Status{Conditions: ownCondition(svc.Status.Conditions, serviceReadiness.kind)}
+	if holdsAddress(svc) {
+		status.LoadBalancer = newLoadBalancer(svc.Status.LoadBalancer.Ingress...)
+	}
+	return status
+}
+
+func renderService(o *Object, s Standing) *Status {
+	svc := o.Value.(*corev1.Service)
+	status := &Status{Conditions: serviceReadiness.conditions(o, s)}
+	switch {
+	case holdsAddress(svc) && s.live():
+		// In any other mode, kube-proxy would capture the tailnet address.
+		status.LoadBalancer = newLoadBalancer(corev1.LoadBalancerIngress{
+			Hostname: s.Hostname, IP: s.addressLike(svc.Spec.ClusterIP), IPMode: new(corev1.LoadBalancerIPModeProxy),
+		})
+	case holdsAddress(svc):
+		status.LoadBalancer = newLoadBalancer()
+	}
+	return status
 }

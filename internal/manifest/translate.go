@@ -6,7 +6,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
@@ -42,12 +41,11 @@ type translator struct {
 	spec              exposure.Spec
 	byRef             map[Ref]*Object
 	slices            map[Ref][]*Object // by Service
-	needs             map[Ref]bool
+	needs             Needs
 	serviceNamespaces map[string]string
 	inDNS             map[string]Ref // the Services that are reached by their bare names
 	services          map[exposure.ServiceName]exposure.Origin
-	at                *placement // of the object in hand
-	rank              int        // of the object in hand; the oldest has the lowest
+	at                *destination // of the object in hand
 
 	hostname, tags claim
 	// given is the claim of the oldest object that asks for Options.Hostname.
@@ -56,10 +54,7 @@ type translator struct {
 
 // Translate makes the Spec for a set of objects. In a conflict the oldest wins,
 // and of those with no age, the first.
-//
-// needs holds the other objects that it looked for, found or not. A Ref to an
-// EndpointSlice there stands for all those of the Service with that name.
-func Translate(objects []*Object, opts Options) (spec exposure.Spec, needs map[Ref]bool) {
+func Translate(objects []*Object, opts Options) (exposure.Spec, Needs) {
 	t := translate(objects, opts, claim{})
 	if t.given.value != "" && t.given.value != t.hostname.value {
 		// The older object would otherwise answer for the name that this one asks for.
@@ -69,26 +64,19 @@ func Translate(objects []*Object, opts Options) (spec exposure.Spec, needs map[R
 }
 
 func translate(objects []*Object, opts Options, hostname claim) *translator {
-	t := &translator{Options: opts, hostname: hostname, needs: map[Ref]bool{}, serviceNamespaces: map[string]string{},
+	t := &translator{Options: opts, hostname: hostname, needs: newNeeds(), serviceNamespaces: map[string]string{},
 		inDNS: map[string]Ref{}, byRef: map[Ref]*Object{}, slices: map[Ref][]*Object{}, services: map[exposure.ServiceName]exposure.Origin{}}
 	t.spec.DefaultHostname = opts.ProxyGroup
 	t.spec.DefaultTags = []string{defaultTag}
 	objects = slices.DeleteFunc(slices.Clone(objects), func(o *Object) bool { return !t.index(o) })
 	slices.SortStableFunc(objects, compareAge)
-	for rank, o := range objects {
+	for _, o := range objects {
 		if !t.exposes(o) {
 			continue
 		}
-		t.rank, t.at = rank, t.locate(o)
+		t.at = t.locate(o)
 		t.spec.Resources = append(t.spec.Resources, exposure.Resource{Kind: string(o.Kind), Object: o.String()})
-		switch value := o.Value.(type) {
-		case *networkingv1.Ingress:
-			t.ingress(o, value)
-		case *corev1.Service:
-			t.service(o, value)
-		case *Connector:
-			t.connector(o, value)
-		}
+		o.Kind.Info().translate(t, o)
 		t.settle(o.Kind)
 	}
 	t.spec.Hostname = t.hostname.value
@@ -97,15 +85,8 @@ func translate(objects []*Object, opts Options, hostname claim) *translator {
 
 // exposes reports whether o is ours to expose.
 func (t *translator) exposes(o *Object) bool {
-	ours := o.Role == Named
-	switch value := o.Value.(type) {
-	case *networkingv1.Ingress:
-		ours = ours || t.ownsIngress(value)
-	case *corev1.Service:
-		ours = ours || t.ownsService(value)
-	case *Connector:
-		ours = true
-	}
+	isOurs := o.Kind.Info().isOurs
+	ours := isOurs != nil && (o.Role == Named || isOurs(t, o))
 	if group, _ := groupOf(o.Value); o.Role == Member || group != "" && t.InCluster && o.Role != Named {
 		ours = false // another appliance serves it, unless it is a member
 	}
@@ -136,7 +117,7 @@ func HeldByOperator(o *Object) bool {
 
 // find returns an object that another one names, or nil.
 func (t *translator) find(ref Ref) *Object {
-	t.needs[ref] = true
+	t.needs.Refs[ref] = true
 	return t.byRef[ref]
 }
 
@@ -162,7 +143,7 @@ func (t *translator) index(o *Object) bool {
 		t.serviceNamespaces[o.Name] = o.Namespace
 	}
 	if o.Kind == KindEndpointSlice {
-		service := Ref{KindService, o.Namespace, o.Value.GetLabels()[discoveryv1.LabelServiceName]}
+		service := serviceOf(o.Value)
 		t.slices[service] = append(t.slices[service], o)
 	}
 	return true
@@ -180,14 +161,14 @@ func ClassOf(object metav1.Object) string {
 	return ""
 }
 
-func (t *translator) ownsIngress(ing *networkingv1.Ingress) bool {
-	class := ClassOf(ing)
+func (t *translator) ownsIngress(o *Object) bool {
+	class := ClassOf(o.Value)
 	return class == "" && !t.InCluster || slices.Contains(t.Classes, decode.Spelt(class, t.Classes))
 }
 
-func (t *translator) ownsService(svc *corev1.Service) bool {
-	expose, annotated := annotation(svc, annotationExpose)
-	return slices.Contains(t.Classes, decode.Spelt(ClassOf(svc), t.Classes)) || annotated && !strings.EqualFold(expose, "false")
+func (t *translator) ownsService(o *Object) bool {
+	expose, annotated := annotation(o.Value, annotationExpose)
+	return slices.Contains(t.Classes, decode.Spelt(ClassOf(o.Value), t.Classes)) || annotated && !strings.EqualFold(expose, "false")
 }
 
 func (t *translator) report(origin exposure.Origin, reason exposure.Reason, message, cure string) {

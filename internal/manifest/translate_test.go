@@ -39,7 +39,7 @@ func planFor(spec exposure.Spec, https bool) *exposure.Plan {
 		Grants: exposure.Grants{Addrs: []netip.Addr{netip.MustParseAddr("100.64.0.1")}, FQDN: fqdn, AllowedIPs: offline.Prefixes()},
 		DNS:    map[string]exposure.Answer{},
 	}
-	for _, name := range spec.Names() {
+	for _, name := range spec.Pools.Names() {
 		facts.DNS[name] = exposure.Answer{Addrs: []netip.Addr{netip.MustParseAddr("10.0.0.1")}}
 	}
 	if https {
@@ -148,7 +148,7 @@ func rulesOf(t *testing.T, yaml, fqdn string) (rules []string) {
 	grants := exposure.Grants{Addrs: []netip.Addr{netip.MustParseAddr("100.64.0.1")}, FQDN: fqdn}
 	for _, l := range exposure.Compile(spec, exposure.Facts{Grants: grants}).Listeners {
 		for _, r := range l.Rules {
-			rules = append(rules, fmt.Sprintf("%d %s%s", l.Port, r.Host, r.Path))
+			rules = append(rules, fmt.Sprintf("%d %s%s", l.Port, r.Host, r.Match.Path))
 		}
 	}
 	return rules

@@ -13,19 +13,19 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-// placement is where on the tailnet one object goes, and what it puts there.
-type placement struct {
+// destination is where on the tailnet one object goes, and what it puts there.
+type destination struct {
 	// vips is empty for the node's own addresses.
 	vips []exposure.VIP
 	// service is set for a member of the proxy group.
 	service *exposure.Service
-	// lost is set if the object asks for a place that it cannot have. It then has
+	// lost is set if the object asks for an address that it cannot have. It then has
 	// none: any other would be under other access rules.
 	lost bool
-	part exposure.Spec
+	part exposure.Site
 }
 
-func (p *placement) onService() bool { return len(p.vips) > 0 && p.vips[0].Service != "" }
+func (p *destination) onService() bool { return len(p.vips) > 0 && p.vips[0].Service != "" }
 
 // groupOf returns the proxy group that an object asks for. The operator's egress
 // Services have the same annotation, and must never be exposed.
@@ -46,14 +46,14 @@ func (t *translator) isMember(o *Object) bool {
 }
 
 // locate reads the annotations that move o off the node's own addresses.
-func (t *translator) locate(o *Object) *placement {
+func (t *translator) locate(o *Object) *destination {
 	a := annotations{t, o, exposure.InvalidVIP}
 	text, onVIP := a.lookup(annotationVIP)
 	switch group, _ := groupOf(o.Value); {
 	case group != "" && !t.isMember(o):
 		t.report(a.origin(annotationProxyGroup), a.reason, fmt.Sprintf("the object belongs to the proxy group %q, and is not served here", group),
 			"run with --proxy-group "+group+", or remove the annotation")
-		return &placement{lost: true}
+		return &destination{lost: true}
 	case group != "":
 		p := t.locateMember(a)
 		if onVIP {
@@ -64,20 +64,20 @@ func (t *translator) locate(o *Object) *placement {
 	case onVIP:
 		vips, err := exposure.ParseVIPs(text)
 		if len(vips) > maxVIPs {
-			err = fmt.Errorf("%d addresses are past the limit of %d; give fewer", len(vips), maxVIPs)
+			err = exposure.Mistakef("%d addresses are past the limit of %d", len(vips), maxVIPs).Cure("give fewer")
 		}
 		if err != nil {
 			t.add(exposure.ProblemFrom(a.origin(annotationVIP), a.reason, err))
 		}
-		return &placement{vips: vips, lost: err != nil}
+		return &destination{vips: vips, lost: err != nil}
 	}
-	return &placement{vips: t.VIPs}
+	return &destination{vips: t.VIPs}
 }
 
-func (t *translator) locateMember(a annotations) *placement {
+func (t *translator) locateMember(a annotations) *destination {
 	origin, label := serviceLabel(a)
 	name, err := exposure.ParseServiceName(label)
-	p := &placement{service: &exposure.Service{Origin: a.object.origin(""), Name: name}, vips: []exposure.VIP{{Service: name}}}
+	p := &destination{service: &exposure.Service{Origin: a.object.origin(""), Name: name}, vips: []exposure.VIP{{Service: name}}}
 	if first, taken := t.services[name]; err != nil {
 		t.add(exposure.ProblemFrom(origin, a.reason, err))
 		p.lost = true
@@ -112,20 +112,19 @@ func serviceLabel(a annotations) (exposure.Origin, string) {
 func (t *translator) settle(kind Kind) {
 	p := t.at
 	if !p.lost {
-		t.spec.Place(p.part, p.vips)
+		t.spec.Expose(p.part, p.vips...)
 	}
 	if p.service == nil {
 		return
 	}
-	serves := func(r exposure.Rule) bool { return r.Reply != exposure.Deny }
-	p.service.Refused = p.lost || len(p.part.Forwards) == 0 && !slices.ContainsFunc(p.part.Rules, serves)
+	p.service.Refused = p.lost || !slices.ContainsFunc(p.part.Listeners, exposure.Listener.Serves)
 	if len(p.service.Tags) == 0 {
 		p.service.Tags = []string{defaultTag}
 	}
 	if kind == KindIngress {
 		p.service.Ports = []uint16{httpsPort}
 	}
-	if slices.ContainsFunc(p.part.Rules, func(r exposure.Rule) bool { return r.Port == httpPort && serves(r) }) {
+	if slices.ContainsFunc(p.part.Listeners, func(l exposure.Listener) bool { return l.Kind == exposure.KindHTTP && l.Serves() }) {
 		p.service.Ports = append(p.service.Ports, httpPort)
 	}
 	t.spec.Services = append(t.spec.Services, *p.service)

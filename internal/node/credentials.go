@@ -14,6 +14,8 @@ import (
 
 	api "tailscale.com/client/tailscale/v2"
 	"tailscale.com/ipn"
+
+	"github.com/tsappliance/tsappliance/internal/files"
 )
 
 const (
@@ -55,10 +57,13 @@ func (s Secret) read(variable string) (string, error) {
 	}
 	defer f.Close()
 	data, err := io.ReadAll(io.LimitReader(f, maxSecretFile))
+	if err == nil {
+		data, err = files.Text(data)
+	}
 	if err != nil {
 		return "", fmt.Errorf("%s: %w; name a file that holds only the value", variable, err)
 	}
-	value := strings.TrimSpace(strings.TrimPrefix(string(data), "\ufeff"))
+	value := strings.TrimSpace(string(data))
 	if value == "" {
 		return "", fmt.Errorf("%s: %s is empty; put the value in it", variable, path)
 	}

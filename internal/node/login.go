@@ -92,15 +92,56 @@ func (n *Node) latest() view {
 }
 
 func (n *Node) needsLogin(s view, offered bool) bool {
+	row := loginTable[s.loginState()]
 	switch {
-	case !s.deleted && s.backend != ipn.NeedsLogin.String() && s.backend != ipn.NoState.String():
-		return false
-	case !s.deleted && s.stopped: // flow logs stop tsnet in whatever state it is
-		return false
 	case n.cfg.Credentials.empty():
-		return s.expired() && s.authURL == "" // no login URL comes unless one is asked for
+		return row.withoutCredentials
+	case offered:
+		return row.withKeyOffered
 	}
-	return s.expired() || s.rejected != "" || s.noKey != "" || s.authURL != "" || !offered && s.backend == ipn.NeedsLogin.String()
+	return row.withKeyUnused
+}
+
+// loginState is where the node stands with control.
+type loginState uint8
+
+const (
+	// loggedIn also covers a node that is stopped, or waits for an approval.
+	loggedIn loginState = iota
+	connecting
+	askedToLogIn
+	refused
+	showingURL
+	expired
+)
+
+// loginTable says whether to start a login. Without credentials no URL comes unless one is asked for.
+// With a key offered, tsnet keeps trying that by itself.
+var loginTable = [...]struct{ withoutCredentials, withKeyUnused, withKeyOffered bool }{
+	loggedIn:     {},
+	connecting:   {},
+	askedToLogIn: {withKeyUnused: true},
+	refused:      {withKeyUnused: true, withKeyOffered: true},
+	showingURL:   {withKeyUnused: true, withKeyOffered: true},
+	expired:      {withoutCredentials: true, withKeyUnused: true, withKeyOffered: true},
+}
+
+func (s view) loginState() loginState {
+	asked := s.backend == ipn.NeedsLogin.String()
+	switch {
+	// Flow logs stop tsnet in whatever state it is.
+	case !s.deleted && (s.stopped || !asked && s.backend != ipn.NoState.String()):
+		return loggedIn
+	case s.authURL != "":
+		return showingURL
+	case s.expired():
+		return expired
+	case s.rejected != "" || s.noKey != "":
+		return refused
+	case asked:
+		return askedToLogIn
+	}
+	return connecting
 }
 
 func (n *Node) login(ctx context.Context, client *local.Client) error {

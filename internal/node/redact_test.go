@@ -61,8 +61,8 @@ func TestNothingPrintsASecret(t *testing.T) {
 	for _, value := range []any{
 		creds.ClientSecret, creds, n.cfg, n, &n.api, &n.secrets, n.certs, access, n.State(),
 		stored, stored.store, copied, vaultStore{stored.store, n}, redactedError{errors.New(hush), "failed"},
-		pair, exposure.Spec{Certificates: []exposure.Certificate{{Pair: pair}}},
-		exposure.Plan{Site: exposure.Site{Certificates: map[string]exposure.KeyPair{"web": pair}}},
+		pair, exposure.Site{Certificates: []exposure.Certificate{{Pair: pair}}},
+		exposure.Plan{PlannedSite: exposure.PlannedSite{Certificates: map[string]exposure.KeyPair{"web": pair}}},
 		pki.Certificate{KeyPEM: []byte(hush)},
 	} {
 		text := printed(value)

@@ -70,8 +70,8 @@ func (n *Node) own(device tun.Device) tun.Device {
 
 // internals are the parts of tsnet that it does not hand out.
 type internals struct {
-	backend *ipnlocal.LocalBackend
-	control atomic.Pointer[controlclient.Client]
+	localBackend *ipnlocal.LocalBackend
+	control      atomic.Pointer[controlclient.Client]
 }
 
 // attach runs inside tsnet's start-up, before any peer can send a packet. That
@@ -88,7 +88,7 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 		return nil, ipnext.SkipExtension
 	}
 	backend := safe.(*ipnlocal.LocalBackend)
-	n.internals.Store(&internals{backend: backend})
+	n.internals.Store(&internals{localBackend: backend})
 
 	if !n.log.Core().Enabled(zap.DebugLevel) {
 		muteFilterLog(wrapper)
@@ -151,13 +151,13 @@ func (extension) Shutdown() error { return nil }
 func (h extension) Init(host ipnext.Host) error {
 	// Certificates stay in the state directory when tsnet's logs cannot.
 	if file := h.node.file.Load(); file != nil {
-		h.node.internals.Load().backend.SetVarRoot(file.dir)
+		h.node.internals.Load().localBackend.SetVarRoot(file.dir)
 	}
 	host.Hooks().NewControlClient.Add(func(client controlclient.Client, _ ipn.LoginProfileView) func() {
 		h.node.internals.Load().control.Store(&client)
 		return func() { h.node.internals.Load().control.CompareAndSwap(&client, nil) }
 	})
-	h.node.internals.Load().backend.SetTCPHandlerForFunnelFlow(func(src netip.AddrPort, port uint16) func(net.Conn) {
+	h.node.internals.Load().localBackend.SetTCPHandlerForFunnelFlow(func(src netip.AddrPort, port uint16) func(net.Conn) {
 		if h.node.hooks.Funnel == nil {
 			return nil
 		}
@@ -175,20 +175,22 @@ func (h extension) Init(host ipnext.Host) error {
 // the state store is written.
 
 func (inner *internals) peer(src netip.Addr) (tailcfg.NodeView, bool) {
-	peer, ok := inner.backend.PeerForIP(src)
+	peer, ok := inner.localBackend.PeerForIP(src)
 	return peer.Node, ok
 }
 
 func (inner *internals) user(id tailcfg.UserID) (tailcfg.UserProfileView, bool) {
-	return inner.backend.UserProfile(id)
+	return inner.localBackend.UserProfile(id)
 }
 
 func (inner *internals) caps(src, dst netip.Addr) tailcfg.PeerCapMap {
-	return inner.backend.PeerCapsForIP(src, dst)
+	return inner.localBackend.PeerCapsForIP(src, dst)
 }
 
 // hearsControl is current, where tsnet's health warning waits eight minutes.
-func (inner *internals) hearsControl() bool { return inner.backend.HealthTracker().GetInPollNetMap() }
+func (inner *internals) hearsControl() bool {
+	return inner.localBackend.HealthTracker().GetInPollNetMap()
+}
 
 // pollAfresh ends the poll for the network map. The next one starts with all of it.
 func (inner *internals) pollAfresh() {
@@ -202,7 +204,7 @@ func (inner *internals) pollAfresh() {
 // whenever an endpoint changes. That is one small request, in order with its others.
 func (inner *internals) sendUpdate() {
 	if client := inner.control.Load(); client != nil && inner.hearsControl() {
-		(*client).SetDiscoPublicKey(inner.backend.MagicConn().DiscoPublicKey())
+		(*client).SetDiscoPublicKey(inner.localBackend.MagicConn().DiscoPublicKey())
 	}
 }
 
@@ -213,11 +215,13 @@ func (inner *internals) pollWhileStopped() {
 	}
 }
 
-func (inner *internals) health() *health.State { return inner.backend.HealthTracker().CurrentState() }
+func (inner *internals) health() *health.State {
+	return inner.localBackend.HealthTracker().CurrentState()
+}
 
 // forgetLogsRequired clears a warning that tsnet would keep for good.
 func (inner *internals) forgetLogsRequired() {
-	inner.backend.HealthTracker().SetLocalLogConfigHealth(nil)
+	inner.localBackend.HealthTracker().SetLocalLogConfigHealth(nil)
 }
 
 // standing is what tsnet knows of the node, and its status does not say.
@@ -233,21 +237,21 @@ type standing struct {
 
 // standing takes tsnet's main lock.
 func (inner *internals) standing(addrs []netip.Addr) standing {
-	s := standing{stopped: !inner.backend.Prefs().WantRunning()}
+	s := standing{stopped: !inner.localBackend.Prefs().WantRunning()}
 	for _, addr := range addrs {
-		if port, ok := inner.backend.GetPeerAPIPort(addr); ok {
+		if port, ok := inner.localBackend.GetPeerAPIPort(addr); ok {
 			s.peerAPIPorts = append(s.peerAPIPorts, port)
 		}
 	}
-	nm := inner.backend.NetMapNoPeers()
+	nm := inner.localBackend.NetMapNoPeers()
 	if nm == nil || !nm.SelfNode.Valid() {
 		return s
 	}
 	s.logsRequired = envknob.NoLogsNoSupport() && nm.HasCap(tailcfg.CapabilityDataPlaneAuditLogs)
 	// tsnet checks its signature only if it could fetch and store the lock's authority.
 	unsigned := nm.TKAEnabled && nm.HasCap(tailcfg.CapabilityTailnetLock) && nm.SelfNode.KeySignature().Len() == 0
-	if unsigned || inner.backend.HealthTracker().TKAHealth() != nil { //nolint:staticcheck // the lock sets no newer kind of warning
-		rotationKey := inner.backend.TailnetLockStatus().PublicKey
+	if unsigned || inner.localBackend.HealthTracker().TKAHealth() != nil { //nolint:staticcheck // the lock sets no newer kind of warning
+		rotationKey := inner.localBackend.TailnetLockStatus().PublicKey
 		s.signCommand = fmt.Sprintf("tailscale lock sign %s %s", nm.SelfNode.Key(), rotationKey.CLIString())
 	}
 	return s
@@ -260,7 +264,7 @@ func saysLogsRequired(message string) bool {
 
 // self returns this node as control last described it.
 func (inner *internals) self() tailcfg.NodeView {
-	if nm := inner.backend.NetMapNoPeers(); nm != nil {
+	if nm := inner.localBackend.NetMapNoPeers(); nm != nil {
 		return nm.SelfNode
 	}
 	return tailcfg.NodeView{}
@@ -268,7 +272,7 @@ func (inner *internals) self() tailcfg.NodeView {
 
 // onlinePeers leaves out the peers that control says are offline.
 func (inner *internals) onlinePeers() []tailcfg.NodeView {
-	return inner.backend.NodeBackend().AppendMatchingPeers(nil, func(peer tailcfg.NodeView) bool { return peer.Online().GetOr(true) })
+	return inner.localBackend.NodeBackend().AppendMatchingPeers(nil, func(peer tailcfg.NodeView) bool { return peer.Online().GetOr(true) })
 }
 
 // These start the lines that tsnet logs when a request to control fails.

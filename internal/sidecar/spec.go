@@ -28,9 +28,7 @@ func (s *Settings) Spec(pod netip.Addr) (spec exposure.Spec, err error) {
 			return spec, fmt.Errorf("%s: %w", origin, err)
 		}
 	}
-	for _, proto := range []exposure.Protocol{exposure.TCP, exposure.UDP} {
-		spec.Forwards = append(spec.Forwards, exposure.Forward{Origin: origin, Protocol: proto, Backend: exposure.Backend{{Host: target}}})
-	}
+	spec.Expose(exposure.Site{Listeners: exposure.ForwardAll(origin, spec.Pools.Add(exposure.Endpoint{Host: target}), "")})
 	origin = exposure.Origin{Field: "TS_ROUTES"}
 	if spec.KeepRoutes = s.routes == nil; s.exitNode {
 		spec.Routes = exposure.ExitRoutes(exposure.Origin{Field: "--advertise-exit-node"})
@@ -57,7 +55,13 @@ func ServeConfig(path string, stdin io.Reader, base exposure.Spec) files.Source 
 		if err != nil {
 			return spec, new(files.Broken(path, err))
 		}
-		spec.Forwards, spec.Problems = append(spec.Forwards, base.Forwards...), append(spec.Problems, base.Problems...)
+		for _, site := range base.Sites {
+			spec.Expose(site)
+		}
+		for id, pool := range base.Pools {
+			spec.Pools.Set(id, pool)
+		}
+		spec.Problems = append(spec.Problems, base.Problems...)
 		spec.Routes, spec.KeepRoutes = base.Routes, base.KeepRoutes
 		return spec, nil
 	}}

@@ -190,7 +190,7 @@ func (g *Group) Record(report exposure.Report) (problems []exposure.Problem) {
 func (g *Group) state(report exposure.Report) {
 	word := serves{time.Now(), map[exposure.VIP][]netip.Addr{}}
 	for _, site := range report.Plan.VIPs {
-		if site.Taking {
+		if site.State == exposure.VIPTaking {
 			word.VIPs[site.VIP] = site.Addrs
 		}
 	}

@@ -50,8 +50,8 @@ func servesAt(t *testing.T, at time.Time) []byte {
 }
 
 func servingReport(vip exposure.VIP) exposure.Report {
-	plan := &exposure.Plan{VIPs: make([]exposure.Site, 1)}
-	plan.VIPs[0].VIP, plan.VIPs[0].Addrs, plan.VIPs[0].Taking = vip, []netip.Addr{vip.Addr}, true
+	plan := &exposure.Plan{VIPs: make([]exposure.PlannedSite, 1)}
+	plan.VIPs[0].VIP, plan.VIPs[0].Addrs, plan.VIPs[0].State = vip, []netip.Addr{vip.Addr}, exposure.VIPTaking
 	return exposure.Report{Plan: plan}
 }
 

@@ -118,18 +118,20 @@ func (s *sharedSecret) explain(err error) exposure.Problem {
 func (s *sharedSecret) unsaved(secret *corev1.Secret) map[string][]byte {
 	s.postMu.Lock()
 	defer s.postMu.Unlock()
-	data, changes := secret.Data, map[string][]byte{}
-	if hasLostData(secret) {
-		maps.Copy(changes, s.kept)
-	}
-	for key, value := range s.founding {
-		if len(data[key]) == 0 && len(changes[key]) == 0 {
-			changes[key] = value
-		}
-	}
-	for key, value := range s.posted {
-		if !bytes.Equal(data[key], value) {
-			changes[key] = value
+	changes := map[string][]byte{}
+	// In order of precedence, from the lowest.
+	for _, layer := range []struct {
+		values map[string][]byte
+		lacks  func(key string, value []byte) bool
+	}{
+		{s.founding, func(key string, _ []byte) bool { return len(secret.Data[key]) == 0 }},
+		{s.kept, func(string, []byte) bool { return hasLostData(secret) }},
+		{s.posted, func(key string, value []byte) bool { return !bytes.Equal(secret.Data[key], value) }},
+	} {
+		for key, value := range layer.values {
+			if layer.lacks(key, value) {
+				changes[key] = value
+			}
 		}
 	}
 	return changes

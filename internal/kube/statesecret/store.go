@@ -92,7 +92,7 @@ func (s *StateSecret) Record(report exposure.Report) (problems []exposure.Proble
 		s.setLocked(keyDeviceFQDN, []byte(plan.FQDN+"."))
 		s.setLocked(keyDeviceIPs, addrs)
 		var endpoint []byte
-		if plan.Certified(plan.FQDN) && slices.ContainsFunc(plan.Listeners, func(l exposure.Listener) bool { return l.TLS }) {
+		if plan.Certified(plan.FQDN) && slices.ContainsFunc(plan.Listeners, func(l exposure.PlannedListener) bool { return l.TLS }) {
 			endpoint = []byte(plan.FQDN)
 		} else if !report.Has(exposure.CertificatePending) {
 			endpoint = []byte(noHTTPS)

@@ -8,7 +8,6 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"slices"
 	"strconv"
@@ -18,6 +17,7 @@ import (
 	"github.com/tailscale/hujson"
 	"go.yaml.in/yaml/v3"
 
+	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/files"
 )
 
@@ -43,9 +43,9 @@ func Each(data []byte, visit func(Document) error) error {
 		case errors.Is(err, io.EOF):
 			return nil
 		case err != nil && strings.Contains(err.Error(), "exceeded max depth"):
-			return fmt.Errorf("values are nested deeper than the limit of %d; flatten them", maxDepth)
+			return exposure.Mistakef("values are nested deeper than the limit of %d", maxDepth).Cure("flatten them")
 		case err != nil:
-			return fmt.Errorf("%s; correct the YAML there", strings.TrimPrefix(err.Error(), "yaml: "))
+			return exposure.Mistakef("%s", strings.TrimPrefix(err.Error(), "yaml: ")).Cure("correct the YAML there")
 		}
 		if err := total.add(&root, 0); err != nil {
 			return err
@@ -87,10 +87,11 @@ func unpack(v Value, inherited Document, visit func(Document) error) error {
 	case doc.Kind == "" && v.node.Kind == yaml.MappingNode && !v.Has("metadata") && !v.Has("apiVersion"):
 		return nil // a values.yaml, say
 	case doc.Kind == "":
-		return fmt.Errorf("line %d: this is not a Kubernetes object; give it an apiVersion and a kind", v.node.Line)
+		return exposure.Mistakef("line %d: this is not a Kubernetes object", v.node.Line).
+			Cure("give it an apiVersion and a kind")
 	case doc.isBrokenList():
-		return fmt.Errorf("line %d: this looks like a List, and is not one; "+
-			"write kind: List, with the objects in a list under items", v.node.Line)
+		return exposure.Mistakef("line %d: this looks like a List, and is not one", v.node.Line).
+			Cure("write kind: List, with the objects in a list under items")
 	case !isList || !isSequence(items):
 		return visit(doc)
 	}

@@ -2,10 +2,11 @@ package decode
 
 import (
 	"bytes"
-	"fmt"
 	"regexp"
 
 	"go.yaml.in/yaml/v3"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 // These bound the time and memory that a file can cost. docs/manifests.md states them.
@@ -38,8 +39,8 @@ func checkValues(data []byte) error {
 			values += bytes.Count(text, []byte(mark))
 		}
 		if values > maxValues {
-			return fmt.Errorf("line %d: the document has more values than the limit of %d; split it into several",
-				line, maxValues)
+			return exposure.Mistakef("line %d: the document has more values than the limit of %d", line, maxValues).
+				Cure("split it into several")
 		}
 	}
 	return nil
@@ -53,13 +54,13 @@ func (s *size) add(n *yaml.Node, depth int) error {
 	s.values, s.bytes = s.values+1, s.bytes+len(n.Value)
 	switch {
 	case depth > maxDepth:
-		return fmt.Errorf("line %d: values are nested deeper than the limit of %d; "+
-			"flatten them, and let no anchor hold its own alias", n.Line, maxDepth)
+		return exposure.Mistakef("line %d: values are nested deeper than the limit of %d", n.Line, maxDepth).
+			Cure("flatten them, and let no anchor hold its own alias")
 	case s.values > 4*maxValues || s.bytes > maxExpanded:
-		return fmt.Errorf("line %d: with its aliases spelt out, the file passes the limit of %d values or %d MiB; "+
-			"split it, or use fewer aliases", n.Line, 4*maxValues, maxExpanded>>20)
+		return exposure.Mistakef("line %d: with its aliases spelt out, the file passes the limit of %d values or %d MiB", n.Line, 4*maxValues, maxExpanded>>20).
+			Cure("split it, or use fewer aliases")
 	case n.Kind == yaml.MappingNode && len(n.Content) > 2*maxKeys:
-		return fmt.Errorf("line %d: the mapping has more keys than the limit of %d; split it", n.Line, maxKeys)
+		return exposure.Mistakef("line %d: the mapping has more keys than the limit of %d", n.Line, maxKeys).Cure("split it")
 	case n.Alias != nil:
 		return s.add(n.Alias, depth+1)
 	}

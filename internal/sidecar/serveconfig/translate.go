@@ -2,7 +2,6 @@
 package serveconfig
 
 import (
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -23,14 +22,16 @@ func Translate(file string, data []byte) (spec exposure.Spec, err error) {
 	funnel, hosts, listed := map[uint16]value{}, map[uint16][]string{}, map[uint16]bool{}
 	for key, allow := range config("AllowFunnel").members(plainHostPort) {
 		if host, port, err := parseHostPort(key); !allow.fail(err) {
-			if listed[port] = true; allow.isTrue() {
+			listed[port] = true
+			if allow.isTrue() {
 				funnel[port], hosts[port] = allow, append(hosts[port], host)
 			}
 		}
 	}
-	spec.Place(site{funnel: hosts, switchable: listed}.translate(config), nil)
+	own := site{pools: &spec.Pools, funnel: hosts, switchable: listed}.translate(config)
+	spec.Expose(own)
 	for _, port := range slices.Sorted(maps.Keys(funnel)) {
-		if !slices.ContainsFunc(spec.Rules, func(r exposure.Rule) bool { return r.Port == port && len(r.Funnel) > 0 }) {
+		if !slices.ContainsFunc(own.Listeners, func(l exposure.Listener) bool { return l.Port == port && isPublished(l) }) {
 			funnel[port].report(exposure.NothingPublished, fmt.Sprintf("port %d has no HTTPS or TCPForward to publish", port), "add one under TCP")
 		}
 	}
@@ -41,7 +42,7 @@ func Translate(file string, data []byte) (spec exposure.Spec, err error) {
 			service("Tun").report(exposure.SettingIgnored, "a Service in Tun mode names no backend", "list its ports under TCP, or use `run --service` with --dnat")
 		}
 		if !entry.fail(err) {
-			spec.Place(site{service: true}.translate(service), []exposure.VIP{{Service: name}})
+			spec.Expose(site{pools: &spec.Pools, service: true}.translate(service), exposure.VIP{Service: name})
 		}
 	}
 	if foreground := config("Foreground"); !foreground.absent() {
@@ -49,6 +50,10 @@ func Translate(file string, data []byte) (spec exposure.Spec, err error) {
 	}
 	spec.Problems = r.problems
 	return spec, nil
+}
+
+func isPublished(l exposure.Listener) bool {
+	return len(l.Rules) > 0 && l.Rules[0].Reach.Funnel != nil || len(l.Streams) > 0 && l.Streams[0].Reach.Funnel != nil
 }
 
 // Recognize reports whether data is a serve config, and not some other JSON or a manifest.
@@ -74,15 +79,16 @@ func plainHostPort(key string) string {
 func parseHostPort(key string) (host string, port uint16, err error) {
 	host, portText, ok := strings.Cut(key, ":")
 	if !ok {
-		return "", 0, fmt.Errorf("%q has no port; write one such as %s:443", key, exposure.NodeName)
+		return "", 0, exposure.Mistakef("%q has no port", key).Cure("write one such as %s:443", exposure.NodeName)
 	}
 	if port, err = exposure.ParsePort(strings.TrimSpace(portText)); err != nil || host == exposure.NodeName {
 		return exposure.NodeHost, port, err
 	}
 	if host == "" {
-		return "", 0, errors.New(eatenMessage + "; " + eatenCure)
+		return "", 0, exposure.Mistakef(eatenMessage).Cure(eatenCure)
 	} else if strings.Contains(strings.ToUpper(host), "TS_CERT_DOMAIN") {
-		return "", 0, fmt.Errorf("%q is not the placeholder for the node's name; write exactly %s", host, exposure.NodeName)
+		return "", 0, exposure.Mistakef("%q is not the placeholder for the node's name", host).
+			Cure("write exactly %s", exposure.NodeName)
 	}
 	host, err = exposure.ParseRuleHost(host)
 	return host, port, err
@@ -96,10 +102,11 @@ type site struct {
 	// switchable holds the ports under AllowFunnel, true or false. They are served in one
 	// way either way, so that the switch leaves the tailnet's connections open.
 	switchable map[uint16]bool
-	part       exposure.Spec
+	pools      *exposure.Pools
+	part       exposure.Site
 }
 
-func (s site) translate(config func(string) value) exposure.Spec {
+func (s site) translate(config func(string) value) exposure.Site {
 	web := map[uint16]bool{} // whether each HTTP port has TLS
 	var ports []uint16
 	entries := map[uint16]value{}
@@ -126,30 +133,27 @@ func (s site) translate(config func(string) value) exposure.Spec {
 		} else if !listed {
 			entry.invalid(fmt.Sprintf("port %d does not speak HTTP", port), fmt.Sprintf(`add "%d": {"HTTPS": true} or {"HTTP": true} under TCP`, port))
 		} else {
-			s.web(exposure.Rule{Port: port, TLS: secure, Host: host}, entry)
+			s.web(host, port, secure, entry)
 		}
 	}
 	// A port that is listed but has nothing to serve must not fall through to the pod.
 	used := map[uint16]bool{}
-	for _, r := range s.part.Rules {
-		used[r.Port] = true
-	}
-	for _, f := range s.part.Forwards {
-		used[f.Port] = true
+	for _, l := range s.part.Listeners {
+		used[l.Port] = true
 	}
 	for _, port := range ports {
 		if !used[port] {
-			s.part.Forwards = append(s.part.Forwards, exposure.Forward{Origin: entries[port].origin(), Protocol: exposure.TCP, Port: port})
+			s.part.Listeners = append(s.part.Listeners, exposure.Forward(entries[port].origin(), exposure.TCP, port, s.pools.Add(), ""))
 		}
 	}
 	return s.part
 }
 
-func (s *site) published(port uint16) []string {
-	if _, ok := s.funnel[port]; ok {
-		return []string{"/"}
+func (s *site) reach(port uint16) exposure.Reach {
+	if hosts, ok := s.funnel[port]; ok {
+		return exposure.Reach{Funnel: []string{"/"}, FunnelHosts: hosts}
 	}
-	return nil
+	return exposure.Reach{}
 }
 
 func (s *site) certify(host string, at value) {
@@ -160,7 +164,7 @@ func (s *site) certify(host string, at value) {
 }
 
 func (s *site) forward(port uint16, entry value, handler func(string) value) {
-	target, err := parseTarget(strings.TrimSpace(handler("TCPForward").text()))
+	endpoint, err := parseEndpoint(strings.TrimSpace(handler("TCPForward").text()))
 	var proxy exposure.ProxyProtocol
 	switch version := handler("ProxyProtocol").number(); version {
 	case 0:
@@ -177,21 +181,16 @@ func (s *site) forward(port uint16, entry value, handler func(string) value) {
 	if name == "" && !handler("TerminateTLS").absent() {
 		handler("TerminateTLS").report(exposure.SettingIgnored, "TLS is not ended here, because "+eatenMessage, eatenCure)
 	}
-	if name == "" && !s.switchable[port] {
-		s.part.Forwards = append(s.part.Forwards, exposure.Forward{
-			Origin: entry.origin(), Protocol: exposure.TCP, Port: port, Backend: exposure.Backend{target}, ProxyProtocol: proxy,
-		})
-		return
-	}
+	listener := exposure.Forward(entry.origin(), exposure.TCP, port, s.pools.Add(endpoint), proxy)
+	stream := &listener.Streams[0]
+	stream.Reach, stream.Publishable = s.reach(port), s.switchable[port]
 	if name != "" {
 		host, _, err := parseHostPort(plainHostPort(name) + ":1")
 		if handler("TerminateTLS").fail(err) {
 			return
 		}
 		s.certify(host, entry)
+		listener.Kind, stream.TerminateTLS = exposure.KindTLS, true
 	}
-	s.part.Rules = append(s.part.Rules, exposure.Rule{
-		Origin: entry.origin(), Port: port, TLS: name != "", Match: exposure.Default, Reply: exposure.Stream,
-		Upstream: exposure.Upstream{Backend: exposure.Backend{target}}, ProxyProtocol: proxy, Funnel: s.published(port), FunnelHosts: s.funnel[port],
-	})
+	s.part.Listeners = append(s.part.Listeners, listener)
 }

@@ -18,7 +18,11 @@ var all string
 
 func planOf(t *testing.T, text string) *exposure.Plan {
 	t.Helper()
-	spec, err := Translate("serve.json", files.Text([]byte(text)))
+	data, err := files.Text([]byte(text))
+	if err != nil {
+		t.Fatal(err)
+	}
+	spec, err := Translate("serve.json", data)
 	if err != nil {
 		t.Fatal(err)
 	}

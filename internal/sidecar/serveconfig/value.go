@@ -2,7 +2,6 @@ package serveconfig
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"iter"
 	"slices"
@@ -39,25 +38,26 @@ type value struct {
 // parse takes comments and trailing commas. A file with no value is an empty config.
 func (r *reader) parse() (value, error) {
 	if len(r.data) > maxBytes {
-		return value{}, fmt.Errorf("the file exceeds the limit of %d MiB; serve long texts with Path", maxBytes>>20)
+		return value{}, exposure.Mistakef("the file exceeds the limit of %d MiB", maxBytes>>20).Cure("serve long texts with Path")
 	} else if nesting(r.data) > maxDepth {
-		return value{}, fmt.Errorf("values are nested deeper than the limit of %d; flatten them", maxDepth)
+		return value{}, exposure.Mistakef("values are nested deeper than the limit of %d", maxDepth).Cure("flatten them")
 	}
 	root, err := hujson.Parse(append(slices.Clip(r.data), '\n')) // a comment needs its line's end
 	if err == nil && root.Value.Kind() != '{' && root.Value.Kind() != 'n' {
-		return value{}, errors.New("the file is not a JSON object; start it with {")
+		return value{}, exposure.Mistakef("the file is not a JSON object").Cure("start it with {")
 	} else if err == nil {
 		return value{r, &root, ""}, nil
 	} else if _, blankErr := hujson.Parse(append(slices.Clip(r.data), "\n0"...)); blankErr == nil {
 		return value{reader: r}, nil
 	}
 	if bytes.Contains(r.data, []byte("apiVersion:")) {
-		return value{}, errors.New("this is a Kubernetes manifest, not a serve config; give it to -f")
+		return value{}, exposure.Mistakef("this is a Kubernetes manifest, not a serve config").Cure("give it to -f")
 	}
-	return value{}, fmt.Errorf("%s; correct the JSON there", strings.TrimPrefix(err.Error(), "hujson: "))
+	return value{}, exposure.Mistakef("%s", strings.TrimPrefix(err.Error(), "hujson: ")).Cure("correct the JSON there")
 }
 
-// nesting measures what the parser would recurse through.
+// nesting measures what the parser would recurse through. hujson has no limit of its own, and
+// encoding/json, which has one, cannot skip comments.
 func nesting(data []byte) (deepest int) {
 	for depth, i := 0, 0; i < len(data); i++ {
 		skipTo := func(end string) {

@@ -1,8 +1,6 @@
 package serveconfig
 
 import (
-	"cmp"
-	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -14,102 +12,107 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-var errUnixSocket = errors.New("a Unix socket cannot be a backend; have the program listen on a port of 127.0.0.1")
+var errUnixSocket = exposure.Mistakef("a Unix socket cannot be a backend").Cure("have the program listen on a port of 127.0.0.1")
 
 // web adds the handlers of one host and port.
-func (s *site) web(base exposure.Rule, entry value) {
-	if base.TLS {
-		s.certify(base.Host, entry)
-		base.Funnel, base.FunnelHosts = s.published(base.Port), s.funnel[base.Port]
+func (s *site) web(host string, port uint16, secure bool, entry value) {
+	listener, base := exposure.Listener{Port: port, Kind: exposure.KindHTTP}, exposure.Rule{Host: host}
+	if secure {
+		s.certify(host, entry)
+		listener.Kind, base.Reach = exposure.KindHTTPS, s.reach(port)
 	}
 	// There the address or the certificate has named the site, and stock ignores the Host.
-	if s.service || base.TLS && base.Host == exposure.NodeHost {
+	if s.service || secure && host == exposure.NodeHost {
 		base.Host = ""
 	}
-	first, mounts := len(s.part.Rules), map[string]bool{}
+	mounts := map[string]bool{}
 	for mount, handler := range entry.fields("Handlers")("Handlers").members(func(key string) string { return key }) {
+		prefix, err := exposure.ParseRulePath(strings.ReplaceAll(mount, "%", "%25"), exposure.Prefix)
+		if handler.fail(err) {
+			continue
+		}
 		r := base
-		r.Origin, r.Match, r.Mount = handler.origin(), exposure.Prefix, mount
-		var err error
-		if r.Path, err = exposure.ParseRulePath(strings.ReplaceAll(mount, "%", "%25"), exposure.Prefix); !handler.fail(err) {
-			mounts[mount] = true
-			s.part.Rules = append(s.part.Rules, withHandler(r, handler))
+		r.Origin, r.Match, r.Filters.Mount.From = handler.origin(), exposure.Match{Kind: exposure.Prefix, Path: prefix}, mount
+		mounts[mount] = true
+		listener.Rules = append(listener.Rules, s.withHandler(r, handler))
+	}
+	for i, r := range listener.Rules {
+		if mounts[r.Filters.Mount.From+"/"] { // that one takes all that lies below
+			listener.Rules[i].Match.Kind = exposure.Exact
 		}
 	}
-	for i, r := range s.part.Rules[first:] {
-		if mounts[r.Mount+"/"] { // that one takes all that lies below
-			s.part.Rules[first+i].Match = exposure.Exact
-		}
+	if len(listener.Rules) > 0 {
+		s.part.Listeners = append(s.part.Listeners, listener)
 	}
 }
 
 // withHandler leaves a faulty one without a backend, so that it answers 503 and its
 // requests do not fall through to a wider one.
-func withHandler(r exposure.Rule, entry value) exposure.Rule {
+func (s *site) withHandler(r exposure.Rule, entry value) exposure.Rule {
+	r.Action = exposure.Proxy{}
 	handler := entry.fields("Proxy", "Path", "Text", "Redirect", "AcceptAppCaps")
 	for _, item := range handler("AcceptAppCaps").items() {
 		if caps, err := exposure.ParseAppCaps(item.text()); !item.fail(err) {
-			r.AppCaps = append(r.AppCaps, caps...)
+			r.Filters.AppCaps = append(r.Filters.AppCaps, caps...)
 		}
 	}
 	word := func(name string) string { return strings.TrimSpace(handler(name).text()) }
 	switch text, redirect, file, proxy := handler("Text").text(), word("Redirect"), word("Path"), word("Proxy"); {
 	case text != "":
-		r.Reply, r.Content = exposure.Text, text
+		r.Action = exposure.Respond{Text: text}
 	case redirect != "":
-		r.Reply, r.Content, r.Code = exposure.Redirect, redirect, http.StatusFound
-		prefix, rest, _ := strings.Cut(redirect, ":")
-		if code, err := strconv.Atoi(prefix); err == nil && code/100 == 3 && len(prefix) == 3 {
-			r.Content, r.Code = rest, code
-		}
-		if u, err := url.Parse(r.Content); err == nil && strings.HasPrefix(u.Scheme, "http") && u.Hostname() == "" {
+		action := parseRedirect(redirect)
+		r.Action = action
+		if u, err := url.Parse(action.Location); err == nil && strings.HasPrefix(u.Scheme, "http") && u.Hostname() == "" {
 			handler("Redirect").report(exposure.SettingIgnored, eatenMessage+" or ${HOST}", eatenCure)
 		}
 	case file != "" && !path.IsAbs(file):
 		handler("Path").invalid(fmt.Sprintf("%q is not an absolute path", file), "start it with /")
 	case file != "":
-		r.Reply, r.Content = exposure.Static, file
+		r.Action = exposure.Files{Root: file, Mount: r.Filters.Mount.From}
 	case proxy != "":
-		if upstream, err := parseProxy(proxy); !handler("Proxy").fail(err) {
-			r.Upstream = upstream
-		}
+		handler("Proxy").fail(s.proxy(&r, proxy))
 	default:
 		entry.invalid("the handler has nothing to do", "set Proxy, Path, Text or Redirect")
 	}
 	return r
 }
 
-// parseProxy reads a URL, HOST:PORT, or a port of 127.0.0.1.
-func parseProxy(text string) (up exposure.Upstream, err error) {
-	full := text
-	if strings.HasPrefix(text, "unix:") {
-		return up, errUnixSocket
-	} else if strings.Trim(text, "0123456789") == "" {
-		full = "http://127.0.0.1:" + text
-	} else if !strings.Contains(text, "://") {
-		full = "http://" + text
+// parseRedirect reads URL or CODE:URL.
+func parseRedirect(text string) exposure.Redirect {
+	prefix, rest, _ := strings.Cut(text, ":")
+	if code, err := strconv.Atoi(prefix); err == nil && code/100 == 3 && len(prefix) == 3 {
+		return exposure.Redirect{Location: rest, Code: code}
 	}
-	u, err := url.Parse(full)
-	if strings.Contains(text, "@") && (err != nil || u.User != nil) {
-		return up, errors.New("the URL holds a user name; leave it out")
-	} else if err != nil || u.Host == "" {
-		return up, fmt.Errorf("%q is not a URL; write one such as http://127.0.0.1:8080", text)
-	}
-	up, port := exposure.Upstream{Scheme: exposure.HTTP, Path: u.EscapedPath(), Query: u.RawQuery}, "80"
-	switch u.Scheme {
-	case "http":
-	case "https", "https+insecure":
-		up.Scheme, up.ServerName, up.Public, port = exposure.HTTPS, u.Hostname(), u.Scheme == "https", "443"
-	default:
-		return up, fmt.Errorf("%q has an unknown scheme; use http, https or https+insecure", text)
-	}
-	target, err := parseTarget(net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), port)))
-	up.Backend = exposure.Backend{target}
-	return up, err
+	return exposure.Redirect{Location: text, Code: http.StatusFound}
 }
 
-// parseTarget takes the unspecified address for this host, as a dial does.
-func parseTarget(text string) (exposure.Endpoint, error) {
+// proxy leads r to a URL, HOST:PORT, or a port of 127.0.0.1.
+func (s *site) proxy(r *exposure.Rule, text string) error {
+	if strings.HasPrefix(text, "unix:") {
+		return errUnixSocket
+	} else if strings.Trim(text, "0123456789") == "" {
+		text = "http://127.0.0.1:" + text
+	} else if !strings.Contains(text, "://") {
+		text = "http://" + text
+	}
+	u, err := exposure.ParseBackendURL(text, "http", "https", "https+insecure")
+	if err != nil {
+		return err
+	}
+	endpoint, err := parseEndpoint(u.HostPort)
+	if err != nil {
+		return err
+	}
+	backend := u.Backend(s.pools.Add(endpoint))
+	backend.TLS.Public = u.Scheme == exposure.HTTPS && !u.Insecure
+	r.Action = exposure.ProxyTo(backend)
+	r.Filters.Mount.To, r.Filters.Mount.Query = u.URL.EscapedPath(), u.URL.RawQuery
+	return nil
+}
+
+// parseEndpoint takes the unspecified address for this host, as a dial does.
+func parseEndpoint(text string) (exposure.Endpoint, error) {
 	if strings.HasPrefix(text, "unix:") {
 		return exposure.Endpoint{}, errUnixSocket
 	}

@@ -23,6 +23,9 @@ var (
 		return filepath.Dir(strings.TrimSpace(string(out))), err
 	})
 	productDir = sync.OnceValues(func() (string, error) {
+		if dir := os.Getenv("TSAPPLIANCE_TEST_PRODUCT"); dir != "" {
+			return dir, nil
+		}
 		if raceEnabled() {
 			return build(".", "race", "CGO_ENABLED=1", "-race", "./cmd/tsappliance")
 		}

@@ -1,4 +1,4 @@
-package serve
+package match
 
 import (
 	"regexp"
@@ -48,14 +48,14 @@ var normalizations = []normalization{
 // maxReadings bounds the work for one path. No honest path comes near it.
 const maxReadings = 32
 
-// isPlain reports whether raw has only one reading, which is raw itself.
-func isPlain(raw string) bool {
+// IsPlain reports whether raw has only one reading, which is raw itself.
+func IsPlain(raw string) bool {
 	return !strings.ContainsAny(raw, `%;\#`) && !strings.Contains(raw, "//") && !strings.Contains(raw, "/.")
 }
 
-// readings returns each distinct way to read raw, decoded, with the literal one
+// Readings returns each distinct way to read raw, decoded, with the literal one
 // first. It returns nil if there are too many.
-func readings(raw string) []string {
+func Readings(raw string) []string {
 	if parent.MatchString(raw) && unusualSeparator.MatchString(raw) {
 		return nil
 	}
@@ -75,6 +75,9 @@ func readings(raw string) []string {
 	}
 	return all
 }
+
+// HasParent reports whether some server would find a parent segment in a path.
+func HasParent(raw string) bool { return parent.MatchString(raw) }
 
 // removeDotSegments follows RFC 3986, section 5.2.4.
 func removeDotSegments(path string) string {
@@ -96,8 +99,8 @@ func removeDotSegments(path string) string {
 	return "/" + strings.Join(kept, "/")
 }
 
-// rawPath returns the path of a request target as the client wrote it.
-func rawPath(target string) (path string, ok bool) {
+// RawPath returns the path of a request target as the client wrote it.
+func RawPath(target string) (path string, ok bool) {
 	path, _, _ = strings.Cut(target, "?")
 	if strings.HasPrefix(path, "/") {
 		return path, true

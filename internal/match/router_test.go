@@ -1,8 +1,7 @@
-package serve
+package match
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 	"testing"
@@ -12,16 +11,16 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-func newRoute(host string, match exposure.Match, path string) *route {
-	return &route{PlannedRule: &exposure.PlannedRule{Rule: exposure.Rule{Host: host, Match: match, Path: path}}}
+func newRule(host string, kind exposure.PathKind, path string) Rule {
+	return Rule{Rule: exposure.Rule{Host: host, Match: exposure.Match{Kind: kind, Path: path}}}
 }
 
 // modelFind is the Ingress specification read literally: every rule is tried,
 // element by element, and the best match wins.
-func modelFind(routes []*route, host, path string) (best *route) {
+func modelFind(routes []Rule, host, path string) (best *Rule) {
 	elements := func(p string) []string { return strings.Split(strings.TrimSuffix(p, "/"), "/") }
 	var bestScore []int
-	for _, r := range routes {
+	for i, r := range routes {
 		hostScore := 0
 		switch labels, want := strings.Split(host, "."), strings.Split(r.Host, "."); {
 		case r.Host == "":
@@ -33,16 +32,16 @@ func modelFind(routes []*route, host, path string) (best *route) {
 			continue
 		}
 		var score []int
-		switch have, want := elements(path), elements(r.Path); {
-		case r.Match == exposure.Default:
+		switch have, want := elements(path), elements(r.Match.Path); {
+		case r.Match.Kind == exposure.Default:
 			score = []int{0, hostScore}
-		case r.Match == exposure.Exact && path == r.Path:
+		case r.Match.Kind == exposure.Exact && path == r.Match.Path:
 			score = []int{1, hostScore, 1}
-		case r.Match == exposure.Prefix && len(have) >= len(want) && slices.Equal(have[:len(want)], want):
+		case r.Match.Kind == exposure.Prefix && len(have) >= len(want) && slices.Equal(have[:len(want)], want):
 			score = []int{1, hostScore, 0, len(want)}
 		}
 		if slices.Compare(score, bestScore) > 0 {
-			best, bestScore = r, score
+			best, bestScore = &routes[i], score
 		}
 	}
 	return best
@@ -53,24 +52,24 @@ func TestRouterMatchesModel(t *testing.T) {
 		return "/" + strings.Join(rapid.SliceOfN(rapid.SampledFrom([]string{"a", "b", "ab", "A"}), 0, 3).Draw(t, "segments"), "/")
 	})
 	slash := rapid.SampledFrom([]string{"", "/"})
-	rule := rapid.Custom(func(t *rapid.T) *route {
+	rule := rapid.Custom(func(t *rapid.T) Rule {
 		host := rapid.SampledFrom([]string{"", "x.com", "a.x.com", "*.x.com", "*.a.x.com"}).Draw(t, "host")
-		switch match := rapid.SampledFrom([]exposure.Match{exposure.Prefix, exposure.Exact, exposure.Default}).Draw(t, "match"); match {
+		switch match := rapid.SampledFrom([]exposure.PathKind{exposure.Prefix, exposure.Exact, exposure.Default}).Draw(t, "match"); match {
 		case exposure.Default:
-			return newRoute(host, match, "")
+			return newRule(host, match, "")
 		case exposure.Exact:
-			return newRoute(host, match, path.Draw(t, "path")+slash.Draw(t, "slash"))
+			return newRule(host, match, path.Draw(t, "path")+slash.Draw(t, "slash"))
 		default:
-			return newRoute(host, match, path.Draw(t, "path"))
+			return newRule(host, match, path.Draw(t, "path"))
 		}
 	})
 	rapid.Check(t, func(t *rapid.T) {
-		routes := rapid.SliceOfDistinct(rule, func(r *route) ruleKey { return ruleKey{r.Host, r.Path, r.Match} }).Draw(t, "rules")
-		r := newRouter(routes, nil)
+		routes := rapid.SliceOfDistinct(rule, Rule.ID).Draw(t, "rules")
+		r := NewRouter(routes, nil)
 		for range 50 {
 			host := rapid.SampledFrom([]string{"", "x.com", "a.x.com", "b.x.com", "b.a.x.com", "c.b.a.x.com", "ax.com"}).Draw(t, "host")
 			target := path.Draw(t, "target") + slash.Draw(t, "slash")
-			if got, want := r.find(host, target), modelFind(routes, host, target); got != want {
+			if got, want := r.Find(host, target), modelFind(routes, host, target); got != want {
 				t.Fatalf("%s%s: got %+v, want %+v", host, target, got, want)
 			}
 		}
@@ -81,12 +80,12 @@ func TestHostName(t *testing.T) {
 	for header, want := range map[string]string{
 		"App.Example.COM.:443": "app.example.com", "web:": "web", "[FD00::1]:80": "[fd00::1]", "10.0.0.1": "10.0.0.1", "": "",
 	} {
-		if got, ok := hostName(header); !ok || got != want {
+		if got, ok := HostName(header); !ok || got != want {
 			t.Errorf("%q: got %q, %v; want %q", header, got, ok, want)
 		}
 	}
 	for _, header := range []string{"a.com:80:80", "a.com..", ".a.com", "a..com", "a.com:x", "*.a.com", "a%2ecom", "a.com,b.com", ":80", ".", "[a.com]", "[::1", "u@a.com"} {
-		if got, ok := hostName(header); ok {
+		if got, ok := HostName(header); ok {
 			t.Errorf("%q was read as %q", header, got)
 		}
 	}
@@ -98,8 +97,8 @@ func FuzzReadings(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, rest string) {
 		raw := "/" + rest
-		all := readings(raw)
-		if isPlain(raw) && !slices.Equal(all, []string{raw}) {
+		all := Readings(raw)
+		if IsPlain(raw) && !slices.Equal(all, []string{raw}) {
 			t.Errorf("%q takes the short cut, but reads as %q", raw, all)
 		}
 		for _, path := range all {
@@ -115,15 +114,15 @@ func FuzzReadings(f *testing.F) {
 func BenchmarkRoute(b *testing.B) {
 	for _, n := range []int{10, 100, 1000, 10000} {
 		b.Run(fmt.Sprint(n), func(b *testing.B) {
-			routes, requests := make([]*route, n), make([]exchange, n)
-			for i := range routes {
-				routes[i] = newRoute(fmt.Sprintf("app%05d.example.com", i*(i%2)), exposure.Prefix, fmt.Sprintf("/api/v%05d", i))
-				requests[i] = exchange{caller: &caller{dialled: netip.AddrPortFrom(netip.Addr{}, 80)}, host: routes[i].Host, path: routes[i].Path + "/users/7"}
+			rules, paths := make([]Rule, n), make([]string, n)
+			for i := range rules {
+				rules[i] = newRule(fmt.Sprintf("app%05d.example.com", i*(i%2)), exposure.Prefix, fmt.Sprintf("/api/v%05d", i))
+				paths[i] = rules[i].Match.Path + "/users/7"
 			}
-			s := &site{Site: new(exposure.Site), listeners: map[uint16]*listener{80: {router: newRouter(routes, nil)}}}
+			router := NewRouter(rules, nil)
 			b.ReportAllocs()
 			for i := 0; b.Loop(); i = (i + 1) % n {
-				if got, _ := s.decide(&requests[i]); got != routes[i] {
+				if router.Find(rules[i].Host, paths[i]) != &rules[i] {
 					b.Fatal("wrong route")
 				}
 			}

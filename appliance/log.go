@@ -1,0 +1,77 @@
+package appliance
+
+import (
+	"reflect"
+	"slices"
+
+	"go.uber.org/zap"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+func (a *Appliance) logChanges(last, next *view) {
+	for _, p := range added(last.problems, next.problems) {
+		if !isStarting(p) {
+			a.log.Warn(p.Message, zap.String("reason", string(p.Reason)), originField(p.Origin), zap.String("cure", p.Cure))
+		}
+	}
+	for _, p := range added(next.problems, last.problems) {
+		if !isStarting(p) {
+			a.log.Info("problem cleared", zap.String("reason", string(p.Reason)), originField(p.Origin))
+		}
+	}
+	if next.plan != last.plan && len(next.plan.Addrs) > 0 {
+		a.logPlan(last.plan, next.plan)
+	}
+	if a.cfg.Group != nil && next.leading != last.leading {
+		a.log.Info("the Lease has changed hands", zap.Bool("leader", next.leading))
+	}
+	if next.ready && !last.ready {
+		a.log.Info("ready", zap.String("fqdn", next.plan.FQDN), zap.Stringers("addresses", next.plan.Addrs))
+	}
+}
+
+func originField(origin exposure.Origin) zap.Field {
+	if origin == (exposure.Origin{}) {
+		return zap.Skip()
+	}
+	return zap.Stringer("origin", origin)
+}
+
+// logPlan gives a change of endpoints one line, however many rules share them.
+func (a *Appliance) logPlan(last, next *exposure.Plan) {
+	for id, pool := range next.Pools {
+		before := last.Pools[id]
+		if before != nil && before != pool && len(last.Addrs) > 0 && !slices.Equal(before.Addrs, pool.Addrs) {
+			a.log.Info("a backend's endpoints have changed", zap.String("backend", string(id)), zap.Int("endpoints", len(pool.Addrs)),
+				zap.Int("added", len(added(before.Addrs, pool.Addrs))), zap.Int("removed", len(added(pool.Addrs, before.Addrs))))
+		}
+	}
+	if next.SameButForPools(last) {
+		return
+	}
+	type key struct {
+		origin   exposure.Origin
+		vip      exposure.VIP
+		frontend string
+	}
+	known := map[key]exposure.Exposure{}
+	// With the new endpoints on both sides, only what has changed apart from them differs.
+	for _, e := range last.WithPoolsOf(next).Exposures() {
+		known[key{e.Origin, e.VIP, e.Frontend}] = e
+	}
+	for _, e := range next.Exposures() {
+		if before, ok := known[key{e.Origin, e.VIP, e.Frontend}]; !ok || !reflect.DeepEqual(before, e) {
+			a.log.Info("exposing " + e.String())
+		}
+	}
+}
+
+// added returns the elements of after that before lacks.
+func added[T comparable](before, after []T) []T {
+	had := make(map[T]bool, len(before))
+	for _, v := range before {
+		had[v] = true
+	}
+	return slices.DeleteFunc(slices.Clone(after), func(v T) bool { return had[v] })
+}

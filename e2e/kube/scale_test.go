@@ -1,0 +1,92 @@
+//go:build linux
+
+package kube
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
+)
+
+var scale = flag.Bool("scale", false, "run the measurements of cost at scale, which print their figures")
+
+func measuring(t *testing.T) {
+	if !*scale {
+		t.Skip("a measurement; run it with -scale")
+	}
+}
+
+// cpuTime sums over the threads, which the kernel counts in nanoseconds.
+func cpuTime(t *testing.T, p *lab.Process) (total time.Duration) {
+	paths, err := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", p.PID()))
+	lab.Must(t, "list the threads", err)
+	for _, path := range paths {
+		var ran time.Duration
+		text, err := os.ReadFile(path)
+		if err == nil {
+			_, err = fmt.Sscan(string(text), &ran)
+		}
+		lab.Must(t, "read "+path, err)
+		total += ran
+	}
+	return total
+}
+
+func peakMB(t *testing.T, p *lab.Process) int {
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID()))
+	lab.Must(t, "read the process's status", err)
+	_, rest, _ := strings.Cut(string(text), "VmHWM:")
+	var kB int
+	_, err = fmt.Sscan(rest, &kB)
+	lab.Must(t, "read the peak", err)
+	return kB * 1024 / 1e6
+}
+
+// putSlice writes the slice of a hundred endpoints with the given number, less the first few.
+func (s *site) putSlice(t *testing.T, number, without int) {
+	var endpoints []string
+	for i := without; i < 100; i++ {
+		endpoints = append(endpoints, fmt.Sprintf("{addresses: [10.200.%d.%d]}", number, i+1))
+	}
+	s.apply(t, fmt.Sprintf(`{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, addressType: IPv4, ports: [{name: main, port: 80}],
+metadata: {name: big-%d, labels: {kubernetes.io/service-name: big}}, endpoints: [%s]}`, number, strings.Join(endpoints, ", ")))
+}
+
+func TestScaleOfEndpoints(t *testing.T) {
+	measuring(t)
+	s := newSite(t, watching("ingress"))
+	s.apply(t, "{apiVersion: v1, kind: Service, metadata: {name: big}, spec: {clusterIP: None, ports: [{name: main, port: 80}]}}")
+	for number := range 10 {
+		s.putSlice(t, number, 0)
+	}
+	ingresses := 0
+	for _, rules := range []int{1000, 5000} {
+		for ; ingresses < rules/50; ingresses++ {
+			var paths []string
+			for i := range 50 {
+				paths = append(paths, fmt.Sprintf("{path: /p%d, pathType: Prefix, backend: {service: {name: big, port: {name: main}}}}", i))
+			}
+			s.apply(t, fmt.Sprintf(`{apiVersion: networking.k8s.io/v1, kind: Ingress, metadata: {name: app-%d},
+spec: {ingressClassName: tsappliance, rules: [{host: app-%[1]d.example.com, http: {paths: [%s]}}]}}`, ingresses, strings.Join(paths, ", ")))
+		}
+		a := s.newPod(t).Run(t)
+		time.Sleep(5 * time.Second) // for the statuses to be written, and their own changes to pass
+		const changes = 20
+		cpu, logged := cpuTime(t, a.Process), len(a.Stderr.String())
+		for i := range changes {
+			s.putSlice(t, 0, 1-i%2)
+			lab.WaitFor(t, "the change in the log", func() error {
+				return differs(strings.Count(a.Stderr.String()[logged:], "\n"), i+1)
+			})
+		}
+		t.Logf("%d rules on 1,000 endpoints: a peak of %d MB; one endpoint's change takes %v of CPU and logs %d bytes",
+			rules, peakMB(t, a.Process), (cpuTime(t, a.Process)-cpu)/changes, (len(a.Stderr.String())-logged)/changes)
+		a.Stop(t)
+	}
+}

@@ -1,0 +1,124 @@
+package manifest
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// Needs is what a translation depends on, besides the objects that it exposes.
+type Needs struct {
+	// Refs holds the other objects that it looked for, found or not. A Ref to an
+	// EndpointSlice stands for all those of the Service with that name.
+	Refs     map[Ref]bool
+	followed map[exposure.PoolID]*followedPool
+}
+
+func newNeeds() Needs { return Needs{map[Ref]bool{}, map[exposure.PoolID]*followedPool{}} }
+
+// followedPool is one port of a Service's EndpointSlices.
+type followedPool struct {
+	service Ref
+	port    corev1.ServicePort
+	slices  []*Object
+	// faulty is set if the slices gave Problems.
+	faulty bool
+}
+
+func serviceOf(slice metav1.Object) Ref {
+	return Ref{KindService, slice.GetNamespace(), slice.GetLabels()[discoveryv1.LabelServiceName]}
+}
+
+// followEndpoints makes the Pool of a Service's pods, once for all who name it.
+func (t *translator) followEndpoints(service Ref, port corev1.ServicePort) exposure.PoolID {
+	id := exposure.PoolID(fmt.Sprintf("%s:%d/%s", service, port.Port, strings.ToLower(string(protocolOf(port)))))
+	if t.needs.followed[id] == nil {
+		followed := &followedPool{service: service, port: port, slices: t.slices[service]}
+		pool, problems := followed.read()
+		followed.faulty = len(problems) > 0
+		t.needs.Refs[Ref{KindEndpointSlice, service.Namespace, service.Name}] = true
+		t.needs.followed[id] = followed
+		t.spec.Pools.Set(id, pool)
+		t.add(problems...)
+	}
+	return id
+}
+
+// Refresh returns the Pools of a translation for other EndpointSlices, and whether any
+// differs. It fails if more would change than the Pools; the objects must then be translated again.
+func (n Needs) Refresh(pools exposure.Pools, all []metav1.Object) (_ exposure.Pools, changed, ok bool) {
+	byService := make(map[Ref][]metav1.Object, len(n.followed))
+	for _, slice := range all {
+		byService[serviceOf(slice)] = append(byService[serviceOf(slice)], slice)
+	}
+	for id, followed := range n.followed {
+		now := byService[followed.service]
+		if slices.EqualFunc(followed.slices, now, func(o *Object, value metav1.Object) bool { return o.Value == value }) {
+			continue
+		}
+		followed.slices = nil
+		for _, value := range now {
+			followed.slices = append(followed.slices, &Object{Ref: RefOf(KindEndpointSlice, value), Value: value})
+		}
+		pool, problems := followed.read()
+		if followed.faulty || len(problems) > 0 || (len(pool.Endpoints) == 0) != (len(pools[id].Endpoints) == 0) {
+			return nil, false, false
+		}
+		if pool.Equal(pools[id]) {
+			continue
+		}
+		if !changed {
+			pools, changed = maps.Clone(pools), true
+		}
+		pools[id] = pool
+	}
+	return pools, changed, true
+}
+
+// read falls back on the endpoints that are terminating but still serve, as kube-proxy does.
+func (f *followedPool) read() (pool exposure.Pool, problems []exposure.Problem) {
+	var serving []exposure.Endpoint
+	for _, o := range f.slices {
+		slice := o.Value.(*discoveryv1.EndpointSlice)
+		number := endpointPort(slice, f.port)
+		problems = append(problems, o.Invalid...)
+		if len(o.Invalid) > 0 || !validPort(number) {
+			continue
+		}
+		for _, endpoint := range slice.Endpoints {
+			if len(endpoint.Addresses) == 0 {
+				continue
+			}
+			host, err := exposure.ParseHost(strings.TrimSpace(endpoint.Addresses[0])) // any others are the same endpoint
+			switch found := (exposure.Endpoint{Host: host, Port: uint16(number)}); {
+			case err != nil:
+				problems = append(problems, exposure.ProblemFrom(o.origin("endpoints"), exposure.InvalidService, err))
+			case ptr.Deref(endpoint.Conditions.Ready, true):
+				pool.Endpoints = append(pool.Endpoints, found)
+			case ptr.Deref(endpoint.Conditions.Serving, false):
+				serving = append(serving, found)
+			}
+		}
+	}
+	if len(pool.Endpoints) == 0 {
+		pool.Endpoints = serving
+	}
+	return pool, problems
+}
+
+func endpointPort(slice *discoveryv1.EndpointSlice, want corev1.ServicePort) int32 {
+	for _, p := range slice.Ports {
+		if ptr.Deref(p.Name, "") == want.Name && ptr.Deref(p.Protocol, corev1.ProtocolTCP) == protocolOf(want) {
+			return ptr.Deref(p.Port, 0)
+		}
+	}
+	return 0
+}

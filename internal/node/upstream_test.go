@@ -1,0 +1,92 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"reflect"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/tailscale/wireguard-go/tun/tuntest"
+	"go.uber.org/zap"
+	"tailscale.com/hostinfo"
+	"tailscale.com/util/cloudenv"
+
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
+)
+
+func awaitCondition(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(time.Minute); !holds(); time.Sleep(5 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatal("gave up waiting until", what)
+		}
+	}
+}
+
+// startNode runs a node on a device that carries nothing.
+func startNode(t *testing.T) (*Node, *tailnet.Tailnet) {
+	Isolate()
+	network, err := tailnet.Start(tailnet.Options{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	n := New(Config{ControlURL: network.URL, StateDir: t.TempDir()}, zap.NewNop(), Hooks{Changed: func() {}})
+	n.Advertise(Adverts{Hostname: "pinned"})
+	ctx, stop := context.WithCancel(context.Background())
+	done := make(chan error)
+	go func() { done <- n.Run(ctx, tuntest.NewChannelTUN().TUN()) }()
+	t.Cleanup(func() {
+		stop()
+		if err := errors.Join(<-done, network.Close()); err != nil {
+			t.Error(err)
+		}
+	})
+	awaitCondition(t, "the node has joined", func() bool { return len(n.State().Grants.Addrs) > 0 })
+	return n, network
+}
+
+func TestEachReachIntoTsnetStillWorks(t *testing.T) {
+	n, network := startNode(t)
+	inner := n.internals.Load()
+	if inner == nil {
+		t.Fatal("tsnet did not call the extension")
+	}
+	system := inner.localBackend.Sys()
+	pool := bufferPool(system.Engine.Get())
+	if pool == nil || !strings.Contains(runtime.FuncForPC(reflect.ValueOf(pool.New).Pointer()).Name(), "bufferBudget") {
+		t.Error("WireGuard's buffers are not under the budget")
+	}
+	if flags := reflect.ValueOf(system.Tun.Get()).Elem().FieldByName("filterFlags"); !flags.IsValid() || !flags.IsZero() {
+		t.Error("the packet filter still prepares a log line for each packet")
+	}
+	if inner.control.Load() == nil {
+		t.Error("the control client was not seen")
+	}
+	awaitCondition(t, "control is heard", inner.hearsControl)
+	if ports := n.State().Grants.PeerAPIPorts; len(ports) == 0 || !inner.self().Valid() {
+		t.Errorf("the node does not know itself, or its peer API: %v", ports)
+	}
+
+	// Only a refused update and a refused poll show this, and tsnet only logs them.
+	tailnet.NewAdmin(network).DeleteQuietly(network.Node("pinned").Key)
+	first := inner.control.Load()
+	inner.sendUpdate()
+	awaitCondition(t, "the deletion is noticed", func() bool { return n.latest().deleted || inner.control.Load() != first })
+}
+
+func TestTheLinkedVariablesAreStillUpstreams(t *testing.T) {
+	defer environment.Store(hostinfo.GetEnvType())
+	keepCertificatesInStore()
+	if got := hostinfo.GetEnvType(); got != hostinfo.Kubernetes {
+		t.Errorf("the host counts as %q, so certificates would not be kept in the store", got)
+	}
+	Isolate()
+	defer cloud.Store("")
+	cloud.Store("pinned")
+	if got := cloudenv.Get(); got != "pinned" {
+		t.Errorf("the cloud is %q, so Isolate would not keep tsnet from the metadata service", got)
+	}
+}

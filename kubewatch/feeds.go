@@ -1,0 +1,108 @@
+package kubewatch
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"go.uber.org/zap"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/tsappliance/tsappliance/internal/kube"
+	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+// feeds are the open watches. Only Watch uses them.
+type feeds struct {
+	client  *kube.Client
+	log     *zap.Logger
+	wake    chan struct{}
+	running sync.WaitGroup
+
+	byRef map[manifest.Ref]*feed
+	refs  []manifest.Ref // sorted
+	// othersChanged is set by any change but that of an EndpointSlice.
+	othersChanged atomic.Bool
+}
+
+type feed struct {
+	*kube.Feed
+	stop context.CancelFunc
+	// seen is what the last translation saw.
+	seen kube.FeedState
+}
+
+func (f *feed) look() kube.FeedState {
+	f.seen = f.State()
+	return f.seen
+}
+
+func newFeeds(client *kube.Client, log *zap.Logger, wake chan struct{}) *feeds {
+	return &feeds{client: client, log: log, wake: wake, byRef: map[manifest.Ref]*feed{}}
+}
+
+// follow makes wanted the open feeds, and reports whether it started any.
+func (f *feeds) follow(ctx context.Context, wanted map[manifest.Ref]bool) (started bool) {
+	for ref := range wanted {
+		if f.byRef[ref] == nil {
+			f.start(ctx, ref)
+			started = true
+		}
+	}
+	stopped := false
+	for ref, unwanted := range f.byRef {
+		if !wanted[ref] {
+			unwanted.stop()
+			delete(f.byRef, ref)
+			stopped = true
+		}
+	}
+	if stopped { // a feed's Problem, or the wait for it, goes with it
+		f.othersChanged.Store(true)
+		retry.Wake(f.wake)
+	}
+	if started || stopped {
+		f.refs = slices.SortedFunc(maps.Keys(f.byRef), compareRefs)
+	}
+	return started
+}
+
+func (f *feeds) start(ctx context.Context, ref manifest.Ref) {
+	ctx, stop := context.WithCancel(ctx)
+	watch := kube.NewFeed(f.client, ref, f.log, func() {
+		if ref.Kind != manifest.KindEndpointSlice {
+			f.othersChanged.Store(true)
+		}
+		retry.Wake(f.wake)
+	})
+	f.byRef[ref] = &feed{Feed: watch, stop: stop}
+	f.running.Go(func() { watch.Run(ctx) })
+}
+
+// onlyEndpointsChanged is about the time since its last call.
+func (f *feeds) onlyEndpointsChanged() bool {
+	if f.othersChanged.Swap(false) {
+		return false
+	}
+	for ref, one := range f.byRef {
+		if ref.Kind != manifest.KindEndpointSlice {
+			continue
+		}
+		if now := one.State(); now.Synced != one.seen.Synced || now.Problem != one.seen.Problem {
+			return false
+		}
+	}
+	return true
+}
+
+func (f *feeds) endpointSlices() (all []metav1.Object) {
+	for _, ref := range f.refs {
+		if ref.Kind == manifest.KindEndpointSlice {
+			all = append(all, f.byRef[ref].State().Objects...)
+		}
+	}
+	return all
+}
