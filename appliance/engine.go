@@ -81,7 +81,8 @@ func (e engine) device() tun.Device {
 }
 
 func (e engine) apply(plan *exposure.Plan) {
-	if e.Apply(plan); e.kernel != nil {
+	e.Apply(plan)
+	if e.kernel != nil {
 		e.kernel.Apply(plan)
 	}
 }

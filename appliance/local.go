@@ -47,7 +47,8 @@ func (l *localPorts) apply(plan *exposure.Plan, draining bool) (problems []expos
 			_ = ln.Close()
 		}
 	}
-	if l.open = next; l.timer != nil {
+	l.open = next
+	if l.timer != nil {
 		l.timer.Stop()
 	}
 	if len(problems) > 0 {

@@ -53,7 +53,8 @@ func (r *replica) inform(facts *exposure.Facts) {
 	} else if owned != nil {
 		r.group.ShareOwned(*owned)
 	}
-	if facts.Shared = r.group.Shared(); r.registrar == nil {
+	facts.Shared = r.group.Shared()
+	if r.registrar == nil {
 		facts.Shared.Owned = nil
 	}
 	for name, pair := range r.group.Certificates() {

@@ -69,7 +69,8 @@ func candidates(v exposure.Verdict, dst netip.AddrPort) []netip.AddrPort {
 	case exposure.Relay:
 		addrs := make([]netip.AddrPort, len(v.Pool.Addrs))
 		for i, addr := range v.Pool.Addrs {
-			if addrs[i] = addr; addr.Port() == 0 {
+			addrs[i] = addr
+			if addr.Port() == 0 {
 				addrs[i] = netip.AddrPortFrom(addr.Addr(), dst.Port())
 			}
 		}

@@ -40,7 +40,8 @@ func (e *Engine) screenICMP(p ipPacket) bool {
 		!p.is4() && header.ICMPv6(message).Type() != header.ICMPv6EchoRequest:
 		why = refusedNotExposed
 	case verdict.Action == exposure.Pass:
-		if why = e.probe(p, verdict); why == admitted {
+		why = e.probe(p, verdict)
+		if why == admitted {
 			return false
 		}
 	default:

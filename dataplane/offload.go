@@ -85,7 +85,8 @@ func (t *Ticket) Heard() { t.engine.silence.remove(&t.flow) }
 // Close must be called once. failure, if not nil, is why the backend was never reached.
 func (t *Ticket) Close(failure error) {
 	e := t.engine
-	if t.endDial(); t.open {
+	t.endDial()
+	if t.open {
 		t.metrics.open.Dec()
 	}
 	if failure != nil {

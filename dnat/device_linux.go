@@ -86,12 +86,13 @@ func (d *device) Read(bufs [][]byte, sizes []int, offset int) (int, error) {
 		}
 		n, err := d.reader.read(bufs, sizes, offset, !queued)
 		d.waiting.Store(false)
-		if d.kernelsTurn = false; errors.Is(err, os.ErrDeadlineExceeded) {
+		d.kernelsTurn = false
+		if errors.Is(err, os.ErrDeadlineExceeded) {
 			_ = d.kernel.File().SetReadDeadline(time.Time{}) // a closed file shows in the next read
 		} else if err != nil {
 			return 0, errors.Join(os.ErrClosed, err)
-		} else if n = d.flows.screen(bufs, sizes[:n], offset, &d.pieces); n > 0 {
-			return n, nil
+		} else if kept := d.flows.screen(bufs, sizes[:n], offset, &d.pieces); kept > 0 {
+			return kept, nil
 		}
 	}
 }

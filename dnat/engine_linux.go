@@ -137,7 +137,8 @@ func (e *Engine) keepInstalled(ctx context.Context, rules Ruleset) {
 		next := &setting{e.plan.Load(), e.host()}
 		var err error
 		if time.Since(checked) >= checkInterval {
-			if checked, err = time.Now(), e.link.configure(); rules.chains != nil && !e.firewall.intact() {
+			checked, err = time.Now(), e.link.configure()
+			if rules.chains != nil && !e.firewall.intact() {
 				e.opts.Logger.Warn("something has changed the firewall rules; restoring them")
 				rules = Ruleset{}
 				e.installed.Store(&setting{new(exposure.Plan), next.host})
@@ -153,9 +154,11 @@ func (e *Engine) keepInstalled(ctx context.Context, rules Ruleset) {
 		} else {
 			rules = want
 		}
-		if stale = stale || changed && e.flows.sawDatagrams(); stale {
+		stale = stale || changed && e.flows.sawDatagrams()
+		if stale {
 			err := forgetConnections(next.isStale)
-			if stale = err != nil; stale {
+			stale = err != nil
+			if stale {
 				e.opts.Logger.Warn("stale conntrack entries were not cleared yet", zap.Error(err))
 			}
 		}

@@ -28,7 +28,8 @@ func openFirewall(choice Firewall, l *link, rules Ruleset, log *zap.Logger) (fir
 	var nftErr error
 	if choice != IPTables {
 		n := new(nft)
-		if nftErr = n.install(rules); nftErr == nil {
+		nftErr = n.install(rules)
+		if nftErr == nil {
 			if choice == Auto {
 				why = "the kernel accepts its rules, and it needs no program"
 			}

@@ -61,7 +61,8 @@ func (f *flow) report() {
 }
 
 func (f *flow) release(failure error, now time.Duration) {
-	if f.report(); f.ticket != nil {
+	f.report()
+	if f.ticket != nil {
 		f.ticket.Close(failure)
 		f.ticket, f.syn, f.since = nil, nil, now
 	}
@@ -104,7 +105,8 @@ func (f *flow) probe(to side) segment { return f.forge(to, f.sides[to].ack-1, 0)
 func (f *flow) resets() (out []segment) {
 	for _, to := range []side{client, server} {
 		sent, acked := f.sides[1-to].next, f.sides[to].ack
-		if out = append(out, f.forge(to, sent, header.TCPFlagRst)); acked != sent && f.sides[server].synced {
+		out = append(out, f.forge(to, sent, header.TCPFlagRst))
+		if acked != sent && f.sides[server].synced {
 			out = append(out, f.forge(to, acked, header.TCPFlagRst))
 		}
 	}

@@ -111,7 +111,8 @@ func (f *xfamily) install(s stage, r Ruleset) error {
 		if err := f.replace(want, i >= 0, lines); err != nil {
 			return err
 		}
-		if f.rules[want.name()], changed = want.rules, true; i < 0 {
+		f.rules[want.name()], changed = want.rules, true
+		if i < 0 {
 			delete(f.rules, want.name())
 		}
 	}

@@ -121,7 +121,8 @@ func netlinkAddr(addr netip.Addr) *netlink.Addr {
 func policyRules(addr netip.Addr) (rules []*netlink.Rule) {
 	for i := range 3 {
 		r := netlink.NewRule()
-		if r.Priority, r.Family = firstRule+i, unix.AF_INET6; addr.Is4() {
+		r.Priority, r.Family = firstRule+i, unix.AF_INET6
+		if addr.Is4() {
 			r.Family = unix.AF_INET
 		}
 		rules = append(rules, r)

@@ -39,7 +39,8 @@ func (n *nft) install(r Ruleset) error {
 		return err
 	}
 	table := conn.AddTable(nftTable()) // so that there is one to delete
-	if conn.DelTable(table); len(r.chains) > 0 {
+	conn.DelTable(table)
+	if len(r.chains) > 0 {
 		conn.AddTable(table)
 	}
 	for _, c := range r.chains {

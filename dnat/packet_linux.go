@@ -124,7 +124,8 @@ func fragment(b []byte) (pieces [][]byte) {
 		n := min(step, len(body))
 		piece := append(append(make([]byte, 0, len(head)+n), head...), body[:n]...)
 		var moreFlag uint8 // the same bit in both versions
-		if body = body[n:]; more || len(body) > 0 {
+		body = body[n:]
+		if more || len(body) > 0 {
 			moreFlag = header.IPv4FlagMoreFragments
 		}
 		if h := header.IPv4(piece); is4 {

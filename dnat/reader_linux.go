@@ -60,7 +60,9 @@ func (r *reader) fill(fd uintptr) (done bool) {
 				return r.n > 0 || !r.wait
 			} else if errors.Is(err, unix.EINTR) || err == nil && size <= virtioLen {
 				continue
-			} else if r.err = err; err != nil {
+			}
+			r.err = err
+			if err != nil {
 				return true
 			}
 			r.left = r.buf[:size]
@@ -72,7 +74,8 @@ func (r *reader) fill(fd uintptr) (done bool) {
 		}
 		// What is malformed, or has more segments than any batch, is lost.
 		n, _ := tun.GSOSplit(packet, options, r.bufs[r.n:], r.sizes[r.n:], r.offset)
-		if r.n, r.left = r.n+n, nil; burst {
+		r.n, r.left = r.n+n, nil
+		if burst {
 			return true
 		}
 	}

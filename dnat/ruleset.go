@@ -156,11 +156,13 @@ func single(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.B
 func translations(plan *exposure.Plan, host Host) (rules []rule) {
 	// With no backend, the rule keeps a wider one from taking what is the relay's.
 	spread := func(r rule, backends []netip.AddrPort) {
-		if r.fromTUN = true; len(backends) == 0 {
+		r.fromTUN = true
+		if len(backends) == 0 {
 			rules = append(rules, r)
 		}
 		for i, backend := range backends {
-			if r.action, r.to, r.oneIn = translate, backend, uint32(len(backends)-i); r.oneIn == 1 {
+			r.action, r.to, r.oneIn = translate, backend, uint32(len(backends)-i)
+			if r.oneIn == 1 {
 				r.oneIn = 0
 			}
 			rules = append(rules, r)

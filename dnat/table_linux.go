@@ -230,7 +230,10 @@ func (t *table) open(key flowKey, r routing, p *packet, raw []byte) *flow {
 	if key.udp {
 		t.datagrams.Store(true)
 		f.ticket.Open()
-	} else if f.firstSeq = header.TCP(p.body).SequenceNumber(); r.hasSpare {
+	} else {
+		f.firstSeq = header.TCP(p.body).SequenceNumber()
+	}
+	if r.hasSpare && !key.udp {
 		f.syn = bytes.Clone(raw)
 	}
 	t.last.report()

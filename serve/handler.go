@@ -89,7 +89,8 @@ func (s *site) decide(x *exchange) (*route, refusal) {
 	}
 	paths := []string{x.path}
 	if !match.IsPlain(x.path) {
-		if paths = match.Readings(x.path); paths == nil && public {
+		paths = match.Readings(x.path)
+		if paths == nil && public {
 			return nil, refusedNotPublished
 		} else if paths == nil {
 			return nil, refusedAmbiguous
@@ -154,10 +155,12 @@ func (s *Server) serve(x *exchange, w *recorder, r *http.Request) (why refusal) 
 	}
 	table := s.table.Load()
 	site := table.siteOf(x.caller)
-	if x.route, why = site.decide(x); why != admitted {
+	x.route, why = site.decide(x)
+	if why != admitted {
 		return why
 	}
-	if x.who, known = s.identify(x); !known {
+	x.who, known = s.identify(x)
+	if !known {
 		return refusedUnknownPeer
 	}
 	x.target, pathOK = x.backendPath()

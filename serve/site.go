@@ -62,7 +62,8 @@ type route struct {
 func carry[K comparable, V comparable](next, old map[K]V, key K, create func(K) V) V {
 	value, ok := next[key]
 	if !ok {
-		if value, ok = old[key]; !ok {
+		value, ok = old[key]
+		if !ok {
 			value = create(key)
 		}
 		next[key] = value

@@ -85,7 +85,8 @@ func (c *framedConn) Read(b []byte) (int, error) {
 		got = c.follow(got)
 		if c.inBlock != c.armed {
 			var deadline time.Time
-			if c.armed = c.inBlock; c.armed {
+			c.armed = c.inBlock
+			if c.armed {
 				deadline = time.Now().Add(c.timeout)
 			}
 			err = cmp.Or(err, c.SetReadDeadline(deadline))
@@ -105,7 +106,8 @@ func (c *framedConn) follow(got []byte) []byte {
 		c.payload = int(c.head[0])<<16 | int(c.head[1])<<8 | int(c.head[2])
 	}
 	size := min(c.payload, len(got))
-	if c.payload -= size; c.payload == 0 {
+	c.payload -= size
+	if c.payload == 0 {
 		// Inside a block, the server allows no frame in which this bit means anything else.
 		c.inBlock = c.inBlock && !http2.Flags(c.head[4]).Has(http2.FlagHeadersEndHeaders)
 		c.head = c.head[:0]

@@ -99,7 +99,8 @@ func (f *clusterFlags) stateSecret(cfg *node.Config) (name string, err error) {
 	case f.StateSecret != "" || inCluster && isSet:
 		name = cmp.Or(f.StateSecret, fromEnv)
 	case f.Lease != "": // replicas run with the same flags, and must not share a node
-		if name = os.Getenv("POD_NAME"); name == "" {
+		name = os.Getenv("POD_NAME")
+		if name == "" {
 			return "", usagef("--state-secret: each replica needs its own; name one, set POD_NAME, or use --ephemeral")
 		}
 	case inCluster:
@@ -131,7 +132,8 @@ func (f *clusterFlags) client() (*kubewatch.Client, error) {
 		namespaces = []string{cmp.Or(os.Getenv("POD_NAMESPACE"), namespace)}
 	}
 	for i, name := range namespaces {
-		if namespaces[i] = strings.TrimSpace(name); validation.IsDNS1123Label(namespaces[i]) != nil {
+		namespaces[i] = strings.TrimSpace(name)
+		if validation.IsDNS1123Label(namespaces[i]) != nil {
 			return nil, usagef("--namespace: %q is not the name of a namespace; give one, in lower case", name)
 		}
 	}

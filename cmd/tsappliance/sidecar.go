@@ -79,7 +79,8 @@ func (c *runCommand) takeSidecarSettings(settings *sidecar.Settings) error {
 	if !isSet && os.Getenv("KUBERNETES_SERVICE_HOST") != "" {
 		secret = "tailscale"
 	}
-	if c.Cluster.StateSecret = cmp.Or(c.Cluster.StateSecret, secret); c.Cluster.StateSecret != "" {
+	c.Cluster.StateSecret = cmp.Or(c.Cluster.StateSecret, secret)
+	if c.Cluster.StateSecret != "" {
 		c.Node.StateDir = ""
 	} else if c.Node.StateDir == "" {
 		c.Node.Ephemeral = true
@@ -97,7 +98,8 @@ func (c *runCommand) takeSidecarSettings(settings *sidecar.Settings) error {
 		}
 		makeTUNDevice()
 	}
-	if c.sidecar = appliance.Fixed(spec); settings.ServeConfig != "" && !settings.ShieldsUp {
+	c.sidecar = appliance.Fixed(spec)
+	if settings.ServeConfig != "" && !settings.ShieldsUp {
 		c.sidecar, err = follow("TS_SERVE_CONFIG", sidecar.ServeConfig(settings.ServeConfig, os.Stdin, spec))
 	}
 	return err

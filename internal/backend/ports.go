@@ -39,7 +39,8 @@ func (s *sparePorts) take() uint16 {
 	if now := time.Now(); now.Sub(s.window) > timeWait {
 		s.window, s.dials = now, 0
 	}
-	if s.dials++; s.dials <= autoPortBudget || runtime.GOOS != "linux" {
+	s.dials++
+	if s.dials <= autoPortBudget || runtime.GOOS != "linux" {
 		return 0
 	}
 	s.next = (s.next + 1) % sparePortCount

@@ -109,7 +109,8 @@ func ParseHostname(s string) (string, error) {
 func listOf(s string) iter.Seq[string] {
 	return func(yield func(string) bool) {
 		for item := range strings.FieldsFuncSeq(s, func(r rune) bool { return r == ',' || r == '\n' }) {
-			if item = strings.TrimSpace(item); item != "" && !yield(item) {
+			item = strings.TrimSpace(item)
+			if item != "" && !yield(item) {
 				return
 			}
 		}

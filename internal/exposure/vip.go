@@ -44,7 +44,8 @@ func (v VIP) MarshalText() ([]byte, error) { return []byte(v.String()), nil }
 
 // UnmarshalText reads what MarshalText wrote.
 func (v *VIP) UnmarshalText(text []byte) (err error) {
-	if *v = (VIP{}); strings.HasPrefix(string(text), servicePrefix) {
+	*v = (VIP{})
+	if strings.HasPrefix(string(text), servicePrefix) {
 		v.Service = ServiceName(text)
 		return nil
 	}
@@ -69,7 +70,8 @@ func ParseVIPs(s string) ([]VIP, error) {
 		if err != nil || addr.Zone() != "" {
 			return nil, Mistakef("%q is not one IP address", text).Cure("write one such as 100.64.200.1")
 		}
-		if addr = addr.Unmap(); within(neverRouted, addr) || within(magicDNS, addr) || viaRange.Contains(addr) {
+		addr = addr.Unmap()
+		if within(neverRouted, addr) || within(magicDNS, addr) || viaRange.Contains(addr) {
 			return nil, Mistakef("%s is reserved, and no client would send to it", addr).
 				Cure("choose a free address, such as one in 100.64.0.0/10")
 		}

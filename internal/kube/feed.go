@@ -120,7 +120,8 @@ func (f *Feed) Run(ctx context.Context) {
 		},
 		WatchFuncWithContext: func(round context.Context, options metav1.ListOptions) (watch.Interface, error) {
 			watcher, err := resource.Watch(round, f.narrow(options))
-			if f.note(ctx, cmp.Or(context.Cause(round), err)); err != nil {
+			f.note(ctx, cmp.Or(context.Cause(round), err))
+			if err != nil {
 				// An error that the reflector knows, it retries by itself up to a minute apart.
 				return nil, errors.New(err.Error())
 			}
@@ -135,7 +136,8 @@ func (f *Feed) Run(ctx context.Context) {
 		if err := context.Cause(round); err != nil {
 			f.note(ctx, err)
 		}
-		if end(nil); time.Since(began) > time.Minute {
+		end(nil)
+		if time.Since(began) > time.Minute {
 			backoff.Reset()
 		}
 		if !backoff.Wait(ctx) {

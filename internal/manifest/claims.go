@@ -65,7 +65,8 @@ func (t *translator) claimTags(origin exposure.Origin, reason exposure.Reason, t
 		return true
 	}
 	slices.Sort(tags)
-	if tags = slices.Compact(tags); t.at.service != nil {
+	tags = slices.Compact(tags)
+	if t.at.service != nil {
 		t.at.service.Tags = tags
 		return true
 	} else if t.at.lost {

@@ -24,7 +24,8 @@ func Files(paths []string, stdin io.Reader, opts Options) files.Source {
 				continue
 			}
 			decoded, err := Decode(file.Path, file.Data)
-			if objects = append(objects, decoded...); len(objects) > maxObjects {
+			objects = append(objects, decoded...)
+			if len(objects) > maxObjects {
 				err = errTooManyObjects
 			}
 			if err != nil {

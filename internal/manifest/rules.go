@@ -46,7 +46,8 @@ func (in *ingress) rules(ing *networkingv1.Ingress) (rules []ingressRule) {
 func countRules(ing *networkingv1.Ingress, secureHosts int) (count int) {
 	for _, rule := range ing.Spec.Rules {
 		paths := len(ptr.Deref(rule.HTTP, networkingv1.HTTPIngressRuleValue{}).Paths)
-		if count += paths; rule.Host == "" || rule.Host[0] == '*' { // these are repeated for each TLS host
+		count += paths
+		if rule.Host == "" || rule.Host[0] == '*' { // these are repeated for each TLS host
 			count += paths * secureHosts
 		}
 	}

@@ -75,7 +75,8 @@ func (in *ingress) tlsEntry(i int, entry networkingv1.IngressTLS) (hosts []strin
 	}
 	if len(entry.Hosts) == 0 {
 		in.allHostsSecure = true
-		if hosts = []string{exposure.NodeHost}; leaf != nil && len(leaf.DNSNames) > 0 {
+		hosts = []string{exposure.NodeHost}
+		if leaf != nil && len(leaf.DNSNames) > 0 {
 			hosts = strings.Split(strings.ToLower(strings.Join(leaf.DNSNames, ",")), ",")
 		}
 	}

@@ -87,7 +87,8 @@ func removeDotSegments(path string) string {
 	var kept []string
 	var dots bool
 	for segment := range strings.SplitSeq(path[1:], "/") {
-		if dots = segment == "." || segment == ".."; !dots {
+		dots = segment == "." || segment == ".."
+		if !dots {
 			kept = append(kept, segment)
 		} else if segment == ".." && len(kept) > 0 {
 			kept = kept[:len(kept)-1]

@@ -51,7 +51,8 @@ func (n *Node) keepAdvertised(ctx context.Context, client *local.Client, store i
 			return
 		}
 		n.mu.Lock()
-		if n.advertErr = ""; err != nil {
+		n.advertErr = ""
+		if err != nil {
 			n.advertErr = "advertise: " + err.Error()
 		} else if running {
 			n.told = want
@@ -135,7 +136,8 @@ func replaceServeConfig(ctx context.Context, client *local.Client, current *ipn.
 	for _, name := range want.Hosted {
 		mak.Set(&config.Services, tailcfg.ServiceName(name), &ipn.ServiceConfig{Tun: true})
 	}
-	if current.ETag = ""; reflect.DeepEqual(current, config) {
+	current.ETag = ""
+	if reflect.DeepEqual(current, config) {
 		return nil
 	}
 	for _, entry := range current.Services {

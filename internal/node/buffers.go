@@ -74,7 +74,10 @@ func (b *bufferBudget) get() any {
 	began := time.Now()
 	if b.longShort() { // a slow link: there is no hurry
 		time.Sleep(time.Millisecond)
-	} else if runtime.Gosched(); time.Since(began) < 5*time.Microsecond { // they are on other CPUs
+	} else {
+		runtime.Gosched()
+	}
+	if time.Since(began) < 5*time.Microsecond { // they are on other CPUs
 		_, _ = unix.Select(0, nil, nil, nil, &unix.Timeval{Usec: 20}) // a timer would take a millisecond
 	}
 	buf := b.pool.Get()

@@ -115,7 +115,8 @@ func (c *certificates) keep(ctx context.Context, name string, issue Issuer) {
 		if err == nil {
 			state, expiry = exposure.Issued{Pair: pair}, leaf.NotAfter
 			renewAt = expiry.Add(-expiry.Sub(leaf.NotBefore) / 3)
-			if wait = min(time.Until(renewAt), adviceInterval); wait > 0 || minValidity == time.Second {
+			wait = min(time.Until(renewAt), adviceInterval)
+			if wait > 0 || minValidity == time.Second {
 				backoff.Reset()
 			} else {
 				wait = backoff.Next() // it is due again already

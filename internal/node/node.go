@@ -234,7 +234,8 @@ func (n *Node) State() State {
 	state := State{ID: n.view.id, Issued: n.certs.snapshot(), Problems: n.view.problems(), Advertised: n.want != nil && n.told == n.want}
 	state.StoredRoutes = n.view.storedRoutes
 	state.LockedOut, state.KeyExpiry = n.view.lockedOut(), n.view.keyExpiry
-	if state.Announced = n.view.announced; n.told != nil {
+	state.Announced = n.view.announced
+	if n.told != nil {
 		state.Active = n.told.Active
 	}
 	if n.view.running() {

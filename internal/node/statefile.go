@@ -89,7 +89,8 @@ func (s *fileStore) WriteState(key ipn.StateKey, value []byte) error {
 	if bytes.Equal(s.values[key], value) {
 		return nil
 	}
-	if s.values[key] = bytes.Clone(value); value == nil {
+	s.values[key] = bytes.Clone(value)
+	if value == nil {
 		delete(s.values, key)
 	}
 	s.saveLocked()
@@ -124,7 +125,8 @@ func (s *fileStore) unsaved() error {
 // keepSaved repeats a write that failed, for the last time when ctx ends.
 func (s *fileStore) keepSaved(ctx context.Context) {
 	for live := s != nil; live; {
-		if live = retry.Sleep(ctx, saveRetry, nil); s.unsaved() != nil {
+		live = retry.Sleep(ctx, saveRetry, nil)
+		if s.unsaved() != nil {
 			s.mu.Lock()
 			s.saveLocked()
 			s.mu.Unlock()

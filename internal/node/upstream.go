@@ -1,7 +1,7 @@
 package node
 
-// This file holds every use of tailscale.com beyond its stable API. Check each
-// one when that module is upgraded; the tests of this package pin them.
+// The files named upstream hold every reach into the parts of a running tsnet. Check
+// each when that module is upgraded; upstream_test.go fails for those that would break in silence.
 
 import (
 	"fmt"
@@ -121,7 +121,8 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 func bufferPool(engine wgengine.Engine) *sync.Pool {
 	v := reflect.ValueOf(engine)
 	for _, field := range []string{"wgdev", "pool", "messageBuffers", "pool"} {
-		if v = reflect.Indirect(v); v.Kind() != reflect.Struct {
+		v = reflect.Indirect(v)
+		if v.Kind() != reflect.Struct {
 			return nil
 		}
 		v = v.FieldByName(field)

@@ -44,7 +44,8 @@ func (q *Quota) Idle() bool { return q.used == 0 && len(q.byClient) == 0 }
 // Release gives back one that was taken.
 func (q *Quota) Release(client netip.Addr) {
 	q.used--
-	if q.byClient[client]--; q.byClient[client] == 0 {
+	q.byClient[client]--
+	if q.byClient[client] == 0 {
 		delete(q.byClient, client)
 	}
 }

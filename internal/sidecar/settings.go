@@ -103,7 +103,8 @@ func Read(env Environment) (*Settings, error) {
 			s.ignore(name, "")
 		}
 	}
-	if s.Kernel = !s.boolean("TS_USERSPACE", true); s.Kernel {
+	s.Kernel = !s.boolean("TS_USERSPACE", true)
+	if s.Kernel {
 		s.warn("TS_USERSPACE", "only what comes from the tailnet is carried: "+noEgress, "keep the stock image if the pod connects to the tailnet")
 	}
 	if !s.boolean("TS_AUTH_ONCE", true) {
@@ -165,7 +166,8 @@ func (s *Settings) readFlags(variable string) (err error) {
 		if !flagName.MatchString(name) {
 			return fmt.Errorf("%s: one of its words is not a flag; write each as --NAME=VALUE, with no spaces", variable)
 		}
-		if args = args[1:]; !hasValue && len(args) > 0 && !strings.HasPrefix(args[0], "-") {
+		args = args[1:]
+		if !hasValue && len(args) > 0 && !strings.HasPrefix(args[0], "-") {
 			value, args = args[0], args[1:]
 		}
 		name = "--" + strings.TrimLeft(name, "-")

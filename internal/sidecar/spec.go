@@ -17,7 +17,8 @@ func (s *Settings) Spec(pod netip.Addr) (spec exposure.Spec, err error) {
 	if s.ShieldsUp {
 		s.warn("--shields-up", "no port, destination, route or serve config is served, and stored routes are withdrawn", "remove the flag to serve them")
 	}
-	if spec.Problems = s.ignored; s.ShieldsUp {
+	spec.Problems = s.ignored
+	if s.ShieldsUp {
 		return spec, nil
 	}
 	origin, target := exposure.Origin{Field: s.destinationFrom}, exposure.Host{Addr: pod}
@@ -30,7 +31,8 @@ func (s *Settings) Spec(pod netip.Addr) (spec exposure.Spec, err error) {
 	}
 	spec.Expose(exposure.Site{Listeners: exposure.ForwardAll(origin, spec.Pools.Add(exposure.Endpoint{Host: target}), "")})
 	origin = exposure.Origin{Field: "TS_ROUTES"}
-	if spec.KeepRoutes = s.routes == nil; s.exitNode {
+	spec.KeepRoutes = s.routes == nil
+	if s.exitNode {
 		spec.Routes = exposure.ExitRoutes(exposure.Origin{Field: "--advertise-exit-node"})
 	}
 	for _, text := range s.routes {

@@ -74,7 +74,8 @@ func (r *Registrar) Run(ctx context.Context, learnt func(owned map[exposure.Serv
 	backoff := retry.Backoff{Min: time.Second, Max: time.Minute}
 	for wait := reviewInterval; retry.Sleep(ctx, wait, r.wake); {
 		goal := r.current()
-		if wait = reviewInterval; goal.Owner == "" {
+		wait = reviewInterval
+		if goal.Owner == "" {
 			continue
 		}
 		p := &pass{call: r.call, Goal: goal, outdated: func() bool { return !reflect.DeepEqual(goal, r.current()) }}
@@ -195,7 +196,8 @@ func (p *pass) update(ctx context.Context, name exposure.ServiceName, want *expo
 		} else if err != nil {
 			return err
 		}
-		if s = decide(have, want, p.Owner); s.put != nil {
+		s = decide(have, want, p.Owner)
+		if s.put != nil {
 			return c.Services().CreateOrUpdate(ctx, *s.put)
 		} else if !s.delete {
 			return nil

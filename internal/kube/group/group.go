@@ -171,7 +171,8 @@ func (g *Group) Record(report exposure.Report) (problems []exposure.Problem) {
 		problems = append(problems, s.problems()...)
 	}
 	fit := synced && len(report.Plan.Addrs) > 0 && !report.Draining && !report.Incomplete
-	if problems = append(problems, g.lease.stand(fit && !report.Has(exposure.ControlUnreachable))); fit && !report.Has(exposure.Starting) {
+	problems = append(problems, g.lease.stand(fit && !report.Has(exposure.ControlUnreachable)))
+	if fit && !report.Has(exposure.Starting) {
 		g.state(report)
 		g.prune(report.Plan.WantedCertificates)
 	}

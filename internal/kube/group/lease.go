@@ -76,7 +76,8 @@ func (l *lease) run(ctx context.Context, changed func()) {
 		}
 		l.mu.Lock()
 		news := l.problem != problem
-		if l.problem = problem; !l.held {
+		l.problem = problem
+		if !l.held {
 			l.renewed = time.Time{}
 		} else if err == nil {
 			l.renewed = began
@@ -105,7 +106,8 @@ func (l *lease) round(ctx context.Context, standing bool) error {
 	}
 	holder, now := ptr.Deref(have.Spec.HolderIdentity, ""), metav1.NowMicro()
 	spec := coordinationv1.LeaseSpec{HolderIdentity: &l.holder, RenewTime: &now, LeaseDurationSeconds: new(int32(leaseDuration.Seconds()))}
-	switch l.held = holder == l.holder; {
+	l.held = holder == l.holder
+	switch {
 	case l.held && !standing:
 		spec.HolderIdentity = new("")
 	case l.held:

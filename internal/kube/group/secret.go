@@ -145,10 +145,14 @@ func (s *sharedSecret) run(ctx context.Context, changed func()) {
 	backoff := retry.Backoff{Min: 100 * time.Millisecond, Max: 5 * time.Second}
 	for wait := time.Hour; retry.Sleep(ctx, wait, s.wake); {
 		var failure exposure.Problem
-		if err := s.save(ctx); err == nil {
+		err := s.save(ctx)
+		if err == nil {
 			wait = time.Hour
 			backoff.Reset()
-		} else if wait = backoff.Next(); !apierrors.IsConflict(err) {
+		} else {
+			wait = backoff.Next()
+		}
+		if err != nil && !apierrors.IsConflict(err) {
 			s.log.Debug("write a shared Secret", zap.Error(err))
 			failure = s.explain(err)
 		}

@@ -185,7 +185,8 @@ func (v value) fields(known ...string) func(string) value {
 		}
 		return key
 	}) {
-		if found[key] = member; !slices.Contains(known, key) {
+		found[key] = member
+		if !slices.Contains(known, key) {
 			member.invalid("there is no such field", files.Suggest(key, known))
 		}
 	}
