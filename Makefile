@@ -33,7 +33,7 @@ UNIT = $$($(GO) list ./... | grep -Ev '/e2e(/|$$)')
 unit: ## Run all but the end-to-end tests, under the race detector
 	$(GO) test -race -exec true $(UNIT) >/dev/null
 	$(GO) test -race -p 1 -timeout 20m $(UNIT)
-	$(GO) test -run Allocate ./dataplane ./internal/manifest # allocation counts need the detector off
+	$(GO) test -run Allocate ./dataplane ./serve ./internal/manifest # allocation counts need the detector off
 
 quick: ## Run the tests that need no root and no other program
 	$(GO) test -short $(UNIT)
@@ -50,6 +50,8 @@ bench: deps ## Compare both engines with stock tailscaled, as root, and write do
 	@scripts/test-deps.sh bench
 	$(GO) test ./bench -timeout 0 -run '^$$' -bench . -benchtime 1x -docs ../docs $(BENCHFLAGS)
 	$(GO) test ./e2e/kube -count=1 -v -run '^TestIdleAfterServing$$' -memory
+	$(GO) test ./e2e/kube -count=1 -v -parallel 1 -run '^TestScale' -scale
+	$(GO) test ./e2e -count=1 -v -parallel 1 -run 'DoNotDelay' | grep took
 
 soak: deps ## Run each fault for SOAK, as root
 	$(GO) test ./e2e/fault ./e2e/kube -count=1 -p 1 -run Fault -timeout 0 -soak=$(SOAK)

@@ -1,10 +1,12 @@
 package appliance
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"net/http/pprof"
@@ -16,6 +18,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"go.uber.org/zap"
 	"golang.org/x/net/netutil"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 const maxAdminConns = 256
@@ -123,7 +127,26 @@ func (a *Appliance) status(w http.ResponseWriter, r *http.Request) {
 	ctx, cancel := context.WithTimeout(r.Context(), 2*time.Second)
 	defer cancel()
 	w.Header().Set("Content-Type", "application/json")
-	_ = json.NewEncoder(w).Encode(a.Status(ctx)) // fails only if the caller has gone
+	writeStatus(w, a.Status(ctx))
+}
+
+// writeStatus encodes one exposure at a time. Many may share a long list of endpoints, and the
+// whole text would then take far more memory than the Plan. Writes fail only if the caller has gone.
+func writeStatus(w io.Writer, status exposure.Status) {
+	const key = `"exposures":[`
+	exposures := status.Exposures
+	status.Exposures = []exposure.Exposure{}
+	text, _ := json.Marshal(status)
+	before, after, _ := bytes.Cut(text, []byte(key))
+	fmt.Fprintf(w, "%s%s", before, key)
+	encoder := json.NewEncoder(w)
+	for i, e := range exposures {
+		if i > 0 {
+			fmt.Fprint(w, ",")
+		}
+		_ = encoder.Encode(e)
+	}
+	fmt.Fprintf(w, "%s\n", after)
 }
 
 func loopbackOnly(h http.HandlerFunc) http.Handler {

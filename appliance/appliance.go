@@ -100,6 +100,7 @@ type Appliance struct {
 	web      *serve.Server
 	local    *localPorts
 	resolver *backend.Resolver
+	health   backend.Health
 	replica  *replica
 	compiler exposure.Cache // belongs to the loop
 
@@ -107,6 +108,7 @@ type Appliance struct {
 	hurry     chan struct{}
 	spec      atomic.Pointer[exposure.Spec]
 	view      atomic.Pointer[view]
+	down      atomic.Pointer[map[netip.AddrPort]string]
 	draining  atomic.Bool
 	withdrawn atomic.Bool
 	// handingOver is set once the Services are withdrawn, which comes before the plain VIPs.
@@ -126,6 +128,7 @@ func New(cfg Config) (*Appliance, error) {
 	if cfg.MemoryLimit > 0 {
 		a.memory = budget.New(cfg.MemoryLimit)
 	}
+	a.down.Store(new(map[netip.AddrPort]string))
 	a.view.Store(&view{plan: &exposure.Plan{}, problems: []exposure.Problem{exposure.Wait("starting")}})
 	var err error
 	if err = a.listenAdmin(); err != nil {
@@ -146,6 +149,7 @@ func New(cfg Config) (*Appliance, error) {
 		MaxRequests: cfg.Limits.Flows, MaxRequestsPerClient: cfg.Limits.FlowsPerPeer, Memory: a.memory,
 		Dialer: &backend.Dialer{
 			Timeout: cfg.Limits.DialTimeout, PeerTimeout: cfg.Limits.PeerTimeout, Memory: a.memory, OnFailure: a.resolver.Suspect,
+			Shared: &a.health,
 		},
 	})
 	if a.engine, err = a.newEngine(); err != nil {
@@ -194,6 +198,7 @@ func (a *Appliance) Run(ctx context.Context) error {
 		work(func(ctx context.Context) error { return a.serveAdmin(ctx, ln) })
 	}
 	work(a.loop)
+	workers.Go(func() { a.health.Follow(workCtx, a.noteDown) })
 	work(func(ctx context.Context) error { return a.replica.run(ctx, a.changed) })
 	work(func(ctx context.Context) error { return a.node.Run(ctx, a.engine.device()) })
 	work(func(ctx context.Context) error { return a.cfg.Source(ctx, a.publish) })
@@ -219,5 +224,10 @@ func (a *Appliance) Run(ctx context.Context) error {
 
 func (a *Appliance) publish(spec exposure.Spec) {
 	a.spec.Store(&spec)
+	a.changed()
+}
+
+func (a *Appliance) noteDown(down map[netip.AddrPort]string) {
+	a.down.Store(&down)
 	a.changed()
 }

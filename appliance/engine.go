@@ -27,7 +27,7 @@ func (a *Appliance) newEngine() (e engine, err error) {
 	limits := a.cfg.Limits
 	e.Engine, err = dataplane.New(dataplane.Options{
 		Limits: limits, Logger: a.log, Metrics: a.registry, PeerOf: a.node.PeerOf, OnDialFailure: a.resolver.Suspect,
-		ServeConn: a.web.ServeConn, OnHeld: a.onHeld, Memory: a.memory,
+		ServeConn: a.web.ServeConn, OnHeld: a.onHeld, Memory: a.memory, Health: &a.health,
 	})
 	if err != nil || a.cfg.Firewall == "" {
 		return e, err

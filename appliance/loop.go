@@ -56,7 +56,7 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 	facts := exposure.Facts{
 		Hostname: a.cfg.Hostname, Grants: state.Grants, Issued: state.Issued, Told: state.Active, StoredRoutes: state.StoredRoutes,
 		DNS: a.resolver.Answers(names), AdminPort: a.AdminAddr().AddrPort().Port(), Withdrawn: a.withdrawn.Load(),
-		HandingOver: a.handingOver.Load(), RoutedToPeers: a.node.RoutedToPeers(),
+		HandingOver: a.handingOver.Load(), RoutedToPeers: a.node.RoutedToPeers(), Down: *a.down.Load(),
 	}
 	a.replica.inform(&facts)
 	next := &view{plan: a.compiler.Compile(spec, facts), resources: spec.Resources, leading: a.replica.leading(), withdrawn: facts.Withdrawn}
@@ -120,9 +120,9 @@ func awaitsApproval(plan *exposure.Plan) (awaits bool) {
 	return awaits
 }
 
-// servesNothing is false if nothing was asked for.
+// servesNothing is false if nothing was asked for. Nor is the appliance at fault while a Service has no pods.
 func servesNothing(spec exposure.Spec, plan *exposure.Plan) bool {
-	return !plan.Serves() && (spec.Listens() || slices.ContainsFunc(plan.Problems, isFault))
+	return !plan.Serves() && !plan.AwaitsPods() && (spec.Listens() || slices.ContainsFunc(plan.Problems, isFault))
 }
 
 func (a *Appliance) adverts(spec exposure.Spec, plan *exposure.Plan) node.Adverts {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"maps"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -29,6 +30,7 @@ var (
 	budgetUsedDesc = prometheus.NewDesc("tsappliance_memory_budget_used_bytes", "How much of that is held or promised.", nil, nil)
 	buildDesc      = prometheus.NewDesc("tsappliance_build_info", "Always 1.", []string{"version"}, nil)
 
+	endpointsDesc = prometheus.NewDesc("tsappliance_backend_endpoints", "Addresses of backends, by whether they answer.", []string{"state"}, nil)
 	keyExpiryDesc = prometheus.NewDesc("tsappliance_node_key_expiry_timestamp_seconds",
 		"When the node's key expires, or 0 if it does not.", nil, nil)
 	certificateExpiryDesc = prometheus.NewDesc("tsappliance_certificate_expiry_timestamp_seconds",
@@ -77,6 +79,7 @@ func (a *Appliance) collect(out chan<- prometheus.Metric) {
 		out <- prometheus.MustNewConstMetric(resourcesDesc, prometheus.GaugeValue, count, kind)
 	}
 	collectRoles(out, v.plan)
+	collectEndpoints(out, v.plan, *a.down.Load())
 	out <- timestamp(keyExpiryDesc, v.expiries.key)
 	out <- timestamp(certificateExpiryDesc, v.expiries.tailnet, "tailnet")
 	out <- timestamp(certificateExpiryDesc, v.expiries.own, "own")
@@ -88,6 +91,22 @@ func timestamp(desc *prometheus.Desc, t time.Time, labels ...string) prometheus.
 		seconds = float64(t.Unix())
 	}
 	return prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, seconds, labels...)
+}
+
+func collectEndpoints(out chan<- prometheus.Metric, plan *exposure.Plan, down map[netip.AddrPort]string) {
+	counts := map[string]float64{"up": 0, "down": 0}
+	for _, pool := range plan.Pools {
+		for _, addr := range pool.Addrs {
+			if down[addr] == "" {
+				counts["up"]++
+			} else {
+				counts["down"]++
+			}
+		}
+	}
+	for state, count := range counts {
+		out <- prometheus.MustNewConstMetric(endpointsDesc, prometheus.GaugeValue, count, state)
+	}
 }
 
 func collectRoles(out chan<- prometheus.Metric, plan *exposure.Plan) {

@@ -20,6 +20,8 @@ type contender struct {
 	memoryLimit int
 	// cramped has small socket buffers, and does only the uploads.
 	cramped bool
+	// nginx leaves HTTP to an nginx in the same pod, on the same core.
+	nginx bool
 }
 
 var (
@@ -30,6 +32,7 @@ var (
 	stockCubic = contender{
 		name: "stock-cubic", title: "Stock kernel, CUBIC", colour: "#858e99", stock: true, kernel: true, cubic: true,
 	}
+	stockNginx   = contender{name: "nginx", title: "nginx behind stock kernel", stock: true, kernel: true, nginx: true}
 	ourUserspace = contender{name: "userspace", title: "tsappliance userspace", colour: "#0b6bcb"}
 	ourKernel    = contender{name: "kernel", title: "tsappliance kernel", colour: "#0a9470", kernel: true}
 	ourLimited   = contender{name: "userspace-256MiB", memoryLimit: 256 << 20}

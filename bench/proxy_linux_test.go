@@ -123,6 +123,10 @@ func (p *proxy) startStock(b *testing.B) {
 	})
 	sh(b, p.pod.Container, "tailscale --socket %s up --login-server %s --hostname %s --accept-dns=false --advertise-routes %s/32", socket, p.Tailnet.URL, p.pod.Name, p.routed)
 
+	if p.nginx {
+		p.startNginxProxy(b, socket)
+		return
+	}
 	config := &ipn.ServeConfig{TCP: map[uint16]*ipn.TCPPortHandler{httpPort: {HTTP: true}}}
 	if p.pebble != nil {
 		config.TCP[httpsPort] = &ipn.TCPPortHandler{HTTPS: true}
@@ -157,7 +161,7 @@ func (p *proxy) confirm(b *testing.B) {
 	if p.pebble != nil {
 		lab.WaitFor(b, "the certificate of "+p.fqdn, func() error { return p.shakeHands(b.Context()) })
 	}
-	if p.hasNginx {
+	if p.hasNginx && !p.nginx {
 		lab.WaitFor(b, "identity headers from "+p.fqdn, func() error {
 			login := sh(b, p.client.Container, "curl -s http://%s/whoami || true", p.fqdn)
 			if !strings.Contains(login, "@") {

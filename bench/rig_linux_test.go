@@ -67,7 +67,7 @@ type rig struct {
 // to the others.
 func proxyCPU(b *testing.B) int {
 	b.Helper()
-	for _, tool := range []string{"iperf3", "wrk", "nginx", "taskset", "ip", "nft"} {
+	for _, tool := range []string{"iperf3", "wrk", "h2load", "nginx", "taskset", "ip", "nft"} {
 		_, err := exec.LookPath(tool)
 		lab.Need(b, tool+"; `make bench` installs it", err)
 	}

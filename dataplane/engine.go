@@ -42,6 +42,8 @@ type Options struct {
 	ServeConn func(net.Conn)
 	// OnDialFailure hears of each backend address that failed. It must not block.
 	OnDialFailure func(netip.AddrPort)
+	// Health, if set, is told which backend addresses answer.
+	Health *backend.Health
 	// OnHeld hears of each packet for an address that is not granted. It must not block.
 	OnHeld func()
 }
@@ -116,7 +118,7 @@ func New(opts Options) (*Engine, error) {
 	}
 	e.dialer = &backend.Dialer{
 		Timeout: e.limits.DialTimeout, PeerTimeout: e.limits.PeerTimeout,
-		Memory: e.memory, OnFailure: opts.OnDialFailure,
+		Memory: e.memory, OnFailure: opts.OnDialFailure, Shared: opts.Health,
 	}
 	e.link.outbounds.fitTo(e.memory)
 	e.memory.ReclaimWith(e.silence.evictFor)
@@ -141,7 +143,7 @@ func (e *Engine) Apply(plan *exposure.Plan) {
 	defer e.mu.Unlock()
 	e.plan.Store(plan)
 	for f := range e.flows {
-		if plan.Lookup(exposure.TCP, f.flow()).Admission() != f.admission {
+		if !plan.Keeps(f.flow(), f.admission) {
 			f.cancel()
 		}
 	}

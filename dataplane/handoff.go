@@ -155,6 +155,11 @@ func (c *servedConn) SetLinger(seconds int) error {
 	return nil
 }
 
+// PeerState reports whether the client has sent its FIN, and whether the connection is over.
+func (c *servedConn) PeerState() (finished, over bool) {
+	return c.client.receivedFIN(), c.client.isBroken.Load()
+}
+
 func (c *servedConn) LocalAddr() net.Addr  { return net.TCPAddrFromAddrPort(c.client.flow.dst) }
 func (c *servedConn) RemoteAddr() net.Addr { return net.TCPAddrFromAddrPort(c.client.flow.src) }
 

@@ -30,7 +30,7 @@ func (e *Engine) Offload(proto exposure.Protocol, key exposure.Flow, end func())
 	f := &t.flow
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	verdict, _, why := e.admit(proto, f.tuple)
+	verdict, backends, why := e.admit(proto, f.tuple)
 	if why != admitted {
 		return nil, false
 	} else if proto == exposure.UDP {
@@ -39,6 +39,7 @@ func (e *Engine) Offload(proto exposure.Protocol, key exposure.Flow, end func())
 	} else if e.takeFlowLocked(f, offloadedFlowCost) != admitted {
 		return nil, false
 	}
+	f.backends = backends
 	t.metrics, f.admission = &e.metrics.tcp, verdict.Admission()
 	e.enterLocked(f)
 	t.stop = context.AfterFunc(f.ctx, end)
@@ -49,6 +50,9 @@ func (e *Engine) Offload(proto exposure.Protocol, key exposure.Flow, end func())
 func (t *Ticket) Open() {
 	t.endDial()
 	t.open = true
+	for _, addr := range t.flow.backends { // which of them took it is not known
+		t.engine.dialer.Health().Answered(addr)
+	}
 	t.metrics.total.Inc()
 	t.metrics.open.Inc()
 }
@@ -90,6 +94,9 @@ func (t *Ticket) Close(failure error) {
 		t.metrics.open.Dec()
 	}
 	if failure != nil {
+		if len(t.flow.backends) == 1 { // with more, the relay tries each
+			e.dialer.Health().Failed(t.flow.backends[0], failure)
+		}
 		e.refuse(protocolLabel(t.proto), t.flow.tuple, dialRefusal(failure), failure)
 	}
 	if t.proto == exposure.TCP {

@@ -26,6 +26,7 @@ type flow struct {
 	peer      netip.Addr
 	firstSeq  uint32
 	admission exposure.Admission
+	pool      *exposure.PlannedPool // nil for a routed flow
 	backends  []netip.AddrPort
 	proxy     exposure.ProxyProtocol
 	ctx       context.Context
@@ -73,7 +74,7 @@ func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {
 		return why
 	}
 	syn := header.TCP(pkt.TransportHeader().Slice())
-	f := &flow{tuple: t, peer: peer, admission: verdict.Admission(), backends: backends, firstSeq: syn.SequenceNumber()}
+	f := &flow{tuple: t, peer: peer, admission: verdict.Admission(), pool: verdict.Pool, backends: backends, firstSeq: syn.SequenceNumber()}
 	if why := e.takeFlowLocked(f, relayedFlowCost); why != admitted {
 		return why
 	}
@@ -188,7 +189,7 @@ func (e *Engine) carry(f *flow, client *clientEnd, conn *backend.Conn) {
 }
 
 func (e *Engine) dial(f *flow) (*backend.Conn, error) {
-	conn, err := e.dialer.DialTCP(f.ctx, f.backends)
+	conn, err := e.dialer.DialTCP(f.ctx, e.dialer.Order(f.pool, f.backends, f.src.Addr()))
 	if err != nil {
 		return nil, err
 	}

@@ -85,11 +85,11 @@ func (e *Engine) sessionFor(t tuple) (*session, refusal, error) {
 }
 
 func (e *Engine) startSessionLocked(t tuple, peer netip.Addr) (*session, refusal, error) {
-	_, backends, why := e.admit(exposure.UDP, t)
+	verdict, backends, why := e.admit(exposure.UDP, t)
 	if why != admitted {
 		return nil, why, nil
 	}
-	backends = e.dialer.Order(backends)
+	backends = e.dialer.Order(verdict.Pool, backends, t.src.Addr())
 	e.mappings.preferKnownHosts(t.src, backends)
 	s := &session{tuple: t, peer: peer, started: time.Now()}
 	why, err := e.placeLocked(s, backends)

@@ -51,6 +51,7 @@ func (e *Engine) toClient(m *mapping, from netip.AddrPort, datagram []byte) {
 		return
 	}
 	s.touch()
+	e.dialer.Health().Answered(from)
 	e.sendUDP(s.route, tuple{s.src, netip.AddrPortFrom(s.dst.Addr(), port)}, datagram)
 }
 

@@ -99,6 +99,8 @@ func testFunnelFlag(t *testing.T, e lab.Engine) {
 			"X-Forwarded-For":          visitor,
 			"X-Forwarded-Host":         s.fqdn,
 			"X-Forwarded-Proto":        "https",
+			"X-Forwarded-Port":         "443",
+			"X-Real-Ip":                visitor,
 		}))
 	}
 	newBrowser(t, s.funnel(a), s.roots, http1).openWebSocket(t, s.secure+"/").close(t)

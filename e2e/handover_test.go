@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
@@ -107,6 +108,8 @@ func TestIdleConnectionsDoNotDelayAHandover(t *testing.T) {
 	}
 
 	// The drain has no end, and an idle connection would last longer than the test waits.
+	start := time.Now()
 	a.Signal(t, syscall.SIGTERM)
 	s.wantWithdrawn(t, a)
+	t.Log("the exit took", time.Since(start))
 }

@@ -58,6 +58,9 @@ func (s *webSite) userHeaders(t *testing.T) map[string]string {
 				"Tailscale-Node-Name":        s.client.Name + "." + tailnet.Domain,
 				"X-Forwarded-For":            s.client.Node4.String(),
 				"X-Forwarded-Host":           s.fqdn,
+				"X-Forwarded-Proto":          "http",
+				"X-Forwarded-Port":           "80",
+				"X-Real-Ip":                  s.client.Node4.String(),
 			}
 		}
 	}
@@ -80,7 +83,7 @@ func testIdentityHeaders(t *testing.T, e lab.Engine) {
 		spoof(b)
 		want["Tailscale-App-Capabilities"] = `{"example.com/cap/accepted":[{"role":"admin"}]}`
 		lab.Must(t, proto, checkHeaders(t, b, s.plain, want))
-		want["X-Forwarded-Proto"] = "https"
+		want["X-Forwarded-Proto"], want["X-Forwarded-Port"] = "https", "443"
 		lab.Must(t, proto, checkHeaders(t, b, s.secure, want))
 	}
 
@@ -110,6 +113,9 @@ func TestTaggingAPeerTakesEffectOnOpenConnections(t *testing.T) {
 		"Tailscale-Node-Tags": "tag:ci,tag:prod",
 		"X-Forwarded-For":     s.client.Node4.String(),
 		"X-Forwarded-Host":    s.fqdn,
+		"X-Forwarded-Proto":   "http",
+		"X-Forwarded-Port":    "80",
+		"X-Real-Ip":           s.client.Node4.String(),
 	}))
 	if dials := keptAlive.dials.Load(); dials != 1 {
 		t.Errorf("the requests took %d connections, want one", dials)

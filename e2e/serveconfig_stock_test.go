@@ -150,7 +150,10 @@ func (c contender) fetch(t *testing.T, address, proto string) (summary, detail s
 		}
 		return c.neutral(fmt.Sprint(got.code, " ", to)), ""
 	case json.Unmarshal(got.body, &backend) == nil:
-		backend.Header.Del("Tailscale-Node-Name") // only we send it
+		for _, name := range []string{"Tailscale-Node-Name", "X-Real-Ip", "X-Forwarded-Port"} { // only we send these
+			backend.Header.Del(name)
+		}
+		backend.Header.Set("X-Forwarded-Proto", cmp.Or(backend.Header.Get("X-Forwarded-Proto"), "http")) // stock leaves that one out
 		summary, detail = "backend "+backend.Target, fmt.Sprint(backend)
 	default:
 		summary, detail = c.neutral(fmt.Sprint(got.code, " ", string(got.body))), got.header.Get("Last-Modified")

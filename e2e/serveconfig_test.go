@@ -89,6 +89,7 @@ func TestServeConfigFunnel(t *testing.T) {
 	spoof(outside)
 	lab.Must(t, "describe a visitor", checkHeaders(t, outside, s.secure, map[string]string{
 		"Tailscale-Funnel-Request": "?1", "X-Forwarded-For": visitor, "X-Forwarded-Host": s.fqdn, "X-Forwarded-Proto": "https",
+		"X-Forwarded-Port": "443", "X-Real-Ip": visitor,
 	}))
 
 	// Each step changes what port 443 is.

@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
@@ -51,7 +52,9 @@ func TestIdleKeepAliveConnectionsDoNotDelayTheExit(t *testing.T) {
 	getOnce(t, conn, plain)
 
 	// The drain has no end, and an idle connection would last longer than the test waits.
+	start := time.Now()
 	a.Stop(t)
+	t.Log("the exit took", time.Since(start))
 }
 
 func getOnce(t *testing.T, conn net.Conn, url string) {

@@ -10,6 +10,7 @@ import (
 	"go.uber.org/zap"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/retry"
@@ -100,7 +101,7 @@ func (f *feeds) onlyEndpointsChanged() bool {
 
 func (f *feeds) endpointSlices() (all []metav1.Object) {
 	for _, ref := range f.refs {
-		if ref.Kind == manifest.KindEndpointSlice {
+		if ref.Kind == manifest.KindEndpointSlice && f.byRef[ref].seen.Problem.Reason != exposure.MissingPermission {
 			all = append(all, f.byRef[ref].State().Objects...)
 		}
 	}

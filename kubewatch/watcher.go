@@ -151,10 +151,11 @@ func (t *translation) refresh(feeds *feeds, publish func(exposure.Spec)) bool {
 func (w *Watcher) wanted(needs map[manifest.Ref]bool) (wanted map[manifest.Ref]bool, problems []exposure.Problem) {
 	wanted = map[manifest.Ref]bool{}
 	for _, ref := range slices.Concat(slices.Collect(maps.Keys(w.roots)), slices.SortedFunc(maps.Keys(needs), compareRefs)) {
+		ref = w.feedFor(ref)
 		_, isRoot := w.roots[ref]
 		_, covered := w.roots[allOf(ref)]
 		switch {
-		case covered && ref.Name != "", !isRoot && validation.IsDNS1123Subdomain(ref.Name) != nil:
+		case covered && ref.Name != "", wanted[ref], !isRoot && ref.Name != "" && validation.IsDNS1123Subdomain(ref.Name) != nil:
 		case len(wanted) >= maxFeeds:
 			return wanted, []exposure.Problem{exposure.NewProblem(exposure.Origin{}, exposure.ResourceNotFound,
 				fmt.Sprintf("more than %d objects are named, and the rest are not read", maxFeeds), "add --watch service, or use several appliances")}
@@ -165,6 +166,37 @@ func (w *Watcher) wanted(needs map[manifest.Ref]bool) (wanted map[manifest.Ref]b
 	return wanted, nil
 }
 
+// feedFor follows all of a namespace's EndpointSlices in one watch where all its Ingresses or Services are.
+func (w *Watcher) feedFor(ref manifest.Ref) manifest.Ref {
+	if ref.Kind != manifest.KindEndpointSlice {
+		return ref
+	}
+	for _, kind := range []manifest.Kind{manifest.KindIngress, manifest.KindService} {
+		if _, whole := w.roots[manifest.Ref{Kind: kind, Namespace: ref.Namespace}]; whole {
+			return allOf(ref)
+		}
+	}
+	return ref
+}
+
+// sliceProblems turns the lack of rights into a warning where a ClusterIP can stand in.
+func (w *Watcher) sliceProblems(refused map[manifest.Ref]exposure.Problem, needs manifest.Needs) (problems []exposure.Problem) {
+	required := map[manifest.Ref]bool{}
+	for ref, cannotDoWithout := range needs.Refs {
+		if len(refused) > 0 && cannotDoWithout {
+			required[w.feedFor(ref)] = true
+		}
+	}
+	for _, ref := range slices.SortedFunc(maps.Keys(refused), compareRefs) {
+		p := refused[ref]
+		if !required[ref] {
+			p.Message, p.Warning = p.Message+", so requests go to each Service's ClusterIP and are not spread over its pods", true
+		}
+		problems = append(problems, p)
+	}
+	return problems
+}
+
 func compareRefs(a, b manifest.Ref) int {
 	return cmp.Or(cmp.Compare(a.Kind, b.Kind), cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 }
@@ -173,11 +205,15 @@ func compareRefs(a, b manifest.Ref) int {
 func (w *Watcher) translate(feeds *feeds) *translation {
 	in, settled := &inputs{exposed: map[string]bool{}}, true
 	var problems []exposure.Problem
+	refusedSlices := map[manifest.Ref]exposure.Problem{}
 	synced, found := map[manifest.Ref]bool{}, map[manifest.Ref]bool{}
 	for _, ref := range feeds.refs {
 		state := feeds.byRef[ref].look()
 		synced[ref], settled = state.Synced, settled && state.Settled()
-		if state.Problem.Reason != "" {
+		if ref.Kind == manifest.KindEndpointSlice && state.Problem.Reason == exposure.MissingPermission {
+			refusedSlices[ref] = state.Problem
+			continue // what it saw before would only grow stale
+		} else if state.Problem.Reason != "" {
 			problems = append(problems, state.Problem)
 		}
 		for _, value := range state.Objects {
@@ -207,7 +243,7 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 				"it does not exist", "create it, or correct --watch and --namespace"))
 		}
 	}
-	spec.Problems = append(problems, spec.Problems...)
+	spec.Problems = slices.Concat(problems, w.sliceProblems(refusedSlices, needs), spec.Problems)
 	accepted := len(spec.Routes) > 0 || spec.HasListener(exposure.Listener.Serves)
 	spec.Provisional = !accepted && len(spec.Problems) > 0 && options.ProxyGroup == ""
 	return &translation{in, spec, needs, settled, options.Now}

@@ -35,6 +35,7 @@ need containernetworking-plugins /usr/lib/cni/bridge /usr/libexec/cni/bridge /op
 if [[ ${1:-} == bench ]]; then
 	need iperf3 iperf3
 	need wrk wrk
+	need nghttp2-client h2load
 	need nginx-light nginx
 	need postgresql /usr/lib/postgresql/*/bin/initdb
 fi

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 )
 
 // resetGrace is how long data that came before a reset may take to be delivered.
@@ -32,39 +33,35 @@ type caller struct {
 	via     via
 }
 
-// writeDeadline can be lifted for good, so that a stream outwaits a paused reader. TLS
-// gives its closing alert five seconds to be written, and would then leave it half sent.
-type writeDeadline struct{ endless atomic.Bool }
-
-func (p *writeDeadline) setWriteDeadline(conn net.Conn, deadline time.Time) error {
-	if p.endless.Load() {
-		return nil
-	}
-	return conn.SetWriteDeadline(deadline)
-}
-
 // callerConn is a client's connection, whichever stack it is on. What was written before
 // Close is delivered for as long as the client lives.
 type callerConn struct {
 	net.Conn
-	writeDeadline
 	server *Server
 	caller caller
 	// accepted is the connection as it was handed over, and socket is set if that is the kernel's.
 	accepted net.Conn
 	socket   *backend.Conn
-	// uploads is the window of HTTP/2.
-	uploads *backlog
+	// uploadWindow is that of each HTTP/2 request.
+	uploadWindow int
+	session      httpclient.Session
+	// described is the header fields of its last request.
+	described atomic.Pointer[description]
 	// cost is what the budget admitted, and count, if set, is what maxPublicConns holds it to.
 	cost  int
 	count *atomic.Int32
 
 	closing sync.Once
 	closed  atomic.Bool
+	// endless lifts the write deadline for good, so that a stream outwaits a paused reader. TLS
+	// gives its closing alert five seconds to be written, and would then leave it half sent.
+	endless atomic.Bool
+	// lingers is set if the client may still be sending what nobody wants.
+	lingers atomic.Bool
 }
 
 func (s *Server) newCallerConn(conn net.Conn, from caller) *callerConn {
-	c := &callerConn{Conn: conn, server: s, caller: from, accepted: conn, uploads: newBacklog(s.memory, wideUploadWindow)}
+	c := &callerConn{Conn: conn, server: s, caller: from, accepted: conn, uploadWindow: wideUploadWindow}
 	switch kernel := conn.(type) {
 	case *net.TCPConn:
 		c.socket = backend.Adopt(kernel, s.memory)
@@ -87,7 +84,22 @@ func (c *callerConn) Read(b []byte) (int, error) {
 }
 
 func (c *callerConn) SetWriteDeadline(deadline time.Time) error {
-	return c.setWriteDeadline(c.Conn, deadline)
+	if c.endless.Load() {
+		return nil
+	}
+	return c.Conn.SetWriteDeadline(deadline)
+}
+
+// peerState reports whether the client has sent its FIN, and whether the connection is over.
+// Either may have come behind data that has not been read.
+func (c *callerConn) peerState() (finished, over bool) {
+	if c.socket != nil {
+		return c.socket.PeerState()
+	}
+	if engines, ok := c.accepted.(interface{ PeerState() (finished, over bool) }); ok {
+		return engines.PeerState()
+	}
+	return false, c.accepted.RemoteAddr() == nil // as tsnet's stack shows it
 }
 
 // CloseWrite lets an upgraded connection pass on a half-close, and lets the
@@ -95,8 +107,32 @@ func (c *callerConn) SetWriteDeadline(deadline time.Time) error {
 func (c *callerConn) CloseWrite() error { return closeWrite(c.Conn) }
 
 func (c *callerConn) Close() error {
-	c.end(func() { c.socket.Finish(c.server.ctx) })
+	finish := func() { c.end(func() { c.socket.Finish(c.server.ctx) }) }
+	if !c.lingers.Swap(false) {
+		finish()
+		return nil
+	}
+	c.server.closing.Add(1)
+	go func() { // Drain waits for it, and Close ends it
+		defer c.server.closing.Add(-1)
+		defer finish()
+		c.discardUpload()
+	}()
 	return nil
+}
+
+// discardUpload lets a client finish its writing. A reset would fail that, and many
+// clients would then never look at the answer.
+func (c *callerConn) discardUpload() {
+	const longest = 30 * time.Second
+	_ = c.CloseWrite() // a client that has gone shows in the read
+	buf := make([]byte, 32<<10)
+	for end := time.Now().Add(longest); time.Now().Before(end) && c.server.ctx.Err() == nil; {
+		_ = c.accepted.SetReadDeadline(time.Now().Add(bodyGrace))
+		if _, err := c.accepted.Read(buf); err != nil {
+			return
+		}
+	}
 }
 
 // reset tells the client that what it has read is not all. tsnet's stack, which
@@ -128,6 +164,7 @@ func (c *callerConn) end(closeSocket func()) {
 }
 
 func (c *callerConn) release() {
+	c.session.Close()
 	if c.cost > 0 {
 		c.server.memory.Leave(c.cost)
 	}

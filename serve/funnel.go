@@ -14,8 +14,8 @@ import (
 // funnelConn charges for the queues that tsnet's own stack keeps for a connection.
 type funnelConn struct {
 	net.Conn
-	in  *backlogReader
-	out *backlog
+	in  *budget.BacklogReader
+	out *budget.Backlog
 
 	// The stack reports a reset once. If a write gets it, the read sees what looks like a FIN.
 	writing  sync.Mutex
@@ -23,8 +23,7 @@ type funnelConn struct {
 }
 
 func newFunnelConn(conn net.Conn, memory *budget.Budget) *funnelConn {
-	in := &backlogReader{ReadCloser: conn, backlog: newBacklog(memory, funnelBuffer)}
-	return &funnelConn{Conn: conn, in: in, out: newBacklog(memory, funnelBuffer)}
+	return &funnelConn{Conn: conn, in: memory.Backlog(funnelBuffer).Reader(conn), out: memory.Backlog(funnelBuffer)}
 }
 
 // Read returns io.EOF only for a FIN.
@@ -41,8 +40,8 @@ func (c *funnelConn) Read(b []byte) (int, error) {
 
 // Write takes long only while the queue is full.
 func (c *funnelConn) Write(b []byte) (int, error) {
-	c.out.add(1)
-	defer c.out.add(-1)
+	c.out.Add(1)
+	defer c.out.Add(-1)
 	c.writing.Lock()
 	defer c.writing.Unlock()
 	n, err := c.Conn.Write(b)

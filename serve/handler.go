@@ -3,11 +3,15 @@ package serve
 import (
 	"context"
 	"net/http"
-	"net/netip"
 	"slices"
+	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/match"
 )
@@ -20,26 +24,36 @@ type exchange struct {
 	path   string // as the client did
 	target string // the path for the backend
 	route  *route
-	addrs  []netip.AddrPort
-	// stream is set in place of the above for a connection that is not HTTP.
-	stream *exposure.PlannedStream
 	who    exposure.Identity
-	// These are set for a request, and not for a stream.
+	// stream is set in place of all else for a connection that is not HTTP.
+	stream *exposure.PlannedStream
+
 	conn   *callerConn
-	out    *recorder
-	client context.Context
-	// backend is known only for an upload or an upgrade.
-	backend atomic.Pointer[backendConn]
-	// ctx ends when the backend is to be given up.
-	ctx    context.Context
-	cancel context.CancelCauseFunc
+	out    recorder
+	call   httpclient.Call
+	upload *upload // nil unless there is a body
+	// upgraded ends a stream, or a request that has become one.
+	upgraded atomic.Pointer[context.CancelCauseFunc]
+	// writing is set while the client is being waited for.
+	writing atomic.Bool
 	// failure is why the backend gave no answer.
 	failure error
+
+	// following guards the next two, which are for followClient.
+	following    sync.Mutex
+	stillSince   time.Time
+	lastProgress int64
+	// slot belongs to inFlight.
+	slot int
 }
 
-type exchangeKey struct{}
-
-func exchangeOf(r *http.Request) *exchange { return r.Context().Value(exchangeKey{}).(*exchange) }
+// abort breaks the exchange off, from any goroutine.
+func (x *exchange) abort(cause error) {
+	if cancel := x.upgraded.Load(); cancel != nil {
+		(*cancel)(cause)
+	}
+	x.call.Abort(cause)
+}
 
 // refusal is the reason for which a request got an answer of ours.
 type refusal string
@@ -89,7 +103,7 @@ func (s *site) decide(x *exchange) (*route, refusal) {
 	}
 	paths := []string{x.path}
 	if !match.IsPlain(x.path) {
-		paths = match.Readings(x.path)
+		paths = l.readings(host, x.path)
 		if paths == nil && public {
 			return nil, refusedNotPublished
 		} else if paths == nil {
@@ -118,6 +132,17 @@ func (s *site) decide(x *exchange) (*route, refusal) {
 	return rt, admitted
 }
 
+// readings returns the paths that stand for all that raw may mean, or nil if there are too many.
+func (l *listener) readings(host, raw string) []string {
+	if paths := match.Readings(raw); paths != nil {
+		return paths
+	}
+	if floor := match.Floor(raw); l.router.HasNothingBelow(host, floor) {
+		return []string{floor, strings.TrimSuffix(floor, "/") + "/"}
+	}
+	return nil
+}
+
 func (r *route) publishes(path string) bool {
 	return r != nil && slices.ContainsFunc(r.Reach.Funnel, func(prefix string) bool { return exposure.UnderPrefix(path, prefix) })
 }
@@ -131,10 +156,9 @@ func (s *Server) identify(x *exchange) (exposure.Identity, bool) {
 
 func (s *Server) handle(w http.ResponseWriter, r *http.Request) {
 	conn := connOf(r.Context())
-	out := &recorder{ResponseWriter: w, started: time.Now()}
-	x := &exchange{caller: &conn.caller, conn: conn, out: out, tls: r.TLS != nil}
-	defer s.record(x, r, out) // the proxy panics to cut a response short
-	why := s.serve(x, out, r)
+	x := &exchange{caller: &conn.caller, conn: conn, out: recorder{ResponseWriter: w, started: time.Now()}, tls: r.TLS != nil}
+	defer s.record(x, r) // an answer is cut short by a panic
+	why := s.serve(x, r)
 	if why == admitted {
 		return
 	}
@@ -143,18 +167,17 @@ func (s *Server) handle(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Connection", "close")
 	}
 	code, text := why.answer()
-	http.Error(out, text, code)
+	http.Error(&x.out, text, code)
 }
 
-func (s *Server) serve(x *exchange, w *recorder, r *http.Request) (why refusal) {
+func (s *Server) serve(x *exchange, r *http.Request) (why refusal) {
 	var hostOK, pathOK, known bool
 	x.host, hostOK = match.HostName(r.Host)
 	x.path, pathOK = match.RawPath(r.RequestURI)
-	if !hostOK || !pathOK || r.Method == http.MethodConnect {
+	if !hostOK || !pathOK || r.Method == http.MethodConnect || !httpguts.ValidHeaderFieldName(r.Method) {
 		return refusedBadTarget
 	}
-	table := s.table.Load()
-	site := table.siteOf(x.caller)
+	site := s.table.Load().siteOf(x.caller)
 	x.route, why = site.decide(x)
 	if why != admitted {
 		return why
@@ -164,14 +187,13 @@ func (s *Server) serve(x *exchange, w *recorder, r *http.Request) (why refusal) 
 		return refusedUnknownPeer
 	}
 	x.target, pathOK = x.backendPath()
-	x.addrs = table.addrs(x.route.Backends())
 	switch {
 	case x.route.Action.Reply() != "":
-		site.reply(x, w, r)
+		site.reply(x, &x.out, r)
 		return admitted
 	case !pathOK:
 		return refusedAmbiguous
-	case len(x.addrs) == 0:
+	case x.route.group == nil || x.route.group.IsEmpty():
 		return refusedNoBackend
 	}
 	return s.forward(x, r)

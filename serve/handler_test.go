@@ -1,6 +1,7 @@
 package serve
 
 import (
+	"fmt"
 	"io"
 	"net/http"
 	"strings"
@@ -66,6 +67,8 @@ func TestIdentityHeaders(t *testing.T) {
 	check := func(c *rawConn, want http.Header) {
 		t.Helper()
 		want["Tailscaled"], want["X-Forwarded-Host"] = []string{"kept"}, []string{"web"}
+		want["X-Real-Ip"], want["X-Forwarded-Proto"] = want["X-Forwarded-For"], []string{"http"}
+		want["X-Forwarded-Port"] = []string{fmt.Sprint(addrPort(r.ln.Addr()).Port())}
 		_, got := c.get("web", "/", spoofed)
 		if diff := cmp.Diff(want, got.Header); diff != "" {
 			t.Error(diff)

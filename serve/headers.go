@@ -3,8 +3,13 @@ package serve
 import (
 	"mime"
 	"net/http"
+	"strconv"
 	"strings"
 
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
+	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/match"
 )
 
@@ -29,37 +34,104 @@ next:
 	return false
 }
 
-func dropReserved(h http.Header) {
-	for name := range h {
-		if isReserved(name) {
-			delete(h, name)
+// isHopByHop takes a name in its canonical form.
+func isHopByHop(name string) bool {
+	switch name {
+	case "Connection", "Proxy-Connection", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization",
+		"Te", "Trailer", "Transfer-Encoding", "Upgrade":
+		return true
+	}
+	return false
+}
+
+// dropNamedByConnection removes the fields that a message says are for one hop.
+func dropNamedByConnection(h http.Header) {
+	for _, value := range h["Connection"] {
+		if value == "keep-alive" { // the usual one, and isHopByHop has it
+			continue
+		}
+		for name := range strings.SplitSeq(value, ",") {
+			h.Del(strings.TrimSpace(name))
 		}
 	}
 }
 
-// describeCaller sets the headers of `tailscale serve`, and two about the node.
-func describeCaller(h http.Header, x *exchange, host string) {
-	set := func(name, value string) {
-		if value != "" {
-			// This encodes control characters too, so a name cannot break out of its header.
-			h[name] = []string{mime.QEncoding.Encode("utf-8", strings.ToValidUTF8(value, "\ufffd"))}
+// cleanRequest leaves what the backend may see of a client's header.
+func cleanRequest(h http.Header) {
+	wantsTrailers := httpguts.HeaderValuesContainsToken(h["Te"], "trailers")
+	dropNamedByConnection(h)
+	for name := range h {
+		if isHopByHop(name) || isReserved(name) {
+			delete(h, name)
 		}
 	}
-	h["X-Forwarded-For"] = []string{x.caller.addr.Addr().String()}
-	h["X-Forwarded-Host"] = []string{host}
+	if wantsTrailers {
+		h["Te"] = []string{"trailers"}
+	}
+}
+
+func copyAnswerHeader(to, from http.Header) {
+	dropNamedByConnection(from)
+	for name, values := range from {
+		if !isHopByHop(name) {
+			to[name] = values
+		}
+	}
+}
+
+// description is the fields that say who is calling, and what they were made from.
+type description struct {
+	who    exposure.Identity
+	host   string
+	fields []httpclient.Field
+}
+
+// describeCaller returns the fields of `tailscale serve`, two about the node, and those that
+// apps expect of ingress-nginx. The caller must not change them.
+func (x *exchange) describeCaller(host string) []httpclient.Field {
+	if last := x.conn.described.Load(); last != nil && last.who == x.who && last.host == host {
+		return last.fields
+	}
+	client, scheme := x.caller.addr.Addr().String(), "http"
 	if x.tls {
-		set("X-Forwarded-Proto", "https")
+		scheme = "https"
 	}
+	fields := []httpclient.Field{{Name: "X-Forwarded-Host", Value: host}}
+	add := func(name, value string) {
+		if value != "" {
+			// This encodes control characters too, so a name cannot break out of its header.
+			fields = append(fields, httpclient.Field{Name: name, Value: mime.QEncoding.Encode("utf-8", strings.ToValidUTF8(value, "\ufffd"))})
+		}
+	}
+	add("X-Forwarded-For", client)
+	add("X-Real-Ip", client)
+	add("X-Forwarded-Proto", scheme)
+	add("X-Forwarded-Port", strconv.Itoa(int(x.caller.dialled.Port())))
 	if x.caller.via == viaFunnel {
-		set("Tailscale-Funnel-Request", "?1")
+		add("Tailscale-Funnel-Request", "?1")
 	}
-	set("Tailscale-Node-Name", x.who.Node)
-	set("Tailscale-Node-Tags", x.who.Tags)
-	set("Tailscale-App-Capabilities", x.who.Caps)
+	add("Tailscale-Node-Name", x.who.Node)
+	add("Tailscale-Node-Tags", x.who.Tags)
+	add("Tailscale-App-Capabilities", x.who.Caps)
 	if x.who.Login != "" {
-		set("Tailscale-User-Login", x.who.Login)
-		set("Tailscale-User-Name", x.who.Name)
-		set("Tailscale-User-Profile-Pic", x.who.Picture)
-		set("Tailscale-Headers-Info", "https://tailscale.com/s/serve-headers")
+		add("Tailscale-User-Login", x.who.Login)
+		add("Tailscale-User-Name", x.who.Name)
+		add("Tailscale-User-Profile-Pic", x.who.Picture)
+		add("Tailscale-Headers-Info", "https://tailscale.com/s/serve-headers")
 	}
+	x.conn.described.Store(&description{x.who, host, fields})
+	return fields
+}
+
+// setAffinityCookie adds the cookie, unless the client has sent that very one.
+func setAffinityCookie(h http.Header, want exposure.AffinityCookie, sent, token string) {
+	if want.Name == "" || sent == token {
+		return
+	}
+	sameSite := map[string]http.SameSite{"none": http.SameSiteNoneMode, "lax": http.SameSiteLaxMode, "strict": http.SameSiteStrictMode}
+	cookie := http.Cookie{
+		Name: want.Name, Value: token, Path: want.Path, Domain: want.Domain, MaxAge: want.MaxAge,
+		Secure: want.Secure, HttpOnly: true, SameSite: sameSite[want.SameSite],
+	}
+	h.Add("Set-Cookie", cookie.String())
 }

@@ -38,6 +38,7 @@ func (s *Server) startHTTPServer(ctx context.Context, errorLog *log.Logger, part
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context { return withCaller(ctx, unframed(conn)) },
 		// There is no ReadTimeout or WriteTimeout: a body may stream for ever.
 		ReadHeaderTimeout: s.opts.HeaderTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderBytes,
+		HTTP2: http2Config(wideUploadWindow),
 	}
 	if parting {
 		h.http.SetKeepAlivesEnabled(false)

@@ -3,7 +3,6 @@ package serve
 import (
 	"context"
 	"errors"
-	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -20,15 +19,17 @@ var errRevoked = errors.New("the request's rule or its caller's identity has cha
 
 // inFlight is the requests that are with a backend.
 type inFlight struct {
-	mu   sync.Mutex
-	all  map[*exchange]struct{}
-	room quota.Quota
+	mu  sync.Mutex
+	all []*exchange
+	// requests leaves out the streams.
+	requests int
+	room     quota.Quota
 	// funnelRoom is how many more Funnel may have. It starts at half of all, whatever one client may take.
 	funnelRoom int
 }
 
 func newInFlight(limit, clientLimit int) inFlight {
-	return inFlight{all: map[*exchange]struct{}{}, room: quota.New(limit, clientLimit), funnelRoom: max(limit/2, 1)}
+	return inFlight{room: quota.New(limit, clientLimit), funnelRoom: max(limit/2, 1)}
 }
 
 // account is whose share a request counts against. The whole internet is one
@@ -52,14 +53,22 @@ func (f *inFlight) add(x *exchange) bool {
 	if x.caller.via == viaFunnel {
 		f.funnelRoom--
 	}
-	f.all[x] = struct{}{}
+	if x.stream == nil {
+		f.requests++
+	}
+	x.slot, f.all = len(f.all), append(f.all, x)
 	return true
 }
 
 func (f *inFlight) remove(x *exchange) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	delete(f.all, x)
+	if x.stream == nil {
+		f.requests--
+	}
+	last := len(f.all) - 1
+	f.all[x.slot], f.all[last].slot = f.all[last], x.slot
+	f.all[last], f.all = nil, f.all[:last]
 	if x.caller.via == viaFunnel {
 		f.funnelRoom++
 	}
@@ -69,15 +78,21 @@ func (f *inFlight) remove(x *exchange) {
 func (f *inFlight) list() []*exchange {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return slices.Collect(maps.Keys(f.all))
+	return slices.Clone(f.all)
+}
+
+func (f *inFlight) count() float64 {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return float64(f.requests)
 }
 
 func (s *Server) keepChecking(ctx context.Context) {
 	for retry.Sleep(ctx, recheckInterval, nil) {
 		s.recheck()
-		if nearlyFull(s.memory) {
-			for _, transport := range s.table.Load().transports {
-				transport.CloseIdleConnections()
+		for _, x := range s.inFlight.list() {
+			if x.stream == nil {
+				x.followClient(time.Now())
 			}
 		}
 	}
@@ -92,14 +107,14 @@ func (s *Server) recheck() {
 		site := table.siteOf(x.caller)
 		if x.stream != nil {
 			if !site.streams(x) {
-				x.cancel(errRevoked)
+				x.abort(errRevoked)
 			}
 			continue
 		}
 		now, why := site.decide(x)
 		who, known := s.identify(x)
 		if why != admitted || now.Action.Reply() != "" || !known || who != x.who || !site.has(x.caller.dialled.Port(), x.route) {
-			x.cancel(errRevoked)
+			x.abort(errRevoked)
 		}
 	}
 }

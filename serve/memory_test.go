@@ -56,13 +56,8 @@ func TestHTTP2WindowIsChargedOnlyWhileTheBackendIsPaused(t *testing.T) {
 	b := newRawBackend(r)
 	startH2Upload(r.dial(viaTailnet), size, false)
 	_, req := b.accept()
-	window := r.inFlight.list()[0].conn.uploads
-	charged := func() bool {
-		window.mu.Lock()
-		defer window.mu.Unlock()
-		return window.charge.Size() > 0
-	}
-	waitFor(t, "the window to be charged", func() bool { return charged() && memory.Used() > wideUploadWindow })
+	charged := func() bool { return memory.Used() > wideUploadWindow }
+	waitFor(t, "the window to be charged", charged)
 	_, err := io.CopyN(io.Discard, req.Body, size)
 	must(t, err)
 	waitFor(t, "the charge to end", func() bool { return !charged() })

@@ -18,7 +18,6 @@ type metrics struct {
 	refused  *prometheus.CounterVec
 	failures prometheus.Counter
 	slow     prometheus.Counter
-	inFlight prometheus.Gauge
 	unrouted *resourceMetrics
 }
 
@@ -27,7 +26,7 @@ type resourceMetrics struct {
 	latency prometheus.Observer
 }
 
-func newMetrics(reg prometheus.Registerer) *metrics {
+func newMetrics(reg prometheus.Registerer, inFlight func() float64) *metrics {
 	auto := promauto.With(reg)
 	m := &metrics{
 		requests: auto.NewCounterVec(prometheus.CounterOpts{
@@ -46,10 +45,8 @@ func newMetrics(reg prometheus.Registerer) *metrics {
 		slow: auto.NewCounter(prometheus.CounterOpts{
 			Name: "tsappliance_http_header_timeouts_total", Help: "Connections that were too slow over a TLS handshake or a request's headers.",
 		}),
-		inFlight: auto.NewGauge(prometheus.GaugeOpts{
-			Name: "tsappliance_http_requests_in_flight", Help: "HTTP requests that are with a backend.",
-		}),
 	}
+	auto.NewGaugeFunc(prometheus.GaugeOpts{Name: "tsappliance_http_requests_in_flight", Help: "HTTP requests that are with a backend."}, inFlight)
 	m.unrouted = m.forResource("none")
 	m.refused.WithLabelValues(string(refusedNoBackend))
 	return m

@@ -3,143 +3,184 @@ package serve
 import (
 	"context"
 	"errors"
-	"log"
+	"io"
+	"maps"
 	"net/http"
-	"net/http/httptrace"
-	"net/http/httputil"
+	"slices"
 	"strings"
-	"time"
 
+	"go.uber.org/zap"
 	"golang.org/x/net/http/httpguts"
 
-	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 )
 
-const (
-	// flushInterval is the longest that part of a response of known length waits.
-	// Others are flushed at every write.
-	flushInterval = 5 * time.Millisecond
-	// bodyGrace is how long the rest of an upload is awaited after the answer.
-	bodyGrace = 2 * time.Second
-	// statusClientGone is what nginx logs for a client that left before its answer.
-	statusClientGone = 499
-)
+// statusClientGone is what nginx logs for a client that left before its answer.
+const statusClientGone = 499
 
-func (s *Server) newProxy(buffers *bufferPool, errorLog *log.Logger) *httputil.ReverseProxy {
-	return &httputil.ReverseProxy{
-		Rewrite: rewrite, Transport: balancer{s.opts.Dialer}, BufferPool: buffers, FlushInterval: flushInterval,
-		ModifyResponse: s.receive, ErrorLog: errorLog, ErrorHandler: badGateway,
-	}
-}
+var (
+	errClientGone = errors.New("the client has gone")
+	serverName    = []string{"tsappliance"}
+)
 
 // forward proxies a request, if there is room for it.
 func (s *Server) forward(x *exchange, r *http.Request) refusal {
-	// An upgrade to h2c would be a tunnel to the backend, past every rule and header.
-	if httpguts.HeaderValuesContainsToken(r.Header["Upgrade"], "h2c") {
-		r.Header.Del("Upgrade")
-	}
-	uploading, upgrading := r.ContentLength != 0, r.Header["Upgrade"] != nil
-	proxy, cost := s.proxy, requestCost+largeBuffers.size
-	if upgrading || short(s.memory) {
-		proxy, cost = s.frugalProxy, requestCost+smallBuffers.size
-	}
-	x.client = r.Context()
-	parent := context.WithValue(x.client, exchangeKey{}, x)
-	if uploading {
+	cost := requestCost
+	if r.ContentLength != 0 {
 		cost += uploadCost
-		parent = context.WithoutCancel(parent)
-	}
-	if uploading || upgrading {
-		parent = httptrace.WithClientTrace(parent, x.trace())
 	}
 	if !s.admit(x.caller, cost) {
 		return refusedMemoryLimit
 	}
 	defer s.memory.Leave(cost)
-	x.ctx, x.cancel = context.WithCancelCause(parent)
-	defer x.cancel(nil)
+	x.prepare(r)
+	if r.ContentLength != 0 {
+		s.takeUpload(x, r)
+		defer x.endUpload()
+	}
 	if !s.inFlight.add(x) {
 		return refusedRequestLimit
 	}
 	defer s.inFlight.remove(x)
-	s.metrics.inFlight.Inc()
-	defer s.metrics.inFlight.Dec()
-
-	r = r.WithContext(x.ctx)
-	if uploading {
-		over := s.takeUpload(x, r)
-		defer over()
+	if r.ProtoMajor == 2 { // for HTTP/1, a FIN ends the context too, and only recheck can tell more
+		defer context.AfterFunc(r.Context(), x.onStreamClosed)()
 	}
-	// The proxy panics to cut an answer short. HTTP/1.0 has only a reset to show that.
-	cut := !r.ProtoAtLeast(1, 1)
-	defer func() {
-		if cut {
-			x.conn.reset()
+	defer x.call.Finish()
+
+	err := x.route.group.Do(&x.call)
+	switch {
+	case err != nil:
+		x.fail(err)
+	case x.call.Response.StatusCode == http.StatusSwitchingProtocols:
+		if err := s.switchProtocols(x); err != nil {
+			x.fail(err)
 		}
-	}()
-	proxy.ServeHTTP(x.out, r)
-	cut = false
+	default:
+		s.relayAnswer(x)
+	}
 	return admitted
 }
 
-// trace learns which connection carries the request, and when its body has been written.
-func (x *exchange) trace() *httptrace.ClientTrace {
-	return &httptrace.ClientTrace{
-		GotConn: func(info httptrace.GotConnInfo) { x.backend.Store(underTLS(info.Conn).(*backendConn)) },
-		WroteRequest: func(httptrace.WroteRequestInfo) {
-			if x.out.upload != nil {
-				x.out.upload.markWritten()
-			}
-		},
+// prepare makes the Call. It changes r's header.
+func (x *exchange) prepare(r *http.Request) {
+	call := &x.call
+	call.Request, call.Session, call.Listener, call.Client = r, &x.conn.session, x, x.caller.addr.Addr()
+	if upgrade := r.Header["Upgrade"]; len(upgrade) > 0 && r.ProtoAtLeast(1, 1) &&
+		httpguts.HeaderValuesContainsToken(r.Header["Connection"], "Upgrade") &&
+		// An upgrade to h2c would be a tunnel to the backend, past every rule and header.
+		!httpguts.HeaderValuesContainsToken(upgrade, "h2c") {
+		call.Upgrade = upgrade[0]
 	}
-}
-
-// receive sees each answer before the proxy does.
-func (s *Server) receive(resp *http.Response) error {
-	if resp.StatusCode == http.StatusSwitchingProtocols {
-		return s.switchProtocols(exchangeOf(resp.Request), resp)
-	}
-	if resp.ProtoMajor == 2 {
-		window := int64(backendWindow(s.memory))
-		if resp.ContentLength >= 0 {
-			window = min(window, resp.ContentLength)
+	cleanRequest(r.Header)
+	call.Fields, call.Target = x.describeCaller(r.Host), x.backendTarget(r)
+	if name := x.route.cookie.Name; name != "" {
+		if cookie, err := r.Cookie(name); err == nil {
+			call.Token = cookie.Value
 		}
-		resp.Body = &backlogReader{ReadCloser: resp.Body, backlog: newBacklog(s.memory, int(window))}
 	}
-	return nil
 }
 
-func rewrite(pr *httputil.ProxyRequest) {
-	x := exchangeOf(pr.In)
-	url := pr.Out.URL
-	url.Scheme, url.User, url.RawQuery = "http", nil, pr.In.URL.RawQuery
-	if x.route.Backends()[0].Scheme == exposure.HTTPS {
-		url.Scheme = "https"
+func (x *exchange) backendTarget(r *http.Request) string {
+	target := r.RequestURI
+	if own := x.route.Filters.Mount.Query; own != "" || x.target != x.path || !strings.HasPrefix(target, "/") {
+		_, query, hasQuery := strings.Cut(target, "?")
+		if own != "" {
+			query, hasQuery = strings.TrimSuffix(own+"&"+query, "&"), true
+		}
+		target = x.target
+		if hasQuery {
+			target += "?" + query
+		}
 	}
-	// Opaque is sent as it is, where Path would be encoded afresh. But Go takes
-	// an Opaque that begins with two slashes for a host.
-	if !strings.HasPrefix(x.target, "//") {
-		url.Opaque = x.target
-	} else if x.target != x.path {
-		url.Path, url.RawPath = exposure.DecodePath(x.target), x.target
-	}
-	if own := x.route.Filters.Mount.Query; own != "" {
-		url.RawQuery = strings.TrimSuffix(own+"&"+url.RawQuery, "&")
-	}
-	dropReserved(pr.Out.Header)
-	dropReserved(pr.Out.Trailer)
-	describeCaller(pr.Out.Header, x, pr.In.Host)
+	return strings.ReplaceAll(target, " ", "%20") // HTTP/2 can carry one, and it would end the target
 }
 
-func badGateway(w http.ResponseWriter, r *http.Request, err error) {
-	if errors.Is(err, errSwitched) {
-		return
+// Interim passes on an answer such as 103, which HTTP/1.0 does not have.
+func (x *exchange) Interim(code int, header http.Header) {
+	if x.call.Request.ProtoAtLeast(1, 1) {
+		copyAnswerHeader(x.out.Header(), header)
+		x.out.WriteHeader(code)
+		clear(x.out.Header())
 	}
-	x := exchangeOf(r)
-	if x.client.Err() != nil {
-		w.WriteHeader(statusClientGone)
-		return
+}
+
+// Waiting gives the client all that has come so far.
+func (x *exchange) Waiting() {
+	x.writing.Store(true)
+	x.out.flush()
+	x.writing.Store(false)
+}
+
+func (x *exchange) fail(err error) {
+	_, badBody := errors.AsType[httpclient.BodyError](err)
+	switch {
+	case errors.Is(err, errClientGone), x.call.Request.Context().Err() != nil:
+		x.out.WriteHeader(statusClientGone)
+	case badBody:
+		http.Error(&x.out, "the request's body is malformed", http.StatusBadRequest)
+	default:
+		x.failure = err
+		http.Error(&x.out, "the backend did not answer", http.StatusBadGateway)
 	}
-	x.failure = err
-	http.Error(w, "the backend did not answer", http.StatusBadGateway)
+}
+
+func (s *Server) relayAnswer(x *exchange) {
+	resp, header := x.call.Response, x.out.Header()
+	copyAnswerHeader(header, resp.Header)
+	if x.route.Filters.NameServer && header["Server"] == nil {
+		header["Server"] = serverName
+	}
+	setAffinityCookie(header, x.route.cookie, x.call.Token, x.call.EndpointToken())
+	if len(resp.Trailer) > 0 {
+		header["Trailer"] = []string{strings.Join(slices.Sorted(maps.Keys(resp.Trailer)), ", ")}
+	}
+	x.out.WriteHeader(resp.StatusCode)
+	if err := s.copyAnswer(x); err != nil {
+		s.log.Debug("an answer was cut short", zap.Stringer("rule", x.route.Origin), zap.Error(err))
+		x.cutShort()
+	}
+	if len(resp.Trailer) > 0 {
+		x.out.flush() // or a short body would get a length, which leaves no place for trailers
+	}
+	for name, values := range resp.Trailer {
+		header[http.TrailerPrefix+name] = values
+		delete(header, name)
+	}
+	if x.upload != nil && resp.StatusCode < http.StatusMultipleChoices {
+		x.finishUpload()
+	}
+}
+
+func (s *Server) copyAnswer(x *exchange) error {
+	buf := s.memory.CopyBuffer()
+	defer buf.Close()
+	for {
+		n, err := x.call.Read(buf.Bytes())
+		if n > 0 {
+			x.writing.Store(true)
+			_, writeErr := x.out.Write(buf.Bytes()[:n])
+			x.writing.Store(false)
+			// The backend may read the rest of an upload only once its answer has been taken.
+			if writeErr != nil && (x.upload == nil || x.call.Delivered()) {
+				return writeErr
+			}
+		}
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		buf.Follow(n)
+	}
+}
+
+// cutShort does not return. HTTP/1.0 has only a reset to show that an answer is not whole.
+func (x *exchange) cutShort() {
+	if x.call.Request.ProtoMajor == 1 {
+		x.out.flush()
+	}
+	if !x.call.Request.ProtoAtLeast(1, 1) {
+		x.conn.reset()
+	}
+	panic(http.ErrAbortHandler)
 }

@@ -10,7 +10,8 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-func (s *Server) record(x *exchange, r *http.Request, out *recorder) {
+func (s *Server) record(x *exchange, r *http.Request) {
+	out := &x.out
 	counters := s.metrics.unrouted
 	if x.route != nil {
 		counters = x.route.metrics
@@ -18,6 +19,10 @@ func (s *Server) record(x *exchange, r *http.Request, out *recorder) {
 	counters.observe(out.status(), out.latency)
 	if x.failure != nil {
 		s.metrics.failures.Inc()
+		s.failureLog.Do(func() {
+			s.log.Warn("a backend gave no answer; further failures are logged at most every 10 s",
+				zap.Stringer("rule", x.route.Origin), zap.Error(x.failure))
+		})
 	}
 	level := zap.DebugLevel
 	if s.opts.AccessLog {
@@ -47,6 +52,8 @@ type recorder struct {
 	latency time.Duration
 	bytes   int64
 	upload  *upload // nil unless a body is being forwarded
+	// closes is set if the connection ends with this answer.
+	closes bool
 }
 
 func (r *recorder) Unwrap() http.ResponseWriter { return r.ResponseWriter }
@@ -60,6 +67,7 @@ func (r *recorder) WriteHeader(code int) {
 		if r.upload.unfinished() {
 			// What is left of it must never be read as the next request.
 			r.Header().Set("Connection", "close")
+			r.closes = true
 		}
 		if _, typed := r.Header()["Content-Type"]; !typed {
 			r.Header()["Content-Type"] = nil // or the server would guess one
@@ -74,8 +82,7 @@ func (r *recorder) Write(b []byte) (int, error) {
 	}
 	n, err := r.ResponseWriter.Write(b)
 	r.bytes += int64(n)
-	if err != nil && r.upload != nil {
-		return len(b), nil // the client has gone, and outlastClient ends the exchange
-	}
 	return n, err
 }
+
+func (r *recorder) flush() { r.ResponseWriter.(http.Flusher).Flush() }

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -93,6 +94,7 @@ func (r *rig) route(rules ...testRule) {
 		for _, addr := range rule.addrs {
 			pool.Addrs = append(pool.Addrs, netip.MustParseAddrPort(addr))
 		}
+		slices.SortFunc(pool.Addrs, netip.AddrPort.Compare)
 		pools[pool.ID], rule.backend.Pool = pool, pool.ID
 		if rule.Action == nil {
 			rule.Action = exposure.ProxyTo(rule.backend)

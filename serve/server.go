@@ -12,7 +12,6 @@ import (
 	"crypto/tls"
 	"errors"
 	"net"
-	"net/http/httputil"
 	"net/netip"
 	"sync"
 	"sync/atomic"
@@ -20,8 +19,10 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
+	"golang.org/x/time/rate"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
@@ -59,9 +60,11 @@ type Server struct {
 	log     *zap.Logger
 	metrics *metrics
 	memory  *budget.Budget
-	// frugalProxy copies with a small buffer.
-	proxy, frugalProxy *httputil.ReverseProxy
-	tls                *tls.Config
+	client  *httpclient.Client
+	tls     *tls.Config
+	// failureLog spaces the lines about backends.
+	failureLog    rate.Sometimes
+	http2Backends http2Backends
 	// usual takes the new connections until Retire, and parting from then on.
 	usual, parting *httpServer
 	retired        atomic.Bool
@@ -80,12 +83,13 @@ type Server struct {
 
 // New returns a Server that has no routes until it is given a Plan.
 func New(opts Options) *Server {
-	s := &Server{opts: opts, log: cmp.Or(opts.Logger, zap.NewNop()), metrics: newMetrics(opts.Metrics)}
+	s := &Server{opts: opts, log: cmp.Or(opts.Logger, zap.NewNop()), failureLog: rate.Sometimes{Interval: 10 * time.Second}}
+	s.metrics = newMetrics(opts.Metrics, s.inFlight.count)
 	s.memory = cmp.Or(opts.Memory, budget.Unlimited())
 	s.inFlight = newInFlight(opts.MaxRequests, opts.MaxRequestsPerClient)
+	s.client = httpclient.New(opts.Dialer, s.memory)
 	s.table.Store(s.build(&exposure.Plan{}, &table{}))
 	errorLog, _ := zap.NewStdLogAt(s.log, zap.DebugLevel) // fails only for an unknown level
-	s.proxy, s.frugalProxy = s.newProxy(largeBuffers, errorLog), s.newProxy(smallBuffers, errorLog)
 	s.tls = &tls.Config{
 		MinVersion: tls.VersionTLS12, NextProtos: []string{"h2", "http/1.1"},
 		GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
@@ -96,6 +100,7 @@ func New(opts Options) *Server {
 	s.ctx, s.stop = ctx, stop
 	s.usual, s.parting = s.startHTTPServer(ctx, errorLog, false), s.startHTTPServer(ctx, errorLog, true)
 	s.wg.Go(func() { s.keepChecking(ctx) })
+	s.wg.Go(func() { s.client.Run(ctx) })
 	return s
 }
 
@@ -109,11 +114,13 @@ func (s *Server) Apply(plan *exposure.Plan) {
 		next := *old
 		next.pools = plan.Pools
 		s.table.Store(&next)
+		s.client.Follow(plan.Pools)
 		return
 	}
 	next := s.build(plan, old)
 	s.table.Store(next)
 	s.recheck()
+	s.client.Keep(next.groups)
 	old.retire(next, s.metrics)
 }
 

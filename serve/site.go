@@ -3,13 +3,12 @@ package serve
 import (
 	"cmp"
 	"crypto/tls"
-	"net/http"
-	"net/netip"
 	"slices"
 	"strings"
 
 	"go.uber.org/zap"
 
+	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/match"
 )
@@ -20,9 +19,9 @@ type table struct {
 	pools map[exposure.PoolID]*exposure.PlannedPool
 	sites map[*exposure.PlannedSite]*site
 	// These carry over from one table to the next, as far as it still needs them.
-	keyPairs   map[exposure.KeyPair]*tls.Certificate
-	transports map[transportKey]*http.Transport
-	counters   map[string]*resourceMetrics
+	keyPairs map[exposure.KeyPair]*tls.Certificate
+	groups   map[*httpclient.Group]bool
+	counters map[string]*resourceMetrics
 }
 
 type site struct {
@@ -53,9 +52,10 @@ func (l *listener) find(host, path string) *route { return l.routes[l.router.Fin
 // route is a rule, and what serving it needs.
 type route struct {
 	*exposure.PlannedRule
-	// transport is the usual one. Upgrades need HTTP/1.1, and gRPC needs HTTP/2.
-	transport, upgrades, grpc *http.Transport
-	metrics                   *resourceMetrics
+	// group is nil unless it has a backend.
+	group   *httpclient.Group
+	cookie  exposure.AffinityCookie
+	metrics *resourceMetrics
 }
 
 // carry returns the value under key in next, taking it from old or making it.
@@ -74,7 +74,7 @@ func carry[K comparable, V comparable](next, old map[K]V, key K, create func(K) 
 func (s *Server) build(plan *exposure.Plan, old *table) *table {
 	next := &table{
 		plan: plan, pools: plan.Pools, sites: map[*exposure.PlannedSite]*site{}, keyPairs: map[exposure.KeyPair]*tls.Certificate{},
-		transports: map[transportKey]*http.Transport{}, counters: map[string]*resourceMetrics{},
+		groups: map[*httpclient.Group]bool{}, counters: map[string]*resourceMetrics{},
 	}
 	for _, planned := range plan.Sites() {
 		next.sites[planned] = s.buildSite(planned, next, old)
@@ -98,10 +98,8 @@ func (s *Server) buildSite(planned *exposure.PlannedSite, next, old *table) *sit
 		for i := range l.Rules {
 			r := &route{PlannedRule: &l.Rules[i]}
 			for _, backend := range r.Backends() {
-				usual, upgrades, grpc := transportKeys(backend)
-				r.transport = carry(next.transports, old.transports, usual, s.newTransport)
-				r.upgrades = carry(next.transports, old.transports, upgrades, s.newTransport)
-				r.grpc = carry(next.transports, old.transports, grpc, s.newTransport)
+				r.group, r.cookie = s.client.Group(backend, next.pools[backend.Pool]), backend.Cookie
+				next.groups[r.group] = true
 			}
 			r.metrics = carry(next.counters, old.counters, resourceLabel(r.Origin), s.metrics.forResource)
 			ready.routes[r.PlannedRule], ready.ids[r.ID()] = r, struct{}{}
@@ -111,21 +109,8 @@ func (s *Server) buildSite(planned *exposure.PlannedSite, next, old *table) *sit
 	return built
 }
 
-// addrs returns where some backends lead at present.
-func (t *table) addrs(backends []exposure.Backend) []netip.AddrPort {
-	if len(backends) == 0 {
-		return nil
-	}
-	return t.pools[backends[0].Pool].Addrs
-}
-
 // retire releases what next has not taken over.
 func (t *table) retire(next *table, m *metrics) {
-	for key, transport := range t.transports {
-		if next.transports[key] == nil {
-			transport.CloseIdleConnections()
-		}
-	}
 	for label := range t.counters {
 		if next.counters[label] == nil {
 			m.forget(label)
@@ -151,7 +136,7 @@ func (s *site) fullName(host string) string {
 }
 
 // certificate returns the certificate for a server name. A client that names no
-// host gets the site's own. One that names an unknown host gets none.
+// host gets the site's own, or its only one. One that names an unknown host gets none.
 func (t *table) certificate(c *caller, serverName string) *tls.Certificate {
 	s := t.siteOf(c)
 	host := s.fullName(strings.ToLower(serverName))
@@ -162,5 +147,19 @@ func (t *table) certificate(c *caller, serverName string) *tls.Certificate {
 	if !ok {
 		pair = s.Certificates[exposure.Wildcard(host)]
 	}
+	if pair == (exposure.KeyPair{}) && serverName == "" {
+		pair = onlyPair(s.Certificates)
+	}
 	return t.keyPairs[pair]
+}
+
+// onlyPair returns the zero KeyPair if there are several.
+func onlyPair(byHost map[string]exposure.KeyPair) (only exposure.KeyPair) {
+	for _, pair := range byHost {
+		if only != (exposure.KeyPair{}) && pair != only {
+			return exposure.KeyPair{}
+		}
+		only = pair
+	}
+	return only
 }

@@ -129,15 +129,15 @@ func (c framedTLS) ConnectionState() tls.ConnectionState { return c.secure.Conne
 func followSecureFrames(server *http.Server, memory *budget.Budget) {
 	narrow := &http.Server{
 		ErrorLog: server.ErrorLog, ConnState: server.ConnState, MaxHeaderBytes: server.MaxHeaderBytes,
-		HTTP2: &http.HTTP2Config{MaxReceiveBufferPerConnection: narrowUploadWindow, MaxReceiveBufferPerStream: narrowUploadWindow},
+		HTTP2: http2Config(narrowUploadWindow),
 	}
 	h2 := new(http2.Server)
 	_ = http2.ConfigureServer(server, h2) // fails only for cipher suites, and none are set
 	server.TLSNextProto[http2.NextProtoTLS] = func(_ *http.Server, conn *tls.Conn, h http.Handler) {
 		config := server
-		if short(memory) {
+		if memory.Short() {
 			config = narrow
-			conn.NetConn().(*callerConn).uploads = newBacklog(memory, narrowUploadWindow)
+			conn.NetConn().(*callerConn).uploadWindow = narrowUploadWindow
 		}
 		h2.ServeConn(framedTLS{newFramedConn(conn, server.ReadHeaderTimeout), conn}, &http2.ServeConnOpts{
 			Context: h.(interface{ BaseContext() context.Context }).BaseContext(), Handler: h, BaseConfig: config,

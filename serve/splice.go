@@ -56,12 +56,14 @@ func (s *Server) splice(ctx context.Context, client side, c *callerConn, server 
 // pass copies one direction, and says once that it has ended: with an error only if from
 // broke off. If to has gone, that shows where to is read, after all that it had sent.
 func pass(to halfCloser, from io.Reader, memory *budget.Budget, ended chan<- error, giveUp func()) {
-	buf := newCopyBuffer(memory)
-	defer buf.close()
+	charge := memory.Open(copierCost, copierCost)
+	defer charge.Close()
+	buf := memory.CopyBuffer()
+	defer buf.Close()
 	for {
-		n, err := from.Read(buf.bytes)
+		n, err := from.Read(buf.Bytes())
 		if n > 0 {
-			_, writeErr := to.Write(buf.bytes[:n])
+			_, writeErr := to.Write(buf.Bytes()[:n])
 			if writeErr != nil {
 				ended <- nil
 				// A sender that is left stuck in a write might never read what is still on its way.
@@ -80,38 +82,6 @@ func pass(to halfCloser, from io.Reader, memory *budget.Budget, ended chan<- err
 			ended <- err
 			return
 		}
-		buf.follow(n)
+		buf.Follow(n)
 	}
-}
-
-// copyBuffer is large only while its stream is busy and memory is plentiful.
-type copyBuffer struct {
-	bytes  []byte
-	pool   *bufferPool
-	memory *budget.Budget
-	charge budget.Allowance
-}
-
-func newCopyBuffer(memory *budget.Budget) *copyBuffer {
-	charge := memory.Open(0, 0)
-	charge.Set(copierCost + smallBuffers.size)
-	return &copyBuffer{bytes: smallBuffers.Get(), pool: smallBuffers, memory: memory, charge: charge}
-}
-
-// follow chooses the size for the next read from that of the last.
-func (b *copyBuffer) follow(read int) {
-	next := smallBuffers
-	if read >= smallBuffers.size && !short(b.memory) {
-		next = largeBuffers
-	}
-	if next != b.pool {
-		b.pool.Put(b.bytes)
-		b.bytes, b.pool = next.Get(), next
-		b.charge.Set(copierCost + next.size)
-	}
-}
-
-func (b *copyBuffer) close() {
-	b.pool.Put(b.bytes)
-	b.charge.Close()
 }

@@ -5,9 +5,14 @@ import (
 	"crypto/tls"
 	"net/netip"
 	"slices"
+	"sync"
+	"time"
 
 	"go.uber.org/zap"
+	"golang.org/x/net/http2"
 
+	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -17,7 +22,8 @@ func (s *Server) stream(c *callerConn, stream *exposure.PlannedStream) {
 	defer cancel(nil)
 	defer c.Close()
 	defer context.AfterFunc(ctx, c.reset)()
-	x := &exchange{caller: &c.caller, stream: stream, cancel: cancel}
+	x := &exchange{caller: &c.caller, stream: stream}
+	x.upgraded.Store(&cancel)
 	table := s.table.Load()
 	if !table.siteOf(x.caller).streams(x) {
 		s.metrics.refuse(refusedNotPublished)
@@ -27,7 +33,7 @@ func (s *Server) stream(c *callerConn, stream *exposure.PlannedStream) {
 		return
 	}
 	defer s.inFlight.remove(x)
-	if err := s.carry(ctx, c, stream, table.addrs(stream.Backends)); err != nil {
+	if err := s.carry(ctx, c, stream, table.pools[stream.Backends[0].Pool]); err != nil {
 		s.log.Debug("stream", zap.Stringer("client", c.caller.addr), zap.Stringer("rule", stream.Origin), zap.Error(err))
 	}
 }
@@ -41,10 +47,17 @@ func (s *site) streams(x *exchange) bool {
 	})
 }
 
-func (s *Server) carry(ctx context.Context, c *callerConn, stream *exposure.PlannedStream, addrs []netip.AddrPort) error {
+func (s *Server) carry(ctx context.Context, c *callerConn, stream *exposure.PlannedStream, pool *exposure.PlannedPool) error {
 	client := side{c, c}
+	dial := func() (*backend.Conn, error) { return s.dialStream(ctx, c, stream, pool) }
 	if stream.TerminateTLS {
-		secure := tls.Server(c, &tls.Config{MinVersion: s.tls.MinVersion, GetCertificate: s.tls.GetCertificate})
+		secure := tls.Server(c, &tls.Config{GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+			config := &tls.Config{MinVersion: s.tls.MinVersion, GetCertificate: s.tls.GetCertificate}
+			if slices.Contains(hello.SupportedProtos, http2.NextProtoTLS) && s.http2Backends.speaks(pool.ID, dial) {
+				config.NextProtos = []string{http2.NextProtoTLS}
+			}
+			return config, nil
+		}})
 		handshake, cancel := context.WithTimeout(ctx, s.opts.HeaderTimeout)
 		defer cancel()
 		if err := secure.HandshakeContext(handshake); err != nil {
@@ -52,18 +65,54 @@ func (s *Server) carry(ctx context.Context, c *callerConn, stream *exposure.Plan
 		}
 		client = side{secure, secure}
 	}
-	server, err := s.opts.Dialer.DialTCP(ctx, addrs)
+	server, err := dial()
 	if err != nil {
 		s.metrics.failures.Inc()
 		return err
 	}
-	err = server.Introduce(stream.ProxyProtocol, exposure.Flow{Src: c.caller.addr, Dst: s.frontend(&c.caller)})
-	if err != nil {
-		server.Reset()
-		c.reset()
-		return err
-	}
 	return s.splice(ctx, client, c, side{server, server}, server)
+}
+
+func (s *Server) dialStream(ctx context.Context, c *callerConn, stream *exposure.PlannedStream, pool *exposure.PlannedPool) (*backend.Conn, error) {
+	dialer := s.opts.Dialer
+	server, err := dialer.DialTCP(ctx, dialer.Order(pool, pool.Addrs, c.caller.addr.Addr()))
+	if err != nil {
+		return nil, err
+	}
+	if err := server.Introduce(stream.ProxyProtocol, exposure.Flow{Src: c.caller.addr, Dst: s.frontend(&c.caller)}); err != nil {
+		server.Reset()
+		return nil, err
+	}
+	return server, nil
+}
+
+// http2Backends remembers which backends of streams speak HTTP/2. One is asked only when a client offers that.
+type http2Backends struct {
+	mu    sync.Mutex
+	since time.Time
+	known map[exposure.PoolID]bool
+}
+
+func (b *http2Backends) speaks(id exposure.PoolID, dial func() (*backend.Conn, error)) bool {
+	b.mu.Lock()
+	if time.Since(b.since) > time.Minute {
+		b.since, b.known = time.Now(), map[exposure.PoolID]bool{}
+	}
+	speaks, known := b.known[id]
+	b.mu.Unlock()
+	if known {
+		return speaks
+	}
+	conn, err := dial()
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	speaks = httpclient.SpeaksHTTP2(conn)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.known[id] = speaks
+	return speaks
 }
 
 // frontend gives a Funnel client the node's address of its own family.

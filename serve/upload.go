@@ -2,37 +2,36 @@ package serve
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"io"
+	"maps"
 	"net/http"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/internal/budget"
 )
 
-// lastWriteDelay is left for net/http, which reports a request as written before it has flushed its buffer.
-const lastWriteDelay = 100 * time.Millisecond
+const (
+	// bodyGrace is how long the rest of an upload may pause, once it has been answered.
+	bodyGrace = 2 * time.Second
+	// abandonAfter is how long a request may stand still once its client has finished or gone.
+	abandonAfter = 30 * time.Second
+)
 
 // upload is a request's body. If the client has sent all of it, the backend gets all of
 // it, though the client may have gone by then. Closing it is left to the server.
 type upload struct {
 	http1 bool
-	ended atomic.Bool
-	// written is closed once the transport has finished with the body, well or not.
-	written     chan struct{}
-	markWritten func()
+	// window is nil for HTTP/1.
+	window *budget.BacklogReader
+	ended  atomic.Bool
 
 	mu   sync.Mutex
 	body io.Reader
-}
-
-func newUpload(body io.Reader, http1 bool) *upload {
-	u := &upload{body: body, http1: http1, written: make(chan struct{})}
-	u.markWritten = sync.OnceFunc(func() { close(u.written) })
-	return u
+	// trailer is the request's, which the server fills in as the body ends.
+	trailer *http.Header
 }
 
 func (u *upload) Read(b []byte) (int, error) {
@@ -40,22 +39,17 @@ func (u *upload) Read(b []byte) (int, error) {
 	defer u.mu.Unlock()
 	n, err := u.body.Read(b)
 	if errors.Is(err, io.EOF) {
+		maps.DeleteFunc(*u.trailer, func(name string, _ []string) bool { return isReserved(name) })
 		u.ended.Store(true)
 	}
 	return n, err
 }
 
-func (*upload) Close() error { return nil }
-
 // unfinished reports whether some of an HTTP/1 body is still to be read from the connection.
 func (u *upload) unfinished() bool { return u != nil && u.http1 && !u.ended.Load() }
 
-// mayBeWhole is for after the client has gone. HTTP/2 has then buffered all that will come.
-// With HTTP/1 the rest is in the connection, and the transport fails if it falls short.
-func (u *upload) mayBeWhole() bool {
-	if u.http1 {
-		return true
-	}
+// isWhole is for after an HTTP/2 stream has closed, when all that will come is buffered.
+func (u *upload) isWhole() bool {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	if u.ended.Load() {
@@ -68,42 +62,82 @@ func (u *upload) mayBeWhole() bool {
 	return err == nil
 }
 
-// outlastClient takes the place of the client's context, which has ended. It ends the
-// exchange once the backend has the body.
-func (x *exchange) outlastClient(u *upload) {
-	defer x.cancel(context.Canceled)
-	if !u.mayBeWhole() {
-		return
+func (s *Server) takeUpload(x *exchange, r *http.Request) {
+	u := &upload{body: r.Body, http1: r.ProtoMajor == 1, trailer: &r.Trailer}
+	maps.DeleteFunc(r.Trailer, func(name string, _ []string) bool { return isReserved(name) })
+	if u.http1 {
+		// Otherwise HTTP/1.1 discards the rest of an upload once the answer begins.
+		_ = http.NewResponseController(&x.out).EnableFullDuplex() // HTTP/1.1 always supports it
+	} else {
+		u.window = s.memory.Backlog(x.conn.uploadWindow).Reader(r.Body)
+		u.body = u.window
 	}
-	select {
-	case <-u.written:
-	case <-x.ctx.Done():
-		return
-	}
-	if conn := x.backend.Load(); conn != nil && retry.Sleep(x.ctx, lastWriteDelay, nil) {
-		conn.Flush(x.ctx)
+	x.upload, x.out.upload, x.call.Body = u, u, u
+}
+
+// finishUpload goes on sending to a backend that has accepted the request before its end.
+func (x *exchange) finishUpload() {
+	for moved := int64(-1); !x.upload.ended.Load() || x.upload.http1; {
+		select {
+		case <-x.call.Sent():
+			return
+		default:
+		}
+		// gRPC waits for the trailers, and has nothing more to send after them.
+		if moved == x.call.Progress() || x.call.Response.ProtoMajor == 2 {
+			return
+		}
+		moved = x.call.Progress()
+		if !x.upload.ended.Load() {
+			x.out.flush()
+		}
+		select {
+		case <-x.call.Sent():
+		case <-time.After(bodyGrace):
+		}
 	}
 }
 
-// takeUpload replaces the body of r, and returns what to call when the exchange is over.
-func (s *Server) takeUpload(x *exchange, r *http.Request) (over func()) {
-	source := &backlogReader{ReadCloser: r.Body, backlog: x.conn.uploads}
-	u := newUpload(source, false)
-	control := http.NewResponseController(x.out)
-	if r.ProtoMajor == 1 {
-		u.body, u.http1 = r.Body, true
-		// Otherwise HTTP/1.1 discards the rest of an upload once the answer begins.
-		_ = control.EnableFullDuplex() // HTTP/1.1 always supports it
+// endUpload ends a read that still waits for the client.
+func (x *exchange) endUpload() {
+	if x.upload.window != nil {
+		x.upload.window.Release() // the server closes the body
+	} else if x.out.closes || x.upload.unfinished() {
+		x.conn.lingers.Store(x.upload.unfinished())
+		_ = http.NewResponseController(&x.out).SetReadDeadline(time.Now()) // fails only if it is closed already
 	}
-	x.out.upload, r.Body = u, u
-	stopOutlasting := context.AfterFunc(x.client, func() { x.outlastClient(u) })
-	stopWithServer := context.AfterFunc(s.ctx, func() { x.cancel(context.Canceled) })
-	return func() {
-		stopOutlasting()
-		stopWithServer()
-		source.release()
-		if u.unfinished() {
-			_ = control.SetReadDeadline(time.Now().Add(bodyGrace))
-		}
+}
+
+// onStreamClosed follows an HTTP/2 client's cancelling, or its going.
+func (x *exchange) onStreamClosed() {
+	if x.upload == nil || x.call.Delivered() || !x.upload.isWhole() {
+		x.call.Abort(errClientGone)
+	}
+}
+
+// followClient is called each second. A FIN may come from a client that waits for its answer,
+// or from one that has gone. The backend is told, and decides as it would for the client itself.
+func (x *exchange) followClient(now time.Time) {
+	finished, over := x.conn.peerState()
+	cancelled := x.call.Request.Context().Err() != nil
+	if !finished && !over && !cancelled || x.upgraded.Load() != nil {
+		return
+	}
+	http1 := x.call.Request.ProtoMajor == 1
+	// The kernel forgets a FIN at a reset, but still gives what came before it.
+	cut := http1 && over && !finished && x.conn.socket == nil && x.upload.unfinished()
+	gone := over || !http1 && cancelled
+	progress := x.call.Progress()
+	x.following.Lock()
+	defer x.following.Unlock()
+	switch {
+	case cut, gone && (x.upload == nil || x.call.Delivered()):
+		x.call.Abort(errClientGone)
+	case x.stillSince.IsZero() || progress != x.lastProgress || x.writing.Load():
+		x.stillSince, x.lastProgress = now, progress
+	case now.Sub(x.stillSince) > abandonAfter:
+		x.call.Abort(errClientGone)
+	case http1:
+		x.call.CloseWrite()
 	}
 }

@@ -19,7 +19,7 @@ type exposeFlags struct {
 	ExitNode      bool     `help:"Act as an exit node."`
 	ProxyProtocol string   `placeholder:"v1|v2" help:"Give the TCP backends of --dnat and --tcp the client's address in a PROXY header."`
 
-	HTTP          []string `name:"http" placeholder:"PORT=URL" sep:"none" help:"Proxy HTTP on this port to an http://, h2c:// or https:// backend. Repeatable."`
+	HTTP          []string `name:"http" placeholder:"PORT=URL" sep:"none" help:"Proxy HTTP on this port to an http://, h2c://, https:// or unix: backend. Repeatable."`
 	HTTPS         []string `name:"https" placeholder:"PORT=URL" sep:"none" help:"The same over HTTPS, with the tailnet's certificate. Repeatable."`
 	Funnel        bool     `help:"Publish the --https ports to the internet."`
 	AcceptAppCaps []string `placeholder:"CAP" help:"Pass these peer capabilities to the backends of --http and --https."`
@@ -131,7 +131,11 @@ func (f *exposeFlags) addStreams(site *exposure.Site, pools *exposure.Pools) err
 			if err != nil {
 				return err
 			}
-			endpoint, err := exposure.ParseEndpoint(rest)
+			parse := exposure.ParseEndpoint
+			if flag.proto == exposure.TCP && exposure.IsSocket(rest) {
+				parse = exposure.ParseSocket
+			}
+			endpoint, err := parse(rest)
 			if err != nil {
 				return usagef("%s %s: %w", name, text, err)
 			}

@@ -1,3 +1,6 @@
+// Old devices sign their own certificates with any serial number.
+//go:debug x509negativeserial=1
+
 // Command tsappliance puts services on a Tailscale network, with no operator and
 // no privilege. Run it with --help.
 package main

@@ -52,6 +52,10 @@ func (f *exposeFlags) addRules(site *exposure.Site, pools *exposure.Pools) error
 }
 
 func parseBackend(text string, pools *exposure.Pools) (exposure.Backend, error) {
+	if exposure.IsSocket(text) {
+		endpoint, err := exposure.ParseSocket(text)
+		return exposure.Backend{Pool: pools.Add(endpoint), Scheme: exposure.HTTP}, err
+	}
 	u, err := exposure.ParseBackendURL(text, "http", "h2c", "https")
 	if err != nil {
 		return exposure.Backend{}, err

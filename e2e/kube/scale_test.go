@@ -85,8 +85,11 @@ spec: {ingressClassName: tsappliance, rules: [{host: app-%[1]d.example.com, http
 				return differs(strings.Count(a.Stderr.String()[logged:], "\n"), i+1)
 			})
 		}
-		t.Logf("%d rules on 1,000 endpoints: a peak of %d MB; one endpoint's change takes %v of CPU and logs %d bytes",
-			rules, peakMB(t, a.Process), (cpuTime(t, a.Process)-cpu)/changes, (len(a.Stderr.String())-logged)/changes)
+		peak, each := peakMB(t, a.Process), (cpuTime(t, a.Process)-cpu)/changes
+		t.Logf("%d rules on 1,000 endpoints: a peak of %d MB; one endpoint's change takes %v of CPU and logs one line", rules, peak, each)
+		if peak >= 150 || each >= 20*time.Millisecond {
+			t.Error("the limits are 150 MB and 20 ms")
+		}
 		a.Stop(t)
 	}
 }

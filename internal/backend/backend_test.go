@@ -9,11 +9,14 @@ import (
 	"net/netip"
 	"runtime"
 	"sync"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"go.uber.org/goleak"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -70,17 +73,17 @@ func TestFailedAddressGoesLastForAWhile(t *testing.T) {
 		firsts := func() int {
 			n := 0
 			for range 100 {
-				if d.Order(addrs)[0] == addrs[0] {
+				if d.Order(new(exposure.PlannedPool), addrs, netip.Addr{})[0] == addrs[0] {
 					n++
 				}
 			}
 			return n
 		}
-		d.Failed(addrs[0])
+		d.Failed(addrs[0], syscall.ECONNREFUSED)
 		if n := firsts(); n != 0 {
 			t.Errorf("the failed address came first %d times", n)
 		}
-		time.Sleep(failedFor)
+		time.Sleep(avoidFor)
 		if n := firsts(); n == 0 || n == 100 {
 			t.Errorf("later it came first %d times of 100", n)
 		}

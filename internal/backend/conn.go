@@ -6,6 +6,7 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/pires/go-proxyproto"
@@ -25,7 +26,7 @@ const MostDiscarded = 64 << 20
 //
 // Its kernel buffers are charged to a budget, and kept within what that allows.
 type Conn struct {
-	*net.TCPConn
+	stream
 	socket        socket
 	keepAliveIdle time.Duration
 	sawFIN        atomic.Bool
@@ -36,6 +37,9 @@ type Conn struct {
 	unsent   []byte
 	writeErr error
 	tryWrite func(fd uintptr) bool // writeUnsent, bound once so that writes do not allocate
+
+	quiet   bool
+	tryPeek func(fd uintptr) // peek, bound once
 
 	// The kernel reports a reset once. If a write gets it, the next read sees what
 	// looks like a FIN. sendMu makes a write and its record in broken one step.
@@ -48,21 +52,45 @@ type Conn struct {
 	watchdog *time.Timer // nil once closed
 }
 
+// stream is a TCP connection or a Unix socket's.
+type stream interface {
+	net.Conn
+	syscall.Conn
+	CloseWrite() error
+}
+
+// SetLinger does nothing to a Unix socket, which has no reset.
+func (c *Conn) SetLinger(seconds int) error {
+	if tcp, ok := c.stream.(*net.TCPConn); ok {
+		return tcp.SetLinger(seconds)
+	}
+	return nil
+}
+
+// PeerState reports whether the peer has sent its FIN, and whether the connection is over. Both are false off Linux.
+func (c *Conn) PeerState() (finished, over bool) {
+	state := c.socket.state()
+	return state.sawFIN, state.over
+}
+
+// Unacknowledged counts the bytes that the peer has yet to take.
+func (c *Conn) Unacknowledged() int { return c.socket.queued(sending) }
+
 // newConn returns a Conn that is charged for, and has no socket yet.
 func newConn(memory *budget.Budget) *Conn {
 	c := &Conn{}
-	c.tryWrite = c.writeUnsent
+	c.tryWrite, c.tryPeek = c.writeUnsent, c.peek
 	c.in = newBuffer(receiving, memory, leastReceiveBuffer, &c.mu)
 	c.out = newBuffer(sending, memory, leastSendBuffer, &c.mu)
 	return c
 }
 
 // attach is told by prepared whether the handshake offered a window and a segment size of our choice.
-func (c *Conn) attach(tcp *net.TCPConn, timeout time.Duration, prepared bool) {
+func (c *Conn) attach(open stream, timeout time.Duration, prepared bool) {
 	const usualKeepAliveIdle = 15 * time.Second // package net's
-	raw, _ := tcp.SyscallConn()                 // fails only for a nil connection
-	_ = tcp.SetLinger(0)                        // a broken connection shows in the first read
-	c.TCPConn, c.socket = tcp, socket{raw}
+	raw, _ := open.SyscallConn()                // fails only for a nil connection
+	c.stream, c.socket = open, socket{raw}
+	_ = c.SetLinger(0) // a broken connection shows in the first read
 	c.keepAliveIdle = cmp.Or(KeepAlive(timeout).Idle, usualKeepAliveIdle)
 	state := c.socket.state()
 	c.mu.Lock()
@@ -151,7 +179,7 @@ func (c *Conn) Reset() { _ = c.close() }
 
 func (c *Conn) close() error {
 	c.release()
-	return c.TCPConn.Close()
+	return c.stream.Close()
 }
 
 func (c *Conn) release() {

@@ -9,21 +9,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net"
 	"net/netip"
-	"sync"
 	"syscall"
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 const (
-	// failedFor is how long an address that failed is tried after the others.
-	failedFor = 10 * time.Second
-	// maxFailed bounds the table of such addresses.
-	maxFailed = 4096
 	// attemptTimeout is how long a silent address may delay the next. It
 	// leaves time for one retransmitted SYN.
 	attemptTimeout = 1500 * time.Millisecond
@@ -47,46 +42,25 @@ type Dialer struct {
 	// OnFailure, if set, hears of each address that failed. It must not block.
 	OnFailure func(netip.AddrPort)
 
-	spare sparePorts
+	// Shared, if set, is told of failures in place of a Health of the Dialer's own.
+	Shared *Health
 
-	mu     sync.Mutex
-	failed map[netip.AddrPort]time.Time
+	spare      sparePorts
+	own        Health
+	affinities affinities
 }
+
+// Health returns what the Dialer knows of its endpoints.
+func (d *Dialer) Health() *Health { return cmp.Or(d.Shared, &d.own) }
 
 // KeepAlive spends half of timeout idle and the other half probing.
 func KeepAlive(timeout time.Duration) net.KeepAliveConfig {
 	return net.KeepAliveConfig{Enable: true, Idle: timeout / 2, Interval: timeout / 10, Count: 5}
 }
 
-// Order returns addrs in the order to try them: shuffled,
-// with those that failed lately last.
-func (d *Dialer) Order(addrs []netip.AddrPort) []netip.AddrPort {
-	if len(addrs) < 2 {
-		return addrs
-	}
-	good := make([]netip.AddrPort, 0, len(addrs))
-	var bad []netip.AddrPort
-	d.mu.Lock()
-	for _, addr := range addrs {
-		if at, ok := d.failed[addr]; ok && time.Since(at) < failedFor {
-			bad = append(bad, addr)
-		} else {
-			good = append(good, addr)
-		}
-	}
-	d.mu.Unlock()
-	rand.Shuffle(len(good), func(i, j int) { good[i], good[j] = good[j], good[i] })
-	return append(good, bad...)
-}
-
 // Failed records that addr did not accept a flow.
-func (d *Dialer) Failed(addr netip.AddrPort) {
-	d.mu.Lock()
-	if d.failed == nil || len(d.failed) >= maxFailed {
-		d.failed = map[netip.AddrPort]time.Time{}
-	}
-	d.failed[addr] = time.Now()
-	d.mu.Unlock()
+func (d *Dialer) Failed(addr netip.AddrPort, err error) {
+	d.Health().Failed(addr, err)
 	if d.OnFailure != nil {
 		d.OnFailure(addr)
 	}
@@ -98,9 +72,13 @@ func (d *Dialer) DialTCP(ctx context.Context, addrs []netip.AddrPort) (*Conn, er
 	ctx, cancel := context.WithTimeout(ctx, d.Timeout)
 	defer cancel()
 	err := ErrNoAddress
-	for i, addr := range d.Order(addrs) {
+	for i, addr := range addrs {
 		var conn *Conn
-		if conn, err = d.DialOne(ctx, addr, i < len(addrs)-1); err == nil || ctx.Err() != nil {
+		conn, err = d.DialOne(ctx, addr, i < len(addrs)-1)
+		if err == nil {
+			d.Health().Answered(addr)
+		}
+		if err == nil || ctx.Err() != nil {
 			return conn, err
 		}
 	}
@@ -118,14 +96,21 @@ func (d *Dialer) DialOne(ctx context.Context, addr netip.AddrPort, hurried bool)
 	if hurried {
 		dialer.Timeout = min(d.Timeout, attemptTimeout)
 	}
-	tcp, err := d.spare.dial(ctx, dialer, addr)
+	stream, err := d.connect(ctx, dialer, addr)
 	if err == nil {
-		conn.attach(tcp, d.PeerTimeout, canResumeTuning())
+		conn.attach(stream, d.PeerTimeout, canResumeTuning())
 		return conn, nil
 	}
 	conn.release()
 	if !errors.Is(ctx.Err(), context.Canceled) && !errors.Is(err, syscall.EMFILE) {
-		d.Failed(addr)
+		d.Failed(addr, err)
 	}
 	return nil, fmt.Errorf("dial backend: %w", err)
+}
+
+func (d *Dialer) connect(ctx context.Context, dialer net.Dialer, addr netip.AddrPort) (stream, error) {
+	if path, isSocket := exposure.SocketPath(addr.Addr()); isSocket {
+		return dialer.DialUnix(ctx, "unix", nil, &net.UnixAddr{Name: path, Net: "unix"})
+	}
+	return d.spare.dial(ctx, dialer, addr)
 }

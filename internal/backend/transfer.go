@@ -62,7 +62,7 @@ func (c *Conn) Send(fd uintptr, p []byte) (int, error) {
 
 // Read returns io.EOF only for a FIN.
 func (c *Conn) Read(p []byte) (int, error) {
-	n, err := c.TCPConn.Read(p)
+	n, err := c.stream.Read(p)
 	c.NoteRead(n)
 	if err == nil || os.IsTimeout(err) && !errors.Is(err, syscall.ETIMEDOUT) {
 		return n, err
@@ -110,8 +110,11 @@ func (c *Conn) writeUnsent(fd uintptr) (done bool) {
 	return true
 }
 
-// ReadFrom hides the TCPConn's, which would go past Write.
-func (c *Conn) ReadFrom(r io.Reader) (int64, error) { return io.Copy(struct{ io.Writer }{c}, r) }
+// Quiet reports whether nothing has come from the peer, not even a FIN. Nobody else may be reading.
+func (c *Conn) Quiet() bool { return c.socket.raw.Control(c.tryPeek) == nil && c.quiet }
 
-// WriteTo hides the TCPConn's, which would go past Read.
-func (c *Conn) WriteTo(w io.Writer) (int64, error) { return io.Copy(w, struct{ io.Reader }{c}) }
+func (c *Conn) peek(fd uintptr) {
+	var one [1]byte
+	_, err := syscall.Read(int(fd), one[:]) // a connection that has anything to say is closed
+	c.quiet = errors.Is(err, syscall.EAGAIN)
+}

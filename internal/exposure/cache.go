@@ -1,6 +1,7 @@
 package exposure
 
 import (
+	"maps"
 	"reflect"
 	"slices"
 )
@@ -30,18 +31,19 @@ func (c *Cache) Compile(spec Spec, facts Facts) *Plan {
 // for the slices that two Specs share.
 func (c *Cache) withNewPools(spec Spec, facts Facts) *Plan {
 	lastSpec, lastFacts := c.spec, c.facts
-	lastSpec.Pools, lastFacts.DNS = spec.Pools, facts.DNS
+	lastSpec.Pools, lastFacts.DNS, lastFacts.Down = spec.Pools, facts.DNS, facts.Down
 	if c.plan == nil || !reflect.DeepEqual(lastFacts, facts) || !reflect.DeepEqual(lastSpec, spec) {
 		return nil
 	}
+	sameHealth := maps.Equal(facts.Down, c.facts.Down)
 	changed := map[PoolID]*PlannedPool{}
 	for id, last := range c.plan.Pools {
-		if last.Pool.Equal(spec.Pools[id]) && !last.hasNames() {
+		if last.Pool.Equal(spec.Pools[id]) && !last.Named && sameHealth {
 			continue
 		}
-		next := planPool(id, spec.Pools[id], facts.DNS)
-		// These two reach into the rest of the Plan.
-		if (len(next.Addrs) == 0) != (len(last.Addrs) == 0) || !slices.Equal(next.problems, last.problems) {
+		next := planPool(id, spec.Pools[id], facts)
+		// These reach into the rest of the Plan.
+		if (len(next.Addrs) == 0) != (len(last.Addrs) == 0) || next.Down != last.Down || !slices.Equal(next.problems, last.problems) {
 			return nil
 		}
 		if !next.Pool.Equal(last.Pool) || !slices.Equal(next.Addrs, last.Addrs) {

@@ -38,6 +38,8 @@ type Facts struct {
 	Grants   Grants
 	// DNS lacks the names that have not been looked up yet.
 	DNS map[string]Answer
+	// Down says why each endpoint that has stopped answering did.
+	Down map[netip.AddrPort]string
 	// Issued holds the tailnet's certificates, by name.
 	Issued    map[string]Issued
 	AdminPort uint16

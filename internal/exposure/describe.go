@@ -3,17 +3,17 @@ package exposure
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
 )
 
-// mostPrinted bounds the endpoints in one line of text.
-const mostPrinted = 8
-
 // Destination prints the backends, with the addresses that their names have.
-func (e Exposure) Destination() string {
+func (e Exposure) Destination() string { return e.destination(math.MaxInt) }
+
+func (e Exposure) destination(mostPrinted int) string {
 	text := joinEndpoints(e.Backends, mostPrinted)
 	switch {
 	case e.Reply == ReplyToHTTPS:
@@ -45,7 +45,8 @@ func (e Exposure) Destination() string {
 func (e Exposure) FullFrontend() string { return joinNonEmpty(" ", e.VIP.String(), e.Frontend) }
 
 func (e Exposure) String() string {
-	text := joinNonEmpty(" -> ", e.FullFrontend(), e.Destination())
+	const mostPrinted = 8 // it is a line of a log
+	text := joinNonEmpty(" -> ", e.FullFrontend(), e.destination(mostPrinted))
 	if e.State != "" {
 		text += " [" + string(e.State) + "]"
 	}
@@ -164,20 +165,28 @@ func (d *describer) addStreams(s *PlannedSite, l PlannedListener) {
 
 func (d *describer) exposure(s *PlannedSite, origin Origin, frontend string, backends []Backend) Exposure {
 	e := Exposure{Origin: origin, VIP: s.VIP, Frontend: frontend, Backends: []Endpoint{}}
-	hasAddress := false
+	hasAddress, answers := false, false
 	for _, b := range backends {
 		pool := d.Pools[b.Pool]
-		e.Backends = concat(e.Backends, pool.Endpoints)
+		named := pool.Endpoints
+		if pool.hasClusterIP() {
+			named = []Endpoint{pool.ClusterIP}
+		}
+		e.Backends = concat(e.Backends, named)
 		e.Resolved = concat(e.Resolved, d.resolve(pool))
 		hasAddress = hasAddress || len(pool.Addrs) > 0
+		answers = answers || len(pool.Addrs) > 0 && pool.Down == ""
 	}
-	e.State = d.state(s, hasAddress, NoBackend)
+	e.State = d.state(s, false, NoBackend)
+	if hasAddress {
+		e.State = d.state(s, answers, Down)
+	}
 	return e
 }
 
 func (d *describer) resolve(pool *PlannedPool) []Endpoint {
 	resolved, known := d.resolved[pool.ID]
-	if !known && pool.hasNames() {
+	if !known && (pool.Named || pool.hasClusterIP()) {
 		for _, addr := range pool.Addrs {
 			resolved = append(resolved, EndpointAt(addr))
 		}

@@ -37,7 +37,8 @@ func (r Report) Outcomes() map[string]Outcome {
 	outcomes := map[string]Outcome{}
 	maps.Copy(outcomes, r.Plan.Outcomes)
 	for _, p := range r.Problems {
-		if outcome := outcomes[p.Object]; !p.Warning && outcome.Fault == nil {
+		// Status says where an object is served, and not whether its backend is alive.
+		if outcome := outcomes[p.Object]; !p.Warning && p.Reason != BackendDown && outcome.Fault == nil {
 			outcome.Fault = &p
 			outcomes[p.Object] = outcome
 		}

@@ -26,7 +26,7 @@ func ParseHost(s string) (Host, error) {
 	if strings.HasPrefix(s, "[") && strings.HasSuffix(s, "]") {
 		literal = s[1 : len(s)-1]
 	}
-	if addr, err := netip.ParseAddr(literal); err == nil {
+	if addr, err := netip.ParseAddr(literal); err == nil && !strings.Contains(literal, socketZone) {
 		addr = addr.Unmap()
 		if !isUnicast(addr) {
 			return Host{}, Mistakef("%q is not the address of one host", s).

@@ -74,7 +74,7 @@ type Verdict struct {
 // Admitted reports whether the flow may exist.
 func (v Verdict) Admitted() bool { return v.Action >= Relay }
 
-// Admission is what an open flow keeps of its Verdict. The flow ends when that changes.
+// Admission is what an open flow keeps of its Verdict.
 type Admission struct {
 	Action FlowAction
 	Stream StreamID
@@ -116,6 +116,19 @@ func (p *Plan) relay(stream *PlannedStream, src netip.Addr) Verdict {
 		return Verdict{Action: Forbid}
 	}
 	return Verdict{Action: Relay, Stream: stream, Pool: p.PoolOf(stream)}
+}
+
+// Keeps reports whether an open TCP flow may go on. It may for as long as its own Stream is
+// there, though a new one for its very port would take the next flow.
+func (p *Plan) Keeps(flow Flow, admitted Admission) bool {
+	if p.Lookup(TCP, flow).Action != admitted.Action {
+		return false
+	}
+	if admitted.Action != Relay {
+		return true
+	}
+	own := p.SiteAt(flow.Dst.Addr()).stream(TCP, admitted.Stream.Port)
+	return own != nil && own.StreamID == admitted.Stream && own.Admits(flow.Src.Addr())
 }
 
 // PoolOf returns where a Stream of the Plan leads.
@@ -222,6 +235,16 @@ func (p *Plan) FunnelPorts() []uint16 {
 // a VIP counts even before it is granted: a standby is doing its job.
 func (p *Plan) Serves() bool {
 	return len(p.Routes) > 0 || slices.ContainsFunc(p.Sites(), (*PlannedSite).Serves)
+}
+
+// AwaitsPods reports whether some backend is a Service that has been scaled to zero, or whose pods are not ready.
+func (p *Plan) AwaitsPods() bool {
+	for _, pool := range p.Pools {
+		if pool.Pods && len(pool.Addrs) == 0 {
+			return true
+		}
+	}
+	return false
 }
 
 // Equal reports whether two Plans are the same in every part.

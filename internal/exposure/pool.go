@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"slices"
 	"strconv"
+	"strings"
+	"time"
 )
 
 // Endpoint is an address or a DNS name, and a port. Port 0 keeps the port that
@@ -18,7 +20,36 @@ type Endpoint struct {
 // EndpointAt returns the Endpoint that is one address.
 func EndpointAt(addr netip.AddrPort) Endpoint { return Endpoint{Host{Addr: addr.Addr()}, addr.Port()} }
 
+// socketZone starts the zone of an address that stands for a Unix socket. ParseHost
+// refuses it, so no manifest can name one.
+const socketZone = "\x00"
+
+// SocketPath returns the path of the Unix socket that addr stands for, if it does. As an
+// address, a socket passes through every table that endpoints do.
+func SocketPath(addr netip.Addr) (path string, ok bool) {
+	return strings.CutPrefix(addr.Zone(), socketZone)
+}
+
+// ParseSocket reads unix:PATH.
+func ParseSocket(text string) (Endpoint, error) {
+	const longest = 107 // Linux's
+	path := strings.TrimPrefix(strings.TrimPrefix(text, "unix:"), "//")
+	if !strings.HasPrefix(path, "/") || len(path) > longest {
+		return Endpoint{}, Mistakef("%q is not a socket's absolute path", text).Cure("write one such as unix:/run/app.sock, of up to %d bytes", longest)
+	}
+	return Endpoint{Host{Addr: netip.IPv6Loopback().WithZone(socketZone + path)}, 1}, nil
+}
+
+// IsSocket reports whether text is meant as unix:PATH, and not as a host of that name with a port.
+func IsSocket(text string) bool {
+	rest, ok := strings.CutPrefix(text, "unix:")
+	return ok && strings.Trim(rest, "0123456789") != ""
+}
+
 func (e Endpoint) String() string {
+	if path, ok := SocketPath(e.Host.Addr); ok {
+		return "unix:" + path
+	}
 	if e.Port == 0 {
 		return e.Host.String()
 	}
@@ -30,6 +61,10 @@ func (e Endpoint) MarshalText() ([]byte, error) { return []byte(e.String()), nil
 
 // UnmarshalText reads what MarshalText wrote.
 func (e *Endpoint) UnmarshalText(text []byte) (err error) {
+	if IsSocket(string(text)) {
+		*e, err = ParseSocket(string(text))
+		return err
+	}
 	if host, err := ParseHost(string(text)); err == nil {
 		*e = Endpoint{Host: host}
 		return nil
@@ -57,10 +92,20 @@ type PoolID string
 // Pool is a set of interchangeable endpoints. It may be empty.
 type Pool struct {
 	Endpoints []Endpoint
+	// Pods is set if they are a Service's pods, which come and go.
+	Pods bool
+	// ClusterIP is set if they are dialled in its place.
+	ClusterIP Endpoint
+	// Affinity, if set, keeps a client's address on one endpoint until it has been away for so long.
+	Affinity time.Duration
 }
 
 // Equal minds the order of endpoints.
-func (p Pool) Equal(other Pool) bool { return slices.Equal(p.Endpoints, other.Endpoints) }
+func (p Pool) Equal(other Pool) bool {
+	return p.Pods == other.Pods && p.ClusterIP == other.ClusterIP && p.Affinity == other.Affinity && slices.Equal(p.Endpoints, other.Endpoints)
+}
+
+func (p Pool) hasClusterIP() bool { return p.ClusterIP != Endpoint{} }
 
 // Pools holds each Pool once, however many rules name it.
 type Pools map[PoolID]Pool
@@ -106,9 +151,18 @@ const (
 // Backend is a Pool, and how to speak to it.
 type Backend struct {
 	Pool PoolID
-	// Scheme and TLS are for HTTP.
+	// The rest is for HTTP.
 	Scheme Scheme
 	TLS    BackendTLS
+	Cookie AffinityCookie
+}
+
+// AffinityCookie, if it has a Name, keeps a browser on one endpoint.
+type AffinityCookie struct {
+	Name, Path, Domain, SameSite string
+	// MaxAge is in seconds. With none, the cookie lasts for the browser's session.
+	MaxAge int
+	Secure bool
 }
 
 // BackendTLS says how an HTTPS backend is verified. With neither CA nor Public, it is not.
@@ -125,16 +179,21 @@ type PlannedPool struct {
 	ID PoolID
 	// Addrs is sorted, and empty while the Pool has no address.
 	Addrs []netip.AddrPort
+	// Named is set if Addrs come from DNS. IPv6 is then only a fallback, so that a backend sees one source.
+	Named bool
+	// Down says why no endpoint answers, if none does.
+	Down string
 	// problems have no origin. Each user of the Pool reports them as its own.
 	problems []Problem
 }
 
-func planPool(id PoolID, pool Pool, dns map[string]Answer) *PlannedPool {
+func planPool(id PoolID, pool Pool, facts Facts) *PlannedPool {
 	planned := &PlannedPool{Pool: pool, ID: id}
 	for _, e := range pool.Endpoints {
 		addrs := []netip.Addr{e.Host.Addr}
 		if e.Host.Name != "" {
-			addrs = planned.lookup(e.Host.Name, dns[e.Host.Name])
+			planned.Named = true
+			addrs = planned.lookup(e.Host.Name, facts.DNS[e.Host.Name])
 		}
 		for _, addr := range addrs {
 			// DNS filters answer 0.0.0.0, which the kernel takes to mean loopback.
@@ -145,6 +204,9 @@ func planPool(id PoolID, pool Pool, dns map[string]Answer) *PlannedPool {
 	}
 	slices.SortFunc(planned.Addrs, netip.AddrPort.Compare)
 	planned.Addrs = slices.Compact(planned.Addrs)
+	if len(planned.Addrs) > 0 && !slices.ContainsFunc(planned.Addrs, func(addr netip.AddrPort) bool { return facts.Down[addr] == "" }) {
+		planned.Down = facts.Down[planned.Addrs[0]]
+	}
 	return planned
 }
 
@@ -164,23 +226,23 @@ func (p *PlannedPool) lookup(name string, answer Answer) []netip.Addr {
 	return answer.Addrs
 }
 
-func (p *PlannedPool) hasNames() bool {
-	return slices.ContainsFunc(p.Endpoints, func(e Endpoint) bool { return e.Host.Name != "" })
-}
-
 // usePools plans the Pools that an accepted rule or stream names, and reports whether any has an address.
 func (c *compiler) usePools(origin Origin, backends []Backend) (hasAddress bool) {
 	for _, b := range backends {
 		pool := c.plan.Pools[b.Pool]
 		if pool == nil {
-			pool = planPool(b.Pool, c.pools[b.Pool], c.facts.DNS)
+			pool = planPool(b.Pool, c.pools[b.Pool], c.facts)
 			c.plan.Pools[b.Pool] = pool
 		}
 		for _, p := range pool.problems {
 			p.Origin = origin
 			c.report(p)
 		}
-		hasAddress = hasAddress || len(pool.Addrs) > 0
+		if pool.Down != "" {
+			c.report(NewProblem(origin.Whole(), BackendDown, fmt.Sprintf("the backend %s does not answer: %s", pool.ID, pool.Down),
+				"check that it runs and listens on that port, and that no network policy is in the way"))
+		}
+		hasAddress = hasAddress || len(pool.Addrs) > 0 || pool.hasClusterIP()
 	}
 	return hasAddress
 }

@@ -29,6 +29,7 @@ const (
 	PortReserved       Reason = "PortReserved"
 	BackendUnresolved  Reason = "BackendUnresolved"
 	BackendStale       Reason = "BackendStale"
+	BackendDown        Reason = "BackendDown"
 	TagsDiffer         Reason = "TagsDiffer"
 
 	InvalidManifest          Reason = "InvalidManifest"

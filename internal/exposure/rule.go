@@ -61,6 +61,8 @@ type Filters struct {
 	// AppCaps are the peer capabilities to pass on.
 	AppCaps []string
 	Mount   Mount
+	// NameServer adds a Server header to an answer that has none.
+	NameServer bool
 }
 
 // Mount takes From off a request's path, puts To before the rest, and adds Query. To is percent-encoded.

@@ -59,6 +59,7 @@ type State string
 const (
 	Serving       State = "serving"
 	NoBackend     State = "no-backend"
+	Down          State = "backend-down"
 	NotApproved   State = "not-approved"
 	Standby       State = "standby"
 	NoCertificate State = "no-certificate"
@@ -71,7 +72,7 @@ type Exposure struct {
 	VIP      VIP        `json:"vip,omitzero"`
 	Frontend string     `json:"frontend"`
 	Backends []Endpoint `json:"backends"`
-	// Resolved holds the addresses in use, when a backend is a DNS name.
+	// Resolved holds the addresses in use, when a backend is a DNS name or a Service's address.
 	Resolved []Endpoint `json:"resolved,omitempty"`
 	// Scheme is how an HTTP backend is spoken to.
 	Scheme Scheme `json:"scheme,omitempty"`

@@ -78,7 +78,7 @@ func (f *Feed) update(change func()) {
 
 // narrow asks by name where it can, so that a Role can be limited by name too.
 func (f *Feed) narrow(options metav1.ListOptions) metav1.ListOptions {
-	if f.ref.Kind == manifest.KindEndpointSlice {
+	if f.ref.Kind == manifest.KindEndpointSlice && f.ref.Name != "" {
 		options.LabelSelector = discoveryv1.LabelServiceName + "=" + f.ref.Name
 	} else if f.ref.Name != "" {
 		options.FieldSelector = fields.OneTermEqualSelector("metadata.name", f.ref.Name).String()

@@ -29,9 +29,21 @@ const (
 	annotationBackendCA       = "tsappliance.io/backend-ca-secret"
 	annotationBackendName     = "tsappliance.io/backend-server-name"
 	annotationProxyProtocol   = "tsappliance.io/proxy-protocol"
+	annotationServiceUpstream = "tsappliance.io/service-upstream"
 
 	annotationAllowHTTP     = "kubernetes.io/ingress.allow-http"
 	annotationNginxProtocol = "nginx.ingress.kubernetes.io/backend-protocol"
+
+	annotationNginxUpstream  = "nginx.ingress.kubernetes.io/service-upstream"
+	annotationAffinity       = "nginx.ingress.kubernetes.io/affinity"
+	annotationAffinityMode   = "nginx.ingress.kubernetes.io/affinity-mode"
+	annotationCookieName     = "nginx.ingress.kubernetes.io/session-cookie-name"
+	annotationCookiePath     = "nginx.ingress.kubernetes.io/session-cookie-path"
+	annotationCookieDomain   = "nginx.ingress.kubernetes.io/session-cookie-domain"
+	annotationCookieSameSite = "nginx.ingress.kubernetes.io/session-cookie-samesite"
+	annotationCookieSecure   = "nginx.ingress.kubernetes.io/session-cookie-secure"
+	annotationCookieMaxAge   = "nginx.ingress.kubernetes.io/session-cookie-max-age"
+	annotationCookieExpires  = "nginx.ingress.kubernetes.io/session-cookie-expires"
 )
 
 // Annotations returns the annotations that are honoured on a kind.
@@ -42,7 +54,9 @@ func Annotations(kind Kind) []string {
 	return []string{
 		annotationTags, annotationFunnel, annotationHTTPEndpoint, annotationHTTPRedirect, annotationInCluster, annotationFunnelPaths,
 		annotationAppCaps, annotationBackendProtocol, annotationBackendCA, annotationBackendName, annotationNginxProtocol, annotationAllowHTTP,
-		annotationVIP, annotationProxyGroup,
+		annotationVIP, annotationProxyGroup, annotationServiceUpstream, annotationNginxUpstream, annotationAffinity, annotationAffinityMode,
+		annotationCookieName, annotationCookiePath, annotationCookieDomain, annotationCookieSameSite, annotationCookieSecure,
+		annotationCookieMaxAge, annotationCookieExpires,
 	}
 }
 
@@ -56,6 +70,8 @@ var (
 		`waf|modsecurity|owasp|jwt|oidc|snippet|middleware|plugins|modules|skipper-|polic(y|ies)$|allowed_|client-ca|tls\.options`)
 	// plainlyAccessControl matches the names that do so under any prefix.
 	plainlyAccessControl = regexp.MustCompile(`^auth($|-)|basic-auth|(white|black|allow|deny)-?list|source-?range`)
+	// allowList matches the names that hold the only sources to admit.
+	allowList = regexp.MustCompile(`^((white|allow)-?list(-source-range)?|load-balancer-source-ranges)$`)
 	// moot matches the names that lift limits which we do not have, and those that
 	// only look like access control.
 	moot = regexp.MustCompile(`body-size|buffer|timeout|websocket|^service-upstream$|(ssl|retry)-policy$`)
@@ -129,12 +145,13 @@ func (a annotations) vet() bool {
 		case meantDomain(prefix) == "tsappliance.io", strings.Contains(name, "funnel") && a.object.Kind == KindIngress:
 			safe = false
 			a.report(a.origin(key), a.reason, "there is no such annotation for this kind, so the object is not served",
-				"use one of "+strings.Join(honoured, ", "))
+				"use one of "+strings.Join(slices.DeleteFunc(slices.Clone(honoured), func(key string) bool { return !isOurKey(key) }), ", "))
 		case meantKey(key, honoured) != "":
 			a.warn(a.origin(key), exposure.AnnotationIgnored, "there is no such annotation, so it has no effect", "write "+meantKey(key, honoured))
 		case isOurKey(key):
 			a.warn(a.origin(key), exposure.AnnotationIgnored, "this annotation has no effect here", cureForOperators(name))
 		case !foreign || moot.MatchString(name):
+		case allowList.MatchString(name) && admitsEveryone(value):
 		case accessControl.MatchString(name) && value != "" && value != "false":
 			safe = false
 			a.report(a.origin(key), exposure.AccessControlNotEnforced,
@@ -146,6 +163,11 @@ func (a annotations) vet() bool {
 		}
 	}
 	return safe
+}
+
+// admitsEveryone takes all of IPv4 for everyone, as charts do. Each peer has an address in it.
+func admitsEveryone(ranges string) bool {
+	return slices.Contains(strings.Fields(strings.ReplaceAll(ranges, ",", " ")), "0.0.0.0/0")
 }
 
 func cureForOperators(name string) string {

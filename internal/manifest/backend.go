@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
@@ -63,8 +64,8 @@ func (t *translator) backendService(origin exposure.Origin, ref Ref) (*corev1.Se
 	}
 }
 
-// pool returns where one port of a Service leads.
-func (t *translator) pool(origin exposure.Origin, ref Ref, svc *corev1.Service, port corev1.ServicePort) (exposure.PoolID, error) {
+// pool returns where one port of a Service leads. With toPods, that is past its ClusterIP.
+func (t *translator) pool(origin exposure.Origin, ref Ref, svc *corev1.Service, port corev1.ServicePort, toPods bool) (exposure.PoolID, error) {
 	if !validPort(port.Port) {
 		return "", exposure.Mistakef("%d is not a port", port.Port).Cure("use a number from 1 to %d", maxPort)
 	}
@@ -73,9 +74,18 @@ func (t *translator) pool(origin exposure.Origin, ref Ref, svc *corev1.Service, 
 	case isExternal(svc):
 		return t.fixedPool(svc.Spec.ExternalName, port.Port)
 	case t.InCluster && headless, !t.InCluster && len(t.slices[ref]) > 0:
-		return t.followEndpoints(ref, port), nil
+		return t.followEndpoints(ref, port, exposure.Pool{Affinity: affinityOf(svc)}), nil
 	case clusterIP != "" && !headless:
-		return t.fixedPool(clusterIP, port.Port)
+		id, err := t.fixedPool(clusterIP, port.Port)
+		if err != nil || !t.InCluster || !toPods {
+			return id, err
+		}
+		pods := t.followEndpoints(ref, port, exposure.Pool{ClusterIP: t.spec.Pools[id].Endpoints[0], Affinity: affinityOf(svc)})
+		// A Service that is scaled to zero still has a slice. Without any, a mesh may route its address.
+		if len(t.slices[ref]) > 0 {
+			id = pods
+		}
+		return id, nil
 	}
 	if other, taken := t.inDNS[ref.Name]; taken && other != ref {
 		return "", exposure.Mistakef("the name %q in DNS already stands for %s", ref.Name, other).
@@ -90,6 +100,17 @@ func (t *translator) pool(origin exposure.Origin, ref Ref, svc *corev1.Service, 
 			"if the container listens on another, write that number as the Service's targetPort")
 	}
 	return t.fixedPool(ref.Name, port.Port)
+}
+
+func affinityOf(svc *corev1.Service) time.Duration {
+	if svc.Spec.SessionAffinity != corev1.ServiceAffinityClientIP {
+		return 0
+	}
+	seconds := corev1.DefaultClientIPServiceAffinitySeconds
+	if config := svc.Spec.SessionAffinityConfig; config != nil && config.ClientIP != nil {
+		seconds = ptr.Deref(config.ClientIP.TimeoutSeconds, seconds)
+	}
+	return time.Duration(seconds) * time.Second
 }
 
 // noteElsewhere warns if a Service that is not defined is so in another namespace.

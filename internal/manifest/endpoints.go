@@ -18,6 +18,7 @@ import (
 type Needs struct {
 	// Refs holds the other objects that it looked for, found or not. A Ref to an
 	// EndpointSlice stands for all those of the Service with that name.
+	// It is false for one that the translation can do without.
 	Refs     map[Ref]bool
 	followed map[exposure.PoolID]*followedPool
 }
@@ -28,7 +29,9 @@ func newNeeds() Needs { return Needs{map[Ref]bool{}, map[exposure.PoolID]*follow
 type followedPool struct {
 	service Ref
 	port    corev1.ServicePort
-	slices  []*Object
+	// base has all of the Pool but its endpoints.
+	base   exposure.Pool
+	slices []*Object
 	// faulty is set if the slices gave Problems.
 	faulty bool
 }
@@ -38,13 +41,19 @@ func serviceOf(slice metav1.Object) Ref {
 }
 
 // followEndpoints makes the Pool of a Service's pods, once for all who name it.
-func (t *translator) followEndpoints(service Ref, port corev1.ServicePort) exposure.PoolID {
+func (t *translator) followEndpoints(service Ref, port corev1.ServicePort, base exposure.Pool) exposure.PoolID {
 	id := exposure.PoolID(fmt.Sprintf("%s:%d/%s", service, port.Port, strings.ToLower(string(protocolOf(port)))))
+	optional := base.ClusterIP != exposure.Endpoint{}
+	if optional {
+		id += exposure.PoolID(" (" + base.ClusterIP.Host.String() + ")")
+	}
+	slicesRef := Ref{KindEndpointSlice, service.Namespace, service.Name}
+	t.needs.Refs[slicesRef] = t.needs.Refs[slicesRef] || !optional
 	if t.needs.followed[id] == nil {
-		followed := &followedPool{service: service, port: port, slices: t.slices[service]}
+		base.Pods = true
+		followed := &followedPool{service: service, port: port, base: base, slices: t.slices[service]}
 		pool, problems := followed.read()
 		followed.faulty = len(problems) > 0
-		t.needs.Refs[Ref{KindEndpointSlice, service.Namespace, service.Name}] = true
 		t.needs.followed[id] = followed
 		t.spec.Pools.Set(id, pool)
 		t.add(problems...)
@@ -63,6 +72,9 @@ func (n Needs) Refresh(pools exposure.Pools, all []metav1.Object) (_ exposure.Po
 		now := byService[followed.service]
 		if slices.EqualFunc(followed.slices, now, func(o *Object, value metav1.Object) bool { return o.Value == value }) {
 			continue
+		}
+		if len(now) == 0 || len(followed.slices) == 0 {
+			return nil, false, false
 		}
 		followed.slices = nil
 		for _, value := range now {
@@ -85,12 +97,13 @@ func (n Needs) Refresh(pools exposure.Pools, all []metav1.Object) (_ exposure.Po
 
 // read falls back on the endpoints that are terminating but still serve, as kube-proxy does.
 func (f *followedPool) read() (pool exposure.Pool, problems []exposure.Problem) {
+	pool = f.base
 	var serving []exposure.Endpoint
 	for _, o := range f.slices {
 		slice := o.Value.(*discoveryv1.EndpointSlice)
 		number := endpointPort(slice, f.port)
 		problems = append(problems, o.Invalid...)
-		if len(o.Invalid) > 0 || !validPort(number) {
+		if len(o.Invalid) > 0 || !validPort(number) || !f.takes(slice.AddressType) {
 			continue
 		}
 		for _, endpoint := range slice.Endpoints {
@@ -112,6 +125,12 @@ func (f *followedPool) read() (pool exposure.Pool, problems []exposure.Problem) 
 		pool.Endpoints = serving
 	}
 	return pool, problems
+}
+
+// takes keeps to the family of the Service's address, since a pod of two families is in two slices.
+func (f *followedPool) takes(family discoveryv1.AddressType) bool {
+	addr := f.base.ClusterIP.Host.Addr
+	return !addr.IsValid() || addr.Is4() && family == discoveryv1.AddressTypeIPv4 || addr.Is6() && family == discoveryv1.AddressTypeIPv6
 }
 
 func endpointPort(slice *discoveryv1.EndpointSlice, want corev1.ServicePort) int32 {

@@ -3,6 +3,7 @@ package manifest
 import (
 	"cmp"
 	"fmt"
+	"net/url"
 	"slices"
 	"strings"
 
@@ -31,7 +32,8 @@ type ingress struct {
 	funnel, appCaps           []string
 	scheme                    exposure.Scheme
 	ca                        string
-	caOK                      bool
+	caOK, viaClusterIP        bool
+	cookie                    exposure.AffinityCookie
 }
 
 func (t *translator) ingress(o *Object) {
@@ -98,6 +100,8 @@ func (in *ingress) readAnnotations() {
 	in.redirect = in.isTrue(annotationHTTPRedirect) && !in.plainToo
 	in.allHostsSecure = in.oneOf(annotationAllowHTTP, "true", "false") == "false"
 	in.onPod = in.isTrue(annotationInCluster)
+	in.viaClusterIP = in.isTrue(annotationServiceUpstream) || in.isTrue(annotationNginxUpstream)
+	in.cookie = in.affinityCookie()
 	in.ca, in.caOK = in.backendCA()
 	in.scheme, _ = schemeNamed(cmp.Or(
 		in.oneOf(annotationBackendProtocol, "http", "h2c", "https"), in.oneOf(annotationNginxProtocol, "http", "https", "grpc", "grpcs")))
@@ -120,7 +124,7 @@ func (in *ingress) readAnnotations() {
 }
 
 // proxy has no backend if that cannot be used, so its rule answers 503.
-func (in *ingress) proxy(origin exposure.Origin, named networkingv1.IngressBackend) exposure.Proxy {
+func (in *ingress) proxy(origin exposure.Origin, path string, named networkingv1.IngressBackend) exposure.Proxy {
 	if in.refused || !in.caOK {
 		return exposure.Proxy{}
 	}
@@ -128,6 +132,10 @@ func (in *ingress) proxy(origin exposure.Origin, named networkingv1.IngressBacke
 	if err != nil {
 		in.add(exposure.ProblemFrom(origin, exposure.InvalidIngressBackend, err))
 		return exposure.Proxy{}
+	}
+	if in.cookie.Name != "" {
+		backend.Cookie = in.cookie
+		backend.Cookie.Path = cmp.Or(in.cookie.Path, (&url.URL{Path: path}).EscapedPath())
 	}
 	return exposure.ProxyTo(backend)
 }
@@ -145,7 +153,7 @@ func (in *ingress) resolve(origin exposure.Origin, named networkingv1.IngressBac
 	if err != nil {
 		return b, err
 	}
-	if b.Pool, err = in.pool(origin, ref, svc, port); err != nil {
+	if b.Pool, err = in.pool(origin, ref, svc, port, !in.viaClusterIP); err != nil {
 		return b, err
 	}
 	in.checkEndpoints(origin, b.Pool, svc, port)

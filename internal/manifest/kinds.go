@@ -92,7 +92,8 @@ func (k Kind) Info() *KindInfo {
 func New(kind Kind) metav1.Object { return kind.Info().create() }
 
 var choices = decode.Choices{
-	reflect.TypeFor[corev1.Protocol]():       {"TCP", "UDP", "SCTP"},
-	reflect.TypeFor[corev1.ServiceType]():    {"ClusterIP", "NodePort", "LoadBalancer", "ExternalName"},
-	reflect.TypeFor[networkingv1.PathType](): {"Exact", "Prefix", "ImplementationSpecific"},
+	reflect.TypeFor[corev1.Protocol]():        {"TCP", "UDP", "SCTP"},
+	reflect.TypeFor[corev1.ServiceType]():     {"ClusterIP", "NodePort", "LoadBalancer", "ExternalName"},
+	reflect.TypeFor[corev1.ServiceAffinity](): {"None", "ClientIP"},
+	reflect.TypeFor[networkingv1.PathType]():  {"Exact", "Prefix", "ImplementationSpecific"},
 }

@@ -8,7 +8,8 @@ import (
 
 // listen puts a rule on port 443, port 80 or both.
 func (in *ingress) listen(r ingressRule) {
-	r.Filters.AppCaps, r.Reach.Cluster = in.appCaps, in.onPod && !in.refused
+	r.Filters = exposure.Filters{AppCaps: in.appCaps, NameServer: true}
+	r.Reach.Cluster = in.onPod && !in.refused
 	if in.refused {
 		r.Action = exposure.Deny{}
 		r.implied = r.implied || r.Match.Kind == exposure.Default
@@ -24,6 +25,8 @@ func (in *ingress) listen(r ingressRule) {
 	switch {
 	case in.isLostName(r.Host): // over TLS, the lack of a certificate keeps it closed
 	case in.plainToo || in.refused:
+		// Were it served, it would leave other hosts on port 80 to others.
+		plain.Implied = plain.Implied || secure && !in.plainToo && r.Host == ""
 		in.addRule(plain, r.Rule)
 	case !secure:
 		plain.Except = in.secureHosts // a short name and an FQDN may turn out to be the same

@@ -39,7 +39,7 @@ func (in *ingress) rules(ing *networkingv1.Ingress) (rules []ingressRule) {
 		return rules
 	}
 	origin := in.object.origin("spec.defaultBackend")
-	fallback := exposure.Rule{Origin: origin, Match: exposure.Match{Kind: exposure.Default}, Action: in.proxy(origin, *ing.Spec.DefaultBackend)}
+	fallback := exposure.Rule{Origin: origin, Match: exposure.Match{Kind: exposure.Default}, Action: in.proxy(origin, "/", *ing.Spec.DefaultBackend)}
 	return append(rules, in.bind(fallback, slices.Concat(hosts, in.secureHosts))...)
 }
 
@@ -83,8 +83,12 @@ func (in *ingress) pathRule(field, host string, path networkingv1.HTTPIngressPat
 		in.report(r.Origin.At(field+".pathType"), in.reason, fmt.Sprintf("%q is not a path type", kind), "use Prefix, Exact or ImplementationSpecific")
 		return blocker
 	}
+	written := cmp.Or(path.Path, "/")
+	if r.Match.Kind == exposure.Prefix && strings.HasSuffix(written, "/*") { // as the controllers of clouds write a prefix
+		written = strings.TrimSuffix(written, "*")
+	}
 	var err error
-	if r.Match.Path, err = exposure.ParseRulePath(cmp.Or(path.Path, "/"), r.Match.Kind); err != nil {
+	if r.Match.Path, err = exposure.ParseRulePath(written, r.Match.Kind); err != nil {
 		in.add(exposure.ProblemFrom(r.Origin.At(field+".path"), in.reason, err))
 		return blocker
 	}
@@ -93,7 +97,7 @@ func (in *ingress) pathRule(field, host string, path networkingv1.HTTPIngressPat
 	} else if isPattern {
 		in.warn(r.Origin.At(field+".path"), in.reason, fmt.Sprintf("%q is matched as it stands, not as a pattern", path.Path), "write the plain prefix")
 	}
-	r.Action = in.proxy(r.Origin.At(field+".backend"), path.Backend)
+	r.Action = in.proxy(r.Origin.At(field+".backend"), r.Match.Path, path.Backend)
 	return r
 }
 

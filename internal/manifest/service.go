@@ -35,14 +35,15 @@ func (t *translator) service(o *Object) {
 			t.report(origin, a.reason, fmt.Sprintf("the protocol %q cannot be forwarded", port.Protocol), "use TCP or UDP")
 			continue
 		}
-		pool, err := t.pool(origin, o.Ref, svc, port)
+		// Through the ClusterIP, every client would be the appliance.
+		pool, err := t.pool(origin, o.Ref, svc, port, affinityOf(svc) > 0)
 		if err != nil {
 			t.add(exposure.ProblemFrom(origin, a.reason, err))
 			continue
 		}
 		// Another cluster may host the same Service, and should then get its traffic.
 		if t.at.service != nil && t.InCluster && !isExternal(svc) {
-			if pods := t.followEndpoints(o.Ref, port); len(t.spec.Pools[pods].Endpoints) == 0 {
+			if pods := t.followEndpoints(o.Ref, port, exposure.Pool{Affinity: affinityOf(svc)}); len(t.spec.Pools[pods].Endpoints) == 0 {
 				pool = pods
 			}
 		}
@@ -52,7 +53,7 @@ func (t *translator) service(o *Object) {
 }
 
 func (t *translator) admitsService(a annotations, svc *corev1.Service) bool {
-	if len(svc.Spec.LoadBalancerSourceRanges) > 0 {
+	if ranges := svc.Spec.LoadBalancerSourceRanges; len(ranges) > 0 && !admitsEveryone(strings.Join(ranges, ",")) {
 		t.report(a.object.origin("spec.loadBalancerSourceRanges"), exposure.AccessControlNotEnforced,
 			"source ranges are not enforced, so the Service is not served", "restrict access in the tailnet's policy, then remove the field")
 		return false

@@ -144,6 +144,7 @@ func (t *translator) index(o *Object) bool {
 	}
 	if o.Kind == KindEndpointSlice {
 		service := serviceOf(o.Value)
+		service.Namespace = o.Namespace // a file may leave it out
 		t.slices[service] = append(t.slices[service], o)
 	}
 	return true

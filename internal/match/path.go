@@ -76,6 +76,28 @@ func Readings(raw string) []string {
 	return all
 }
 
+var twoDots = regexp.MustCompile(`(?i)(\.|%(25)*2e){2}`)
+
+// Floor returns a prefix that every reading of raw lies under. It counts each pair of dots
+// as a parent segment, and only plain slashes as the start of another.
+func Floor(raw string) string {
+	segments := strings.Split(raw[1:], "/")
+	floor, depth := len(segments)-1, 0
+	for i, segment := range segments {
+		if segment == "" || !IsPlain("/"+segment) {
+			floor = min(floor, i)
+		}
+		if segment != "" && IsAlphanumeric(segment[0]) {
+			depth++
+		}
+		depth -= len(twoDots.FindAllStringIndex(segment, -1))
+		if twoDots.MatchString(segment) {
+			floor = min(floor, depth)
+		}
+	}
+	return "/" + strings.Join(segments[:max(floor, 0)], "/")
+}
+
 // HasParent reports whether some server would find a parent segment in a path.
 func HasParent(raw string) bool { return parent.MatchString(raw) }
 

@@ -102,6 +102,23 @@ func (r *Router) Find(host, path string) *Rule {
 	return wildcard.find(path, func(rule *Rule) bool { return !rule.Implied })
 }
 
+// HasNothingBelow reports whether no rule that could apply to host is for a longer path under prefix.
+func (r *Router) HasNothingBelow(host, prefix string) bool {
+	for _, h := range [...]*hostRules{r.hosts[host], r.wildcards[strings.TrimPrefix(exposure.Wildcard(host), "*")], r.anyHost} {
+		if h == nil {
+			continue
+		}
+		for _, rules := range [...]map[string]*Rule{h.exact, h.prefixes} {
+			for _, rule := range rules {
+				if rule.Match.Path != prefix && exposure.UnderPrefix(rule.Match.Path, prefix) {
+					return false
+				}
+			}
+		}
+	}
+	return true
+}
+
 func (h *hostRules) find(path string, counts func(*Rule) bool) *Rule {
 	if rule := h.exact[path]; rule != nil && counts(rule) {
 		return rule

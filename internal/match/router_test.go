@@ -129,3 +129,20 @@ func BenchmarkRoute(b *testing.B) {
 		})
 	}
 }
+
+// A chain of servers may apply any normalizations, in any order and more than once.
+func TestNoReadingLeavesTheFloor(t *testing.T) {
+	piece := rapid.SampledFrom([]string{"/", "/", "/", "a", "b", "..", ".", "%2F", "%2e", "%252f", "%5c", `\`, ";", "%3b", "#"})
+	rapid.Check(t, func(t *rapid.T) {
+		raw := "/a/b/" + strings.Join(rapid.SliceOfN(piece, 0, 12).Draw(t, "pieces"), "")
+		path, floor := raw, Floor(raw)
+		for _, i := range rapid.SliceOfN(rapid.IntRange(0, len(normalizations)-1), 0, 20).Draw(t, "normalizations") {
+			if path = normalizations[i](path); !exposure.UnderPrefix(path, floor) {
+				t.Fatalf("%q reads as %q, outside %q", raw, path, floor)
+			}
+		}
+	})
+	if got := Floor("/bucket/logs%2F..%2Fold"); got != "/bucket" {
+		t.Errorf("an S3 key has the floor %q", got)
+	}
+}

@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"errors"
+	"os/exec"
 	"reflect"
 	"runtime"
 	"strings"
@@ -88,5 +89,17 @@ func TestTheLinkedVariablesAreStillUpstreams(t *testing.T) {
 	cloud.Store("pinned")
 	if got := cloudenv.Get(); got != "pinned" {
 		t.Errorf("the cloud is %q, so Isolate would not keep tsnet from the metadata service", got)
+	}
+}
+
+func TestUpstreamStillReadsTheSettingsThatWeMake(t *testing.T) {
+	for pkg, setting := range map[string]string{"feature/acme": "TS_DEBUG_ACME_FORCE_RENEWAL", "net/portmapper": "TS_DISABLE_PORTMAPPER"} {
+		dir, err := exec.Command("go", "list", "-f", "{{.Dir}}", "tailscale.com/"+pkg).Output()
+		if err == nil {
+			err = exec.Command("grep", "-rq", "--include=*.go", `"`+setting+`"`, strings.TrimSpace(string(dir))).Run()
+		}
+		if err != nil {
+			t.Errorf("%s does not read %s: %v", pkg, setting, err)
+		}
 	}
 }

@@ -70,7 +70,7 @@ func TestMistakesGetAPlaceAValueAndACure(t *testing.T) {
 		{`"81"`, `"80"`, `TCP.80: line 4: the key is on line 5 too; keep one`},
 		{`"81"`, `"70000"`, `TCP.70000: line 5: "70000" is not a port; use a number`},
 		{`"HTTP": true`, `"HTTP": "true"`, `TCP.80.HTTP: line 4: this cannot hold "true"; write true or false`},
-		{`"db:5432"`, `"unix:/run/db"`, `TCP.5432.TCPForward: line 6: a Unix socket cannot be a backend`},
+		{`"db:5432"`, `"unix:run/db"`, `TCP.5432.TCPForward: line 6: "unix:run/db" is not a socket's absolute path`},
 		{`DOMAIN}:80"`, `DOMAIN}:8080"`, `line 19: port 8080 does not speak HTTP; add "8080"`},
 		{`"${TS_CERT_DOMAIN}:80"`, `":80"`, `line 19: the host is empty, as when Compose or a shell replaces ${TS_CERT_DOMAIN}; in a Compose file write $${`},
 		{`"${TS_CERT_DOMAIN}:80"`, `"$${TS_CERT_DOMAIN}:80"`, `is not the placeholder for the node's name; write exactly ${TS_CERT_DOMAIN}`},

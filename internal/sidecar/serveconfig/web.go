@@ -12,8 +12,6 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-var errUnixSocket = exposure.Mistakef("a Unix socket cannot be a backend").Cure("have the program listen on a port of 127.0.0.1")
-
 // web adds the handlers of one host and port.
 func (s *site) web(host string, port uint16, secure bool, entry value) {
 	listener, base := exposure.Listener{Port: port, Kind: exposure.KindHTTP}, exposure.Rule{Host: host}
@@ -89,8 +87,12 @@ func parseRedirect(text string) exposure.Redirect {
 
 // proxy leads r to a URL, HOST:PORT, or a port of 127.0.0.1.
 func (s *site) proxy(r *exposure.Rule, text string) error {
-	if strings.HasPrefix(text, "unix:") {
-		return errUnixSocket
+	if exposure.IsSocket(text) {
+		endpoint, err := exposure.ParseSocket(text)
+		if err == nil {
+			r.Action = exposure.ProxyTo(exposure.Backend{Pool: s.pools.Add(endpoint), Scheme: exposure.HTTP})
+		}
+		return err
 	} else if strings.Trim(text, "0123456789") == "" {
 		text = "http://127.0.0.1:" + text
 	} else if !strings.Contains(text, "://") {
@@ -113,8 +115,8 @@ func (s *site) proxy(r *exposure.Rule, text string) error {
 
 // parseEndpoint takes the unspecified address for this host, as a dial does.
 func parseEndpoint(text string) (exposure.Endpoint, error) {
-	if strings.HasPrefix(text, "unix:") {
-		return exposure.Endpoint{}, errUnixSocket
+	if exposure.IsSocket(text) {
+		return exposure.ParseSocket(text)
 	}
 	if host, port, err := net.SplitHostPort(text); err == nil && (host == "" || net.ParseIP(host).IsUnspecified()) {
 		text = net.JoinHostPort("127.0.0.1", port)

@@ -1,0 +1,83 @@
+package serve
+
+import (
+	"bufio"
+	"crypto/tls"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/pki"
+)
+
+// serveTLS compiles one TLS listener on the rig's port, with a certificate for a host that is not the node's.
+func (r *rig) serveTLS(listener exposure.Listener, pools exposure.Pools) {
+	ca, err := pki.NewAuthority("test")
+	must(r.t, err)
+	cert, err := ca.Issue(time.Now().Add(time.Hour), "shop.example.com")
+	must(r.t, err)
+	local, spec := addrPort(r.ln.Addr()), exposure.Spec{Pools: pools}
+	listener.Port = local.Port()
+	spec.Expose(exposure.Site{
+		Listeners:    []exposure.Listener{listener},
+		Certificates: []exposure.Certificate{{Host: "shop.example.com", Pair: exposure.KeyPair{Cert: string(cert.CertPEM), Key: string(cert.KeyPEM)}}},
+	})
+	r.Apply(exposure.Compile(spec, exposure.Facts{Grants: exposure.Grants{Addrs: []netip.Addr{local.Addr()}, FQDN: fqdn}}))
+}
+
+// dialTLS names no host.
+func (r *rig) dialTLS(protocols ...string) *tls.Conn {
+	conn := tls.Client(r.dial(viaTailnet).Conn, &tls.Config{InsecureSkipVerify: true, NextProtos: protocols})
+	must(r.t, conn.Handshake())
+	return conn
+}
+
+func TestAClientWithNoSNIReachesAUnixSocket(t *testing.T) {
+	dir, err := os.MkdirTemp("", "s") // the test's own would be too long a path
+	must(t, err)
+	defer os.RemoveAll(dir)
+	ln, err := net.Listen("unix", filepath.Join(dir, "app"))
+	must(t, err)
+	server := &httptest.Server{Listener: ln, Config: &http.Server{Handler: reporter("socket")}}
+	server.Start()
+	defer server.Close()
+	socket, err := exposure.ParseSocket("unix:" + ln.Addr().String())
+	must(t, err)
+	if _, err := exposure.ParseHost(socket.Host.Addr.String()); err == nil {
+		t.Error("a manifest could name the socket as a host")
+	}
+	r, pools := newRig(t), exposure.Pools{}
+	rule := exposure.Rule{Match: exposure.Match{Kind: exposure.Default}, Action: exposure.ProxyTo(exposure.Backend{Pool: pools.Add(socket)})}
+	rule.Filters.NameServer = true
+	r.serveTLS(exposure.Listener{Kind: exposure.KindHTTPS, Rules: []exposure.Rule{rule}}, pools)
+	conn := r.dialTLS()
+	c := &rawConn{conn, t, bufio.NewReader(conn)}
+	if _, got := c.get("shop.example.com", "/", ""); got.Backend != "socket" {
+		t.Errorf("got %+v", got)
+	}
+	c.send("GET / HTTP/1.1\r\nHost: shop.example.com\r\n\r\n")
+	if name := c.answer().header.Get("Server"); name != "tsappliance" {
+		t.Errorf("the server is named %q", name)
+	}
+}
+
+func TestAStreamOffersHTTP2IfItsBackendSpeaksIt(t *testing.T) {
+	r := newRig(t)
+	modern := r.routeH2C()
+	startH2C(t, modern, reporter("h2c"))
+	for addr, want := range map[string]string{modern.Addr().String(): "h2", startBackend(t, reporter("plain")): ""} {
+		var pools exposure.Pools
+		listener := exposure.Forward(exposure.Origin{}, exposure.TCP, 0, pools.Add(exposure.EndpointAt(netip.MustParseAddrPort(addr))), "")
+		listener.Kind, listener.Streams[0].TerminateTLS = exposure.KindTLS, true
+		r.serveTLS(listener, pools)
+		if got := r.dialTLS("h2", "http/1.1").ConnectionState().NegotiatedProtocol; got != want {
+			t.Errorf("the protocol is %q, want %q", got, want)
+		}
+	}
+}
