@@ -75,7 +75,7 @@ func (a *Appliance) adminHandler() http.Handler {
 	mux.HandleFunc("GET /healthz", a.healthz)
 	mux.HandleFunc("GET /readyz", a.readyz)
 	metrics := promhttp.HandlerFor(
-		prometheus.Gatherers{a.registry, prometheus.GathererFunc(a.gatherNode)},
+		prometheus.Gatherers{a.registry, prometheus.GathererFunc(a.gatherNodes)},
 		promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError},
 	)
 	if a.cfg.HideMetrics {
@@ -100,8 +100,7 @@ func reply(w http.ResponseWriter, ok bool, lines ...string) {
 }
 
 func (a *Appliance) healthz(w http.ResponseWriter, _ *http.Request) {
-	// A restart would not mend a lockout, and would give an ephemeral node another key to sign.
-	if v := a.view.Load(); len(v.plan.Addrs) == 0 && !v.lockedOut {
+	if v := a.nodes.readiness(); !v.hasAddress() {
 		reply(w, false, "no tailnet address")
 		return
 	}
@@ -109,12 +108,12 @@ func (a *Appliance) healthz(w http.ResponseWriter, _ *http.Request) {
 }
 
 func (a *Appliance) readyz(w http.ResponseWriter, r *http.Request) {
-	v := a.readiness()
+	v := a.nodes.readiness()
 	lines := []string{"ok"}
 	if !v.ready {
 		lines[0] = "not ready"
 	}
-	for _, p := range v.problems {
+	for _, p := range v.allProblems() {
 		if !fromLoopback(r) {
 			p = p.Public()
 		}

@@ -1,6 +1,6 @@
-// Package appliance wires a source of Specs, a node and an engine together. One
-// loop compiles a Plan whenever the Spec, the tailnet or DNS changes, and
-// installs it. The loop does only local work; whatever can be slow is a worker.
+// Package appliance wires a source of Specs to one node, or to a node for each object.
+// A node's loop compiles a Plan whenever the Spec, the tailnet or DNS changes, and
+// installs it in the node's engine. The loop does only local work; whatever can be slow is a worker.
 //
 // An [Appliance] runs until the context of [Appliance.Run] ends, then drains.
 package appliance
@@ -11,8 +11,6 @@ import (
 	"errors"
 	"net"
 	"net/netip"
-	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -25,9 +23,9 @@ import (
 	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
-	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/internal/nodeset"
+	"github.com/tsappliance/tsappliance/internal/quota"
 	"github.com/tsappliance/tsappliance/kubewatch"
-	"github.com/tsappliance/tsappliance/serve"
 )
 
 // Config is fixed for the life of an Appliance.
@@ -40,6 +38,8 @@ type Config struct {
 	// ManageServices lets the Group's leader define Tailscale Services, with the node's OAuth client.
 	ManageServices bool
 	Node           node.Config
+	// PerObject, if set, runs the Spec's Nodes. Node then says where the list of them is kept.
+	PerObject *nodeset.Config
 	// Hostname and Tags, if set, override the Spec's.
 	Hostname string
 	Tags     []string
@@ -88,146 +88,102 @@ func Fixed(spec exposure.Spec) Source {
 	}
 }
 
-// Appliance is one node and all that it exposes.
+// Appliance is a process's nodes, and all that they expose.
 type Appliance struct {
-	cfg      Config
-	log      *zap.Logger
-	registry *prometheus.Registry
-	memory   *budget.Budget
-	admin    []net.Listener
-	node     *node.Node
-	engine   engine
-	web      *serve.Server
-	local    *localPorts
-	resolver *backend.Resolver
-	health   backend.Health
-	replica  *replica
-	compiler exposure.Cache // belongs to the loop
+	*shared
+	cfg   Config
+	log   *zap.Logger
+	admin []net.Listener
+	nodes nodes
+}
 
-	wake      chan struct{} // something that the Plan depends on has changed
-	hurry     chan struct{}
-	spec      atomic.Pointer[exposure.Spec]
-	view      atomic.Pointer[view]
+// shared is what all nodes of a process use.
+type shared struct {
+	registry  *prometheus.Registry
+	memory    *budget.Budget
+	quotas    quota.Set
+	resolver  *backend.Resolver
+	health    backend.Health
 	down      atomic.Pointer[map[netip.AddrPort]string]
-	draining  atomic.Bool
-	withdrawn atomic.Bool
-	// handingOver is set once the Services are withdrawn, which comes before the plain VIPs.
-	handingOver atomic.Bool
-	// lastHeld is when a packet last came for an address that was not granted, in Unix nanoseconds.
-	lastHeld atomic.Int64
+	adminPort uint16
+}
+
+// nodes is a nodeLoop, or a fleet of them.
+type nodes interface {
+	// run serves until ctx ends or a part fails for good, and then drains.
+	run(ctx context.Context) error
+	publish(exposure.Spec)
+	// refresh says that DNS or the health of backends has changed.
+	refresh()
+	skipDrain()
+	// readiness returns the latest view, as a drain changes it.
+	readiness() view
 }
 
 // New opens the admin port and sets up the engine. It stores nothing and contacts
 // nothing. The caller must call Run, which releases what New took.
 func New(cfg Config) (*Appliance, error) {
 	a := &Appliance{
-		cfg: cfg, log: cmp.Or(cfg.Logger, zap.NewNop()), registry: prometheus.NewRegistry(),
-		wake: make(chan struct{}, 1), hurry: make(chan struct{}, 1),
+		cfg: cfg, log: cmp.Or(cfg.Logger, zap.NewNop()),
+		shared: &shared{registry: prometheus.NewRegistry(), memory: budget.Unlimited()},
 	}
-	a.memory = budget.Unlimited()
 	if cfg.MemoryLimit > 0 {
 		a.memory = budget.New(cfg.MemoryLimit)
 	}
 	a.down.Store(new(map[netip.AddrPort]string))
-	a.view.Store(&view{plan: &exposure.Plan{}, problems: []exposure.Problem{exposure.Wait("starting")}})
-	var err error
-	if err = a.listenAdmin(); err != nil {
+	err := a.listenAdmin()
+	if err != nil {
 		return nil, err
 	}
-	if cfg.Group != nil {
-		cfg.Node.Vault = cfg.Group
-		a.cfg.Recorders = slices.Concat([]Recorder{cfg.Group}, cfg.Recorders)
+	a.adminPort = a.AdminAddr().AddrPort().Port()
+	a.resolver = backend.NewResolver(backend.SystemLookup, cfg.ResolveInterval, func() { a.nodes.refresh() })
+	if cfg.PerObject != nil {
+		a.nodes = newFleet(cfg, a.shared, a.log)
+	} else {
+		a.nodes, err = newNodeLoop(cfg, a.shared, a.log, func() {})
 	}
-	a.node = node.New(cfg.Node, a.log, node.Hooks{
-		Changed: a.changed,
-		Funnel:  func(conn net.Conn, src netip.AddrPort, port uint16) { a.web.ServeFunnel(conn, src, port) },
-	})
-	a.replica = newReplica(cfg, a.node)
-	a.resolver = backend.NewResolver(backend.SystemLookup, cfg.ResolveInterval, a.changed)
-	a.web = serve.New(serve.Options{
-		Identify: a.node.Identify, Logger: a.log, Metrics: a.registry, AccessLog: cfg.AccessLog, HeaderTimeout: cfg.HeaderTimeout,
-		MaxRequests: cfg.Limits.Flows, MaxRequestsPerClient: cfg.Limits.FlowsPerPeer, Memory: a.memory,
-		Dialer: &backend.Dialer{
-			Timeout: cfg.Limits.DialTimeout, PeerTimeout: cfg.Limits.PeerTimeout, Memory: a.memory, OnFailure: a.resolver.Suspect,
-			Shared: &a.health,
-		},
-	})
-	if a.engine, err = a.newEngine(); err != nil {
-		a.web.Close()
+	if err != nil {
 		for _, ln := range a.admin {
 			err = errors.Join(err, ln.Close())
 		}
 		return nil, err
 	}
-	a.local = &localPorts{addr: cfg.PodAddr, serve: a.engine.sparingReserve(a.web.ServeCluster), retry: a.changed}
 	a.registerMetrics()
 	return a, nil
 }
 
-// Plan returns the Plan in force.
-func (a *Appliance) Plan() *exposure.Plan { return a.view.Load().plan }
+// Plan returns the Plan in force. It is empty where each object has a node.
+func (a *Appliance) Plan() *exposure.Plan { return a.nodes.readiness().plan }
 
 // SkipDrain cuts the handover and the drain short, whether they have begun or not.
-func (a *Appliance) SkipDrain() { retry.Wake(a.hurry) }
-
-func (a *Appliance) changed() { retry.Wake(a.wake) }
+func (a *Appliance) SkipDrain() { a.nodes.skipDrain() }
 
 // Run serves until ctx ends or a part fails for good. It then goes unready,
 // drains, resets what is left, and leaves the tailnet.
 func (a *Appliance) Run(ctx context.Context) error {
-	// The workers outlive ctx: draining flows need the tunnel, and a Plan that
-	// removes them still applies.
-	workCtx, stopWork := context.WithCancel(context.WithoutCancel(ctx))
-	defer stopWork()
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
-	var workers sync.WaitGroup
-	var mu sync.Mutex
-	var failure error
-	fail := func(err error) {
-		if err != nil {
-			mu.Lock()
-			failure = errors.Join(failure, err)
-			mu.Unlock()
-			a.SkipDrain()
-			stop()
-		}
-	}
-	work := func(run func(context.Context) error) { workers.Go(func() { fail(run(workCtx)) }) }
+	ctx, failure := watchForFailure(ctx, a.SkipDrain)
+	// The workers outlive ctx: a Spec that removes draining flows still applies.
+	workers := startWorkers(ctx, failure)
 	for _, ln := range a.admin {
-		work(func(ctx context.Context) error { return a.serveAdmin(ctx, ln) })
+		workers.start(func(ctx context.Context) error { return a.serveAdmin(ctx, ln) })
 	}
-	work(a.loop)
-	workers.Go(func() { a.health.Follow(workCtx, a.noteDown) })
-	work(func(ctx context.Context) error { return a.replica.run(ctx, a.changed) })
-	work(func(ctx context.Context) error { return a.node.Run(ctx, a.engine.device()) })
-	work(func(ctx context.Context) error { return a.cfg.Source(ctx, a.publish) })
-	// Recorders stop last, so that they save what the node writes as it stops.
-	recordCtx, stopRecording := context.WithCancel(context.WithoutCancel(ctx))
-	defer stopRecording()
-	var recorders sync.WaitGroup
-	for _, r := range a.cfg.Recorders {
-		recorders.Go(func() { fail(r.Run(recordCtx, a.changed)) })
-	}
-
-	<-ctx.Done()
-	a.drain(workCtx)
-	a.engine.reset()
-	stopWork()
-	workers.Wait()
-	stopRecording()
-	recorders.Wait()
-	a.web.Close()
+	workers.start(func(ctx context.Context) error { return a.cfg.Source(ctx, a.publish) })
+	workers.start(func(ctx context.Context) error {
+		a.health.Follow(ctx, a.noteDown)
+		return nil
+	})
+	failure.note(a.nodes.run(ctx))
+	workers.stop()
 	a.resolver.Close()
-	return errors.Join(failure, a.engine.release())
+	return failure.result()
 }
 
 func (a *Appliance) publish(spec exposure.Spec) {
-	a.spec.Store(&spec)
-	a.changed()
+	a.nodes.publish(spec)
+	a.resolver.Follow(spec.Pools.Names())
 }
 
 func (a *Appliance) noteDown(down map[netip.AddrPort]string) {
 	a.down.Store(&down)
-	a.changed()
+	a.nodes.refresh()
 }

@@ -24,40 +24,40 @@ const (
 	withdrawLimit = 3 * time.Second
 )
 
-func (a *Appliance) drain(ctx context.Context) {
-	a.draining.Store(true)
-	a.changed()
-	a.engine.beginDrain()
-	a.log.Info("draining", zap.Duration("timeout", a.cfg.DrainTimeout))
+func (n *nodeLoop) drain(ctx context.Context) {
+	n.draining.Store(true)
+	n.changed()
+	n.engine.beginDrain()
+	n.log.Info("draining", zap.Duration("timeout", n.cfg.DrainTimeout))
 	var waits sync.WaitGroup
 	defer waits.Wait()
 	ctx, skip := context.WithCancel(ctx)
 	defer skip()
 	waits.Go(func() {
 		select {
-		case <-a.hurry:
+		case <-n.hurry:
 			skip()
 		case <-ctx.Done():
 		}
 	})
 
-	steps := handoverFor(a.Plan().VIPs, a.cfg.HandoverDelay)
+	steps := handoverFor(n.plan().VIPs, n.cfg.HandoverDelay)
 	if steps.retire {
-		waits.Go(func() { _ = a.web.Retire(ctx) }) // Drain reports what is left
+		waits.Go(func() { _ = n.web.Retire(ctx) }) // Drain reports what is left
 	}
 	if steps.serveOn {
-		a.handOverServices(ctx)
+		n.handOverServices(ctx)
 	}
-	limited, cancel := context.WithTimeout(ctx, a.cfg.DrainTimeout)
+	limited, cancel := context.WithTimeout(ctx, n.cfg.DrainTimeout)
 	defer cancel()
 	if steps.withdraw {
-		a.quietVIPs(ctx, limited, steps.insist)
-		a.withdraw(ctx)
+		n.quietVIPs(ctx, limited, steps.insist)
+		n.withdraw(ctx)
 	}
 	web := make(chan error, 1)
-	go func() { web <- a.web.Drain(limited) }()
-	if err := errors.Join(a.engine.drain(limited), <-web); err != nil {
-		a.log.Info("the drain was cut short; resetting the flows that are still open")
+	go func() { web <- n.web.Drain(limited) }()
+	if err := errors.Join(n.engine.drain(limited), <-web); err != nil {
+		n.log.Info("the drain was cut short; resetting the flows that are still open")
 	}
 }
 
@@ -99,12 +99,12 @@ func handoverFor(vips []exposure.PlannedSite, delay time.Duration) handover {
 //
 // Plain VIPs cannot do the same. tsnet's filter admits a Service for as long as the node is an
 // approved host, but a route only while it is advertised.
-func (a *Appliance) handOverServices(ctx context.Context) {
-	a.handingOver.Store(true)
-	a.changed()
-	a.log.Info("withdrawing the Services, and serving on while control moves their clients",
-		zap.Duration("delay", a.cfg.HandoverDelay))
-	retry.Sleep(ctx, a.cfg.HandoverDelay, nil)
+func (n *nodeLoop) handOverServices(ctx context.Context) {
+	n.handingOver.Store(true)
+	n.changed()
+	n.log.Info("withdrawing the Services, and serving on while control moves their clients",
+		zap.Duration("delay", n.cfg.HandoverDelay))
+	retry.Sleep(ctx, n.cfg.HandoverDelay, nil)
 }
 
 // quietVIPs waits for a moment at which no connection is open on a VIP, and leaves
@@ -114,37 +114,37 @@ func (a *Appliance) handOverServices(ctx context.Context) {
 //
 // Services come here only without a handover delay. They may drain after they are
 // withdrawn, so they get one try and half the time.
-func (a *Appliance) quietVIPs(unhurried, ctx context.Context, plain bool) {
+func (n *nodeLoop) quietVIPs(unhurried, ctx context.Context, plain bool) {
 	if !plain {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, a.cfg.DrainTimeout/2)
+		ctx, cancel = context.WithTimeout(ctx, n.cfg.DrainTimeout/2)
 		defer cancel()
 	}
 	// Clients that waited through one handover should not have to wait through the next.
-	if left := time.Until(time.Unix(0, a.lastHeld.Load()).Add(retryWithin)); left > 0 {
+	if left := time.Until(time.Unix(0, n.lastHeld.Load()).Add(retryWithin)); left > 0 {
 		retry.Sleep(ctx, left, nil)
 	}
 	for {
-		inTime := a.awaitEnd(ctx, a.flowsAtRisk())
-		a.engine.PauseVIPs(true)
+		inTime := n.awaitEnd(ctx, n.flowsAtRisk())
+		n.engine.PauseVIPs(true)
 		pause, cancel := context.WithTimeout(unhurried, pauseLimit)
-		quiet := a.awaitEnd(pause, a.flowsAtRisk())
+		quiet := n.awaitEnd(pause, n.flowsAtRisk())
 		cancel()
 		if quiet || !inTime || !plain {
 			return
 		}
-		a.engine.PauseVIPs(false)
+		n.engine.PauseVIPs(false)
 	}
 }
 
 // flowsAtRisk returns the connections that a withdrawal would cut. Those of a Service that
 // has been handed over are not among them, and may never end, since their clients have moved.
-func (a *Appliance) flowsAtRisk() []exposure.Flow {
-	flows := a.engine.VIPFlows()
-	if !a.handingOver.Load() {
+func (n *nodeLoop) flowsAtRisk() []exposure.Flow {
+	flows := n.engine.VIPFlows()
+	if !n.handingOver.Load() {
 		return flows
 	}
-	plan := a.Plan()
+	plan := n.plan()
 	return slices.DeleteFunc(flows, func(f exposure.Flow) bool {
 		site := plan.SiteAt(f.Dst.Addr())
 		return site == nil || site.VIP.Service != ""
@@ -152,18 +152,18 @@ func (a *Appliance) flowsAtRisk() []exposure.Flow {
 }
 
 // onHeld leaves control alone during a drain, when a fresh poll could overtake the withdrawal.
-func (a *Appliance) onHeld() {
-	if !a.draining.Load() {
-		a.lastHeld.Store(time.Now().UnixNano())
-		a.node.NoteUngranted()
+func (n *nodeLoop) onHeld() {
+	if !n.draining.Load() {
+		n.lastHeld.Store(time.Now().UnixNano())
+		n.node.NoteUngranted()
 	}
 }
 
 // awaitEnd reports whether all of flows ended before ctx did.
-func (a *Appliance) awaitEnd(ctx context.Context, flows []exposure.Flow) bool {
+func (n *nodeLoop) awaitEnd(ctx context.Context, flows []exposure.Flow) bool {
 	for backoff := (retry.Backoff{Min: 2 * time.Millisecond, Max: 25 * time.Millisecond}); len(flows) > 0 && backoff.Wait(ctx); {
 		open := map[exposure.Flow]bool{}
-		for _, f := range a.engine.VIPFlows() {
+		for _, f := range n.engine.VIPFlows() {
 			open[f] = true
 		}
 		flows = slices.DeleteFunc(flows, func(f exposure.Flow) bool { return !open[f] })
@@ -171,22 +171,22 @@ func (a *Appliance) awaitEnd(ctx context.Context, flows []exposure.Flow) bool {
 	return ctx.Err() == nil
 }
 
-func (a *Appliance) withdraw(ctx context.Context) {
+func (n *nodeLoop) withdraw(ctx context.Context) {
 	var addrs []netip.Addr
-	for _, site := range a.Plan().VIPs {
+	for _, site := range n.plan().VIPs {
 		if site.State.Advertised() {
 			addrs = append(addrs, site.Addrs...)
 		}
 	}
-	a.withdrawn.Store(true)
-	a.changed()
+	n.withdrawn.Store(true)
+	n.changed()
 	ctx, cancel := context.WithTimeout(ctx, withdrawLimit)
 	defer cancel()
-	for !a.view.Load().withdrawn && retry.Sleep(ctx, time.Millisecond, nil) {
+	for !n.view.Load().withdrawn && retry.Sleep(ctx, time.Millisecond, nil) {
 	}
-	if err := a.node.AwaitWithdrawn(ctx, addrs); err != nil {
-		a.log.Info("control has not confirmed that the VIPs are withdrawn")
+	if err := n.node.AwaitWithdrawn(ctx, addrs); err != nil {
+		n.log.Info("control has not confirmed that the VIPs are withdrawn")
 		return
 	}
-	a.log.Info("the VIPs are withdrawn")
+	n.log.Info("the VIPs are withdrawn")
 }

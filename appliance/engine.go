@@ -23,20 +23,20 @@ type engine struct {
 // The kernel engine finds these methods by a type assertion, which would fail in silence.
 var _ dnat.SilentTicket = (*dataplane.Ticket)(nil)
 
-func (a *Appliance) newEngine() (e engine, err error) {
-	limits := a.cfg.Limits
+func (n *nodeLoop) newEngine() (e engine, err error) {
+	limits := n.cfg.Limits
 	e.Engine, err = dataplane.New(dataplane.Options{
-		Limits: limits, Logger: a.log, Metrics: a.registry, PeerOf: a.node.PeerOf, OnDialFailure: a.resolver.Suspect,
-		ServeConn: a.web.ServeConn, OnHeld: a.onHeld, Memory: a.memory, Health: &a.health,
+		Limits: limits, Quotas: &n.quotas, Logger: n.log, Metrics: n.registry, PeerOf: n.node.PeerOf, OnDialFailure: n.resolver.Suspect,
+		ServeConn: n.web.ServeConn, OnHeld: n.onHeld, Memory: n.memory, Health: &n.health,
 	})
-	if err != nil || a.cfg.Firewall == "" {
+	if err != nil || n.cfg.Firewall == "" {
 		return e, err
 	}
 	relay := e.Engine
 	e.kernel, err = dnat.New(dnat.Options{
-		Firewall: a.cfg.Firewall, DialTimeout: limits.DialTimeout, PeerTimeout: limits.PeerTimeout, UDPIdleTimeout: limits.UDPIdleTimeout,
+		Firewall: n.cfg.Firewall, DialTimeout: limits.DialTimeout, PeerTimeout: limits.PeerTimeout, UDPIdleTimeout: limits.UDPIdleTimeout,
 		SleepTimeout: limits.SleepTimeout,
-		ServeConn:    e.sparingReserve(a.web.ServeConn), OnDialFailure: a.resolver.Suspect, Changed: a.changed, Logger: a.log,
+		ServeConn:    e.sparingReserve(n.web.ServeConn), OnDialFailure: n.resolver.Suspect, Changed: n.changed, Logger: n.log,
 		Relay: dnat.Relay{
 			Device: relay.Device(), Carries: relay.Carries, Forbid: relay.Forbid,
 			Offload: func(proto exposure.Protocol, flow exposure.Flow, end func()) (dnat.Ticket, bool) {

@@ -34,6 +34,9 @@ func findExpiries(now, key time.Time, spec exposure.Spec, plan *exposure.Plan, l
 			"disable key expiry for this device, or tag it; otherwise it needs valid credentials to log in again")
 	}
 	origins := map[exposure.KeyPair]exposure.Origin{}
+	for _, supplied := range spec.Supplied {
+		origins[supplied.Pair] = supplied.Origin
+	}
 	for _, site := range slices.Backward(spec.Sites) {
 		for _, cert := range slices.Backward(site.Certificates) {
 			origins[cert.Pair] = cert.Origin
@@ -72,7 +75,7 @@ func (e *expiries) addOwn(now time.Time, host string, leaf *x509.Certificate, or
 	switch {
 	case !e.reached(now, warnFrom(leaf)):
 	case !e.reached(now, leaf.NotAfter):
-		e.warn(origin, exposure.CertificateExpiring, expiresAt(host, leaf), "renew it, and replace it in its Secret")
+		e.warn(origin, exposure.CertificateExpiring, expiresAt(host, leaf), "renew it, and replace it in its Secret or its files")
 	case !reported:
 		e.problems = append(e.problems, exposure.NewProblem(origin, exposure.CertificateInvalid,
 			fmt.Sprintf("the certificate for %s expired at %s", host, formatTime(leaf.NotAfter)), "renew it"))
@@ -112,9 +115,14 @@ func expiresAt(host string, leaf *x509.Certificate) string {
 
 func formatTime(t time.Time) string { return t.UTC().Format(time.RFC3339) }
 
-// earliest takes a zero a to mean never.
+// orEarlier returns the first expiry of each sort, and no Problems.
+func (e expiries) orEarlier(other expiries) expiries {
+	return expiries{key: earliest(e.key, other.key), tailnet: earliest(e.tailnet, other.tailnet), own: earliest(e.own, other.own)}
+}
+
+// earliest takes the zero time to mean never.
 func earliest(a, b time.Time) time.Time {
-	if a.IsZero() || b.Before(a) {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
 		return b
 	}
 	return a

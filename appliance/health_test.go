@@ -22,7 +22,7 @@ const day = 24 * time.Hour
 func (r *rig) awaitWell() {
 	r.t.Helper()
 	eventually(r.t, "all is well", func() bool {
-		v := r.readiness()
+		v := r.nodes.readiness()
 		return v.ready && len(v.problems) == 0
 	})
 }
@@ -53,7 +53,7 @@ func TestFlowLogsStopTheNodeOnlyWhileTheyAreOn(t *testing.T) {
 	recovers := func(r *rig) {
 		t.Helper()
 		r.awaitProblem(exposure.LogsRequired)
-		if r.readiness().ready {
+		if r.nodes.readiness().ready {
 			t.Error("it is ready while logs are required")
 		}
 		admin.SetFlowLogs(false)
@@ -124,8 +124,8 @@ func TestWarningsOfControlArePassedOn(t *testing.T) {
 		})
 	}
 	send(&tailcfg.DisplayMessage{Title: "Trial ends", Text: "plainkey\nsee https://login.example.com/a/1234"})
-	if p := r.awaitProblem(exposure.TailnetWarning); p.Message != "Trial ends: [redacted] see [redacted]" || !r.readiness().ready {
-		t.Errorf("it reports %s, and ready is %v", p, r.readiness().ready)
+	if p := r.awaitProblem(exposure.TailnetWarning); p.Message != "Trial ends: [redacted] see [redacted]" || !r.nodes.readiness().ready {
+		t.Errorf("it reports %s, and ready is %v", p, r.nodes.readiness().ready)
 	}
 	send(nil)
 	eventually(t, "the warning has gone", func() bool {
@@ -144,8 +144,8 @@ func TestKeyExpiryIsAnnounced(t *testing.T) {
 	r.wantTimestamp(metric, time.Time{})
 
 	admin.SetKeyLifetime(expiryNotice + 2*time.Second) // so that only time brings the warning
-	if p := r.awaitProblem(exposure.KeyExpiring); !p.Warning || !r.readiness().ready {
-		t.Errorf("it reports %+v, and ready is %v", p, r.readiness().ready)
+	if p := r.awaitProblem(exposure.KeyExpiring); !p.Warning || !r.nodes.readiness().ready {
+		t.Errorf("it reports %+v, and ready is %v", p, r.nodes.readiness().ready)
 	}
 	r.wantTimestamp(metric, network.Node(exposure.DefaultHostname).KeyExpiry.Round(time.Second))
 	admin.SetKeyLifetime(180 * day)

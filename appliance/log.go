@@ -9,25 +9,29 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-func (a *Appliance) logChanges(last, next *view) {
-	for _, p := range added(last.problems, next.problems) {
+func logProblems(log *zap.Logger, last, next []exposure.Problem) {
+	for _, p := range added(last, next) {
 		if !isStarting(p) {
-			a.log.Warn(p.Message, zap.String("reason", string(p.Reason)), originField(p.Origin), zap.String("cure", p.Cure))
+			log.Warn(p.Message, zap.String("reason", string(p.Reason)), originField(p.Origin), zap.String("cure", p.Cure))
 		}
 	}
-	for _, p := range added(next.problems, last.problems) {
+	for _, p := range added(next, last) {
 		if !isStarting(p) {
-			a.log.Info("problem cleared", zap.String("reason", string(p.Reason)), originField(p.Origin))
+			log.Info("problem cleared", zap.String("reason", string(p.Reason)), originField(p.Origin))
 		}
 	}
+}
+
+func (n *nodeLoop) logChanges(last, next *view) {
+	logProblems(n.log, last.problems, next.problems)
 	if next.plan != last.plan && len(next.plan.Addrs) > 0 {
-		a.logPlan(last.plan, next.plan)
+		n.logPlan(last.plan, next.plan)
 	}
-	if a.cfg.Group != nil && next.leading != last.leading {
-		a.log.Info("the Lease has changed hands", zap.Bool("leader", next.leading))
+	if n.cfg.Group != nil && next.leading != last.leading {
+		n.log.Info("the Lease has changed hands", zap.Bool("leader", next.leading))
 	}
 	if next.ready && !last.ready {
-		a.log.Info("ready", zap.String("fqdn", next.plan.FQDN), zap.Stringers("addresses", next.plan.Addrs))
+		n.log.Info("ready", zap.String("fqdn", next.plan.FQDN), zap.Stringers("addresses", next.plan.Addrs))
 	}
 }
 
@@ -39,11 +43,11 @@ func originField(origin exposure.Origin) zap.Field {
 }
 
 // logPlan gives a change of endpoints one line, however many rules share them.
-func (a *Appliance) logPlan(last, next *exposure.Plan) {
+func (n *nodeLoop) logPlan(last, next *exposure.Plan) {
 	for id, pool := range next.Pools {
 		before := last.Pools[id]
 		if before != nil && before != pool && len(last.Addrs) > 0 && !slices.Equal(before.Addrs, pool.Addrs) {
-			a.log.Info("a backend's endpoints have changed", zap.String("backend", string(id)), zap.Int("endpoints", len(pool.Addrs)),
+			n.log.Info("a backend's endpoints have changed", zap.String("backend", string(id)), zap.Int("endpoints", len(pool.Addrs)),
 				zap.Int("added", len(added(before.Addrs, pool.Addrs))), zap.Int("removed", len(added(pool.Addrs, before.Addrs))))
 		}
 	}
@@ -62,7 +66,7 @@ func (a *Appliance) logPlan(last, next *exposure.Plan) {
 	}
 	for _, e := range next.Exposures() {
 		if before, ok := known[key{e.Origin, e.VIP, e.Frontend}]; !ok || !reflect.DeepEqual(before, e) {
-			a.log.Info("exposing " + e.String())
+			n.log.Info("exposing " + e.String())
 		}
 	}
 }

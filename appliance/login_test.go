@@ -139,8 +139,8 @@ func TestLoginURLIsShownAtFirstAndAfterExpiry(t *testing.T) {
 	}
 	r.awaitReady()
 	expire(network)
-	if again := r.awaitProblem(exposure.NeedsLogin); again == p || r.readiness().ready {
-		t.Errorf("after expiry: %s, ready %v", again, r.readiness().ready)
+	if again := r.awaitProblem(exposure.NeedsLogin); again == p || r.nodes.readiness().ready {
+		t.Errorf("after expiry: %s, ready %v", again, r.nodes.readiness().ready)
 	}
 }
 
@@ -200,7 +200,7 @@ func TestDeletedNodeLogsInAgain(t *testing.T) {
 	keys.down.Store(true)
 	forget(network, network.Node(exposure.DefaultHostname))
 	r.awaitProblem(exposure.LoginFailed)
-	if r.readiness().ready {
+	if r.nodes.readiness().ready {
 		t.Error("a deleted node is ready")
 	}
 	keys.down.Store(false)
@@ -295,7 +295,7 @@ func TestOutageIsNoDeletion(t *testing.T) {
 	addr := r.awaitReady()
 	network.ControlGate.SetShut(true)
 	r.awaitProblem(exposure.ControlUnreachable) // by when a check has been due
-	if !r.readiness().ready {
+	if !r.nodes.readiness().ready {
 		t.Error("it is not ready")
 	}
 	network.ControlGate.SetShut(false)

@@ -11,72 +11,63 @@ import (
 	"github.com/tsappliance/tsappliance/internal/node"
 )
 
-// view is the outcome of one turn of the loop. It is never changed.
-type view struct {
-	plan                      *exposure.Plan
-	resources                 []exposure.Resource
-	ready, leading, withdrawn bool
-	problems                  []exposure.Problem
-	// lockedOut is set while the node has addresses that the Plan does not show.
-	lockedOut bool
-	expiries  expiries
-}
-
-func isFault(p exposure.Problem) bool { return !p.Warning }
-
-func isStarting(p exposure.Problem) bool { return p.Reason == exposure.Starting }
-
-func (a *Appliance) loop(ctx context.Context) error {
-	defer a.local.close()
+func (n *nodeLoop) loop(ctx context.Context) error {
+	defer n.local.close()
 	for {
 		var due <-chan time.Time
-		if recheck := a.view.Load().expiries.recheck; !recheck.IsZero() {
+		if recheck := n.view.Load().expiries.recheck; !recheck.IsZero() {
 			due = time.After(min(time.Until(recheck), time.Hour)) // the clock may be set meanwhile
 		}
 		select {
-		case <-a.wake:
+		case <-n.wake:
 		case <-due:
 		case <-ctx.Done():
 			return nil
 		}
-		if spec := a.spec.Load(); spec != nil {
-			last := a.view.Load()
-			next := a.turn(*spec, last)
-			a.view.Store(next)
-			a.logChanges(last, next)
+		if spec := n.spec.Load(); spec != nil {
+			last := n.view.Load()
+			next := n.turn(*spec, last)
+			n.view.Store(next)
+			n.logChanges(last, next)
+			n.turned()
 		}
 	}
 }
 
 // turn installs the Plan before it advertises it, so that a peer which hears of
 // a route finds it served, and records it only after both.
-func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
-	state := a.node.State()
+func (n *nodeLoop) turn(spec exposure.Spec, last *view) *view {
+	state := n.node.State()
+	if state.HeldBack {
+		spec.Sites, spec.Routes = nil, nil
+	}
 	names := spec.Pools.Names()
 	facts := exposure.Facts{
-		Hostname: a.cfg.Hostname, Grants: state.Grants, Issued: state.Issued, Told: state.Active, StoredRoutes: state.StoredRoutes,
-		DNS: a.resolver.Answers(names), AdminPort: a.AdminAddr().AddrPort().Port(), Withdrawn: a.withdrawn.Load(),
-		HandingOver: a.handingOver.Load(), RoutedToPeers: a.node.RoutedToPeers(), Down: *a.down.Load(),
+		Hostname: n.cfg.Hostname, Grants: state.Grants, Issued: state.Issued, Told: state.Active, StoredRoutes: state.StoredRoutes,
+		DNS: n.resolver.Answers(names), AdminPort: n.adminPort, Withdrawn: n.withdrawn.Load(),
+		HandingOver: n.handingOver.Load(), RoutedToPeers: n.node.RoutedToPeers(), Down: *n.down.Load(),
 	}
-	a.replica.inform(&facts)
-	next := &view{plan: a.compiler.Compile(spec, facts), resources: spec.Resources, leading: a.replica.leading(), withdrawn: facts.Withdrawn}
+	n.replica.inform(&facts)
+	next := &view{
+		from: n, revision: spec.Revision, plan: n.compiler.Compile(spec, facts), resources: spec.Resources,
+		leading: n.replica.leading(), withdrawn: facts.Withdrawn, lockedOut: state.LockedOut, heldBack: state.HeldBack,
+	}
 	if next.plan != last.plan {
-		a.web.Apply(next.plan)
-		a.engine.apply(next.plan)
+		n.web.Apply(next.plan)
+		n.engine.apply(next.plan)
 	}
-	next.problems = slices.Concat(state.Problems, a.engine.problems(), next.plan.Problems, a.local.apply(next.plan, a.draining.Load()), a.replica.register(spec, next.leading))
-	next.lockedOut = state.LockedOut
+	next.problems = slices.Concat(state.Problems, n.engine.problems(), next.plan.Problems, n.local.apply(next.plan, n.draining.Load()), n.replica.register(spec, next.leading))
 	next.expiries = findExpiries(time.Now(), state.KeyExpiry, spec, next.plan, last.expiries)
 	next.problems = append(next.problems, next.expiries.problems...)
 	if !spec.Incomplete {
-		a.node.Certify(certifies(next.plan, next.leading))
-		a.node.Advertise(a.adverts(spec, next.plan))
+		n.node.Certify(certifies(next.plan, next.leading))
+		n.node.Advertise(n.adverts(spec, next.plan))
 	}
 
 	joined := len(state.Grants.Addrs) > 0
 	// Once ready, a new name or route is no reason to take the rest out of service.
 	starting := joined && !last.ready
-	told := a.node.State()
+	told := n.node.State()
 	for _, step := range []struct {
 		pending bool
 		what    string
@@ -92,20 +83,20 @@ func (a *Appliance) turn(spec exposure.Spec, last *view) *view {
 			break
 		}
 	}
-	for _, r := range a.cfg.Recorders {
-		report := exposure.Report{
-			Revision: spec.Revision, Plan: next.plan, NodeID: state.ID, Problems: slices.Clip(next.problems),
-			Incomplete: spec.Incomplete, Follower: !next.leading, Draining: a.draining.Load(),
-		}
-		next.problems = append(next.problems, r.Record(report)...)
-	}
-	next.ready = joined && !slices.ContainsFunc(next.problems, isStarting) && (last.ready || !awaitsApproval(next.plan))
+	next.problems = record(n.cfg.Recorders, exposure.Report{
+		Revision: spec.Revision, Plan: next.plan, NodeID: state.ID, Problems: next.problems,
+		Incomplete: spec.Incomplete, Follower: !next.leading, Draining: n.draining.Load(),
+	})
+	next.ready = joined && !state.HeldBack && !slices.ContainsFunc(next.problems, isStarting) && (last.ready || !awaitsApproval(next.plan))
 	if next.ready && servesNothing(spec, next.plan) {
 		next.ready = false
-		next.problems = append(next.problems,
-			exposure.NewProblem(exposure.Origin{}, exposure.NothingServed, "nothing that is exposed can be served", "mend the other problems"))
+		next.problems = append(next.problems, nothingServed())
 	}
 	return next
+}
+
+func nothingServed() exposure.Problem {
+	return exposure.NewProblem(exposure.Origin{}, exposure.NothingServed, "nothing that is exposed can be served", "mend the other problems")
 }
 
 // awaitsApproval reports whether the node offers Services and may host none. They have
@@ -125,10 +116,10 @@ func servesNothing(spec exposure.Spec, plan *exposure.Plan) bool {
 	return !plan.Serves() && !plan.AwaitsPods() && (spec.Listens() || slices.ContainsFunc(plan.Problems, isFault))
 }
 
-func (a *Appliance) adverts(spec exposure.Spec, plan *exposure.Plan) node.Adverts {
+func (n *nodeLoop) adverts(spec exposure.Spec, plan *exposure.Plan) node.Adverts {
 	adverts := node.Adverts{
-		Hostname: cmp.Or(a.cfg.Hostname, spec.Hostname), DefaultHostname: plan.Hostname, Routes: plan.Prefixes(),
-		Tags: a.cfg.Tags, DefaultTags: spec.DefaultTags, Provisional: spec.Provisional,
+		Hostname: cmp.Or(n.cfg.Hostname, spec.Hostname), DefaultHostname: plan.Hostname, Routes: plan.Prefixes(),
+		Tags: n.cfg.Tags, DefaultTags: spec.DefaultTags, Provisional: spec.Provisional,
 	}
 	if len(plan.Addrs) > 0 { // the Plan then knows the name that the node has
 		adverts.Hostname = plan.Hostname

@@ -2,10 +2,10 @@ package appliance
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"maps"
 	"net/netip"
-	"slices"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -30,6 +30,7 @@ var (
 	budgetUsedDesc = prometheus.NewDesc("tsappliance_memory_budget_used_bytes", "How much of that is held or promised.", nil, nil)
 	buildDesc      = prometheus.NewDesc("tsappliance_build_info", "Always 1.", []string{"version"}, nil)
 
+	nodeReadyDesc = prometheus.NewDesc("tsappliance_node_ready", "1 while the node of an object serves it.", []string{"node"}, nil)
 	endpointsDesc = prometheus.NewDesc("tsappliance_backend_endpoints", "Addresses of backends, by whether they answer.", []string{"state"}, nil)
 	keyExpiryDesc = prometheus.NewDesc("tsappliance_node_key_expiry_timestamp_seconds",
 		"When the node's key expires, or 0 if it does not.", nil, nil)
@@ -46,17 +47,21 @@ func (a *Appliance) registerMetrics() {
 }
 
 func (a *Appliance) collect(out chan<- prometheus.Metric) {
-	v := a.readiness()
-	for desc, is := range map[*prometheus.Desc]bool{readyDesc: v.ready, leaderDesc: v.leading} {
-		value := 0.0
-		if is {
-			value = 1
-		}
-		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value)
-	}
+	v := a.nodes.readiness()
+	out <- flag(readyDesc, v.ready)
+	out <- flag(leaderDesc, v.leading)
 	states := map[exposure.State]float64{exposure.Serving: 0}
-	for _, vip := range v.plan.VIPStatuses() {
-		states[vip.State]++
+	var plans []*exposure.Plan
+	var first expiries
+	for object, node := range v.eachNode {
+		plans = append(plans, node.plan)
+		first = first.orEarlier(node.expiries)
+		for _, vip := range node.plan.VIPStatuses() {
+			states[vip.State]++
+		}
+		if object != "" {
+			out <- flag(nodeReadyDesc, node.ready, object)
+		}
 	}
 	for state, count := range states {
 		out <- prometheus.MustNewConstMetric(vipsDesc, prometheus.GaugeValue, count, string(state))
@@ -65,7 +70,7 @@ func (a *Appliance) collect(out chan<- prometheus.Metric) {
 	out <- prometheus.MustNewConstMetric(budgetDesc, prometheus.GaugeValue, float64(a.memory.Size()))
 	out <- prometheus.MustNewConstMetric(budgetUsedDesc, prometheus.GaugeValue, float64(a.memory.Used()))
 	counts := map[exposure.Reason]float64{}
-	for _, p := range v.problems {
+	for _, p := range v.allProblems() {
 		counts[p.Reason]++
 	}
 	for reason, count := range counts {
@@ -78,11 +83,19 @@ func (a *Appliance) collect(out chan<- prometheus.Metric) {
 	for kind, count := range kinds {
 		out <- prometheus.MustNewConstMetric(resourcesDesc, prometheus.GaugeValue, count, kind)
 	}
-	collectRoles(out, v.plan)
-	collectEndpoints(out, v.plan, *a.down.Load())
-	out <- timestamp(keyExpiryDesc, v.expiries.key)
-	out <- timestamp(certificateExpiryDesc, v.expiries.tailnet, "tailnet")
-	out <- timestamp(certificateExpiryDesc, v.expiries.own, "own")
+	collectRoles(out, plans)
+	collectEndpoints(out, plans, *a.down.Load())
+	out <- timestamp(keyExpiryDesc, first.key)
+	out <- timestamp(certificateExpiryDesc, first.tailnet, "tailnet")
+	out <- timestamp(certificateExpiryDesc, first.own, "own")
+}
+
+func flag(desc *prometheus.Desc, is bool, labels ...string) prometheus.Metric {
+	value := 0.0
+	if is {
+		value = 1
+	}
+	return prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
 }
 
 func timestamp(desc *prometheus.Desc, t time.Time, labels ...string) prometheus.Metric {
@@ -93,9 +106,13 @@ func timestamp(desc *prometheus.Desc, t time.Time, labels ...string) prometheus.
 	return prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, seconds, labels...)
 }
 
-func collectEndpoints(out chan<- prometheus.Metric, plan *exposure.Plan, down map[netip.AddrPort]string) {
+func collectEndpoints(out chan<- prometheus.Metric, plans []*exposure.Plan, down map[netip.AddrPort]string) {
+	pools := map[exposure.PoolID]*exposure.PlannedPool{}
+	for _, plan := range plans {
+		maps.Copy(pools, plan.Pools)
+	}
 	counts := map[string]float64{"up": 0, "down": 0}
-	for _, pool := range plan.Pools {
+	for _, pool := range pools {
 		for _, addr := range pool.Addrs {
 			if down[addr] == "" {
 				counts["up"]++
@@ -109,36 +126,69 @@ func collectEndpoints(out chan<- prometheus.Metric, plan *exposure.Plan, down ma
 	}
 }
 
-func collectRoles(out chan<- prometheus.Metric, plan *exposure.Plan) {
-	roles := map[*prometheus.Desc]map[exposure.Origin]bool{routersDesc: {}, exitsDesc: {}, dnatsDesc: {}}
+// roles holds the objects and flags that each gauge counts.
+type roles map[*prometheus.Desc]map[exposure.Origin]bool
+
+func collectRoles(out chan<- prometheus.Metric, plans []*exposure.Plan) {
+	all := roles{routersDesc: {}, exitsDesc: {}, dnatsDesc: {}}
+	for _, plan := range plans {
+		all.add(plan)
+	}
+	for role, origins := range all {
+		out <- prometheus.MustNewConstMetric(role, prometheus.GaugeValue, float64(len(origins)))
+	}
+}
+
+func (all roles) add(plan *exposure.Plan) {
 	for _, r := range plan.Routes {
 		role := routersDesc
 		if r.Prefix.Bits() == 0 {
 			role = exitsDesc
 		}
-		roles[role][r.Origin.Whole()] = true
+		all[role][r.Origin.Whole()] = true
 	}
 	for _, site := range plan.Sites() {
 		for _, f := range site.Streams {
 			if f.Port == 0 {
-				roles[dnatsDesc][f.Origin.Whole()] = true
+				all[dnatsDesc][f.Origin.Whole()] = true
 			}
 		}
 	}
-	for role, origins := range roles {
-		out <- prometheus.MustNewConstMetric(role, prometheus.GaugeValue, float64(len(origins)))
-	}
 }
 
-// gatherNode reads tsnet's metrics, which it offers only as text.
-func (a *Appliance) gatherNode() ([]*dto.MetricFamily, error) {
+// gatherNodes reads tsnet's metrics. Those of an object's node get that object as the label node.
+func (a *Appliance) gatherNodes() (all []*dto.MetricFamily, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
 	defer cancel()
-	text, err := a.node.Metrics(ctx)
+	v := a.nodes.readiness()
+	for object, node := range v.eachNode {
+		if node.from == nil {
+			continue
+		}
+		families, nodeErr := node.from.gather(ctx)
+		err = cmp.Or(err, nodeErr)
+		for _, family := range families {
+			if object != "" {
+				addLabel(family, "node", object)
+			}
+			all = append(all, family)
+		}
+	}
+	return all, err
+}
+
+// gather parses tsnet's metrics, which it offers only as text.
+func (n *nodeLoop) gather(ctx context.Context) (map[string]*dto.MetricFamily, error) {
+	text, err := n.node.Metrics(ctx)
 	if err != nil {
 		return nil, err
 	}
 	parser := expfmt.NewTextParser(model.UTF8Validation)
-	families, err := parser.TextToMetricFamilies(bytes.NewReader(text))
-	return slices.Collect(maps.Values(families)), err
+	return parser.TextToMetricFamilies(bytes.NewReader(text))
+}
+
+func addLabel(family *dto.MetricFamily, name, value string) {
+	for _, series := range family.GetMetric() {
+		series.Label = append(series.Label, &dto.LabelPair{Name: &name, Value: &value})
+	}
 }

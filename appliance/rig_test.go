@@ -92,12 +92,12 @@ func start(t *testing.T, cfg Config) *rig {
 func (r *rig) awaitReady() netip.Addr {
 	r.t.Helper()
 	var v view
-	eventually(r.t, "the appliance is ready", func() bool { v = r.readiness(); return v.ready })
+	eventually(r.t, "the appliance is ready", func() bool { v = r.nodes.readiness(); return v.ready })
 	return v.plan.Addrs[0]
 }
 
 func (r *rig) problem(reason exposure.Reason) (exposure.Problem, bool) {
-	problems := r.readiness().problems
+	problems := r.nodes.readiness().problems
 	if i := slices.IndexFunc(problems, func(p exposure.Problem) bool { return p.Reason == reason }); i >= 0 {
 		return problems[i], true
 	}

@@ -3,6 +3,7 @@ package appliance
 import (
 	"context"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -11,41 +12,60 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-// readiness returns the latest view, as a drain changes it.
-func (a *Appliance) readiness() view {
-	v := *a.view.Load()
-	if a.draining.Load() {
-		v.ready = false
-		v.problems = append(slices.Clip(v.problems), exposure.Problem{
-			Reason: exposure.Draining, Message: "shutting down", Cure: "wait for the open flows to end",
-		})
-	}
-	return v
-}
-
 // Format prints none of the credentials and keys that the appliance holds, whatever the verb.
 func (*Appliance) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[appliance]") }
 
 // Status reports what the appliance is doing.
 func (a *Appliance) Status(ctx context.Context) exposure.Status {
-	v := a.readiness()
-	peers, err := a.node.Peers(ctx)
-	if err != nil {
-		a.log.Debug("list peers", zap.Error(err))
+	v := a.nodes.readiness()
+	own := v.nodeStatus(ctx, "")
+	status := exposure.Status{
+		Version: a.cfg.Version, Ready: v.ready, Engine: "userspace", Hostname: own.Hostname, FQDN: own.FQDN, Addresses: own.Addresses,
+		VIPs: []exposure.VIPStatus{}, Exposures: []exposure.Exposure{}, Peers: own.Peers, Problems: v.allProblems(),
 	}
-	var fqdn string
-	if len(v.plan.Addrs) > 0 {
-		fqdn = v.plan.FQDN
+	if single, ok := a.nodes.(*nodeLoop); ok {
+		status.Engine, status.Firewall = single.engine.describe()
+	} else {
+		status.Nodes = v.nodeStatuses(ctx)
 	}
-	engine, firewall := a.engine.describe()
-	var leader *bool
 	if a.cfg.Group != nil {
-		leader = &v.leading
+		status.Leader = &v.leading
 	}
-	return exposure.Status{
-		Leader: leader, VIPs: v.plan.VIPStatuses(),
-		Version: a.cfg.Version, Ready: v.ready, Engine: engine, Firewall: firewall, Hostname: v.plan.Hostname, FQDN: fqdn,
-		Addresses: append([]netip.Addr{}, v.plan.Addrs...), Exposures: v.plan.Exposures(), Peers: peers,
-		Problems: append([]exposure.Problem{}, v.problems...),
+	for _, node := range v.eachNode {
+		status.VIPs = append(status.VIPs, node.plan.VIPStatuses()...)
+		status.Exposures = append(status.Exposures, node.plan.Exposures()...)
 	}
+	return status
+}
+
+// nodeStatuses lists the nodes that run, and then those that wait to be forgotten.
+func (v *view) nodeStatuses(ctx context.Context) []exposure.NodeStatus {
+	all := []exposure.NodeStatus{}
+	for _, object := range slices.Sorted(maps.Keys(v.nodes)) {
+		all = append(all, v.nodes[object].nodeStatus(ctx, object))
+	}
+	for _, object := range slices.Sorted(maps.Keys(v.forgetAt)) {
+		gone := startingView().nodeStatus(ctx, object)
+		gone.FQDN, gone.ForgetAt = v.names[object], v.forgetAt[object]
+		all = append(all, gone)
+	}
+	return all
+}
+
+func (v *view) nodeStatus(ctx context.Context, object string) exposure.NodeStatus {
+	status := exposure.NodeStatus{
+		Object: object, Hostname: v.plan.Hostname, Addresses: append([]netip.Addr{}, v.plan.Addrs...), Ready: v.ready, Peers: []exposure.Peer{},
+	}
+	if len(v.plan.Addrs) > 0 {
+		status.FQDN = v.plan.FQDN
+	}
+	if v.from == nil {
+		return status
+	}
+	var err error
+	status.Peers, err = v.from.node.Peers(ctx)
+	if err != nil {
+		v.from.log.Debug("list peers", zap.Error(err))
+	}
+	return status
 }

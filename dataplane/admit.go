@@ -84,7 +84,7 @@ func candidates(v exposure.Verdict, dst netip.AddrPort) []netip.AddrPort {
 // would land on this host. Binding is the one test that is never out of date,
 // and any doubt counts as yes.
 func reachesThisHost(v exposure.Verdict, addrs []netip.AddrPort) bool {
-	if v.Action == exposure.Relay && v.Stream.Port != 0 {
+	if v.Action == exposure.Relay && v.Stream.Port != 0 && !v.Stream.InRange {
 		return false
 	}
 	for _, addr := range addrs {

@@ -30,6 +30,8 @@ import (
 // Options configure an Engine. Only Limits is required.
 type Options struct {
 	Limits Limits
+	// Quotas, if set, makes Limits count the flows of other Engines too.
+	Quotas *quota.Set
 	// Memory bounds what flows may hold. Without it, only Limits do.
 	Memory *budget.Budget
 	Logger *zap.Logger
@@ -105,7 +107,7 @@ func New(opts Options) (*Engine, error) {
 		flows:     map[*flow]struct{}{},
 		sessions:  map[tuple]*session{},
 		mappings:  newMappings(),
-		quotas:    newQuotas(opts.Limits),
+		quotas:    newQuotas(opts.Limits, opts.Quotas),
 	}
 	if e.log == nil {
 		e.log = zap.NewNop()
@@ -121,13 +123,13 @@ func New(opts Options) (*Engine, error) {
 		Memory: e.memory, OnFailure: opts.OnDialFailure, Shared: opts.Health,
 	}
 	e.link.outbounds.fitTo(e.memory)
-	e.memory.ReclaimWith(e.silence.evictFor)
 	e.plan.Store(&exposure.Plan{})
 	e.device = newDevice(e.link, e.screen)
 	if err := e.startStack(); err != nil {
 		return nil, err
 	}
 	e.ctx, e.cancel = context.WithCancel(context.Background())
+	context.AfterFunc(e.ctx, e.memory.ReclaimWith(e.silence.evictFor))
 	return e, nil
 }
 

@@ -54,23 +54,23 @@ func (l Limits) validate() error {
 
 type quotas struct{ flows, dials, sessions, probes room }
 
-func newQuotas(l Limits) quotas {
+func newQuotas(l Limits, shared *quota.Set) quotas {
 	return quotas{
-		flows:    newRoom(l.Flows, l.FlowsPerPeer, refusedFlowLimit, refusedPeerFlowLimit),
-		dials:    newRoom(l.PendingDials, l.PendingDialsPerPeer, refusedDialLimit, refusedPeerDialLimit),
-		sessions: newRoom(l.UDPSessions, l.UDPSessionsPerPeer, refusedSessionLimit, refusedPeerSessionLimit),
-		probes:   newRoom(maxProbes, maxProbesPerPeer, refusedDialLimit, refusedPeerDialLimit),
+		flows:    newRoom(shared.Of(quota.Flows, l.Flows, l.FlowsPerPeer), refusedFlowLimit, refusedPeerFlowLimit),
+		dials:    newRoom(shared.Of(quota.Dials, l.PendingDials, l.PendingDialsPerPeer), refusedDialLimit, refusedPeerDialLimit),
+		sessions: newRoom(shared.Of(quota.Sessions, l.UDPSessions, l.UDPSessionsPerPeer), refusedSessionLimit, refusedPeerSessionLimit),
+		probes:   newRoom(shared.Of(quota.Pings, maxProbes, maxProbesPerPeer), refusedDialLimit, refusedPeerDialLimit),
 	}
 }
 
 // room is a quota, and the refusals for when it is full.
 type room struct {
-	quota    quota.Quota
+	quota    *quota.Quota
 	refusals [3]refusal
 }
 
-func newRoom(limit, peerLimit int, full, peerFull refusal) room {
-	return room{quota.New(limit, peerLimit), [...]refusal{quota.Taken: admitted, quota.Full: full, quota.ShareFull: peerFull}}
+func newRoom(q *quota.Quota, full, peerFull refusal) room {
+	return room{q, [...]refusal{quota.Taken: admitted, quota.Full: full, quota.ShareFull: peerFull}}
 }
 
 func (r *room) take(peer netip.Addr) refusal { return r.refusals[r.quota.Take(peer)] }

@@ -2,8 +2,9 @@ package dataplane
 
 import (
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
+
+	"github.com/tsappliance/tsappliance/internal/metric"
 )
 
 // refusal is the reason for which a flow or a packet was turned away.
@@ -61,16 +62,15 @@ type protocolMetrics struct {
 }
 
 func newMetrics(reg prometheus.Registerer) *metrics {
-	auto := promauto.With(reg)
-	open := auto.NewGaugeVec(prometheus.GaugeOpts{
+	open := metric.Shared(reg, prometheus.NewGaugeVec(prometheus.GaugeOpts{
 		Name: "tsappliance_flows", Help: "Open TCP connections and UDP sessions.",
-	}, []string{"protocol"})
-	total := auto.NewCounterVec(prometheus.CounterOpts{
+	}, []string{"protocol"}))
+	total := metric.Shared(reg, prometheus.NewCounterVec(prometheus.CounterOpts{
 		Name: "tsappliance_flows_total", Help: "TCP connections and UDP sessions that were established.",
-	}, []string{"protocol"})
-	bytes := auto.NewCounterVec(prometheus.CounterOpts{
+	}, []string{"protocol"}))
+	bytes := metric.Shared(reg, prometheus.NewCounterVec(prometheus.CounterOpts{
 		Name: "tsappliance_bytes_total", Help: "Payload bytes carried.",
-	}, []string{"protocol", "direction"})
+	}, []string{"protocol", "direction"}))
 	of := func(label protocolLabel) protocolMetrics {
 		p := string(label)
 		return protocolMetrics{
@@ -79,12 +79,12 @@ func newMetrics(reg prometheus.Registerer) *metrics {
 		}
 	}
 	m := &metrics{
-		refused: auto.NewCounterVec(prometheus.CounterOpts{
+		refused: metric.Shared(reg, prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "tsappliance_refused_total", Help: "Connection attempts and packets that were turned away.",
-		}, []string{"protocol", "reason"}),
-		pending: auto.NewGauge(prometheus.GaugeOpts{
+		}, []string{"protocol", "reason"})),
+		pending: metric.Shared(reg, prometheus.NewGauge(prometheus.GaugeOpts{
 			Name: "tsappliance_pending_dials", Help: "TCP connections that wait for a backend or for the client's handshake.",
-		}),
+		})),
 		tcp: of(labelTCP), udp: of(labelUDP),
 	}
 	// A series that first appears at 1 shows no increase, so alerts would miss it.

@@ -169,7 +169,7 @@ func xtablesArgs(r rule) (args []string) {
 	when(r.toTUN, "-o", deviceName)
 	when(r.dst.IsValid(), "-d", r.dst.String())
 	when(r.proto != "", "-p", string(r.proto))
-	when(r.port != 0, "--dport", strconv.Itoa(int(r.port)))
+	when(r.port != 0, "--dport", r.ports(":"))
 	when(r.marked, "-m", "connmark", "--mark", bit)
 	when(r.translated, "-m", "conntrack", "--ctstate", "DNAT")
 	when(r.established, "-m", "conntrack", "--ctstate", "ESTABLISHED,RELATED")

@@ -121,7 +121,9 @@ func nftMatch(r rule) (e []expr.Any) {
 	}
 	when(r.proto == exposure.TCP, meta(expr.MetaKeyL4PROTO), equals(unix.IPPROTO_TCP))
 	when(r.proto == exposure.UDP, meta(expr.MetaKeyL4PROTO), equals(unix.IPPROTO_UDP))
-	when(r.port != 0, payload(expr.PayloadBaseTransportHeader, 2, 2), equals(wire(r.port)...))
+	when(r.port != 0, payload(expr.PayloadBaseTransportHeader, 2, 2))
+	when(r.port != 0 && r.morePorts == 0, equals(wire(r.port)...))
+	when(r.morePorts > 0, &expr.Range{Op: expr.CmpOpEq, Register: 1, FromData: wire(r.port), ToData: wire(r.port + r.morePorts)})
 	when(r.marked, anyBitOf(ct(expr.CtKeyMARK), native(mark))...)
 	when(r.translated, anyBitOf(ct(expr.CtKeySTATUS), native(statusDNAT))...)
 	when(r.established, anyBitOf(ct(expr.CtKeySTATE), native(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED))...)

@@ -38,7 +38,7 @@ func (r rule) String() string {
 	when(r.dst.IsSingleIP(), fmt.Sprintf("%s daddr %s", ip, r.dst.Addr()))
 	when(r.dst.IsValid() && !r.dst.IsSingleIP(), fmt.Sprintf("%s daddr %s", ip, r.dst))
 	when(r.proto != "" && r.port == 0 && r.action != clampMSS, "meta l4proto "+string(r.proto))
-	when(r.port != 0, fmt.Sprintf("%s dport %d", r.proto, r.port))
+	when(r.port != 0, fmt.Sprintf("%s dport %s", r.proto, r.ports("-")))
 	when(r.marked, fmt.Sprintf("ct mark & %#x != 0", mark))
 	when(r.translated, "ct status dnat")
 	when(r.established, "ct state established,related")
@@ -58,4 +58,12 @@ func (r rule) target() string {
 		return r.to.Addr().String()
 	}
 	return r.to.String()
+}
+
+// ports writes the rule's port, or its range with through between the ends.
+func (r rule) ports(through string) string {
+	if r.morePorts == 0 {
+		return fmt.Sprint(r.port)
+	}
+	return fmt.Sprint(r.port, through, r.port+r.morePorts)
 }

@@ -58,7 +58,8 @@ type rule struct {
 	fromTUN, toTUN bool
 	dst            netip.Prefix
 	proto          exposure.Protocol
-	port           uint16
+	// morePorts is how many that follow port match too.
+	port, morePorts uint16
 	// These are about the packet's connection.
 	marked, translated, established bool
 	// oneIn matches that share of the packets, at random.
@@ -180,8 +181,9 @@ func translations(plan *exposure.Plan, host Host) (rules []rule) {
 					spread(r, nil)
 				}
 			}
-			for _, f := range slices.Backward(site.Streams) { // a protocol's wildcard is its first
-				spread(rule{dst: single(addr), proto: f.Protocol, port: f.Port}, host.backends(&f, plan.PoolOf(&f), addr))
+			for _, run := range slices.Backward(site.Runs()) { // a protocol's wildcard is its first
+				r := rule{dst: single(addr), proto: run.Protocol, port: run.Port, morePorts: run.LastPort - run.Port}
+				spread(r, host.backends(run.PlannedStream, plan.PoolOf(run.PlannedStream), addr))
 			}
 			if whole := site.Whole(); whole != nil {
 				spread(rule{dst: single(addr)}, host.backends(whole, plan.PoolOf(whole), addr))

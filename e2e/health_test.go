@@ -35,7 +35,7 @@ func TestDamagedStatePrintsNoKey(t *testing.T) {
 	p := pod.Exec(t, "tsappliance", append([]string{"run", "--log-level", "debug"}, pod.Flags...)...)
 	p.WantExit(t, 1)
 	said, key := p.Stderr.String(), state["_machinekey"][8:]
-	if strings.Contains(said, string(key)) || strings.Contains(said, strings.Trim(fmt.Sprint(key), "[]")) {
+	if strings.Contains(said, string(key)) || strings.Contains(said, strings.Trim(fmt.Sprintf("%d", key), "[]")) {
 		t.Fatal("it printed the machine key")
 	}
 	lab.Must(t, "give the cure", contains(said, "_machinekey", "restore the file"))

@@ -17,14 +17,34 @@ import (
 // ClearStatus removes what an appliance has written on the objects that it exposes.
 // A failure holds up no other object.
 func (w *Watcher) ClearStatus(ctx context.Context) error {
-	var errs []error
+	selected, err := w.selectedNamespaces(ctx)
+	errs := []error{err}
 	for _, ref := range slices.SortedFunc(maps.Keys(w.roots), compareRefs) {
-		errs = append(errs, w.clearStatusOf(ctx, ref))
+		if ref != namespaces {
+			errs = append(errs, w.clearStatusOf(ctx, ref, selected))
+		}
 	}
 	return errors.Join(errs...)
 }
 
-func (w *Watcher) clearStatusOf(ctx context.Context, root manifest.Ref) error {
+func (w *Watcher) selectedNamespaces(ctx context.Context) (map[string]bool, error) {
+	selected := map[string]bool{}
+	if w.options.NamespaceSelector == "" {
+		return selected, nil
+	}
+	feed := kube.NewFeed(w.client, namespaces, w.log, nil)
+	feed.Labels = w.options.NamespaceSelector
+	all, _, err := feed.List(ctx)
+	if err != nil {
+		return selected, w.notCleared(kube.Access{Ref: namespaces, Verbs: []string{"list"}}, err)
+	}
+	for _, namespace := range all {
+		selected[namespace.GetName()] = true
+	}
+	return selected, nil
+}
+
+func (w *Watcher) clearStatusOf(ctx context.Context, root manifest.Ref, selected map[string]bool) error {
 	objects, errs, err := kube.NewFeed(w.client, root, w.log, nil).List(ctx)
 	if apierrors.IsNotFound(err) {
 		return nil // the CRD has gone, and its objects with it
@@ -33,6 +53,7 @@ func (w *Watcher) clearStatusOf(ctx context.Context, root manifest.Ref) error {
 	}
 	for _, value := range objects {
 		o := &manifest.Object{Ref: manifest.RefOf(root.Kind, value), Role: w.roots[root], Value: value}
+		o.Unselected = w.unselected(o, selected)
 		if spec, _ := manifest.Translate([]*manifest.Object{o}, w.options); len(spec.Resources) == 0 {
 			continue
 		}

@@ -59,10 +59,7 @@ func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, problems 
 		if standby := problem.Reason == exposure.VIPNotApproved && problem.Warning; standby || subject.Namespace == "" || slices.Contains(passing, problem.Reason) {
 			continue
 		}
-		if problem.Reason == exposure.NeedsLogin {
-			problem.Message = "the node needs a login" // whoever opens the URL owns the node
-		}
-		event := newEvent(subject, problem)
+		event := newEvent(subject, problem.WithoutLoginURL())
 		event.Labels = w.client.Labels()
 		if _, repeated := written[event.Name]; repeated {
 			continue

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -19,6 +20,7 @@ import (
 // feeds are the open watches. Only Watch uses them.
 type feeds struct {
 	client  *kube.Client
+	options manifest.Options
 	log     *zap.Logger
 	wake    chan struct{}
 	running sync.WaitGroup
@@ -27,6 +29,7 @@ type feeds struct {
 	refs  []manifest.Ref // sorted
 	// othersChanged is set by any change but that of an EndpointSlice.
 	othersChanged atomic.Bool
+	polled        atomic.Int64
 }
 
 type feed struct {
@@ -41,8 +44,8 @@ func (f *feed) look() kube.FeedState {
 	return f.seen
 }
 
-func newFeeds(client *kube.Client, log *zap.Logger, wake chan struct{}) *feeds {
-	return &feeds{client: client, log: log, wake: wake, byRef: map[manifest.Ref]*feed{}}
+func newFeeds(client *kube.Client, options manifest.Options, log *zap.Logger, wake chan struct{}) *feeds {
+	return &feeds{client: client, options: options, log: log, wake: wake, byRef: map[manifest.Ref]*feed{}}
 }
 
 // follow makes wanted the open feeds, and reports whether it started any.
@@ -80,7 +83,27 @@ func (f *feeds) start(ctx context.Context, ref manifest.Ref) {
 		retry.Wake(f.wake)
 	})
 	f.byRef[ref] = &feed{Feed: watch, stop: stop}
-	f.running.Go(func() { watch.Run(ctx) })
+	if ref == namespaces {
+		watch.Labels = f.options.NamespaceSelector
+	}
+	f.running.Go(func() {
+		if !isPolled(ref, f.options) {
+			watch.Run(ctx)
+			return
+		}
+		f.polled.Add(1)
+		defer f.polled.Add(-1)
+		watch.Poll(ctx, f.pollInterval)
+	})
+}
+
+func isPolled(ref manifest.Ref, options manifest.Options) bool {
+	return ref.Kind == manifest.KindSecret && options.AnySecret
+}
+
+// pollInterval keeps all Secrets together to about four requests a second.
+func (f *feeds) pollInterval() time.Duration {
+	return max(10*time.Second, time.Duration(f.polled.Load())*250*time.Millisecond)
 }
 
 // onlyEndpointsChanged is about the time since its last call.

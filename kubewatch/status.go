@@ -16,7 +16,7 @@ import (
 // standing finds the address of an object.
 func (w *writer) standing(plan *exposure.Plan, outcome exposure.Outcome, observed *manifest.Status) manifest.Standing {
 	s := manifest.Standing{Outcome: outcome, Name: plan.FQDN, Hostname: plan.FQDN, Addrs: plan.Addrs, Joined: len(plan.Addrs) > 0}
-	if !outcome.Accepted && w.client.Manager() != kube.FieldManager {
+	if !outcome.Accepted && w.client.Manager() != kube.FieldManager || s.Name == "" {
 		s.Name = w.client.Manager() // the same whichever replica leads
 	}
 	if len(outcome.VIPs) == 0 {
@@ -49,6 +49,9 @@ func hasEntry(s *manifest.Status, meets func(hostname string, addr netip.Addr) b
 // namesNode reports whether a status was written for the node fqdn, perhaps by an earlier
 // process. A Service that can hold no address has the name only in its condition.
 func namesNode(s *manifest.Status, fqdn string) bool {
+	if fqdn == "" {
+		return false
+	}
 	return hasEntry(s, func(hostname string, _ netip.Addr) bool { return hostname == fqdn }) ||
 		len(s.Conditions) > 0 && strings.HasPrefix(s.Conditions[0].Message, fqdn+": ")
 }

@@ -1,7 +1,7 @@
 // Package kubewatch turns the objects of a Kubernetes API server into Specs, and writes
 // back their status and Events.
 //
-// It adds no finalizer, and stays within its namespaces. Nothing in it is on the
+// It adds no finalizer, and stays within its namespaces unless told otherwise. Nothing in it is on the
 // path of traffic, so an API server that is down stops none. A [Watcher] runs until
 // its context ends.
 package kubewatch
@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -33,7 +34,12 @@ const (
 	reviewInterval = time.Hour
 	// maxFeeds bounds the open watches.
 	maxFeeds = 2000
+	// maxPolled bounds the Secrets that are read without one.
+	maxPolled = 10_000
 )
+
+// namespaces is the feed of those that a selector chooses.
+var namespaces = manifest.Ref{Kind: kube.KindNamespace}
 
 // Watcher is a source of Specs in an API server, and records there what became of them.
 type Watcher struct {
@@ -60,6 +66,7 @@ type inputs struct {
 func NewWatcher(from *Client, selectors []Selector, options manifest.Options, log *zap.Logger) *Watcher {
 	client := (*kube.Client)(from)
 	options.InCluster = true
+	options.DefaultTLSSecret.Namespace = cmp.Or(options.DefaultTLSSecret.Namespace, client.Namespace())
 	w := &Watcher{client: client, options: options, log: log, roots: map[manifest.Ref]manifest.Role{}, wake: make(chan struct{}, 1)}
 	for _, s := range selectors {
 		if s.name != "" {
@@ -67,28 +74,29 @@ func NewWatcher(from *Client, selectors []Selector, options manifest.Options, lo
 			continue
 		}
 		role := manifest.Candidate
-		if s.members {
+		if s.members && !options.ServicePerObject {
 			role = manifest.Member
 		}
-		for _, namespace := range client.Namespaces() {
+		watched := client.Namespaces()
+		if options.AllNamespaces {
+			watched = []string{metav1.NamespaceAll}
+		}
+		for _, namespace := range watched {
 			ref := manifest.Ref{Kind: s.kind, Namespace: namespace}
 			w.roots[ref] = max(w.roots[ref], role)
 		}
+	}
+	if options.NamespaceSelector != "" {
+		w.roots[namespaces] = manifest.Dependency
 	}
 	w.writer = newWriter(client, options.Classes, log, &w.latest)
 	return w
 }
 
-// allOf returns the Ref to every object of ref's kind and namespace.
-func allOf(ref manifest.Ref) manifest.Ref {
-	ref.Name = ""
-	return ref
-}
-
 // Watch publishes a Spec after each change, until ctx ends. The Specs are marked
 // incomplete until every object has been seen once.
 func (w *Watcher) Watch(ctx context.Context, publish func(exposure.Spec)) error {
-	feeds := newFeeds(w.client, w.log, w.wake)
+	feeds := newFeeds(w.client, w.options, w.log, w.wake)
 	defer feeds.running.Wait()
 	var last *translation // nil unless it is the one that was published
 	var revision uint64
@@ -150,33 +158,51 @@ func (t *translation) refresh(feeds *feeds, publish func(exposure.Spec)) bool {
 // wanted returns the feeds that cover the roots and what they need.
 func (w *Watcher) wanted(needs map[manifest.Ref]bool) (wanted map[manifest.Ref]bool, problems []exposure.Problem) {
 	wanted = map[manifest.Ref]bool{}
+	polled := 0
 	for _, ref := range slices.Concat(slices.Collect(maps.Keys(w.roots)), slices.SortedFunc(maps.Keys(needs), compareRefs)) {
 		ref = w.feedFor(ref)
-		_, isRoot := w.roots[ref]
-		_, covered := w.roots[allOf(ref)]
 		switch {
-		case covered && ref.Name != "", wanted[ref], !isRoot && ref.Name != "" && validation.IsDNS1123Subdomain(ref.Name) != nil:
-		case len(wanted) >= maxFeeds:
-			return wanted, []exposure.Problem{exposure.NewProblem(exposure.Origin{}, exposure.ResourceNotFound,
-				fmt.Sprintf("more than %d objects are named, and the rest are not read", maxFeeds), "add --watch service, or use several appliances")}
-		default:
+		case wanted[ref], ref.Name != "" && validation.IsDNS1123Subdomain(ref.Name) != nil:
+		case isPolled(ref, w.options) && polled < maxPolled:
 			wanted[ref] = true
+			polled++
+		case isPolled(ref, w.options):
+			problems = []exposure.Problem{tooManyNamed(maxPolled, "use --default-tls-secret, or several appliances")}
+		case len(wanted)-polled < maxFeeds:
+			wanted[ref] = true
+		default:
+			problems = []exposure.Problem{tooManyNamed(maxFeeds, "add --watch service or --any-tls-secret, or use several appliances")}
 		}
 	}
-	return wanted, nil
+	return wanted, problems
 }
 
-// feedFor follows all of a namespace's EndpointSlices in one watch where all its Ingresses or Services are.
+func tooManyNamed(limit int, cure string) exposure.Problem {
+	return exposure.NewProblem(exposure.Origin{}, exposure.ResourceNotFound,
+		fmt.Sprintf("more than %d objects are named, and the rest are not read", limit), cure)
+}
+
+// feedFor returns the widest feed that the roots give a reason for. Where all Ingresses or Services
+// are followed, so are all EndpointSlices. Across the cluster, Ingresses bring all Services too.
 func (w *Watcher) feedFor(ref manifest.Ref) manifest.Ref {
-	if ref.Kind != manifest.KindEndpointSlice {
-		return ref
-	}
-	for _, kind := range []manifest.Kind{manifest.KindIngress, manifest.KindService} {
-		if _, whole := w.roots[manifest.Ref{Kind: kind, Namespace: ref.Namespace}]; whole {
-			return allOf(ref)
+	for _, namespace := range []string{metav1.NamespaceAll, ref.Namespace} {
+		whole := func(kind manifest.Kind) bool {
+			_, isRoot := w.roots[manifest.Ref{Kind: kind, Namespace: namespace}]
+			return isRoot
+		}
+		switch {
+		case whole(ref.Kind),
+			ref.Kind == manifest.KindEndpointSlice && (whole(manifest.KindIngress) || whole(manifest.KindService)),
+			ref.Kind == manifest.KindService && namespace == metav1.NamespaceAll && whole(manifest.KindIngress):
+			return manifest.Ref{Kind: ref.Kind, Namespace: namespace}
 		}
 	}
 	return ref
+}
+
+// unselected reports whether an object is in a namespace that the selector leaves out.
+func (w *Watcher) unselected(o *manifest.Object, selected map[string]bool) bool {
+	return w.options.NamespaceSelector != "" && o.Role != manifest.Named && !selected[o.Namespace]
 }
 
 // sliceProblems turns the lack of rights into a warning where a ClusterIP can stand in.
@@ -206,7 +232,7 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 	in, settled := &inputs{exposed: map[string]bool{}}, true
 	var problems []exposure.Problem
 	refusedSlices := map[manifest.Ref]exposure.Problem{}
-	synced, found := map[manifest.Ref]bool{}, map[manifest.Ref]bool{}
+	synced, found, selected := map[manifest.Ref]bool{}, map[manifest.Ref]bool{}, map[string]bool{}
 	for _, ref := range feeds.refs {
 		state := feeds.byRef[ref].look()
 		synced[ref], settled = state.Synced, settled && state.Settled()
@@ -218,11 +244,16 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 		}
 		for _, value := range state.Objects {
 			// A slice that moves between Services is in two feeds for a moment.
-			if own := manifest.RefOf(ref.Kind, value); !found[own] {
+			if own := manifest.RefOf(ref.Kind, value); ref == namespaces {
+				selected[own.Name] = true
+			} else if !found[own] {
 				found[own] = true
 				in.objects = append(in.objects, &manifest.Object{Ref: own, Role: max(w.roots[ref], w.roots[own]), Value: value})
 			}
 		}
+	}
+	for _, o := range in.objects {
+		o.Unselected = w.unselected(o, selected)
 	}
 	w.lastGood.Update(in.objects)
 	options := w.options
@@ -232,20 +263,20 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 		in.exposed[r.Object] = true
 	}
 	for _, ref := range slices.SortedFunc(maps.Keys(w.roots), compareRefs) {
-		if !synced[ref] && !synced[allOf(ref)] {
+		if !synced[w.feedFor(ref)] {
 			// One namespace that turns us away must not keep the others from being served.
 			// Nothing is known of its Services, so none is an orphan.
-			f, asked := feeds.byRef[ref]
+			f, asked := feeds.byRef[w.feedFor(ref)]
 			spec.Incomplete = spec.Incomplete || !asked || !f.seen.Settled() || ref.Namespace == w.client.Namespace() || ref.Namespace == ""
 			spec.Services = append(spec.Services, exposure.Service{Refused: true})
+			spec.Partial = true
 		} else if ref.Name != "" && !found[ref] {
 			problems = append(problems, exposure.NewProblem(exposure.Origin{Object: ref.String()}, exposure.ResourceNotFound,
 				"it does not exist", "create it, or correct --watch and --namespace"))
 		}
 	}
 	spec.Problems = slices.Concat(problems, w.sliceProblems(refusedSlices, needs), spec.Problems)
-	accepted := len(spec.Routes) > 0 || spec.HasListener(exposure.Listener.Serves)
-	spec.Provisional = !accepted && len(spec.Problems) > 0 && options.ProxyGroup == ""
+	spec.Provisional = !spec.Serves() && len(spec.Problems) > 0 && options.ProxyGroup == ""
 	return &translation{in, spec, needs, settled, options.Now}
 }
 

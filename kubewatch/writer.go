@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -42,7 +43,7 @@ type writer struct {
 	problems []exposure.Problem
 
 	// These belong to run.
-	joinedAt time.Time
+	joinedAt map[string]time.Time // by the object that has the node, or "" for the only one
 	written  map[types.UID]*lastWrite
 	events   map[string]writtenEvent
 	young    map[string]time.Time // when the Events that are held back were first due
@@ -76,7 +77,8 @@ func (w *writer) record(report exposure.Report) []exposure.Problem {
 // isNews reports whether a Report could change a status or an Event.
 func isNews(report, last exposure.Report) bool {
 	return last.Plan == nil || report.Follower != last.Follower || report.Revision != last.Revision ||
-		!slices.Equal(report.Problems, last.Problems) || !report.Plan.SameButForPools(last.Plan)
+		!slices.Equal(report.Problems, last.Problems) || report.Nodes == nil && !report.Plan.SameButForPools(last.Plan) ||
+		!maps.EqualFunc(report.Nodes, last.Nodes, func(a, b exposure.Report) bool { return !isNews(a, b) })
 }
 
 // pass is one round of writing.
@@ -84,6 +86,8 @@ type pass struct {
 	problems []exposure.Problem
 	// due is how soon there is more to do, even if nothing changes.
 	due time.Duration
+	// tooNew holds the nodes that are within startGrace, keyed like writer.joinedAt.
+	tooNew map[string]bool
 }
 
 func (p *pass) fail(problem exposure.Problem) {
@@ -105,26 +109,60 @@ func (w *writer) run(ctx context.Context, changed func()) {
 			continue // another Report is on its way
 		}
 		if report.Follower {
-			w.joinedAt, w.written = time.Time{}, nil
+			w.joinedAt, w.written = nil, nil
 			report.Problems = slices.DeleteFunc(slices.Clone(report.Problems), func(p exposure.Problem) bool { return p.Object != "" })
-		} else if len(report.Plan.Addrs) > 0 && w.joinedAt.IsZero() {
-			w.joinedAt = time.Now()
-		}
-		if left := startGrace - time.Since(w.joinedAt); left > 0 && report.Has(awaited...) {
-			due = left
-			continue
 		}
 		p := &pass{due: due}
-		// Control being out of reach says nothing against an address assigned earlier.
-		if !report.Follower && !report.Has(exposure.Starting) && (len(report.Plan.Addrs) > 0 || !report.Has(exposure.ControlUnreachable)) {
+		w.findNewNodes(p, report)
+		if p.tooNew[""] {
+			due = p.due
+			continue
+		}
+		if !report.Follower && isFinal(report) {
 			w.writeStatuses(ctx, p, in, report)
 		}
-		w.writeEvents(ctx, p, in, slices.Concat(report.Problems, p.problems))
+		w.writeEvents(ctx, p, in, slices.Concat(report.Problems, p.nodeProblems(report), p.problems))
 		w.mu.Lock()
 		w.problems, due = p.problems, p.due
 		w.mu.Unlock()
 		changed()
 	}
+}
+
+// findNewNodes fills in p.tooNew.
+func (w *writer) findNewNodes(p *pass, report exposure.Report) {
+	nodes := report.Nodes
+	if nodes == nil {
+		nodes = map[string]exposure.Report{"": report}
+	}
+	joinedAt := map[string]time.Time{}
+	p.tooNew = map[string]bool{}
+	for key, node := range nodes {
+		joinedAt[key] = w.joinedAt[key]
+		if joinedAt[key].IsZero() && len(node.Plan.Addrs) > 0 && !node.Follower {
+			joinedAt[key] = time.Now()
+		}
+		if left := startGrace - time.Since(joinedAt[key]); left > 0 && node.Has(awaited...) {
+			p.tooNew[key], p.due = true, min(p.due, left)
+		}
+	}
+	w.joinedAt = joinedAt
+}
+
+// nodeProblems returns those of the objects' own nodes, each about its object.
+func (p *pass) nodeProblems(report exposure.Report) (problems []exposure.Problem) {
+	for _, object := range slices.Sorted(maps.Keys(report.Nodes)) {
+		if !p.tooNew[object] {
+			problems = append(problems, exposure.About(object, report.Nodes[object].Problems)...)
+		}
+	}
+	return problems
+}
+
+// isFinal reports whether a node's Report is fit for a status. Control being out of reach
+// says nothing against an address assigned earlier.
+func isFinal(report exposure.Report) bool {
+	return !report.Has(exposure.Starting) && (len(report.Plan.Addrs) > 0 || !report.Has(exposure.ControlUnreachable))
 }
 
 func (w *writer) writeStatuses(ctx context.Context, p *pass, in *inputs, report exposure.Report) {
@@ -134,16 +172,24 @@ func (w *writer) writeStatuses(ctx context.Context, p *pass, in *inputs, report 
 		if o.Role == manifest.Dependency || manifest.HeldByOperator(o) {
 			continue
 		}
+		object, plan := o.String(), report.Plan
+		if node, hasOwn := report.Nodes[object]; hasOwn {
+			if node.Revision != report.Revision || p.tooNew[object] || !isFinal(node) {
+				written[o.Value.GetUID()] = w.written[o.Value.GetUID()]
+				continue
+			}
+			plan, outcomes[object] = node.Plan, node.Outcomes()[object]
+		}
 		observed := o.ObservedStatus()
 		var desired *manifest.Status // nil takes our fields off an object that has stopped being ours
-		if in.exposed[o.String()] {
-			standing := w.standing(report.Plan, outcomes[o.String()], observed)
+		if in.exposed[object] {
+			standing := w.standing(plan, outcomes[object], observed)
 			desired = o.DesiredStatus(standing)
 			// An object of another class may have a public address, which must stay.
 			if heldByAnother(observed, standing) && !slices.Contains(w.classes, manifest.ClassOf(o.Value)) {
 				observed.LoadBalancer, desired.LoadBalancer = nil, nil
 			}
-		} else if !namesNode(observed, report.Plan.FQDN) && !w.hasWritten(o) {
+		} else if !namesNode(observed, cmp.Or(plan.FQDN, report.StoredNames[object])) && !w.hasWritten(o) {
 			continue
 		}
 		last := w.written[o.Value.GetUID()]

@@ -8,6 +8,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+
 	"github.com/tsappliance/tsappliance/internal/quota"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -22,14 +24,15 @@ type inFlight struct {
 	mu  sync.Mutex
 	all []*exchange
 	// requests leaves out the streams.
-	requests int
-	room     quota.Quota
+	requests prometheus.Gauge
+	room     *quota.Quota
 	// funnelRoom is how many more Funnel may have. It starts at half of all, whatever one client may take.
 	funnelRoom int
 }
 
-func newInFlight(limit, clientLimit int) inFlight {
-	return inFlight{room: quota.New(limit, clientLimit), funnelRoom: max(limit/2, 1)}
+func newInFlight(opts Options, requests prometheus.Gauge) inFlight {
+	room := opts.Quotas.Of(quota.Requests, opts.MaxRequests, opts.MaxRequestsPerClient)
+	return inFlight{requests: requests, room: room, funnelRoom: max(opts.MaxRequests/2, 1)}
 }
 
 // account is whose share a request counts against. The whole internet is one
@@ -54,7 +57,7 @@ func (f *inFlight) add(x *exchange) bool {
 		f.funnelRoom--
 	}
 	if x.stream == nil {
-		f.requests++
+		f.requests.Inc()
 	}
 	x.slot, f.all = len(f.all), append(f.all, x)
 	return true
@@ -64,7 +67,7 @@ func (f *inFlight) remove(x *exchange) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if x.stream == nil {
-		f.requests--
+		f.requests.Dec()
 	}
 	last := len(f.all) - 1
 	f.all[x.slot], f.all[last].slot = f.all[last], x.slot
@@ -79,12 +82,6 @@ func (f *inFlight) list() []*exchange {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return slices.Clone(f.all)
-}
-
-func (f *inFlight) count() float64 {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return float64(f.requests)
 }
 
 func (s *Server) keepChecking(ctx context.Context) {

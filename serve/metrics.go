@@ -6,9 +6,9 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/metric"
 )
 
 // No label comes from a request: resources are those of the Plan, and codes are classes.
@@ -18,6 +18,7 @@ type metrics struct {
 	refused  *prometheus.CounterVec
 	failures prometheus.Counter
 	slow     prometheus.Counter
+	inFlight prometheus.Gauge
 	unrouted *resourceMetrics
 }
 
@@ -26,27 +27,28 @@ type resourceMetrics struct {
 	latency prometheus.Observer
 }
 
-func newMetrics(reg prometheus.Registerer, inFlight func() float64) *metrics {
-	auto := promauto.With(reg)
+func newMetrics(reg prometheus.Registerer) *metrics {
 	m := &metrics{
-		requests: auto.NewCounterVec(prometheus.CounterOpts{
+		requests: metric.Shared(reg, prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "tsappliance_http_requests_total", Help: "HTTP requests that have ended.",
-		}, []string{"resource", "code"}),
-		latency: auto.NewHistogramVec(prometheus.HistogramOpts{
+		}, []string{"resource", "code"})),
+		latency: metric.Shared(reg, prometheus.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "tsappliance_http_response_seconds", Help: "Time from a request's headers to its response's.",
 			Buckets: []float64{.001, .005, .025, .1, .25, 1, 2.5, 10},
-		}, []string{"resource"}),
-		refused: auto.NewCounterVec(prometheus.CounterOpts{
+		}, []string{"resource"})),
+		refused: metric.Shared(reg, prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "tsappliance_http_refused_total", Help: "HTTP requests and Funnel connections that reached no backend.",
-		}, []string{"reason"}),
-		failures: auto.NewCounter(prometheus.CounterOpts{
+		}, []string{"reason"})),
+		failures: metric.Shared(reg, prometheus.NewCounter(prometheus.CounterOpts{
 			Name: "tsappliance_http_backend_failures_total", Help: "HTTP requests that were answered 502.",
-		}),
-		slow: auto.NewCounter(prometheus.CounterOpts{
+		})),
+		slow: metric.Shared(reg, prometheus.NewCounter(prometheus.CounterOpts{
 			Name: "tsappliance_http_header_timeouts_total", Help: "Connections that were too slow over a TLS handshake or a request's headers.",
-		}),
+		})),
+		inFlight: metric.Shared(reg, prometheus.NewGauge(prometheus.GaugeOpts{
+			Name: "tsappliance_http_requests_in_flight", Help: "HTTP requests that are with a backend.",
+		})),
 	}
-	auto.NewGaugeFunc(prometheus.GaugeOpts{Name: "tsappliance_http_requests_in_flight", Help: "HTTP requests that are with a backend."}, inFlight)
 	m.unrouted = m.forResource("none")
 	m.refused.WithLabelValues(string(refusedNoBackend))
 	return m

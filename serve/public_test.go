@@ -35,7 +35,7 @@ func TestTheInternetCannotStarveTheCluster(t *testing.T) {
 
 func TestFunnelLeavesRoomForOtherRequests(t *testing.T) {
 	const limit = 10
-	f := newInFlight(limit, 1000)
+	f := newInFlight(Options{MaxRequests: limit, MaxRequestsPerClient: 1000}, newMetrics(nil).inFlight)
 	var taken []*exchange
 	for range limit {
 		if x := (&exchange{caller: &caller{via: viaFunnel}}); f.add(x) {

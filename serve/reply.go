@@ -16,7 +16,11 @@ func (s *site) reply(x *exchange, w *recorder, r *http.Request) {
 	switch action := x.route.Action.(type) {
 	case exposure.ToHTTPS:
 		w.Header().Set("Location", s.secureURL(x, r))
-		w.WriteHeader(http.StatusMovedPermanently)
+		code := http.StatusMovedPermanently
+		if action.KeepMethod {
+			code = http.StatusPermanentRedirect
+		}
+		w.WriteHeader(code)
 	case exposure.Respond:
 		w.Header().Set("Content-Type", "text/plain; charset=utf-8")
 		w.WriteHeader(http.StatusOK)

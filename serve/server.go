@@ -25,6 +25,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/quota"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -49,9 +50,11 @@ type Options struct {
 	HeaderTimeout time.Duration
 	// MaxRequests and MaxRequestsPerClient bound the requests in flight.
 	MaxRequests, MaxRequestsPerClient int
-	AccessLog                         bool
-	Logger                            *zap.Logger
-	Metrics                           prometheus.Registerer
+	// Quotas, if set, makes those two count the requests of other Servers too.
+	Quotas    *quota.Set
+	AccessLog bool
+	Logger    *zap.Logger
+	Metrics   prometheus.Registerer
 }
 
 // Server is the HTTP side of an appliance.
@@ -84,9 +87,9 @@ type Server struct {
 // New returns a Server that has no routes until it is given a Plan.
 func New(opts Options) *Server {
 	s := &Server{opts: opts, log: cmp.Or(opts.Logger, zap.NewNop()), failureLog: rate.Sometimes{Interval: 10 * time.Second}}
-	s.metrics = newMetrics(opts.Metrics, s.inFlight.count)
+	s.metrics = newMetrics(opts.Metrics)
 	s.memory = cmp.Or(opts.Memory, budget.Unlimited())
-	s.inFlight = newInFlight(opts.MaxRequests, opts.MaxRequestsPerClient)
+	s.inFlight = newInFlight(opts, s.metrics.inFlight)
 	s.client = httpclient.New(opts.Dialer, s.memory)
 	s.table.Store(s.build(&exposure.Plan{}, &table{}))
 	errorLog, _ := zap.NewStdLogAt(s.log, zap.DebugLevel) // fails only for an unknown level

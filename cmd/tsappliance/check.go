@@ -13,11 +13,12 @@ import (
 )
 
 type checkCommand struct {
-	Files       fileFlags   `embed:""`
-	Engine      engineFlags `embed:""`
-	ServeConfig string      `placeholder:"FILE" help:"Check a file for TS_SERVE_CONFIG instead."`
-	Hostname    string      `placeholder:"NAME" env:"TS_HOSTNAME" help:"The name that run would be given."`
-	Output      string      `short:"o" default:"table" enum:"table,json" help:"table or json."`
+	Files       fileFlags      `embed:""`
+	Engine      engineFlags    `embed:""`
+	PerObject   perObjectFlags `embed:""`
+	ServeConfig string         `placeholder:"FILE" help:"Check a file for TS_SERVE_CONFIG instead."`
+	Hostname    string         `placeholder:"NAME" env:"TS_HOSTNAME" help:"The name that run would be given."`
+	Output      string         `short:"o" default:"table" enum:"table,json" help:"table or json."`
 }
 
 // checkReport is a public format.
@@ -29,6 +30,45 @@ type checkReport struct {
 	Warnings  []exposure.Problem  `json:"warnings"`
 	// Ruleset is set for the kernel engine, in the syntax of nft.
 	Ruleset string `json:"ruleset,omitempty"`
+	// Nodes is present only where each object has one. Hostname and Tags are then empty.
+	Nodes []checkedNode `json:"nodes,omitzero"`
+}
+
+type checkedNode struct {
+	Object   string   `json:"object"`
+	Hostname string   `json:"hostname"`
+	Tags     []string `json:"tags"`
+}
+
+func tagsOf(n exposure.Node) []string {
+	if len(n.Tags) > 0 {
+		return n.Tags
+	}
+	return append([]string{}, n.DefaultTags...)
+}
+
+func (r *checkReport) add(plan *exposure.Plan) {
+	for _, e := range plan.Exposures() {
+		e.State = ""
+		r.Exposures = append(r.Exposures, e)
+	}
+	for _, p := range plan.Problems {
+		if p.Warning {
+			r.Warnings = append(r.Warnings, p)
+		} else {
+			r.Problems = append(r.Problems, p)
+		}
+	}
+}
+
+func (r *checkReport) addNodes(spec exposure.Spec) {
+	r.Hostname, r.Tags, r.Nodes = "", []string{}, []checkedNode{}
+	for _, n := range spec.Nodes {
+		if !n.Refused {
+			r.Nodes = append(r.Nodes, checkedNode{n.Object, n.Hostname, tagsOf(n.Node)})
+			r.add(exposure.Compile(spec.Of(n), exposure.Facts{}))
+		}
+	}
 }
 
 func (*checkCommand) Help() string {
@@ -41,46 +81,28 @@ Examples:
 }
 
 func (c *checkCommand) Run() error {
-	if len(c.Files.File) == 0 && c.ServeConfig == "" {
-		return usagef("there is nothing to check; add -f FILE, -f DIR, -f - or --serve-config FILE")
-	} else if len(c.Files.File) > 0 && c.ServeConfig != "" {
-		return usagef("-f and --serve-config exclude each other; check one at a time")
-	}
-	c.Files.Select.hostname = c.Hostname
-	source, _, err := c.Files.source()
-	if c.ServeConfig != "" {
-		source = sidecar.ServeConfig(c.ServeConfig, os.Stdin, exposure.Spec{})
-		source.MayBeMissing = false
-	}
-	if err != nil {
-		return err
-	}
 	firewall, err := c.Engine.firewall()
 	if err != nil {
 		return err
 	}
-	spec, _ := source.Load()
-	if c.ServeConfig != "" && !spec.Listens() && len(spec.Problems) == 0 {
-		spec.Problems = append(spec.Problems, exposure.NewProblem(exposure.Origin{File: c.ServeConfig}, exposure.NothingExposed,
-			"the serve config is empty", "list a port under TCP, or else a sidecar only forwards each port to the pod"))
+	if c.PerObject.NodePerObject && (firewall != "" || c.ServeConfig != "") {
+		return usagef("--node-per-object is for manifests in the userspace engine; leave out --engine kernel and --serve-config")
+	}
+	spec, err := c.spec()
+	if err != nil {
+		return err
 	}
 	plan := exposure.Compile(spec, exposure.Facts{Hostname: strings.ToLower(c.Hostname)})
-	report := checkReport{plan.Hostname, spec.Tags, plan.Exposures(), []exposure.Problem{}, []exposure.Problem{}, ""}
+	report := checkReport{
+		Hostname: plan.Hostname, Tags: tagsOf(spec.Node),
+		Exposures: []exposure.Exposure{}, Problems: []exposure.Problem{}, Warnings: []exposure.Problem{},
+	}
+	report.add(plan)
+	if c.PerObject.NodePerObject {
+		report.addNodes(spec)
+	}
 	if firewall != "" {
 		report.Ruleset = exampleRuleset(spec, plan)
-	}
-	if len(report.Tags) == 0 {
-		report.Tags = append([]string{}, spec.DefaultTags...)
-	}
-	for i := range report.Exposures {
-		report.Exposures[i].State = ""
-	}
-	for _, p := range plan.Problems {
-		if p.Warning {
-			report.Warnings = append(report.Warnings, p)
-		} else {
-			report.Problems = append(report.Problems, p)
-		}
 	}
 	write := printReport
 	if c.Output == "json" {
@@ -92,13 +114,60 @@ func (c *checkCommand) Run() error {
 	return errReported
 }
 
+func (c *checkCommand) spec() (spec exposure.Spec, err error) {
+	if len(c.Files.File) == 0 && c.ServeConfig == "" {
+		return spec, usagef("there is nothing to check; add -f FILE, -f DIR, -f - or --serve-config FILE")
+	} else if len(c.Files.File) > 0 && c.ServeConfig != "" {
+		return spec, usagef("-f and --serve-config exclude each other; check one at a time")
+	}
+	c.Files.Select.fromCommand.Hostname = c.Hostname
+	if err := c.PerObject.applyTo(&c.Files.Select.fromCommand, nil); err != nil {
+		return spec, err
+	}
+	source, _, err := c.Files.source()
+	if err != nil {
+		return spec, err
+	}
+	_, supplied, err := c.Files.Certificates.sources()
+	if err != nil {
+		return spec, err
+	}
+	if c.ServeConfig != "" {
+		spec = c.loadServeConfig()
+	} else {
+		spec, _ = source.Load()
+	}
+	spec.Supplied = append(spec.Supplied, supplied...)
+	return spec, nil
+}
+
+func (c *checkCommand) loadServeConfig() exposure.Spec {
+	source := sidecar.ServeConfig(c.ServeConfig, os.Stdin, exposure.Spec{})
+	source.MayBeMissing = false
+	spec, _ := source.Load()
+	if !spec.Listens() && len(spec.Problems) == 0 {
+		spec.Problems = append(spec.Problems, exposure.NewProblem(exposure.Origin{File: c.ServeConfig}, exposure.NothingExposed,
+			"the serve config is empty", "list a port under TCP, or else a sidecar only forwards each port to the pod"))
+	}
+	if c.Files.Select.HTTPRedirect {
+		spec.RedirectToHTTPS(exposure.Origin{Field: "--http-redirect"})
+	}
+	return spec
+}
+
 func printReport(r checkReport) error {
 	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	if len(r.Exposures) > 0 {
+	nodes := map[string]string{} // the cells that start each object's rows
+	for _, n := range r.Nodes {
+		nodes[n.Object] = n.Hostname + "\t" + strings.Join(n.Tags, ",") + "\t"
+	}
+	if len(r.Nodes) > 0 {
+		fmt.Fprint(w, "NODE\tTAGS\tFRONTEND\tBACKEND\tFROM\n")
+	} else if len(r.Exposures) > 0 {
 		fmt.Fprintf(w, "Node:\t%s\nTags:\t%s\n\nFRONTEND\tBACKEND\tFROM\n", r.Hostname, strings.Join(r.Tags, ", "))
 	}
 	for _, e := range r.Exposures {
-		fmt.Fprintf(w, "%s\t%s\t%s\n", e.FullFrontend(), cmp.Or(e.Destination(), "-"), cmp.Or(e.Origin.Object, e.Origin.Field))
+		fmt.Fprintf(w, "%s%s\t%s\t%s\n", nodes[e.Origin.Object], e.FullFrontend(), cmp.Or(e.Destination(), "-"), cmp.Or(e.Origin.Object, e.Origin.Field))
 	}
 	err := w.Flush()
 	if r.Ruleset != "" {

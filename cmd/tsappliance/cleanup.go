@@ -13,25 +13,27 @@ import (
 
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/nodeset"
 	"github.com/tsappliance/tsappliance/internal/tsapi"
 	"github.com/tsappliance/tsappliance/kubewatch"
 )
 
 type cleanupCommand struct {
 	Node nodeFlags `embed:"" group:"node"`
-	// Engine is taken so that the flags of run can be repeated.
-	Engine     engineFlags   `embed:"" group:"node"`
-	Cluster    clusterFlags  `embed:"" group:"cluster"`
-	Select     selectFlags   `embed:""`
-	WaitForPod []string      `sep:"none" placeholder:"NAME|LABEL=VALUE" group:"cluster" help:"First wait until this pod, or those with these labels, have stopped. Repeatable."`
-	DeleteRole string        `placeholder:"NAME" group:"cluster" help:"Last, delete this Role and RoleBinding in each namespace but the first."`
-	Timeout    time.Duration `default:"1m" help:"When to give up. The wait for pods may take as long again, and their grace period."`
-	LogLevel   string        `default:"info" help:"debug, info, warn or error."`
+	// Engine and PerObject are taken so that the flags of run can be repeated.
+	Engine     engineFlags    `embed:"" group:"node"`
+	PerObject  perObjectFlags `embed:"" group:"node"`
+	Cluster    clusterFlags   `embed:"" group:"cluster"`
+	Select     selectFlags    `embed:""`
+	WaitForPod []string       `sep:"none" placeholder:"NAME|LABEL=VALUE" group:"cluster" help:"First wait until this pod, or those with these labels, have stopped. Repeatable."`
+	DeleteRole string         `placeholder:"NAME" group:"cluster" help:"Last, delete this Role and RoleBinding in each namespace but the first."`
+	Timeout    time.Duration  `default:"1m" help:"When to give up. The wait for pods may take as long again, and their grace period."`
+	LogLevel   string         `default:"info" help:"debug, info, warn or error."`
 }
 
 func (*cleanupCommand) Help() string {
 	return `Give it the flags and credentials that run had, once the appliance has stopped. With an OAuth client it deletes ` +
-		`the device; otherwise it logs the node out. Once no replica runs, it also releases their Services and deletes what they share. What is gone already counts as done.
+		`the device, and that of each object; otherwise it logs them out. Once no replica runs, it also releases their Services and deletes what they share. What is gone already counts as done.
 
 Example:
 
@@ -101,7 +103,7 @@ func (c *cleanupCommand) cleanUp(cfg node.Config, kube cluster, pods []kubewatch
 	var removing sync.WaitGroup
 	var nodeErr error
 	if stored {
-		removing.Go(func() { nodeErr = node.Remove(ctx, cfg, log) })
+		removing.Go(func() { nodeErr = removeNodes(ctx, cfg, kube.secret, log) })
 	}
 	sharedErr := c.removeShared(ctx, cfg, kube, log)
 	removing.Wait()
@@ -109,6 +111,19 @@ func (c *cleanupCommand) cleanUp(cfg node.Config, kube cluster, pods []kubewatch
 		nodeErr = kube.secret.Delete(ctx)
 	}
 	return errors.Join(nodeErr, sharedErr)
+}
+
+// removeNodes keeps the process's own state for as long as it lists a node that could not be removed.
+func removeNodes(ctx context.Context, cfg node.Config, secret *kubewatch.StateSecret, log *zap.Logger) error {
+	set, err := nodeset.Open(ctx, nodeset.Config{Secret: secret}, cfg, func() {})
+	if err != nil {
+		return err
+	}
+	err = set.ForgetAll(ctx, log)
+	if err := errors.Join(err, set.Close()); err != nil {
+		return err
+	}
+	return node.Remove(ctx, cfg, log)
 }
 
 // removeShared removes what belongs to no single node.

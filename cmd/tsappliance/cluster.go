@@ -4,11 +4,13 @@ import (
 	"cmp"
 	"errors"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/go-logr/zapr"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
@@ -22,12 +24,15 @@ const defaultStateSecret = "tsappliance"
 
 // clusterFlags are shared by run and cleanup.
 type clusterFlags struct {
-	Watch       []string `placeholder:"KIND[/NAME]" help:"Expose this ingress, service or connector, or all of the kind that are of our class. Repeatable."`
-	Namespace   []string `short:"n" placeholder:"NAME" help:"A namespace to watch ($$POD_NAMESPACE; default: the pod's). Repeatable; the first keeps the state."`
-	Lease       string   `placeholder:"NAME" help:"Be one of the replicas that share this Lease (default: the proxy group's name)."`
-	Kubeconfig  string   `placeholder:"FILE" help:"Reach the API server with this, instead of the pod's own credentials or KUBECONFIG."`
-	StateSecret string   `placeholder:"NAME" help:"The Secret that keeps the identity, in a cluster ($$TS_KUBE_SECRET; default tsappliance)."`
-	Instance    string   `placeholder:"NAME" env:"TSAPPLIANCE_INSTANCE" help:"The label app.kubernetes.io/instance of the Secrets, Lease and Events that are created."`
+	Watch             []string `placeholder:"KIND[/NAME]" help:"Expose this ingress, service or connector, or all of the kind that are of our class. Repeatable."`
+	Namespace         []string `short:"n" placeholder:"NAME" help:"A namespace to watch ($$POD_NAMESPACE; default: the pod's). Repeatable; the first keeps the state."`
+	AllNamespaces     bool     `short:"A" help:"Look for the kinds of --watch, and a proxy group's objects, in every namespace."`
+	NamespaceSelector string   `placeholder:"SELECTOR" help:"The same, in the namespaces that have these labels, as in tailnet=true."`
+	AnyTLSSecret      bool     `name:"any-tls-secret" help:"Read the Secrets that objects name with get alone, and again every 10 s, instead of watching them."`
+	Lease             string   `placeholder:"NAME" help:"Be one of the replicas that share this Lease (default: the proxy group's name)."`
+	Kubeconfig        string   `placeholder:"FILE" help:"Reach the API server with this, instead of the pod's own credentials or KUBECONFIG."`
+	StateSecret       string   `placeholder:"NAME" help:"The Secret that keeps the identity, in a cluster ($$TS_KUBE_SECRET; default tsappliance)."`
+	Instance          string   `placeholder:"NAME" env:"TSAPPLIANCE_INSTANCE" help:"The label app.kubernetes.io/instance of the Secrets, Lease and Events that are created."`
 }
 
 // cluster is what the flags ask of an API server. Any part may be nil.
@@ -54,6 +59,9 @@ func (f *clusterFlags) connect(cfg *node.Config, opts manifest.Options, inFiles 
 			return c, usagef("--watch: %w", err)
 		}
 		selectors = append(selectors, selector)
+	}
+	if err := f.widen(&opts, inFiles); err != nil {
+		return c, err
 	}
 	secret, err := f.stateSecret(cfg)
 	if err == nil && secret == "" && cfg.StateDir == "" && !cfg.Ephemeral {
@@ -87,6 +95,23 @@ func (f *clusterFlags) connect(cfg *node.Config, opts manifest.Options, inFiles 
 	return c, err
 }
 
+// widen adds the flags that reach past the named namespaces and Secrets.
+func (f *clusterFlags) widen(opts *manifest.Options, inFiles bool) error {
+	opts.NamespaceSelector, opts.AnySecret = strings.TrimSpace(f.NamespaceSelector), f.AnyTLSSecret
+	opts.AllNamespaces = f.AllNamespaces || opts.NamespaceSelector != ""
+	if _, err := labels.Parse(opts.NamespaceSelector); err != nil {
+		return usagef("--namespace-selector: %w; write one such as tailnet=true", err)
+	}
+	wholeKind := opts.ProxyGroup != "" && !inFiles || slices.ContainsFunc(f.Watch, func(text string) bool { return !strings.Contains(text, "/") })
+	switch {
+	case opts.AllNamespaces && !wholeKind:
+		return usagef("--all-namespaces and --namespace-selector need a whole kind to look for; add --watch ingress, or --proxy-group")
+	case opts.AllNamespaces && len(f.Namespace) > 1:
+		return usagef("--namespace %s has no effect beside --all-namespaces or --namespace-selector; give only the one that keeps the state", f.Namespace[1])
+	}
+	return nil
+}
+
 // stateSecret returns "" if the state is kept elsewhere.
 func (f *clusterFlags) stateSecret(cfg *node.Config) (name string, err error) {
 	fromEnv, isSet := os.LookupEnv("TS_KUBE_SECRET")
@@ -106,10 +131,14 @@ func (f *clusterFlags) stateSecret(cfg *node.Config) (name string, err error) {
 	case inCluster:
 		name = defaultStateSecret
 	}
+	return name, checkSecretName(name)
+}
+
+func checkSecretName(name string) error {
 	if name != "" && validation.IsDNS1123Subdomain(name) != nil {
-		return "", usagef("--state-secret: %q is not the name of a Secret; use lower-case letters, digits, hyphens and dots", name)
+		return usagef("--state-secret: %q is not the name of a Secret; use lower-case letters, digits, hyphens and dots", name)
 	}
-	return name, nil
+	return nil
 }
 
 func (f *clusterFlags) client() (*kubewatch.Client, error) {

@@ -51,6 +51,9 @@ func (c *devCommand) config() (opts dev.Options, cfg appliance.Config, err error
 	opts = dev.Options{Once: c.Once, Out: os.Stdout}
 	cfg = appliance.Config{AccessLog: c.AccessLog, Version: ownVersion()}
 	cfg.Source, err = c.Expose.source()
+	if err == nil {
+		cfg.Source, err = c.Expose.Files.Certificates.addTo(cfg.Source)
+	}
 	if err := cmp.Or(err, c.Limits.apply(&cfg), checkListenAddr("--listen", c.Listen)); err != nil {
 		return opts, cfg, err
 	}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"os"
 	"strings"
 
@@ -13,8 +14,8 @@ import (
 // exposeFlags say what to expose. run and dev share them.
 type exposeFlags struct {
 	DNAT          []string `name:"dnat" placeholder:"HOST" sep:"none" help:"Forward every TCP and UDP port to this address or DNS name."`
-	TCP           []string `name:"tcp" placeholder:"PORT=HOST:PORT" sep:"none" help:"Forward one TCP port. Repeatable; wins over --dnat."`
-	UDP           []string `name:"udp" placeholder:"PORT=HOST:PORT" sep:"none" help:"Forward one UDP port. Repeatable; wins over --dnat."`
+	TCP           []string `name:"tcp" placeholder:"PORT=HOST:PORT" sep:"none" help:"Forward one TCP port, or a range as in 8000-8009=HOST. Repeatable; wins over --dnat."`
+	UDP           []string `name:"udp" placeholder:"PORT=HOST:PORT" sep:"none" help:"Forward one UDP port, or a range. Repeatable; wins over --dnat."`
 	Route         []string `placeholder:"CIDR" help:"Act as a subnet router for this prefix, which may be a 4via6 one. Repeatable."`
 	ExitNode      bool     `help:"Act as an exit node."`
 	ProxyProtocol string   `placeholder:"v1|v2" help:"Give the TCP backends of --dnat and --tcp the client's address in a PROXY header."`
@@ -28,13 +29,17 @@ type exposeFlags struct {
 }
 
 type fileFlags struct {
-	File   []string    `short:"f" placeholder:"FILE|DIR" sep:"none" help:"Take what to expose from Kubernetes manifests. Repeatable."`
-	Select selectFlags `embed:""`
+	File         []string         `short:"f" placeholder:"FILE|DIR" sep:"none" help:"Take what to expose from Kubernetes manifests. Repeatable."`
+	Select       selectFlags      `embed:""`
+	Certificates certificateFlags `embed:""`
 }
 
 func (f fileFlags) source() (files.Source, manifest.Options, error) {
 	opts, err := f.Select.options()
-	return manifest.Files(f.File, os.Stdin, opts), opts, err
+	opts.HasCertificateFiles = len(f.Certificates.TLSCert) > 0
+	inFiles := opts
+	inFiles.DefaultTLSSecret.Namespace = cmp.Or(opts.DefaultTLSSecret.Namespace, "default")
+	return manifest.Files(f.File, os.Stdin, inFiles), opts, err
 }
 
 // source returns nil if nothing is to be exposed.
@@ -51,25 +56,42 @@ func (f *exposeFlags) source() (appliance.Source, error) {
 		return nil, usagef("-f %s cannot be combined with flags that expose something; put those in a manifest too", f.Files.File[0])
 	case byFlags && opts.ProxyGroup != "":
 		return nil, usagef("--proxy-group %s serves Ingresses and Services; for flags that expose something, use --service", opts.ProxyGroup)
+	case byFlags && opts.DefaultTLSSecret.Name != "":
+		return nil, usagef("--default-tls-secret is for Ingresses; with flags that expose something, use --tls-cert and --tls-key")
 	case byFlags:
 		return appliance.Fixed(spec), nil
 	case len(f.Files.File) == 0:
 		return nil, nil
 	}
-	for _, path := range f.Files.File {
-		if info, err := os.Stat(path); path == "-" || err == nil && !info.IsDir() && !info.Mode().IsRegular() {
-			return nil, usagef("-f: %q cannot be read again when it changes; save it to a file", path)
-		}
+	if err := checkRereadable("-f", f.Files.File); err != nil {
+		return nil, err
 	}
 	return follow("-f", manifests)
 }
 
+func checkRereadable(flag string, paths []string) error {
+	for _, path := range paths {
+		if info, err := os.Stat(path); path == "-" || err == nil && !info.IsDir() && !info.Mode().IsRegular() {
+			return usagef("%s: %q cannot be read again when it changes; save it to a file", flag, path)
+		}
+	}
+	return nil
+}
+
 // follow fails for files that are broken now: there is no last good version to fall back on yet.
 func follow(setting string, source files.Source) (appliance.Source, error) {
-	if spec, ok := source.Load(); !ok {
-		return nil, usagef("%s %s: %s; %s", setting, spec.Problems[0].File, spec.Problems[0].Message, spec.Problems[0].Cure)
+	if _, err := load(setting, source); err != nil {
+		return nil, err
 	}
 	return source.Watch, nil
+}
+
+func load(setting string, source files.Source) (exposure.Spec, error) {
+	spec, ok := source.Load()
+	if !ok {
+		return spec, usagef("%s %s: %s; %s", setting, spec.Problems[0].File, spec.Problems[0].Message, spec.Problems[0].Cure)
+	}
+	return spec, nil
 }
 
 // spec fails on anything that would be a Problem: flags cannot be mended live.
@@ -82,6 +104,9 @@ func (f *exposeFlags) spec(vips []exposure.VIP) (spec exposure.Spec, err error) 
 		return spec, err
 	}
 	spec.Expose(site, vips...)
+	if err := f.addRedirect(&spec); err != nil {
+		return spec, err
+	}
 	if len(vips) > 0 && len(f.Route) > 0 && !spec.Listens() {
 		return spec, usagef("%s has nothing to serve, since routes have addresses of their own; add --dnat, --tcp, --udp, --http or --https", vips[0])
 	}
@@ -127,19 +152,15 @@ func (f *exposeFlags) addStreams(site *exposure.Site, pools *exposure.Pools) err
 	}{{exposure.TCP, f.TCP}, {exposure.UDP, f.UDP}} {
 		name := "--" + string(flag.proto)
 		for _, text := range flag.values {
-			port, rest, err := cutPort(name, text, "PORT=HOST:PORT", "5432=10.0.0.7:5432")
+			forwards, err := parseForwards(name, text, flag.proto)
 			if err != nil {
 				return err
 			}
-			parse := exposure.ParseEndpoint
-			if flag.proto == exposure.TCP && exposure.IsSocket(rest) {
-				parse = exposure.ParseSocket
+			for _, forward := range forwards {
+				l := exposure.Forward(exposure.Origin{Field: name}, flag.proto, forward.port, pools.Add(forward.to), proxy)
+				l.Streams[0].InRange = len(forwards) > 1
+				site.Listeners = append(site.Listeners, l)
 			}
-			endpoint, err := parse(rest)
-			if err != nil {
-				return usagef("%s %s: %w", name, text, err)
-			}
-			site.Listeners = append(site.Listeners, exposure.Forward(exposure.Origin{Field: name}, flag.proto, port, pools.Add(endpoint), proxy))
 		}
 	}
 	return nil

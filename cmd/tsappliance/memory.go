@@ -13,35 +13,32 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
 // followMemoryLimit returns how much memory the process may use, or 0 if nothing says.
 // Until stop is called, it has the garbage collector work harder near that limit.
 // The runtime follows its CPU limit by itself.
-func followMemoryLimit() (limit int64, stop func()) {
+func followMemoryLimit(manyNodes bool) (limit int64, stop func()) {
 	var asked int64
 	setting := os.Getenv("GOMEMLIMIT")
 	if setting != "" && setting != "off" {
 		asked = debug.SetMemoryLimit(-1)
 	}
 	limit = memoryLimit(os.DirFS("/"), asked)
-	if setting != "" || limit == 0 {
+	c := &collector{asked: asked, manyNodes: manyNodes}
+	if setting == "" {
+		c.limit = limit
+	}
+	if c.limit == 0 && !manyNodes {
 		return limit, func() {}
 	}
-	inForce := collectorLimit(limit, 0)
-	debug.SetMemoryLimit(inForce)
+	c.start()
 	ctx, cancel := context.WithCancel(context.Background())
 	var following sync.WaitGroup
 	following.Go(func() {
 		for retry.Sleep(ctx, 250*time.Millisecond, nil) {
-			// Each change stops the world, so small ones are left out.
-			next := collectorLimit(limit, backend.KernelMemory())
-			if max(next-inForce, inForce-next) > limit/64 {
-				inForce = next
-				debug.SetMemoryLimit(inForce)
-			}
+			c.adjust()
 		}
 	})
 	return limit, func() {

@@ -18,14 +18,16 @@ import (
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/nodeset"
 )
 
 type runCommand struct {
-	Expose  exposeFlags  `embed:"" group:"expose"`
-	Node    nodeFlags    `embed:"" group:"node"`
-	Engine  engineFlags  `embed:"" group:"node"`
-	Cluster clusterFlags `embed:"" group:"cluster"`
-	Limits  limitFlags   `embed:"" group:"limits"`
+	Expose    exposeFlags    `embed:"" group:"expose"`
+	Node      nodeFlags      `embed:"" group:"node"`
+	Engine    engineFlags    `embed:"" group:"node"`
+	PerObject perObjectFlags `embed:"" group:"node"`
+	Cluster   clusterFlags   `embed:"" group:"cluster"`
+	Limits    limitFlags     `embed:"" group:"limits"`
 
 	AccessLog bool   `help:"Log each HTTP request."`
 	AdminAddr string `default:":9002" env:"TSAPPLIANCE_ADMIN_ADDR" help:"Where to serve probes, metrics and status."`
@@ -55,6 +57,7 @@ Examples:
   TS_AUTHKEY=file:/run/secrets/key tsappliance run --hostname db --dnat 10.0.0.7
   tsappliance run --tcp 5432=db:5432 --udp 53=10.0.0.2:53 --proxy-protocol v2
   tsappliance run --watch ingress/web --state-secret web-0
+  tsappliance run --watch ingress --watch service --all-namespaces --node-per-object
   tsappliance run --route 10.0.0.0/24 --exit-node
   tsappliance run --vip 100.64.200.1 --tcp 5432=db:5432
   tsappliance run --proxy-group ingress`
@@ -73,7 +76,7 @@ func (c *runCommand) serve(cfg appliance.Config) error {
 		node.DisableLogUpload()
 	}
 	warnOfFileLimit(cfg)
-	limit, stopFollowing := followMemoryLimit()
+	limit, stopFollowing := followMemoryLimit(cfg.PerObject != nil)
 	defer stopFollowing()
 	cfg.MemoryLimit = limit
 	a, err := appliance.New(cfg)
@@ -92,21 +95,16 @@ func (c *runCommand) serve(cfg appliance.Config) error {
 
 func (c *runCommand) config() (cfg appliance.Config, err error) {
 	cfg = appliance.Config{AdminAddr: c.AdminAddr, AccessLog: c.AccessLog, Version: ownVersion()}
-	c.Expose.Files.Select.hostname = c.Node.Hostname
-	if cfg.Source, err = c.Expose.source(); err != nil {
-		return cfg, err
-	} else if cfg.Source != nil && c.sidecar != nil {
-		return cfg, usagef("TSAPPLIANCE_ARGS exposes something; do that with the TS_ variables, or use `tsappliance run`")
-	} else if c.sidecar != nil {
-		cfg.Source = c.sidecar
-	}
 	if err := cmp.Or(c.Node.apply(&cfg), c.Engine.apply(&cfg), c.Limits.apply(&cfg), checkListenAddr("--admin-addr", c.AdminAddr)); err != nil {
+		return cfg, err
+	}
+	if cfg.Source, err = c.localSource(cfg); err != nil {
 		return cfg, err
 	}
 	if cfg.Logger, err = newLogger(c.LogLevel); err != nil {
 		return cfg, err
 	}
-	opts, _ := c.Expose.Files.Select.options() // source has checked them
+	_, opts, _ := c.Expose.Files.source() // localSource has checked them
 	if watching := len(c.Cluster.Watch) > 0; watching && cfg.Source != nil {
 		return cfg, usagef("--watch %s cannot be combined with -f, or with flags that expose something; keep one source", c.Cluster.Watch[0])
 	} else if !watching && cfg.Source == nil && opts.ProxyGroup == "" {
@@ -118,6 +116,9 @@ func (c *runCommand) config() (cfg appliance.Config, err error) {
 	}
 	cfg.PodAddr, _ = netip.ParseAddr(os.Getenv("POD_IP")) // without one, every address
 	kube, err := c.Cluster.connect(&cfg.Node, opts, cfg.Source != nil, cfg.Logger)
+	if err != nil {
+		return cfg, err
+	}
 	cfg.Group, cfg.ManageServices = kube.group, opts.ProxyGroup != "" && cfg.Node.Credentials.HasOAuth()
 	if kube.secret != nil { // first, so that no status names an address that is not saved
 		kube.secret.Unwatched = c.sidecar != nil
@@ -126,7 +127,36 @@ func (c *runCommand) config() (cfg appliance.Config, err error) {
 	if kube.watcher != nil {
 		cfg.Source, cfg.Recorders = kube.watcher.Watch, append(cfg.Recorders, kube.watcher)
 	}
+	if opts.NodePerObject {
+		cfg.PerObject = &nodeset.Config{Secret: kube.secret, ForgetAfter: c.PerObject.ForgetAfter}
+		cfg.Node.HasServeConfig = true // an object says all that the operator's said
+	}
+	cfg.Source, err = c.Expose.Files.Certificates.addTo(cfg.Source)
 	return cfg, err
+}
+
+// localSource returns that of the flags, the files or the sidecar's variables, or else nil.
+func (c *runCommand) localSource(cfg appliance.Config) (appliance.Source, error) {
+	if c.PerObject.NodePerObject {
+		if err := c.refuseWhatNeedsOneNode(cfg); err != nil {
+			return nil, err
+		}
+	}
+	selection := &c.Expose.Files.Select
+	selection.fromCommand.Hostname = c.Node.Hostname
+	if err := c.PerObject.applyTo(&selection.fromCommand, cfg.Tags); err != nil {
+		return nil, err
+	}
+	source, err := c.Expose.source()
+	switch {
+	case err != nil || c.sidecar == nil:
+		return source, err
+	case source != nil:
+		return nil, usagef("TSAPPLIANCE_ARGS exposes something; do that with the TS_ variables, or use `tsappliance run`")
+	case selection.HTTPRedirect:
+		return redirecting(c.sidecar), nil
+	}
+	return c.sidecar, nil
 }
 
 func (f *nodeFlags) apply(cfg *appliance.Config) (err error) {

@@ -1,7 +1,10 @@
 package main
 
 import (
+	"fmt"
 	"strings"
+
+	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/manifest"
@@ -14,11 +17,27 @@ type selectFlags struct {
 	Service    string   `placeholder:"svc:NAME" help:"Serve as a host of this Tailscale Service instead."`
 	ProxyGroup string   `placeholder:"NAME" help:"Make a Tailscale Service of each Ingress and Service that is annotated for this group."`
 
-	hostname string // the command's own flag
+	ServicePerObject bool   `help:"With --proxy-group, also take each Ingress and Service of our class that has no such annotation."`
+	HTTPRedirect     bool   `name:"http-redirect" help:"Send port 80 to HTTPS for every TLS host."`
+	DefaultTLSSecret string `name:"default-tls-secret" placeholder:"[NAMESPACE/]NAME" help:"The certificate of the TLS hosts that name no Secret."`
+
+	// fromCommand has what the command's other flags say.
+	fromCommand manifest.Options
 }
 
 func (f selectFlags) options() (opts manifest.Options, err error) {
-	opts.Classes, opts.Hostname = f.Class, strings.TrimSpace(f.hostname)
+	opts = f.fromCommand
+	opts.Classes, opts.Hostname = f.Class, strings.TrimSpace(opts.Hostname)
+	opts.ServicePerObject, opts.HTTPRedirect = f.ServicePerObject, f.HTTPRedirect
+	switch {
+	case opts.NodePerObject && (len(f.VIP) > 0 || f.Service != "" || f.ProxyGroup != "" || f.ServicePerObject):
+		return opts, usagef("--node-per-object gives each object an address of its own; leave out --vip, --service, --proxy-group and --service-per-object")
+	case f.ServicePerObject && f.ProxyGroup == "":
+		return opts, usagef("--service-per-object needs a group to host the Services; add --proxy-group NAME")
+	}
+	if opts.DefaultTLSSecret, err = parseSecretName(f.DefaultTLSSecret); err != nil {
+		return opts, usagef("--default-tls-secret: %w", err)
+	}
 	if len(f.VIP) > 0 {
 		if opts.VIPs, err = exposure.ParseVIPs(strings.Join(f.VIP, ",")); err != nil {
 			return opts, usagef("--vip: %w", err)
@@ -39,4 +58,16 @@ func (f selectFlags) options() (opts manifest.Options, err error) {
 		}
 	}
 	return opts, nil
+}
+
+func parseSecretName(text string) (manifest.Ref, error) {
+	ref := manifest.Ref{Kind: manifest.KindSecret, Name: strings.TrimSpace(text)}
+	namespace, name, qualified := strings.Cut(ref.Name, "/")
+	if qualified {
+		ref.Namespace, ref.Name = namespace, name
+	}
+	if text != "" && (validation.IsDNS1123Subdomain(ref.Name) != nil || qualified && validation.IsDNS1123Label(namespace) != nil) {
+		return ref, fmt.Errorf("%q is not the name of a Secret; write NAME or NAMESPACE/NAME, in lower case", text)
+	}
+	return ref, nil
 }

@@ -21,6 +21,7 @@ const defaultAdminAddr = ":9002"
 
 type statusCommand struct {
 	AdminAddr string `default:":9002" env:"TSAPPLIANCE_ADMIN_ADDR" help:"The appliance's admin address."`
+	Node      string `placeholder:"NAME" help:"With --node-per-object, show all about one node. Give its hostname, or KIND/NAMESPACE/NAME."`
 	Output    string `short:"o" default:"table" enum:"table,json" help:"table or json."`
 }
 
@@ -32,9 +33,17 @@ func (c *statusCommand) Run() error {
 	if err != nil {
 		return err
 	}
-	if c.Output == "json" {
+	if c.Node != "" {
+		if status, err = statusOfNode(status, c.Node); err != nil {
+			return err
+		}
+	}
+	switch {
+	case c.Output == "json":
 		err = printJSON(status)
-	} else {
+	case status.Nodes != nil:
+		err = printNodes(os.Stdout, status)
+	default:
 		err = printStatus(os.Stdout, status)
 	}
 	if err == nil && !status.Ready {

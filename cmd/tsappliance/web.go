@@ -19,6 +19,7 @@ func (f *exposeFlags) addRules(site *exposure.Site, pools *exposure.Pools) error
 	case f.Funnel && len(f.HTTPS) == 0:
 		return usagef("--funnel has nothing to publish; add --https 443=URL, or in a manifest use the annotation")
 	}
+	hasOwn := len(f.Files.Certificates.TLSCert) > 0
 	for i, text := range slices.Concat(f.HTTP, f.HTTPS) {
 		secure, kind := i >= len(f.HTTP), exposure.KindHTTP
 		if secure {
@@ -38,7 +39,7 @@ func (f *exposeFlags) addRules(site *exposure.Site, pools *exposure.Pools) error
 			Filters: exposure.Filters{AppCaps: caps}, Action: exposure.ProxyTo(backend),
 		}
 		if secure {
-			site.Certificates = append(site.Certificates, exposure.Certificate{Origin: origin, Host: exposure.NodeHost})
+			site.Certificates = append(site.Certificates, exposure.Certificate{Origin: origin, Host: exposure.NodeHost, Implied: hasOwn && !f.Funnel})
 		}
 		if secure && f.Funnel {
 			if port != 443 && port != 8443 && port != 10000 {
@@ -65,4 +66,16 @@ func parseBackend(text string, pools *exposure.Pools) (exposure.Backend, error) 
 	}
 	endpoint, err := exposure.ParseEndpoint(u.HostPort)
 	return u.Backend(pools.Add(endpoint)), err
+}
+
+func (f *exposeFlags) addRedirect(spec *exposure.Spec) error {
+	if !f.Files.Select.HTTPRedirect || !spec.Listens() {
+		return nil
+	}
+	before := len(spec.Sites[0].Listeners)
+	spec.RedirectToHTTPS(exposure.Origin{Field: "--http-redirect"})
+	if len(spec.Sites[0].Listeners) == before {
+		return usagef("--http-redirect sends port 80 to port 443; add --https 443=URL, and give port 80 to no other flag")
+	}
+	return nil
 }

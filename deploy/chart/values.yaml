@@ -5,12 +5,40 @@ watch: []
 # Further namespaces in which a KIND alone, or a proxy group, finds objects. Each
 # must exist, and gets a Role and a RoleBinding.
 namespaces: []
+# Find them in every namespace instead, with a ClusterRole. A new namespace then
+# needs no upgrade.
+allNamespaces: false
+# The same, in the namespaces that have these labels, as in tailnet=true. The
+# ClusterRole still covers all of them.
+namespaceSelector: ""
 # The ingressClassName and loadBalancerClass values that count as ours, in place
 # of the program's defaults.
 classes: []
 # The TLS and CA Secrets that the watched objects name, in any of the namespaces.
 # No others can be read.
 tlsSecrets: []
+# Let the pod get any Secret of the watched namespaces by name, so that tlsSecrets
+# need not list them. It may not list or watch them, and sees a change within 10 s.
+anyTLSSecret: false
+# The certificate of the TLS hosts that name no Secret: NAME, or NAMESPACE/NAME.
+defaultTLSSecret: ""
+# Send port 80 to HTTPS for every TLS host.
+httpRedirect: false
+
+ingressClass:
+  # Create an IngressClass. Its name must be one of classes.
+  create: false
+  name: tsappliance
+  # Give it to each new Ingress that names no class.
+  default: false
+
+# Make each object a node of its own, as the Tailscale operator does. The pod may
+# then get and write any Secret of the release's namespace, so give it one to
+# itself. Add 5Mi of memory for each node.
+nodePerObject: false
+# The most nodes, and how long after an object has gone its device is removed.
+maxNodes: 200
+forgetAfter: 24h
 
 # Each replica is a node. Several need one of the four shared addresses below.
 replicas: 1
@@ -21,6 +49,9 @@ service: ""
 # Host a Tailscale Service for each object whose tailscale.com/proxy-group is
 # this, beside whatever watch names. The Role then covers every Ingress and Service.
 proxyGroup: ""
+# With proxyGroup: also take each Ingress and Service of our class that has no such
+# annotation. This is the way to give each app an address of its own with replicas.
+servicePerObject: false
 # Says that the watched objects carry tailscale.com/expose-via-vip.
 annotatedVIPs: false
 

@@ -45,7 +45,7 @@ func TestResolver(t *testing.T) {
 			mu.Lock()
 			addrs, failure = answer, err
 			mu.Unlock()
-			r.Answers([]string{"db", "slow"})
+			r.Follow([]string{"db", "slow"})
 			time.Sleep(wait) // on the test's own clock
 			synctest.Wait()
 			if got := fmt.Sprint(r.Answers([]string{"db", "slow"})["db"]); got != want {

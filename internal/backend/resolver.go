@@ -60,9 +60,8 @@ func NewResolver(lookup LookupFunc, interval time.Duration, changed func()) *Res
 	}
 }
 
-// Answers makes the sorted names the watched set, and returns what is known of
-// them so far.
-func (r *Resolver) Answers(names []string) map[string]exposure.Answer {
+// Follow makes the sorted names the watched set.
+func (r *Resolver) Follow(names []string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for name, w := range r.names {
@@ -71,15 +70,23 @@ func (r *Resolver) Answers(names []string) map[string]exposure.Answer {
 			delete(r.names, name)
 		}
 	}
-	answers := map[string]exposure.Answer{}
 	for _, name := range names {
-		switch w := r.names[name]; {
-		case w == nil:
+		if r.names[name] == nil {
 			ctx, stop := context.WithCancel(context.Background())
-			w = &watch{stop: stop, again: make(chan struct{}, 1)}
+			w := &watch{stop: stop, again: make(chan struct{}, 1)}
 			r.names[name] = w
 			r.wg.Go(func() { r.follow(ctx, name, w) })
-		case w.answer != nil:
+		}
+	}
+}
+
+// Answers returns what is known so far of those among names that are watched.
+func (r *Resolver) Answers(names []string) map[string]exposure.Answer {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	answers := map[string]exposure.Answer{}
+	for _, name := range names {
+		if w := r.names[name]; w != nil && w.answer != nil {
 			answers[name] = *w.answer
 		}
 	}
@@ -99,7 +106,7 @@ func (r *Resolver) Suspect(addr netip.AddrPort) {
 
 // Close stops every lookup and waits for them.
 func (r *Resolver) Close() {
-	r.Answers(nil)
+	r.Follow(nil)
 	r.wg.Wait()
 }
 

@@ -6,6 +6,8 @@ package budget
 
 import (
 	"math"
+	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -35,8 +37,13 @@ type Budget struct {
 	size int64
 	// used includes grown, which is how far buffers are above their starting sizes.
 	used, grown, flows atomic.Int64
-	reclaim            atomic.Pointer[func(bytes int) bool]
+
+	mu sync.Mutex
+	// reclaimers is replaced, and never changed.
+	reclaimers []*reclaimer
 }
+
+type reclaimer func(bytes int) bool
 
 // New returns the Budget of a process that may use memoryLimit bytes.
 func New(memoryLimit int64) *Budget {
@@ -64,13 +71,31 @@ func (b *Budget) Admit(cost int) bool {
 	return true
 }
 
-// ReclaimWith names a last resort for Admit. It must not block, and reports whether it has
-// ended flows that will soon give back so many bytes.
-func (b *Budget) ReclaimWith(reclaim func(bytes int) bool) { b.reclaim.Store(&reclaim) }
+// ReclaimWith adds a last resort for Admit, until remove is called. It must not block, and
+// reports whether it has ended flows that will soon give back so many bytes.
+func (b *Budget) ReclaimWith(reclaim func(bytes int) bool) (remove func()) {
+	added := new(reclaimer(reclaim))
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.reclaimers = append(slices.Clip(b.reclaimers), added)
+	return func() {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.reclaimers = slices.DeleteFunc(slices.Clone(b.reclaimers), func(r *reclaimer) bool { return r == added })
+	}
+}
 
 func (b *Budget) makeRoom(bytes int) bool {
-	reclaim := b.reclaim.Load()
-	return reclaim != nil && (*reclaim)(bytes)
+	b.mu.Lock()
+	reclaimers := b.reclaimers
+	b.mu.Unlock()
+	for _, reclaim := range reclaimers {
+		madeRoom := (*reclaim)(bytes)
+		if madeRoom {
+			return true
+		}
+	}
+	return false
 }
 
 // Leave ends a flow that was admitted.

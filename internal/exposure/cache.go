@@ -38,7 +38,7 @@ func (c *Cache) withNewPools(spec Spec, facts Facts) *Plan {
 	sameHealth := maps.Equal(facts.Down, c.facts.Down)
 	changed := map[PoolID]*PlannedPool{}
 	for id, last := range c.plan.Pools {
-		if last.Pool.Equal(spec.Pools[id]) && !last.Named && sameHealth {
+		if last.Equal(spec.Pools[id]) && !last.Named && sameHealth {
 			continue
 		}
 		next := planPool(id, spec.Pools[id], facts)
@@ -46,7 +46,7 @@ func (c *Cache) withNewPools(spec Spec, facts Facts) *Plan {
 		if (len(next.Addrs) == 0) != (len(last.Addrs) == 0) || next.Down != last.Down || !slices.Equal(next.problems, last.problems) {
 			return nil
 		}
-		if !next.Pool.Equal(last.Pool) || !slices.Equal(next.Addrs, last.Addrs) {
+		if !next.Equal(last.Pool) || !slices.Equal(next.Addrs, last.Addrs) {
 			changed[id] = next
 		}
 	}

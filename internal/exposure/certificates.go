@@ -1,6 +1,7 @@
 package exposure
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 )
@@ -30,6 +31,35 @@ type Certificate struct {
 	Awaited bool
 	// Implied marks one that is welcome but was not asked for.
 	Implied bool
+	// Default marks a Pair that is for any host with none of its own.
+	Default bool
+	// SecretName is where the Pair was looked for, if anywhere.
+	SecretName string
+}
+
+// Supplied is a certificate that the user gives for no host in particular.
+type Supplied struct {
+	Origin Origin
+	Pair   KeyPair
+	// Names are those that Pair is valid for. With none, it stands for the node's name.
+	Names []string
+}
+
+// suppliedFor returns a Certificate for each name that is supplied, if the Site has a use for any.
+func (c *compiler) suppliedFor(site Site) (certs []Certificate) {
+	if !slices.ContainsFunc(site.Listeners, Listener.isTLS) {
+		return nil
+	}
+	for _, s := range c.supplied {
+		hosts := s.Names
+		if len(hosts) == 0 {
+			hosts = []string{NodeHost}
+		}
+		for _, host := range hosts {
+			certs = append(certs, Certificate{Origin: s.Origin, Host: host, Pair: s.Pair, Names: s.Names, Implied: true, Default: true})
+		}
+	}
+	return certs
 }
 
 // Issued is the outcome so far of asking the tailnet for a certificate.
@@ -56,20 +86,22 @@ func (c *compiler) certificates(site Site) certifiedHosts {
 	p := c.site
 	p.Certificates = map[string]KeyPair{}
 	hosts := certifiedHosts{map[string]bool{}, map[string]bool{}}
-	owners := map[string]Origin{}
-	asked := slices.Clone(site.Certificates)
-	slices.SortStableFunc(asked, func(a, b Certificate) int { return compareBools(a.Implied, b.Implied) })
+	owners := map[string]Certificate{}
+	asked := slices.Concat(site.Certificates, c.suppliedFor(site))
+	slices.SortStableFunc(asked, func(a, b Certificate) int {
+		return cmp.Or(compareBools(a.Implied, b.Implied), compareBools(a.Default, b.Default))
+	})
 	for _, cert := range asked {
 		host := c.canonical(cert.Host)
 		if c.yieldsToTailnet(cert) {
 			continue
 		}
 		if have, taken := p.Certificates[host]; cert.Pair != (KeyPair{}) && !taken {
-			p.Certificates[host], owners[host] = cert.Pair, cert.Origin
+			p.Certificates[host], owners[host] = cert.Pair, cert
 			hosts.add(host)
-		} else if cert.Pair != (KeyPair{}) && have != cert.Pair && !cert.Implied {
+		} else if cert.Pair != (KeyPair{}) && have != cert.Pair && !cert.Implied && !cert.Default {
 			c.report(NewProblem(cert.Origin, RuleConflict,
-				fmt.Sprintf("%s already has its certificate from %s", host, owners[host]), "name one Secret for each host"))
+				fmt.Sprintf("%s already has its certificate from %s", host, owners[host].Origin), "name one Secret for each host"))
 		}
 	}
 	nodeIsRouted := slices.ContainsFunc(site.Listeners, func(l Listener) bool {
@@ -79,10 +111,16 @@ func (c *compiler) certificates(site Site) certifiedHosts {
 	})
 	for _, cert := range site.Certificates {
 		host := c.canonical(cert.Host)
-		_, own := owners[host]
-		_, ownWildcard := owners[Wildcard(host)]
+		owner, covered := owners[host]
+		if !covered {
+			owner, covered = owners[Wildcard(host)]
+		}
 		switch {
-		case own || ownWildcard, host != p.FQDN && cert.Implied:
+		case owner.Default && cert.SecretName != "" && cert.Missing != "" && host != p.FQDN:
+			c.report(NewProblem(cert.Origin, CertificateMissing,
+				fmt.Sprintf("%s has the certificate of %s, since %s", host, owner.Origin, cert.Missing),
+				"supply the Secret, or remove secretName").AsWarning())
+		case covered, host != p.FQDN && cert.Implied:
 		case host != p.FQDN && cert.Awaited:
 			c.report(NewProblem(cert.Origin, CertificateMissing,
 				fmt.Sprintf("%s has no certificate yet: %s", host, cert.Missing),
@@ -106,8 +144,10 @@ func (c *compiler) yieldsToTailnet(cert Certificate) bool {
 		slices.Contains(cert.Names, fqdn) || slices.Contains(cert.Names, Wildcard(fqdn)) {
 		return false
 	}
-	c.report(NewProblem(cert.Origin, CertificateInvalid, "the Secret is not valid for "+fqdn+", so the tailnet's certificate is used",
-		"remove secretName").AsWarning())
+	if !cert.Default {
+		c.report(NewProblem(cert.Origin, CertificateInvalid, "the Secret is not valid for "+fqdn+", so the tailnet's certificate is used",
+			"remove secretName").AsWarning())
+	}
 	return true
 }
 
@@ -128,7 +168,7 @@ func (c *compiler) tailnetCertificate(cert Certificate) bool {
 	if !slices.Contains(grants.CertDomains, p.FQDN) {
 		if !cert.Implied {
 			c.report(NewProblem(cert.Origin.Whole(), HTTPSNotEnabled, "this tailnet issues no certificate for "+p.FQDN,
-				"enable HTTPS in the tailnet's DNS settings; headscale cannot, so there supply a TLS Secret or serve plain HTTP"))
+				"enable HTTPS in the tailnet's DNS settings; headscale cannot, so there supply a TLS Secret or --tls-cert, or serve plain HTTP"))
 		}
 		return false
 	}

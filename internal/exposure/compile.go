@@ -60,7 +60,7 @@ type Facts struct {
 // Problem and leaves the other parts alone.
 func Compile(spec Spec, facts Facts) *Plan {
 	c := compiler{
-		facts: facts, pools: spec.Pools, reported: map[Problem]bool{}, lost: map[Origin]bool{}, namesAHost: map[string]bool{},
+		facts: facts, pools: spec.Pools, supplied: spec.Supplied, reported: map[Problem]bool{}, lost: map[Origin]bool{}, namesAHost: map[string]bool{},
 		plan: &Plan{
 			PlannedSite: PlannedSite{Addrs: facts.Grants.Addrs}, AdminPort: facts.AdminPort,
 			byAddr: map[netip.Addr]int{}, Pools: map[PoolID]*PlannedPool{}, Outcomes: map[string]Outcome{},
@@ -96,6 +96,7 @@ type compiler struct {
 	facts      Facts
 	plan       *Plan
 	pools      Pools
+	supplied   []Supplied
 	site       *PlannedSite // the one in hand
 	reported   map[Problem]bool
 	lost       map[Origin]bool // the rules that have lost a conflict

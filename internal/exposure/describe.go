@@ -97,8 +97,12 @@ type describer struct {
 func (p *Plan) Exposures() []Exposure {
 	d := describer{Plan: p, resolved: map[PoolID][]Endpoint{}, out: []Exposure{}}
 	for _, s := range p.Sites() {
-		for _, stream := range s.Streams {
-			d.out = append(d.out, d.exposure(s, stream.Origin, stream.frontend(), stream.Backends))
+		for _, run := range s.Runs() {
+			e := d.exposure(s, run.Origin, run.frontend(), run.Backends)
+			if run.LastPort != run.Port {
+				e.Frontend += fmt.Sprint("-", run.LastPort)
+			}
+			d.out = append(d.out, e)
 		}
 		for _, l := range s.Listeners {
 			d.addRules(s, l)

@@ -132,7 +132,7 @@ func (c *compiler) reportSharedNode() {
 		p := NewProblem(origin, SharedNode,
 			fmt.Sprintf("it names no host, and shares the address and the access rules of %s; it does not answer for %s",
 				strings.Join(owners, ", "), c.site.FQDN),
-			"give its rules a host, or run another appliance for this object")
+			"give its rules a host, or give each object a node with --node-per-object")
 		// Before login there is no certificate to be reached by.
 		p.Warning = reached[origin] || len(c.facts.Grants.Addrs) == 0
 		c.report(p)

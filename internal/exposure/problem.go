@@ -31,6 +31,9 @@ const (
 	BackendStale       Reason = "BackendStale"
 	BackendDown        Reason = "BackendDown"
 	TagsDiffer         Reason = "TagsDiffer"
+	NodeFailed         Reason = "NodeFailed"
+	NodeLimit          Reason = "NodeLimit"
+	NodeNotRemoved     Reason = "NodeNotRemoved"
 
 	InvalidManifest          Reason = "InvalidManifest"
 	NothingExposed           Reason = "NothingExposed"
@@ -164,6 +167,14 @@ func (p Problem) String() string {
 // Public returns the Problem without the details that stay on loopback.
 func (p Problem) Public() Problem {
 	p.Message = ""
+	return p
+}
+
+// WithoutLoginURL returns the Problem as it may be written to a cluster. Whoever opens that URL owns the node.
+func (p Problem) WithoutLoginURL() Problem {
+	if p.Reason == NeedsLogin {
+		p.Message = "the node needs a login"
+	}
 	return p
 }
 

@@ -79,8 +79,8 @@ type (
 		Location string
 		Code     int
 	}
-	// ToHTTPS sends the client to the same URL over HTTPS.
-	ToHTTPS struct{}
+	// ToHTTPS sends the client to the same URL over HTTPS: with 301, or with 308 to keep the method.
+	ToHTTPS struct{ KeepMethod bool }
 	// Respond answers with a text.
 	Respond struct{ Text string }
 	// Files serves a file or a directory at the path Mount.

@@ -145,3 +145,27 @@ func (s *PlannedSite) Certified(host string) bool {
 	}
 	return false
 }
+
+// Run is Streams on consecutive ports, from the first's to LastPort, that were written as one range.
+type Run struct {
+	*PlannedStream
+	LastPort uint16
+}
+
+// Runs returns the Site's Streams in their order, with each range joined.
+func (s *PlannedSite) Runs() (runs []Run) {
+	for i := range s.Streams {
+		stream := &s.Streams[i]
+		if last := len(runs) - 1; last >= 0 && runs[last].continuesWith(stream) {
+			runs[last].LastPort = stream.Port
+		} else {
+			runs = append(runs, Run{stream, stream.Port})
+		}
+	}
+	return runs
+}
+
+func (r Run) continuesWith(next *PlannedStream) bool {
+	return r.InRange && next.Origin == r.Origin && next.Protocol == r.Protocol && next.Port == r.LastPort+1 &&
+		slices.Equal(next.Backends, r.Backends)
+}

@@ -35,7 +35,11 @@ const DefaultHostname = "tsappliance"
 // Spec is what the user wants exposed.
 type Spec struct {
 	Node
+	// Nodes stand in place of Node where each object has one of its own.
+	Nodes []ObjectNode
 	Pools Pools
+	// Supplied certificates serve each host that they cover and that has no other.
+	Supplied []Supplied
 	// Services are those that a proxy group defines.
 	Services []Service
 	// Resources are the objects that the Spec was asked to expose.
@@ -45,6 +49,8 @@ type Spec struct {
 	Revision uint64
 	// Incomplete is set until the source has seen enough to say anything.
 	Incomplete bool
+	// Partial is set while some objects cannot be seen. One that is missing may then still exist.
+	Partial bool
 	// Problems are those that the source found while it made the Spec.
 	Problems []Problem
 }
@@ -153,7 +159,9 @@ type Stream struct {
 	Reach Reach
 	// Publishable is set if Funnel may be switched on or off. The Stream is then carried in
 	// one way either way, so that the switch leaves the tailnet's connections open.
-	Publishable   bool
+	Publishable bool
+	// InRange marks one of the ports of a range.
+	InRange       bool
 	ProxyProtocol ProxyProtocol
 	Backends      []Backend
 }
@@ -191,5 +199,18 @@ func ExitRoutes(origin Origin) []Route {
 	return []Route{
 		{origin, netip.PrefixFrom(netip.IPv4Unspecified(), 0)},
 		{origin, netip.PrefixFrom(netip.IPv6Unspecified(), 0)},
+	}
+}
+
+// RedirectToHTTPS sends port 80 to port 443 at each Site that has the second and not the first.
+func (n *Node) RedirectToHTTPS(origin Origin) {
+	n.Sites = slices.Clone(n.Sites)
+	for i, site := range n.Sites {
+		secure := slices.ContainsFunc(site.Listeners, func(l Listener) bool { return l.Port == 443 && l.isTLS() })
+		taken := slices.ContainsFunc(site.Listeners, func(l Listener) bool { return l.Port == 80 && l.Kind != KindUDP })
+		if secure && !taken {
+			rule := Rule{Origin: origin, Match: Match{Kind: Prefix, Path: "/"}, Action: ToHTTPS{KeepMethod: true}}
+			n.Sites[i].Listeners = append(slices.Clip(site.Listeners), Listener{Port: 80, Kind: KindHTTP, Rules: []Rule{rule}})
+		}
 	}
 }

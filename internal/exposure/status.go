@@ -21,6 +21,8 @@ type Status struct {
 	Exposures []Exposure  `json:"exposures"`
 	Peers     []Peer      `json:"peers"`
 	Problems  []Problem   `json:"problems"`
+	// Nodes is present only where each object has one. The name and the addresses above are then empty.
+	Nodes []NodeStatus `json:"nodes,omitzero"`
 }
 
 // VIPStatus says whether this node serves a VIP.
@@ -45,6 +47,10 @@ type Report struct {
 	Follower bool
 	// Draining is set from SIGTERM on. What was recorded until then still holds.
 	Draining bool
+	// Nodes is nil unless each object has a node. It then has their Reports, by object, and Plan is empty.
+	Nodes map[string]Report
+	// StoredNames has the FQDN of each object's node, running or not.
+	StoredNames map[string]string
 }
 
 // Has reports whether there is a Problem with one of the reasons.

@@ -48,11 +48,12 @@ func (f Source) Watch(ctx context.Context, publish func(exposure.Spec)) error {
 // newFaults returns what makes an edit a broken one: a file or an object that
 // cannot be read, or a file that has been emptied, as a writer that died leaves it.
 func newFaults(good, next exposure.Spec, ok bool, before, after snapshot) (faults []exposure.Problem) {
-	for _, p := range next.Problems {
+	known := good.AllProblems()
+	for _, p := range next.AllProblems() {
 		wasBroken := func(old exposure.Problem) bool {
 			return old.Reason == p.Reason && old.Object == p.Object && (p.Object != "" || old.Field == p.Field)
 		}
-		if !ok || p.Reason == exposure.InvalidManifest && !slices.ContainsFunc(good.Problems, wasBroken) {
+		if !ok || p.Reason == exposure.InvalidManifest && !slices.ContainsFunc(known, wasBroken) {
 			faults = append(faults, p)
 		}
 	}

@@ -1,5 +1,5 @@
 // Package kube is the client of a Kubernetes API server: requests, watches, and what to
-// tell the user when one is refused. It stays within its namespaces, and leaves the meaning
+// tell the user when one is refused. It leaves the meaning
 // of objects to its callers. A [Feed] runs until its context ends.
 package kube
 
@@ -7,6 +7,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"net/http"
 	"time"
 
@@ -37,6 +38,9 @@ const (
 const (
 	KindEvent       = manifest.Kind("event")
 	KindLease       = manifest.Kind("lease")
+	KindNamespace   = manifest.Kind("namespace")
+	KindDeployment  = manifest.Kind("deployment")
+	KindStatefulSet = manifest.Kind("statefulset")
 	KindPod         = manifest.Kind("pod")
 	KindRole        = manifest.Kind("role")
 	KindRoleBinding = manifest.Kind("rolebinding")
@@ -55,6 +59,9 @@ func newResource(apiVersion, plural, kind string) resource {
 var ownResources = map[manifest.Kind]resource{
 	KindLease:       newResource("coordination.k8s.io/v1", "leases", "Lease"),
 	KindEvent:       newResource("v1", "events", "Event"),
+	KindDeployment:  newResource("apps/v1", "deployments", "Deployment"),
+	KindStatefulSet: newResource("apps/v1", "statefulsets", "StatefulSet"),
+	KindNamespace:   newResource("v1", "namespaces", "Namespace"),
 	KindPod:         newResource("v1", "pods", "Pod"),
 	KindRole:        newResource("rbac.authorization.k8s.io/v1", "roles", "Role"),
 	KindRoleBinding: newResource("rbac.authorization.k8s.io/v1", "rolebindings", "RoleBinding"),
@@ -156,6 +163,23 @@ func (c *Client) Get(ctx context.Context, ref manifest.Ref, into metav1.Object) 
 		return err
 	}
 	return runtime.DefaultUnstructuredConverter.FromUnstructured(raw.Object, into)
+}
+
+// List reads the objects of ref's kind and namespace that have some labels.
+func List[T any](ctx context.Context, c *Client, ref manifest.Ref, selector string) ([]T, error) {
+	ctx, cancel := context.WithTimeout(ctx, RequestTimeout)
+	defer cancel()
+	list, err := c.Resource(ref).List(ctx, metav1.ListOptions{LabelSelector: selector})
+	if err != nil {
+		return nil, fmt.Errorf("list %s: %w", resourceOf(ref.Kind).Resource, err)
+	}
+	items := make([]T, len(list.Items))
+	for i, raw := range list.Items {
+		if err := runtime.DefaultUnstructuredConverter.FromUnstructured(raw.Object, &items[i]); err != nil {
+			return nil, err
+		}
+	}
+	return items, nil
 }
 
 // GetOrCreate creates by applying, which unlike a plain create a Role can limit by name.

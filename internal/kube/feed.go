@@ -27,6 +27,9 @@ import (
 // Feed follows one object by name, all of a kind, or the EndpointSlices of one
 // Service. It keeps what it last saw for as long as the API server is away.
 type Feed struct {
+	// Labels, set before use, is a selector that narrows all of a kind.
+	Labels string
+
 	client  *Client
 	ref     manifest.Ref
 	log     *zap.Logger
@@ -46,7 +49,7 @@ func NewFeed(client *Client, ref manifest.Ref, log *zap.Logger, changed func()) 
 
 // FeedState is a Feed at one moment.
 type FeedState struct {
-	Objects []metav1.Object // sorted by name, and not to be changed
+	Objects []metav1.Object // sorted by namespace and name, and not to be changed
 	Synced  bool
 	Problem exposure.Problem
 }
@@ -78,6 +81,7 @@ func (f *Feed) update(change func()) {
 
 // narrow asks by name where it can, so that a Role can be limited by name too.
 func (f *Feed) narrow(options metav1.ListOptions) metav1.ListOptions {
+	options.LabelSelector = f.Labels
 	if f.ref.Kind == manifest.KindEndpointSlice && f.ref.Name != "" {
 		options.LabelSelector = discoveryv1.LabelServiceName + "=" + f.ref.Name
 	} else if f.ref.Name != "" {
@@ -166,7 +170,10 @@ func (f *Feed) convert(item any) (metav1.Object, error) {
 	if !ok {
 		return nil, fmt.Errorf("got a %T", item)
 	}
-	value := manifest.New(f.ref.Kind)
+	var value metav1.Object = new(metav1.PartialObjectMetadata)
+	if f.ref.Kind != KindNamespace {
+		value = manifest.New(f.ref.Kind)
+	}
 	err := runtime.DefaultUnstructuredConverter.FromUnstructured(raw.Object, value)
 	var ours []metav1.ManagedFieldsEntry // the rest only takes up memory
 	for _, entry := range value.GetManagedFields() {
@@ -178,6 +185,8 @@ func (f *Feed) convert(item any) (metav1.Object, error) {
 	return value, err
 }
 
+func keyOf(value metav1.Object) string { return value.GetNamespace() + " " + value.GetName() }
+
 // The methods below are the store of client-go's reflector.
 
 func (f *Feed) Replace(items []any, _ string) error {
@@ -187,7 +196,7 @@ func (f *Feed) Replace(items []any, _ string) error {
 		if err != nil {
 			return err
 		}
-		objects[value.GetName()] = value
+		objects[keyOf(value)] = value
 	}
 	f.update(func() { f.objects, f.synced = objects, true })
 	return nil
@@ -196,7 +205,7 @@ func (f *Feed) Replace(items []any, _ string) error {
 func (f *Feed) Add(item any) error {
 	value, err := f.convert(item)
 	if err == nil {
-		f.update(func() { f.objects[value.GetName()] = value })
+		f.update(func() { f.objects[keyOf(value)] = value })
 	}
 	return err
 }
@@ -204,7 +213,7 @@ func (f *Feed) Add(item any) error {
 func (f *Feed) Delete(item any) error {
 	value, err := f.convert(item)
 	if value != nil {
-		f.update(func() { delete(f.objects, value.GetName()) })
+		f.update(func() { delete(f.objects, keyOf(value)) })
 	}
 	return err
 }

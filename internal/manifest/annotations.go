@@ -34,16 +34,18 @@ const (
 	annotationAllowHTTP     = "kubernetes.io/ingress.allow-http"
 	annotationNginxProtocol = "nginx.ingress.kubernetes.io/backend-protocol"
 
-	annotationNginxUpstream  = "nginx.ingress.kubernetes.io/service-upstream"
-	annotationAffinity       = "nginx.ingress.kubernetes.io/affinity"
-	annotationAffinityMode   = "nginx.ingress.kubernetes.io/affinity-mode"
-	annotationCookieName     = "nginx.ingress.kubernetes.io/session-cookie-name"
-	annotationCookiePath     = "nginx.ingress.kubernetes.io/session-cookie-path"
-	annotationCookieDomain   = "nginx.ingress.kubernetes.io/session-cookie-domain"
-	annotationCookieSameSite = "nginx.ingress.kubernetes.io/session-cookie-samesite"
-	annotationCookieSecure   = "nginx.ingress.kubernetes.io/session-cookie-secure"
-	annotationCookieMaxAge   = "nginx.ingress.kubernetes.io/session-cookie-max-age"
-	annotationCookieExpires  = "nginx.ingress.kubernetes.io/session-cookie-expires"
+	annotationSSLRedirect      = "nginx.ingress.kubernetes.io/ssl-redirect"
+	annotationForceSSLRedirect = "nginx.ingress.kubernetes.io/force-ssl-redirect"
+	annotationNginxUpstream    = "nginx.ingress.kubernetes.io/service-upstream"
+	annotationAffinity         = "nginx.ingress.kubernetes.io/affinity"
+	annotationAffinityMode     = "nginx.ingress.kubernetes.io/affinity-mode"
+	annotationCookieName       = "nginx.ingress.kubernetes.io/session-cookie-name"
+	annotationCookiePath       = "nginx.ingress.kubernetes.io/session-cookie-path"
+	annotationCookieDomain     = "nginx.ingress.kubernetes.io/session-cookie-domain"
+	annotationCookieSameSite   = "nginx.ingress.kubernetes.io/session-cookie-samesite"
+	annotationCookieSecure     = "nginx.ingress.kubernetes.io/session-cookie-secure"
+	annotationCookieMaxAge     = "nginx.ingress.kubernetes.io/session-cookie-max-age"
+	annotationCookieExpires    = "nginx.ingress.kubernetes.io/session-cookie-expires"
 )
 
 // Annotations returns the annotations that are honoured on a kind.
@@ -56,7 +58,7 @@ func Annotations(kind Kind) []string {
 		annotationAppCaps, annotationBackendProtocol, annotationBackendCA, annotationBackendName, annotationNginxProtocol, annotationAllowHTTP,
 		annotationVIP, annotationProxyGroup, annotationServiceUpstream, annotationNginxUpstream, annotationAffinity, annotationAffinityMode,
 		annotationCookieName, annotationCookiePath, annotationCookieDomain, annotationCookieSameSite, annotationCookieSecure,
-		annotationCookieMaxAge, annotationCookieExpires,
+		annotationCookieMaxAge, annotationCookieExpires, annotationSSLRedirect, annotationForceSSLRedirect,
 	}
 }
 

@@ -21,7 +21,7 @@ func (t *translator) claim(c *claim, origin exposure.Origin, what, value string)
 	} else if c.value != value {
 		t.report(origin, exposure.IdentityConflict,
 			fmt.Sprintf("it asks for the %s %q, but %s has asked for %q", what, value, c.by.Whole(), c.value),
-			"one appliance is one node; make them agree, or run another appliance for this object")
+			"give each object a node with --node-per-object, or a Tailscale Service with --service-per-object; or make them agree")
 	}
 	return c.value == value
 }

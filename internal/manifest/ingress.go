@@ -28,17 +28,19 @@ type ingress struct {
 	// allHostsSecure is set by a tls entry with no hosts.
 	allHostsSecure bool
 
-	plainToo, redirect, onPod bool
-	funnel, appCaps           []string
-	scheme                    exposure.Scheme
-	ca                        string
-	caOK, viaClusterIP        bool
-	cookie                    exposure.AffinityCookie
+	// redirect is the operator's, which also makes the node's name a TLS host. nginxRedirect leaves hosts as they are.
+	redirect, nginxRedirect bool
+	plainToo, onPod         bool
+	funnel, appCaps         []string
+	scheme                  exposure.Scheme
+	ca                      string
+	caOK, viaClusterIP      bool
+	cookie                  exposure.AffinityCookie
 }
 
 func (t *translator) ingress(o *Object) {
-	ing := o.Value.(*networkingv1.Ingress)
 	in := &ingress{annotations: annotations{t, o, exposure.InvalidIngress}}
+	ing := in.asTheOperatorReads(o.Value.(*networkingv1.Ingress))
 	in.refused = !t.sound(o) || !in.vet() || !t.claimTags(in.origin(annotationTags), in.reason, in.text(annotationTags))
 	in.readAnnotations()
 	for i, entry := range ing.Spec.TLS {
@@ -88,7 +90,7 @@ func (in *ingress) nameHosts(ing *networkingv1.Ingress) {
 
 // awaitsSecret reports whether a TLS Secret is absent, and cert-manager is asked to make it.
 func (in *ingress) awaitsSecret(name string) bool {
-	if name == "" || in.byRef[Ref{KindSecret, in.object.Namespace, name}] != nil {
+	if name == "" || in.byRef[in.secretRef(name)] != nil {
 		return false
 	}
 	return in.text("cert-manager.io/issuer") != "" || in.text("cert-manager.io/cluster-issuer") != "" ||
@@ -99,7 +101,13 @@ func (in *ingress) readAnnotations() {
 	in.plainToo = in.oneOf(annotationHTTPEndpoint, "enabled", "disabled") == "enabled"
 	in.redirect = in.isTrue(annotationHTTPRedirect) && !in.plainToo
 	in.allHostsSecure = in.oneOf(annotationAllowHTTP, "true", "false") == "false"
+	in.readNginxRedirect()
 	in.onPod = in.isTrue(annotationInCluster)
+	if in.onPod && in.NodePerObject {
+		in.onPod = false
+		in.warn(in.origin(annotationInCluster), exposure.AnnotationIgnored, "with --node-per-object, nothing is served on the pod's address",
+			"call the backend's Service from inside the cluster")
+	}
 	in.viaClusterIP = in.isTrue(annotationServiceUpstream) || in.isTrue(annotationNginxUpstream)
 	in.cookie = in.affinityCookie()
 	in.ca, in.caOK = in.backendCA()
@@ -120,6 +128,22 @@ func (in *ingress) readAnnotations() {
 	}
 	if in.funnel, err = exposure.ParsePrefixes(list); err != nil {
 		in.add(exposure.ProblemFrom(in.origin(annotationFunnelPaths), in.reason, fmt.Errorf("nothing is published, because %w", err)))
+	}
+}
+
+func (in *ingress) readNginxRedirect() {
+	asked := in.oneOf(annotationSSLRedirect, "true", "false")
+	forced := in.isTrue(annotationForceSSLRedirect)
+	forbidden := in.allHostsSecure // only allow-http has set it so far
+	switch {
+	case in.plainToo:
+	case forced:
+		in.nginxRedirect, in.allHostsSecure = true, true
+	case asked == "false":
+		// Without the flag, a TLS host's port 80 is closed, and an annotation for another controller does not open it.
+		in.plainToo = in.HTTPRedirect && !in.redirect && !forbidden
+	default:
+		in.nginxRedirect = asked == "true" || in.HTTPRedirect && !forbidden
 	}
 }
 

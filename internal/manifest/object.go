@@ -67,8 +67,10 @@ type Object struct {
 	Value metav1.Object
 	// Invalid says why Value may be incomplete. Such an object is never served.
 	Invalid []exposure.Problem
-	// lastGood is the pair that a Secret held when it last had a usable one.
-	lastGood exposure.KeyPair
+	// Unselected is set for one in a namespace that is not served. It gets no Problem.
+	Unselected bool
+	// pair is what a Secret holds, if LastGood has read that.
+	pair *secretPair
 	// unread is set for a kind that is not read. Value is then empty.
 	unread *exposure.Problem
 	// misspelt is set if the file has another kind than Kind, and mentionsUs if its text names Tailscale.

@@ -6,6 +6,11 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
+// acmeChallenges is where a certificate authority looks, over plain HTTP.
+const acmeChallenges = "/.well-known/acme-challenge"
+
+func (in *ingress) redirects() bool { return in.redirect || in.nginxRedirect }
+
 // listen puts a rule on port 443, port 80 or both.
 func (in *ingress) listen(r ingressRule) {
 	r.Filters = exposure.Filters{AppCaps: in.appCaps, NameServer: true}
@@ -32,7 +37,11 @@ func (in *ingress) listen(r ingressRule) {
 		plain.Except = in.secureHosts // a short name and an FQDN may turn out to be the same
 		in.addRule(plain, r.Rule)
 		in.shieldSecureHosts(r.Rule)
-	case in.redirect:
+	case in.redirects() && exposure.UnderPrefix(r.Match.Path, acmeChallenges):
+		in.addRule(plain, r.Rule)
+	case in.redirects():
+		// One that was not asked for by this Ingress gives way to what another serves on port 80.
+		plain.Implied = plain.Implied || !in.redirect
 		in.addRule(plain, in.insteadOfPlain(r.Rule))
 	}
 }
@@ -83,8 +92,8 @@ func (in *ingress) isSecure(host string) bool {
 
 func (in *ingress) insteadOfPlain(r exposure.Rule) exposure.Rule {
 	r.Filters, r.Action = exposure.Filters{}, exposure.Deny{}
-	if in.redirect {
-		r.Action = exposure.ToHTTPS{}
+	if in.redirects() {
+		r.Action = exposure.ToHTTPS{KeepMethod: !in.redirect}
 	}
 	return r
 }

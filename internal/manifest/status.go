@@ -76,7 +76,7 @@ func (r readiness) conditions(o *Object, s Standing) []metav1.Condition {
 	c := metav1.Condition{Type: r.kind, Status: metav1.ConditionFalse, ObservedGeneration: o.Value.GetGeneration()}
 	switch {
 	case s.Fault != nil:
-		c.Reason, c.Message = string(s.Fault.Reason), Describe(*s.Fault)
+		c.Reason, c.Message = string(s.Fault.Reason), Describe(s.Fault.WithoutLoginURL())
 	case !s.Joined:
 		c.Reason, c.Message = r.pending, "the node is not logged in; see the pod's status"
 	case !s.Accepted:

@@ -11,53 +11,65 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/keypair"
 )
 
-// secret returns a function that reads the keys of a Secret.
-func (t *translator) secret(namespace, name string) (func(key string) string, error) {
-	o := t.find(Ref{KindSecret, namespace, name})
+func (t *translator) secret(ref Ref) (*Object, error) {
+	o := t.find(ref)
 	if o == nil || !t.sound(o) {
-		return nil, fmt.Errorf("the Secret %q is missing or unreadable", name)
+		return nil, fmt.Errorf("the Secret %q is missing or unreadable", ref.Name)
 	}
-	secret := o.Value.(*corev1.Secret)
-	return func(key string) string {
-		if text, ok := secret.StringData[key]; ok {
-			return text
-		}
-		return string(secret.Data[key])
-	}, nil
+	return o, nil
 }
 
-func (t *translator) keyPair(origin exposure.Origin, namespace, name string) (exposure.KeyPair, *x509.Certificate, error) {
-	if name == "" {
-		return exposure.KeyPair{}, nil, errors.New("no secretName is given")
+func (t *translator) keyPair(origin exposure.Origin, ref Ref) (keypair.Parsed, error) {
+	if ref.Name == "" {
+		return keypair.Parsed{}, errors.New("no secretName is given")
 	}
-	get, err := t.secret(namespace, name)
+	o, err := t.secret(ref)
 	if err != nil {
-		return exposure.KeyPair{}, nil, err
+		return keypair.Parsed{}, err
 	}
-	pair := exposure.KeyPair{Cert: get(corev1.TLSCertKey), Key: get(corev1.TLSPrivateKeyKey)}
-	parsed, err := parsePair(pair)
-	if lastGood := t.byRef[Ref{KindSecret, namespace, name}].lastGood; err != nil && lastGood != (exposure.KeyPair{}) {
+	if t.pairs[ref] == nil {
+		t.pairs[ref] = readPair(o.Value.(*corev1.Secret), o.pair)
+	}
+	pair := t.pairs[ref]
+	switch {
+	case pair.err == nil:
+		return pair.good, nil
+	case pair.good.Leaf != nil:
 		t.report(origin, exposure.ReloadFailed,
-			fmt.Sprintf("the Secret %q has no usable tls.crt and tls.key: %v, so the last good pair is still served", name, err),
+			fmt.Sprintf("the Secret %q has no usable tls.crt and tls.key: %v, so the last good pair is still served", ref.Name, pair.err),
 			"give tls.crt and tls.key in PEM before the pod restarts")
-		pair = lastGood
-		parsed, err = parsePair(pair)
+		return pair.good, nil
+	case !t.InCluster: // this makes an edit a broken one, so the working pair is kept
+		t.report(o.origin("data"), exposure.InvalidManifest, pair.err.Error(), "give tls.crt and tls.key in PEM")
 	}
-	if err != nil {
-		if !t.InCluster { // this makes an edit a broken one, so the working pair is kept
-			t.report(t.byRef[Ref{KindSecret, namespace, name}].origin("data"), exposure.InvalidManifest, err.Error(), "give tls.crt and tls.key in PEM")
-		}
-		return exposure.KeyPair{}, nil, fmt.Errorf("the Secret %q has no usable tls.crt and tls.key: %w", name, err)
-	}
-	return pair, parsed.Leaf, nil
+	return keypair.Parsed{}, fmt.Errorf("the Secret %q has no usable tls.crt and tls.key: %w", ref.Name, pair.err)
 }
+
+// readDefaultSecret leaves t.defaultPair without a Leaf if there is none that can be used.
+func (t *translator) readDefaultSecret() {
+	if t.DefaultTLSSecret.Name == "" {
+		return
+	}
+	origin := exposure.Origin{Field: "--default-tls-secret"}
+	pair, err := t.keyPair(origin, t.DefaultTLSSecret)
+	if err != nil {
+		t.report(origin, exposure.CertificateMissing, fmt.Sprintf("in the namespace %s, %v", t.DefaultTLSSecret.Namespace, err),
+			"create it, or correct the flag")
+		return
+	}
+	t.defaultPair = pair
+	t.spec.Supplied = append(t.spec.Supplied, exposure.Supplied{Origin: origin, Pair: pair.Pair, Names: pair.Names()})
+}
+
+func (in *ingress) secretRef(name string) Ref { return Ref{KindSecret, in.object.Namespace, name} }
 
 // tlsEntry adds the certificates of one entry of spec.tls, and returns its hosts.
 func (in *ingress) tlsEntry(i int, entry networkingv1.IngressTLS) (hosts []string) {
 	field := fmt.Sprintf("spec.tls[%d]", i)
-	pair, leaf, pairErr := in.keyPair(in.object.origin(field+".secretName"), in.object.Namespace, entry.SecretName)
+	pair, pairErr := in.keyPair(in.object.origin(field+".secretName"), in.secretRef(entry.SecretName))
 	for j, text := range entry.Hosts {
 		origin := in.object.origin(fmt.Sprintf("%s.hosts[%d]", field, j))
 		host, err := exposure.ParseRuleHost(text)
@@ -67,7 +79,9 @@ func (in *ingress) tlsEntry(i int, entry networkingv1.IngressTLS) (hosts []strin
 			in.refused = true
 			continue
 		}
-		if label, ok := exposure.TailnetLabel(host); ok && i == 0 && j == 0 && (len(in.at.vips) == 0 || pairErr != nil) {
+		label, isTailnet := exposure.TailnetLabel(host)
+		namesNode := isTailnet && (len(in.at.vips) == 0 || pairErr != nil) || in.NodePerObject && label != "*"
+		if namesNode && i == 0 && j == 0 {
 			// Even a refused Ingress keeps the name, or refusing it would rename the node.
 			in.nameless = !in.claimHostname(origin, in.reason, label)
 		}
@@ -76,29 +90,41 @@ func (in *ingress) tlsEntry(i int, entry networkingv1.IngressTLS) (hosts []strin
 	if len(entry.Hosts) == 0 {
 		in.allHostsSecure = true
 		hosts = []string{exposure.NodeHost}
-		if leaf != nil && len(leaf.DNSNames) > 0 {
-			hosts = strings.Split(strings.ToLower(strings.Join(leaf.DNSNames, ",")), ",")
+		if pairErr == nil && len(pair.Leaf.DNSNames) > 0 {
+			hosts = pair.Names()
 		}
 	}
 	for _, host := range hosts {
-		cert := exposure.Certificate{Origin: in.object.origin(field), Host: host, Pair: pair}
-		if pairErr != nil {
+		cert := exposure.Certificate{Origin: in.object.origin(field), Host: host, SecretName: entry.SecretName}
+		switch {
+		case pairErr == nil:
+			cert.Pair, cert.Names = pair.Pair, pair.Leaf.DNSNames
+			in.checkLeaf(cert.Origin.At(field+".secretName"), pair.Leaf, host)
+		case entry.SecretName == "" && in.defaultPair.Leaf != nil:
+			cert.Pair, cert.Names, cert.Default = in.defaultPair.Pair, in.defaultPair.Names(), true
+			if !covers(in.defaultPair.Leaf, host) {
+				in.warn(cert.Origin, exposure.CertificateInvalid, fmt.Sprintf("the default certificate is for %v, not %s", cert.Names, host),
+					"name a Secret for the host, or add it to the default certificate")
+			}
+		default:
 			cert.Missing = pairErr.Error()
-		} else {
-			cert.Names = leaf.DNSNames
-			in.checkLeaf(cert.Origin.At(field+".secretName"), leaf, host)
 		}
 		in.certificates = append(in.certificates, cert)
 	}
 	return hosts
 }
 
+// covers is true of a tailnet's name too, which only the tailnet can spell in full.
+func covers(leaf *x509.Certificate, host string) bool {
+	_, isTailnet := exposure.TailnetLabel(host)
+	return isTailnet || host == exposure.NodeHost || leaf.VerifyHostname(strings.Replace(host, "*", "any-name", 1)) == nil
+}
+
 // checkLeaf only reports. A client that skips verification can still be served.
 func (in *ingress) checkLeaf(origin exposure.Origin, leaf *x509.Certificate, host string) {
-	_, isTailnet := exposure.TailnetLabel(host)
 	if in.Now.After(leaf.NotAfter) {
 		in.report(origin, exposure.CertificateInvalid, "the certificate expired on "+leaf.NotAfter.Format(time.DateOnly), "renew it")
-	} else if !isTailnet && host != exposure.NodeHost && leaf.VerifyHostname(strings.Replace(host, "*", "any-name", 1)) != nil {
+	} else if !covers(leaf, host) {
 		in.report(origin, exposure.CertificateInvalid, fmt.Sprintf("the certificate is for %v, not %s", leaf.DNSNames, host), "issue one for the host")
 	}
 }
@@ -109,8 +135,11 @@ func (in *ingress) backendCA() (ca string, ok bool) {
 	if !set {
 		return "", true
 	}
-	get, err := in.secret(in.object.Namespace, name)
-	if err == nil && !x509.NewCertPool().AppendCertsFromPEM([]byte(get("ca.crt"))) {
+	o, err := in.secret(in.secretRef(name))
+	if err == nil {
+		ca = secretValue(o.Value.(*corev1.Secret), "ca.crt")
+	}
+	if err == nil && !x509.NewCertPool().AppendCertsFromPEM([]byte(ca)) {
 		err = fmt.Errorf("the Secret %q has no certificate in ca.crt", name)
 	}
 	if err != nil {
@@ -118,5 +147,5 @@ func (in *ingress) backendCA() (ca string, ok bool) {
 			err.Error()+", so the backends cannot be verified", "supply a Secret with the authority's PEM in ca.crt")
 		return "", false
 	}
-	return get("ca.crt"), true
+	return ca, true
 }

@@ -11,6 +11,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/keypair"
 	"github.com/tsappliance/tsappliance/internal/manifest/decode"
 )
 
@@ -26,6 +27,23 @@ type Options struct {
 	ProxyGroup string
 	// VIPs are for the objects that ask for none.
 	VIPs []exposure.VIP
+	// ServicePerObject makes a member of each Ingress and Service of our class that names no group.
+	ServicePerObject bool
+	// NodePerObject gives each object a node, up to MaxNodes. Tags are for those that ask for none.
+	NodePerObject bool
+	MaxNodes      int
+	Tags          []string
+	// AllNamespaces looks for whole kinds everywhere, or in the namespaces with the labels of NamespaceSelector.
+	AllNamespaces     bool
+	NamespaceSelector string
+	// AnySecret reads Secrets by asking for each again and again, which takes no right to list or watch.
+	AnySecret bool
+	// HTTPRedirect sends port 80 to HTTPS for every TLS host.
+	HTTPRedirect bool
+	// DefaultTLSSecret is for the hosts that name no Secret. It has no Name if there is none.
+	DefaultTLSSecret Ref
+	// HasCertificateFiles says that hosts may get certificates from outside the objects.
+	HasCertificateFiles bool
 	// InCluster says that the objects come from an API server. One that is missing
 	// then does not exist, and a Service's address works.
 	InCluster bool
@@ -47,6 +65,12 @@ type translator struct {
 	services          map[exposure.ServiceName]exposure.Origin
 	at                *destination // of the object in hand
 
+	pairs       map[Ref]*secretPair
+	defaultPair keypair.Parsed
+	// nodeNames has the first object to ask for each name of a node, and running counts the nodes.
+	nodeNames map[string]string
+	running   int
+
 	hostname, tags claim
 	// given is the claim of the oldest object that asks for Options.Hostname.
 	given claim
@@ -63,24 +87,39 @@ func Translate(objects []*Object, opts Options) (exposure.Spec, Needs) {
 	return t.spec, t.needs
 }
 
-func translate(objects []*Object, opts Options, hostname claim) *translator {
-	t := &translator{Options: opts, hostname: hostname, needs: newNeeds(), serviceNamespaces: map[string]string{},
-		inDNS: map[string]Ref{}, byRef: map[Ref]*Object{}, slices: map[Ref][]*Object{}, services: map[exposure.ServiceName]exposure.Origin{}}
+func newTranslator(opts Options) *translator {
+	t := &translator{
+		Options: opts, needs: newNeeds(), serviceNamespaces: map[string]string{}, inDNS: map[string]Ref{}, byRef: map[Ref]*Object{},
+		slices: map[Ref][]*Object{}, services: map[exposure.ServiceName]exposure.Origin{}, pairs: map[Ref]*secretPair{}, nodeNames: map[string]string{},
+	}
 	t.spec.DefaultHostname = opts.ProxyGroup
 	t.spec.DefaultTags = []string{defaultTag}
+	return t
+}
+
+func translate(objects []*Object, opts Options, hostname claim) *translator {
+	t := newTranslator(opts)
+	t.hostname = hostname
 	objects = slices.DeleteFunc(slices.Clone(objects), func(o *Object) bool { return !t.index(o) })
 	slices.SortStableFunc(objects, compareAge)
+	t.readDefaultSecret()
 	for _, o := range objects {
-		if !t.exposes(o) {
-			continue
+		switch exposed := t.exposes(o); {
+		case exposed && t.NodePerObject:
+			t.exposeOnOwnNode(o)
+		case exposed:
+			t.expose(o)
 		}
-		t.at = t.locate(o)
-		t.spec.Resources = append(t.spec.Resources, exposure.Resource{Kind: string(o.Kind), Object: o.String()})
-		o.Kind.Info().translate(t, o)
-		t.settle(o.Kind)
 	}
 	t.spec.Hostname = t.hostname.value
 	return t
+}
+
+func (t *translator) expose(o *Object) {
+	t.at = t.locate(o)
+	t.spec.Resources = append(t.spec.Resources, exposure.Resource{Kind: string(o.Kind), Object: o.String()})
+	o.Kind.Info().translate(t, o)
+	t.settle(o.Kind)
 }
 
 // exposes reports whether o is ours to expose.
@@ -90,7 +129,7 @@ func (t *translator) exposes(o *Object) bool {
 	if group, _ := groupOf(o.Value); o.Role == Member || group != "" && t.InCluster && o.Role != Named {
 		ours = false // another appliance serves it, unless it is a member
 	}
-	if o.Role == Dependency || o.Value.GetDeletionTimestamp() != nil {
+	if o.Role == Dependency || o.Unselected || o.Value.GetDeletionTimestamp() != nil {
 		return false
 	}
 	if !ours && !t.isMember(o) {
@@ -104,7 +143,10 @@ func (t *translator) exposes(o *Object) bool {
 	// A file that was saved from a cluster is not the operator's, whatever it says.
 	if t.InCluster && HeldByOperator(o) {
 		t.report(o.origin("metadata.finalizers"), exposure.ManagedByOperator, "the Tailscale operator holds this object, so it is left alone",
-			"stop the operator, then remove its finalizer")
+			"stop the operator, then run `tsappliance migrate` or remove the finalizer")
+		if t.NodePerObject { // the operator may be using a device that is stored here too
+			t.spec.Nodes = append(t.spec.Nodes, exposure.ObjectNode{Object: o.String(), Refused: true})
+		}
 		return false
 	}
 	return true

@@ -41,8 +41,15 @@ func isEgress(object metav1.Object) bool {
 }
 
 func (t *translator) isMember(o *Object) bool {
-	group, egress := groupOf(o.Value)
-	return group != "" && group == t.ProxyGroup && !egress && (o.Kind == KindIngress || o.Kind == KindService)
+	if o.Kind != KindIngress && o.Kind != KindService || t.ProxyGroup == "" || isEgress(o.Value) {
+		return false
+	}
+	group, _ := groupOf(o.Value)
+	_, onVIP := annotation(o.Value, annotationVIP)
+	if group == "" && t.ServicePerObject && !onVIP {
+		return o.Role == Named || o.Kind.Info().isOurs(t, o)
+	}
+	return group == t.ProxyGroup
 }
 
 // locate reads the annotations that move o off the node's own addresses.
@@ -54,7 +61,7 @@ func (t *translator) locate(o *Object) *destination {
 		t.report(a.origin(annotationProxyGroup), a.reason, fmt.Sprintf("the object belongs to the proxy group %q, and is not served here", group),
 			"run with --proxy-group "+group+", or remove the annotation")
 		return &destination{lost: true}
-	case group != "":
+	case t.isMember(o):
 		p := t.locateMember(a)
 		if onVIP {
 			t.report(a.origin(annotationVIP), a.reason, "a proxy group's Service has an address of its own", "keep one of the two annotations")

@@ -26,6 +26,9 @@ func (n *Node) Advertise(a Adverts) {
 	if reflect.DeepEqual(n.want, &a) {
 		return
 	}
+	if n.want != nil && !slices.Equal(n.want.Tags, a.Tags) {
+		retry.Wake(n.tagsChanged)
+	}
 	n.want = &a
 	retry.Wake(n.advertsChanged)
 }

@@ -11,6 +11,8 @@ import (
 
 const (
 	bufferBatch = 128
+	// readerBuffers are held by WireGuard's four readers, whether packets come or not.
+	readerBuffers = 4 * bufferBatch
 	// bufferPatience is how long a shortage may last before the budget gives way. Packets
 	// that wait for a handshake keep their buffers, and the handshake needs one too.
 	bufferPatience = 20 * time.Millisecond
@@ -18,56 +20,40 @@ const (
 
 type packetBuffer = [device.MaxMessageSize]byte
 
-// spareBuffers keeps each CPU in work, beside what WireGuard's readers took at their start.
+// spareBuffers keeps each CPU in work, beside what WireGuard's readers hold.
 // They are never freed, so they get a quarter of the collector's limit at most.
 func spareBuffers(cpus int, memoryLimit int64) int {
 	return int(max(4*bufferBatch, min(int64(bufferBatch*(2+2*min(cpus, 8))), memoryLimit/4/device.MaxMessageSize)))
 }
 
-// bufferBudget makes WireGuard wait for a packet buffer instead of making another. It
-// takes 64 KiB for each packet however small, and would queue a whole TCP window in
+// bufferBudget makes one node's WireGuard wait for a packet buffer instead of making another.
+// It takes 64 KiB for each packet however small, and would queue a whole TCP window in
 // them. Waiting leaves the packets in the socket or the stack, at their own size.
 type bufferBudget struct {
 	pool  *sync.Pool
-	limit int
+	stock *bufferStock
+	// held is how many never come back, and spare how many more there may be.
+	held, spare int
 
 	mu sync.Mutex
-	// free holds what the pool has dropped. A buffer that is made anew is cleared, which
-	// makes all of it resident, and not only the page that a packet needs.
-	free []*packetBuffer
-	// made counts those that exist, and granted is how many may.
+	// made counts those that the node has, and granted is how many it may.
 	made, granted int
 	shortSince    time.Time
 }
 
-func newBufferBudget(pool *sync.Pool, limit int) *bufferBudget {
-	return &bufferBudget{pool: pool, limit: limit, granted: limit}
-}
-
-// installing orders a budget's making before its first use.
-var installing sync.Mutex
-
-// govern is not ordered with the pool's first users, which have started. They see
-// the old function or the new, and either will do.
-//
-//go:norace
-func (b *bufferBudget) govern() {
-	get := b.get
-	installing.Lock()
-	defer installing.Unlock()
-	b.pool.New = get
-}
-
-func awaitInstalled() {
-	installing.Lock()
-	defer installing.Unlock()
+// governBuffers must come before the pool's first use.
+func governBuffers(pool *sync.Pool, stock *bufferStock, held, spare int) *bufferBudget {
+	b := &bufferBudget{pool: pool, stock: stock, held: held, spare: spare, granted: held + spare}
+	pool.New = b.get
+	return b
 }
 
 // get is called when the pool is empty. The pool does not say when it has a buffer
 // again, so this gives the others a turn and asks it.
 func (b *bufferBudget) get() any {
-	awaitInstalled()
-	if buf := b.take(); buf != nil {
+	allowed := b.allowOne()
+	if allowed {
+		buf := b.stock.take()
 		runtime.SetFinalizer(buf, b.dropped)
 		return buf
 	}
@@ -93,33 +79,29 @@ func (b *bufferBudget) longShort() bool {
 	return !b.shortSince.IsZero() && time.Since(b.shortSince) > 2*time.Millisecond
 }
 
-func (b *bufferBudget) take() (buf *packetBuffer) {
+func (b *bufferBudget) allowOne() bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	switch last := len(b.free) - 1; {
-	case last >= 0:
-		buf, b.free[last], b.free = b.free[last], nil, b.free[:last]
-		return buf
+	switch {
 	case b.made < b.granted:
 	case b.shortSince.IsZero():
 		b.shortSince = time.Now()
-		return nil
+		return false
 	case time.Since(b.shortSince) < bufferPatience:
-		return nil
+		return false
 	default:
 		b.granted += bufferBatch
 	}
 	b.made++
-	return new(packetBuffer)
+	return true
 }
 
 func (b *bufferBudget) dropped(buf *packetBuffer) {
+	kept := b.stock.keep(buf, b.spare)
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if len(b.free) < b.limit { // whatever waits for a handshake leaves the others their share
-		b.free = append(b.free, buf)
-		return
-	}
 	b.made--
-	b.granted = b.made
+	if !kept { // whatever waits for a handshake leaves the others their share
+		b.granted = max(b.held+b.spare, b.granted-1)
+	}
 }

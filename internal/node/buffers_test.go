@@ -8,8 +8,7 @@ import (
 func TestBudgetMakesAFastReaderWait(t *testing.T) {
 	const limit, packets = 16, 20_000
 	pool := new(sync.Pool)
-	budget := newBufferBudget(pool, limit)
-	budget.govern()
+	governBuffers(pool, new(bufferStock), 0, limit)
 	queue := make(chan *packetBuffer, packets)
 	var sender sync.WaitGroup
 	sender.Go(func() {
@@ -33,7 +32,7 @@ func TestBudgetMakesAFastReaderWait(t *testing.T) {
 
 func TestBudgetGivesWayWhenNothingComesBack(t *testing.T) {
 	pool := new(sync.Pool)
-	newBufferBudget(pool, 4).govern()
+	governBuffers(pool, new(bufferStock), 0, 4)
 	held := map[*packetBuffer]bool{}
 	for range 3 * bufferBatch {
 		held[pool.Get().(*packetBuffer)] = true
@@ -45,13 +44,13 @@ func TestBudgetGivesWayWhenNothingComesBack(t *testing.T) {
 
 func TestPinnedBuffersLeaveTheSparesAlone(t *testing.T) {
 	const limit = 4
-	budget := newBufferBudget(new(sync.Pool), limit)
+	budget := governBuffers(new(sync.Pool), new(bufferStock), 0, limit)
 	budget.made, budget.granted = 100, 100
 	for range 2 * limit {
 		budget.dropped(new(packetBuffer))
 	}
-	if len(budget.free) != limit || budget.made != 100-limit {
-		t.Errorf("%d are kept and %d exist", len(budget.free), budget.made)
+	if kept, allowed := len(budget.stock.free), budget.granted-budget.made; kept != limit || allowed != limit {
+		t.Errorf("%d are kept, and the node may take %d", kept, allowed)
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"tailscale.com/client/local"
+	"tailscale.com/ipn"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
@@ -54,7 +55,7 @@ func (c *certificates) snapshot() map[string]exposure.Issued {
 	return maps.Clone(c.issued)
 }
 
-func (c *certificates) run(ctx context.Context, issue Issuer) {
+func (c *certificates) run(ctx context.Context, issue Issuer, space orderSpacer) {
 	var keepers sync.WaitGroup
 	defer keepers.Wait()
 	running := map[string]context.CancelFunc{}
@@ -62,6 +63,9 @@ func (c *certificates) run(ctx context.Context, issue Issuer) {
 	// authority's limits either way.
 	slots := make(chan struct{}, maxOrders)
 	inTurn := func(wanted context.Context, name string, minValidity time.Duration) (certPEM, keyPEM []byte, err error) {
+		if err := space(wanted, name, minValidity); err != nil {
+			return nil, nil, err
+		}
 		select {
 		case slots <- struct{}{}:
 			defer func() { <-slots }()
@@ -156,4 +160,22 @@ func (c *certificates) publish(ctx context.Context, name string, state exposure.
 	}
 	c.mu.Unlock()
 	c.changed()
+}
+
+// orderSpacer waits for the turn of a call to an Issuer.
+type orderSpacer func(ctx context.Context, name string, minValidity time.Duration) error
+
+// orderSpacer lets a call through at once if a stored certificate will answer it.
+func (n *Node) orderSpacer(store ipn.StateStore) orderSpacer {
+	return func(ctx context.Context, name string, minValidity time.Duration) error {
+		if n.cfg.Orders == nil {
+			return nil
+		}
+		certPEM, _ := store.ReadState(ipn.StateKey(name + ".crt"))
+		keyPEM, _ := store.ReadState(ipn.StateKey(name + ".key"))
+		if stored, err := tls.X509KeyPair(certPEM, keyPEM); err == nil && time.Until(stored.Leaf.NotAfter) > minValidity {
+			return nil
+		}
+		return n.cfg.Orders.Wait(ctx)
+	}
 }

@@ -56,7 +56,7 @@ func TestCertificateLifetime(t *testing.T) {
 		}
 		n := New(Config{}, nil, Hooks{Changed: func() {}})
 		n.Certify([]string{"web"})
-		go n.certs.run(t.Context(), issue)
+		go n.certs.run(t.Context(), issue, n.orderSpacer(nil))
 		step := func(wait time.Duration, fail error, wantOrders int, wantPair bool) {
 			t.Helper()
 			mu.Lock()

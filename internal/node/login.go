@@ -32,7 +32,7 @@ func (n *Node) firstKey(ctx context.Context) (string, error) {
 			return key, err
 		}
 		n.reject(err)
-		if !backoff.Wait(ctx) {
+		if !retry.Sleep(ctx, backoff.Next(), n.tagsChanged) {
 			return "", nil
 		}
 	}
@@ -63,7 +63,7 @@ func (n *Node) keepLoggedIn(ctx context.Context, client *local.Client, offered b
 			droppedTags = true
 		case !n.needsLogin(s, offered):
 			continue
-		case offered && (!backoff.Wait(ctx) || !n.needsLogin(n.latest(), offered)):
+		case offered && (!retry.Sleep(ctx, backoff.Next(), n.tagsChanged) || !n.needsLogin(n.latest(), offered)):
 			continue
 		}
 		offered = true

@@ -13,12 +13,14 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/tailscale/wireguard-go/tun"
 	"go.uber.org/zap"
+	"golang.org/x/time/rate"
 	"tailscale.com/client/local"
 	"tailscale.com/ipn"
 	"tailscale.com/tsnet"
@@ -42,6 +44,10 @@ type Config struct {
 	Issuer Issuer
 	// Vault, if set, keeps the ACME account and the certificates of Services.
 	Vault Vault
+	// Orders, if set, spaces the orders for certificates.
+	Orders *rate.Limiter
+	// NeedsTags holds a new node back until it has been given the tags that it asks for.
+	NeedsTags bool
 	// HasServeConfig says that the user gives one, so the one that tailscaled stored is not missed.
 	HasServeConfig bool
 }
@@ -82,6 +88,8 @@ type State struct {
 	ID string
 	// LockedOut is set while the node has its addresses, but tailnet lock keeps peers from it.
 	LockedOut bool
+	// HeldBack is set while the node must serve nothing, for want of its tags.
+	HeldBack bool
 	// KeyExpiry is zero if the node's key does not expire.
 	KeyExpiry time.Time
 	// Issued holds the outcome for each name given to Certify, once there is one.
@@ -114,6 +122,8 @@ type Node struct {
 	ungranted      chan struct{}
 	stopped        chan struct{}
 	updateRefused  chan struct{}
+	tagsChanged    chan struct{}
+	budgeted       chan struct{} // closed once WireGuard's readers may take their buffers
 	deleted        atomic.Bool
 	api            apiClient
 
@@ -130,6 +140,7 @@ func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 		certs:          &certificates{changed: hooks.Changed, wake: make(chan struct{}, 1), issued: map[string]exposure.Issued{}},
 		advertsChanged: make(chan struct{}, 1), viewChanged: make(chan struct{}, 1), controlChanged: make(chan struct{}, 1),
 		ungranted: make(chan struct{}, 1), stopped: make(chan struct{}, 1), updateRefused: make(chan struct{}, 1),
+		tagsChanged: make(chan struct{}, 1), budgeted: make(chan struct{}),
 	}
 }
 
@@ -167,6 +178,9 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 		}
 		stored.AdvertiseTags = n.adverts().Tags
 	}
+	if err := n.loadTagsPending(state.store, !known); err != nil {
+		return err
+	}
 	server, client, err := n.start(state, stored, key, device)
 	if err != nil {
 		return err
@@ -181,6 +195,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	workers.Go(func() { n.keepLoggedIn(ctx, client, key != "") })
 	workers.Go(func() { state.file.keepSaved(ctx) })
 	workers.Go(func() { n.watchControl(ctx) })
+	workers.Go(func() { n.awaitTags(ctx, state.store) })
 	workers.Go(func() { n.checkMembership(ctx) })
 	workers.Go(func() { n.resumeAfterFlowLogs(ctx, client) })
 	workers.Go(func() { n.followUngranted(ctx) })
@@ -190,7 +205,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	if issuer == nil {
 		issuer = client.CertPairWithValidity
 	}
-	workers.Go(func() { n.certs.run(ctx, issuer) })
+	workers.Go(func() { n.certs.run(ctx, issuer, n.orderSpacer(server.Store)) })
 	workers.Wait()
 	return nil
 }
@@ -219,6 +234,8 @@ func (n *Node) start(state *state, stored *ipn.Prefs, key string, device tun.Dev
 	}
 	if device != nil {
 		server.Tun = n.own(device)
+	} else {
+		close(n.budgeted)
 	}
 	client, err := server.LocalClient()
 	if err != nil {
@@ -240,10 +257,9 @@ func (n *Node) State() State {
 	}
 	if n.view.running() {
 		state.Grants = n.view.grants
-		if slices.ContainsFunc(n.want.Tags, func(tag string) bool { return !slices.Contains(n.view.tags, tag) }) {
-			state.Problems = append(state.Problems, exposure.NewProblem(exposure.Origin{}, exposure.TagsDiffer,
-				fmt.Sprintf("the node has the tags %v, not %v", n.view.tags, n.want.Tags),
-				"tags are set at login, and an auth key may bring its own; change them in the admin console").AsWarning())
+		if n.view.lacksAnyOf(n.want.Tags) {
+			state.HeldBack = n.view.tagsPending
+			state.Problems = append(state.Problems, n.view.tagsProblem(n.want.Tags))
 		}
 	}
 	state.Problems = slices.Concat(state.Problems, n.view.warnings, n.file.Load().problems())
@@ -267,6 +283,9 @@ func (n *Node) Metrics(ctx context.Context) ([]byte, error) {
 
 // logf is tsnet's log, which is chatty and of use only for debugging.
 func (n *Node) logf(format string, args ...any) {
+	if strings.Contains(format, receiverStarts) {
+		n.awaitBudget()
+	}
 	// tsnet may hold its lock here.
 	if saysUnknown(pollFailed, format, args) {
 		n.deleted.Store(true)

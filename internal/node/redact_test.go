@@ -47,7 +47,7 @@ func TestNothingPrintsASecret(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer stored.close()
+	defer func() { _ = stored.close() }()
 	copied := &overlay{under: stored.store}
 	for _, store := range []ipn.StateStore{stored.store, copied} {
 		if err := store.WriteState(ipn.MachineKeyStateKey, []byte(hush)); err != nil {
@@ -56,7 +56,7 @@ func TestNothingPrintsASecret(t *testing.T) {
 	}
 	forms := []string{
 		hush, hex.EncodeToString([]byte(hush)), "aHVzaEh1c2hIdXNo",
-		strings.Trim(fmt.Sprint([]byte(hush)), "[]"), "0x68, 0x75, 0x73, 0x68",
+		strings.Trim(fmt.Sprintf("%d", []byte(hush)), "[]"), "0x68, 0x75, 0x73, 0x68",
 	}
 	for _, value := range []any{
 		creds.ClientSecret, creds, n.cfg, n, &n.api, &n.secrets, n.certs, access, n.State(),

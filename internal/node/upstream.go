@@ -9,8 +9,6 @@ import (
 	"net/netip"
 	"reflect"
 	"regexp"
-	"runtime"
-	"runtime/debug"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -35,7 +33,6 @@ import (
 	"tailscale.com/types/ipproto"
 	"tailscale.com/types/logger"
 	"tailscale.com/util/cloudenv"
-	"tailscale.com/wgengine"
 	"tailscale.com/wgengine/filter"
 	"tailscale.com/wgengine/netstack/gro"
 )
@@ -71,6 +68,7 @@ func (n *Node) own(device tun.Device) tun.Device {
 // internals are the parts of tsnet that it does not hand out.
 type internals struct {
 	localBackend *ipnlocal.LocalBackend
+	buffers      *bufferBudget
 	control      atomic.Pointer[controlclient.Client]
 }
 
@@ -110,27 +108,8 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 	}
 	// This serves a host that opens connections to the tailnet. The device only answers.
 	wrapper.PreFilterPacketOutboundToWireGuardNetstackIntercept = nil
-	if pool := bufferPool(safe.Sys().Engine.Get()); pool != nil {
-		newBufferBudget(pool, spareBuffers(runtime.GOMAXPROCS(0), debug.SetMemoryLimit(-1))).govern()
-	}
+	n.budgetBuffers(safe.Sys().Engine.Get(), wrapper)
 	return extension{n}, nil
-}
-
-// bufferPool returns the pool of WireGuard's packet buffers. If it has moved, only
-// memory is lost.
-func bufferPool(engine wgengine.Engine) *sync.Pool {
-	v := reflect.ValueOf(engine)
-	for _, field := range []string{"wgdev", "pool", "messageBuffers", "pool"} {
-		v = reflect.Indirect(v)
-		if v.Kind() != reflect.Struct {
-			return nil
-		}
-		v = v.FieldByName(field)
-	}
-	if !v.IsValid() || v.Type() != reflect.TypeFor[sync.Pool]() {
-		return nil
-	}
-	return (*sync.Pool)(v.Addr().UnsafePointer())
 }
 
 // muteFilterLog stops the packet filter from preparing a debug log line for every

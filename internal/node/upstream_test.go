@@ -56,10 +56,15 @@ func TestEachReachIntoTsnetStillWorks(t *testing.T) {
 		t.Fatal("tsnet did not call the extension")
 	}
 	system := inner.localBackend.Sys()
-	pool := bufferPool(system.Engine.Get())
-	if pool == nil || !strings.Contains(runtime.FuncForPC(reflect.ValueOf(pool.New).Pointer()).Name(), "bufferBudget") {
-		t.Error("WireGuard's buffers are not under the budget")
+	if inner.buffers == nil || len(deviceBuffersOf(system.Tun.Get())) == 0 {
+		t.Fatal("WireGuard's buffers are not under the budget")
 	}
+	// The readers of the network have a batch each, and so has that of the device.
+	awaitCondition(t, "every reader has taken its buffers from the budget", func() bool {
+		inner.buffers.mu.Lock()
+		defer inner.buffers.mu.Unlock()
+		return inner.buffers.made >= readerBuffers || runtime.GOOS != "linux"
+	})
 	if flags := reflect.ValueOf(system.Tun.Get()).Elem().FieldByName("filterFlags"); !flags.IsValid() || !flags.IsZero() {
 		t.Error("the packet filter still prepares a log line for each packet")
 	}

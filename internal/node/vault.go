@@ -18,7 +18,8 @@ type Vault interface {
 	SaveCertificate(name string, pair exposure.KeyPair)
 }
 
-const accountKey ipn.StateKey = "acme-account.key.pem"
+// AccountKey is where a store has the key of the ACME account.
+const AccountKey ipn.StateKey = "acme-account.key.pem"
 
 // vaultStore leaves the node's identity, and the certificate of its own name, in its own store.
 type vaultStore struct {
@@ -27,7 +28,7 @@ type vaultStore struct {
 }
 
 func (s vaultStore) ReadState(key ipn.StateKey) ([]byte, error) {
-	if key == accountKey {
+	if key == AccountKey {
 		return s.node.cfg.Vault.Account()
 	}
 	return s.StateStore.ReadState(key)

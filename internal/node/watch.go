@@ -40,6 +40,8 @@ type view struct {
 	deleted bool
 	// tagsRefused is set once control has turned an auth key down for the tags that were asked for.
 	tagsRefused bool
+	// tagsPending is set until a new node with Config.NeedsTags has had its tags.
+	tagsPending bool
 	standing
 	keyExpiry time.Time
 	warnings  []exposure.Problem

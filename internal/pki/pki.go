@@ -1,5 +1,5 @@
-// Package pki is a throwaway certificate authority for `tsappliance dev` and
-// for tests. Its keys live in memory only.
+// Package pki makes keys: that of an ACME account, and a throwaway certificate authority
+// for `tsappliance dev` and for tests. It stores none.
 package pki
 
 import (

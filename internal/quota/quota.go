@@ -1,7 +1,10 @@
 // Package quota counts one kind of resource, overall and for each client.
 package quota
 
-import "net/netip"
+import (
+	"net/netip"
+	"sync"
+)
 
 // Outcome is the answer to Take.
 type Outcome uint8
@@ -14,19 +17,52 @@ const (
 	ShareFull
 )
 
-// Quota is not safe for concurrent use.
-type Quota struct {
-	limit, share, used int
-	byClient           map[netip.Addr]int
+// Resource is what a Quota counts.
+type Resource uint8
+
+// The resources.
+const (
+	Flows Resource = iota
+	Dials
+	Sessions
+	Pings
+	Requests
+	resources
+)
+
+// Set has the Quotas that all nodes of a process share. The zero value is ready to use.
+type Set struct {
+	mu     sync.Mutex
+	quotas [resources]*Quota
 }
 
-// New returns a Quota of limit, of which one client may take share.
-func New(limit, share int) Quota {
-	return Quota{limit: limit, share: share, byClient: map[netip.Addr]int{}}
+// Of returns the Quota of a resource: limit in all, of which one client may take share.
+// The first call for a resource sets both. A nil Set shares nothing.
+func (s *Set) Of(resource Resource, limit, share int) *Quota {
+	if s == nil {
+		s = new(Set)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.quotas[resource] == nil {
+		s.quotas[resource] = &Quota{limit: limit, share: share, byClient: map[netip.Addr]int{}}
+	}
+	return s.quotas[resource]
+}
+
+// Quota is safe for concurrent use.
+type Quota struct {
+	limit, share int
+
+	mu       sync.Mutex
+	used     int
+	byClient map[netip.Addr]int
 }
 
 // Take takes one, if there is room.
 func (q *Quota) Take(client netip.Addr) Outcome {
+	q.mu.Lock()
+	defer q.mu.Unlock()
 	switch {
 	case q.byClient[client] >= q.share:
 		return ShareFull
@@ -39,10 +75,16 @@ func (q *Quota) Take(client netip.Addr) Outcome {
 }
 
 // Idle reports whether nothing is taken, and no client is remembered.
-func (q *Quota) Idle() bool { return q.used == 0 && len(q.byClient) == 0 }
+func (q *Quota) Idle() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.used == 0 && len(q.byClient) == 0
+}
 
 // Release gives back one that was taken.
 func (q *Quota) Release(client netip.Addr) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
 	q.used--
 	q.byClient[client]--
 	if q.byClient[client] == 0 {

@@ -27,7 +27,8 @@ A named object is looked for only in the release's namespace.
 {{- end }}
 {{- end }}
 
-{{- define "tsappliance.rules" -}}
+{{/* The rules for what is served and all that it names, in one namespace or across the cluster. */}}
+{{- define "tsappliance.objectRules" -}}
 {{- $values := .root.Values }}
 {{- $ingresses := include "tsappliance.kindRules" (dict "root" .root "namespace" .namespace "kind" "ingress" "group" "networking.k8s.io" "resource" "ingresses") }}
 {{- $services := include "tsappliance.kindRules" (dict "root" .root "namespace" .namespace "kind" "service" "group" "" "resource" "services") }}
@@ -46,15 +47,37 @@ A named object is looked for only in the release's namespace.
   resources: [endpointslices]
   verbs: [list, watch]
 {{- end }}
-{{- with $values.tlsSecrets }}
+{{- if $values.anyTLSSecret }}
 - apiGroups: [""]
   resources: [secrets]
-  resourceNames: {{ toJson . }}
+  verbs: [get]
+{{- else if $values.tlsSecrets }}
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: {{ toJson $values.tlsSecrets }}
   verbs: [list, watch]
 {{- end }}
 - apiGroups: [""]
   resources: [events]
   verbs: [create, patch]
+{{- end }}
+{{- end }}
+
+{{- define "tsappliance.clusterRules" -}}
+{{- include "tsappliance.kindRules" (dict "root" .root "kind" "connector.tailscale.com" "group" "tailscale.com" "resource" "connectors") }}
+{{- if include "tsappliance.everywhere" .root }}
+{{- include "tsappliance.objectRules" (dict "root" .root "hook" .hook "namespace" "all") }}
+{{- end }}
+{{- if .root.Values.namespaceSelector }}
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [list, watch]
+{{- end }}
+{{- end }}
+
+{{- define "tsappliance.rules" -}}
+{{- include "tsappliance.objectRules" . }}
+{{- if not .hook }}
 {{- else if .namespace }}
 # The hook deletes this Role and its binding once it is done with them.
 - apiGroups: [rbac.authorization.k8s.io]
@@ -89,6 +112,12 @@ A named object is looked for only in the release's namespace.
   resources: [leases]
   resourceNames: [{{ quote $lease }}]
   verbs: {{ $verbs }}
+{{- end }}
+{{- if and .root.Values.nodePerObject (not .root.Values.ephemeral) }}
+# Each object's node has a Secret, whose name cannot be known here.
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [get, patch, create, delete]
 {{- end }}
 {{- with $secrets }}
 - apiGroups: [""]
@@ -156,7 +185,7 @@ metadata:
 ---
 {{ include "tsappliance.role" (dict "root" $.root "name" $.name "hook" $.hook "namespace" .) }}
 {{- end }}
-{{- $clusterRules := include "tsappliance.kindRules" (dict "root" .root "kind" "connector.tailscale.com" "group" "tailscale.com" "resource" "connectors") }}
+{{- $clusterRules := include "tsappliance.clusterRules" . }}
 {{- if $clusterRules }}
 {{- $clusterName := include "tsappliance.furtherName" . }}
 ---

@@ -38,3 +38,8 @@ and none is left out. The answer is kept in .Values, so that every template gets
 {{- end }}
 {{- get .Values "_deletedNamespaces" }}
 {{- end }}
+
+{{/* Empty unless objects are looked for across the cluster. */}}
+{{- define "tsappliance.everywhere" -}}
+{{- if or .Values.allNamespaces .Values.namespaceSelector }}true{{ end -}}
+{{- end }}

@@ -13,6 +13,17 @@
 - {{ printf "--namespace=%s" . | quote }}
 {{- end }}
 {{- end }}
+{{- if .Values.namespaceSelector }}
+- {{ printf "--namespace-selector=%s" .Values.namespaceSelector | quote }}
+{{- else if .Values.allNamespaces }}
+- --all-namespaces
+{{- end }}
+{{- if .Values.nodePerObject }}
+- --node-per-object
+{{- end }}
+{{- if .Values.servicePerObject }}
+- --service-per-object
+{{- end }}
 {{- range .Values.vips }}
 - {{ printf "--vip=%s" . | quote }}
 {{- end }}

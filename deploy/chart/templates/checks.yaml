@@ -18,6 +18,28 @@
 {{- if and (ne .Values.engine "kernel") (or (ne .Values.firewall "auto") .Values.kernel.ipv6Forwarding .Values.kernel.privileged) }}
 {{- fail "firewall, kernel.ipv6Forwarding and kernel.privileged are for the kernel engine; set engine=kernel, or unset them" }}
 {{- end }}
+{{- if .Values.nodePerObject }}
+{{- if include "tsappliance.several" . }}
+{{- fail "replicas: a node cannot be replicated, so nodePerObject runs in one pod; for replicas, set proxyGroup and servicePerObject instead" }}
+{{- end }}
+{{- if or (include "tsappliance.lease" .) .Values.servicePerObject }}
+{{- fail "nodePerObject gives each object an address of its own; unset vips, service, proxyGroup, servicePerObject and annotatedVIPs" }}
+{{- end }}
+{{- if or .Values.hostname (eq .Values.engine "kernel") .Values.inCluster.enabled }}
+{{- fail "hostname, engine=kernel and inCluster.enabled are for a single node; unset them, or nodePerObject" }}
+{{- end }}
+{{- end }}
+{{- if and .Values.servicePerObject (not .Values.proxyGroup) }}
+{{- fail "servicePerObject needs a group to host the Services; set proxyGroup to a name for it" }}
+{{- end }}
+{{- if include "tsappliance.everywhere" . }}
+{{- if .Values.namespaces }}
+{{- fail "namespaces has no effect beside allNamespaces or namespaceSelector; unset it" }}
+{{- end }}
+{{- if not (or .Values.proxyGroup (has "ingress" .Values.watch) (has "service" .Values.watch) (has "connector" .Values.watch)) }}
+{{- fail "allNamespaces and namespaceSelector need a whole kind to look for, as in --set 'watch={ingress}'" }}
+{{- end }}
+{{- end }}
 {{- if include "tsappliance.several" . }}
 {{- if not (include "tsappliance.lease" .) }}
 {{- fail "replicas: several replicas need a shared address; set vips, service or proxyGroup, or annotatedVIPs=true if the watched objects carry tailscale.com/expose-via-vip" }}

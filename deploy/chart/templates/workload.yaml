@@ -65,6 +65,19 @@ spec:
             {{- with .Values.tags }}
             - {{ printf "--tags=%s" (join "," .) | quote }}
             {{- end }}
+            {{- if .Values.nodePerObject }}
+            - --max-nodes={{ int (.Values.maxNodes | default 200) }}
+            - --forget-after={{ .Values.forgetAfter | default "24h" }}
+            {{- end }}
+            {{- if .Values.anyTLSSecret }}
+            - --any-tls-secret
+            {{- end }}
+            {{- with .Values.defaultTLSSecret }}
+            - {{ printf "--default-tls-secret=%s" . | quote }}
+            {{- end }}
+            {{- if .Values.httpRedirect }}
+            - --http-redirect
+            {{- end }}
             {{- with include "tsappliance.firewall" $appliance }}
             - --engine=kernel
             - --firewall={{ . }}

@@ -31,7 +31,7 @@ type grant struct {
 // Start returns a running Tailnet on loopback.
 func Start() (*Tailnet, error) {
 	t := &Tailnet{services: tailcfg.ServiceIPMappings{}, granted: map[key.NodePublic]grant{}}
-	return t, t.Servers.Start(Options{Configure: func(control *testcontrol.Server) error {
+	return t, t.Start(Options{Configure: func(control *testcontrol.Server) error {
 		control.HoldMapRequest = t.grantRequested
 		return nil
 	}})

@@ -2,12 +2,7 @@ package group
 
 import (
 	"context"
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
 	"crypto/tls"
-	"crypto/x509"
-	"encoding/pem"
 	"errors"
 	"hash/crc32"
 	"path"
@@ -25,15 +20,6 @@ import (
 // certificateShards is how many Secrets hold the certificates. One would be full at
 // some 250, and a Role could not name one for each. The number is part of the format.
 const certificateShards = 8
-
-func newAccountKey() ([]byte, error) {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		return nil, err
-	}
-	der, err := x509.MarshalECPrivateKey(key)
-	return pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: der}), err
-}
 
 // Account returns the key of the group's ACME account.
 func (g *Group) Account() ([]byte, error) {

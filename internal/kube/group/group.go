@@ -21,6 +21,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
+	"github.com/tsappliance/tsappliance/internal/pki"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -69,7 +70,7 @@ type Group struct {
 
 // New contacts nothing. It makes client write as the group.
 func New(client *kube.Client, name string, log *zap.Logger) (*Group, error) {
-	account, err := newAccountKey()
+	account, err := pki.NewAccountKey()
 	if err != nil {
 		return nil, err
 	}

@@ -27,7 +27,6 @@ const (
 	// container of a displaced pod would restart and take the Secret back.
 	annotationDisplaced = "tsappliance.io/displaced-pods"
 	maxDisplaced        = 8
-	lookInterval        = 10 * time.Second
 )
 
 var errDisplaced = errors.New("another pod has taken over this node")
@@ -51,7 +50,7 @@ func (s *StateSecret) keep(ctx context.Context, changed func()) error {
 	watchCtx, stop := context.WithCancel(ctx)
 	defer stop()
 	f := kube.NewFeed(s.client, s.ref, s.log, func() { retry.Wake(s.wake) })
-	interval := lookInterval
+	interval := s.lookInterval
 	if !s.Unwatched {
 		interval = time.Hour
 		watching.Go(func() { f.Run(watchCtx) })
@@ -99,7 +98,11 @@ func (s *StateSecret) persist(ctx context.Context, changed func(), step func(con
 }
 
 func (s *StateSecret) explain(err error) exposure.Problem {
-	return kube.Access{Ref: s.ref, Verbs: kube.KeptVerbs}.Explain(err, exposure.StateNotSaved)
+	need := kube.Access{Ref: s.ref, Verbs: kube.KeptVerbs}
+	if s.isBeside { // no Role can name a Secret for each object that is to come
+		need.Name, need.Verbs = "", []string{"get", "create", "patch", "delete"}
+	}
+	return need.Explain(err, exposure.StateNotSaved)
 }
 
 func (s *StateSecret) setProblem(p exposure.Problem, changed func()) {

@@ -11,7 +11,9 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
+	"strings"
 	"sync"
+	"time"
 
 	"go.uber.org/zap"
 	"tailscale.com/ipn"
@@ -50,9 +52,12 @@ type StateSecret struct {
 	client *kube.Client
 	ref    manifest.Ref
 	holder string // our pod's UID
-	log    *zap.Logger
-	opened chan struct{}
-	wake   chan struct{}
+	// lookInterval is how often one that is Unwatched is read again.
+	lookInterval time.Duration
+	isBeside     bool
+	log          *zap.Logger
+	opened       chan struct{}
+	wake         chan struct{}
 
 	mu   sync.Mutex
 	data map[string][]byte
@@ -67,8 +72,19 @@ type StateSecret struct {
 func New(client *kube.Client, name string, log *zap.Logger) *StateSecret {
 	return &StateSecret{
 		client: client, ref: client.Ref(manifest.KindSecret, name), holder: cmp.Or(client.Pod().UID, rand.Text()), log: log,
-		opened: make(chan struct{}), wake: make(chan struct{}, 1), unsaved: map[string]bool{},
+		opened: make(chan struct{}), wake: make(chan struct{}, 1), unsaved: map[string]bool{}, lookInterval: 10 * time.Second,
 	}
+}
+
+// Beside returns the Secret that is named after s and suffix, for another node of the same process.
+// It needs no right to list or watch: a pod that takes it over takes s first.
+func (s *StateSecret) Beside(suffix string) *StateSecret {
+	const longest = 253
+	stem := s.ref.Name[:min(len(s.ref.Name), longest-len(suffix)-1)]
+	other := New(s.client, strings.TrimRight(stem, ".")+"-"+suffix, s.log)
+	other.holder, other.isBeside = s.holder, true
+	other.Unwatched, other.lookInterval = true, 2*time.Minute
+	return other
 }
 
 // Open waits until Run or Claim has taken the Secret, and returns it as tsnet's store.

@@ -84,8 +84,8 @@ func (a *Admin) applyLocked() {
 
 // setCapability uses the older list, which clients merge into the map that Services use.
 func setCapability(node *tailcfg.Node, capability tailcfg.NodeCapability, on bool) {
-	node.Capabilities = slices.DeleteFunc(node.Capabilities, func(c tailcfg.NodeCapability) bool { return c == capability })
+	node.Capabilities = slices.DeleteFunc(node.Capabilities, func(c tailcfg.NodeCapability) bool { return c == capability }) //nolint:staticcheck // the control server of the tests still sets these
 	if on {
-		node.Capabilities = append(node.Capabilities, capability)
+		node.Capabilities = append(node.Capabilities, capability) //nolint:staticcheck // the control server of the tests still sets these
 	}
 }

@@ -73,7 +73,7 @@ func Start(opts Options) (*Tailnet, error) {
 		ctx: ctx, cancel: cancel, autoApprove: opts.AutoApprove, moveDelay: cmp.Or(opts.MoveDelay, HostedMoveDelay),
 		members: map[key.NodePublic]*member{}, services: map[tailcfg.ServiceName]*service{},
 	}
-	err := t.Servers.Start(embedded.Options{
+	err := t.Start(embedded.Options{
 		Addr: opts.Addr,
 		Configure: func(control *testcontrol.Server) error {
 			control.HoldMapRequest = t.onMapRequest

@@ -1,0 +1,203 @@
+package appliance
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube/statesecret"
+	"github.com/tsappliance/tsappliance/internal/nodeset"
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+const (
+	// nodeCost is the memory of an idle node, which flows cannot have.
+	nodeCost = 3 << 20
+	// forgetTimeout bounds one attempt to remove a node.
+	forgetTimeout = time.Minute
+)
+
+// job runs the node of one object, or removes it. It tries again after each failure, until it is stopped.
+type job struct {
+	log     *zap.Logger
+	forgets bool
+	cancel  context.CancelFunc
+	done    chan struct{}
+	stopped bool // belongs to the fleet's loop
+
+	mu      sync.Mutex
+	spec    exposure.Spec
+	loop    *nodeLoop // nil between attempts
+	failure []exposure.Problem
+	hurried bool
+}
+
+// Format prints none of the credentials that the job holds, whatever the verb.
+func (*job) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[job]") }
+
+// startJob first waits for the object's last job, which may be nil. Two must never have the same state open.
+func (f *fleet) startJob(ctx context.Context, j *job, last *job, backoff retry.Backoff, attempt func(context.Context) []exposure.Problem) *job {
+	ctx, j.cancel = context.WithCancel(ctx)
+	j.done = make(chan struct{})
+	go func() {
+		defer f.changed()
+		defer close(j.done)
+		defer j.cancel()
+		if last != nil {
+			last.cancel()
+			<-last.done
+		}
+		for again := ctx.Err() == nil; again; again = backoff.Wait(ctx) {
+			failure := attempt(ctx)
+			if failure == nil {
+				return
+			}
+			j.fail(failure)
+			f.changed()
+		}
+	}()
+	return j
+}
+
+func (f *fleet) startNode(ctx context.Context, object string, spec exposure.Spec, set *nodeset.Set, last *job) *job {
+	j := &job{log: f.log.With(zap.String("node", object)), spec: spec}
+	return f.startJob(ctx, j, last, retry.Backoff{Min: 2 * time.Second, Max: time.Minute}, func(ctx context.Context) []exposure.Problem {
+		err := f.runNode(ctx, j, object, set)
+		if err == nil {
+			return nil
+		}
+		problem := exposure.NewProblem(exposure.Origin{Object: object}, exposure.NodeFailed, err.Error(),
+			"follow the message in `tsappliance status`; the node is started again by itself")
+		logProblems(j.log, j.problems(), []exposure.Problem{problem})
+		return []exposure.Problem{problem}
+	})
+}
+
+func (f *fleet) runNode(ctx context.Context, j *job, object string, set *nodeset.Set) error {
+	cfg := f.cfg
+	cfg.Hostname, cfg.Tags, cfg.Recorders = "", nil, nil
+	var secret *statesecret.StateSecret
+	cfg.Node, secret = set.Node(object)
+	if secret != nil {
+		cfg.Recorders = []Recorder{secret}
+	}
+	loop, err := newNodeLoop(cfg, f.shared, j.log, f.changed)
+	if err != nil {
+		return err
+	}
+	reserved := f.memory.Open(nodeCost, nodeCost)
+	defer reserved.Close()
+	j.setLoop(loop)
+	defer j.setLoop(nil)
+	return loop.run(ctx)
+}
+
+func (f *fleet) startForgetting(ctx context.Context, object string, set *nodeset.Set) *job {
+	j := &job{log: f.log.With(zap.String("node", object)), forgets: true}
+	return f.startJob(ctx, j, nil, retry.Backoff{Min: 5 * time.Second, Max: time.Hour}, func(ctx context.Context) []exposure.Problem {
+		select {
+		case f.forgetting <- struct{}{}:
+			defer func() { <-f.forgetting }()
+		case <-ctx.Done():
+			return nil
+		}
+		ctx, cancel := context.WithTimeout(ctx, forgetTimeout)
+		defer cancel()
+		if err := set.Forget(ctx, object, j.log); err != nil {
+			return []exposure.Problem{exposure.NewProblem(exposure.Origin{Object: object}, exposure.NodeNotRemoved, err.Error(),
+				"follow the message in `tsappliance status`; the removal is tried again by itself").AsWarning()}
+		}
+		j.log.Info("the node is forgotten")
+		return nil
+	})
+}
+
+func (j *job) serves() bool { return !j.forgets && !j.stopped }
+
+func (j *job) isDone() bool {
+	select {
+	case <-j.done:
+		return true
+	default:
+		return false
+	}
+}
+
+func (j *job) stopAtOnce() {
+	j.stopped = true
+	j.skipDrain()
+	j.cancel()
+}
+
+func (j *job) skipDrain() {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if !j.hurried {
+		j.hurried = true
+		j.informLocked()
+	}
+}
+
+func (j *job) publish(spec exposure.Spec) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.spec = spec
+	j.informLocked()
+}
+
+func (j *job) setLoop(loop *nodeLoop) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.loop = loop
+	j.informLocked()
+}
+
+func (j *job) refresh() {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.informLocked()
+}
+
+func (j *job) informLocked() {
+	if j.loop == nil {
+		return
+	}
+	if j.hurried {
+		j.loop.skipDrain()
+	}
+	j.loop.publish(j.spec)
+}
+
+func (j *job) fail(problems []exposure.Problem) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.failure = problems
+}
+
+func (j *job) problems() []exposure.Problem {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.failure
+}
+
+// view shows the last failure until an attempt has got further than starting.
+func (j *job) view() *view {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	latest := startingView()
+	if j.loop != nil {
+		latest = j.loop.view.Load()
+	}
+	if !slices.ContainsFunc(latest.problems, isStarting) {
+		j.failure = nil
+	}
+	if j.failure == nil {
+		return latest
+	}
+	return &view{revision: j.spec.Revision, plan: &exposure.Plan{PlannedSite: exposure.PlannedSite{FQDN: j.spec.Hostname}, Hostname: j.spec.Hostname}, problems: j.failure}
+}

@@ -1,0 +1,110 @@
+package appliance
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"sync/atomic"
+
+	"go.uber.org/zap"
+
+	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/serve"
+)
+
+// nodeLoop is one node, with the engine and the HTTP server that only its traffic reaches.
+type nodeLoop struct {
+	*shared
+	cfg Config
+	log *zap.Logger
+	// turned is called after each turn of the loop. It must not block.
+	turned   func()
+	node     *node.Node
+	engine   engine
+	web      *serve.Server
+	local    *localPorts
+	replica  *replica
+	compiler exposure.Cache // belongs to the loop
+
+	wake      chan struct{} // something that the Plan depends on has changed
+	hurry     chan struct{}
+	spec      atomic.Pointer[exposure.Spec]
+	view      atomic.Pointer[view]
+	draining  atomic.Bool
+	withdrawn atomic.Bool
+	// handingOver is set once the Services are withdrawn, which comes before the plain VIPs.
+	handingOver atomic.Bool
+	// lastHeld is when a packet last came for an address that was not granted, in Unix nanoseconds.
+	lastHeld atomic.Int64
+}
+
+// newNodeLoop sets up the engine. The caller must call run, which releases it.
+func newNodeLoop(cfg Config, process *shared, log *zap.Logger, turned func()) (*nodeLoop, error) {
+	if cfg.Group != nil {
+		cfg.Node.Vault = cfg.Group
+		cfg.Recorders = slices.Concat([]Recorder{cfg.Group}, cfg.Recorders)
+	}
+	n := &nodeLoop{shared: process, cfg: cfg, log: log, turned: turned, wake: make(chan struct{}, 1), hurry: make(chan struct{}, 1)}
+	n.view.Store(startingView())
+	n.node = node.New(cfg.Node, log, node.Hooks{
+		Changed: n.changed,
+		Funnel:  func(conn net.Conn, src netip.AddrPort, port uint16) { n.web.ServeFunnel(conn, src, port) },
+	})
+	n.replica = newReplica(cfg, n.node)
+	n.web = serve.New(serve.Options{
+		Identify: n.node.Identify, Logger: log, Metrics: n.registry, AccessLog: cfg.AccessLog, HeaderTimeout: cfg.HeaderTimeout,
+		MaxRequests: cfg.Limits.Flows, MaxRequestsPerClient: cfg.Limits.FlowsPerPeer, Quotas: &n.quotas, Memory: n.memory,
+		Dialer: &backend.Dialer{
+			Timeout: cfg.Limits.DialTimeout, PeerTimeout: cfg.Limits.PeerTimeout, Memory: n.memory, OnFailure: n.resolver.Suspect,
+			Shared: &n.health,
+		},
+	})
+	var err error
+	n.engine, err = n.newEngine()
+	if err != nil {
+		n.web.Close()
+		return nil, err
+	}
+	n.local = &localPorts{addr: cfg.PodAddr, serve: n.engine.sparingReserve(n.web.ServeCluster), retry: n.changed}
+	return n, nil
+}
+
+// Format prints none of the credentials and keys that the node holds, whatever the verb.
+func (*nodeLoop) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[node]") }
+
+func (n *nodeLoop) plan() *exposure.Plan { return n.view.Load().plan }
+func (n *nodeLoop) readiness() view      { return n.view.Load().during(n.draining.Load()) }
+func (n *nodeLoop) skipDrain()           { retry.Wake(n.hurry) }
+func (n *nodeLoop) changed()             { retry.Wake(n.wake) }
+func (n *nodeLoop) refresh()             { n.changed() }
+
+func (n *nodeLoop) publish(spec exposure.Spec) {
+	n.spec.Store(&spec)
+	n.changed()
+}
+
+func (n *nodeLoop) run(ctx context.Context) error {
+	ctx, failure := watchForFailure(ctx, n.skipDrain)
+	// The workers outlive ctx: draining flows need the tunnel, and a Plan that
+	// removes them still applies.
+	workers := startWorkers(ctx, failure)
+	workers.start(n.loop)
+	workers.start(func(ctx context.Context) error { return n.replica.run(ctx, n.changed) })
+	workers.start(func(ctx context.Context) error { return n.node.Run(ctx, n.engine.device()) })
+	// Recorders stop last, so that they save what the node writes as it stops.
+	recorders := startRecorders(ctx, failure, n.cfg.Recorders, n.changed)
+
+	<-ctx.Done()
+	n.drain(workers.ctx)
+	n.engine.reset()
+	workers.stop()
+	recorders.stop()
+	n.web.Close()
+	return errors.Join(failure.result(), n.engine.release())
+}

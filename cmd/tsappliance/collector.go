@@ -1,0 +1,88 @@
+package main
+
+import (
+	"runtime/debug"
+	"runtime/metrics"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/node"
+)
+
+const (
+	// oneNodesBuffers is what the collector's settings leave room for anyway.
+	oneNodesBuffers = 64 << 20
+	// leastGarbage is what may always pile up between two collections.
+	leastGarbage = 32 << 20
+)
+
+// collector keeps the garbage collector's settings true to the memory that is resident. Each
+// node has 40 MB of packet buffers that the collector counts and hardly a page of which is used.
+// Left alone, it would let as much garbage pile up, or run without pause under a limit.
+type collector struct {
+	// limit is the process's, unless GOMEMLIMIT is set. asked is that, or 0.
+	limit, asked int64
+	manyNodes    bool
+
+	// gogc is the user's percentage. It is negative for off.
+	gogc           int
+	limitInForce   int64
+	percentInForce int
+	// buffers is how much there was at the last call, and settled when memory was last given back.
+	buffers, settled int64
+}
+
+func (c *collector) start() {
+	if c.manyNodes {
+		refuseHugePages()
+		c.gogc = debug.SetGCPercent(100)
+		debug.SetGCPercent(c.gogc)
+	}
+	c.adjust()
+}
+
+// adjust leaves out small changes, since each stops the world.
+func (c *collector) adjust() {
+	var unused int64
+	if c.manyNodes {
+		unused = max(node.BufferMemory()-oneNodesBuffers, 0)
+		c.adjustPercent()
+		c.giveBackAfterStarts()
+	}
+	limit := c.asked
+	if c.limit > 0 {
+		limit = collectorLimit(c.limit, backend.KernelMemory())
+	}
+	if next := limit + unused; limit > 0 && max(next-c.limitInForce, c.limitInForce-next) > limit/56 {
+		c.limitInForce = next
+		debug.SetMemoryLimit(next)
+	}
+}
+
+func (c *collector) adjustPercent() {
+	sample := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
+	metrics.Read(sample)
+	percent := percentFor(c.gogc, int64(sample[0].Value.Uint64()), node.BufferMemory())
+	if c.gogc > 0 && percent != c.percentInForce {
+		c.percentInForce = percent
+		debug.SetGCPercent(percent)
+	}
+}
+
+// percentFor lets as much garbage pile up as gogc would without the buffers.
+func percentFor(gogc int, live, buffers int64) int {
+	garbage := max(live-buffers, leastGarbage) * int64(gogc)
+	return int(max(1, min(garbage/max(live, 1), int64(gogc))))
+}
+
+// giveBackAfterStarts returns the garbage of starting nodes to the kernel. The runtime would
+// keep it, as it is small beside the heap that it counts.
+func (c *collector) giveBackAfterStarts() {
+	buffers := node.BufferMemory()
+	quiet := buffers == c.buffers
+	c.buffers = buffers
+	if quiet && max(buffers-c.settled, c.settled-buffers) > 2*oneNodesBuffers {
+		c.settled = buffers
+		time.AfterFunc(2*time.Second, debug.FreeOSMemory) // by then they have logged in
+	}
+}

@@ -1,0 +1,99 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"net"
+	"strings"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// maxShiftedPorts bounds a range that leads to other ports. Each of those is a backend, and a firewall rule.
+const maxShiftedPorts = 256
+
+type forward struct {
+	port uint16
+	to   exposure.Endpoint
+}
+
+// parseForwards reads PORT=HOST:PORT, or FIRST-LAST=HOST[:PORT[-PORT]].
+func parseForwards(flag, text string, proto exposure.Protocol) ([]forward, error) {
+	if ports, target, ok := strings.Cut(text, "="); ok && strings.Index(ports, "-") > 0 {
+		forwards, err := parseRange(ports, target)
+		if err != nil {
+			return nil, usagef("%s %s: %w", flag, text, err)
+		}
+		return forwards, nil
+	}
+	port, target, err := cutPort(flag, text, "PORT=HOST:PORT", "5432=10.0.0.7:5432")
+	if err != nil {
+		return nil, err
+	}
+	parse := exposure.ParseEndpoint
+	if proto == exposure.TCP && exposure.IsSocket(target) {
+		parse = exposure.ParseSocket
+	}
+	endpoint, err := parse(target)
+	if err != nil {
+		return nil, usagef("%s %s: %w", flag, text, err)
+	}
+	return []forward{{port, endpoint}}, nil
+}
+
+func parseRange(ports, target string) (forwards []forward, err error) {
+	from, err := parsePortRange(ports)
+	if err != nil {
+		return nil, err
+	}
+	host, to, err := parseRangeTarget(target, from)
+	switch {
+	case err != nil:
+		return nil, err
+	case to.size() != 1 && to.size() != from.size():
+		return nil, fmt.Errorf("%d ports cannot lead to %d; give as many, or one for all", from.size(), to.size())
+	case to.size() != 1 && to != from && from.size() > maxShiftedPorts:
+		return nil, fmt.Errorf("a range that leads to other ports may have %d at most; keep the ports as they are, or split it", maxShiftedPorts)
+	}
+	for i := range from.size() {
+		endpoint := exposure.Endpoint{Host: host}
+		if to != from || from.size() == 1 {
+			endpoint.Port = to.first + uint16(i%to.size())
+		}
+		forwards = append(forwards, forward{from.first + uint16(i), endpoint})
+	}
+	return forwards, nil
+}
+
+// parseRangeTarget takes a host without ports to have the same as the frontend.
+func parseRangeTarget(target string, same portRange) (exposure.Host, portRange, error) {
+	hostText, ports, err := net.SplitHostPort(target)
+	to := same
+	if err == nil {
+		to, err = parsePortRange(ports)
+	} else {
+		hostText, err = strings.Trim(target, "[]"), nil
+	}
+	host, hostErr := exposure.ParseHost(hostText)
+	return host, to, cmp.Or(err, hostErr)
+}
+
+type portRange struct{ first, last uint16 }
+
+func (r portRange) size() int { return int(r.last-r.first) + 1 }
+
+func parsePortRange(text string) (portRange, error) {
+	firstText, lastText, isRange := strings.Cut(text, "-")
+	if !isRange {
+		lastText = firstText
+	}
+	first, firstErr := exposure.ParsePort(firstText)
+	last, lastErr := exposure.ParsePort(lastText)
+	if err := cmp.Or(firstErr, lastErr); err != nil {
+		return portRange{}, err
+	}
+	if last < first {
+		return portRange{}, fmt.Errorf("the range %s runs backwards; write %d-%d", text, last, first)
+	}
+	return portRange{first, last}, nil
+}

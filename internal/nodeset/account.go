@@ -1,0 +1,26 @@
+package nodeset
+
+import (
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/pki"
+)
+
+// account is a node.Vault that shares only the ACME account. Each node keeps its own certificate.
+type account struct{ set *Set }
+
+func (a account) Account() ([]byte, error) {
+	a.set.mu.Lock()
+	defer a.set.mu.Unlock()
+	if key, _ := a.set.ReadState(node.AccountKey); len(key) > 0 {
+		return key, nil
+	}
+	key, err := pki.NewAccountKey()
+	if err != nil {
+		return nil, err
+	}
+	return key, a.set.WriteState(node.AccountKey, key)
+}
+
+func (account) ReadCertificate(string) (exposure.KeyPair, error) { return exposure.KeyPair{}, nil }
+func (account) SaveCertificate(string, exposure.KeyPair)         {}

@@ -1,0 +1,200 @@
+// Package nodeset stores the nodes of a process that has one for each object. Each has a
+// subdirectory or a Secret of its own. The process's own state has the list of them, and the
+// ACME account that they share. It runs no node, except to log one out.
+package nodeset
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/time/rate"
+	"tailscale.com/ipn"
+
+	"github.com/tsappliance/tsappliance/internal/kube/statesecret"
+	"github.com/tsappliance/tsappliance/internal/node"
+)
+
+const (
+	// listKey holds a JSON object of an Entry for each object.
+	listKey ipn.StateKey = "tsappliance-nodes"
+	// subdirectory has a directory for each node.
+	subdirectory = "nodes"
+	// orderInterval spaces the orders for certificates.
+	orderInterval = 2 * time.Second
+	// maxGone bounds the entries of objects that have gone. Past it, the oldest are due at once.
+	maxGone = 2000
+)
+
+// Config says where the nodes are stored, and for how long.
+type Config struct {
+	// Secret is the process's own, or nil if its state is elsewhere.
+	Secret *statesecret.StateSecret
+	// ForgetAfter is how long a node outlasts its object.
+	ForgetAfter time.Duration
+}
+
+// Entry is what the list says of one node.
+type Entry struct {
+	FQDN string `json:"fqdn,omitempty"`
+	// GoneSince is zero while the object exists.
+	GoneSince time.Time `json:"goneSince,omitzero"`
+}
+
+// Set is safe for concurrent use.
+type Set struct {
+	*node.Store
+	cfg    Config
+	base   node.Config
+	orders *rate.Limiter
+
+	mu      sync.Mutex // held while the store is written
+	entries map[string]Entry
+}
+
+// Open may wait for the process's Secret. base is what each node is given, and names the process's own state.
+func Open(ctx context.Context, cfg Config, base node.Config, changed func()) (*Set, error) {
+	store, err := node.OpenStore(ctx, base, changed)
+	if err != nil {
+		return nil, err
+	}
+	s := &Set{Store: store, cfg: cfg, base: base, orders: rate.NewLimiter(rate.Every(orderInterval), 1)}
+	if text, _ := store.ReadState(listKey); len(text) > 0 && json.Unmarshal(text, &s.entries) != nil {
+		err := fmt.Errorf("the state in %v is damaged: %s cannot be read; remove that key, which loses only the nodes whose objects have gone", store, listKey)
+		return nil, errors.Join(err, store.Close())
+	}
+	if s.entries == nil {
+		s.entries = map[string]Entry{}
+	}
+	return s, nil
+}
+
+// Format prints where the list is kept, whatever the verb.
+func (s *Set) Format(f fmt.State, _ rune) { fmt.Fprint(f, s.Store) }
+
+var unfitForNames = regexp.MustCompile(`[^a-z0-9]+`)
+
+// Name returns that of an object's directory, which also ends the name of its Secret. It is part of the stored format.
+func Name(object string) string {
+	const longest = 100
+	readable := unfitForNames.ReplaceAllLiteralString(object, "-")
+	sum := sha256.Sum256([]byte(object))
+	return fmt.Sprintf("%s-%x", strings.Trim(readable[:min(len(readable), longest)], "-"), sum[:5])
+}
+
+// Node returns the Config of an object's node, and the Secret that must run beside it, if any.
+func (s *Set) Node(object string) (node.Config, *statesecret.StateSecret) {
+	cfg := s.base
+	cfg.Vault, cfg.Orders, cfg.NeedsTags = account{s}, s.orders, true
+	if s.cfg.Secret != nil {
+		secret := s.cfg.Secret.Beside(Name(object))
+		cfg.OpenStore = secret.Open
+		return cfg, secret
+	}
+	if !cfg.Ephemeral {
+		cfg.StateDir = filepath.Join(cfg.StateDir, subdirectory, Name(object))
+	}
+	return cfg, nil
+}
+
+// Entries returns a copy of the list.
+func (s *Set) Entries() map[string]Entry {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return maps.Clone(s.entries)
+}
+
+// Update changes the list, and stores it if it differs.
+func (s *Set) Update(change func(map[string]Entry)) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	before := maps.Clone(s.entries)
+	change(s.entries)
+	if maps.Equal(before, s.entries) {
+		return nil
+	}
+	text, err := json.Marshal(s.entries)
+	if err != nil {
+		return err
+	}
+	return s.WriteState(listKey, text)
+}
+
+// Deadlines says when each node whose object has gone is to be forgotten.
+func (s *Set) Deadlines() map[string]time.Time {
+	entries := s.Entries()
+	maps.DeleteFunc(entries, func(_ string, e Entry) bool { return e.GoneSince.IsZero() })
+	newestFirst := slices.SortedFunc(maps.Keys(entries), func(a, b string) int { return entries[b].GoneSince.Compare(entries[a].GoneSince) })
+	deadlines := make(map[string]time.Time, len(entries))
+	for i, object := range newestFirst {
+		deadlines[object] = entries[object].GoneSince
+		if i < maxGone {
+			deadlines[object] = deadlines[object].Add(s.cfg.ForgetAfter)
+		}
+	}
+	return deadlines
+}
+
+// Forget takes a node that is not running off the tailnet, and deletes its state and its Entry.
+func (s *Set) Forget(ctx context.Context, object string, log *zap.Logger) error {
+	cfg, secret := s.Node(object)
+	var err error
+	switch {
+	case secret != nil:
+		err = forgetSecret(ctx, cfg, secret, log)
+	case !cfg.Ephemeral:
+		err = forgetDirectory(ctx, cfg, log)
+	}
+	if err != nil {
+		return err
+	}
+	return s.Update(func(entries map[string]Entry) { delete(entries, object) })
+}
+
+func forgetSecret(ctx context.Context, cfg node.Config, secret *statesecret.StateSecret, log *zap.Logger) error {
+	exists, err := secret.Claim(ctx)
+	if err != nil || !exists {
+		return err
+	}
+	if err := node.Remove(ctx, cfg, log); err != nil {
+		return err
+	}
+	return secret.Delete(ctx)
+}
+
+func forgetDirectory(ctx context.Context, cfg node.Config, log *zap.Logger) error {
+	if err := node.Remove(ctx, cfg, log); err != nil {
+		return err
+	}
+	return os.RemoveAll(cfg.StateDir)
+}
+
+// ForgetAll goes on after a node that cannot be removed.
+func (s *Set) ForgetAll(ctx context.Context, log *zap.Logger) error {
+	const atOnce = 2 // a logout starts tsnet, whose buffers take 40 MB
+	objects := slices.Sorted(maps.Keys(s.Entries()))
+	errs, slots := make([]error, len(objects)), make(chan struct{}, atOnce)
+	var forgetting sync.WaitGroup
+	for i, object := range objects {
+		slots <- struct{}{}
+		forgetting.Go(func() {
+			defer func() { <-slots }()
+			if err := s.Forget(ctx, object, log.With(zap.String("node", object))); err != nil {
+				errs[i] = fmt.Errorf("the node of %s: %w", object, err)
+			}
+		})
+	}
+	forgetting.Wait()
+	return errors.Join(errs...)
+}
