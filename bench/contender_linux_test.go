@@ -22,6 +22,8 @@ type contender struct {
 	cramped bool
 	// nginx leaves HTTP to an nginx in the same pod, on the same core.
 	nginx bool
+	// nodes, if set, is how many objects get a node each. All but one are idle.
+	nodes int
 }
 
 var (

@@ -95,6 +95,9 @@ func (p *proxy) startOurs(b *testing.B) {
 	if p.kernel {
 		args = append(args, "--engine", "kernel")
 	}
+	if p.nodes > 0 {
+		args = p.perObjectArgs(b)
+	}
 	if p.memoryLimit == 0 {
 		p.process = p.pod.Shell(b, fmt.Sprintf("exec taskset -c %d tsappliance run %s", p.cpu, strings.Join(args, " ")))
 		return
@@ -161,7 +164,7 @@ func (p *proxy) confirm(b *testing.B) {
 	if p.pebble != nil {
 		lab.WaitFor(b, "the certificate of "+p.fqdn, func() error { return p.shakeHands(b.Context()) })
 	}
-	if p.hasNginx && !p.nginx {
+	if p.hasNginx && !p.nginx && p.nodes == 0 {
 		lab.WaitFor(b, "identity headers from "+p.fqdn, func() error {
 			login := sh(b, p.client.Container, "curl -s http://%s/whoami || true", p.fqdn)
 			if !strings.Contains(login, "@") {

@@ -145,6 +145,15 @@ func TestRefusals(t *testing.T) {
 		`watch: [ingress], kernel: {privileged: true}`:     "set engine=kernel",
 		`watch: [ingress], kernel: {ipv6Forwarding: true}`: "set engine=kernel",
 
+		`watch: [ingress], nodePerObject: true, replicas: 2`:          "a node cannot be replicated",
+		`watch: [ingress], nodePerObject: true, proxyGroup: g`:        "an address of its own",
+		`watch: [ingress], nodePerObject: true, hostname: a`:          "for a single node",
+		`watch: [ingress], nodePerObject: true, forgetAfter: 1d`:      "forgetAfter",
+		`watch: [ingress], servicePerObject: true`:                    "set proxyGroup",
+		`watch: [ingress/web], allNamespaces: true`:                   "a whole kind",
+		`watch: [ingress], allNamespaces: true, namespaces: [a]`:      "has no effect",
+		`watch: [ingress], ingressClass: {create: true, name: nginx}`: "add it to classes",
+
 		`watch: [ingress], replicas: 2`:                                     "set vips, service or proxyGroup, or annotatedVIPs",
 		`proxyGroup: g, replicas: 0`:                                        "replicas",
 		`proxyGroup: g, replicas: 2, stateSecret: s`:                        "unset stateSecret",

@@ -65,7 +65,7 @@ func testDNSBackend(t *testing.T, e lab.Engine) {
 	s.client.Reach(t, a)
 	to := at(a.Node4, 80)
 
-	t.Run("every address is used", func(t *testing.T) {
+	t.Run("every address of one family is used", func(t *testing.T) {
 		for _, network := range []string{"tcp", "udp"} {
 			seen := map[string]int{}
 			for range 60 {
@@ -73,8 +73,7 @@ func testDNSBackend(t *testing.T, e lab.Engine) {
 				lab.Must(t, "ask over "+network, err)
 				seen[got]++
 			}
-			// The kernel engine keeps to the client's family while that has a backend.
-			if seen[one.Name] == 0 || seen[two.Name] == 0 || (seen[other.Name] > 0) != (e == lab.Userspace) {
+			if seen[one.Name] == 0 || seen[two.Name] == 0 || seen[other.Name] > 0 {
 				t.Errorf("%s flows went to %v", network, seen)
 			}
 		}

@@ -39,6 +39,7 @@ var behaviours = map[string]func(*testing.T, lab.Engine){
 	"UDPSessionExpiresOnlyWhenIdle":           testUDPSessionExpiresOnlyWhenIdle,
 	"QuietUDPSessionLastsItsTimeout":          testQuietUDPSessionLastsItsTimeout,
 	"OneOutsidePortForEachClientPort":         testOneOutsidePortForEachClientPort,
+	"PortRanges":                              testPortRanges,
 	"TFTP":                                    testTFTP,
 	"ChangedBackend":                          testChangedBackend,
 	"FlappingDNS":                             testFlappingDNS,

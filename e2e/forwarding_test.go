@@ -156,3 +156,25 @@ func testHostsInTheTailnetsRange(t *testing.T, e lab.Engine) {
 		t.Errorf("the request is from %v", got)
 	}
 }
+
+func testPortRanges(t *testing.T, e lab.Engine) {
+	s := newSiteFor(t, e)
+	for _, port := range []uint16{9999, 10000, 15000, 20000, 20001, 7001} {
+		serveName(t, s.backend, port, fmt.Sprint(port))
+	}
+	to := s.backend.IPv4.String()
+	a := s.run(t, "--udp", "10000-20000="+to, "--tcp", "10000-20000="+to, "--tcp", "80-82="+to+":7000-7002", "--tcp", "90-92="+to+":7001")
+	for _, network := range []string{"tcp", "udp"} {
+		for _, port := range []uint16{10000, 15000, 20000} {
+			wantName(t, s.client, network, at(a.Node4, port), fmt.Sprint(port))
+		}
+		wantRefused(t, s.client, network, at(a.Node4, 9999))
+		wantRefused(t, s.client, network, at(a.Node4, 20001))
+	}
+	for _, port := range []uint16{81, 90, 92} {
+		wantName(t, s.client, "tcp", at(a.Node4, port), "7001")
+	}
+	if exposures := a.Status(t).Exposures; len(exposures) != 6 {
+		t.Errorf("status lists %d exposures, want one for each range that keeps its backend, and three more", len(exposures))
+	}
+}

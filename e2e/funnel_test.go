@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/netip"
 	"testing"
 	"time"
 
@@ -25,8 +26,8 @@ const visitor = "203.0.113.9"
 var errNoFunnel = errors.New("the node refuses Funnel")
 
 // peerAPIPort is the port that the node has given control, which is where the relay learns it.
-func (s *webSite) peerAPIPort() uint16 {
-	for _, service := range s.Tailnet.Node(s.pod.Name).Hostinfo.Services().All() {
+func (s *webSite) peerAPIPort(hostname string) uint16 {
+	for _, service := range s.Tailnet.Node(hostname).Hostinfo.Services().All() {
 		if service.Proto == tailcfg.PeerAPI4 {
 			return service.Port
 		}
@@ -36,15 +37,17 @@ func (s *webSite) peerAPIPort() uint16 {
 
 // funnel has the client do what Tailscale's relay does for a visitor. It always
 // asks for the node's name, whatever name TLS and HTTP then use.
-func (s *webSite) funnel(a *lab.Appliance) dialFunc {
+func (s *webSite) funnel(a *lab.Appliance) dialFunc { return s.funnelTo(a.Node4, s.pod.Name) }
+
+func (s *webSite) funnelTo(addr netip.Addr, hostname string) dialFunc {
 	return func(ctx context.Context, network, _ string) (net.Conn, error) {
-		peerAPI := at(a.Node4, s.peerAPIPort()).String()
+		peerAPI := at(addr, s.peerAPIPort(hostname)).String()
 		req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://"+peerAPI+"/v0/ingress", nil)
 		if err != nil {
 			return nil, err
 		}
 		req.Header.Set("Tailscale-Ingress-Src", visitor+":4321")
-		req.Header.Set("Tailscale-Ingress-Target", s.fqdn+":443")
+		req.Header.Set("Tailscale-Ingress-Target", hostname+"."+tailnet.Domain+":443")
 		conn, err := s.client.DialContext(ctx, network, peerAPI)
 		if err != nil {
 			return nil, err

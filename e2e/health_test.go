@@ -99,7 +99,7 @@ func TestFunnelWhereAnyAddressCanBeBound(t *testing.T) {
 	args := []string{"--https", s.toApp(443), "--funnel"}
 	a := s.run(t, args...)
 	waitSettled(t, a)
-	port := s.peerAPIPort()
+	port := s.peerAPIPort(s.pod.Name)
 	if port == exposure.PeerAPIPort {
 		t.Fatal("the peer API is on its usual port")
 	}

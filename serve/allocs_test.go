@@ -9,7 +9,7 @@ import (
 
 // Most of these are net/http's, for parsing the request and the answer.
 func TestARequestAllocatesLittle(t *testing.T) {
-	const most = 36
+	const most = 30
 	answer := []byte("HTTP/1.1 200 OK\r\nDate: then\r\nContent-Type: a/b\r\nContent-Length: 2\r\n\r\nok")
 	r := newRig(t, func(o *Options) { o.Logger = nil })
 	b, client := newRawBackend(r), r.dial(viaTailnet)

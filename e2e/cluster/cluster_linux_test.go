@@ -62,6 +62,7 @@ func (c *cluster) startControlPlane(t *testing.T) {
 	c.Start(t, c.programs["kube-apiserver"], "--etcd-servers=http://127.0.0.1:2379",
 		"--advertise-address="+box.Addr.String(), "--service-cluster-ip-range="+serviceCIDR,
 		"--tls-cert-file="+cert, "--tls-private-key-file="+key, "--authorization-mode=RBAC", "--allow-privileged",
+		"--kubelet-preferred-address-types=InternalIP",
 		"--token-auth-file="+c.write(t, "tokens.csv", []byte(token+",admin,admin,system:masters\n")),
 		"--service-account-issuer=https://kubernetes.default.svc",
 		"--service-account-key-file="+cert, "--service-account-signing-key-file="+key)

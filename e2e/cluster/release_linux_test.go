@@ -27,8 +27,8 @@ const (
 	anonymous  = "hello node="
 )
 
-// TestChart follows a release of one pod, one of two, and one with the kernel engine,
-// from install to uninstall.
+// TestChart follows a release of one pod, one of two, one with the kernel engine and one
+// with many nodes, from install to uninstall.
 func TestChart(t *testing.T) {
 	c := newCluster(t)
 	c.buildImages(t)
@@ -48,12 +48,14 @@ func TestChart(t *testing.T) {
 		{"status", r.checkStatus},
 		{"from the tailnet", r.reachFromTailnet},
 		{"from the cluster", r.reachFromCluster},
+		{"a backend's rollout fails no request", r.rollOutBackend},
 		{"a new pod is the same node", r.replacePod},
 		{"uninstall", r.uninstall},
 		{"install replicas", r.installReplicas},
 		{"a rolling restart keeps the VIP", r.restartReplicas},
 		{"uninstall replicas", r.uninstallReplicas},
 		{"kernel engine", r.testKernelEngine},
+		{"a node for each of 25 apps", r.serveManyApps},
 	} {
 		if !t.Run(step.name, step.run) {
 			return

@@ -38,16 +38,20 @@ func startTailnet(t *testing.T, b *box.Box) (network *tailnet.Tailnet) {
 	}))
 	t.Cleanup(func() { lab.Must(t, "stop the tailnet", network.Close()) })
 
-	const socket = "--socket=/run/tailscaled.sock"
-	bin := lab.Stock(t)
-	b.Start(t, filepath.Join(bin, "tailscaled"), socket, "--socks5-server="+socks,
+	joinClient(t, b, "laptop", socks, network.URL, authKey)
+	return network
+}
+
+// joinClient runs stock tailscaled with a SOCKS proxy.
+func joinClient(t *testing.T, b *box.Box, name, proxy, controlURL, key string) {
+	socket, bin := "--socket=/run/"+name+".sock", lab.Stock(t)
+	b.Start(t, filepath.Join(bin, "tailscaled"), socket, "--socks5-server="+proxy,
 		"--tun=userspace-networking", "--state=mem:", "--no-logs-no-support")
-	await(t, "the client to log in", func() error {
+	await(t, name+" to log in", func() error {
 		_, err := b.Output(filepath.Join(bin, "tailscale"), socket, "up",
-			"--login-server="+network.URL, "--auth-key="+authKey, "--hostname=laptop", "--accept-routes", "--timeout=20s")
+			"--login-server="+controlURL, "--auth-key="+key, "--hostname="+name, "--accept-routes", "--timeout=20s")
 		return err
 	})
-	return network
 }
 
 // dialTailnet opens a connection from the tailnet client.

@@ -41,6 +41,15 @@ type values struct {
 	StateSecret   string   `json:"stateSecret"`
 	Ephemeral     bool     `json:"ephemeral,omitempty"`
 	Cleanup       toggle   `json:"cleanup"`
+
+	Classes           []string `json:"classes,omitempty"`
+	NodePerObject     bool     `json:"nodePerObject,omitempty"`
+	ForgetAfter       string   `json:"forgetAfter,omitempty"`
+	AllNamespaces     bool     `json:"allNamespaces,omitempty"`
+	NamespaceSelector string   `json:"namespaceSelector,omitempty"`
+	AnyTLSSecret      bool     `json:"anyTLSSecret,omitempty"`
+	DefaultTLSSecret  string   `json:"defaultTLSSecret,omitempty"`
+	HTTPRedirect      bool     `json:"httpRedirect,omitempty"`
 }
 
 // workload is what a StatefulSet and a Job have in common.
@@ -88,7 +97,7 @@ func (s scope) install(t *testing.T, v values) (workloads map[string]corev1.PodS
 	}
 	for _, role := range roles {
 		// Each is named after its account; one outside the namespace also after that.
-		user := s.user(strings.TrimPrefix(role.Name, s.namespace+":"))
+		user := s.user(strings.TrimSuffix(strings.TrimPrefix(role.Name, s.namespace+":"), ":default-tls"))
 		scope{s.cluster, role.Namespace}.waitUserAllowed(t, user, role.Rules[0])
 	}
 	return workloads

@@ -7,10 +7,12 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/pki"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
@@ -91,5 +93,53 @@ spec: {ingressClassName: tsappliance, rules: [{host: app-%[1]d.example.com, http
 			t.Error("the limits are 150 MB and 20 ms")
 		}
 		a.Stop(t)
+	}
+}
+
+func TestScaleOfNamespaces(t *testing.T) {
+	measuring(t)
+	s, workloads := newWideSite(t, values{Watch: []string{"ingress"}, AllNamespaces: true, AnyTLSSecret: true})
+	ca, err := pki.NewAuthority("apps")
+	lab.Must(t, "make an authority", err)
+	// add creates the Ingress last, as Helm does, and returns its host and when that began.
+	add := func(in *site, name string) (host string, began time.Time) {
+		host = name + "." + in.namespace + ".example.com"
+		cert, err := ca.Issue(time.Now().AddDate(0, 3, 0), host)
+		lab.Must(t, "issue a certificate", err)
+		in.apply(t, fmt.Sprintf("{apiVersion: v1, kind: Secret, metadata: {name: %s}, stringData: {tls.crt: %q, tls.key: %q}}", name, cert.CertPEM, cert.KeyPEM),
+			fmt.Sprintf("{apiVersion: v1, kind: Service, metadata: {name: %s}, spec: {ports: [{name: main, port: 5432}]}}", name))
+		in.setEndpoint(t, name, true)
+		began = time.Now()
+		in.apply(t, ingress(name, host, name, fmt.Sprintf("ingressClassName: %s, tls: [{hosts: [%s], secretName: %s}]", s.namespace, host, name)))
+		return host, began
+	}
+	serveName(t, s.backend, at(s.backend.IPv4, 5432), "app")
+	var last *site
+	for i := range 200 {
+		last = s.sibling(t, fmt.Sprint(i), "")
+		for j := range 5 {
+			add(last, fmt.Sprint("app", j))
+		}
+	}
+	began := time.Now()
+	a := s.reach(t, s.chartPod(t, workloads["StatefulSet"], 0).Start(t))
+	ready := time.Since(began)
+	lab.WaitWithin(t, 5*time.Minute, "the last status", func() error { return differs(len(last.ingressStatus(t, "app4")), 1) })
+
+	var took []time.Duration
+	for i := range 20 {
+		host, began := add(s.sibling(t, fmt.Sprint("new", i), ""), "app")
+		for web := s.call(a.Node4, 443).named(host).trusting(ca.Pool()); web.answered(t) == nil && time.Since(began) < lab.Patience; {
+			time.Sleep(5 * time.Millisecond)
+		}
+		took = append(took, time.Since(began).Round(time.Millisecond))
+		time.Sleep(500 * time.Millisecond) // for its status to be written, and that change to pass
+	}
+	slices.Sort(took)
+	watches := len(s.asked(t, func(r request) bool { return r.Verb == "watch" }))
+	t.Logf("1,000 Ingresses with a Secret each, in 200 namespaces: ready after %v, with %d watches and a peak of %d MB; a new one serves after %v, and at most %v",
+		ready.Round(100*time.Millisecond), watches, peakMB(t, a.Process), took[len(took)/2], took[len(took)-1])
+	if problems := a.Status(t).Problems; len(problems) > 0 || took[len(took)-1] > 200*time.Millisecond {
+		t.Errorf("the limit is 200 ms and no Problem; there are %d", len(problems))
 	}
 }

@@ -4,7 +4,9 @@ containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 cgroupDriver: cgroupfs
 failCgroupV1: false
 failSwapOn: false
-enableServer: false
+# Its server gives logs and exec. Nothing outside the box can reach it.
+authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
+authorization: {mode: AlwaysAllow}
 resolvConf: ""
 volumePluginDir: /var/lib/kubelet/volumeplugins
 # Check the machine-wide sysctls, and never write them.

@@ -68,6 +68,12 @@ func (e *endpoint) send(call *Call) error {
 		return e.await(call, c)
 	}
 	c, err := e.dial(call.context(), protocols(onlyHTTP1, onlyHTTP2), e.group.hasOtherThan(e))
+	if call.surplus && errors.Is(err, syscall.EMFILE) {
+		if idle := e.takeAnyIdle(); idle != nil {
+			call.surplus = false
+			return e.await(call, idle)
+		}
+	}
 	if err != nil {
 		call.lastFailedToDial = true
 		return err
@@ -128,6 +134,10 @@ func (e *endpoint) takeIdle(call *Call) *conn {
 		call.surplus = true
 		return nil
 	}
+	return e.takeAnyIdle()
+}
+
+func (e *endpoint) takeAnyIdle() *conn {
 	for {
 		e.mu.Lock()
 		last := len(e.idle) - 1

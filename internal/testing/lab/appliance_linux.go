@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"net/netip"
 	"slices"
@@ -106,7 +107,24 @@ func (a *Appliance) WaitReady(t testing.TB) {
 		}
 		return err
 	})
-	a.Node4, a.Node6 = byFamily(t, a.Status(t).Addresses)
+	if status := a.Status(t); status.Nodes == nil {
+		a.Node4, a.Node6 = byFamily(t, status.Addresses)
+	}
+}
+
+// WaitNodes waits until the nodes with these hostnames, and no others, are ready. It returns their IPv4 addresses.
+func (a *Appliance) WaitNodes(t testing.TB, hostnames ...string) (addrs map[string]netip.Addr) {
+	t.Helper()
+	a.WaitStatus(t, fmt.Sprint("the nodes ", hostnames), func(status exposure.Status) bool {
+		addrs = map[string]netip.Addr{}
+		for _, node := range status.Nodes {
+			if node.Ready {
+				addrs[node.Hostname], _ = byFamily(t, node.Addresses)
+			}
+		}
+		return slices.Equal(slices.Sorted(maps.Keys(addrs)), slices.Sorted(slices.Values(hostnames)))
+	})
+	return addrs
 }
 
 // Stop sends SIGTERM and expects a clean exit.

@@ -32,7 +32,10 @@ var (
 		return build(".", "product", "CGO_ENABLED=0", "./cmd/tsappliance")
 	})
 	stockDir = sync.OnceValues(func() (string, error) {
-		return build("tools/stock", "stock", "CGO_ENABLED=0", "tailscale.com/cmd/tailscaled", "tailscale.com/cmd/tailscale")
+		return build("tools/stock", "stock", "CGO_ENABLED=0", "tailscale.com/cmd/tailscaled", "tailscale.com/cmd/tailscale", "tailscale.com/cmd/containerboot")
+	})
+	operatorDir = sync.OnceValues(func() (string, error) {
+		return build("tools/stock", "operator", "CGO_ENABLED=0", "tailscale.com/cmd/k8s-operator")
 	})
 	pebbleDir = sync.OnceValues(func() (string, error) {
 		return build("tools/pebble", "pebble", "CGO_ENABLED=0", "github.com/letsencrypt/pebble/v2/cmd/pebble")
@@ -50,7 +53,15 @@ func Product(t testing.TB) string {
 	return dir
 }
 
-// Stock returns the directory that holds tailscaled and tailscale, built once per run.
+// Operator returns the directory that holds k8s-operator, built once per run.
+func Operator(t testing.TB) string {
+	t.Helper()
+	dir, err := operatorDir()
+	Must(t, "build the Tailscale operator", err)
+	return dir
+}
+
+// Stock returns the directory that holds tailscaled, tailscale and containerboot, built once per run.
 func Stock(t testing.TB) string {
 	t.Helper()
 	dir, err := stockDir()

@@ -13,7 +13,7 @@ import (
 )
 
 // headscaleConfig leaves the tuning, and so the time that a failover takes, at
-// its defaults. Its verbs are the address to listen on and StateDir.
+// its defaults. Its verbs are the address to listen on, and two directories: for state, and for these files.
 const headscaleConfig = `
 server_url: http://%[1]s
 listen_addr: %[1]s
@@ -22,9 +22,9 @@ unix_socket: %[2]s/headscale.sock
 noise: {private_key_path: %[2]s/noise.key}
 database: {type: sqlite, sqlite: {path: %[2]s/db.sqlite}}
 prefixes: {v4: 100.64.0.0/10, v6: "fd7a:115c:a1e0::/48"}
-derp: {urls: [], paths: [/derp.yaml], auto_update_enabled: false}
+derp: {urls: [], paths: [%[3]s/derp.yaml], auto_update_enabled: false}
 dns: {base_domain: headscale.test, override_local_dns: false}
-policy: {path: /policy.json}
+policy: {path: %[3]s/policy.json}
 disable_check_updates: true
 logtail: {enabled: false}
 `
@@ -36,22 +36,35 @@ type Headscale struct {
 	server *Container
 }
 
+// HeadscaleProgram returns the directory that holds headscale, built once per run.
+func HeadscaleProgram(t testing.TB) string {
+	t.Helper()
+	dir, err := headscaleDir()
+	Must(t, "build headscale", err)
+	return dir
+}
+
+// HeadscaleFiles returns config.yaml and what it names, by their paths under dir. The relays are those of network.
+func HeadscaleFiles(t testing.TB, addr netip.AddrPort, stateDir, dir string, network *tailnet.Tailnet, policy string) map[string]string {
+	t.Helper()
+	relays, err := yaml.Marshal(network.Control.DERPMap)
+	Must(t, "encode the relays", err)
+	return map[string]string{
+		dir + "/config.yaml": fmt.Sprintf(headscaleConfig, addr, stateDir, dir), dir + "/derp.yaml": string(relays), dir + "/policy.json": policy,
+	}
+}
+
 // NewHeadscale starts a lab under the given policy. Of the embedded tailnet,
 // its nodes use only the relay and STUN.
 func NewHeadscale(t testing.TB, policy string) *Headscale {
 	t.Helper()
 	l := New(t, tailnet.Options{})
-	bin, err := headscaleDir()
-	Must(t, "build headscale", err)
-	relays, err := yaml.Marshal(l.Tailnet.Control.DERPMap)
-	Must(t, "encode the relays", err)
-
-	c := NewContainer(t, l.newHost(t, "headscale", l.wan), bin, Nobody)
+	c := NewContainer(t, l.newHost(t, "headscale", l.wan), HeadscaleProgram(t), Nobody)
 	addr := netip.AddrPortFrom(c.IPv4, 8080)
 	c.Env = []string{"HEADSCALE_CONFIG=/config.yaml"}
-	c.WriteFile(t, "/config.yaml", fmt.Sprintf(headscaleConfig, addr, StateDir))
-	c.WriteFile(t, "/derp.yaml", string(relays))
-	c.WriteFile(t, "/policy.json", policy)
+	for name, text := range HeadscaleFiles(t, addr, StateDir, "", l.Tailnet, policy) {
+		c.WriteFile(t, name, text)
+	}
 	process := c.Exec(t, "headscale", "serve")
 
 	l.controlURL = "http://" + addr.String()
@@ -67,6 +80,9 @@ func NewHeadscale(t testing.TB, policy string) *Headscale {
 	})
 	return &Headscale{lab: l, server: c}
 }
+
+// URL returns that of the control server.
+func (h *Headscale) URL() string { return h.lab.controlURL }
 
 // Pod returns a new pod whose node will have tag.
 func (h *Headscale) Pod(t testing.TB, tag string) *Pod {
@@ -94,10 +110,16 @@ func (h *Headscale) DeleteNode(t testing.TB, id int) {
 	h.server.Exec(t, "headscale", "nodes", "delete", "--force", "--identifier", fmt.Sprint(id)).WantExit(t, 0)
 }
 
-// AuthKey returns a key that one node can use, and that gives it tag.
-func (h *Headscale) AuthKey(t testing.TB, tag string) string {
+// AuthKey returns a key that one node can use, and that gives it tag. With --reusable, any number can.
+func (h *Headscale) AuthKey(t testing.TB, tag string, flags ...string) string {
 	t.Helper()
-	create := h.server.Exec(t, "headscale", "preauthkeys", "create", "--tags", tag)
-	create.WantExit(t, 0)
-	return strings.TrimSpace(create.Stdout.String())
+	return h.Run(t, append([]string{"preauthkeys", "create", "--tags", tag}, flags...)...)
+}
+
+// Run runs headscale's command line, and returns its output.
+func (h *Headscale) Run(t testing.TB, args ...string) string {
+	t.Helper()
+	p := h.server.Exec(t, "headscale", args...)
+	p.WantExit(t, 0)
+	return strings.TrimSpace(p.Stdout.String())
 }

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	api "tailscale.com/client/tailscale/v2"
@@ -32,9 +33,10 @@ const (
 
 // Server is the API of one tailnet.
 type Server struct {
-	tailnet *tailnet.Tailnet
-	token   string
-	mux     *http.ServeMux
+	tailnet    *tailnet.Tailnet
+	token      string
+	mux        *http.ServeMux
+	refusedTag atomic.Pointer[string]
 
 	mu       sync.Mutex
 	services map[string]api.Service
@@ -75,7 +77,7 @@ type Fault struct {
 func New(tn *tailnet.Tailnet) *Server {
 	s := &Server{tailnet: tn, token: rand.Text(), mux: http.NewServeMux(), services: map[string]api.Service{}}
 	s.mux.HandleFunc("POST "+tokenPath, s.serveToken)
-	s.mux.HandleFunc("POST /api/v2/tailnet/-/keys", serveKey)
+	s.mux.HandleFunc("POST /api/v2/tailnet/-/keys", s.serveKey)
 	// The control server cannot forget a node.
 	s.mux.HandleFunc("DELETE /api/v2/device/{id}", func(http.ResponseWriter, *http.Request) {})
 	s.mux.HandleFunc("GET "+servicesPath, s.serveList)
@@ -148,10 +150,17 @@ func (s *Server) serveToken(w http.ResponseWriter, r *http.Request) {
 	reply(w, http.StatusOK, map[string]any{"access_token": s.token, "token_type": "Bearer", "expires_in": 3600})
 }
 
-func serveKey(w http.ResponseWriter, r *http.Request) {
+// RefuseTag makes tag one that the OAuth client does not own.
+func (s *Server) RefuseTag(tag string) { s.refusedTag.Store(&tag) }
+
+func (s *Server) serveKey(w http.ResponseWriter, r *http.Request) {
 	var req api.CreateKeyRequest
 	if err := json.NewDecoder(r.Body).Decode(&req); err != nil || len(req.Capabilities.Devices.Create.Tags) == 0 {
 		fail(w, http.StatusBadRequest, "a key of an OAuth client needs tags")
+		return
+	}
+	if tag := s.refusedTag.Load(); tag != nil && slices.Contains(req.Capabilities.Devices.Create.Tags, *tag) {
+		fail(w, http.StatusBadRequest, "requested tags ["+*tag+"] are invalid or not permitted")
 		return
 	}
 	reply(w, http.StatusOK, map[string]any{"id": "key", "key": "tskey-auth-" + rand.Text(), "capabilities": req.Capabilities})

@@ -4,6 +4,7 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"log"
 	"net"
@@ -14,15 +15,20 @@ import (
 )
 
 func main() {
-	if len(os.Args) > 1 {
-		go func() { log.Fatal(echo()) }()
-		log.Fatal(http.ListenAndServe(":8080", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			fmt.Fprintf(w, "%s node=%s", os.Args[1], r.Header.Get("Tailscale-Node-Name"))
-		})))
-	}
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGTERM)
+	server := &http.Server{Addr: ":8080", Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		fmt.Fprintf(w, "%s node=%s", os.Args[1], r.Header.Get("Tailscale-Node-Name"))
+	})}
+	if len(os.Args) > 1 {
+		go func() { log.Fatal(echo()) }()
+		go func() { log.Print(server.ListenAndServe()) }()
+	}
 	<-stop
+	// As a usual app does, it finishes the requests that it has, and takes no more.
+	if err := server.Shutdown(context.Background()); err != nil {
+		log.Print(err)
+	}
 }
 
 func echo() error {

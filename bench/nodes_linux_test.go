@@ -1,0 +1,142 @@
+package bench
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"net/netip"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
+)
+
+// writeApps gives a pod count objects: a Connector that is named after the pod, and Ingresses. It returns the flags that serve them.
+func writeApps(b *testing.B, controlURL string, pod *lab.Pod, backend netip.Addr, count int) []string {
+	objects := []string{
+		fmt.Sprintf("{apiVersion: tsappliance.io/v1alpha1, kind: Connector, metadata: {name: busy}, spec: {hostname: %s, dnat: [%s]}}", pod.Name, backend),
+		fmt.Sprintf("{apiVersion: v1, kind: Service, metadata: {name: web}, spec: {clusterIP: %s, ports: [{port: %d}]}}", backend, rawWebPort),
+	}
+	for i := 1; i < count; i++ {
+		objects = append(objects, fmt.Sprintf(`{apiVersion: networking.k8s.io/v1, kind: Ingress, metadata: {name: %s-%d},
+spec: {defaultBackend: {service: {name: web, port: {number: %d}}}}}`, pod.Name, i, rawWebPort))
+	}
+	pod.WriteFile(b, "/apps.yaml", strings.Join(objects, "\n---\n"))
+	return []string{"--control-url", controlURL, "--state-dir", lab.StateDir, "--node-per-object", "-f", "/apps.yaml"}
+}
+
+func (p *proxy) perObjectArgs(b *testing.B) []string {
+	return writeApps(b, p.Tailnet.URL, p.pod, p.backend.IPv4, p.nodes)
+}
+
+// nodesCost is that of one process.
+type nodesCost struct {
+	restart       time.Duration
+	megabytes     float64
+	percentOfCore float64
+}
+
+// BenchmarkNodes runs on headscale, whose access rules let only the client reach the nodes.
+func BenchmarkNodes(b *testing.B) {
+	if !matches(*onlyRows, "nodes") {
+		b.Skip("-rows does not match nodes")
+	}
+	docsSection := findSection(b, "nodes")
+	out := newTable("Idle nodes", "Resident, MB", "CPU, % of a core", "All serve after a restart, s")
+	costs := map[int]nodesCost{}
+	for _, count := range []int{1, 25, 100} {
+		b.Run(fmt.Sprint(count), func(b *testing.B) {
+			cost := measureNodes(b, count)
+			costs[count] = cost
+			out.add(fmt.Sprint(count), number(cost.megabytes), number(cost.percentOfCore), number(cost.restart.Seconds()))
+		})
+	}
+	var goals targets
+	goals.atMost("25 nodes: memory", costs[25].megabytes, 200, " MB")
+	goals.atMost("25 nodes: restart", costs[25].restart.Seconds(), 10, " s")
+	goals.atMost("100 nodes: memory, to that of 25", costs[100].megabytes/costs[25].megabytes, 4, "x")
+	docsSection.publish(b, out.String()+"\n"+goals.String())
+}
+
+func measureNodes(b *testing.B, count int) (cost nodesCost) {
+	h := lab.NewHeadscale(b, `{"tagOwners": {"tag:app": [], "tag:member": []}, "acls": [{"action": "accept", "src": ["tag:member"], "dst": ["tag:app:*"]}]}`)
+	client, backend, pod := h.Client(b, "tag:member"), h.Backend(b), h.Pod(b, "tag:app")
+	server := &httptest.Server{Listener: backend.ListenTCP(b, rawWebPort), Config: &http.Server{Handler: http.NotFoundHandler()}}
+	server.Start()
+	b.Cleanup(server.Close)
+	pod.Env[len(pod.Env)-1] = "TS_AUTHKEY=" + h.AuthKey(b, "tag:app", "--reusable")
+	pod.Flags = writeApps(b, h.URL(), pod, backend.IPv4, count)
+	a := pod.Start(b)
+	var urls []string
+	lab.WaitWithin(b, 5*time.Minute, "every node", func() error {
+		urls = nil
+		for _, node := range a.Status(b).Nodes {
+			if node.Ready && node.Hostname == pod.Name {
+				urls = append(urls, "http://"+netip.AddrPortFrom(node.Addresses[0], rawWebPort).String())
+			} else if node.Ready {
+				urls = append(urls, "http://"+node.Addresses[0].String())
+			}
+		}
+		if len(urls) < count {
+			return fmt.Errorf("%d are ready", len(urls))
+		}
+		return nil
+	})
+	reachAll(b, client, urls)
+	a.Stop(b)
+
+	began := time.Now()
+	a = pod.Start(b)
+	reachAll(b, client, urls)
+	cost.restart = time.Since(began)
+
+	const settle, watch = 30 * time.Second, 2 * time.Minute
+	time.Sleep(settle)
+	p := &proxy{process: a.Process}
+	used := p.cpuTime(b)
+	for range watch / time.Second {
+		time.Sleep(time.Second)
+		cost.megabytes = max(cost.megabytes, p.memory(b, "VmRSS"))
+	}
+	cost.percentOfCore = 100 * float64(p.cpuTime(b)-used) / float64(watch)
+	return cost
+}
+
+// reachAll returns when the backend has answered through every URL.
+func reachAll(b *testing.B, client *lab.Client, urls []string) {
+	var askers sync.WaitGroup
+	for _, url := range urls {
+		askers.Go(func() {
+			for deadline := time.Now().Add(5 * time.Minute); time.Now().Before(deadline); time.Sleep(100 * time.Millisecond) {
+				ctx, cancel := context.WithTimeout(b.Context(), 2*time.Second)
+				_, body, _ := client.Get(ctx, url)
+				cancel()
+				if strings.HasPrefix(body, "404 page not found") {
+					return
+				}
+			}
+			b.Errorf("%s does not answer", url)
+		})
+	}
+	askers.Wait()
+}
+
+// BenchmarkBusyNode compares one node among 25 with a node that is alone.
+func BenchmarkBusyNode(b *testing.B) {
+	alone := contender{name: "alone", title: "Alone", nodes: 1}
+	among := contender{name: "among", title: "Among 25", nodes: 25}
+	rows := []work{works[0], works[2], {"small", "HTTP over TCP forwarding, 1 KiB", requests, needsNginx, web("http://%s:8080/small", 32, 1)}}
+	o := series[work, sample]{
+		section: "busy", rows: rows, contenders: []contender{alone, among}, rounds: 3,
+		prepare: func(b *testing.B, r *rig) { r.startNginx(b) },
+		measure: func(b *testing.B, p *proxy, w work) sample { return p.measure(b, w) },
+	}.run(b)
+	out := newTable("Gb/s, or requests a second", alone.title, among.title, "Ratio")
+	for _, w := range o.rows {
+		out.add(w.title, withRange(o.column(w, alone, rate)), withRange(o.column(w, among, rate)), number(ratio(o.column(w, among, rate), o.column(w, alone, rate))))
+	}
+	o.section.publish(b, out.String())
+}
