@@ -146,11 +146,16 @@ func TestAnEarlyAnswerReachesAClientThatIsStillSending(t *testing.T) {
 		return false
 	})))
 	body := strings.Repeat("x", 8<<20)
+	var clients sync.WaitGroup
 	for range 30 {
-		if got := r.dial(viaTailnet).ask("POST /", fmt.Sprintf("Content-Length: %d\r\n\r\n%s", len(body), body)); got != "413 no" {
-			t.Fatalf("got %q", got)
-		}
+		conn := r.dial(viaTailnet)
+		clients.Go(func() {
+			if got := conn.ask("POST /", fmt.Sprintf("Content-Length: %d\r\n\r\n%s", len(body), body)); got != "413 no" {
+				t.Errorf("got %q", got)
+			}
+		})
 	}
+	clients.Wait()
 }
 
 func TestAnUploadOutlastsAnEarlyAcceptance(t *testing.T) {

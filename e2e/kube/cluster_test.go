@@ -105,7 +105,7 @@ func (c *cluster) startServer(t *testing.T) {
 		"--tls-cert-file=tls.crt", "--tls-private-key-file=tls.key", "--token-auth-file=tokens.csv", "--authorization-mode=RBAC",
 		"--service-account-issuer=https://kubernetes.default.svc", "--service-account-key-file=tls.crt", "--service-account-signing-key-file=tls.key",
 		"--service-cluster-ip-range="+clusterIPs.String(), "--audit-policy-file=audit.yaml", "--audit-log-path=audit.log",
-		"--enable-priority-and-fairness=false")
+		"--enable-priority-and-fairness=false", "--allow-privileged")
 	// It takes seconds of CPU, so on a busy machine lab.Patience is not enough.
 	for deadline := time.Now().Add(4 * lab.Patience); ; time.Sleep(100 * time.Millisecond) {
 		c.etcd.wantRunning(t)

@@ -67,11 +67,12 @@ func (s *operatorSite) startOperator(t *testing.T) *lab.Process {
 	mux := http.NewServeMux()
 	mux.Handle("/", toControl)
 	mux.Handle("/api/", tsapi.New(s.Tailnet).Handler("operator"))
-	addr := at(s.backend.IPv4, 8443)
-	server := &httptest.Server{Listener: s.backend.ListenTCP(t, addr.Port()), Config: &http.Server{Handler: mux}}
+	addr := at(netip.MustParseAddr(control.Hostname()), 8443)
+	server := &httptest.Server{Listener: s.Hub().ListenTCP(t, addr.Port()), Config: &http.Server{Handler: mux}}
 	server.Start()
 	t.Cleanup(server.Close)
 
+	pod.AddRoute(t, netip.MustParsePrefix("0.0.0.0/0"), addr.Addr()) // it binds its sockets to the default route's link
 	c := s.asPodOf(t, pod, lab.Operator(t), "operator")
 	c.WriteFile(t, "/id", tsapi.ClientID)
 	c.WriteFile(t, "/secret", tsapi.ClientSecret)

@@ -30,6 +30,7 @@ func (n *Node) Advertise(a Adverts) {
 		retry.Wake(n.tagsChanged)
 	}
 	n.want = &a
+	n.noteTagsLocked()
 	retry.Wake(n.advertsChanged)
 }
 

@@ -124,6 +124,7 @@ type Node struct {
 	updateRefused  chan struct{}
 	tagsChanged    chan struct{}
 	budgeted       chan struct{} // closed once WireGuard's readers may take their buffers
+	hadTags        chan struct{}
 	deleted        atomic.Bool
 	api            apiClient
 
@@ -140,7 +141,7 @@ func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 		certs:          &certificates{changed: hooks.Changed, wake: make(chan struct{}, 1), issued: map[string]exposure.Issued{}},
 		advertsChanged: make(chan struct{}, 1), viewChanged: make(chan struct{}, 1), controlChanged: make(chan struct{}, 1),
 		ungranted: make(chan struct{}, 1), stopped: make(chan struct{}, 1), updateRefused: make(chan struct{}, 1),
-		tagsChanged: make(chan struct{}, 1), budgeted: make(chan struct{}),
+		tagsChanged: make(chan struct{}, 1), budgeted: make(chan struct{}), hadTags: make(chan struct{}),
 	}
 }
 
@@ -195,7 +196,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	workers.Go(func() { n.keepLoggedIn(ctx, client, key != "") })
 	workers.Go(func() { state.file.keepSaved(ctx) })
 	workers.Go(func() { n.watchControl(ctx) })
-	workers.Go(func() { n.awaitTags(ctx, state.store) })
+	workers.Go(func() { n.storeThatItHadTags(ctx, state.store) })
 	workers.Go(func() { n.checkMembership(ctx) })
 	workers.Go(func() { n.resumeAfterFlowLogs(ctx, client) })
 	workers.Go(func() { n.followUngranted(ctx) })

@@ -4,12 +4,10 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"time"
 
 	"tailscale.com/ipn"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
 // tagsPendingKey is in the store from a node's first login until it has the tags that it asks for.
@@ -44,14 +42,18 @@ func (n *Node) loadTagsPending(store ipn.StateStore, isNew bool) error {
 	return nil
 }
 
-// awaitTags notes that the node has had its tags. Those that an admin changes later only get a warning.
-func (n *Node) awaitTags(ctx context.Context, store ipn.StateStore) {
-	for n.latest().tagsPending && retry.Sleep(ctx, 250*time.Millisecond, nil) {
-		if s := n.latest(); !s.running() || s.lacksAnyOf(n.adverts().Tags) {
-			continue
-		}
-		if err := store.WriteState(tagsPendingKey, nil); err == nil {
-			n.changeView(func(s *view) { s.tagsPending = false })
-		}
+// noteTagsLocked ends the wait for tags. Those that change later only get a warning.
+func (n *Node) noteTagsLocked() {
+	if n.view.tagsPending && n.view.running() && !n.view.lacksAnyOf(n.want.Tags) {
+		n.view.tagsPending = false
+		close(n.hadTags)
+	}
+}
+
+func (n *Node) storeThatItHadTags(ctx context.Context, store ipn.StateStore) {
+	select {
+	case <-n.hadTags:
+		_ = store.WriteState(tagsPendingKey, nil) // the next start would only look at the tags again
+	case <-ctx.Done():
 	}
 }

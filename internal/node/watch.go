@@ -140,6 +140,7 @@ func (n *Node) changeView(change func(*view)) {
 	n.mu.Lock()
 	wasRunning := n.view.running()
 	change(&n.view)
+	n.noteTagsLocked()
 	if n.view.running() && !wasRunning {
 		n.told = nil
 		retry.Wake(n.advertsChanged)
