@@ -106,10 +106,15 @@ func (f *Feed) List(ctx context.Context) (objects []metav1.Object, unread []erro
 	return objects, unread, nil
 }
 
+// listThenWatch keeps the reflector from streaming its first list, which has no timeout.
+type listThenWatch struct{ *cache.ListWatch }
+
+func (listThenWatch) IsWatchListSemanticsUnSupported() bool { return true }
+
 // Run watches until ctx ends.
 func (f *Feed) Run(ctx context.Context) {
 	resource := f.client.Resource(f.ref)
-	reflector := cache.NewReflectorWithOptions(&cache.ListWatch{
+	reflector := cache.NewReflectorWithOptions(listThenWatch{&cache.ListWatch{
 		ListWithContextFunc: func(round context.Context, options metav1.ListOptions) (runtime.Object, error) {
 			round, cancel := context.WithTimeout(round, RequestTimeout)
 			defer cancel()
@@ -131,7 +136,7 @@ func (f *Feed) Run(ctx context.Context) {
 			}
 			return watcher, nil
 		},
-	}, new(unstructured.Unstructured), f, cache.ReflectorOptions{Name: f.ref.String()})
+	}}, new(unstructured.Unstructured), f, cache.ReflectorOptions{Name: f.ref.String()})
 
 	for backoff := (retry.Backoff{Min: 200 * time.Millisecond, Max: 5 * time.Second}); ; {
 		began := time.Now()

@@ -1,13 +1,9 @@
 package node
 
 import (
-	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
-	"unsafe"
-
-	"golang.org/x/sys/unix"
 )
 
 // stock serves all nodes of the process.
@@ -56,15 +52,4 @@ func (s *bufferStock) keep(buf *packetBuffer, most int) (kept bool) {
 	}
 	s.free = append(s.free, buf)
 	return true
-}
-
-// releasePages gives the kernel back the pages of a buffer that holds nothing. The runtime
-// clears memory that it has used before, which makes all of it resident.
-func releasePages(buf []byte) {
-	page := os.Getpagesize()
-	startsAPage := uintptr(unsafe.Pointer(unsafe.SliceData(buf)))%uintptr(page) == 0
-	// The runtime gives so large an object whole pages, so the last byte of the last one is unused.
-	if startsAPage && (len(buf)+1)%page == 0 {
-		_ = unix.Madvise(buf, unix.MADV_DONTNEED) // only memory is lost
-	}
 }

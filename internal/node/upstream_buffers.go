@@ -1,20 +1,22 @@
 package node
 
 import (
-	"bytes"
+	"os"
 	"reflect"
 	"runtime"
 	"runtime/debug"
 	"sync"
 	"time"
+	"unsafe"
 
+	"golang.org/x/sys/unix"
 	"tailscale.com/net/tstun"
 	"tailscale.com/wgengine"
 )
 
 // WireGuard's readers take their buffers as they start, which is before tsnet lets anyone
-// reach the pool. Each calls into the node first, and waits there for the budget.
-// If any of this stops working, only memory is lost.
+// reach the pool. Those of the network call into the node first, and wait there for the budget.
+// That of the device does not, so its first batch may be outside it. If any of this stops working, only memory is lost.
 
 // receiverStarts is in the line that each reader of the network logs.
 const receiverStarts = "Routine: receive incoming %s - started"
@@ -24,28 +26,6 @@ func (n *Node) awaitBudget() {
 	select {
 	case <-n.budgeted:
 	case <-time.After(limit):
-	}
-}
-
-// BatchSize is the first call of the device's reader.
-func (d *ownedDevice) BatchSize() int {
-	d.node.holdDeviceReader()
-	return d.Device.BatchSize()
-}
-
-func (d *ownedTUN) BatchSize() int {
-	d.node.holdDeviceReader()
-	return d.GRODevice.BatchSize()
-}
-
-// holdDeviceReader lets any other caller go on. One of those is the start-up that it waits for.
-func (n *Node) holdDeviceReader() {
-	select {
-	case <-n.budgeted:
-	default:
-		if bytes.Contains(debug.Stack(), []byte(".RoutineReadFromTUN(")) {
-			n.awaitBudget()
-		}
 	}
 }
 
@@ -88,4 +68,15 @@ func deviceBuffersOf(wrapper *tstun.Wrapper) [][]byte {
 		return nil
 	}
 	return *(*[][]byte)(field.Addr().UnsafePointer())
+}
+
+// releasePages gives the kernel back the pages of a buffer that holds nothing. The runtime
+// clears memory that it has used before, which makes all of it resident.
+func releasePages(buf []byte) {
+	page := os.Getpagesize()
+	startsAPage := uintptr(unsafe.Pointer(unsafe.SliceData(buf)))%uintptr(page) == 0
+	// The runtime gives so large an object whole pages, so the last byte of the last one is unused.
+	if startsAPage && (len(buf)+1)%page == 0 {
+		_ = unix.Madvise(buf, unix.MADV_DONTNEED) // only memory is lost
+	}
 }

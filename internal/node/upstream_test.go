@@ -59,11 +59,10 @@ func TestEachReachIntoTsnetStillWorks(t *testing.T) {
 	if inner.buffers == nil || len(deviceBuffersOf(system.Tun.Get())) == 0 {
 		t.Fatal("WireGuard's buffers are not under the budget")
 	}
-	// The readers of the network have a batch each, and so has that of the device.
-	awaitCondition(t, "every reader has taken its buffers from the budget", func() bool {
+	awaitCondition(t, "every reader of the network has taken its buffers from the budget", func() bool {
 		inner.buffers.mu.Lock()
 		defer inner.buffers.mu.Unlock()
-		return inner.buffers.made >= readerBuffers || runtime.GOOS != "linux"
+		return inner.buffers.made >= readerBuffers-bufferBatch || runtime.GOOS != "linux"
 	})
 	if flags := reflect.ValueOf(system.Tun.Get()).Elem().FieldByName("filterFlags"); !flags.IsValid() || !flags.IsZero() {
 		t.Error("the packet filter still prepares a log line for each packet")
