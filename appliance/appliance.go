@@ -22,8 +22,10 @@ import (
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/localapi"
 	"github.com/tsappliance/tsappliance/internal/node"
 	"github.com/tsappliance/tsappliance/internal/nodeset"
+	"github.com/tsappliance/tsappliance/internal/podnet"
 	"github.com/tsappliance/tsappliance/internal/quota"
 	"github.com/tsappliance/tsappliance/kubewatch"
 )
@@ -58,6 +60,10 @@ type Config struct {
 	MemoryLimit int64
 	// PodAddr is where rules for in-cluster callers listen. The zero value is every address.
 	PodAddr netip.Addr
+	// PodNetwork, if set, puts the node's addresses on the host. Run closes it.
+	PodNetwork *podnet.Network
+	// LocalAPI, if it has a Path, serves reads to Tailscale's command line.
+	LocalAPI localapi.Config
 	// AdminAddr may be empty if AdminSocket, the name of a Unix socket, is not.
 	AdminAddr, AdminSocket string
 	// HideMetrics keeps them to loopback.

@@ -12,12 +12,14 @@ import (
 	"github.com/tsappliance/tsappliance/dnat"
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/podnet"
 )
 
 // engine is the userspace engine, and the kernel engine in front of it if that is asked for.
 type engine struct {
 	*dataplane.Engine
-	kernel *dnat.Engine // may be nil
+	kernel *dnat.Engine    // may be nil
+	pod    *podnet.Network // may be nil
 }
 
 // The kernel engine finds these methods by a type assertion, which would fail in silence.
@@ -25,9 +27,10 @@ var _ dnat.SilentTicket = (*dataplane.Ticket)(nil)
 
 func (n *nodeLoop) newEngine() (e engine, err error) {
 	limits := n.cfg.Limits
+	e.pod = n.cfg.PodNetwork
 	e.Engine, err = dataplane.New(dataplane.Options{
 		Limits: limits, Quotas: &n.quotas, Logger: n.log, Metrics: n.registry, PeerOf: n.node.PeerOf, OnDialFailure: n.resolver.Suspect,
-		ServeConn: n.web.ServeConn, OnHeld: n.onHeld, Memory: n.memory, Health: &n.health,
+		ServeConn: n.web.ServeConn, OnHeld: n.onHeld, Memory: n.memory, Health: &n.health, Guard: &n.guard, MayOpen: n.node.MayOpen,
 	})
 	if err != nil || n.cfg.Firewall == "" {
 		return e, err
@@ -114,12 +117,18 @@ func (e engine) reset() {
 		e.kernel.ResetFlows()
 	}
 	e.Close()
+	if e.pod != nil {
+		e.pod.Flush()
+	}
 }
 
 // release undoes what the engine has done to the host.
-func (e engine) release() error {
-	if e.kernel == nil {
-		return nil
+func (e engine) release() (err error) {
+	if e.pod != nil {
+		err = e.pod.Close()
 	}
-	return e.kernel.Close()
+	if e.kernel != nil {
+		err = errors.Join(err, e.kernel.Close())
+	}
+	return err
 }

@@ -45,7 +45,7 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *view) *view {
 	facts := exposure.Facts{
 		Hostname: n.cfg.Hostname, Grants: state.Grants, Issued: state.Issued, Told: state.Active, StoredRoutes: state.StoredRoutes,
 		DNS: n.resolver.Answers(names), AdminPort: n.adminPort, Withdrawn: n.withdrawn.Load(),
-		HandingOver: n.handingOver.Load(), RoutedToPeers: n.node.RoutedToPeers(), Down: *n.down.Load(),
+		HandingOver: n.handingOver.Load(), RoutedToPeers: n.node.RoutedToPeers(), Down: *n.down.Load(), Egress: n.egress.Facts(spec.Outbound),
 	}
 	n.replica.inform(&facts)
 	next := &view{
@@ -56,12 +56,17 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *view) *view {
 		n.web.Apply(next.plan)
 		n.engine.apply(next.plan)
 	}
-	next.problems = slices.Concat(state.Problems, n.engine.problems(), next.plan.Problems, n.local.apply(next.plan, n.draining.Load()), n.replica.register(spec, next.leading))
+	podProblems := n.applyToPod(next.plan, state) // first, since egress may listen on the addresses that it adds
+	if next.plan != last.plan {
+		n.egress.Apply(next.plan)
+	}
+	next.problems = slices.Concat(state.Problems, n.engine.problems(), podProblems, next.plan.Problems,
+		n.local.apply(next.plan, n.draining.Load()), n.replica.register(spec, next.leading))
 	next.expiries = findExpiries(time.Now(), state.KeyExpiry, spec, next.plan, last.expiries)
 	next.problems = append(next.problems, next.expiries.problems...)
 	if !spec.Incomplete {
 		n.node.Certify(certifies(next.plan, next.leading))
-		n.node.Advertise(n.adverts(spec, next.plan))
+		n.node.Advertise(n.adverts(spec, next.plan, facts.Egress.ExitNode))
 	}
 
 	joined := len(state.Grants.Addrs) > 0
@@ -87,7 +92,8 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *view) *view {
 		Revision: spec.Revision, Plan: next.plan, NodeID: state.ID, Problems: next.problems,
 		Incomplete: spec.Incomplete, Follower: !next.leading, Draining: n.draining.Load(),
 	})
-	next.ready = joined && !state.HeldBack && !slices.ContainsFunc(next.problems, isStarting) && (last.ready || !awaitsApproval(next.plan))
+	next.ready = joined && !state.HeldBack && !slices.ContainsFunc(next.problems, isStarting) &&
+		(last.ready || !awaitsApproval(next.plan) && next.plan.Outbound.AllListening())
 	if next.ready && servesNothing(spec, next.plan) {
 		next.ready = false
 		next.problems = append(next.problems, nothingServed())
@@ -116,10 +122,11 @@ func servesNothing(spec exposure.Spec, plan *exposure.Plan) bool {
 	return !plan.Serves() && !plan.AwaitsPods() && (spec.Listens() || slices.ContainsFunc(plan.Problems, isFault))
 }
 
-func (n *nodeLoop) adverts(spec exposure.Spec, plan *exposure.Plan) node.Adverts {
+func (n *nodeLoop) adverts(spec exposure.Spec, plan *exposure.Plan, exitNode string) node.Adverts {
 	adverts := node.Adverts{
 		Hostname: cmp.Or(n.cfg.Hostname, spec.Hostname), DefaultHostname: plan.Hostname, Routes: plan.Prefixes(),
 		Tags: n.cfg.Tags, DefaultTags: spec.DefaultTags, Provisional: spec.Provisional,
+		AcceptRoutes: spec.Outbound.AcceptRoutes, ShieldsUp: spec.Outbound.ShieldsUp, ExitNode: exitNode,
 	}
 	if len(plan.Addrs) > 0 { // the Plan then knows the name that the node has
 		adverts.Hostname = plan.Hostname

@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/egress"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
 	"github.com/tsappliance/tsappliance/internal/retry"
@@ -29,6 +30,8 @@ type nodeLoop struct {
 	engine   engine
 	web      *serve.Server
 	local    *localPorts
+	egress   *egress.Server
+	guard    egress.Guard
 	replica  *replica
 	compiler exposure.Cache // belongs to the loop
 
@@ -52,9 +55,14 @@ func newNodeLoop(cfg Config, process *shared, log *zap.Logger, turned func()) (*
 	}
 	n := &nodeLoop{shared: process, cfg: cfg, log: log, turned: turned, wake: make(chan struct{}, 1), hurry: make(chan struct{}, 1)}
 	n.view.Store(startingView())
+	cfg.Node.ReadsRoutes = cfg.PodNetwork != nil
 	n.node = node.New(cfg.Node, log, node.Hooks{
 		Changed: n.changed,
 		Funnel:  func(conn net.Conn, src netip.AddrPort, port uint16) { n.web.ServeFunnel(conn, src, port) },
+		Denied:  func(flow exposure.Flow) { n.engine.Egress().Denied(flow) },
+		TakeAnswer: func(flow exposure.Flow, packet []byte) bool {
+			return n.engine.Egress().TakeAnswer(flow, packet)
+		},
 	})
 	n.replica = newReplica(cfg, n.node)
 	n.web = serve.New(serve.Options{
@@ -62,7 +70,7 @@ func newNodeLoop(cfg Config, process *shared, log *zap.Logger, turned func()) (*
 		MaxRequests: cfg.Limits.Flows, MaxRequestsPerClient: cfg.Limits.FlowsPerPeer, Quotas: &n.quotas, Memory: n.memory,
 		Dialer: &backend.Dialer{
 			Timeout: cfg.Limits.DialTimeout, PeerTimeout: cfg.Limits.PeerTimeout, Memory: n.memory, OnFailure: n.resolver.Suspect,
-			Shared: &n.health,
+			Shared: &n.health, Forbids: n.guard.Forbids,
 		},
 	})
 	var err error
@@ -72,6 +80,7 @@ func newNodeLoop(cfg Config, process *shared, log *zap.Logger, turned func()) (*
 		return nil, err
 	}
 	n.local = &localPorts{addr: cfg.PodAddr, serve: n.engine.sparingReserve(n.web.ServeCluster), retry: n.changed}
+	n.egress = n.newEgress()
 	return n, nil
 }
 
@@ -94,9 +103,12 @@ func (n *nodeLoop) run(ctx context.Context) error {
 	// The workers outlive ctx: draining flows need the tunnel, and a Plan that
 	// removes them still applies.
 	workers := startWorkers(ctx, failure)
+	device := n.device()
 	workers.start(n.loop)
+	workers.start(n.reviewPod)
+	workers.start(n.serveLocalAPI)
 	workers.start(func(ctx context.Context) error { return n.replica.run(ctx, n.changed) })
-	workers.start(func(ctx context.Context) error { return n.node.Run(ctx, n.engine.device()) })
+	workers.start(func(ctx context.Context) error { return n.node.Run(ctx, device) })
 	// Recorders stop last, so that they save what the node writes as it stops.
 	recorders := startRecorders(ctx, failure, n.cfg.Recorders, n.changed)
 
@@ -104,6 +116,7 @@ func (n *nodeLoop) run(ctx context.Context) error {
 	n.drain(workers.ctx)
 	n.engine.reset()
 	workers.stop()
+	n.egress.Close()
 	recorders.stop()
 	n.web.Close()
 	return errors.Join(failure.result(), n.engine.release())

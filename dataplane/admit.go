@@ -2,12 +2,14 @@ package dataplane
 
 import (
 	"errors"
-	"net"
 	"net/netip"
+	"slices"
 	"syscall"
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
+	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/egress"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -51,6 +53,9 @@ func (e *Engine) admit(proto exposure.Protocol, t tuple) (exposure.Verdict, []ne
 	if verdict.Action == exposure.Serve && e.serveConn != nil {
 		return verdict, nil, admitted
 	}
+	if proto == exposure.UDP && e.isLateAnswer(plan, t) {
+		return verdict, nil, refusedUnsolicited
+	}
 	addrs := candidates(verdict, dst)
 	if len(addrs) == 0 {
 		return verdict, nil, refusedNoBackend
@@ -58,7 +63,18 @@ func (e *Engine) admit(proto exposure.Protocol, t tuple) (exposure.Verdict, []ne
 	if proto == exposure.TCP && dst.Port() == plan.AdminPort && reachesThisHost(verdict, addrs) {
 		return verdict, nil, refusedForbidden
 	}
+	if slices.ContainsFunc(addrs, func(addr netip.AddrPort) bool { return e.guard.Forbids(proto, addr) }) {
+		return verdict, nil, refusedForbidden
+	}
 	return verdict, addrs, admitted
+}
+
+// isLateAnswer reports whether a datagram has passed the tunnel's filter only because the node
+// once sent to its source. The filter remembers that for longer than any session lasts.
+func (e *Engine) isLateAnswer(plan *exposure.Plan, t tuple) bool {
+	mayHaveSent := e.hasSentDatagrams || plan.Outbound.OnDevice
+	return mayHaveSent && e.mayOpen != nil && slices.Contains(plan.Addrs, t.dst.Addr()) && plan.SiteAt(t.src.Addr()) == nil &&
+		!e.mayOpen(t.flow())
 }
 
 // candidates returns where a flow to dst may be sent.
@@ -81,22 +97,12 @@ func candidates(v exposure.Verdict, dst netip.AddrPort) []netip.AddrPort {
 }
 
 // reachesThisHost reports whether a flow that keeps the client's choice of port
-// would land on this host. Binding is the one test that is never out of date,
-// and any doubt counts as yes.
+// would land on this host.
 func reachesThisHost(v exposure.Verdict, addrs []netip.AddrPort) bool {
 	if v.Action == exposure.Relay && v.Stream.Port != 0 && !v.Stream.InRange {
 		return false
 	}
-	for _, addr := range addrs {
-		conn, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(addr.Addr(), 0)))
-		if err == nil {
-			_ = conn.Close()
-		}
-		if !errors.Is(err, syscall.EADDRNOTAVAIL) {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(addrs, func(addr netip.AddrPort) bool { return backend.IsLocal(addr.Addr()) })
 }
 
 func refusalOf(v exposure.Verdict) refusal {
@@ -115,6 +121,14 @@ func refusalOf(v exposure.Verdict) refusal {
 // dialRefusal names the reason for which a backend could not be reached.
 func dialRefusal(err error) refusal {
 	switch {
+	case errors.Is(err, egress.ErrDenied):
+		return refusedDenied
+	case errors.Is(err, egress.ErrNoRoute), errors.Is(err, egress.ErrNoName):
+		return refusedNoRoute
+	case errors.Is(err, egress.ErrForbidden):
+		return refusedForbidden
+	case errors.Is(err, egress.ErrLimit):
+		return refusedFlowLimit
 	case errors.Is(err, syscall.ECONNREFUSED):
 		return refusedByBackend
 	case errors.Is(err, syscall.EMFILE), errors.Is(err, syscall.ENFILE), errors.Is(err, syscall.ENOBUFS),

@@ -4,6 +4,7 @@ import (
 	"os"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/tailscale/wireguard-go/conn"
@@ -22,6 +23,8 @@ type device struct {
 	events    chan tun.Event
 	closed    chan struct{}
 	closeOnce sync.Once
+	// hairpin is nil until the node has called itself.
+	hairpin atomic.Pointer[hairpin]
 
 	// These belong to the one goroutine that calls Read.
 	timer   *time.Timer
@@ -95,8 +98,14 @@ func (d *device) Read(bufs [][]byte, sizes []int, offset int) (int, error) {
 	b := batch{bufs: bufs, sizes: sizes, offset: offset}
 	for {
 		d.fill(&b)
+		filled := b.n > 0
+		if h := d.hairpin.Load(); h != nil {
+			h.takeFrom(&b)
+		}
 		if b.n > 0 {
 			return b.n, nil
+		} else if filled {
+			continue
 		}
 		if at := d.link.outbounds.schedule.sleep(); at < d.timerAt {
 			d.timer.Reset(at - clock())

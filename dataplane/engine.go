@@ -7,7 +7,9 @@
 package dataplane
 
 import (
+	"cmp"
 	"context"
+	"math/rand/v2"
 	"net"
 	"net/netip"
 	"sync"
@@ -23,6 +25,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/egress"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/quota"
 )
@@ -48,6 +51,10 @@ type Options struct {
 	Health *backend.Health
 	// OnHeld hears of each packet for an address that is not granted. It must not block.
 	OnHeld func()
+	// Guard, if set, has the sockets to which no flow may be sent.
+	Guard *egress.Guard
+	// MayOpen, if set, says whether the access rules let a peer open a UDP flow. It must not block.
+	MayOpen func(exposure.Flow) bool
 }
 
 // Engine forwards what its Plan admits.
@@ -59,6 +66,8 @@ type Engine struct {
 	peerOf    func(netip.Addr) netip.Addr
 	serveConn func(net.Conn)
 	onHeld    func()
+	guard     *egress.Guard
+	mayOpen   func(exposure.Flow) bool
 	dialer    *backend.Dialer
 	icmpLimit *rate.Limiter
 
@@ -85,6 +94,11 @@ type Engine struct {
 	mappings  mappings
 	quotas    quotas
 	evictions quota.Evictions
+	// The rest is for the flows that the node opens.
+	calls            map[tuple]*udpCall
+	lastPort         uint16
+	hasSentDatagrams bool
+	closed           bool
 }
 
 // tuple names a flow as the client sent it.
@@ -99,6 +113,8 @@ func New(opts Options) (*Engine, error) {
 	}
 	e := &Engine{
 		limits: opts.Limits, log: opts.Logger, peerOf: opts.PeerOf, serveConn: opts.ServeConn, onHeld: opts.OnHeld,
+		guard: cmp.Or(opts.Guard, new(egress.Guard)), mayOpen: opts.MayOpen,
+		calls: map[tuple]*udpCall{}, lastPort: uint16(rand.Uint32()),
 		memory:    opts.Memory,
 		metrics:   newMetrics(opts.Metrics),
 		icmpLimit: rate.NewLimiter(icmpErrorsPerSecond, icmpErrorsPerSecond),
@@ -145,7 +161,7 @@ func (e *Engine) Apply(plan *exposure.Plan) {
 	defer e.mu.Unlock()
 	e.plan.Store(plan)
 	for f := range e.flows {
-		if !plan.Keeps(f.flow(), f.admission) {
+		if !f.dialled && !plan.Keeps(f.flow(), f.admission) {
 			f.cancel()
 		}
 	}
@@ -178,7 +194,7 @@ func (e *Engine) VIPFlows() []exposure.Flow {
 	return flows
 }
 
-// Drain refuses new flows and waits for the open ones to end, or for ctx. A UDP
+// Drain refuses new flows from peers and waits for the open ones to end, or for ctx. A UDP
 // session has no end, so it counts as over once it has been quiet for a second.
 // So does the flow of a silent client.
 func (e *Engine) Drain(ctx context.Context) error {
@@ -208,6 +224,11 @@ func (e *Engine) busy() bool {
 			return true
 		}
 	}
+	for _, c := range e.calls {
+		if c.idleFor() < time.Second {
+			return true
+		}
+	}
 	return len(e.flows) > e.silence.count()
 }
 
@@ -215,9 +236,12 @@ func (e *Engine) busy() bool {
 // closes, so that the resets reach their clients. The device is the tunnel's to close.
 func (e *Engine) Close() {
 	e.mu.Lock()
-	e.draining = true
+	e.draining, e.closed = true, true
 	for _, s := range e.sessions {
 		e.endSessionLocked(s)
+	}
+	for _, c := range e.calls {
+		c.endLocked()
 	}
 	e.mu.Unlock()
 	// A tunnel that has stopped reading must not hold the flows' goroutines.

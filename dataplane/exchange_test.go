@@ -42,7 +42,7 @@ func (x *exchange) begin(client netip.Addr, synOptions string) {
 	x.device, _ = recordedDevice(false)
 	x.bufs, x.sizes = newBatch()
 	syn := segment{src: t.src, dst: t.dst, seq: clientFirst - 1, flags: header.TCPFlagSyn, options: synOptions}
-	x.out = newOutbound(t, x.device.link, tcpOf(syn), new(DefaultLimits()), budget.Unlimited())
+	x.out = newOutbound(t, x.device.link, header.ParseSynOptions(tcpOf(syn).Options(), false), new(DefaultLimits()), budget.Unlimited())
 	x.device.link.outbounds.add(x.out)
 }
 

@@ -179,14 +179,14 @@ func (c *servedConn) SetWriteDeadline(t time.Time) error {
 	return nil
 }
 
-// handOver gives the connection to the HTTP server, and keeps its place in the
+// handOver gives the connection to serve, and keeps its place in the
 // tables until that has closed it and the client has acknowledged everything.
-func (e *Engine) handOver(f *flow, client *clientEnd) {
+func handOver(f *flow, client *clientEnd, m *protocolMetrics, serve func(net.Conn)) {
 	stop := context.AfterFunc(f.ctx, client.reset)
 	defer stop()
-	c := &servedConn{client: client, m: &e.metrics.tcp, closed: make(chan struct{})}
+	c := &servedConn{client: client, m: m, closed: make(chan struct{})}
 	c.read.ready, c.write.ready = client.readable, client.out.writable
-	e.serveConn(c)
+	serve(c)
 	select {
 	case <-c.closed:
 	case <-f.ctx.Done():

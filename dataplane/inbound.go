@@ -29,6 +29,9 @@ func (o *outbound) receive(now time.Duration, t header.TCP) way {
 		if o.state == lingering && isSYN(t) {
 			o.forgetLocked()
 		}
+		if o.state == handshaking && o.onDenied != nil {
+			o.takeSYNACKLocked(now, t)
+		}
 		return asItIs
 	}
 	options := parseOptions(t)
@@ -45,6 +48,21 @@ func (o *outbound) receive(now time.Duration, t header.TCP) way {
 	default:
 		return asItIs
 	}
+}
+
+// takeSYNACKLocked establishes a connection that the node has opened, if t answers its SYN.
+func (o *outbound) takeSYNACKLocked(now time.Duration, t header.TCP) {
+	const synAck = header.TCPFlagSyn | header.TCPFlagAck
+	if t.Flags()&(synAck|header.TCPFlagRst) != synAck || o.synAckAt == 0 || t.AckNumber() != o.first {
+		return
+	}
+	o.syn = header.ParseSynOptions(t.Options(), true)
+	if o.syn.WS < 0 {
+		o.acks.scale = 0
+	}
+	next := t.SequenceNumber() + 1
+	o.furthest, o.acks.latest.number, o.acks.sent, o.stamps.recent = next, next, next, o.syn.TSVal
+	o.establishLocked(now, o.handshakeTime(now, parseOptions(t)), int(t.WindowSize()))
 }
 
 // handshakeTime leaves out the wait for a SYN-ACK that was lost, if a timestamp shows it.

@@ -32,6 +32,8 @@ const (
 	refusedSendFailed       refusal = "send_failed"
 	refusedUnsolicited      refusal = "unsolicited"
 	refusedMalformed        refusal = "malformed"
+	refusedDenied           refusal = "egress_denied"
+	refusedNoRoute          refusal = "egress_no_route"
 )
 
 // silent reports whether the client is left to retry instead of being told no.
@@ -59,6 +61,12 @@ type metrics struct {
 type protocolMetrics struct {
 	open                       prometheus.Gauge
 	total, toBackend, toClient prometheus.Counter
+}
+
+// reversed is for a flow that the node has opened, whose backend is the peer.
+func (m protocolMetrics) reversed() *protocolMetrics {
+	m.toBackend, m.toClient = m.toClient, m.toBackend
+	return &m
 }
 
 func newMetrics(reg prometheus.Registerer) *metrics {

@@ -44,6 +44,8 @@ type outbound struct {
 	link     *link
 	turn     turn
 	writable chan struct{}
+	// onDenied is nil unless the node has opened the connection. The stack then sends a SYN in place of a SYN-ACK.
+	onDenied func()
 	// gone is closed when nothing more can be sent.
 	gone chan struct{}
 	// dropped counts the segments for which the stack has had no memory.
@@ -90,10 +92,10 @@ type watcher interface {
 	makeWay()
 }
 
-func newOutbound(t tuple, l *link, syn header.TCP, limits *Limits, memory *budget.Budget) *outbound {
+func newOutbound(t tuple, l *link, syn header.TCPSynOptions, limits *Limits, memory *budget.Budget) *outbound {
 	return &outbound{
 		tuple: t, link: l, writable: make(chan struct{}, 1), gone: make(chan struct{}), due: sender.Never,
-		syn:       header.ParseSynOptions(syn.Options(), false),
+		syn:       syn,
 		allowance: memory.Open(leastSendBuffer, usualSendBuffer),
 		acks:      acks{at: sender.Never},
 		liveness:  liveness{limits: limits},

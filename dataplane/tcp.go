@@ -33,6 +33,8 @@ type flow struct {
 	cancel    context.CancelFunc // resets the flow
 	// cost is what it has taken from the budget, or 0 once its room has been given back. e.mu guards it.
 	cost int
+	// dialled is set if the node has opened it. The tuple's source is then the peer that was called.
+	dialled bool
 
 	// An offloaded flow has neither of these.
 	out           *outbound
@@ -85,7 +87,7 @@ func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {
 		e.releaseFlowLocked(f)
 		return refusedMalformed
 	}
-	f.out = newOutbound(t, e.link, syn, &e.limits, e.memory)
+	f.out = newOutbound(t, e.link, header.ParseSynOptions(syn.Options(), false), &e.limits, e.memory)
 	e.link.outbounds.add(f.out)
 	if verdict.Stream != nil {
 		f.proxy = verdict.Stream.ProxyProtocol
@@ -182,7 +184,7 @@ func (e *Engine) carry(f *flow, client *clientEnd, conn *backend.Conn) {
 	e.metrics.tcp.open.Inc()
 	defer e.metrics.tcp.open.Dec()
 	if conn == nil {
-		e.handOver(f, client)
+		handOver(f, client, &e.metrics.tcp, e.serveConn)
 	} else {
 		relay(f, client, conn, &e.metrics.tcp)
 	}

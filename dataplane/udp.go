@@ -22,6 +22,10 @@ func (e *Engine) onUDP(id stack.TransportEndpointID, pkt *stack.PacketBuffer) bo
 		e.refuse(labelUDP, t, refusedMalformed, nil)
 		return true
 	}
+	if c := e.findCall(t); c != nil {
+		c.receive(payload)
+		return true
+	}
 	s, why, err := e.sessionFor(t)
 	if why != admitted {
 		e.refuse(labelUDP, t, why, err)
@@ -151,6 +155,11 @@ func (e *Engine) evictLocked() bool {
 	for _, s := range e.sessions {
 		if s.isSpent() {
 			e.endSessionLocked(s)
+		}
+	}
+	for _, c := range e.calls {
+		if c.isSpent() {
+			c.endLocked()
 		}
 	}
 	return true

@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"github.com/tailscale/wireguard-go/tun"
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
@@ -52,7 +53,7 @@ func (e *Engine) toClient(m *mapping, from netip.AddrPort, datagram []byte) {
 	}
 	s.touch()
 	e.dialer.Health().Answered(from)
-	e.sendUDP(s.route, tuple{s.src, netip.AddrPortFrom(s.dst.Addr(), port)}, datagram)
+	e.sendUDP(s.route, tuple{s.src, netip.AddrPortFrom(s.dst.Addr(), port)}, datagram, e.metrics.udp.toClient)
 }
 
 // filterDatagram returns the session that a datagram belongs to, or
@@ -106,7 +107,7 @@ func (e *Engine) exposesAsItIs(t tuple, backend netip.AddrPort) bool {
 }
 
 // sendUDP fills in the header at the start of datagram and sends it to the client.
-func (e *Engine) sendUDP(route *stack.Route, t tuple, datagram []byte) {
+func (e *Engine) sendUDP(route *stack.Route, t tuple, datagram []byte, sent prometheus.Counter) {
 	h := header.UDP(datagram)
 	h.Encode(&header.UDPFields{SrcPort: t.dst.Port(), DstPort: t.src.Port(), Length: uint16(len(datagram))})
 	sum := ^routeSum(route, header.UDPProtocolNumber, datagram)
@@ -118,7 +119,7 @@ func (e *Engine) sendUDP(route *stack.Route, t tuple, datagram []byte) {
 		e.refuse(labelUDP, t, refusedSendFailed, nil)
 		return
 	}
-	e.metrics.udp.toClient.Add(float64(len(datagram) - header.UDPMinimumSize))
+	sent.Add(float64(len(datagram) - header.UDPMinimumSize))
 }
 
 // routeSum sums a transport message and the pseudo-header that route gives it.

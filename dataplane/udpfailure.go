@@ -7,6 +7,7 @@ import (
 	"slices"
 	"syscall"
 
+	"github.com/tsappliance/tsappliance/internal/egress"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -16,6 +17,9 @@ const maxSendTries = 3
 
 // sendThrough sends one datagram, and acts on the errors that the socket gives instead.
 func (e *Engine) sendThrough(m *mapping, datagram []byte, to netip.AddrPort) (err error) {
+	if e.guard.Forbids(exposure.UDP, to) { // the socket is younger than the session
+		return egress.ErrForbidden
+	}
 	for range maxSendTries {
 		err = m.socket.send(datagram, to)
 		if err == nil || errors.Is(err, syscall.EAGAIN) || errors.Is(err, net.ErrClosed) {

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/netdev"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -36,7 +37,7 @@ type Engine struct {
 	link     *link
 	firewall firewall
 	web      *web
-	device   *device
+	device   *netdev.Joined
 	flows    *table
 
 	plan atomic.Pointer[exposure.Plan]
@@ -70,15 +71,15 @@ func New(opts Options) (_ *Engine, err error) {
 	}
 	e.plan.Store(first.plan)
 	e.installed.Store(first)
-	e.device = newDevice(e.link.tun, opts.Relay.Device)
+	e.device = netdev.Join(e.link.tun, opts.Relay.Device)
 	e.flows = newTable(&e.opts, e.device, e.targets)
-	e.device.flows = e.flows
+	e.device.Sorter = e.flows
 
 	var ctx context.Context
 	ctx, e.stop = context.WithCancel(context.Background())
 	e.workers.Go(func() { e.keepInstalled(ctx, rules) })
 	e.workers.Go(func() { e.flows.keepSwept(ctx) })
-	e.workers.Go(e.device.pump)
+	e.workers.Go(e.device.Pump)
 	return e, nil
 }
 
@@ -208,9 +209,9 @@ func (e *Engine) Drain(ctx context.Context) error {
 // reach their clients.
 func (e *Engine) ResetFlows() {
 	// A tunnel that has stopped reading must not keep the rules from being removed.
-	defer time.AfterFunc(2*time.Second, e.device.giveUp).Stop()
+	defer time.AfterFunc(2*time.Second, e.device.GiveUp).Stop()
 	if e.flows.endAll() {
-		e.device.flush()
+		e.device.Flush()
 	}
 }
 

@@ -12,6 +12,8 @@ import (
 	"github.com/tailscale/wireguard-go/tun"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/tsappliance/tsappliance/internal/netdev"
 )
 
 const (
@@ -28,7 +30,7 @@ type link struct {
 	tun          tun.Device
 	handle       netlink.Link
 	addrs        []netip.Addr
-	forwarding   forwarding
+	forwarding   netdev.Forwarding
 	forwardsIPv6 bool
 	// inherited is set if a process that was killed has left its rules.
 	inherited bool
@@ -36,7 +38,7 @@ type link struct {
 }
 
 func openLink() (l *link, err error) {
-	if !hasNetAdmin() {
+	if !netdev.HasNetAdmin() {
 		return nil, lack("the process lacks CAP_NET_ADMIN", "add --user 0 --cap-add NET_ADMIN",
 			"set runAsUser: 0 and add NET_ADMIN to securityContext.capabilities.add, as the chart's engine: kernel does")
 	}
@@ -57,7 +59,7 @@ func openLink() (l *link, err error) {
 		rules, _ := netlink.RuleList(unix.AF_INET)
 		l.inherited = slices.ContainsFunc(rules, func(r netlink.Rule) bool { return r.Table == routeTable })
 		// Older kernels would hand a segment that seems out of window to the host, which resets it.
-		_ = l.forwarding.turnOn("netfilter/nf_conntrack_tcp_be_liberal")
+		_ = l.forwarding.TurnOn("netfilter/nf_conntrack_tcp_be_liberal")
 		err = l.forwardIPv6()
 	}
 	if err == nil {
@@ -69,11 +71,6 @@ func openLink() (l *link, err error) {
 	return l, nil
 }
 
-func hasNetAdmin() bool {
-	var sets [2]unix.CapUserData
-	return unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]) == nil && sets[0].Effective&(1<<unix.CAP_NET_ADMIN) != 0
-}
-
 func (l *link) hasIPv6() bool { return len(l.addrs) > 1 }
 
 // forwardIPv6 asks for nothing on a host that can reach no IPv6 backend.
@@ -81,7 +78,7 @@ func (l *link) forwardIPv6() error {
 	if !l.hasIPv6() || !slices.ContainsFunc(l.localAddrs(), func(a netip.Addr) bool { return a.Is6() && a.IsGlobalUnicast() && a != linkAddr6 }) {
 		return nil
 	}
-	if err := l.forwarding.turnOn("ipv6/conf/all/forwarding"); err != nil {
+	if err := l.forwarding.TurnOn("ipv6/conf/all/forwarding"); err != nil {
 		return lack("the host has IPv6, but net.ipv6.conf.all.forwarding is off and cannot be set: "+err.Error(),
 			"add --sysctl net.ipv6.conf.all.forwarding=1",
 			"put that in the pod's securityContext.sysctls and the kubelet's --allowed-unsafe-sysctls, or set the chart's kernel.ipv6Forwarding")
@@ -135,7 +132,7 @@ func policyRules(addr netip.Addr) (rules []*netlink.Rule) {
 
 // configure adds whatever is missing.
 func (l *link) configure() error {
-	errs := []error{netlink.LinkSetUp(l.handle), l.forwarding.turnOnIPv4(l.handle)}
+	errs := []error{netlink.LinkSetUp(l.handle), l.forwarding.TurnOnIPv4(l.handle)}
 	for _, addr := range l.addrs {
 		errs = append(errs, netlink.AddrAdd(l.handle, netlinkAddr(addr)),
 			netlink.RouteAdd(&netlink.Route{LinkIndex: l.handle.Attrs().Index, Dst: ipNet(addr, 0), Table: routeTable}))
@@ -151,7 +148,7 @@ func (l *link) configure() error {
 
 // close takes the TUN's addresses and route with it.
 func (l *link) close() error {
-	errs := []error{l.tun.Close(), l.forwarding.restore()}
+	errs := []error{l.tun.Close(), l.forwarding.Restore()}
 	for _, addr := range l.addrs {
 		for _, rule := range policyRules(addr) {
 			errs = append(errs, netlink.RuleDel(rule))

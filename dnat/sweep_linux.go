@@ -34,12 +34,12 @@ func (t *table) visit(do func(*flow) []segment) (sent bool) {
 func (t *table) send(segments []segment) {
 	for _, s := range segments {
 		if s.to == server {
-			_, _ = t.device.kernel.Write([][]byte{s.data}, headroom) // like any packet, it may be lost
+			_, _ = t.device.Kernel.Write([][]byte{s.data}, headroom) // like any packet, it may be lost
 		}
 	}
 	for _, s := range segments {
 		if s.to == client {
-			t.device.toPeer(s.data[headroom:])
+			t.device.ToPeer(s.data[headroom:])
 		}
 	}
 }

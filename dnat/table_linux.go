@@ -11,12 +11,21 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/netdev"
 	"github.com/tsappliance/tsappliance/internal/quota"
 	"github.com/tsappliance/tsappliance/internal/tftp"
 )
 
 // maxFragmented bounds the fragmented packets whose way is remembered.
 const maxFragmented = 4096
+
+// way is where a packet from a peer goes.
+type way uint8
+
+const (
+	toKernel way = 1 << iota
+	toRelay
+)
 
 // routing is the kernel's answer for a new flow.
 type routing struct {
@@ -49,7 +58,7 @@ type fragmentKey struct {
 // device. Conntrack cannot refuse one, count its payload or end it with a reset.
 type table struct {
 	opts   *Options
-	device *device
+	device *netdev.Joined
 	route  func(func(*exposure.Plan) exposure.Verdict, exposure.Flow) routing
 	epoch  time.Time
 	// datagrams is set once the kernel has been given something other than TCP.
@@ -65,7 +74,7 @@ type table struct {
 	ended     bool
 }
 
-func newTable(opts *Options, d *device, route func(func(*exposure.Plan) exposure.Verdict, exposure.Flow) routing) *table {
+func newTable(opts *Options, d *netdev.Joined, route func(func(*exposure.Plan) exposure.Verdict, exposure.Flow) routing) *table {
 	return &table{opts: opts, device: d, route: route, epoch: time.Now(), flows: map[flowKey]*flow{}, fragments: map[fragmentKey]way{}}
 }
 
@@ -99,8 +108,8 @@ func (t *table) remove(f *flow, failure error) {
 	}
 }
 
-// sort divides packets from peers. kernel shares its array with bufs.
-func (t *table) sort(bufs [][]byte, offset int) (kernel, relay [][]byte) {
+// Sort divides packets from peers. kernel shares its array with bufs.
+func (t *table) Sort(bufs [][]byte, offset int) (kernel, relay [][]byte) {
 	t.lock()
 	defer t.unlock()
 	var p packet
@@ -261,9 +270,9 @@ func withPortOf(target, frontend netip.AddrPort) netip.AddrPort {
 	return target
 }
 
-// screen keeps those packets from the kernel that answer a flow, and returns how many.
+// Screen keeps those packets from the kernel that answer a flow, and returns how many.
 // One that is too large for the tunnel is added to pieces instead.
-func (t *table) screen(bufs [][]byte, sizes []int, offset int, pieces *[][]byte) (kept int) {
+func (t *table) Screen(bufs [][]byte, sizes []int, offset int, pieces *[][]byte) (kept int) {
 	t.lock()
 	defer t.unlock()
 	var p packet
@@ -307,7 +316,7 @@ func (t *table) answers(p *packet) bool {
 func (t *table) failed(f *flow, why error) (final bool) {
 	if syn := f.syn; syn != nil {
 		t.remove(f, nil)
-		go t.device.relay.Write([][]byte{syn}, 0) //nolint:errcheck // it never fails, but may wait for this goroutine
+		go t.device.Inner.Write([][]byte{syn}, 0) //nolint:errcheck // it never fails, but may wait for this goroutine
 		return false
 	}
 	t.opts.OnDialFailure(f.target)

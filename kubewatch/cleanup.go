@@ -14,11 +14,11 @@ import (
 	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
-// ClearStatus removes what an appliance has written on the objects that it exposes.
-// A failure holds up no other object.
+// ClearStatus removes what an appliance has written on the objects that it exposes, and the
+// Services that it made for egress. A failure holds up no other object.
 func (w *Watcher) ClearStatus(ctx context.Context) error {
 	selected, err := w.selectedNamespaces(ctx)
-	errs := []error{err}
+	errs := []error{err, w.deleteFronts(ctx)}
 	for _, ref := range slices.SortedFunc(maps.Keys(w.roots), compareRefs) {
 		if ref != namespaces {
 			errs = append(errs, w.clearStatusOf(ctx, ref, selected))

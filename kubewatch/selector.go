@@ -16,6 +16,8 @@ type Selector struct {
 	name string
 	// members narrows it to the objects of the proxy group.
 	members bool
+	// egress narrows it to those that name a target.
+	egress bool
 }
 
 // Members selects the objects that are annotated for the proxy group.
@@ -23,11 +25,17 @@ func Members() []Selector {
 	return []Selector{{kind: manifest.KindIngress, members: true}, {kind: manifest.KindService, members: true}}
 }
 
+// EgressKind selects the Services that lead into the tailnet.
+const EgressKind = "egress"
+
 // ParseSelector reads KIND or KIND/NAME.
 func ParseSelector(text string) (Selector, error) {
+	if strings.EqualFold(strings.TrimSpace(text), EgressKind) {
+		return Selector{kind: manifest.KindService, egress: true}, nil
+	}
 	kindText, name, named := strings.Cut(strings.TrimSpace(text), "/")
 	s := Selector{name: name}
-	var choices []string
+	choices := []string{EgressKind}
 	for _, info := range manifest.Kinds() {
 		if slices.Contains(info.CommandNames, strings.ToLower(kindText)) {
 			s.kind = info.Kind

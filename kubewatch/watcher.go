@@ -60,12 +60,13 @@ type inputs struct {
 	revision uint64
 	objects  []*manifest.Object
 	exposed  map[string]bool
+	fronts   manifest.FrontChanges
 }
 
 // NewWatcher returns a Watcher for the selected objects and all that they name.
 func NewWatcher(from *Client, selectors []Selector, options manifest.Options, log *zap.Logger) *Watcher {
 	client := (*kube.Client)(from)
-	options.InCluster = true
+	options.InCluster, options.Egress.Namespace = true, client.Namespace()
 	options.DefaultTLSSecret.Namespace = cmp.Or(options.DefaultTLSSecret.Namespace, client.Namespace())
 	w := &Watcher{client: client, options: options, log: log, roots: map[manifest.Ref]manifest.Role{}, wake: make(chan struct{}, 1)}
 	for _, s := range selectors {
@@ -74,7 +75,7 @@ func NewWatcher(from *Client, selectors []Selector, options manifest.Options, lo
 			continue
 		}
 		role := manifest.Candidate
-		if s.members && !options.ServicePerObject {
+		if s.egress || s.members && !options.ServicePerObject {
 			role = manifest.Member
 		}
 		watched := client.Namespaces()
@@ -274,6 +275,10 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 			problems = append(problems, exposure.NewProblem(exposure.Origin{Object: ref.String()}, exposure.ResourceNotFound,
 				"it does not exist", "create it, or correct --watch and --namespace"))
 		}
+	}
+	in.fronts = needs.Fronts
+	if spec.Partial {
+		in.fronts.Delete = nil
 	}
 	spec.Problems = slices.Concat(problems, w.sliceProblems(refusedSlices, needs), spec.Problems)
 	spec.Provisional = !spec.Serves() && len(spec.Problems) > 0 && options.ProxyGroup == ""

@@ -118,6 +118,9 @@ func (w *writer) run(ctx context.Context, changed func()) {
 			due = p.due
 			continue
 		}
+		if !report.Follower {
+			w.writeFronts(ctx, p, in.fronts)
+		}
 		if !report.Follower && isFinal(report) {
 			w.writeStatuses(ctx, p, in, report)
 		}

@@ -14,17 +14,22 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
+	"tailscale.com/net/dns/resolvconffile"
 
 	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/node"
 	"github.com/tsappliance/tsappliance/kubewatch"
 )
 
-const defaultStateSecret = "tsappliance"
+const (
+	defaultStateSecret = "tsappliance"
+	resolvConf         = "/etc/resolv.conf"
+)
 
 // clusterFlags are shared by run and cleanup.
 type clusterFlags struct {
-	Watch             []string `placeholder:"KIND[/NAME]" help:"Expose this ingress, service or connector, or all of the kind that are of our class. Repeatable."`
+	Watch             []string `placeholder:"KIND[/NAME]" help:"Expose this ingress, service or connector, or all of the kind that are of our class. The kind egress carries the Services that name a target on the tailnet. Repeatable."`
+	EgressSelector    string   `placeholder:"LABEL=VALUE,..." help:"With --watch egress, the labels of this appliance's pods."`
 	Namespace         []string `short:"n" placeholder:"NAME" help:"A namespace to watch ($$POD_NAMESPACE; default: the pod's). Repeatable; the first keeps the state."`
 	AllNamespaces     bool     `short:"A" help:"Look for the kinds of --watch, and a proxy group's objects, in every namespace."`
 	NamespaceSelector string   `placeholder:"SELECTOR" help:"The same, in the namespaces that have these labels, as in tailnet=true."`
@@ -63,6 +68,9 @@ func (f *clusterFlags) connect(cfg *node.Config, opts manifest.Options, inFiles 
 	if err := f.widen(&opts, inFiles); err != nil {
 		return c, err
 	}
+	if err := f.takeEgress(&opts); err != nil {
+		return c, err
+	}
 	secret, err := f.stateSecret(cfg)
 	if err == nil && secret == "" && cfg.StateDir == "" && !cfg.Ephemeral {
 		cfg.StateDir, err = defaultStateDir()
@@ -93,6 +101,39 @@ func (f *clusterFlags) connect(cfg *node.Config, opts manifest.Options, inFiles 
 		c.group, err = kubewatch.NewGroup(client, f.Lease, log)
 	}
 	return c, err
+}
+
+func isEgressKind(text string) bool {
+	return strings.EqualFold(strings.TrimSpace(text), kubewatch.EgressKind)
+}
+
+// takeEgress says which egress Services are ours, and how others are led to our pods.
+func (f *clusterFlags) takeEgress(opts *manifest.Options) error {
+	watched := slices.ContainsFunc(f.Watch, isEgressKind)
+	pods, err := labels.ConvertSelectorToLabelsMap(f.EgressSelector)
+	switch {
+	case err != nil:
+		return usagef("--egress-selector: %w; write one such as app=egress", err)
+	case watched && len(pods) == 0:
+		return usagef("--watch egress makes Services that lead to this appliance's pods; give their labels with --egress-selector")
+	case !watched && len(pods) > 0:
+		return usagef("--egress-selector has no Services to apply to; add --watch egress")
+	case watched:
+		opts.Egress = manifest.EgressOptions{Pods: pods, Group: f.Lease, Domain: clusterDomain()}
+	}
+	return nil
+}
+
+// clusterDomain is taken from the search list that the kubelet gives a pod.
+func clusterDomain() string {
+	if config, err := resolvconffile.ParseFile(resolvConf); err == nil {
+		for _, name := range config.SearchDomains {
+			if domain, ok := strings.CutPrefix(name.WithoutTrailingDot(), "svc."); ok {
+				return domain
+			}
+		}
+	}
+	return "cluster.local"
 }
 
 // widen adds the flags that reach past the named namespaces and Secrets.

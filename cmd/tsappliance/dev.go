@@ -13,6 +13,7 @@ import (
 
 type devCommand struct {
 	Expose exposeFlags `embed:"" group:"expose"`
+	Egress egressFlags `embed:"" group:"egress"`
 	Limits limitFlags  `embed:"" group:"limits"`
 
 	AccessLog bool     `help:"Log each HTTP request."`
@@ -24,13 +25,15 @@ type devCommand struct {
 
 func (*devCommand) Help() string {
 	return `Starts a control server, a relay and a client node on loopback, runs the appliance on that tailnet, and prints ` +
-		`local addresses whose traffic crosses the WireGuard tunnel. With nothing to expose, it serves a built-in sample.
+		`local addresses whose traffic crosses the WireGuard tunnel. With nothing to expose, it serves a built-in sample. ` +
+		`For egress, the node named client has a web page on port 80 and an echo on port 7.
 
 Examples:
 
   tsappliance dev --once
   tsappliance dev -f manifests/
   tsappliance dev --tcp 5432=localhost:5432
+  tsappliance dev --egress 8000=client:80
   tsappliance dev --dnat 10.0.0.7 --reach 5432
   tsappliance dev --route 10.0.0.0/24 --reach 10.0.0.7:80`
 }
@@ -51,10 +54,11 @@ func (c *devCommand) config() (opts dev.Options, cfg appliance.Config, err error
 	opts = dev.Options{Once: c.Once, Out: os.Stdout}
 	cfg = appliance.Config{AccessLog: c.AccessLog, Version: ownVersion()}
 	cfg.Source, err = c.Expose.source()
+	outbound, egressErr := c.Egress.outbound()
 	if err == nil {
-		cfg.Source, err = c.Expose.Files.Certificates.addTo(cfg.Source)
+		cfg.Source, err = c.Expose.Files.Certificates.addTo(withOutbound(cfg.Source, outbound))
 	}
-	if err := cmp.Or(err, c.Limits.apply(&cfg), checkListenAddr("--listen", c.Listen)); err != nil {
+	if err := cmp.Or(err, egressErr, c.Limits.apply(&cfg), checkListenAddr("--listen", c.Listen)); err != nil {
 		return opts, cfg, err
 	}
 	opts.Listen = c.Listen

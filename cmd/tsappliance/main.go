@@ -32,6 +32,7 @@ Examples:
   tsappliance run --tcp 5432=db:5432       forward one port
   tsappliance run --route 10.0.0.0/24      act as a subnet router
   tsappliance run --https 443=http://web   serve a web app with a certificate
+  tsappliance run --egress 5432=db:5432    reach a peer from here
   tsappliance run -f manifests/            serve Ingresses, Services and Connectors
   tsappliance status                       ask a running appliance how it is
 
@@ -75,7 +76,7 @@ func newParser() (*kong.Kong, error) {
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true, WrapUpperBound: 110}),
 		kong.ExplicitGroups([]kong.Group{
 			{Key: "expose", Title: "What to expose:"}, {Key: "node", Title: "The node:"}, {Key: "cluster", Title: "Kubernetes:"},
-			{Key: "limits", Title: "Limits:"},
+			{Key: "egress", Title: "From here into the tailnet:"}, {Key: "limits", Title: "Limits:"},
 		}))
 }
 

@@ -8,6 +8,7 @@ import (
 	"net/url"
 	"os"
 	"os/signal"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -17,12 +18,14 @@ import (
 
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/localapi"
 	"github.com/tsappliance/tsappliance/internal/node"
 	"github.com/tsappliance/tsappliance/internal/nodeset"
 )
 
 type runCommand struct {
 	Expose    exposeFlags    `embed:"" group:"expose"`
+	Egress    egressFlags    `embed:"" group:"egress"`
 	Node      nodeFlags      `embed:"" group:"node"`
 	Engine    engineFlags    `embed:"" group:"node"`
 	PerObject perObjectFlags `embed:"" group:"node"`
@@ -31,6 +34,7 @@ type runCommand struct {
 
 	AccessLog bool   `help:"Log each HTTP request."`
 	AdminAddr string `default:":9002" env:"TSAPPLIANCE_ADMIN_ADDR" help:"Where to serve probes, metrics and status."`
+	Socket    string `placeholder:"PATH" help:"Serve reads to the tailscale command on this Unix socket."`
 	LogLevel  string `default:"info" help:"debug, info, warn or error."`
 
 	sidecar appliance.Source // set if the TS_ variables say what to expose
@@ -59,6 +63,7 @@ Examples:
   tsappliance run --watch ingress/web --state-secret web-0
   tsappliance run --watch ingress --watch service --all-namespaces --node-per-object
   tsappliance run --route 10.0.0.0/24 --exit-node
+  tsappliance run --egress 5432=db:5432 --socks5 1055
   tsappliance run --vip 100.64.200.1 --tcp 5432=db:5432
   tsappliance run --proxy-group ingress`
 }
@@ -101,14 +106,19 @@ func (c *runCommand) config() (cfg appliance.Config, err error) {
 	if cfg.Source, err = c.localSource(cfg); err != nil {
 		return cfg, err
 	}
+	outbound, err := c.outbound()
+	if err != nil {
+		return cfg, err
+	}
+	cfg.LocalAPI = localapi.Config{Path: c.Socket, CertificateUID: os.Getenv("TS_PERMIT_CERT_UID")}
 	if cfg.Logger, err = newLogger(c.LogLevel); err != nil {
 		return cfg, err
 	}
 	_, opts, _ := c.Expose.Files.source() // localSource has checked them
 	if watching := len(c.Cluster.Watch) > 0; watching && cfg.Source != nil {
 		return cfg, usagef("--watch %s cannot be combined with -f, or with flags that expose something; keep one source", c.Cluster.Watch[0])
-	} else if !watching && cfg.Source == nil && opts.ProxyGroup == "" {
-		return cfg, usagef("nothing is exposed; add --dnat HOST, --tcp, --udp, --http, --https, --route, --exit-node, -f, --watch or --proxy-group")
+	} else if !watching && cfg.Source == nil && opts.ProxyGroup == "" && len(outbound.Egress) == 0 {
+		return cfg, usagef("nothing is exposed; add --dnat HOST, --tcp, --udp, --http, --https, --route, --exit-node, --egress, -f, --watch or --proxy-group")
 	}
 	// Manifests have default tags.
 	if cfg.Node.Credentials.ClientSecret != "" && len(cfg.Tags)+len(c.Expose.Files.File)+len(c.Cluster.Watch)+len(opts.ProxyGroup) == 0 {
@@ -131,8 +141,20 @@ func (c *runCommand) config() (cfg appliance.Config, err error) {
 		cfg.PerObject = &nodeset.Config{Secret: kube.secret, ForgetAfter: c.PerObject.ForgetAfter}
 		cfg.Node.HasServeConfig = true // an object says all that the operator's said
 	}
-	cfg.Source, err = c.Expose.Files.Certificates.addTo(cfg.Source)
+	cfg.Source, err = c.Expose.Files.Certificates.addTo(withOutbound(cfg.Source, outbound))
 	return cfg, err
+}
+
+func (c *runCommand) outbound() (exposure.Outbound, error) {
+	out, err := c.Egress.outbound()
+	switch {
+	case err != nil:
+	case c.PerObject.NodePerObject && (asksForOutbound(out) || c.Socket != "" || slices.ContainsFunc(c.Cluster.Watch, isEgressKind)):
+		err = usagef("egress and --socket need one node, and with --node-per-object each object has its own; run another appliance for them")
+	case c.Expose.ExitNode && c.Egress.UseExitNode != "":
+		err = usagef("--exit-node makes this node an exit node, so it cannot use %s as one; keep one of the two flags", out.ExitNode)
+	}
+	return out, err
 }
 
 // localSource returns that of the flags, the files or the sidecar's variables, or else nil.

@@ -14,6 +14,8 @@ import (
 	"tailscale.com/util/dnsname"
 
 	"github.com/tsappliance/tsappliance/appliance"
+	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/podnet"
 	"github.com/tsappliance/tsappliance/internal/sidecar"
 )
 
@@ -47,6 +49,12 @@ func runSidecar(parser *kong.Kong) error {
 		return usagef("TSAPPLIANCE_ARGS: %w", explain(args, err))
 	}
 	run := parsed.Selected().Target.Addr().Interface().(*runCommand)
+	pod, err := openPodNetwork(settings)
+	if err != nil {
+		return err
+	} else if pod != nil {
+		defer pod.Close() // the appliance has closed it, if it ever ran
+	}
 	if err := run.takeSidecarSettings(settings); err != nil {
 		return err
 	}
@@ -58,17 +66,34 @@ func runSidecar(parser *kong.Kong) error {
 		return err
 	}
 	cfg.AdminSocket, cfg.HideMetrics, cfg.Node.Credentials.StockKeys = sidecarSocket(), !settings.Metrics, true
-	cfg.Node.HasServeConfig = settings.ServeConfig != ""
+	cfg.Node.HasServeConfig, cfg.PodNetwork = settings.ServeConfig != "", pod
 	if settings.AdminAddr == "" && run.AdminAddr == defaultAdminAddr {
 		cfg.AdminAddr = ""
 	}
 	return run.serve(cfg)
 }
 
+// openPodNetwork returns nil unless a TUN is asked for, and can be had.
+func openPodNetwork(settings *sidecar.Settings) (*podnet.Network, error) {
+	if !settings.Kernel {
+		return nil, nil
+	}
+	makeTUNDevice()
+	apiServer, _ := netip.ParseAddr(os.Getenv("KUBERNETES_SERVICE_HOST")) // there may be none
+	pod, err := podnet.Open(podnet.Config{ResolvConf: resolvConf, APIServer: apiServer})
+	if err != nil {
+		return nil, settings.DoWithoutDevice(err)
+	}
+	settings.UseDevice()
+	node.MarkSockets()
+	return pod, nil
+}
+
 func (c *runCommand) takeSidecarSettings(settings *sidecar.Settings) error {
 	own, _ := os.Hostname() // without one, the usual default will do
 	c.Node.Hostname = dnsname.SanitizeHostname(cmp.Or(settings.Hostname, strings.TrimSpace(c.Node.Hostname), own))
 	c.Node.ControlURL, c.Node.WireguardPort = cmp.Or(settings.ControlURL, c.Node.ControlURL), cmp.Or(settings.Port, c.Node.WireguardPort)
+	c.Socket = cmp.Or(settings.Socket, c.Socket)
 	c.Node.Tags, c.AdminAddr = append(c.Node.Tags, settings.Tags...), cmp.Or(settings.AdminAddr, c.AdminAddr)
 	if environment().Setting("TS_CLIENT_SECRET") != "" && len(c.Node.Tags) == 0 {
 		return usagef("TS_CLIENT_SECRET: an OAuth client can only add tagged nodes; add --advertise-tags=tag:NAME to TS_EXTRA_ARGS")
@@ -90,13 +115,12 @@ func (c *runCommand) takeSidecarSettings(settings *sidecar.Settings) error {
 	if err != nil {
 		return usageError{err}
 	}
-	// Traffic for the pod itself is relayed in either engine, and needs no privilege.
+	// Traffic for the pod itself needs no engine with a TUN, and is relayed without one.
 	if settings.Kernel && (settings.Destination != "" || len(spec.Routes) > 0) {
 		c.Engine = engineFlags{"kernel", cmp.Or(settings.Firewall, c.Engine.Firewall)}
 		if _, err := c.Engine.firewall(); err != nil && settings.Firewall != "" {
 			return usagef("TS_DEBUG_FIREWALL_MODE: %q is not a firewall; use auto, nftables or iptables", settings.Firewall)
 		}
-		makeTUNDevice()
 	}
 	c.sidecar = appliance.Fixed(spec)
 	if settings.ServeConfig != "" && !settings.ShieldsUp {
@@ -122,7 +146,7 @@ func podAddr(kernel bool) netip.Addr {
 }
 
 // makeTUNDevice does what containerboot does for a container that is not given one. If it
-// fails, the engine says what to mount.
+// fails, opening the device says what to mount.
 func makeTUNDevice() {
 	if _, err := os.Stat("/dev/net/tun"); os.IsNotExist(err) && os.MkdirAll("/dev/net", 0o755) == nil {
 		_ = unix.Mknod("/dev/net/tun", unix.S_IFCHR|0o600, int(unix.Mkdev(10, 200)))

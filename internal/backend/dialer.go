@@ -27,6 +27,8 @@ const (
 // ErrNoAddress is returned for a backend that has no address.
 var ErrNoAddress = errors.New("the backend has no address")
 
+var errForbidden = errors.New("it leads back into the tailnet, which no peer may be sent to")
+
 // unlimited stands in for a Dialer's Memory.
 var unlimited = budget.Unlimited()
 
@@ -41,6 +43,8 @@ type Dialer struct {
 	Memory *budget.Budget
 	// OnFailure, if set, hears of each address that failed. It must not block.
 	OnFailure func(netip.AddrPort)
+	// Forbids, if set, says which addresses must not be dialled.
+	Forbids func(exposure.Protocol, netip.AddrPort) bool
 
 	// Shared, if set, is told of failures in place of a Health of the Dialer's own.
 	Shared *Health
@@ -109,6 +113,9 @@ func (d *Dialer) DialOne(ctx context.Context, addr netip.AddrPort, hurried bool)
 }
 
 func (d *Dialer) connect(ctx context.Context, dialer net.Dialer, addr netip.AddrPort) (stream, error) {
+	if d.Forbids != nil && d.Forbids(exposure.TCP, addr) {
+		return nil, errForbidden
+	}
 	if path, isSocket := exposure.SocketPath(addr.Addr()); isSocket {
 		return dialer.DialUnix(ctx, "unix", nil, &net.UnixAddr{Name: path, Net: "unix"})
 	}

@@ -50,6 +50,9 @@ func (d *demo) check(ctx context.Context) error {
 			run(url.String(), func(ctx context.Context) (string, error) { return d.checkURL(ctx, t.dst, url) })
 		}
 	}
+	for _, example := range d.egressExamples() {
+		run(example.command, example.check)
+	}
 	if d.hasWildcard() && len(d.Reach) == 0 {
 		fmt.Fprint(w, "?\tother ports and hosts\tnot tried; name one with --reach [IP:]PORT\n")
 	}

@@ -115,7 +115,7 @@ func (d *demo) run(ctx context.Context, network *embedded.Tailnet) (err error) {
 	if err := d.awaitAppliance(startCtx); err != nil {
 		return err
 	}
-	if d.client, err = network.Join(startCtx, "client"); err != nil {
+	if d.client, err = network.Join(startCtx, clientName); err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, d.client.Close()) }()
@@ -130,6 +130,12 @@ func (d *demo) run(ctx context.Context, network *embedded.Tailnet) (err error) {
 				return err
 			}
 		}
+	}
+	if d.spec.Load().Outbound.Uses() {
+		if err := d.serveOnClient(); err != nil {
+			return err
+		}
+		d.awaitTargets(startCtx)
 	}
 	fmt.Fprintf(d.Out, "%s is up at %s, on a tailnet inside this process.\n\n", d.status.FQDN, d.nodeAddr())
 	for _, e := range d.status.Exposures {

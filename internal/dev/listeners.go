@@ -74,7 +74,10 @@ func (d *demo) serveLocally(ctx context.Context) error {
 	local.next, _ = strconv.Atoi(port)
 
 	w := tabwriter.NewWriter(d.Out, 0, 0, 2, ' ', 0)
-	fmt.Fprint(w, "These local addresses lead into a client node and across the WireGuard tunnel:\n\n")
+	fmt.Fprint(w, "These local addresses lead across the WireGuard tunnel, between the appliance and a client node:\n\n")
+	for _, example := range d.egressExamples() {
+		fmt.Fprintf(w, "  %s\t# out to the client\n", example.command)
+	}
 	for _, t := range d.targets() {
 		if t.proto == exposure.UDP {
 			socket, err := listenNext(local, listenUDP)

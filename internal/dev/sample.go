@@ -37,18 +37,22 @@ func startSample() (*sample, error) {
 		return nil, fmt.Errorf("start the sample backend: %w", err)
 	}
 	s := &sample{web: web, echo: echo, udp: udp}
-	s.server = &http.Server{ReadHeaderTimeout: 10 * time.Second, Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		fmt.Fprint(w, sampleGreeting)
-	})}
+	s.server = newSampleServer()
 	s.wg.Go(func() { _ = s.server.Serve(web) })
-	s.wg.Go(s.echoTCP)
-	s.wg.Go(s.echoUDP)
+	s.wg.Go(func() { echoTCP(echo) })
+	s.wg.Go(func() { echoUDP(udp) })
 	return s, nil
 }
 
-func (s *sample) echoTCP() {
+func newSampleServer() *http.Server {
+	return &http.Server{ReadHeaderTimeout: 10 * time.Second, Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		fmt.Fprint(w, sampleGreeting)
+	})}
+}
+
+func echoTCP(ln net.Listener) {
 	for {
-		conn, err := s.echo.Accept()
+		conn, err := ln.Accept()
 		if err != nil {
 			return
 		}
@@ -59,14 +63,14 @@ func (s *sample) echoTCP() {
 	}
 }
 
-func (s *sample) echoUDP() {
+func echoUDP(socket net.PacketConn) {
 	buf := make([]byte, maxDatagram)
 	for {
-		n, from, err := s.udp.ReadFromUDPAddrPort(buf)
+		n, from, err := socket.ReadFrom(buf)
 		if err != nil {
 			return
 		}
-		_, _ = s.udp.WriteToUDPAddrPort(buf[:n], from)
+		_, _ = socket.WriteTo(buf[:n], from)
 	}
 }
 

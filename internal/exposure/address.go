@@ -71,3 +71,9 @@ func NeverRouted() []netip.Prefix { return slices.Clone(neverRouted) }
 
 // NotInternet returns what an exit node leaves to subnet routes.
 func NotInternet() []netip.Prefix { return slices.Clone(notInternet) }
+
+// IsNeverRouted reports whether addr means something only to this host or its link.
+func IsNeverRouted(addr netip.Addr) bool { return within(neverRouted, addr.WithZone("")) }
+
+// IsInternet reports whether an exit node would carry traffic for addr.
+func IsInternet(addr netip.Addr) bool { return !IsNeverRouted(addr) && !within(notInternet, addr) }

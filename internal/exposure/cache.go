@@ -36,6 +36,9 @@ func (c *Cache) withNewPools(spec Spec, facts Facts) *Plan {
 		return nil
 	}
 	sameHealth := maps.Equal(facts.Down, c.facts.Down)
+	if !sameHealth && len(spec.Outbound.Egress) > 0 {
+		return nil
+	}
 	changed := map[PoolID]*PlannedPool{}
 	for id, last := range c.plan.Pools {
 		if last.Equal(spec.Pools[id]) && !last.Named && sameHealth {

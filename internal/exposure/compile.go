@@ -54,6 +54,7 @@ type Facts struct {
 	HandingOver bool
 	// RoutedToPeers holds the plain VIPs that control sends to another node.
 	RoutedToPeers []netip.Addr
+	Egress        EgressFacts
 }
 
 // Compile makes the Plan for a Spec. A part that cannot be served becomes a
@@ -89,6 +90,7 @@ func Compile(spec Spec, facts Facts) *Plan {
 		}
 	}
 	c.routes(routes)
+	c.outbound(spec.Outbound)
 	return c.plan
 }
 

@@ -20,6 +20,10 @@ func (e Exposure) destination(mostPrinted int) string {
 		return "redirect to HTTPS"
 	case e.Reply == ReplyDeny:
 		return "403"
+	case e.Reply == ReplyPod:
+		return "the pod"
+	case e.Reply == ReplyEgress && text == "":
+		return "the tailnet"
 	case e.Reply == ReplyText:
 		text = "text"
 	case e.Reply == ReplyRedirect:
@@ -117,6 +121,7 @@ func (p *Plan) Exposures() []Exposure {
 		}
 		d.out = append(d.out, e)
 	}
+	d.addOutbound()
 	return d.out
 }
 

@@ -39,8 +39,10 @@ func (s Spec) Of(n ObjectNode) Spec {
 	return own
 }
 
-// Serves reports whether the node has a route, or a Listener that does more than deny.
-func (n Node) Serves() bool { return len(n.Routes) > 0 || n.HasListener(Listener.Serves) }
+// Serves reports whether the node has a route, egress, or a Listener that does more than deny.
+func (n Node) Serves() bool {
+	return len(n.Routes) > 0 || n.Outbound.Uses() || n.HasListener(Listener.Serves)
+}
 
 // About returns problems, with those that name no object made about this one.
 func About(object string, problems []Problem) []Problem {

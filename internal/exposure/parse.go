@@ -171,3 +171,44 @@ func (u BackendURL) Backend(pool PoolID) Backend {
 	}
 	return backend
 }
+
+// ParseSocketAddr reads [ADDR:]PORT. A port alone is on loopback, and one after a bare colon on every address.
+func ParseSocketAddr(s string) (netip.AddrPort, error) {
+	hostText, portText, err := net.SplitHostPort(s)
+	if err != nil {
+		hostText, portText = "localhost", s
+	}
+	port, err := ParsePort(portText)
+	if err != nil || hostText == "" {
+		return netip.AddrPortFrom(netip.Addr{}, port), err
+	}
+	if strings.EqualFold(hostText, "localhost") {
+		hostText = "127.0.0.1"
+	}
+	addr, err := netip.ParseAddr(hostText)
+	if err != nil {
+		return netip.AddrPort{}, Mistakef("%q is not an address of this host", hostText).Cure("write one such as 127.0.0.1, or 0.0.0.0 for all")
+	}
+	return netip.AddrPortFrom(addr.Unmap(), port), nil
+}
+
+// ParseTarget reads a tailnet's name or address. svc:NAME is the name of that Service.
+func ParseTarget(s string) (Host, error) {
+	host, err := ParseHost(ServiceName(strings.TrimSpace(s)).Label())
+	host.Name = strings.TrimSuffix(host.Name, ".")
+	if err == nil && (IsNeverRouted(host.Addr) || host.Name == "localhost") {
+		return Host{}, Mistakef("%q is never on a tailnet", s).Cure("name a peer, a Service, or an address behind a subnet router")
+	}
+	return host, err
+}
+
+// ParseTargetPort reads TARGET:PORT.
+func ParseTargetPort(s string) (Endpoint, error) {
+	name, port, err := net.SplitHostPort(ServiceName(s).Label())
+	if err != nil {
+		return Endpoint{}, Mistakef("%q is not TARGET:PORT", s).Cure("write one such as db:5432, svc:db:5432 or [fd7a:115c:a1e0::7]:5432")
+	}
+	host, hostErr := ParseTarget(name)
+	number, portErr := ParsePort(port)
+	return Endpoint{host, number}, cmp.Or(hostErr, portErr)
+}

@@ -29,6 +29,7 @@ type Plan struct {
 	// AdminPort is closed on this host's own addresses, except to a Stream
 	// whose backend names that very port.
 	AdminPort uint16
+	Outbound  PlannedOutbound
 	Problems  []Problem
 }
 
@@ -234,7 +235,7 @@ func (p *Plan) FunnelPorts() []uint16 {
 // Serves reports whether the Plan has anything that can carry traffic. A route or
 // a VIP counts even before it is granted: a standby is doing its job.
 func (p *Plan) Serves() bool {
-	return len(p.Routes) > 0 || slices.ContainsFunc(p.Sites(), (*PlannedSite).Serves)
+	return len(p.Routes) > 0 || p.Outbound.Uses() || slices.ContainsFunc(p.Sites(), (*PlannedSite).Serves)
 }
 
 // AwaitsPods reports whether some backend is a Service that has been scaled to zero, or whose pods are not ready.

@@ -80,6 +80,12 @@ const (
 	ServiceNotSynced   Reason = "ServiceNotSynced"
 	ServicePortsDiffer Reason = "ServicePortsDiffer"
 	GroupNotSynced     Reason = "GroupNotSynced"
+
+	TargetUnresolved    Reason = "TargetUnresolved"
+	ExitNodeUnavailable Reason = "ExitNodeUnavailable"
+	EgressNotWritten    Reason = "EgressNotWritten"
+	PortsGuessed        Reason = "PortsGuessed"
+	DeviceFailed        Reason = "DeviceFailed"
 )
 
 // Origin says where a part of the Spec was written.

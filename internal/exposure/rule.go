@@ -103,6 +103,8 @@ const (
 	ReplyRedirect Reply = "location"
 	ReplyFiles    Reply = "files"
 	ReplyStream   Reply = "stream"
+	ReplyEgress   Reply = "egress"
+	ReplyPod      Reply = "pod"
 )
 
 func (Proxy) Reply() Reply    { return "" }

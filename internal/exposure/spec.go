@@ -74,6 +74,7 @@ type Node struct {
 	Routes []Route
 	// KeepRoutes adds the subnet routes that the node had when it last ran.
 	KeepRoutes bool
+	Outbound   Outbound
 }
 
 // Site is what is asked for at one address: the node's own, or a VIP.

@@ -70,6 +70,7 @@ const (
 	Standby       State = "standby"
 	NoCertificate State = "no-certificate"
 	NoAddress     State = "no-address"
+	NotListening  State = "not-listening"
 )
 
 // Exposure describes one frontend and where it leads.

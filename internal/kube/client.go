@@ -13,6 +13,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
@@ -209,9 +210,33 @@ func (c *Client) Merge(ctx context.Context, ref manifest.Ref, fields metav1.Obje
 	return c.Patch(ctx, ref, types.MergePatchType, body)
 }
 
+// Save creates an object, or replaces the version of it that value names.
+func (c *Client) Save(ctx context.Context, ref manifest.Ref, value metav1.Object) error {
+	fields, err := runtime.DefaultUnstructuredConverter.ToUnstructured(value)
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, RequestTimeout)
+	defer cancel()
+	raw := &unstructured.Unstructured{Object: fields}
+	if value.GetResourceVersion() == "" {
+		_, err = c.Resource(ref).Create(ctx, raw, metav1.CreateOptions{FieldManager: c.manager})
+	} else {
+		_, err = c.Resource(ref).Update(ctx, raw, metav1.UpdateOptions{FieldManager: c.manager})
+	}
+	return err
+}
+
+// Delete deletes one object.
+func (c *Client) Delete(ctx context.Context, ref manifest.Ref) error {
+	ctx, cancel := context.WithTimeout(ctx, RequestTimeout)
+	defer cancel()
+	return c.Resource(ref).Delete(ctx, ref.Name, metav1.DeleteOptions{})
+}
+
 // Remove counts an object that is gone as removed.
 func (c *Client) Remove(ctx context.Context, ref manifest.Ref) error {
-	if err := c.Resource(ref).Delete(ctx, ref.Name, metav1.DeleteOptions{}); err != nil && !apierrors.IsNotFound(err) {
+	if err := c.Delete(ctx, ref); err != nil && !apierrors.IsNotFound(err) {
 		return errors.New(Access{Ref: ref, Verbs: []string{"delete"}}.Explain(err, exposure.StateNotSaved).String())
 	}
 	return nil

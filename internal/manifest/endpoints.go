@@ -19,11 +19,15 @@ type Needs struct {
 	// Refs holds the other objects that it looked for, found or not. A Ref to an
 	// EndpointSlice stands for all those of the Service with that name.
 	// It is false for one that the translation can do without.
-	Refs     map[Ref]bool
+	Refs map[Ref]bool
+	// Fronts are for the leader to write.
+	Fronts   FrontChanges
 	followed map[exposure.PoolID]*followedPool
 }
 
-func newNeeds() Needs { return Needs{map[Ref]bool{}, map[exposure.PoolID]*followedPool{}} }
+func newNeeds() Needs {
+	return Needs{Refs: map[Ref]bool{}, followed: map[exposure.PoolID]*followedPool{}}
+}
 
 // followedPool is one port of a Service's EndpointSlices.
 type followedPool struct {

@@ -37,7 +37,7 @@ func Files(paths []string, stdin io.Reader, opts Options) files.Source {
 		spec, _ := Translate(objects, now)
 		spec.Problems = append(spec.Problems, misplaced...)
 		explained := slices.ContainsFunc(spec.Problems, func(p exposure.Problem) bool { return !p.Warning })
-		if !spec.Listens() && len(spec.Routes)+len(spec.Nodes) == 0 && !explained {
+		if !spec.Listens() && len(spec.Routes)+len(spec.Nodes)+len(spec.Outbound.Egress) == 0 && !explained {
 			spec.Problems = append(spec.Problems, exposure.NewProblem(exposure.Origin{File: strings.Join(paths, ", ")}, exposure.NothingExposed,
 				fmt.Sprintf("none of the %d objects is one to expose", len(objects)),
 				"add a Connector, or an Ingress or Service of the class "+strings.Join(opts.Classes, " or ")+"; --class names others"))

@@ -76,10 +76,10 @@ func (in *ingress) asTheOperatorReads(ing *networkingv1.Ingress) *networkingv1.I
 
 // WhyNoNode says why an object of the operator's would get no node once it is released, or returns "".
 func WhyNoNode(o *Object, classes []string) string {
-	group, _ := groupOf(o.Value)
+	group := groupOf(o)
 	switch {
-	case isEgress(o.Value):
-		return "it leads from the cluster into the tailnet, which is not supported"
+	case isEgress(o):
+		return "it leads from the cluster into the tailnet; carry it with --watch egress, and remove its finalizer"
 	case group != "":
 		return "it is a Tailscale Service of the proxy group " + group + "; serve it with --proxy-group, and remove its finalizer"
 	case o.Value.GetDeletionTimestamp() != nil:

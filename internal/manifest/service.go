@@ -77,6 +77,9 @@ var serviceReadiness = readiness{"tsappliance.io/Ready", "Exposed", "Pending"}
 func holdsAddress(svc *corev1.Service) bool { return svc.Spec.Type == corev1.ServiceTypeLoadBalancer }
 
 func observeService(o *Object) *Status {
+	if o.egress != nil {
+		return observeEgress(o)
+	}
 	svc := o.Value.(*corev1.Service)
 	status := &Status{Conditions: ownCondition(svc.Status.Conditions, serviceReadiness.kind)}
 	if holdsAddress(svc) {
@@ -86,6 +89,9 @@ func observeService(o *Object) *Status {
 }
 
 func renderService(o *Object, s Standing) *Status {
+	if o.egress != nil {
+		return renderEgress(o, s)
+	}
 	svc := o.Value.(*corev1.Service)
 	status := &Status{Conditions: serviceReadiness.conditions(o, s)}
 	switch {

@@ -24,12 +24,12 @@ func (t *translator) explainSkip(o *Object) {
 		return
 	}
 	a := annotations{t, o, exposure.Skipped}
-	group, _ := groupOf(o.Value)
+	group := groupOf(o)
 	stray := slices.IndexFunc(Annotations(o.Kind), func(key string) bool { return isOurKey(key) && a.text(key) != "" })
 	switch class := ClassOf(o.Value); {
-	case isEgress(o.Value):
+	case isEgress(o):
 		t.report(o.origin("metadata.annotations"), exposure.Skipped,
-			"it leads from the cluster into the tailnet, which is not supported", "leave it to the operator")
+			"it leads into the tailnet, which needs an appliance with one node", "give it to one that runs without --node-per-object")
 	case class != "":
 		t.warn(o.origin(classField(o)), exposure.Skipped, fmt.Sprintf("its class is %.60q, so it is not served", class),
 			"to serve it, add that to --class, which is "+strings.Join(t.Classes, ","))
@@ -78,8 +78,8 @@ func (t *translator) findSlip(o *Object) bool {
 			return true
 		}
 	}
-	group, egress := groupOf(o.Value)
-	if meant := misspelling(group, []string{t.ProxyGroup}); meant != "" && !egress {
+	group := groupOf(o)
+	if meant := misspelling(group, []string{t.ProxyGroup}); meant != "" && !isEgress(o) {
 		t.slip(a.origin(annotationProxyGroup), fmt.Sprintf("its proxy group is %q", group), "write "+meant)
 		return true
 	}

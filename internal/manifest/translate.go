@@ -44,6 +44,7 @@ type Options struct {
 	DefaultTLSSecret Ref
 	// HasCertificateFiles says that hosts may get certificates from outside the objects.
 	HasCertificateFiles bool
+	Egress              EgressOptions
 	// InCluster says that the objects come from an API server. One that is missing
 	// then does not exist, and a Service's address works.
 	InCluster bool
@@ -103,14 +104,19 @@ func translate(objects []*Object, opts Options, hostname claim) *translator {
 	objects = slices.DeleteFunc(slices.Clone(objects), func(o *Object) bool { return !t.index(o) })
 	slices.SortStableFunc(objects, compareAge)
 	t.readDefaultSecret()
+	var carried []*Object
 	for _, o := range objects {
-		switch exposed := t.exposes(o); {
-		case exposed && t.NodePerObject:
+		switch {
+		case t.carries(o):
+			carried = append(carried, o)
+		case !t.exposes(o):
+		case t.NodePerObject:
 			t.exposeOnOwnNode(o)
-		case exposed:
+		default:
 			t.expose(o)
 		}
 	}
+	t.carryAll(carried)
 	t.spec.Hostname = t.hostname.value
 	return t
 }
@@ -126,7 +132,7 @@ func (t *translator) expose(o *Object) {
 func (t *translator) exposes(o *Object) bool {
 	isOurs := o.Kind.Info().isOurs
 	ours := isOurs != nil && (o.Role == Named || isOurs(t, o))
-	if group, _ := groupOf(o.Value); o.Role == Member || group != "" && t.InCluster && o.Role != Named {
+	if group := groupOf(o); o.Role == Member || group != "" && t.InCluster && o.Role != Named {
 		ours = false // another appliance serves it, unless it is a member
 	}
 	if o.Role == Dependency || o.Unselected || o.Value.GetDeletionTimestamp() != nil {

@@ -2,13 +2,11 @@ package manifest
 
 import (
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
@@ -29,22 +27,16 @@ func (p *destination) onService() bool { return len(p.vips) > 0 && p.vips[0].Ser
 
 // groupOf returns the proxy group that an object asks for. The operator's egress
 // Services have the same annotation, and must never be exposed.
-func groupOf(object metav1.Object) (group string, egress bool) {
-	group, _ = annotation(object, annotationProxyGroup)
-	return strings.ToLower(group), group != "" && isEgress(object)
-}
-
-func isEgress(object metav1.Object) bool {
-	return slices.ContainsFunc(slices.Collect(maps.Keys(object.GetAnnotations())), func(key string) bool {
-		return strings.HasPrefix(plainKey(key), "tailscale.com/") && strings.Contains(plainKey(key), "tailnet-")
-	})
+func groupOf(o *Object) string {
+	group, _ := annotation(o.Value, annotationProxyGroup)
+	return strings.ToLower(group)
 }
 
 func (t *translator) isMember(o *Object) bool {
-	if o.Kind != KindIngress && o.Kind != KindService || t.ProxyGroup == "" || isEgress(o.Value) {
+	if o.Kind != KindIngress && o.Kind != KindService || t.ProxyGroup == "" || isEgress(o) {
 		return false
 	}
-	group, _ := groupOf(o.Value)
+	group := groupOf(o)
 	_, onVIP := annotation(o.Value, annotationVIP)
 	if group == "" && t.ServicePerObject && !onVIP {
 		return o.Role == Named || o.Kind.Info().isOurs(t, o)
@@ -56,7 +48,7 @@ func (t *translator) isMember(o *Object) bool {
 func (t *translator) locate(o *Object) *destination {
 	a := annotations{t, o, exposure.InvalidVIP}
 	text, onVIP := a.lookup(annotationVIP)
-	switch group, _ := groupOf(o.Value); {
+	switch group := groupOf(o); {
 	case group != "" && !t.isMember(o):
 		t.report(a.origin(annotationProxyGroup), a.reason, fmt.Sprintf("the object belongs to the proxy group %q, and is not served here", group),
 			"run with --proxy-group "+group+", or remove the annotation")

@@ -76,7 +76,11 @@ func (n *Node) keepAdvertised(ctx context.Context, client *local.Client, store i
 func (n *Node) tell(ctx context.Context, client *local.Client, store ipn.StateStore, want *Adverts, running bool) error {
 	prefs := &ipn.MaskedPrefs{
 		HostnameSet: want.Hostname != "", AdvertiseRoutesSet: true, AdvertiseServicesSet: true,
-		Prefs: ipn.Prefs{Hostname: want.Hostname, AdvertiseRoutes: want.Routes},
+		RouteAllSet: true, ShieldsUpSet: true, ExitNodeIDSet: true,
+		Prefs: ipn.Prefs{
+			Hostname: want.Hostname, AdvertiseRoutes: want.Routes,
+			RouteAll: want.AcceptRoutes, ShieldsUp: want.ShieldsUp, ExitNodeID: tailcfg.StableNodeID(want.ExitNode),
+		},
 	}
 	if !running {
 		_, err := client.EditPrefs(ctx, prefs)

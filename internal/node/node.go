@@ -50,6 +50,8 @@ type Config struct {
 	NeedsTags bool
 	// HasServeConfig says that the user gives one, so the one that tailscaled stored is not missed.
 	HasServeConfig bool
+	// ReadsRoutes fills in State.Routes.
+	ReadsRoutes bool
 }
 
 // Hooks are how a Node calls its owner.
@@ -58,6 +60,10 @@ type Hooks struct {
 	Changed func()
 	// Funnel takes over a connection from the internet client at src.
 	Funnel func(conn net.Conn, src netip.AddrPort, port uint16)
+	// Denied takes a peer's word that its access rules have dropped a TCP flow. TakeAnswer is offered
+	// each datagram before ours are applied. Both run on the packet path, and are set together.
+	Denied     func(exposure.Flow)
+	TakeAnswer func(flow exposure.Flow, packet []byte) bool
 }
 
 // Adverts is what the node tells the tailnet about itself.
@@ -78,6 +84,9 @@ type Adverts struct {
 	Hosted, Active []exposure.ServiceName
 	// Funnel lists the HOST:PORT names that are open to the internet.
 	Funnel []string
+	// These say how the node uses the tailnet. ExitNode is control's name for one.
+	AcceptRoutes, ShieldsUp bool
+	ExitNode                string
 }
 
 // State is what the node knows of its place on the tailnet.
@@ -103,6 +112,10 @@ type State struct {
 	StoredRoutes []netip.Prefix
 	// Announced is set once peers can have learnt how to reach this process.
 	Announced bool
+	// Routes are those that lead to peers. The caller must not change them.
+	Routes []netip.Prefix
+	// Port is WireGuard's.
+	Port uint16
 }
 
 // Node is one machine on a tailnet.
@@ -115,6 +128,7 @@ type Node struct {
 	client    atomic.Pointer[local.Client] // nil while tsnet is not running
 	internals atomic.Pointer[internals]
 	file      atomic.Pointer[fileStore] // nil unless the state is in a directory
+	routes    atomic.Pointer[[]netip.Prefix]
 
 	advertsChanged chan struct{}
 	viewChanged    chan struct{}
@@ -252,7 +266,10 @@ func (n *Node) State() State {
 	state := State{ID: n.view.id, Issued: n.certs.snapshot(), Problems: n.view.problems(), Advertised: n.want != nil && n.told == n.want}
 	state.StoredRoutes = n.view.storedRoutes
 	state.LockedOut, state.KeyExpiry = n.view.lockedOut(), n.view.keyExpiry
-	state.Announced = n.view.announced
+	state.Announced, state.Port = n.view.announced, n.view.port
+	if routes := n.routes.Load(); routes != nil {
+		state.Routes = *routes
+	}
 	if n.told != nil {
 		state.Active = n.told.Active
 	}
@@ -280,6 +297,15 @@ func (n *Node) Metrics(ctx context.Context) ([]byte, error) {
 		return nil, nil
 	}
 	return client.UserMetrics(ctx)
+}
+
+// DialLocalAPI connects to the interface that Tailscale's command line uses, with every right.
+func (n *Node) DialLocalAPI(ctx context.Context, network, addr string) (net.Conn, error) {
+	client := n.client.Load()
+	if client == nil {
+		return nil, errors.New("the node has not started")
+	}
+	return client.Dial(ctx, network, addr)
 }
 
 // logf is tsnet's log, which is chatty and of use only for debugging.

@@ -106,8 +106,12 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 		_, g = toNetstack(p, w, g)
 		return filter.DropSilently, g
 	}
-	// This serves a host that opens connections to the tailnet. The device only answers.
+	// This would give tsnet's stack the host's DNS questions, and look at every packet for them.
 	wrapper.PreFilterPacketOutboundToWireGuardNetstackIntercept = nil
+	n.hearOfCalls(wrapper)
+	if n.cfg.ReadsRoutes {
+		n.readRoutes(safe.Sys().Engine.Get())
+	}
 	n.budgetBuffers(safe.Sys().Engine.Get(), wrapper)
 	return extension{n}, nil
 }
@@ -213,11 +217,12 @@ type standing struct {
 	// signCommand is set while tailnet lock shuts the node out, and lets it in.
 	signCommand  string
 	peerAPIPorts []uint16
+	port         uint16
 }
 
 // standing takes tsnet's main lock.
 func (inner *internals) standing(addrs []netip.Addr) standing {
-	s := standing{stopped: !inner.localBackend.Prefs().WantRunning()}
+	s := standing{stopped: !inner.localBackend.Prefs().WantRunning(), port: inner.wireguardPort()}
 	for _, addr := range addrs {
 		if port, ok := inner.localBackend.GetPeerAPIPort(addr); ok {
 			s.peerAPIPorts = append(s.peerAPIPorts, port)

@@ -27,6 +27,8 @@ const (
 	Sessions
 	Pings
 	Requests
+	// Callers are the connections to the egress proxies.
+	Callers
 	resources
 )
 

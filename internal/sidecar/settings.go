@@ -24,35 +24,33 @@ type Settings struct {
 	Firewall, ServeConfig, AdminAddr string
 	// AdminAddrFrom names the variable that gave AdminAddr.
 	AdminAddrFrom string
+	// Socket is where the tailscale command is served, if anywhere.
+	Socket string
 
 	env             Environment
 	destinationFrom string
 	// routes is nil to keep those that the node has.
 	routes   []string
 	exitNode bool
+	outbound exposure.Outbound
 	// ignored names each setting that has no effect. It never holds a value.
 	ignored []exposure.Problem
 }
 
-const (
-	noEgress  = "connections from the pod into the tailnet are not supported"
-	keepStock = "keep the stock image if you need it; otherwise remove the setting"
-)
+const keepStock = "keep the stock image if you need it; otherwise remove the setting"
 
 // fatalVariables are those without which the container would have no purpose.
 var fatalVariables = map[string]string{
-	"TS_TAILNET_TARGET_IP": noEgress, "TS_TAILNET_TARGET_FQDN": noEgress, "TS_EGRESS_PROXIES_CONFIG_PATH": noEgress,
-	"TS_EXPERIMENTAL_VERSIONED_CONFIG_DIR": "running under the operator is not supported",
-	"TS_INGRESS_PROXIES_CONFIG_PATH":       "running under the operator is not supported",
+	"TS_EXPERIMENTAL_VERSIONED_CONFIG_DIR": underOperator, "TS_INGRESS_PROXIES_CONFIG_PATH": underOperator,
+	"TS_EGRESS_PROXIES_CONFIG_PATH": underOperator,
 }
+
+const underOperator = "running under the operator is not supported"
 
 // unsupported says why a variable or a flag of `tailscale up` has no effect.
 var unsupported = map[string]string{
-	"TS_SOCKS5_SERVER": "there is no SOCKS5 proxy: " + noEgress, "TS_OUTBOUND_HTTP_PROXY_LISTEN": "there is no HTTP proxy: " + noEgress,
-	"TS_ACCEPT_DNS": "the tailnet's DNS settings are not accepted", "--accept-dns": "the tailnet's DNS settings are not accepted",
-	"TS_SOCKET": "there is no socket for the tailscale command", "TS_BOOT_TIMEOUT": "the login is tried for as long as it takes",
-	"--ssh": "Tailscale SSH is not supported", "--advertise-connector": "app connectors are not supported",
-	"--accept-routes": noEgress, "--exit-node": noEgress,
+	"TS_BOOT_TIMEOUT": "the login is tried for as long as it takes",
+	"--ssh":           "Tailscale SSH is not supported", "--advertise-connector": "app connectors are not supported",
 }
 
 // honoured holds the variables that are read here or by run.
@@ -61,6 +59,8 @@ var honoured = []string{
 	"TS_HOSTNAME", "TS_STATE_DIR", "TS_KUBE_SECRET", "TS_ROUTES", "TS_USERSPACE", "TS_DEST_IP", "TS_EXPERIMENTAL_DEST_DNS_NAME", "TS_SERVE_CONFIG",
 	"TS_ENABLE_HEALTH_CHECK", "TS_ENABLE_METRICS", "TS_LOCAL_ADDR_PORT", "TS_HEALTHCHECK_ADDR_PORT", "TS_DEBUG_FIREWALL_MODE",
 	"TS_EXTRA_ARGS", "TS_TAILSCALED_EXTRA_ARGS", "TS_EXPERIMENTAL_SERVICE_AUTO_ADVERTISEMENT",
+	"TS_SOCKS5_SERVER", "TS_OUTBOUND_HTTP_PROXY_LISTEN", "TS_ACCEPT_DNS", "TS_SOCKET", "TS_PERMIT_CERT_UID",
+	"TS_TAILNET_TARGET_IP", "TS_TAILNET_TARGET_FQDN",
 }
 
 // tsnetVariables are read by tsnet, in any mode.
@@ -104,9 +104,6 @@ func Read(env Environment) (*Settings, error) {
 		}
 	}
 	s.Kernel = !s.boolean("TS_USERSPACE", true)
-	if s.Kernel {
-		s.warn("TS_USERSPACE", "only what comes from the tailnet is carried: "+noEgress, "keep the stock image if the pod connects to the tailnet")
-	}
 	if !s.boolean("TS_AUTH_ONCE", true) {
 		s.ignore("TS_AUTH_ONCE", "the node logs in only when it has to")
 	}
@@ -130,7 +127,7 @@ func Read(env Environment) (*Settings, error) {
 		s.destinationFrom = "the pod"
 	}
 	s.readProbes()
-	return s, cmp.Or(s.readFlags("TS_EXTRA_ARGS"), s.readFlags("TS_TAILSCALED_EXTRA_ARGS"))
+	return s, cmp.Or(s.readOutbound(), s.readFlags("TS_EXTRA_ARGS"), s.readFlags("TS_TAILSCALED_EXTRA_ARGS"))
 }
 
 func (s *Settings) setRoutes(list string) {
@@ -157,7 +154,7 @@ func (s *Settings) readProbes() {
 // flagName matches what is safe to show. Anything else may hold a key.
 var flagName = regexp.MustCompile(`^--?[a-z][a-z0-9-]*$`)
 
-var switches = []string{"--advertise-exit-node", "--shields-up", "--reset"}
+var switches = []string{"--advertise-exit-node", "--shields-up", "--reset", "--accept-routes", "--accept-dns"}
 
 // readFlags reads those of `tailscale up` or tailscaled.
 func (s *Settings) readFlags(variable string) (err error) {
@@ -197,7 +194,11 @@ func (s *Settings) readFlags(variable string) (err error) {
 			if s.routes == nil && !isFalse(value) {
 				s.setRoutes("")
 			}
-		case "--no-logs-no-support": // the default
+		case "--no-logs-no-support", "--exit-node-allow-lan-access": // as it always is
+		case "--accept-routes", "--accept-dns", "--exit-node", "--socks5-server", "--outbound-http-proxy-listen", "--socket":
+			if err := s.readOutboundFlag(name, value); err != nil {
+				return fmt.Errorf("%s: %s: %w", variable, name, err)
+			}
 		case "--snat-subnet-routes":
 			if isFalse(value) {
 				s.ignore(name, "backends always see the appliance's address")

@@ -12,24 +12,28 @@ import (
 )
 
 // Spec is all that is exposed but the serve config, whose ports win over it. The node's
-// other ports lead to pod.
+// other ports lead to pod, unless they are on a device.
 func (s *Settings) Spec(pod netip.Addr) (spec exposure.Spec, err error) {
 	if s.ShieldsUp {
 		s.warn("--shields-up", "no port, destination, route or serve config is served, and stored routes are withdrawn", "remove the flag to serve them")
 	}
-	spec.Problems = s.ignored
+	spec.Problems, spec.Outbound = s.ignored, s.outbound
+	spec.Outbound.ShieldsUp = s.ShieldsUp
 	if s.ShieldsUp {
 		return spec, nil
 	}
 	origin, target := exposure.Origin{Field: s.destinationFrom}, exposure.Host{Addr: pod}
-	if s.Destination == "" && !target.Addr.IsValid() {
+	toKernel := s.Destination == "" && s.outbound.OnDevice
+	if s.Destination == "" && !toKernel && !target.Addr.IsValid() {
 		return spec, errors.New("TS_USERSPACE=false: the pod has no address for the tailnet to reach; set POD_IP, or remove the variable")
 	} else if s.Destination != "" {
 		if target, err = exposure.ParseHost(s.Destination); err != nil {
 			return spec, fmt.Errorf("%s: %w", origin, err)
 		}
 	}
-	spec.Expose(exposure.Site{Listeners: exposure.ForwardAll(origin, spec.Pools.Add(exposure.Endpoint{Host: target}), "")})
+	if !toKernel {
+		spec.Expose(exposure.Site{Listeners: exposure.ForwardAll(origin, spec.Pools.Add(exposure.Endpoint{Host: target}), "")})
+	}
 	origin = exposure.Origin{Field: "TS_ROUTES"}
 	spec.KeepRoutes = s.routes == nil
 	if s.exitNode {
@@ -44,7 +48,7 @@ func (s *Settings) Spec(pod netip.Addr) (spec exposure.Spec, err error) {
 			spec.Routes = append(spec.Routes, exposure.Route{Origin: origin, Prefix: prefix})
 		}
 	}
-	return spec, nil
+	return spec, spec.CheckExitNodes()
 }
 
 // ServeConfig adds base to what the file says.
@@ -64,7 +68,7 @@ func ServeConfig(path string, stdin io.Reader, base exposure.Spec) files.Source 
 			spec.Pools.Set(id, pool)
 		}
 		spec.Problems = append(spec.Problems, base.Problems...)
-		spec.Routes, spec.KeepRoutes = base.Routes, base.KeepRoutes
+		spec.Routes, spec.KeepRoutes, spec.Outbound = base.Routes, base.KeepRoutes, base.Outbound
 		return spec, nil
 	}}
 }

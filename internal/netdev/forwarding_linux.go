@@ -1,4 +1,4 @@
-package dnat
+package netdev
 
 import (
 	"errors"
@@ -20,8 +20,8 @@ const (
 	confSrcValidMark = 24
 )
 
-// forwarding remembers what it has turned on, to turn it off again.
-type forwarding struct {
+// Forwarding remembers what it has turned on, to turn it off again.
+type Forwarding struct {
 	sysctls []string
 	devices []deviceConf
 }
@@ -31,7 +31,8 @@ func isOn(sysctl string) bool {
 	return err == nil && strings.TrimSpace(string(text)) != "0"
 }
 
-func (f *forwarding) turnOn(sysctl string) error {
+// TurnOn sets a sysctl under net.
+func (f *Forwarding) TurnOn(sysctl string) error {
 	if isOn(sysctl) {
 		return nil
 	}
@@ -42,16 +43,16 @@ func (f *forwarding) turnOn(sysctl string) error {
 	return err
 }
 
-// turnOnIPv4 works on each device through netlink. That needs only CAP_NET_ADMIN,
+// TurnOnIPv4 works on each device through netlink. That needs only CAP_NET_ADMIN,
 // where /proc/sys is read-only in any container that is not privileged.
-func (f *forwarding) turnOnIPv4(tun netlink.Link) error {
+func (f *Forwarding) TurnOnIPv4(tun netlink.Link) error {
 	links, err := netlink.LinkList()
 	if err != nil {
 		return err
 	}
 	for _, link := range links {
 		attrs := link.Attrs()
-		if attrs.Flags&net.FlagLoopback != 0 || attrs.Name == deviceName {
+		if attrs.Flags&net.FlagLoopback != 0 || attrs.Index == tun.Attrs().Index {
 			continue
 		}
 		conf := "ipv4/conf/" + attrs.Name
@@ -68,13 +69,14 @@ func (f *forwarding) turnOnIPv4(tun netlink.Link) error {
 }
 
 // turnOnDevice passes over a device that has gone, or has no IPv4.
-func (f *forwarding) turnOnDevice(c deviceConf) {
+func (f *Forwarding) turnOnDevice(c deviceConf) {
 	if c.set(1) == nil && !slices.Contains(f.devices, c) {
 		f.devices = append(f.devices, c)
 	}
 }
 
-func (f *forwarding) restore() (err error) {
+// Restore turns off all that was turned on.
+func (f *Forwarding) Restore() (err error) {
 	for _, c := range f.devices {
 		_ = c.set(0) // it may have gone
 	}
@@ -96,4 +98,10 @@ func (c deviceConf) set(value uint32) error {
 	request.AddData(spec)
 	_, err := request.Execute(unix.NETLINK_ROUTE, 0)
 	return err
+}
+
+// HasNetAdmin reports whether the process has CAP_NET_ADMIN.
+func HasNetAdmin() bool {
+	var sets [2]unix.CapUserData
+	return unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]) == nil && sets[0].Effective&(1<<unix.CAP_NET_ADMIN) != 0
 }

@@ -1,4 +1,4 @@
-package dnat
+package netdev
 
 import (
 	"encoding/binary"

@@ -1,0 +1,104 @@
+package egress
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"slices"
+
+	"tailscale.com/net/tsaddr"
+
+	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// onTailnet reports whether the tailnet carries the flows to addr. An exit node claims every
+// address, but gets only those of the internet.
+func (s *Server) onTailnet(addr netip.Addr) bool {
+	if site := s.plan.Load().SiteAt(addr); site != nil && site.State.Granted() {
+		return true
+	}
+	route, routed := s.opts.Tailnet.RouteTo(addr)
+	return routed && !exposure.IsNeverRouted(addr) && (route.Bits() > 0 || exposure.IsInternet(addr))
+}
+
+func (s *Server) findTarget(target exposure.Host) exposure.Answer {
+	addrs := []netip.Addr{target.Addr}
+	if target.Name != "" {
+		addrs = s.opts.Tailnet.AddrsOf(target.Name)
+	}
+	if len(addrs) == 0 {
+		return exposure.Answer{Err: "no peer or Service has this name"}
+	}
+	addrs = slices.DeleteFunc(addrs, func(addr netip.Addr) bool { return !s.onTailnet(addr) })
+	if len(addrs) == 0 {
+		return exposure.Answer{Err: ErrNoRoute.Error()}
+	}
+	return exposure.Answer{Addrs: slices.CompactFunc(addrs, func(a, b netip.Addr) bool { return a.Is4() == b.Is4() })}
+}
+
+// checkDirect says whether a proxy's caller may reach an address through the host's own network.
+func (s *Server) checkDirect(protocol exposure.Protocol, client netip.Addr, to netip.AddrPort) error {
+	plan, addr := s.plan.Load(), to.Addr()
+	switch {
+	case tsaddr.IsTailscaleIP(addr), exposure.IsInternet(addr) && plan.Outbound.ExitNode != (exposure.Host{}):
+		return ErrNoRoute
+	case addr.IsUnspecified(), addr.IsMulticast(), s.opts.Guard.Forbids(protocol, to):
+		return ErrForbidden
+	case client.IsLoopback():
+		return nil
+	case exposure.IsNeverRouted(addr), to.Port() == plan.AdminPort && backend.IsLocal(addr):
+		return ErrForbidden
+	}
+	return nil
+}
+
+// dialFor connects a proxy's caller to the first address of target that takes it. The end of
+// ctx resets the Call.
+func (s *Server) dialFor(ctx context.Context, client netip.Addr, target exposure.Endpoint) (call Call, err error) {
+	addrs, err := s.lookUp(ctx, target.Host)
+	if err != nil {
+		s.opts.Stack.Refused(exposure.TCP, err)
+	}
+	var first error
+	for _, addr := range addrs {
+		call, err = s.dialTCP(ctx, client, netip.AddrPortFrom(addr, target.Port))
+		if first == nil {
+			first = err
+		}
+		// A peer's other address would say the same, or over IPv6 nothing at all.
+		if err == nil || errors.Is(err, ErrDenied) || tsaddr.IsTailscaleIP(addr) {
+			break
+		}
+	}
+	if err == nil {
+		return call, nil
+	}
+	if first != nil {
+		err = first
+	}
+	s.logFailure(target, err)
+	return nil, err
+}
+
+func (s *Server) dialTCP(ctx context.Context, client netip.Addr, to netip.AddrPort) (Call, error) {
+	if s.onTailnet(to.Addr()) {
+		return s.opts.Stack.DialTCP(ctx, client, to)
+	}
+	if err := s.checkDirect(exposure.TCP, client, to); err != nil {
+		s.opts.Stack.Refused(exposure.TCP, err)
+		return nil, err
+	}
+	return s.dialDirectTCP(ctx, to)
+}
+
+func (s *Server) dialUDP(client netip.Addr, to netip.AddrPort, receiver Receiver) (Session, error) {
+	if s.onTailnet(to.Addr()) {
+		return s.opts.Stack.DialUDP(client, to, receiver)
+	}
+	if err := s.checkDirect(exposure.UDP, client, to); err != nil {
+		s.opts.Stack.Refused(exposure.UDP, err)
+		return nil, err
+	}
+	return s.dialDirectUDP(client, to, receiver)
+}

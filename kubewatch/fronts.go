@@ -1,0 +1,83 @@
+package kubewatch
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+
+	"go.uber.org/zap"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
+	"github.com/tsappliance/tsappliance/internal/manifest"
+)
+
+// writeFronts makes each write on condition that the object is as it was seen. If it is
+// not, the watch is about to show how it is.
+func (w *writer) writeFronts(ctx context.Context, p *pass, changes manifest.FrontChanges) {
+	note := func(namespace string, err error, verbs ...string) {
+		if err == nil || apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err) {
+			return
+		}
+		w.log.Debug("write for an egress Service", zap.Error(err))
+		need := kube.Access{Ref: manifest.Ref{Kind: manifest.KindService, Namespace: namespace}, Verbs: verbs}
+		p.fail(need.Explain(err, exposure.EgressNotWritten))
+	}
+	for _, ref := range changes.Delete {
+		note(ref.Namespace, w.client.Delete(ctx, ref), "delete")
+	}
+	for _, front := range changes.Save {
+		note(front.Namespace, w.saveFront(ctx, front), "create", "update")
+	}
+	for _, pointing := range changes.Point {
+		note(pointing.Object.Namespace, w.point(ctx, pointing), "patch")
+	}
+}
+
+func (w *writer) saveFront(ctx context.Context, front *corev1.Service) error {
+	front = front.DeepCopy()
+	front.TypeMeta = kube.TypeMeta(manifest.KindService)
+	ours := w.client.MetadataFor(front)
+	for key, value := range ours.Labels {
+		metav1.SetMetaDataLabel(&front.ObjectMeta, key, value)
+	}
+	for key, value := range ours.Annotations {
+		metav1.SetMetaDataAnnotation(&front.ObjectMeta, key, value)
+	}
+	return w.client.Save(ctx, manifest.RefOf(manifest.KindService, front), front)
+}
+
+// point rewrites a Service as the operator does. The API server drops what an ExternalName cannot have.
+func (w *writer) point(ctx context.Context, pointing manifest.Pointing) error {
+	var patch struct {
+		Metadata metav1.ObjectMeta `json:"metadata"`
+		Spec     struct {
+			Type         corev1.ServiceType `json:"type"`
+			ExternalName string             `json:"externalName"`
+			Selector     map[string]string  `json:"selector"`
+		} `json:"spec"`
+	}
+	patch.Metadata.ResourceVersion = pointing.Object.Value.GetResourceVersion()
+	patch.Spec.Type, patch.Spec.ExternalName = corev1.ServiceTypeExternalName, pointing.ExternalName
+	body, err := json.Marshal(patch)
+	if err != nil {
+		return err
+	}
+	return w.client.Patch(ctx, pointing.Object.Ref, types.MergePatchType, body)
+}
+
+// deleteFronts leaves the egress Services pointing at nothing.
+func (w *Watcher) deleteFronts(ctx context.Context) error {
+	if len(w.options.Egress.Pods) == 0 {
+		return nil
+	}
+	fronts, err := kube.List[corev1.Service](ctx, w.client, w.client.Ref(manifest.KindService, ""), w.options.Egress.FrontLabel())
+	for _, front := range fronts {
+		err = errors.Join(err, w.client.Remove(ctx, w.client.Ref(manifest.KindService, front.Name)))
+	}
+	return err
+}
