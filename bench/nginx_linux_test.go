@@ -35,6 +35,7 @@ http {
 func (p *proxy) startNginxProxy(b *testing.B, socket string) {
 	sh(b, p.pod.Container, "tailscale --socket %s cert --cert-file /state/tls.crt --key-file /state/tls.key %s", socket, p.fqdn)
 	p.pod.ServeTCP(b, netip.AddrPortFrom(netip.IPv4Unspecified(), echoPort), echo)
+	writeRootUser(b, p.pod.Container)
 	p.pod.WriteFile(b, "/nginx.conf", fmt.Sprintf(nginxProxyConfig, p.backendAt(rawWebPort)))
 	p.pod.Shell(b, fmt.Sprintf("exec taskset -c %d /usr/sbin/nginx -e stderr -c /nginx.conf -g 'master_process off;'", p.cpu))
 }

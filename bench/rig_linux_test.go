@@ -123,11 +123,16 @@ func (r *rig) startNginx(b *testing.B) {
 	b.Helper()
 	r.hasNginx = true
 	r.backend.WriteFile(b, "/nginx.conf", nginxConfig)
-	r.backend.WriteFile(b, "/etc/passwd", "root:x:0:0::/:\n")
-	r.backend.WriteFile(b, "/etc/group", "root:x:0:\n")
+	writeRootUser(b, r.backend)
 	r.backend.WriteFile(b, "/www/small", string(lab.Random(1<<10)))
 	r.backend.WriteFile(b, "/www/large", string(lab.Random(largeSize)))
 	r.backend.Shell(b, "ulimit -n $(ulimit -Hn); exec /usr/sbin/nginx -e stderr -c /nginx.conf -g 'master_process off;'")
+}
+
+// writeRootUser gives nginx a user to look up.
+func writeRootUser(b *testing.B, c *lab.Container) {
+	c.WriteFile(b, "/etc/passwd", "root:x:0:0::/:\n")
+	c.WriteFile(b, "/etc/group", "root:x:0:\n")
 }
 
 func echo(conn net.Conn) {
