@@ -118,7 +118,7 @@ func parse(t *testing.T, text []byte) map[string]object {
 }
 
 func TestLint(t *testing.T) {
-	for _, values := range []string{everything, everything + group} {
+	for _, values := range []string{everything, everything + group, "{watch: [egress], egress: {dns: {enabled: true}}}"} {
 		_, err := helm(t, values, "lint", "--strict", "./chart")
 		lab.Must(t, "helm lint", err)
 	}
@@ -153,6 +153,12 @@ func TestRefusals(t *testing.T) {
 		`watch: [ingress/web], allNamespaces: true`:                   "a whole kind",
 		`watch: [ingress], allNamespaces: true, namespaces: [a]`:      "has no effect",
 		`watch: [ingress], ingressClass: {create: true, name: nginx}`: "add it to classes",
+
+		`watch: [egress], nodePerObject: true`:                    "egress needs one node",
+		`watch: [egress, ingress], replicas: 2`:                   "need a shared address",
+		`watch: [ingress], egress: {dns: {enabled: true}}`:        "add egress to watch",
+		`watch: [egress], proxyGroup: a, egress: {proxyGroup: b}`: "one release for each",
+		`watch: [egress], namespaceSelector: "team in (a)"`:       "say here who may call",
 
 		`watch: [ingress], replicas: 2`:                                     "set vips, service or proxyGroup, or annotatedVIPs",
 		`proxyGroup: g, replicas: 0`:                                        "replicas",
@@ -281,6 +287,23 @@ affinity: {nodeAffinity: {preferredDuringSchedulingIgnoredDuringExecution: [{wei
 		}
 		if labels := objects[name].Spec.Template.Metadata.Labels; labels["team"] != "shop" || labels["app.kubernetes.io/name"] != "tsappliance" {
 			t.Errorf("the pod of %s has labels %v, want the user's, with the selector's winning", name, labels)
+		}
+	}
+}
+
+func TestEgressAdmitsOnlyTheWatchedNamespaces(t *testing.T) {
+	const notAnAppliance = "from.podSelector.matchExpressions.operator=NotIn"
+	for values, want := range map[string][]string{
+		"namespaces: [blog]":            {"from.namespaceSelector.matchExpressions.values=shop", "from.namespaceSelector.matchExpressions.values=blog", notAnAppliance},
+		"namespaceSelector: tailnet=on": {"from.namespaceSelector.matchLabels.tailnet=on", notAnAppliance},
+		"egress: {networkPolicy: {from: [{podSelector: {matchLabels: {app: web}}}]}}": {"from.podSelector.matchLabels.app=web"},
+	} {
+		rules := render(t, "tsappliance", "watch: [egress]\n"+values)["NetworkPolicy/tsappliance"].Spec.Rest["ingress"]
+		got := flatten("", &rules)
+		for _, line := range append(want, "ports.port=9002") {
+			if !slices.Contains(got, line) {
+				t.Errorf("with %s the policy lacks %s:\n%s", values, line, strings.Join(got, "\n"))
+			}
 		}
 	}
 }

@@ -1,6 +1,7 @@
 # What to serve, in the release's namespace. KIND/NAME is one object, and KIND
 # alone is every one of our class. The kinds are ingress, service and connector;
 # connector.tailscale.com/NAME is one of the Tailscale operator's Connectors.
+# The kind egress is every Service that names a target on the tailnet.
 watch: []
 # Further namespaces in which a KIND alone, or a proxy group, finds objects. Each
 # must exist, and gets a Role and a RoleBinding.
@@ -40,7 +41,8 @@ nodePerObject: false
 maxNodes: 200
 forgetAfter: 24h
 
-# Each replica is a node. Several need one of the four shared addresses below.
+# Each replica is a node. Several need one of the four shared addresses below,
+# unless they only carry egress.
 replicas: 1
 # Serve on these IP addresses, advertised as routes, and not on the node's own.
 vips: []
@@ -103,6 +105,22 @@ inCluster:
   # with tailscale.com/experimental-forward-cluster-traffic-via-ingress.
   enabled: false
 
+# With egress in watch.
+egress:
+  # Also take the Services whose tailscale.com/proxy-group is this.
+  proxyGroup: ""
+  # Reach targets behind subnet routers.
+  acceptRoutes: false
+  dns:
+    # Answer for the targets' tailnet names, behind a Service for CoreDNS to forward to.
+    enabled: false
+    clusterIP: ""
+  networkPolicy:
+    # Whoever reaches the pods has the node's rights on the tailnet.
+    enabled: true
+    # NetworkPolicy peers. The default is the pods of the watched namespaces.
+    from: []
+
 cleanup:
   # On uninstall, remove the devices, the objects' status and the state Secrets,
   # and the Lease, Secrets and Tailscale Services that replicas share.
@@ -121,8 +139,8 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# With service or proxyGroup: how long a stopping pod serves on after it withdraws
-# its Tailscale Services, and how long a new one is ready before the next may go.
+# With service, proxyGroup or egress: how long a stopping pod serves on while its
+# clients are moved, and how long a new one is ready before the next may go.
 handoverSeconds: 20
 # How long open flows may go on after that. The pod gets both and 5 seconds more,
 # or 10 with a shared address.

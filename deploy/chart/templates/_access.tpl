@@ -35,6 +35,16 @@ A named object is looked for only in the release's namespace.
 {{- $ingresses }}
 {{- $services }}
 {{- include "tsappliance.kindRules" (dict "root" .root "namespace" .namespace "kind" "connector" "group" "tsappliance.io" "resource" "connectors") }}
+{{- $egress := include "tsappliance.egress" .root }}
+{{- if $egress }}
+# An egress Service is led to the pods by a change to its spec.
+- apiGroups: [""]
+  resources: [services]
+  verbs: [list, watch{{ if not .hook }}, patch{{ end }}]
+- apiGroups: [""]
+  resources: [services/status]
+  verbs: [patch]
+{{- end }}
 {{- if not .hook }}
 {{- if $ingresses }}
 # An Ingress may name any Service as its backend.
@@ -42,7 +52,7 @@ A named object is looked for only in the release's namespace.
   resources: [services]
   verbs: [list, watch]
 {{- end }}
-{{- if or $ingresses $services }}
+{{- if or $ingresses $services $egress }}
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices]
   verbs: [list, watch]
@@ -118,6 +128,12 @@ A named object is looked for only in the release's namespace.
 - apiGroups: [""]
   resources: [secrets]
   verbs: [get, patch, create, delete]
+{{- end }}
+{{- if include "tsappliance.egress" .root }}
+# Each egress Service has one here that selects the pods.
+- apiGroups: [""]
+  resources: [services]
+  verbs: [{{ if not .hook }}create, update, {{ end }}delete]
 {{- end }}
 {{- with $secrets }}
 - apiGroups: [""]

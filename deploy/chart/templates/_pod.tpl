@@ -5,6 +5,9 @@
 {{- range .Values.watch }}
 - {{ printf "--watch=%s" . | quote }}
 {{- end }}
+{{- if include "tsappliance.egress" . }}
+- {{ printf "--egress-selector=%s" (include "tsappliance.selectorText" .) | quote }}
+{{- end }}
 {{- range .Values.classes }}
 - {{ printf "--class=%s" . | quote }}
 {{- end }}

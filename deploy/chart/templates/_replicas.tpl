@@ -3,10 +3,15 @@
 {{- if gt (int .Values.replicas) 1 }}true{{ end -}}
 {{- end }}
 
-{{/* The Lease's name, which also begins the shared Secrets'. Empty with no shared address. */}}
+{{/* Empty unless peers reach the pods at an address that they share. */}}
+{{- define "tsappliance.sharesAddress" -}}
+{{- if or .Values.vips .Values.service .Values.proxyGroup .Values.annotatedVIPs }}true{{ end -}}
+{{- end }}
+
+{{/* The Lease's name, which also begins the shared Secrets'. Empty with no shared address and no egress. */}}
 {{- define "tsappliance.lease" -}}
-{{- if or .Values.vips .Values.service .Values.proxyGroup .Values.annotatedVIPs -}}
-{{- .Values.proxyGroup | default (include "tsappliance.fullname" .) -}}
+{{- if or (include "tsappliance.sharesAddress" .) (include "tsappliance.egress" .) -}}
+{{- .Values.proxyGroup | default (dig "proxyGroup" "" (.Values.egress | default dict)) | default (include "tsappliance.fullname" .) -}}
 {{- end -}}
 {{- end }}
 
@@ -18,18 +23,18 @@ The count has no say, since a change of kind would stop every pod at once.
 {{- if and .Values.ephemeral (not (include "tsappliance.lease" .)) }}Deployment{{ else }}StatefulSet{{ end -}}
 {{- end }}
 
-{{/* Empty unless the pods may host a Tailscale Service. */}}
-{{- define "tsappliance.hostsServices" -}}
+{{/* Empty unless the pods may host a Tailscale Service, or are behind egress Services. */}}
+{{- define "tsappliance.handsOver" -}}
 {{- $byFlag := regexMatch "(^| )--(service|proxy-group)([= ]|$)" (join " " (.Values.extraArgs | default list)) -}}
-{{- if or .Values.service .Values.proxyGroup $byFlag }}true{{ end -}}
+{{- if or .Values.service .Values.proxyGroup $byFlag (include "tsappliance.egress" .) }}true{{ end -}}
 {{- end }}
 
 {{/*
-How long a pod serves on after it withdraws its Services; 0 if it hosts none. The
+How long a stopping pod serves on while its clients are moved; 0 if none are. The
 values that `helm upgrade --reuse-values` takes from an older chart lack handoverSeconds.
 */}}
 {{- define "tsappliance.handoverSeconds" -}}
-{{- if not (include "tsappliance.hostsServices" .) -}}
+{{- if not (include "tsappliance.handsOver" .) -}}
 0
 {{- else if hasKey .Values "handoverSeconds" -}}
 {{- int .Values.handoverSeconds -}}

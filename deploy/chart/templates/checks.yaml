@@ -1,5 +1,8 @@
 {{- /* Mistakes that span values, for which a schema's message would be no help. */}}
 {{- $auth := .Values.auth }}
+{{- $watch := .Values.watch | default list }}
+{{- $wholeKind := or (has "ingress" $watch) (has "service" $watch) (has "connector" $watch) (has "egress" $watch) }}
+{{- $group := dig "proxyGroup" "" (.Values.egress | default dict) }}
 {{- if not (or .Values.watch .Values.proxyGroup .Values.extraArgs) }}
 {{- fail "watch is empty: name what to serve, as in --set 'watch={ingress/web}'" }}
 {{- end }}
@@ -18,7 +21,16 @@
 {{- if and (ne .Values.engine "kernel") (or (ne .Values.firewall "auto") .Values.kernel.ipv6Forwarding .Values.kernel.privileged) }}
 {{- fail "firewall, kernel.ipv6Forwarding and kernel.privileged are for the kernel engine; set engine=kernel, or unset them" }}
 {{- end }}
+{{- if and (or $group (include "tsappliance.egressDNS" .)) (not (include "tsappliance.egress" .)) }}
+{{- fail "egress: these values are for egress Services; add egress to watch" }}
+{{- end }}
+{{- if and $group .Values.proxyGroup (ne $group .Values.proxyGroup) }}
+{{- fail "egress.proxyGroup: a release is one group, and proxyGroup names another; install one release for each" }}
+{{- end }}
 {{- if .Values.nodePerObject }}
+{{- if include "tsappliance.egress" . }}
+{{- fail "watch: egress needs one node, and with nodePerObject each object has its own; install another release for it" }}
+{{- end }}
 {{- if include "tsappliance.several" . }}
 {{- fail "replicas: a node cannot be replicated, so nodePerObject runs in one pod; for replicas, set proxyGroup and servicePerObject instead" }}
 {{- end }}
@@ -36,12 +48,12 @@
 {{- if .Values.namespaces }}
 {{- fail "namespaces has no effect beside allNamespaces or namespaceSelector; unset it" }}
 {{- end }}
-{{- if not (or .Values.proxyGroup (has "ingress" .Values.watch) (has "service" .Values.watch) (has "connector" .Values.watch)) }}
+{{- if not (or .Values.proxyGroup $wholeKind) }}
 {{- fail "allNamespaces and namespaceSelector need a whole kind to look for, as in --set 'watch={ingress}'" }}
 {{- end }}
 {{- end }}
 {{- if include "tsappliance.several" . }}
-{{- if not (include "tsappliance.lease" .) }}
+{{- if not (or (include "tsappliance.sharesAddress" .) (eq (join "," $watch) "egress")) }}
 {{- fail "replicas: several replicas need a shared address; set vips, service or proxyGroup, or annotatedVIPs=true if the watched objects carry tailscale.com/expose-via-vip" }}
 {{- end }}
 {{- if .Values.stateSecret }}
@@ -52,7 +64,7 @@
 {{- end }}
 {{- end }}
 {{- if and (include "tsappliance.furtherNamespaces" . | fromJsonArray) .Values.watch (not .Values.proxyGroup) }}
-{{- if not (or (has "ingress" .Values.watch) (has "service" .Values.watch) (has "connector" .Values.watch)) }}
+{{- if not $wholeKind }}
 {{- fail "namespaces: KIND/NAME is looked for only in the release's namespace; watch a whole kind, as in --set 'watch={ingress}'" }}
 {{- end }}
 {{- end }}

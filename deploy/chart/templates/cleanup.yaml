@@ -37,11 +37,7 @@ spec:
             {{- range include "tsappliance.podNames" . | splitList " " | compact }}
             - {{ printf "--wait-for-pod=%s" . | quote }}
             {{- else }}
-            {{- $pairs := list }}
-            {{- range $key, $value := include "tsappliance.selector" . | fromYaml }}
-            {{- $pairs = append $pairs (printf "%s=%s" $key $value) }}
-            {{- end }}
-            - {{ printf "--wait-for-pod=%s" (join "," $pairs) | quote }}
+            - {{ printf "--wait-for-pod=%s" (include "tsappliance.selectorText" .) | quote }}
             {{- end }}
             {{- if include "tsappliance.furtherNamespaces" . | fromJsonArray }}
             - {{ printf "--delete-role=%s" (include "tsappliance.furtherName" $hook) | quote }}

@@ -82,7 +82,16 @@ spec:
             - --engine=kernel
             - --firewall={{ . }}
             {{- end }}
-            {{- if include "tsappliance.hostsServices" . }}
+            {{- if include "tsappliance.egress" . }}
+            - --wireguard-port=41641
+            {{- end }}
+            {{- if include "tsappliance.egressDNS" . }}
+            - --egress-dns=:1053
+            {{- end }}
+            {{- if dig "acceptRoutes" false (.Values.egress | default dict) }}
+            - --accept-routes
+            {{- end }}
+            {{- if include "tsappliance.handsOver" . }}
             - --handover-delay={{ include "tsappliance.handoverSeconds" . }}s
             {{- end }}
             - --drain-timeout={{ int .Values.drainSeconds }}s
