@@ -22,15 +22,10 @@ type postgres struct {
 
 func startPostgres(b *testing.B, r *rig) *postgres {
 	b.Helper()
-	found, err := filepath.Glob("/usr/lib/postgresql/*/bin/initdb")
-	if len(found) == 0 {
-		err = os.ErrNotExist
-	}
-	lab.Need(b, "Debian's postgresql; `make bench` installs it", err)
 	// initdb starts the server through /bin/sh.
 	bin := b.TempDir()
 	lab.Must(b, "provide a shell", errors.Join(os.Chmod(bin, 0o755), os.Symlink("/usr/bin/sh", filepath.Join(bin, "sh"))))
-	pg := &postgres{programs: filepath.Dir(found[len(found)-1])}
+	pg := &postgres{programs: lab.PostgresPrograms(b)}
 	pg.server = lab.NewContainer(b, r.backend.Host, bin, lab.Nobody)
 	pg.server.WriteFile(b, "/etc/passwd", fmt.Sprintf("postgres:x:%d:%[1]d::/:\n", lab.Nobody))
 	pg.server.WriteFile(b, "/hba.conf", "host all all all trust\n")

@@ -95,6 +95,9 @@ func (p *proxy) startOurs(b *testing.B) {
 	if p.kernel {
 		args = append(args, "--engine", "kernel")
 	}
+	if p.egress != nil {
+		args = append(args, "--egress", fmt.Sprintf(":%d=%s:%[1]d", egressPort, p.client.Node4))
+	}
 	if p.nodes > 0 {
 		args = p.perObjectArgs(b)
 	}
@@ -117,6 +120,8 @@ func (p *proxy) startStock(b *testing.B) {
 	if p.kernel {
 		device = "tailscale0"
 		p.pod.Sysctl(b, "ipv4/ip_forward", "1")
+	} else if p.egress != nil {
+		device += fmt.Sprint(" --socks5-server :", egressPort)
 	}
 	p.process = p.pod.Shell(b, fmt.Sprintf("exec taskset -c %d tailscaled --no-logs-no-support --tun %s --statedir %s --socket %s", p.cpu, device, lab.StateDir, socket))
 	api := &local.Client{Socket: p.pod.Path(socket), UseSocketOnly: true}
@@ -143,10 +148,10 @@ func (p *proxy) startStock(b *testing.B) {
 	if p.kernel {
 		sh(b, p.pod.Container, `nft -f - <<EOF
 table ip proxy {
-	chain pre { type nat hook prerouting priority dstnat; ip daddr %s dnat to %s; }
-	chain post { type nat hook postrouting priority srcnat; ip daddr %[2]s masquerade; }
+	chain pre { type nat hook prerouting priority dstnat; ip daddr %s dnat to %s; iifname lan tcp dport %d dnat to %s; }
+	chain post { type nat hook postrouting priority srcnat; ip daddr { %[2]s, %[4]s } masquerade; }
 }
-EOF`, p.Tailnet.Node(p.pod.Name).Addresses[0].Addr(), p.backend.IPv4)
+EOF`, p.Tailnet.Node(p.pod.Name).Addresses[0].Addr(), p.backend.IPv4, egressPort, p.client.Node4)
 	} else {
 		for _, port := range []uint16{bulkPort, postgresPort, echoPort, sourcePort, rawWebPort} {
 			config.TCP[port] = &ipn.TCPPortHandler{TCPForward: p.backendAt(port)}

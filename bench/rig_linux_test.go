@@ -59,6 +59,7 @@ type rig struct {
 	// Only the rows that need them have these.
 	pebble   *lab.Pebble
 	hasNginx bool
+	egress   *net.TCPListener
 
 	hosts string // the client's /etc/hosts
 }

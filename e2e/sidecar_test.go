@@ -232,8 +232,7 @@ func TestSidecarFlags(t *testing.T) {
 	waitName(t, s.client, at(s.pod.IPv4, 80), "pod")
 
 	want := []string{
-		"--accept-dns", "--accept-routes", "--advertise-connector", "--id-token", "--snat-subnet-routes", "--ssh", "--verbose",
-		"TS_ACCEPT_DNS", "TS_AUTHKY", "TS_ENABLE_METRICS", "TS_OUTBOUND_HTTP_PROXY_LISTEN", "TS_SOCKET", "TS_SOCKS5_SERVER",
+		"--advertise-connector", "--id-token", "--snat-subnet-routes", "--ssh", "--verbose", "TS_AUTHKY", "TS_ENABLE_METRICS",
 	}
 	atStart, _, _ := strings.Cut(a.Stderr.String(), `"msg":"ready"`)
 	lab.Must(t, "name each at start, among debug lines", contains(atStart, append(want, `"level":"debug"`)...))

@@ -31,13 +31,13 @@ need podman podman
 need runc runc
 need containerd containerd
 need conntrack conntrack
+need postgresql /usr/lib/postgresql/*/bin/initdb
 need containernetworking-plugins /usr/lib/cni/bridge /usr/libexec/cni/bridge /opt/cni/bin/bridge
 if [[ ${1:-} == bench ]]; then
 	need iperf3 iperf3
 	need wrk wrk
 	need nghttp2-client h2load
 	need nginx-light nginx
-	need postgresql /usr/lib/postgresql/*/bin/initdb
 fi
 
 if ((${#missing[@]} == 0)); then

@@ -14,7 +14,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
-	"tailscale.com/net/dns/resolvconffile"
 
 	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/node"
@@ -126,11 +125,10 @@ func (f *clusterFlags) takeEgress(opts *manifest.Options) error {
 
 // clusterDomain is taken from the search list that the kubelet gives a pod.
 func clusterDomain() string {
-	if config, err := resolvconffile.ParseFile(resolvConf); err == nil {
-		for _, name := range config.SearchDomains {
-			if domain, ok := strings.CutPrefix(name.WithoutTrailingDot(), "svc."); ok {
-				return domain
-			}
+	text, _ := os.ReadFile(resolvConf) // outside a pod there may be none
+	for word := range strings.FieldsSeq(string(text)) {
+		if domain, ok := strings.CutPrefix(word, "svc."); ok {
+			return strings.TrimSuffix(domain, ".")
 		}
 	}
 	return "cluster.local"

@@ -20,8 +20,9 @@ const (
 	appCount = 25
 	// The guest may reach every app but the one with the tag private.
 	appsPolicy = `{
-		"tagOwners": {"tag:k8s": [], "tag:private": [], "tag:admin": [], "tag:guest": []},
+		"tagOwners": {"tag:k8s": [], "tag:private": [], "tag:admin": [], "tag:guest": [], "tag:egress": [], "tag:db": []},
 		"acls": [
+			{"action": "accept", "src": ["tag:egress"], "dst": ["tag:db:5432"]},
 			{"action": "accept", "src": ["tag:guest"], "dst": ["tag:k8s:443"]},
 			{"action": "accept", "src": ["tag:admin"], "dst": ["tag:k8s:443", "tag:private:443"]}
 		]
@@ -137,7 +138,7 @@ spec:
 // serveManyApps installs once, under PodSecurity restricted, and gives each of 25 Ingresses a node on headscale.
 func (r *release) serveManyApps(t *testing.T) {
 	const name, pod = "apps", "apps-tsappliance-0"
-	h := r.startHeadscale(t)
+	h := r.headscale
 	joinClient(t, r.Box, "admin", adminProxy, h.url, h.key(t, "tag:admin"))
 	joinClient(t, r.Box, "guest", guestProxy, h.url, h.key(t, "tag:guest"))
 	cert, key := r.issue(t, "apps", "*.headscale.test")

@@ -27,14 +27,15 @@ const (
 	anonymous  = "hello node="
 )
 
-// TestChart follows a release of one pod, one of two, one with the kernel engine and one
-// with many nodes, from install to uninstall.
+// TestChart follows a release of one pod, one of two, one with the kernel engine, one
+// with many nodes and one for egress, from install to uninstall.
 func TestChart(t *testing.T) {
 	c := newCluster(t)
 	c.buildImages(t)
 	c.startControlPlane(t)
 	c.startNode(t)
 	r := &release{cluster: c, tailnet: startTailnet(t, c.Box)}
+	r.headscale = r.startHeadscale(t)
 	c.explainFailure(t)
 
 	// Each step needs those before it.
@@ -56,6 +57,7 @@ func TestChart(t *testing.T) {
 		{"uninstall replicas", r.uninstallReplicas},
 		{"kernel engine", r.testKernelEngine},
 		{"a node for each of 25 apps", r.serveManyApps},
+		{"egress to PostgreSQL", r.carryEgress},
 	} {
 		if !t.Run(step.name, step.run) {
 			return
@@ -66,8 +68,9 @@ func TestChart(t *testing.T) {
 // release is the chart with testdata/values.yaml, serving testdata/app.yaml.
 type release struct {
 	*cluster
-	tailnet *tailnet.Tailnet
-	addr    string // the node's IPv4 address, as the control server gave it out
+	tailnet   *tailnet.Tailnet
+	headscale *headscale
+	addr      string // the node's IPv4 address, as the control server gave it out
 }
 
 func (r *release) install(t *testing.T) {

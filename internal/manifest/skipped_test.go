@@ -113,7 +113,7 @@ func TestWhatIsSkippedIsNamedIfItMayBeOurs(t *testing.T) {
 		{object("tailscale.com/v1alpha1", "DNSConfig", "", ""), fault, "not supported"},
 		{object("gateway.networking.k8s.io/v1", "Gateway", "", "gatewayClassName: tailscale"), fault, "its kind is not served"},
 		{object("apps/v1", "Deployment", "tailscale.com/expose: true", ""), fault, "its kind is not served"},
-		{object("v1", "Service", "tailscale.com/tailnet-fqdn: db.tail.ts.net", ""), fault, "into the tailnet"},
+		{object("v1", "Service", "tailscale.com/tailnet-fqdn: db.tail.ts.net", ""), "warning PortsGuessed: ", "only TCP 80 and 443"},
 		{object("networking.k8s.io/v1", "Ingress", "", "ingressClassName: nginx"), warning, `its class is "nginx"`},
 		{object("networking.k8s.io/v1", "Ingress", "kubernetes.io/ingress.class: tailscale2", ""), warning, `ingress.class]: its class is "tailscale2"`},
 		{object("v1", "Service", "tailscale.com/hostname: x", ""), warning, "does not ask to be exposed"},

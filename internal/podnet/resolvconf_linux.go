@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	"tailscale.com/net/dns/resolvconffile"
 	"tailscale.com/net/tsaddr"
 )
 
@@ -37,12 +36,12 @@ func (r resolvConf) read() (now, original string) {
 
 func (r resolvConf) resolvers() (addrs []netip.AddrPort) {
 	_, original := r.read()
-	config, err := resolvconffile.Parse(strings.NewReader(original))
-	if err != nil {
-		return nil
-	}
-	for _, addr := range config.Nameservers {
-		if addr != tsaddr.TailscaleServiceIP() {
+	for line := range strings.Lines(original) {
+		keyword, values := cutWord(line)
+		if keyword != "nameserver" || len(values) == 0 {
+			continue
+		}
+		if addr, err := netip.ParseAddr(values[0]); err == nil && addr != tsaddr.TailscaleServiceIP() {
 			addrs = append(addrs, netip.AddrPortFrom(addr, dnsPort))
 		}
 	}
@@ -74,7 +73,8 @@ func (r resolvConf) takeOver(search []string) error {
 		}
 	}
 	want := heading + "nameserver " + tsaddr.TailscaleServiceIP().String() + "\n"
-	if search = append(search, own...); len(search) > 0 {
+	search = append(search, own...)
+	if len(search) > 0 {
 		want += "search " + strings.Join(search, " ") + "\n"
 	}
 	return r.write(now, want+options+saved)

@@ -87,6 +87,15 @@ func (c *Container) bind(t testing.TB, name, source string) {
 	c.binds[name] = source
 }
 
+// Install shows a directory of the machine's at name.
+func (c *Container) Install(t testing.TB, dir, name string) {
+	t.Helper()
+	c.bind(t, name, dir)
+}
+
+// MakeWritable lets the processes started from now on write a file or a directory.
+func (c *Container) MakeWritable(name string) { c.binds[name] = c.Path(name) }
+
 // bindSystem adds the machine's programs and libraries.
 func (c *Container) bindSystem(t testing.TB) {
 	t.Helper()

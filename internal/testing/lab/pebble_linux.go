@@ -28,7 +28,8 @@ const (
 // challenges, against the lab's DNS.
 type Pebble struct {
 	// Roots verifies the certificates that it issues.
-	Roots *x509.CertPool
+	Roots    *x509.CertPool
+	RootsPEM string
 
 	host    *Host
 	process *Process
@@ -62,6 +63,7 @@ func (l *Lab) Pebble(t testing.TB, lifetime time.Duration) *Pebble {
 	WaitFor(t, "pebble to start", func() error {
 		root, rootErr := p.get(t, managementPort, "/roots/0")
 		_, err := p.get(t, acmePort, "/dir")
+		p.RootsPEM = string(root)
 		if err = errors.Join(err, rootErr); err == nil && !p.Roots.AppendCertsFromPEM(root) {
 			err = fmt.Errorf("the root is %q", root)
 		}

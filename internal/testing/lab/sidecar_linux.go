@@ -1,8 +1,10 @@
 package lab
 
 import (
+	"errors"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 
 	"tailscale.com/client/local"
@@ -35,6 +37,33 @@ func (p *Pod) StockPod(t testing.TB) *Pod {
 	stock := &Pod{Container: NewContainer(t, p.Host, Stock(t), 0)}
 	stock.Env = append(slices.Clone(p.Env), "TS_LOGS_DIR="+StateDir)
 	return stock
+}
+
+// Containerboot is Sidecar for a StockPod.
+func (l *Lab) Containerboot(t testing.TB, p *Pod, env ...string) *Appliance {
+	t.Helper()
+	usual := p.Env
+	defer func() { p.Env = usual }()
+	p.Env = slices.Concat(usual, []string{
+		"TS_HOSTNAME=" + p.Name, "TS_ENABLE_HEALTH_CHECK=true", "TS_SOCKET=" + clientSocket, "TS_TAILSCALED_EXTRA_ARGS=--no-logs-no-support",
+	}, env)
+	upArgs := "TS_EXTRA_ARGS="
+	if i := slices.IndexFunc(env, func(v string) bool { return strings.HasPrefix(v, upArgs) }); i >= 0 {
+		upArgs = env[i]
+	}
+	p.Env = append(p.Env, upArgs+" --login-server="+l.controlURL)
+	a := &Appliance{Pod: p, Process: p.Exec(t, "containerboot")}
+	api := &local.Client{Socket: p.Path(clientSocket), UseSocketOnly: true}
+	a.waitFor(t, "containerboot to start", func() error {
+		if !strings.Contains(a.Stderr.String(), "Startup complete") {
+			return errors.New("it has not said so")
+		}
+		return nil
+	})
+	status, err := api.StatusWithoutPeers(t.Context())
+	Must(t, "ask tailscaled for its status", err)
+	a.Node4, a.Node6 = byFamily(t, status.TailscaleIPs)
+	return a
 }
 
 // StockSidecar runs tailscaled in a StockPod as containerboot does by default. Args go

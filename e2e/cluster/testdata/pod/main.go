@@ -1,6 +1,6 @@
 // Pod is the one program of the cluster's other image. With no argument it holds
 // a pod's namespaces open; with one, it answers HTTP on port 8080 with that text,
-// and echoes UDP there.
+// and echoes UDP there. With `query ADDR`, it prints what PostgreSQL there answers.
 package main
 
 import (
@@ -15,6 +15,10 @@ import (
 )
 
 func main() {
+	if len(os.Args) == 3 {
+		fmt.Println(query(os.Args[2]))
+		return
+	}
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGTERM)
 	server := &http.Server{Addr: ":8080", Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
