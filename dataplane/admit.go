@@ -42,7 +42,9 @@ func (e *Engine) screen(p ipPacket) bool {
 func (e *Engine) admit(proto exposure.Protocol, t tuple) (exposure.Verdict, []netip.AddrPort, refusal) {
 	plan, dst := e.plan.Load(), t.dst
 	verdict := plan.Lookup(proto, t.flow())
-	if why := refusalOf(verdict); why != admitted {
+	if why := refusalOf(verdict); why == refusedNotExposed && plan.HidesAdminPort(proto, dst) {
+		return verdict, nil, refusedForbidden
+	} else if why != admitted {
 		return verdict, nil, why
 	}
 	if (e.draining || e.paused && proto == exposure.TCP) && plan.IsVIP(dst.Addr()) {

@@ -148,11 +148,17 @@ func TestNoExposureLeadsToAnEgressListener(t *testing.T) {
 			serveName(t, s.pod.Host, 7001, "pod")
 			pod := s.pod.IPv4.String()
 			a := s.run(t, "--egress", ":7000="+s.client.Name+":7", "--egress-udp", ":7000="+s.client.Name+":7", "--socks5", "1055", "--http-proxy", "1055",
-				"--dnat", pod, "--route", lab.LAN.String(), "--tcp", "1=127.0.0.1:1055", "--tcp", "2=[::1]:7000", "--http", "80=http://127.0.0.1:1055")
+				"--dnat", pod, "--route", lab.LAN.String(), "--tcp", "11=127.0.0.1:1055", "--tcp", "12=[::1]:7000", "--http", "80=http://127.0.0.1:1055")
 			waitName(t, inside(s.pod), at(s.pod.IPv4, 7000), "through")
-			waitName(t, s.client, at(s.pod.IPv4, 7001), "pod")
-			for _, to := range []netip.AddrPort{at(a.Node4, 7000), at(a.Node6, 7000), at(s.pod.IPv4, 7000), at(a.Node4, 1), at(a.Node4, 2)} {
+			waitName(t, s.client, at(a.Node4, 7001), "pod")
+			for _, to := range []netip.AddrPort{at(a.Node4, 7000), at(a.Node6, 7000), at(a.Node4, 11), at(a.Node4, 12)} {
 				wantRefusedAs(t, a, "forbidden", s.client, "tcp", to)
+			}
+			if e == lab.Userspace {
+				waitName(t, s.client, at(s.pod.IPv4, 7001), "pod")
+				wantRefusedAs(t, a, "forbidden", s.client, "tcp", at(s.pod.IPv4, 7000))
+			} else { // the kernel engine routes nothing to its own host
+				wantCounted(t, a, "tcp", "forbidden", func() { wantDropped(t, s.client, at(s.pod.IPv4, 7000)) })
 			}
 			wantRefusedAs(t, a, "forbidden", s.client, "udp", at(a.Node4, 7000))
 			if code, body, err := s.client.Get(t.Context(), "http://"+a.Node4.String()); code != 502 {

@@ -12,6 +12,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
@@ -35,6 +37,9 @@ func onBothSidecars(t *testing.T, test func(*testing.T, *tunSite)) {
 			if stock {
 				s.pod = s.pod.StockPod(t)
 				s.pod.WriteFile(t, "/etc/resolv.conf", "nameserver 10.7.0.1\n")
+			}
+			if !stock {
+				s.pod.Capabilities = append(s.pod.Capabilities, unix.CAP_NET_BIND_SERVICE) // as runtimes do unasked
 			}
 			s.pod.MakeWritable("/etc")
 			test(t, s)

@@ -3,8 +3,10 @@
 package kube
 
 import (
+	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/netip"
 	"strings"
@@ -80,7 +82,7 @@ func (s *egressSite) wantCarried(t *testing.T, service corev1.Service) {
 	t.Helper()
 	conn := s.backend.Dial(t, "tcp", netip.AddrPortFrom(s.a.IPv4, uint16(service.Spec.Ports[0].TargetPort.IntVal)))
 	_, err := io.WriteString(conn, "GET / HTTP/1.0\r\n\r\n")
-	lab.Must(t, "ask", err)
+	lab.Must(t, "ask", errors.Join(err, conn.(*net.TCPConn).CloseWrite()))
 	if got, err := io.ReadAll(conn); !strings.Contains(string(got), "peer") {
 		t.Errorf("%s answers %q, %v", service.Name, got, err)
 	}

@@ -93,11 +93,23 @@ func readSOCKSAddr(r byteReader) (target exposure.Endpoint, err error) {
 		err = binary.Read(r, binary.BigEndian, &target.Port)
 	}
 	if err == nil && kind == kindName {
-		target.Host, err = exposure.ParseHost(string(host))
+		target.Host, err = parseSOCKSName(string(host))
 	} else if addr, ok := netip.AddrFromSlice(host); ok {
 		target.Host.Addr = addr.Unmap()
 	}
 	return target, err
+}
+
+// parseSOCKSName also takes an address, which many clients send as a name.
+func parseSOCKSName(name string) (exposure.Host, error) {
+	if addr, err := netip.ParseAddr(name); err == nil && addr.Zone() == "" {
+		return exposure.Host{Addr: addr.Unmap()}, nil
+	}
+	host, err := exposure.ParseHost(name)
+	if err != nil {
+		return host, ErrNoName
+	}
+	return host, nil
 }
 
 func appendSOCKSAddr(b []byte, addr netip.AddrPort) []byte {
@@ -141,12 +153,12 @@ func (l *listener) serveSOCKS(c *caller) {
 	target, err := readSOCKSAddr(c.in)
 	_ = c.SetDeadline(time.Time{}) // a closed connection shows in the relay
 	switch command := head[1]; {
+	case command == commandUDP && (err == nil || errors.Is(err, ErrNoName)): // its host is not used, and some clients write "0"
+		l.associate(c, target.Port)
 	case err != nil:
 		c.reply(replyFor(err), netip.AddrPort{})
 	case command == commandConnect:
 		l.connectSOCKS(c, target)
-	case command == commandUDP:
-		l.associate(c, target.Port)
 	default:
 		c.reply(replyNoCommand, netip.AddrPort{})
 	}

@@ -229,6 +229,11 @@ func (p *Plan) Claims(proto Protocol, port uint16) bool {
 	return p.stream(proto, port) != nil || p.stream(proto, 0) != nil || proto == TCP && (port == p.AdminPort || p.Listener(port) != nil)
 }
 
+// HidesAdminPort reports whether the host's kernel would get a flow to dst, were that not the admin port.
+func (p *Plan) HidesAdminPort(proto Protocol, dst netip.AddrPort) bool {
+	return p.Outbound.OnDevice && proto == TCP && dst.Port() == p.AdminPort && slices.Contains(p.Addrs, dst.Addr())
+}
+
 func (d *describer) addOutbound() {
 	out := &d.Outbound
 	for _, e := range out.Sockets {

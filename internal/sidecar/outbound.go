@@ -68,7 +68,7 @@ func (s *Settings) readOutboundFlag(name, value string) (err error) {
 	case "--exit-node":
 		s.outbound.ExitNode = exposure.Host{}
 		if strings.HasPrefix(value, "auto:") {
-			return errors.New("an exit node is not chosen automatically; name one")
+			s.warn(name, "an exit node is not chosen automatically, so the internet is reached directly", "name one")
 		} else if value != "" {
 			s.outbound.ExitNode, err = exposure.ParseTarget(value)
 		}

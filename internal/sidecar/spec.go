@@ -18,7 +18,7 @@ func (s *Settings) Spec(pod netip.Addr) (spec exposure.Spec, err error) {
 		s.warn("--shields-up", "no port, destination, route or serve config is served, and stored routes are withdrawn", "remove the flag to serve them")
 	}
 	spec.Problems, spec.Outbound = s.ignored, s.outbound
-	spec.Outbound.ShieldsUp = s.ShieldsUp
+	spec.Outbound.ShieldsUp = s.ShieldsUp && s.outbound.OnDevice // elsewhere, an empty Spec refuses every flow
 	if s.ShieldsUp {
 		return spec, nil
 	}

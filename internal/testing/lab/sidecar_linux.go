@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"tailscale.com/client/local"
@@ -53,6 +54,10 @@ func (l *Lab) Containerboot(t testing.TB, p *Pod, env ...string) *Appliance {
 	}
 	p.Env = append(p.Env, upArgs+" --login-server="+l.controlURL)
 	a := &Appliance{Pod: p, Process: p.Exec(t, "containerboot")}
+	t.Cleanup(func() { // a kill would leave its tailscaled behind
+		a.Signal(t, syscall.SIGTERM)
+		a.Wait(t)
+	})
 	api := &local.Client{Socket: p.Path(clientSocket), UseSocketOnly: true}
 	a.waitFor(t, "containerboot to start", func() error {
 		if !strings.Contains(a.Stderr.String(), "Startup complete") {
