@@ -9,7 +9,7 @@ PLATFORMS ?= linux/amd64 linux/arm64
 
 # The steps of a target are in order, and each already uses every core.
 .NOTPARALLEL:
-.PHONY: build test deps lint unit quick e2e cross fuzz soak bench image release clean help
+.PHONY: build test deps lint unit quick e2e conformance cross fuzz soak bench image release clean help
 
 build: ## Build bin/tsappliance, statically linked
 	CGO_ENABLED=0 $(GO) build -ldflags '$(if $(VERSION),-X main.version=$(VERSION))' -o bin/tsappliance ./cmd/tsappliance
@@ -40,6 +40,9 @@ quick: ## Run the tests that need no root and no other program
 
 e2e: ## Run the end-to-end tests (most need root)
 	$(GO) test -count=1 -p 1 -timeout 30m ./e2e/...
+
+conformance: deps ## Run Gateway API's conformance suite, as root, and write its report into docs
+	$(GO) test -count=1 -timeout 60m -v -run '^TestConformance$$' ./e2e/cluster -report $(CURDIR)/docs/conformance.yaml
 
 cross: deps ## Check that it compiles for macOS, and build the arm64 image
 	CGO_ENABLED=0 GOOS=darwin GOARCH=arm64 $(GO) vet ./...
@@ -74,7 +77,7 @@ clean: ## Remove what was built
 	rm -rf bin dist
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "%-8s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' Makefile
 
 bin/golangci-lint: tools/lint/go.mod tools/lint/go.sum
 	$(GO) -C tools/lint build -o '$(CURDIR)/$@' github.com/golangci/golangci-lint/v2/cmd/golangci-lint

@@ -50,7 +50,7 @@ func (h Host) web(frontend netip.Addr) []netip.AddrPort {
 // backends returns those of f that the kernel can translate frontend to. With none,
 // f is the relay's: NAT cannot add a header, remember a client, change family or reach the host itself.
 func (h Host) backends(f *exposure.PlannedStream, pool *exposure.PlannedPool, frontend netip.Addr) (out []netip.AddrPort) {
-	if f.ProxyProtocol != "" || pool.Affinity > 0 || !h.forwards(frontend) {
+	if f.ProxyProtocol != "" || pool.Affinity > 0 || len(f.Backends) > 1 || !h.forwards(frontend) {
 		return nil
 	}
 	for _, backend := range pool.Addrs {

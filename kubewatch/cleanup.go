@@ -18,9 +18,9 @@ import (
 // Services that it made for egress. A failure holds up no other object.
 func (w *Watcher) ClearStatus(ctx context.Context) error {
 	selected, err := w.selectedNamespaces(ctx)
-	errs := []error{err, w.deleteFronts(ctx)}
+	errs := []error{err, w.deleteFronts(ctx), w.clearGatewayStatus(ctx, selected)}
 	for _, ref := range slices.SortedFunc(maps.Keys(w.roots), compareRefs) {
-		if ref != namespaces {
+		if ref != namespaces && !ref.Kind.Info().OfGatewayAPI {
 			errs = append(errs, w.clearStatusOf(ctx, ref, selected))
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -52,8 +53,9 @@ type Watcher struct {
 	// latest is what the newest Spec was made from.
 	latest atomic.Pointer[inputs]
 	writer *writer
-	// lastGood belongs to Watch.
+	// These belong to Watch.
 	lastGood manifest.LastGood
+	assigned map[manifest.Ref]netip.Addr
 }
 
 type inputs struct {
@@ -69,18 +71,23 @@ func NewWatcher(from *Client, selectors []Selector, options manifest.Options, lo
 	options.InCluster, options.Egress.Namespace = true, client.Namespace()
 	options.DefaultTLSSecret.Namespace = cmp.Or(options.DefaultTLSSecret.Namespace, client.Namespace())
 	w := &Watcher{client: client, options: options, log: log, roots: map[manifest.Ref]manifest.Role{}, wake: make(chan struct{}, 1)}
+	watched := client.Namespaces()
+	if options.AllNamespaces {
+		watched = []string{metav1.NamespaceAll}
+	}
 	for _, s := range selectors {
+		if s.kind == manifest.KindGateway {
+			w.followGatewayAPI(watched)
+		}
 		if s.name != "" {
 			w.roots[client.Ref(s.kind, s.name)] = manifest.Named
 			continue
+		} else if s.kind == manifest.KindGateway && options.NamespaceSelector == "" {
+			w.options.Gateways.Namespaces = watched
 		}
 		role := manifest.Candidate
 		if s.egress || s.members && !options.ServicePerObject {
 			role = manifest.Member
-		}
-		watched := client.Namespaces()
-		if options.AllNamespaces {
-			watched = []string{metav1.NamespaceAll}
 		}
 		for _, namespace := range watched {
 			ref := manifest.Ref{Kind: s.kind, Namespace: namespace}
@@ -184,7 +191,7 @@ func tooManyNamed(limit int, cure string) exposure.Problem {
 }
 
 // feedFor returns the widest feed that the roots give a reason for. Where all Ingresses or Services
-// are followed, so are all EndpointSlices. Across the cluster, Ingresses bring all Services too.
+// are followed, so are all EndpointSlices. Across the cluster, Ingresses bring all Services too. Routes always bring both.
 func (w *Watcher) feedFor(ref manifest.Ref) manifest.Ref {
 	for _, namespace := range []string{metav1.NamespaceAll, ref.Namespace} {
 		whole := func(kind manifest.Kind) bool {
@@ -193,6 +200,7 @@ func (w *Watcher) feedFor(ref manifest.Ref) manifest.Ref {
 		}
 		switch {
 		case whole(ref.Kind),
+			(ref.Kind == manifest.KindEndpointSlice || ref.Kind == manifest.KindService) && whole(manifest.KindHTTPRoute),
 			ref.Kind == manifest.KindEndpointSlice && (whole(manifest.KindIngress) || whole(manifest.KindService)),
 			ref.Kind == manifest.KindService && namespace == metav1.NamespaceAll && whole(manifest.KindIngress):
 			return manifest.Ref{Kind: ref.Kind, Namespace: namespace}
@@ -203,7 +211,7 @@ func (w *Watcher) feedFor(ref manifest.Ref) manifest.Ref {
 
 // unselected reports whether an object is in a namespace that the selector leaves out.
 func (w *Watcher) unselected(o *manifest.Object, selected map[string]bool) bool {
-	return w.options.NamespaceSelector != "" && o.Role != manifest.Named && !selected[o.Namespace]
+	return w.options.NamespaceSelector != "" && o.Role != manifest.Named && o.Namespace != "" && !selected[o.Namespace]
 }
 
 // sliceProblems turns the lack of rights into a warning where a ClusterIP can stand in.
@@ -231,12 +239,19 @@ func compareRefs(a, b manifest.Ref) int {
 // translate marks the Spec incomplete if a feed of roots has never been read.
 func (w *Watcher) translate(feeds *feeds) *translation {
 	in, settled := &inputs{exposed: map[string]bool{}}, true
+	options := w.options
+	options.Now, options.Gateways.Assigned = time.Now(), w.assigned
 	var problems []exposure.Problem
 	refusedSlices := map[manifest.Ref]exposure.Problem{}
 	synced, found, selected := map[manifest.Ref]bool{}, map[manifest.Ref]bool{}, map[string]bool{}
 	for _, ref := range feeds.refs {
 		state := feeds.byRef[ref].look()
 		synced[ref], settled = state.Synced, settled && state.Settled()
+		if problem, lacking := doesWithout(ref, state); lacking {
+			synced[ref], problems = true, append(problems, problem)
+			options.Gateways.ClassesUnread = options.Gateways.ClassesUnread || ref == gatewayClasses
+			continue
+		}
 		if ref.Kind == manifest.KindEndpointSlice && state.Problem.Reason == exposure.MissingPermission {
 			refusedSlices[ref] = state.Problem
 			continue // what it saw before would only grow stale
@@ -245,9 +260,11 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 		}
 		for _, value := range state.Objects {
 			// A slice that moves between Services is in two feeds for a moment.
-			if own := manifest.RefOf(ref.Kind, value); ref == namespaces {
+			own := manifest.RefOf(ref.Kind, value)
+			if ref == namespaces {
 				selected[own.Name] = true
-			} else if !found[own] {
+			}
+			if !found[own] {
 				found[own] = true
 				in.objects = append(in.objects, &manifest.Object{Ref: own, Role: max(w.roots[ref], w.roots[own]), Value: value})
 			}
@@ -257,9 +274,8 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 		o.Unselected = w.unselected(o, selected)
 	}
 	w.lastGood.Update(in.objects)
-	options := w.options
-	options.Now = time.Now()
 	spec, needs := manifest.Translate(in.objects, options)
+	w.assigned = needs.Assigned
 	for _, r := range spec.Resources {
 		in.exposed[r.Object] = true
 	}

@@ -56,6 +56,8 @@ type lastWrite struct {
 	backoff retry.Backoff
 	again   time.Time
 	writes  int
+	// version stands in for the rest, for an object of the Gateway API.
+	version string
 }
 
 func newWriter(client *kube.Client, classes []string, log *zap.Logger, latest *atomic.Pointer[inputs]) *writer {
@@ -182,6 +184,10 @@ func (w *writer) writeStatuses(ctx context.Context, p *pass, in *inputs, report 
 				continue
 			}
 			plan, outcomes[object] = node.Plan, node.Outcomes()[object]
+		}
+		if o.Kind.Info().OfGatewayAPI {
+			written[o.Value.GetUID()] = w.writeGatewayStatus(ctx, p, o, w.standing(plan, outcomes[object], new(manifest.Status)))
+			continue
 		}
 		observed := o.ObservedStatus()
 		var desired *manifest.Status // nil takes our fields off an object that has stopped being ours

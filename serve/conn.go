@@ -31,6 +31,8 @@ type caller struct {
 	// dialled has no address unless the caller is on the tailnet.
 	dialled netip.AddrPort
 	via     via
+	// serverName is what a TLS client has asked for, and clientCA what its certificate was checked against.
+	serverName, clientCA string
 }
 
 // callerConn is a client's connection, whichever stack it is on. What was written before
@@ -42,6 +44,8 @@ type callerConn struct {
 	// accepted is the connection as it was handed over, and socket is set if that is the kernel's.
 	accepted net.Conn
 	socket   *backend.Conn
+	// unread was looked at, and is still to be read.
+	unread []byte
 	// uploadWindow is that of each HTTP/2 request.
 	uploadWindow int
 	session      httpclient.Session
@@ -79,6 +83,11 @@ func (s *Server) newCallerConn(conn net.Conn, from caller) *callerConn {
 func (c *callerConn) Read(b []byte) (int, error) {
 	if c.closed.Load() {
 		return 0, net.ErrClosed
+	}
+	if len(c.unread) > 0 {
+		n := copy(b, c.unread)
+		c.unread = c.unread[n:]
+		return n, nil
 	}
 	return c.Conn.Read(b)
 }

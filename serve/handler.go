@@ -24,7 +24,18 @@ type exchange struct {
 	path   string // as the client did
 	target string // the path for the backend
 	route  *route
+	query  string // what the rule adds
 	who    exposure.Identity
+	// asked is nil unless some rule of the port has conditions.
+	asked *match.Request
+	// origin is a browser's, and user has given its password.
+	origin, user string
+	// vouched and authCookies come from an authentication service.
+	vouched     []exposure.Header
+	authCookies []string
+	// backend and group are the chosen ones.
+	backend *exposure.Backend
+	group   *httpclient.Group
 	// stream is set in place of all else for a connection that is not HTTP.
 	stream *exposure.PlannedStream
 
@@ -70,6 +81,12 @@ const (
 	refusedRequestLimit refusal = "request_limit"
 	refusedConnLimit    refusal = "connection_limit"
 	refusedMemoryLimit  refusal = "memory_limit"
+	refusedMisdirected  refusal = "misdirected"
+	refusedBadBackend   refusal = "invalid_backend"
+	refusedPolicy       refusal = "policy"
+	refusedNoLogin      refusal = "no_login"
+	refusedSignIn       refusal = "sign_in"
+	refusedAuthFailed   refusal = "auth_failed"
 )
 
 // answer holds nothing of the request, and tells the internet nothing of what
@@ -80,8 +97,18 @@ func (r refusal) answer() (code int, text string) {
 		return http.StatusBadRequest, "the request's host or target is malformed"
 	case refusedAmbiguous:
 		return http.StatusBadRequest, "the path can be read in ways that lead to different rules"
-	case refusedDenied, refusedUnknownPeer:
+	case refusedDenied, refusedUnknownPeer, refusedPolicy:
 		return http.StatusForbidden, "forbidden"
+	case refusedNoLogin:
+		return http.StatusUnauthorized, "a login is required"
+	case refusedSignIn:
+		return http.StatusFound, "a login is required"
+	case refusedAuthFailed:
+		return http.StatusInternalServerError, "the login could not be checked"
+	case refusedBadBackend:
+		return http.StatusInternalServerError, "the route has no valid backend"
+	case refusedMisdirected:
+		return http.StatusMisdirectedRequest, "this connection is for another host"
 	case refusedNoBackend:
 		return http.StatusServiceUnavailable, "no backend is available"
 	case refusedRequestLimit, refusedMemoryLimit:
@@ -101,6 +128,14 @@ func (s *site) decide(x *exchange) (*route, refusal) {
 	} else if public && host != s.FQDN {
 		return nil, refusedNotPublished
 	}
+	var g *gateway
+	if l.gateways != nil {
+		var why refusal
+		g, why = l.chooseGateway(x, host)
+		if why != admitted {
+			return nil, why
+		}
+	}
 	paths := []string{x.path}
 	if !match.IsPlain(x.path) {
 		paths = l.readings(host, x.path)
@@ -110,9 +145,9 @@ func (s *site) decide(x *exchange) (*route, refusal) {
 			return nil, refusedAmbiguous
 		}
 	}
-	rt := l.find(host, paths[0])
+	rt := l.find(g, host, paths[0], x.asked)
 	for i, path := range paths {
-		same := i == 0 || l.find(host, path) == rt
+		same := i == 0 || l.find(g, host, path, x.asked) == rt
 		if public && (!same || !rt.publishes(path)) {
 			return nil, refusedNotPublished
 		} else if !same {
@@ -122,7 +157,7 @@ func (s *site) decide(x *exchange) (*route, refusal) {
 	switch {
 	case rt == nil:
 		return nil, refusedNoRule
-	case x.tls && rt.Host != "" && !s.Certified(host): // the client came in under another host's certificate
+	case x.tls && g == nil && rt.Host != "" && !s.Certified(host): // the client came in under another host's certificate
 		return nil, refusedNoRule
 	case x.caller.via == viaCluster && !rt.Reach.Cluster:
 		return nil, refusedNotPublished
@@ -137,7 +172,7 @@ func (l *listener) readings(host, raw string) []string {
 	if paths := match.Readings(raw); paths != nil {
 		return paths
 	}
-	if floor := match.Floor(raw); l.router.HasNothingBelow(host, floor) {
+	if floor := match.Floor(raw); l.router != nil && l.router.HasNothingBelow(host, floor) {
 		return []string{floor, strings.TrimSuffix(floor, "/") + "/"}
 	}
 	return nil
@@ -178,6 +213,9 @@ func (s *Server) serve(x *exchange, r *http.Request) (why refusal) {
 		return refusedBadTarget
 	}
 	site := s.table.Load().siteOf(x.caller)
+	if l := site.listeners[x.caller.dialled.Port()]; l != nil && l.hasConditions {
+		x.remember(r)
+	}
 	x.route, why = site.decide(x)
 	if why != admitted {
 		return why
@@ -186,14 +224,40 @@ func (s *Server) serve(x *exchange, r *http.Request) (why refusal) {
 	if !known {
 		return refusedUnknownPeer
 	}
-	x.target, pathOK = x.backendPath()
-	switch {
-	case x.route.Action.Reply() != "":
+	if !s.admitsCaller(x.caller, x.route.Policy) {
+		return refusedPolicy
+	}
+	if x.route.editsAnswers {
+		x.origin, x.out.edited = r.Header.Get("Origin"), x
+	}
+	if x.answerPreflight(r) {
+		return admitted
+	}
+	if why := s.authenticate(site, x, r); why != admitted {
+		return why
+	}
+	return s.act(site, x, r)
+}
+
+func (s *Server) act(site *site, x *exchange, r *http.Request) refusal {
+	var pathOK bool
+	x.target, x.query, pathOK = x.backendPath()
+	_, relocates := x.route.Action.(exposure.Relocate)
+	switch replies := x.route.Action.Reply() != ""; {
+	case !pathOK && (!replies || relocates):
+		return refusedAmbiguous
+	case replies:
 		site.reply(x, &x.out, r)
 		return admitted
-	case !pathOK:
-		return refusedAmbiguous
-	case x.route.group == nil || x.route.group.IsEmpty():
+	case len(x.route.backends) == 0:
+		return refusedNoBackend
+	}
+	chosen := x.route.choose(r)
+	x.backend, x.group = &x.route.backends[chosen], x.route.groups[chosen]
+	switch {
+	case x.backend.Pool == "":
+		return refusedBadBackend
+	case x.group.IsEmpty():
 		return refusedNoBackend
 	}
 	return s.forward(x, r)

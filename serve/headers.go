@@ -92,10 +92,7 @@ func (x *exchange) describeCaller(host string) []httpclient.Field {
 	if last := x.conn.described.Load(); last != nil && last.who == x.who && last.host == host {
 		return last.fields
 	}
-	client, scheme := x.caller.addr.Addr().String(), "http"
-	if x.tls {
-		scheme = "https"
-	}
+	client := x.caller.addr.Addr().String()
 	fields := []httpclient.Field{{Name: "X-Forwarded-Host", Value: host}}
 	add := func(name, value string) {
 		if value != "" {
@@ -105,7 +102,7 @@ func (x *exchange) describeCaller(host string) []httpclient.Field {
 	}
 	add("X-Forwarded-For", client)
 	add("X-Real-Ip", client)
-	add("X-Forwarded-Proto", scheme)
+	add("X-Forwarded-Proto", x.scheme())
 	add("X-Forwarded-Port", strconv.Itoa(int(x.caller.dialled.Port())))
 	if x.caller.via == viaFunnel {
 		add("Tailscale-Funnel-Request", "?1")

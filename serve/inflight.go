@@ -95,9 +95,9 @@ func (s *Server) keepChecking(ctx context.Context) {
 	}
 }
 
-// recheck ends each request whose rule has gone, or whose backend was told of an
-// identity that the caller no longer has. WebSockets and other streams would
-// otherwise outlive both.
+// recheck ends each request whose rule has gone, or whose policy no longer admits it, or whose backend
+// was told of an identity that the caller no longer has. WebSockets and other streams would
+// otherwise outlive those.
 func (s *Server) recheck() {
 	table := s.table.Load()
 	for _, x := range s.inFlight.list() {
@@ -110,14 +110,15 @@ func (s *Server) recheck() {
 		}
 		now, why := site.decide(x)
 		who, known := s.identify(x)
-		if why != admitted || now.Action.Reply() != "" || !known || who != x.who || !site.has(x.caller.dialled.Port(), x.route) {
+		if why != admitted || now.Action.Reply() != "" || !known || who != x.who || !site.keeps(x, now) || !s.stillAdmits(x, now.Policy) {
 			x.abort(errRevoked)
 		}
 	}
 }
 
-// has reports whether the site still has the rule r.
-func (s *site) has(port uint16, r *route) bool {
-	_, ok := s.listeners[port].ids[r.ID()]
-	return ok
+// keeps reports whether the site still has the rule of x. A Gateway's route may change its matches under a request.
+func (s *site) keeps(x *exchange, now *route) bool {
+	l := s.listeners[x.caller.dialled.Port()]
+	_, ok := l.ids[x.route.ID()]
+	return ok || l.gateways != nil && now.Origin.Object == x.route.Origin.Object
 }

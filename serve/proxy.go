@@ -8,11 +8,13 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"time"
 
 	"go.uber.org/zap"
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
+	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 // statusClientGone is what nginx logs for a client that left before its answer.
@@ -47,7 +49,15 @@ func (s *Server) forward(x *exchange, r *http.Request) refusal {
 	}
 	defer x.call.Finish()
 
-	err := x.route.group.Do(&x.call)
+	if edits := x.route.Filters.Edits; edits != nil && edits.Timeout > 0 && x.call.Upgrade == "" {
+		timer := time.AfterFunc(edits.Timeout, func() { x.call.Abort(errTimeout) })
+		defer timer.Stop()
+	}
+	if x.route.mirrors != nil {
+		s.mirror(x)
+	}
+
+	err := x.group.Do(&x.call)
 	switch {
 	case err != nil:
 		x.fail(err)
@@ -73,16 +83,22 @@ func (x *exchange) prepare(r *http.Request) {
 	}
 	cleanRequest(r.Header)
 	call.Fields, call.Target = x.describeCaller(r.Host), x.backendTarget(r)
-	if name := x.route.cookie.Name; name != "" {
+	if name := x.backend.Cookie.Name; name != "" {
 		if cookie, err := r.Cookie(name); err == nil {
 			call.Token = cookie.Value
 		}
 	}
+	if x.route.Policy != nil {
+		maps.DeleteFunc(r.Header, func(name string, _ []string) bool { return x.isOursToSet(name) })
+		editRequest(call, &exposure.Edits{Request: exposure.HeaderChanges{Set: x.vouched}})
+	}
+	editRequest(call, x.route.Filters.Edits)
+	editRequest(call, x.backend.Edits)
 }
 
 func (x *exchange) backendTarget(r *http.Request) string {
 	target := r.RequestURI
-	if own := x.route.Filters.Mount.Query; own != "" || x.target != x.path || !strings.HasPrefix(target, "/") {
+	if own := x.query; own != "" || x.target != x.path || !strings.HasPrefix(target, "/") {
 		_, query, hasQuery := strings.Cut(target, "?")
 		if own != "" {
 			query, hasQuery = strings.TrimSuffix(own+"&"+query, "&"), true
@@ -118,6 +134,9 @@ func (x *exchange) fail(err error) {
 		x.out.WriteHeader(statusClientGone)
 	case badBody:
 		http.Error(&x.out, "the request's body is malformed", http.StatusBadRequest)
+	case errors.Is(err, errTimeout):
+		x.failure = err
+		http.Error(&x.out, "the backend did not answer in time", http.StatusGatewayTimeout)
 	default:
 		x.failure = err
 		http.Error(&x.out, "the backend did not answer", http.StatusBadGateway)
@@ -130,7 +149,7 @@ func (s *Server) relayAnswer(x *exchange) {
 	if x.route.Filters.NameServer && header["Server"] == nil {
 		header["Server"] = serverName
 	}
-	setAffinityCookie(header, x.route.cookie, x.call.Token, x.call.EndpointToken())
+	setAffinityCookie(header, x.backend.Cookie, x.call.Token, x.call.EndpointToken())
 	if len(resp.Trailer) > 0 {
 		header["Trailer"] = []string{strings.Join(slices.Sorted(maps.Keys(resp.Trailer)), ", ")}
 	}

@@ -1,6 +1,8 @@
 package serve
 
 import (
+	"cmp"
+	"fmt"
 	"io"
 	"net/http"
 	"os"
@@ -26,10 +28,22 @@ func (s *site) reply(x *exchange, w *recorder, r *http.Request) {
 		w.WriteHeader(http.StatusOK)
 		_, _ = io.WriteString(w, action.Text) // fails only if the client has gone
 	case exposure.Redirect:
-		http.Redirect(w, r, strings.NewReplacer("${HOST}", r.Host, "${REQUEST_URI}", r.RequestURI).Replace(action.Location), action.Code)
+		http.Redirect(w, r, x.fillVariables(action.Location, r), action.Code)
+	case exposure.Relocate:
+		w.Header().Set("Location", x.relocate(action, r, s.DefaultHost()))
+		w.WriteHeader(action.Code)
 	case exposure.Files:
 		serveStatic(w, r, action.Root, action.Mount)
 	}
+}
+
+func (x *exchange) relocate(to exposure.Relocate, r *http.Request, defaultHost string) string {
+	usualPorts := map[string]uint16{"http": 80, "https": 443}
+	scheme, host := cmp.Or(to.Scheme, x.scheme()), cmp.Or(to.Host, x.host, defaultHost)
+	if port := cmp.Or(to.Port, usualPorts[to.Scheme], x.caller.dialled.Port()); port != usualPorts[scheme] {
+		host += fmt.Sprint(":", port)
+	}
+	return scheme + "://" + host + x.backendTarget(r)
 }
 
 func serveStatic(w *recorder, r *http.Request, root, mount string) {
@@ -54,7 +68,15 @@ func serveStatic(w *recorder, r *http.Request, root, mount string) {
 // backendPath returns what the backend is asked for, still as the client encoded it. It
 // fails for a path that does not spell its mount plainly, or could climb out of the
 // backend's own.
-func (x *exchange) backendPath() (string, bool) {
+func (x *exchange) backendPath() (path, query string, ok bool) {
+	if edits := x.route.Filters.Edits; edits != nil && edits.Target != "" {
+		return x.rewrite(edits.Target)
+	}
+	path, ok = x.mountedPath()
+	return path, x.route.Filters.Mount.Query, ok
+}
+
+func (x *exchange) mountedPath() (string, bool) {
 	mount, base := strings.TrimSuffix(x.route.Filters.Mount.From, "/"), x.route.Filters.Mount.To
 	if mount == "" && base == "" {
 		return x.path, true

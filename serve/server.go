@@ -75,6 +75,8 @@ type Server struct {
 	funnelConns, clusterConns atomic.Int32
 	closing                   atomic.Int32 // kernel sockets that still have something to deliver
 	inFlight                  inFlight
+	mirrored                  atomic.Int32
+	passwords                 *passwords
 
 	applyMu sync.Mutex
 	table   atomic.Pointer[table]
@@ -87,7 +89,7 @@ type Server struct {
 // New returns a Server that has no routes until it is given a Plan.
 func New(opts Options) *Server {
 	s := &Server{opts: opts, log: cmp.Or(opts.Logger, zap.NewNop()), failureLog: rate.Sometimes{Interval: 10 * time.Second}}
-	s.metrics = newMetrics(opts.Metrics)
+	s.metrics, s.passwords = newMetrics(opts.Metrics), newPasswords()
 	s.memory = cmp.Or(opts.Memory, budget.Unlimited())
 	s.inFlight = newInFlight(opts, s.metrics.inFlight)
 	s.client = httpclient.New(opts.Dialer, s.memory)
@@ -95,9 +97,7 @@ func New(opts Options) *Server {
 	errorLog, _ := zap.NewStdLogAt(s.log, zap.DebugLevel) // fails only for an unknown level
 	s.tls = &tls.Config{
 		MinVersion: tls.VersionTLS12, NextProtos: []string{"h2", "http/1.1"},
-		GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
-			return s.table.Load().certificate(&hello.Conn.(*callerConn).caller, hello.ServerName), nil
-		},
+		GetCertificate: s.certificateFor, GetConfigForClient: s.configFor,
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	s.ctx, s.stop = ctx, stop
@@ -179,6 +179,8 @@ func (s *Server) accept(c *callerConn) {
 	switch {
 	case len(l.Streams) > 0:
 		go s.stream(c, &l.Streams[0]) // inFlight counts it, and Close ends it
+	case l.hasNames:
+		go s.sortByName(c, server) // the header timeout bounds it
 	case l.TLS:
 		server.give(tls.Server(c, s.tls))
 	default:

@@ -3,6 +3,7 @@ package serve
 import (
 	"cmp"
 	"crypto/tls"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -22,6 +23,7 @@ type table struct {
 	keyPairs map[exposure.KeyPair]*tls.Certificate
 	groups   map[*httpclient.Group]bool
 	counters map[string]*resourceMetrics
+	patterns map[string]*regexp.Regexp
 }
 
 type site struct {
@@ -42,21 +44,26 @@ func (t *table) siteOf(c *caller) *site {
 
 type listener struct {
 	*exposure.PlannedListener
-	router *match.Router
-	routes map[*exposure.PlannedRule]*route
-	ids    map[exposure.RuleID]struct{}
+	// A Gateway's port has gateways in place of a router.
+	router   *match.Router
+	gateways []gateway
+	owners   map[string]exposure.Owners
+	routes   map[*exposure.PlannedRule]*route
+	ids      map[exposure.RuleID]struct{}
+	// hasConditions is set if some rule looks at more than the host and the path, and hasNames if some stream looks at a TLS client's name.
+	hasConditions, hasNames bool
 }
 
-func (l *listener) find(host, path string) *route { return l.routes[l.router.Find(host, path)] }
-
-// route is a rule, and what serving it needs.
-type route struct {
-	*exposure.PlannedRule
-	// group is nil unless it has a backend.
-	group   *httpclient.Group
-	cookie  exposure.AffinityCookie
-	metrics *resourceMetrics
+// find takes a nil g unless the port is a Gateway's.
+func (l *listener) find(g *gateway, host, path string, asked *match.Request) *route {
+	if g == nil {
+		return l.routes[l.router.Find(host, path)]
+	}
+	return l.routes[g.router.Find(host, path, cmp.Or(asked, unknownRequest))]
 }
+
+// unknownRequest stands for one that came when no rule had a condition.
+var unknownRequest = new(match.Request)
 
 // carry returns the value under key in next, taking it from old or making it.
 func carry[K comparable, V comparable](next, old map[K]V, key K, create func(K) V) V {
@@ -74,35 +81,38 @@ func carry[K comparable, V comparable](next, old map[K]V, key K, create func(K) 
 func (s *Server) build(plan *exposure.Plan, old *table) *table {
 	next := &table{
 		plan: plan, pools: plan.Pools, sites: map[*exposure.PlannedSite]*site{}, keyPairs: map[exposure.KeyPair]*tls.Certificate{},
-		groups: map[*httpclient.Group]bool{}, counters: map[string]*resourceMetrics{},
+		groups: map[*httpclient.Group]bool{}, counters: map[string]*resourceMetrics{}, patterns: map[string]*regexp.Regexp{},
 	}
 	for _, planned := range plan.Sites() {
-		next.sites[planned] = s.buildSite(planned, next, old)
+		next.sites[planned] = builder{s, next, old}.site(planned)
 	}
 	return next
 }
 
-func (s *Server) buildSite(planned *exposure.PlannedSite, next, old *table) *site {
+func (b builder) site(planned *exposure.PlannedSite) *site {
 	built := &site{planned, map[uint16]*listener{}}
 	for _, pair := range planned.Certificates {
-		carry(next.keyPairs, old.keyPairs, pair, s.parseKeyPair)
+		carry(b.next.keyPairs, b.old.keyPairs, pair, b.parseKeyPair)
 	}
 	for _, l := range planned.Listeners {
 		if !l.Open {
 			continue
 		}
 		ready := &listener{
-			PlannedListener: &l, router: match.NewRouter(l.Rules, planned.Hosts),
+			PlannedListener: &l, owners: planned.Hosts, hasNames: len(l.Passthrough) > 0,
 			routes: make(map[*exposure.PlannedRule]*route, len(l.Rules)), ids: make(map[exposure.RuleID]struct{}, len(l.Rules)),
 		}
+		for i := range l.Gateways {
+			ready.gateways = append(ready.gateways, b.gateway(&l.Gateways[i]))
+			ready.hasNames = ready.hasNames || !l.Gateways[i].IsHTTP
+		}
+		if l.Gateways == nil {
+			ready.router = match.NewRouter(l.Rules, planned.Hosts, b.pattern)
+		}
 		for i := range l.Rules {
-			r := &route{PlannedRule: &l.Rules[i]}
-			for _, backend := range r.Backends() {
-				r.group, r.cookie = s.client.Group(backend, next.pools[backend.Pool]), backend.Cookie
-				next.groups[r.group] = true
-			}
-			r.metrics = carry(next.counters, old.counters, resourceLabel(r.Origin), s.metrics.forResource)
+			r := b.route(&l.Rules[i])
 			ready.routes[r.PlannedRule], ready.ids[r.ID()] = r, struct{}{}
+			ready.hasConditions = ready.hasConditions || len(r.When) > 0
 		}
 		built.listeners[l.Port] = ready
 	}

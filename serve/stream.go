@@ -3,6 +3,7 @@ package serve
 import (
 	"context"
 	"crypto/tls"
+	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"sync"
@@ -33,7 +34,7 @@ func (s *Server) stream(c *callerConn, stream *exposure.PlannedStream) {
 		return
 	}
 	defer s.inFlight.remove(x)
-	if err := s.carry(ctx, c, stream, table.pools[stream.Backends[0].Pool]); err != nil {
+	if err := s.carry(ctx, c, stream, table.pools[stream.Backends[exposure.Weighted(stream.Backends, rand.Uint64())].Pool]); err != nil {
 		s.log.Debug("stream", zap.Stringer("client", c.caller.addr), zap.Stringer("rule", stream.Origin), zap.Error(err))
 	}
 }
@@ -41,7 +42,14 @@ func (s *Server) stream(c *callerConn, stream *exposure.PlannedStream) {
 // streams reports whether the site has the stream of x, and lets its caller in.
 func (s *site) streams(x *exchange) bool {
 	l := s.listeners[x.caller.dialled.Port()]
-	return l != nil && slices.ContainsFunc(l.Streams, func(now exposure.PlannedStream) bool {
+	if l == nil {
+		return false
+	}
+	candidates := l.Streams
+	if named, _ := l.streamFor(x.stream.Host); named != nil {
+		candidates = []exposure.PlannedStream{*named}
+	}
+	return slices.ContainsFunc(candidates, func(now exposure.PlannedStream) bool {
 		reaches := x.caller.via == viaTailnet || x.caller.via == viaFunnel && len(now.Reach.Funnel) > 0
 		return now.StreamID == x.stream.StreamID && now.TerminateTLS == x.stream.TerminateTLS && reaches && now.Admits(x.caller.addr.Addr())
 	})
@@ -68,6 +76,9 @@ func (s *Server) carry(ctx context.Context, c *callerConn, stream *exposure.Plan
 	server, err := dial()
 	if err != nil {
 		s.metrics.failures.Inc()
+		if stream.Host != "" {
+			c.reset()
+		}
 		return err
 	}
 	return s.splice(ctx, client, c, side{server, server}, server)

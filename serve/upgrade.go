@@ -29,7 +29,8 @@ func (s *Server) switchProtocols(x *exchange) error {
 		return fmt.Errorf("switch protocols: %w", err)
 	}
 	early, _ := buffered.Peek(buffered.Reader.Buffered()) // cannot fail for what is buffered
-	setAffinityCookie(resp.Header, x.route.cookie, x.call.Token, x.call.EndpointToken())
+	x.editAnswer(resp.Header)
+	setAffinityCookie(resp.Header, x.backend.Cookie, x.call.Token, x.call.EndpointToken())
 	head := *resp
 	head.Body = nil
 	_ = head.Write(buffered) // a client that has gone shows in the stream

@@ -32,6 +32,7 @@ type upload struct {
 	body io.Reader
 	// trailer is the request's, which the server fills in as the body ends.
 	trailer *http.Header
+	of      *exchange
 }
 
 func (u *upload) Read(b []byte) (int, error) {
@@ -39,7 +40,7 @@ func (u *upload) Read(b []byte) (int, error) {
 	defer u.mu.Unlock()
 	n, err := u.body.Read(b)
 	if errors.Is(err, io.EOF) {
-		maps.DeleteFunc(*u.trailer, func(name string, _ []string) bool { return isReserved(name) })
+		maps.DeleteFunc(*u.trailer, func(name string, _ []string) bool { return u.of.isOursToSet(name) })
 		u.ended.Store(true)
 	}
 	return n, err
@@ -63,8 +64,8 @@ func (u *upload) isWhole() bool {
 }
 
 func (s *Server) takeUpload(x *exchange, r *http.Request) {
-	u := &upload{body: r.Body, http1: r.ProtoMajor == 1, trailer: &r.Trailer}
-	maps.DeleteFunc(r.Trailer, func(name string, _ []string) bool { return isReserved(name) })
+	u := &upload{body: r.Body, http1: r.ProtoMajor == 1, trailer: &r.Trailer, of: x}
+	maps.DeleteFunc(r.Trailer, func(name string, _ []string) bool { return x.isOursToSet(name) })
 	if u.http1 {
 		// Otherwise HTTP/1.1 discards the rest of an upload once the answer begins.
 		_ = http.NewResponseController(&x.out).EnableFullDuplex() // HTTP/1.1 always supports it

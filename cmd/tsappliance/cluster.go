@@ -27,7 +27,7 @@ const (
 
 // clusterFlags are shared by run and cleanup.
 type clusterFlags struct {
-	Watch             []string `placeholder:"KIND[/NAME]" help:"Expose this ingress, service or connector, or all of the kind that are of our class. The kind egress carries the Services that name a target on the tailnet. Repeatable."`
+	Watch             []string `placeholder:"KIND[/NAME]" help:"Expose this ingress, service, gateway or connector, or all of the kind that are of our class. The kind egress carries the Services that name a target on the tailnet. Repeatable."`
 	EgressSelector    string   `placeholder:"LABEL=VALUE,..." help:"With --watch egress, the labels of this appliance's pods."`
 	Namespace         []string `short:"n" placeholder:"NAME" help:"A namespace to watch ($$POD_NAMESPACE; default: the pod's). Repeatable; the first keeps the state."`
 	AllNamespaces     bool     `short:"A" help:"Look for the kinds of --watch, and a proxy group's objects, in every namespace."`

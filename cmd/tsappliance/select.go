@@ -12,8 +12,9 @@ import (
 
 // selectFlags say which objects are ours, and where on the tailnet exposures go.
 type selectFlags struct {
-	Class      []string `placeholder:"NAME" default:"${classes}" help:"The Ingress and load balancer classes to serve (default ${default})."`
+	Class      []string `placeholder:"NAME" default:"${classes}" help:"The Ingress, Gateway and load balancer classes to serve (default ${default})."`
 	VIP        []string `name:"vip" placeholder:"ADDR" help:"Serve on this address instead of the node's own. Repeatable."`
+	VIPPool    string   `name:"vip-pool" placeholder:"CIDR" help:"Give each Gateway that asks for no address the next of these."`
 	Service    string   `placeholder:"svc:NAME" help:"Serve as a host of this Tailscale Service instead."`
 	ProxyGroup string   `placeholder:"NAME" help:"Make a Tailscale Service of each Ingress and Service that is annotated for this group."`
 
@@ -37,6 +38,13 @@ func (f selectFlags) options() (opts manifest.Options, err error) {
 	}
 	if opts.DefaultTLSSecret, err = parseSecretName(f.DefaultTLSSecret); err != nil {
 		return opts, usagef("--default-tls-secret: %w", err)
+	}
+	if f.VIPPool != "" && (opts.NodePerObject || f.ProxyGroup != "") {
+		return opts, usagef("--vip-pool is not used where each Gateway gets a node or a Tailscale Service; leave it out")
+	} else if f.VIPPool != "" {
+		if opts.Gateways.Pool, err = manifest.ParseVIPPool(f.VIPPool); err != nil {
+			return opts, usagef("--vip-pool: %w", err)
+		}
 	}
 	if len(f.VIP) > 0 {
 		if opts.VIPs, err = exposure.ParseVIPs(strings.Join(f.VIP, ",")); err != nil {

@@ -1,5 +1,5 @@
 # What to serve, in the release's namespace. KIND/NAME is one object, and KIND
-# alone is every one of our class. The kinds are ingress, service and connector;
+# alone is every one of our class. The kinds are ingress, service, gateway and connector;
 # connector.tailscale.com/NAME is one of the Tailscale operator's Connectors.
 # The kind egress is every Service that names a target on the tailnet.
 watch: []
@@ -15,7 +15,7 @@ namespaceSelector: ""
 # The ingressClassName and loadBalancerClass values that count as ours, in place
 # of the program's defaults.
 classes: []
-# The TLS and CA Secrets that the watched objects name, in any of the namespaces.
+# The TLS, CA and password Secrets that the watched objects name, in any of the namespaces.
 # No others can be read.
 tlsSecrets: []
 # Let the pod get any Secret of the watched namespaces by name, so that tlsSecrets
@@ -33,6 +33,15 @@ ingressClass:
   # Give it to each new Ingress that names no class.
   default: false
 
+# With gateway in watch.
+gatewayClass:
+  # Create a GatewayClass, if the cluster has the Gateway API's CRDs.
+  create: true
+  name: tsappliance
+  # Read GatewayClasses and Namespaces, with a ClusterRole. Without it, the Gateways
+  # whose class is among classes are served.
+  read: true
+
 # Make each object a node of its own, as the Tailscale operator does. The pod may
 # then get and write any Secret of the release's namespace, so give it one to
 # itself. Add 5Mi of memory for each node.
@@ -41,11 +50,13 @@ nodePerObject: false
 maxNodes: 200
 forgetAfter: 24h
 
-# Each replica is a node. Several need one of the four shared addresses below,
+# Each replica is a node. Several need one of the shared addresses below,
 # unless they only carry egress.
 replicas: 1
 # Serve on these IP addresses, advertised as routes, and not on the node's own.
 vips: []
+# Give each Gateway that asks for no address the next of these, as in 100.64.200.0/24.
+vipPool: ""
 # Serve on this Tailscale Service, as in svc:web, instead of vips. It must exist.
 service: ""
 # Host a Tailscale Service for each object whose tailscale.com/proxy-group is
@@ -54,7 +65,7 @@ proxyGroup: ""
 # With proxyGroup: also take each Ingress and Service of our class that has no such
 # annotation. This is the way to give each app an address of its own with replicas.
 servicePerObject: false
-# Says that the watched objects carry tailscale.com/expose-via-vip.
+# Says that the watched objects carry tailscale.com/expose-via-vip, or spec.addresses.
 annotatedVIPs: false
 
 # Only with several replicas.

@@ -105,7 +105,10 @@ func (c *compiler) certificates(site Site) certifiedHosts {
 		}
 	}
 	nodeIsRouted := slices.ContainsFunc(site.Listeners, func(l Listener) bool {
-		return l.isTLS() && (len(l.Streams) > 0 || slices.ContainsFunc(l.Rules, func(r Rule) bool {
+		if l.Gateway != nil {
+			return l.Gateway.SiteCertificate
+		}
+		return l.isTLS() && !l.isPassthrough() && (len(l.Streams) > 0 || slices.ContainsFunc(l.Rules, func(r Rule) bool {
 			return (!r.Denies() || !l.Optional) && HostsOverlap(c.canonical(r.Host), p.FQDN)
 		}))
 	})

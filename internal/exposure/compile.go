@@ -79,6 +79,7 @@ func Compile(spec Spec, facts Facts) *Plan {
 		if site.VIP == (VIP{}) {
 			c.fill(&c.plan.PlannedSite, site)
 			c.recordSite(&c.plan.PlannedSite)
+			c.recordGateways(&c.plan.PlannedSite, site)
 		} else if len(site.Listeners)+len(site.Certificates) > 0 {
 			c.vip(site, defined[site.VIP.Service])
 		}

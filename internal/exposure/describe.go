@@ -39,6 +39,9 @@ func (e Exposure) destination(mostPrinted int) string {
 	if e.Scheme != "" && e.Scheme != HTTP {
 		text += " over " + string(e.Scheme)
 	}
+	if len(e.Policy) > 0 {
+		text += ", behind " + strings.Join(e.Policy, " and ")
+	}
 	if len(e.Funnel) > 0 {
 		text += ", Funnel " + strings.Join(e.Funnel, " ")
 	}
@@ -84,10 +87,32 @@ func (r Rule) frontend(port uint16, tls bool) string {
 		host += ":" + strconv.Itoa(int(port))
 	}
 	text := scheme + "://" + host + r.Match.Path
+	if r.Match.Kind == Pattern {
+		text = scheme + "://" + host + "/ " + strconv.Quote(r.Match.Path)
+	}
 	if r.Match.Kind != Prefix {
 		text += " (" + string(r.Match.Kind) + ")"
 	}
+	for _, c := range r.When {
+		text += fmt.Sprintf(" (%s %q)", joinNonEmpty(" ", string(c.Part), c.Name), c.Value)
+	}
 	return text
+}
+
+// names lists the parts of a Policy that are set.
+func (p *Policy) names() (names []string) {
+	if p == nil {
+		return nil
+	}
+	for _, part := range []struct {
+		name  string
+		isSet bool
+	}{{"sources", p.Allow != nil || p.Deny != nil}, {"audience", p.Audiences != nil}, {"password", p.Basic != nil}, {"forward-auth", p.Forward != nil}} {
+		if part.isSet {
+			names = append(names, part.name)
+		}
+	}
+	return names
 }
 
 // describer lists exposures. Those with the same Pool share their lists of endpoints.
@@ -142,14 +167,14 @@ func (d *describer) addRules(s *PlannedSite, l PlannedListener) {
 		}
 		backends := r.Backends()
 		e := d.exposure(s, r.Origin, r.frontend(l.Port, l.TLS), backends)
-		e.Reply, e.Funnel = r.Action.Reply(), r.Reach.Funnel
+		e.Reply, e.Funnel, e.Policy = r.Action.Reply(), r.Reach.Funnel, r.Policy.names()
 		if e.Reply == "" {
 			e.Scheme = HTTP
 		}
 		if len(backends) > 0 {
 			e.Scheme = cmp.Or(backends[0].Scheme, HTTP)
 		}
-		if l.TLS && !s.Certified(r.Host) {
+		if !l.Open || l.TLS && l.Gateways == nil && !s.Certified(r.Host) {
 			e.State = d.state(s, false, NoCertificate)
 		} else if e.Reply != "" {
 			e.State = d.state(s, true, "")
@@ -159,11 +184,11 @@ func (d *describer) addRules(s *PlannedSite, l PlannedListener) {
 }
 
 func (d *describer) addStreams(s *PlannedSite, l PlannedListener) {
-	for _, stream := range l.Streams {
+	for _, stream := range slices.Concat(l.Streams, l.NamedStreams()) {
 		e := d.exposure(s, stream.Origin, stream.frontend(), stream.Backends)
 		e.Reply, e.Funnel = ReplyStream, stream.Reach.Funnel
 		if l.TLS {
-			e.Frontend = fmt.Sprintf("tls/%d", l.Port)
+			e.Frontend = joinNonEmpty(" ", fmt.Sprintf("tls/%d", l.Port), stream.Host)
 		}
 		if !l.Open {
 			e.State = d.state(s, false, NoCertificate)

@@ -39,6 +39,7 @@ func (c *compiler) vip(asked Site, defined bool) {
 		site.Published = site.Addrs
 	}
 	c.recordSite(&site)
+	c.recordGateways(&site, asked)
 	for _, addr := range site.Addrs {
 		c.plan.byAddr[addr] = len(c.plan.VIPs)
 	}
@@ -64,7 +65,7 @@ func (c *compiler) wantsTraffic(site *PlannedSite) bool {
 		return false
 	case site.VIP.Service == "":
 		// A route must outlast a backend's absence, since withdrawing it cuts open flows.
-		return len(site.Streams)+len(site.Listeners) > 0
+		return site.hasGateway || len(site.Streams)+len(site.Listeners) > 0
 	case !site.State.Hosted() || c.facts.HandingOver:
 		return false
 	}
@@ -111,8 +112,12 @@ func (c *compiler) serviceNames(part Site) (fqdn string, aliases []string) {
 	return fqdn, aliases
 }
 
-// origins returns the objects that the Site's parts come from. Flags count as one.
+// origins returns the objects that the Site's parts come from. Flags count as one, and a Gateway speaks for its routes.
 func (s Site) origins() (origins []Origin) {
+	if i := slices.IndexFunc(s.Listeners, func(l Listener) bool { return l.Gateway != nil }); i >= 0 {
+		origins = append(origins, s.Listeners[i].origin().Whole())
+		s.Listeners = slices.DeleteFunc(slices.Clone(s.Listeners), func(l Listener) bool { return l.Gateway != nil })
+	}
 	seen := map[Origin]bool{}
 	for origin := range s.reaches {
 		if object := origin.At(""); !seen[object] {

@@ -1,6 +1,7 @@
 package exposure
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -51,7 +52,8 @@ func (c *compiler) fill(planned *PlannedSite, site Site) {
 	}
 	c.hosts(site.Hosts)
 	certified := c.certificates(site)
-	served, relayed := c.offers(site.Listeners)
+	gateways, others := c.takeGatewayPorts(site.Listeners)
+	served, relayed := c.offers(slices.DeleteFunc(slices.Clone(others), Listener.isPassthrough))
 	for _, port := range slices.Sorted(maps.Keys(served)) {
 		offers := served[port]
 		slices.SortStableFunc(offers.rules, func(a, b ruleOffer) int { return compareBools(a.Implied, b.Implied) })
@@ -61,8 +63,13 @@ func (c *compiler) fill(planned *PlannedSite, site Site) {
 		}
 	}
 	c.reportSharedNode()
+	c.gatewayListeners(gateways)
 	c.reportUnreached(site)
 	c.relayed(relayed)
+	c.passthrough(slices.DeleteFunc(slices.Clone(others), func(l Listener) bool { return !l.isPassthrough() }))
+	slices.SortFunc(planned.Listeners, func(a, b PlannedListener) int { return cmp.Compare(a.Port, b.Port) })
+	planned.hasGateway = slices.ContainsFunc(site.Listeners, func(l Listener) bool { return l.Gateway != nil })
+	planned.serves = planned.serves || planned.hasGateway && !planned.lacksCertificate()
 }
 
 // offers divides a Site's rules and streams between serve and the engines.
@@ -178,6 +185,7 @@ func (c *compiler) listener(owner portOwner, rules []ruleOffer, streams []stream
 			l.Funnel = l.Funnel || len(r.Reach.Funnel) > 0
 			l.InCluster = l.InCluster || r.Reach.Cluster
 			l.Rules = append(l.Rules, r.PlannedRule)
+			c.usePools(r.Origin, r.sideBackends())
 			hasAddress := c.usePools(r.Origin, r.Backends())
 			answers = answers || hasAddress || r.hasContent() && r.Action.Reply() != ""
 		}

@@ -29,7 +29,7 @@ func (s Spec) Of(n ObjectNode) Spec {
 	for _, site := range n.Sites {
 		for _, l := range site.Listeners {
 			for _, r := range l.Rules {
-				take(r.Backends())
+				take(r.AllBackends())
 			}
 			for _, stream := range l.Streams {
 				take(stream.Backends)

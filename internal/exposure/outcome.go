@@ -56,12 +56,15 @@ func (o *Outcome) accept(site *PlannedSite) {
 // recordSite credits each object with what it has at a Site that is complete.
 func (c *compiler) recordSite(site *PlannedSite) {
 	for _, l := range site.Listeners {
+		if l.Gateways != nil {
+			continue // a route's status follows from its Gateway's
+		}
 		for _, r := range l.Rules {
 			if !r.Denies() && site.Reaches(l.TLS, r.Rule) {
 				c.recordRule(site, l.Port, r.Rule)
 			}
 		}
-		for _, stream := range l.Streams {
+		for _, stream := range slices.Concat(l.Streams, l.Passthrough) {
 			c.recordStream(site, stream)
 		}
 	}
@@ -80,11 +83,17 @@ func (c *compiler) recordRule(site *PlannedSite, port uint16, r Rule) {
 		outcome.Named = outcome.Named || r.Host != "" || site.OwnersOf(site.FQDN).AdmitHostless(r.Origin.Object)
 	}
 	c.plan.Outcomes[r.Origin.Object] = outcome
+	for _, b := range r.Backends() {
+		if b.Canary != nil {
+			c.plan.Outcomes[b.Canary.Object] = outcome
+		}
+	}
 }
 
 func (c *compiler) recordStream(site *PlannedSite, stream PlannedStream) {
 	outcome := c.plan.Outcomes[stream.Object]
 	outcome.accept(site)
+	outcome.Named = outcome.Named || stream.Host != ""
 	if stream.Port == 0 {
 		outcome.DNAT = joinEndpoints(c.plan.PoolOf(&stream).Endpoints, 1)
 	}

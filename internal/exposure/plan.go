@@ -3,6 +3,7 @@ package exposure
 import (
 	"cmp"
 	"fmt"
+	"hash/maphash"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -102,19 +103,25 @@ func (p *Plan) Lookup(proto Protocol, flow Flow) Verdict {
 	}
 	switch l := site.Listener(port); {
 	case l == nil || proto != TCP:
-		return p.relay(cmp.Or(site.stream(proto, port), site.stream(proto, 0)), flow.Src.Addr())
+		return p.relay(cmp.Or(site.stream(proto, port), site.stream(proto, 0)), flow)
 	case l.Open:
 		return Verdict{Action: Serve}
 	}
 	return Verdict{Action: Refuse}
 }
 
-func (p *Plan) relay(stream *PlannedStream, src netip.Addr) Verdict {
+var flowSeed = maphash.MakeSeed()
+
+// relay chooses among weighted Backends by the flow, so that each who asks gets the same answer.
+func (p *Plan) relay(stream *PlannedStream, flow Flow) Verdict {
 	switch {
 	case stream == nil:
 		return Verdict{Action: Refuse}
-	case !stream.Admits(src):
+	case !stream.Admits(flow.Src.Addr()):
 		return Verdict{Action: Forbid}
+	case len(stream.Backends) > 1:
+		chosen := Weighted(stream.Backends, maphash.Comparable(flowSeed, flow.Src))
+		return Verdict{Action: Relay, Stream: stream, Pool: p.Pools[stream.Backends[chosen].Pool]}
 	}
 	return Verdict{Action: Relay, Stream: stream, Pool: p.PoolOf(stream)}
 }
@@ -132,7 +139,7 @@ func (p *Plan) Keeps(flow Flow, admitted Admission) bool {
 	return own != nil && own.StreamID == admitted.Stream && own.Admits(flow.Src.Addr())
 }
 
-// PoolOf returns where a Stream of the Plan leads.
+// PoolOf returns where the first Backend of a Stream of the Plan leads.
 func (p *Plan) PoolOf(stream *PlannedStream) *PlannedPool { return p.Pools[stream.Backends[0].Pool] }
 
 // LookupPing decides an echo request. Relay means that the node itself answers.
@@ -153,7 +160,7 @@ func (p *Plan) LookupOther(flow Flow) Verdict {
 	if verdict.Action != Relay {
 		return verdict
 	}
-	return p.relay(p.SiteAt(flow.Dst.Addr()).Whole(), flow.Src.Addr())
+	return p.relay(p.SiteAt(flow.Dst.Addr()).Whole(), flow)
 }
 
 // SiteAt returns the Site that has addr, or nil. A Site wins over a route that covers it.

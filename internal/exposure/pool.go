@@ -150,11 +150,34 @@ const (
 
 // Backend is a Pool, and how to speak to it.
 type Backend struct {
+	// Pool is empty for one that cannot be used. Its share of the requests gets 500.
 	Pool PoolID
+	// Weight is its share among several.
+	Weight uint32
 	// The rest is for HTTP.
 	Scheme Scheme
 	TLS    BackendTLS
 	Cookie AffinityCookie
+	// Edits, if set, follow the Rule's. Only their headers and host count.
+	Edits *Edits
+	// Canary is set for the second of two that share no weights.
+	Canary *Canary
+}
+
+// Weighted returns the index of the Backend that a random or hashed number falls to.
+func Weighted(backends []Backend, number uint64) int {
+	var total uint64
+	for _, b := range backends {
+		total += uint64(b.Weight)
+	}
+	number %= max(total, 1)
+	for i, b := range backends {
+		if number < uint64(b.Weight) {
+			return i
+		}
+		number -= uint64(b.Weight)
+	}
+	return 0
 }
 
 // AffinityCookie, if it has a Name, keeps a browser on one endpoint.
@@ -171,6 +194,10 @@ type BackendTLS struct {
 	CA         string // PEM
 	// Public trusts the system's authorities.
 	Public bool
+	// AltNames, separated by spaces, stand in for ServerName. The certificate must have one.
+	AltNames string
+	// Client is shown to a backend that asks for a certificate.
+	Client KeyPair
 }
 
 // PlannedPool is a Pool with its names resolved.

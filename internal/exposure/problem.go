@@ -81,6 +81,10 @@ const (
 	ServicePortsDiffer Reason = "ServicePortsDiffer"
 	GroupNotSynced     Reason = "GroupNotSynced"
 
+	InvalidGateway Reason = "InvalidGateway"
+	InvalidRoute   Reason = "InvalidRoute"
+	InvalidPolicy  Reason = "InvalidPolicy"
+
 	TargetUnresolved    Reason = "TargetUnresolved"
 	ExitNodeUnavailable Reason = "ExitNodeUnavailable"
 	EgressNotWritten    Reason = "EgressNotWritten"

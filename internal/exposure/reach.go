@@ -17,7 +17,7 @@ func (c *compiler) publishedPaths(r ruleOffer) []string {
 	}
 	return slices.DeleteFunc(slices.Clone(r.Reach.Funnel), func(prefix string) bool {
 		m := r.Match
-		return m.Kind != Default && !UnderPrefix(m.Path, prefix) && (m.Kind == Exact || !UnderPrefix(prefix, m.Path))
+		return m.Kind != Default && m.Kind != Pattern && !UnderPrefix(m.Path, prefix) && (m.Kind == Exact || !UnderPrefix(prefix, m.Path))
 	})
 }
 

@@ -12,9 +12,13 @@ const NodeName = "${TS_CERT_DOMAIN}"
 type Rule struct {
 	Origin Origin
 	// Host is a lower-case name, a *.wildcard, NodeHost, or empty for any host.
-	Host    string
-	Match   Match
-	Reach   Reach
+	Host  string
+	Match Match
+	// When holds what else a request must have. Only a Gateway's rules have any.
+	When  []Condition
+	Reach Reach
+	// Policy is nil if all who can reach the Rule are served.
+	Policy  *Policy
 	Filters Filters
 	Action  Action
 }
@@ -28,16 +32,53 @@ func (r Rule) Backends() []Backend {
 	return proxy.Backends
 }
 
+// AllBackends also returns those of its mirrors and its policy.
+func (r Rule) AllBackends() []Backend { return append(r.sideBackends(), r.Backends()...) }
+
+func (r Rule) sideBackends() (backends []Backend) {
+	if r.Policy != nil && r.Policy.Forward != nil && r.Policy.Forward.Host != "" {
+		backends = append(backends, r.Policy.Forward.Backend)
+	}
+	if r.Filters.Edits != nil {
+		for _, mirror := range r.Filters.Edits.Mirrors {
+			backends = append(backends, mirror.Backend)
+		}
+	}
+	return backends
+}
+
+// Part is where in a request a Condition looks.
+type Part string
+
+// The parts, in order of precedence.
+const (
+	InMethod Part = "method"
+	InHeader Part = "header"
+	InQuery  Part = "query"
+)
+
+// Condition is a value that a request must have. With IsPattern, it is an RE2 pattern.
+type Condition struct {
+	Part        Part
+	Name, Value string
+	IsPattern   bool
+}
+
 // PathKind is how a Rule's path is compared with a request's.
 type PathKind string
 
 // The kinds of path, in order of precedence.
 const (
-	Exact  PathKind = "exact"
-	Prefix PathKind = "prefix"
+	Exact PathKind = "exact"
+	// Pattern is in RE2's syntax, with its own anchors.
+	Pattern PathKind = "pattern"
+	Prefix  PathKind = "prefix"
 	// Default takes the requests that no other rule matches.
 	Default PathKind = "default"
 )
+
+// NginxAnchor starts the Pattern for a path of ingress-nginx's, which ignores case and may end anywhere.
+const NginxAnchor = "(?is)^"
 
 // Match says which of a host's requests a Rule takes.
 type Match struct {
@@ -56,28 +97,22 @@ type Reach struct {
 	FunnelHosts []string
 }
 
-// Filters change a request on its way to a backend.
-type Filters struct {
-	// AppCaps are the peer capabilities to pass on.
-	AppCaps []string
-	Mount   Mount
-	// NameServer adds a Server header to an answer that has none.
-	NameServer bool
-}
-
-// Mount takes From off a request's path, puts To before the rest, and adds Query. To is percent-encoded.
-type Mount struct{ From, To, Query string }
-
 // Action is what a Rule does with a request. It is one of the types below.
 type Action interface{ Reply() Reply }
 
 type (
-	// Proxy passes the request on. With no endpoint to go to, it answers 503.
+	// Proxy passes the request on to one of its Backends. With no endpoint to go to, it answers 503.
 	Proxy struct{ Backends []Backend }
-	// Redirect sends the client to Location, in which ${HOST} and ${REQUEST_URI} are the request's.
+	// Redirect sends the client to Location, which may hold Variables.
 	Redirect struct {
 		Location string
 		Code     int
+	}
+	// Relocate sends the client to the path that the Filters give. What it leaves empty stays as it is.
+	Relocate struct {
+		Scheme, Host string
+		Port         uint16
+		Code         int
 	}
 	// ToHTTPS sends the client to the same URL over HTTPS: with 301, or with 308 to keep the method.
 	ToHTTPS struct{ KeepMethod bool }
@@ -109,6 +144,7 @@ const (
 
 func (Proxy) Reply() Reply    { return "" }
 func (Redirect) Reply() Reply { return ReplyRedirect }
+func (Relocate) Reply() Reply { return ReplyRedirect }
 func (ToHTTPS) Reply() Reply  { return ReplyToHTTPS }
 func (Respond) Reply() Reply  { return ReplyText }
 func (Files) Reply() Reply    { return ReplyFiles }

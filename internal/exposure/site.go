@@ -28,7 +28,7 @@ type PlannedSite struct {
 	// Hosts holds the hosts and wildcards that objects name.
 	Hosts map[string]Owners
 
-	serves bool
+	serves, hasGateway bool
 }
 
 // StreamID is the same in every Plan for as long as one object exposes one port.
@@ -61,9 +61,13 @@ type PlannedListener struct {
 	Funnel bool
 	// InCluster is set if something on it is served on the host's own address.
 	InCluster bool
-	// Rules never share a host and a match.
+	// Rules never share a host and a match, unless they are a Gateway's.
 	Rules   []PlannedRule
 	Streams []PlannedStream
+	// Passthrough takes the TLS clients that ask for one of its hosts.
+	Passthrough []PlannedStream
+	// Gateways is set if the port is a Gateway's.
+	Gateways []PlannedGateway
 }
 
 // PlannedRule is a Rule with the node's name spelt in full.

@@ -131,6 +131,8 @@ type Listener struct {
 	Kind    Kind
 	Rules   []Rule
 	Streams []Stream
+	// Gateway is set for one of a Gateway's, which holds its port even with no rule or stream.
+	Gateway *GatewayListener
 
 	// A source cannot settle the next three itself, since only the tailnet knows the
 	// node's names and certificates.
@@ -147,13 +149,14 @@ func (l Listener) isTLS() bool { return l.Kind == KindHTTPS || l.Kind == KindTLS
 
 // Serves reports whether the Listener does more than deny.
 func (l Listener) Serves() bool {
-	return len(l.Streams) > 0 || slices.ContainsFunc(l.Rules, func(r Rule) bool { return !r.Denies() })
+	return l.Gateway != nil || len(l.Streams) > 0 || slices.ContainsFunc(l.Rules, func(r Rule) bool { return !r.Denies() })
 }
 
 // Stream carries whole connections, or UDP sessions, to a backend.
 type Stream struct {
 	Origin Origin
-	// TerminateTLS is for a Listener of the kind TLS.
+	// Host and TerminateTLS are for a Listener of the kind TLS. A Stream with a Host takes only the clients that ask for it.
+	Host         string
 	TerminateTLS bool
 	// Allow, unless it is nil, holds the only sources that are admitted.
 	Allow []netip.Prefix

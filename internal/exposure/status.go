@@ -87,6 +87,8 @@ type Exposure struct {
 	Reply Reply `json:"reply,omitempty"`
 	// Funnel holds the path prefixes that are open to the internet.
 	Funnel []string `json:"funnel,omitempty"`
+	// Policy names the kinds of check that a request must pass.
+	Policy []string `json:"policy,omitempty"`
 	State  State    `json:"state,omitempty"`
 }
 

@@ -39,7 +39,7 @@ const (
 const (
 	KindEvent       = manifest.Kind("event")
 	KindLease       = manifest.Kind("lease")
-	KindNamespace   = manifest.Kind("namespace")
+	KindNamespace   = manifest.KindNamespace
 	KindDeployment  = manifest.Kind("deployment")
 	KindStatefulSet = manifest.Kind("statefulset")
 	KindPod         = manifest.Kind("pod")
@@ -62,7 +62,6 @@ var ownResources = map[manifest.Kind]resource{
 	KindEvent:       newResource("v1", "events", "Event"),
 	KindDeployment:  newResource("apps/v1", "deployments", "Deployment"),
 	KindStatefulSet: newResource("apps/v1", "statefulsets", "StatefulSet"),
-	KindNamespace:   newResource("v1", "namespaces", "Namespace"),
 	KindPod:         newResource("v1", "pods", "Pod"),
 	KindRole:        newResource("rbac.authorization.k8s.io/v1", "roles", "Role"),
 	KindRoleBinding: newResource("rbac.authorization.k8s.io/v1", "rolebindings", "RoleBinding"),

@@ -175,10 +175,7 @@ func (f *Feed) convert(item any) (metav1.Object, error) {
 	if !ok {
 		return nil, fmt.Errorf("got a %T", item)
 	}
-	var value metav1.Object = new(metav1.PartialObjectMetadata)
-	if f.ref.Kind != KindNamespace {
-		value = manifest.New(f.ref.Kind)
-	}
+	value := manifest.New(f.ref.Kind)
 	err := runtime.DefaultUnstructuredConverter.FromUnstructured(raw.Object, value)
 	var ours []metav1.ManagedFieldsEntry // the rest only takes up memory
 	for _, entry := range value.GetManagedFields() {

@@ -50,16 +50,23 @@ const (
 
 // Annotations returns the annotations that are honoured on a kind.
 func Annotations(kind Kind) []string {
-	if kind == KindService {
-		return []string{annotationExpose, annotationHostname, annotationTags, annotationProxyProtocol, annotationVIP, annotationProxyGroup}
+	switch kind {
+	case KindService:
+		return []string{annotationExpose, annotationHostname, annotationTags, annotationProxyProtocol, annotationVIP, annotationProxyGroup, annotationSourceRanges}
+	case KindGateway:
+		return []string{annotationHostname, annotationTags, annotationProxyGroup, annotationFunnel, annotationFunnelPaths, annotationAllow}
+	case KindHTTPRoute, KindGRPCRoute:
+		return []string{annotationFunnel, annotationFunnelPaths, annotationAppCaps, annotationServiceUpstream, annotationAllow}
+	case KindTLSRoute, KindTCPRoute, KindUDPRoute:
+		return []string{annotationServiceUpstream, annotationProxyProtocol}
 	}
-	return []string{
+	return slices.Concat([]string{
 		annotationTags, annotationFunnel, annotationHTTPEndpoint, annotationHTTPRedirect, annotationInCluster, annotationFunnelPaths,
 		annotationAppCaps, annotationBackendProtocol, annotationBackendCA, annotationBackendName, annotationNginxProtocol, annotationAllowHTTP,
 		annotationVIP, annotationProxyGroup, annotationServiceUpstream, annotationNginxUpstream, annotationAffinity, annotationAffinityMode,
 		annotationCookieName, annotationCookiePath, annotationCookieDomain, annotationCookieSameSite, annotationCookieSecure,
 		annotationCookieMaxAge, annotationCookieExpires, annotationSSLRedirect, annotationForceSSLRedirect,
-	}
+	}, filterAnnotations, canaryAnnotations, policyAnnotations)
 }
 
 var (
@@ -136,7 +143,7 @@ func (a annotations) vet() bool {
 		prefix, name, _ := strings.Cut(plainKey(key), "/")
 		repeated := seen[plainKey(key)]
 		seen[plainKey(key)] = true
-		foreign := a.object.Kind == KindIngress && (otherController.MatchString(prefix) || plainlyAccessControl.MatchString(name)) ||
+		foreign := a.object.Kind != KindService && (otherController.MatchString(prefix) || plainlyAccessControl.MatchString(name)) ||
 			strings.HasSuffix(name, "load-balancer-source-ranges")
 		switch value := strings.ToLower(strings.TrimSpace(all[key])); {
 		case slices.Contains(honoured, plainKey(key)) && repeated:
@@ -144,7 +151,7 @@ func (a annotations) vet() bool {
 			a.report(a.origin(key), a.reason, "the annotation is given twice, so the object is not served", "keep one of the two")
 		case slices.Contains(honoured, plainKey(key)):
 		// A misspelt funnel-paths or backend-ca-secret would open more than was meant.
-		case meantDomain(prefix) == "tsappliance.io", strings.Contains(name, "funnel") && a.object.Kind == KindIngress:
+		case meantDomain(prefix) == "tsappliance.io", strings.Contains(name, "funnel") && a.object.Kind != KindService:
 			safe = false
 			a.report(a.origin(key), a.reason, "there is no such annotation for this kind, so the object is not served",
 				"use one of "+strings.Join(slices.DeleteFunc(slices.Clone(honoured), func(key string) bool { return !isOurKey(key) }), ", "))

@@ -61,6 +61,9 @@ func objectOf(file string, doc decode.Document) *Object {
 	}
 	checkName("metadata.name", &o.Name)
 	checkName("metadata.namespace", &o.Namespace)
+	if info.ClusterScoped {
+		o.Namespace = ""
+	}
 	for _, f := range faults {
 		message := fmt.Sprintf("line %d: %s", f.Line, f.Message)
 		o.Invalid = append(o.Invalid, exposure.NewProblem(o.origin(f.Field), exposure.InvalidManifest, message, f.Cure))

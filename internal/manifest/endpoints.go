@@ -3,6 +3,7 @@ package manifest
 import (
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -21,12 +22,14 @@ type Needs struct {
 	// It is false for one that the translation can do without.
 	Refs map[Ref]bool
 	// Fronts are for the leader to write.
-	Fronts   FrontChanges
+	Fronts FrontChanges
+	// Assigned is for GatewayOptions, the next time.
+	Assigned map[Ref]netip.Addr
 	followed map[exposure.PoolID]*followedPool
 }
 
 func newNeeds() Needs {
-	return Needs{Refs: map[Ref]bool{}, followed: map[exposure.PoolID]*followedPool{}}
+	return Needs{Refs: map[Ref]bool{}, Assigned: map[Ref]netip.Addr{}, followed: map[exposure.PoolID]*followedPool{}}
 }
 
 // followedPool is one port of a Service's EndpointSlices.

@@ -37,7 +37,14 @@ func meantKind(doc decode.Document) string {
 	}
 	var names []string
 	for _, info := range kinds {
-		names = append(names, info.Name)
+		switch {
+		case !info.isCommon:
+			names = append(names, info.Name)
+		case strings.EqualFold(doc.Kind, info.Name) && apiGroup(info.Versions[0]) == group:
+			return info.Name
+		case info.OfGatewayAPI && apiGroup(info.Versions[0]) == group && files.Nearest(doc.Kind, []string{info.Name}, 1) != "" && !isKindsName(doc.Kind):
+			return info.Name
+		}
 	}
 	if name := files.Nearest(doc.Kind, names, 2); name != "" {
 		return name
@@ -51,6 +58,8 @@ func meantKind(doc decode.Document) string {
 	}
 	return ""
 }
+
+func isKindsName(name string) bool { return Kind(strings.ToLower(name)).Info().Name != "" }
 
 // mentionsUs reports whether a key or a text in v has the name of Tailscale or of this project.
 func mentionsUs(v decode.Value) bool { return v.Mentions("tailscale", "tsappliance") }
@@ -68,7 +77,7 @@ func otherKind(file string, doc decode.Document) *Object {
 	case files.Nearest(apiGroup(doc.APIVersion), ourDomains, 2) != "":
 		why, cure = "it is not supported", "leave it to the operator; of this group, only Connector is served"
 	case mentionsUs(spec.At("gatewayClassName")), mentionsUs(spec.At("ingressClassName")), asksToBeExposed(doc):
-		why, cure = "it asks for the tailnet, but its kind is not served", "use a v1 Service, or an Ingress of networking.k8s.io/v1"
+		why, cure = "it asks for the tailnet, but its kind is not served", "use a v1 Service, an Ingress of networking.k8s.io/v1, or a Gateway of gateway.networking.k8s.io/v1"
 	case kind == KindIngress, kind == KindConnector:
 		why, cure, harmless = "it is another project's", "if it is to be served, write its apiVersion as "+kind.Info().Versions[0], true
 	default:

@@ -36,6 +36,8 @@ type ingress struct {
 	ca                      string
 	caOK, viaClusterIP      bool
 	cookie                  exposure.AffinityCookie
+	policy                  *exposure.Policy
+	nginxFilters
 }
 
 func (t *translator) ingress(o *Object) {
@@ -43,6 +45,9 @@ func (t *translator) ingress(o *Object) {
 	ing := in.asTheOperatorReads(o.Value.(*networkingv1.Ingress))
 	in.refused = !t.sound(o) || !in.vet() || !t.claimTags(in.origin(annotationTags), in.reason, in.text(annotationTags))
 	in.readAnnotations()
+	var enforced bool
+	in.policy, enforced = in.readPolicy()
+	in.refused = in.refused || !enforced
 	for i, entry := range ing.Spec.TLS {
 		first := len(in.certificates)
 		in.secureHosts = append(in.secureHosts, in.tlsEntry(i, entry)...)
@@ -52,6 +57,11 @@ func (t *translator) ingress(o *Object) {
 		}
 	}
 	in.nameHosts(ing)
+	if in.isTrue(annotationPassthrough) && !in.refused {
+		t.suggestHostname(o.Namespace, o.Name, "ingress")
+		in.passThrough(ing)
+		return
+	}
 	// As with the operator, the node's name is served over HTTPS unasked.
 	in.certificates = append(in.certificates, exposure.Certificate{
 		Origin: o.origin(""), Host: exposure.NodeHost, Implied: len(in.funnel) == 0 && (len(in.secureHosts) > 0 || !in.redirect),
@@ -62,7 +72,7 @@ func (t *translator) ingress(o *Object) {
 	}
 	rules := in.rules(ing)
 	t.suggestHostname(o.Namespace, o.Name, "ingress")
-	for _, r := range rules {
+	for _, r := range append(in.appRootRules(rules), rules...) {
 		in.listen(r)
 	}
 	if len(rules) == 0 && !in.refused {
@@ -113,22 +123,34 @@ func (in *ingress) readAnnotations() {
 	in.ca, in.caOK = in.backendCA()
 	in.scheme, _ = schemeNamed(cmp.Or(
 		in.oneOf(annotationBackendProtocol, "http", "h2c", "https"), in.oneOf(annotationNginxProtocol, "http", "https", "grpc", "grpcs")))
-	var err error
-	if in.appCaps, err = exposure.ParseAppCaps(in.text(annotationAppCaps)); err != nil {
-		in.add(exposure.ProblemFrom(in.origin(annotationAppCaps), in.reason, err))
+	in.appCaps, in.funnel = in.readAppCaps(), in.readFunnel()
+	in.readFilters()
+}
+
+func (a annotations) readAppCaps() []string {
+	caps, err := exposure.ParseAppCaps(a.text(annotationAppCaps))
+	if err != nil {
+		a.add(exposure.ProblemFrom(a.origin(annotationAppCaps), a.reason, err))
 	}
-	list, narrowed := in.lookup(annotationFunnelPaths)
-	if !in.isTrue(annotationFunnel) {
+	return caps
+}
+
+// readFunnel returns the prefixes to publish.
+func (a annotations) readFunnel() []string {
+	list, narrowed := a.lookup(annotationFunnelPaths)
+	if !a.isTrue(annotationFunnel) {
 		if narrowed {
-			in.warn(in.origin(annotationFunnelPaths), exposure.AnnotationIgnored, "nothing is published", "set "+annotationFunnel+` to "true" as well`)
+			a.warn(a.origin(annotationFunnelPaths), exposure.AnnotationIgnored, "nothing is published", "set "+annotationFunnel+` to "true" as well`)
 		}
-		return
+		return nil
 	} else if !narrowed {
 		list = "/"
 	}
-	if in.funnel, err = exposure.ParsePrefixes(list); err != nil {
-		in.add(exposure.ProblemFrom(in.origin(annotationFunnelPaths), in.reason, fmt.Errorf("nothing is published, because %w", err)))
+	prefixes, err := exposure.ParsePrefixes(list)
+	if err != nil {
+		a.add(exposure.ProblemFrom(a.origin(annotationFunnelPaths), a.reason, fmt.Errorf("nothing is published, because %w", err)))
 	}
+	return prefixes
 }
 
 func (in *ingress) readNginxRedirect() {
@@ -147,9 +169,17 @@ func (in *ingress) readNginxRedirect() {
 	}
 }
 
+// action is that of a rule whose path was written so, and whose cookie is to have cookiePath.
+func (in *ingress) action(r exposure.Rule, written, cookiePath string, named networkingv1.IngressBackend) exposure.Action {
+	if in.redirectTo.Location != "" && !in.isBroken {
+		return in.redirectTo
+	}
+	return in.withCanary(in.proxy(r.Origin, cookiePath, named), r.Host, written)
+}
+
 // proxy has no backend if that cannot be used, so its rule answers 503.
 func (in *ingress) proxy(origin exposure.Origin, path string, named networkingv1.IngressBackend) exposure.Proxy {
-	if in.refused || !in.caOK {
+	if in.refused || in.isBroken || !in.caOK {
 		return exposure.Proxy{}
 	}
 	backend, err := in.resolve(origin, named)

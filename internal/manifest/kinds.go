@@ -2,11 +2,13 @@ package manifest
 
 import (
 	"reflect"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
 
 	"github.com/tsappliance/tsappliance/internal/manifest/decode"
 )
@@ -23,7 +25,12 @@ type KindInfo struct {
 	// CommandNames stand for the kind in --watch.
 	CommandNames []string
 
+	// OfGatewayAPI marks the kinds that --watch gateway follows.
+	OfGatewayAPI bool
+
 	create func() metav1.Object
+	// isCommon marks a kind that files hold for all sorts of reasons. A slip in its name, or a second copy, is none of our business.
+	isCommon bool
 	// telltales are fields of a spec that give the kind away, whatever a file calls it.
 	telltales []string
 	// The rest is nil for a kind that exposes nothing by itself.
@@ -63,7 +70,37 @@ func init() {
 		create: newValue[discoveryv1.EndpointSlice],
 	}, {
 		Kind: KindSecret, Name: "Secret", Plural: "secrets", Versions: []string{"v1"}, create: newValue[corev1.Secret],
-	}, connector, operators}
+	}, connector, operators, {
+		Kind: KindConfigMap, Name: "ConfigMap", Plural: "configmaps", Versions: []string{"v1"}, create: newValue[corev1.ConfigMap], isCommon: true,
+	}, {
+		Kind: KindNamespace, Name: "Namespace", Plural: "namespaces", Versions: []string{"v1"}, ClusterScoped: true,
+		create: newValue[corev1.Namespace], isCommon: true,
+	}}
+	kinds = append(kinds, gatewayKinds()...)
+}
+
+func gatewayKinds() []KindInfo {
+	of := func(name, plural string, create func() metav1.Object, older ...string) KindInfo {
+		info := KindInfo{Kind: Kind(strings.ToLower(name)), Name: name, Plural: plural, OfGatewayAPI: true, create: create, isCommon: true}
+		for _, version := range append([]string{"v1"}, older...) {
+			info.Versions = append(info.Versions, gatewayv1.GroupName+"/"+version)
+		}
+		return info
+	}
+	class := of("GatewayClass", "gatewayclasses", newValue[gatewayv1.GatewayClass], "v1beta1")
+	class.ClusterScoped = true
+	gateway := of("Gateway", "gateways", newValue[gatewayv1.Gateway], "v1beta1")
+	gateway.CommandNames, gateway.isOurs, gateway.translate = []string{"gateway", "gateways", "gtw"}, (*translator).ownsGateway, (*translator).gateway
+	return []KindInfo{
+		class, gateway,
+		of("HTTPRoute", "httproutes", newValue[gatewayv1.HTTPRoute], "v1beta1"),
+		of("GRPCRoute", "grpcroutes", newValue[gatewayv1.GRPCRoute], "v1alpha2"),
+		of("TLSRoute", "tlsroutes", newValue[gatewayv1.TLSRoute], "v1alpha3", "v1alpha2"),
+		of("TCPRoute", "tcproutes", newValue[gatewayv1.TCPRoute], "v1alpha2"),
+		of("UDPRoute", "udproutes", newValue[gatewayv1.UDPRoute], "v1alpha2"),
+		of("ReferenceGrant", "referencegrants", newValue[gatewayv1.ReferenceGrant], "v1beta1"),
+		of("BackendTLSPolicy", "backendtlspolicies", newValue[gatewayv1.BackendTLSPolicy], "v1alpha3"),
+	}
 }
 
 func newValue[T any, P interface {
@@ -96,4 +133,12 @@ var choices = decode.Choices{
 	reflect.TypeFor[corev1.ServiceType]():     {"ClusterIP", "NodePort", "LoadBalancer", "ExternalName"},
 	reflect.TypeFor[corev1.ServiceAffinity](): {"None", "ClientIP"},
 	reflect.TypeFor[networkingv1.PathType]():  {"Exact", "Prefix", "ImplementationSpecific"},
+
+	reflect.TypeFor[gatewayv1.PathMatchType]():       {"Exact", "PathPrefix", "RegularExpression"},
+	reflect.TypeFor[gatewayv1.HeaderMatchType]():     {"Exact", "RegularExpression"},
+	reflect.TypeFor[gatewayv1.QueryParamMatchType](): {"Exact", "RegularExpression"},
+	reflect.TypeFor[gatewayv1.GRPCMethodMatchType](): {"Exact", "RegularExpression"},
+	reflect.TypeFor[gatewayv1.TLSModeType]():         {"Terminate", "Passthrough"},
+	reflect.TypeFor[gatewayv1.FromNamespaces]():      {"All", "Selector", "Same", "None"},
+	reflect.TypeFor[gatewayv1.HTTPMethod]():          {"GET", "HEAD", "POST", "PUT", "DELETE", "CONNECT", "OPTIONS", "TRACE", "PATCH"},
 }

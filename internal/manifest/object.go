@@ -23,6 +23,18 @@ const (
 	KindConnector     Kind = "connector"
 	// KindOperatorConnector is the operator's, read from an API server. It has no namespace.
 	KindOperatorConnector Kind = "connector.tailscale.com"
+
+	KindGatewayClass     Kind = "gatewayclass"
+	KindGateway          Kind = "gateway"
+	KindHTTPRoute        Kind = "httproute"
+	KindGRPCRoute        Kind = "grpcroute"
+	KindTLSRoute         Kind = "tlsroute"
+	KindTCPRoute         Kind = "tcproute"
+	KindUDPRoute         Kind = "udproute"
+	KindReferenceGrant   Kind = "referencegrant"
+	KindBackendTLSPolicy Kind = "backendtlspolicy"
+	KindConfigMap        Kind = "configmap"
+	KindNamespace        Kind = "namespace"
 )
 
 // Ref names an object.
@@ -63,7 +75,7 @@ type Object struct {
 	Ref
 	File string
 	Role Role
-	// Value is an Ingress, Service, EndpointSlice, Secret or Connector.
+	// Value is of the Kind's own type.
 	Value metav1.Object
 	// Invalid says why Value may be incomplete. Such an object is never served.
 	Invalid []exposure.Problem
@@ -73,6 +85,8 @@ type Object struct {
 	pair *secretPair
 	// egress is set by a translation that carries the object into the tailnet.
 	egress *egressState
+	// verdicts is set by a translation, for a kind of the Gateway API.
+	verdicts *verdicts
 	// unread is set for a kind that is not read. Value is then empty.
 	unread *exposure.Problem
 	// misspelt is set if the file has another kind than Kind, and mentionsUs if its text names Tailscale.

@@ -13,10 +13,10 @@ func (in *ingress) redirects() bool { return in.redirect || in.nginxRedirect }
 
 // listen puts a rule on port 443, port 80 or both.
 func (in *ingress) listen(r ingressRule) {
-	r.Filters = exposure.Filters{AppCaps: in.appCaps, NameServer: true}
+	r.Filters, r.Policy = exposure.Filters{AppCaps: in.appCaps, NameServer: true, Edits: in.edits}, in.policy
 	r.Reach.Cluster = in.onPod && !in.refused
 	if in.refused {
-		r.Action = exposure.Deny{}
+		r.Action, r.Policy = exposure.Deny{}, nil
 		r.implied = r.implied || r.Match.Kind == exposure.Default
 	}
 	secure := in.isSecure(r.Host)
@@ -91,7 +91,7 @@ func (in *ingress) isSecure(host string) bool {
 }
 
 func (in *ingress) insteadOfPlain(r exposure.Rule) exposure.Rule {
-	r.Filters, r.Action = exposure.Filters{}, exposure.Deny{}
+	r.Filters, r.Policy, r.Action = exposure.Filters{}, nil, exposure.Deny{}
 	if in.redirects() {
 		r.Action = exposure.ToHTTPS{KeepMethod: !in.redirect}
 	}

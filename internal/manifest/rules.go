@@ -39,7 +39,8 @@ func (in *ingress) rules(ing *networkingv1.Ingress) (rules []ingressRule) {
 		return rules
 	}
 	origin := in.object.origin("spec.defaultBackend")
-	fallback := exposure.Rule{Origin: origin, Match: exposure.Match{Kind: exposure.Default}, Action: in.proxy(origin, "/", *ing.Spec.DefaultBackend)}
+	fallback := exposure.Rule{Origin: origin, Match: exposure.Match{Kind: exposure.Default}}
+	fallback.Action = in.action(fallback, "spec.defaultBackend", "/", *ing.Spec.DefaultBackend)
 	return append(rules, in.bind(fallback, slices.Concat(hosts, in.secureHosts))...)
 }
 
@@ -84,6 +85,17 @@ func (in *ingress) pathRule(field, host string, path networkingv1.HTTPIngressPat
 		return blocker
 	}
 	written := cmp.Or(path.Path, "/")
+	at := exposure.Rule{Origin: r.Origin.At(field + ".backend"), Host: host}
+	if r.Match.Kind == exposure.Prefix && in.hasPatterns {
+		pattern := strings.TrimPrefix(written, "^")
+		if err := checkPattern(pattern); err != nil {
+			in.add(exposure.ProblemFrom(r.Origin.At(field+".path"), in.reason, err))
+			return blocker
+		}
+		r.Match = exposure.Match{Kind: exposure.Pattern, Path: exposure.NginxAnchor + pattern}
+		r.Action = in.action(at, path.Path, blocker.Match.Path, path.Backend)
+		return r
+	}
 	if r.Match.Kind == exposure.Prefix && strings.HasSuffix(written, "/*") { // as the controllers of clouds write a prefix
 		written = strings.TrimSuffix(written, "*")
 	}
@@ -95,9 +107,9 @@ func (in *ingress) pathRule(field, host string, path networkingv1.HTTPIngressPat
 	if isPattern := strings.ContainsAny(r.Match.Path, patternMarks); isPattern && in.refused {
 		return blocker
 	} else if isPattern {
-		in.warn(r.Origin.At(field+".path"), in.reason, fmt.Sprintf("%q is matched as it stands, not as a pattern", path.Path), "write the plain prefix")
+		in.warn(r.Origin.At(field+".path"), in.reason, fmt.Sprintf("%q is matched as it stands, not as a pattern", path.Path), "write the plain prefix, or add "+annotationUseRegex)
 	}
-	r.Action = in.proxy(r.Origin.At(field+".backend"), r.Match.Path, path.Backend)
+	r.Action = in.action(at, path.Path, r.Match.Path, path.Backend)
 	return r
 }
 

@@ -2,6 +2,7 @@ package manifest
 
 import (
 	"fmt"
+	"net/netip"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -12,9 +13,14 @@ import (
 func (t *translator) service(o *Object) {
 	svc := o.Value.(*corev1.Service)
 	a := annotations{t, o, exposure.InvalidService}
-	if !t.sound(o) || !a.vet() || !t.admitsService(a, svc) || !t.claimTags(a.origin(annotationTags), a.reason, a.text(annotationTags)) {
+	if !t.sound(o) || !a.vet() || !a.isExposeValid() || !t.claimTags(a.origin(annotationTags), a.reason, a.text(annotationTags)) {
 		return
 	}
+	allowed, enforced := a.readServiceRanges(svc)
+	if !enforced {
+		return
+	}
+	defer t.at.admitOnly(allowed)
 	if name, ok := a.lookup(annotationHostname); ok && t.at.service == nil {
 		t.claimHostname(a.origin(annotationHostname), a.reason, name)
 	}
@@ -52,12 +58,26 @@ func (t *translator) service(o *Object) {
 	}
 }
 
-func (t *translator) admitsService(a annotations, svc *corev1.Service) bool {
-	if ranges := svc.Spec.LoadBalancerSourceRanges; len(ranges) > 0 && !admitsEveryone(strings.Join(ranges, ",")) {
-		t.report(a.object.origin("spec.loadBalancerSourceRanges"), exposure.AccessControlNotEnforced,
-			"source ranges are not enforced, so the Service is not served", "restrict access in the tailnet's policy, then remove the field")
-		return false
+// readServiceRanges prefers the field to the annotation, as Kubernetes does.
+func (a annotations) readServiceRanges(svc *corev1.Service) (allowed []netip.Prefix, ok bool) {
+	origin, text := a.object.origin("spec.loadBalancerSourceRanges"), strings.Join(svc.Spec.LoadBalancerSourceRanges, ",")
+	if text == "" {
+		origin, text = a.origin(annotationSourceRanges), a.text(annotationSourceRanges)
 	}
+	allowed, err := allowedSources(text)
+	if err != nil {
+		a.add(exposure.ProblemFrom(origin, exposure.InvalidPolicy, fmt.Errorf("nobody is served, because %w", err)))
+	}
+	return allowed, err == nil
+}
+
+func (p *destination) admitOnly(sources []netip.Prefix) {
+	for _, l := range p.part.Listeners {
+		l.Streams[0].Allow = sources
+	}
+}
+
+func (a annotations) isExposeValid() bool {
 	_, annotated := a.lookup(annotationExpose)
 	return !annotated || a.object.Role == Named || a.oneOf(annotationExpose, "true", "false") != ""
 }

@@ -11,9 +11,13 @@ import (
 	"github.com/tsappliance/tsappliance/internal/files"
 )
 
-// explainSkip says why an Ingress or a Service is not ours, if it may have been meant to be.
+// explainSkip says why an Ingress, a Service or a Gateway is not ours, if it may have been meant to be.
 // In a cluster most objects are someone else's, so only likely slips are named there.
 func (t *translator) explainSkip(o *Object) {
+	if o.Kind == KindGateway && !t.InCluster && (!o.mentionsUs || t.sound(o)) {
+		t.warn(o.origin("spec.gatewayClassName"), exposure.Skipped, fmt.Sprintf("its class is %.60q, so it is not served", ClassOf(o.Value)),
+			"to serve it, add that to --class, which is "+strings.Join(t.Classes, ","))
+	}
 	if o.Kind != KindIngress && o.Kind != KindService || t.InCluster && HeldByOperator(o) {
 		return
 	}

@@ -122,11 +122,16 @@ func covers(leaf *x509.Certificate, host string) bool {
 
 // checkLeaf only reports. A client that skips verification can still be served.
 func (in *ingress) checkLeaf(origin exposure.Origin, leaf *x509.Certificate, host string) {
-	if in.Now.After(leaf.NotAfter) {
-		in.report(origin, exposure.CertificateInvalid, "the certificate expired on "+leaf.NotAfter.Format(time.DateOnly), "renew it")
-	} else if !covers(leaf, host) {
+	if in.checkExpiry(origin, leaf) && !covers(leaf, host) {
 		in.report(origin, exposure.CertificateInvalid, fmt.Sprintf("the certificate is for %v, not %s", leaf.DNSNames, host), "issue one for the host")
 	}
+}
+
+func (t *translator) checkExpiry(origin exposure.Origin, leaf *x509.Certificate) (isCurrent bool) {
+	if t.Now.After(leaf.NotAfter) {
+		t.report(origin, exposure.CertificateInvalid, "the certificate expired on "+leaf.NotAfter.Format(time.DateOnly), "renew it")
+	}
+	return !t.Now.After(leaf.NotAfter)
 }
 
 // backendCA returns the authority that an annotation names for the backends.

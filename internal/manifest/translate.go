@@ -9,6 +9,7 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
+	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/keypair"
@@ -45,6 +46,7 @@ type Options struct {
 	// HasCertificateFiles says that hosts may get certificates from outside the objects.
 	HasCertificateFiles bool
 	Egress              EgressOptions
+	Gateways            GatewayOptions
 	// InCluster says that the objects come from an API server. One that is missing
 	// then does not exist, and a Service's address works.
 	InCluster bool
@@ -65,6 +67,10 @@ type translator struct {
 	inDNS             map[string]Ref // the Services that are reached by their bare names
 	services          map[exposure.ServiceName]exposure.Origin
 	at                *destination // of the object in hand
+
+	gateways    gatewayIndex
+	canaries    map[canaryKey]*canary
+	allCanaries []*canary
 
 	pairs       map[Ref]*secretPair
 	defaultPair keypair.Parsed
@@ -92,6 +98,7 @@ func newTranslator(opts Options) *translator {
 	t := &translator{
 		Options: opts, needs: newNeeds(), serviceNamespaces: map[string]string{}, inDNS: map[string]Ref{}, byRef: map[Ref]*Object{},
 		slices: map[Ref][]*Object{}, services: map[exposure.ServiceName]exposure.Origin{}, pairs: map[Ref]*secretPair{}, nodeNames: map[string]string{},
+		canaries: map[canaryKey]*canary{},
 	}
 	t.spec.DefaultHostname = opts.ProxyGroup
 	t.spec.DefaultTags = []string{defaultTag}
@@ -104,9 +111,16 @@ func translate(objects []*Object, opts Options, hostname claim) *translator {
 	objects = slices.DeleteFunc(slices.Clone(objects), func(o *Object) bool { return !t.index(o) })
 	slices.SortStableFunc(objects, compareAge)
 	t.readDefaultSecret()
+	t.indexGatewayAPI(objects)
+	for _, o := range objects {
+		if isCanary(o) && t.exposes(o) {
+			t.noteCanary(o)
+		}
+	}
 	var carried []*Object
 	for _, o := range objects {
 		switch {
+		case isCanary(o):
 		case t.carries(o):
 			carried = append(carried, o)
 		case !t.exposes(o):
@@ -117,12 +131,18 @@ func translate(objects []*Object, opts Options, hostname claim) *translator {
 		}
 	}
 	t.carryAll(carried)
+	t.reportLoneCanaries()
+	t.reportLoneRoutes(objects)
 	t.spec.Hostname = t.hostname.value
 	return t
 }
 
 func (t *translator) expose(o *Object) {
-	t.at = t.locate(o)
+	if o.Kind == KindGateway {
+		t.at = t.locateGateway(o)
+	} else {
+		t.at = t.locate(o)
+	}
 	t.spec.Resources = append(t.spec.Resources, exposure.Resource{Kind: string(o.Kind), Object: o.String()})
 	o.Kind.Info().translate(t, o)
 	t.settle(o.Kind)
@@ -132,7 +152,7 @@ func (t *translator) expose(o *Object) {
 func (t *translator) exposes(o *Object) bool {
 	isOurs := o.Kind.Info().isOurs
 	ours := isOurs != nil && (o.Role == Named || isOurs(t, o))
-	if group := groupOf(o); o.Role == Member || group != "" && t.InCluster && o.Role != Named {
+	if group := groupOf(o); o.Role == Member || group != "" && t.InCluster && o.Role != Named && (o.Kind != KindGateway || group != t.ProxyGroup) {
 		ours = false // another appliance serves it, unless it is a member
 	}
 	if o.Role == Dependency || o.Unselected || o.Value.GetDeletionTimestamp() != nil {
@@ -182,7 +202,9 @@ func (t *translator) index(o *Object) bool {
 		t.add(*o.unread)
 		return false
 	}
-	if first := t.byRef[o.Ref]; first != nil {
+	if first := t.byRef[o.Ref]; first != nil && o.Kind.Info().isCommon && !t.mayMatter(o) {
+		return false
+	} else if first != nil {
 		t.report(o.origin(""), exposure.InvalidManifest, "it is defined in "+first.File+" already", "remove or rename one of the two")
 		return false
 	}
@@ -198,7 +220,7 @@ func (t *translator) index(o *Object) bool {
 	return true
 }
 
-// ClassOf returns the class of an Ingress or a Service, or "".
+// ClassOf returns the class of an Ingress, a Service or a Gateway, or "".
 func ClassOf(object metav1.Object) string {
 	switch value := object.(type) {
 	case *networkingv1.Ingress:
@@ -206,6 +228,8 @@ func ClassOf(object metav1.Object) string {
 		return ptr.Deref(value.Spec.IngressClassName, legacy)
 	case *corev1.Service:
 		return ptr.Deref(value.Spec.LoadBalancerClass, "")
+	case *gatewayv1.Gateway:
+		return string(value.Spec.GatewayClassName)
 	}
 	return ""
 }

@@ -7,6 +7,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
+	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
@@ -99,7 +100,7 @@ func serviceLabel(a annotations) (exposure.Origin, string) {
 			return o.origin("spec.tls[0].hosts[0]"), label
 		}
 		return o.origin("metadata.name"), joinLabel(o.Namespace, o.Name, "ingress")
-	case *corev1.Service:
+	case *corev1.Service, *gatewayv1.Gateway:
 		if label, ok := a.lookup(annotationHostname); ok {
 			return a.origin(annotationHostname), label
 		}
@@ -123,8 +124,21 @@ func (t *translator) settle(kind Kind) {
 	if kind == KindIngress {
 		p.service.Ports = []uint16{httpsPort}
 	}
-	if slices.ContainsFunc(p.part.Listeners, func(l exposure.Listener) bool { return l.Kind == exposure.KindHTTP && l.Serves() }) {
+	if kind == KindGateway {
+		p.service.Ports = tcpPortsOf(p.part.Listeners)
+	} else if slices.ContainsFunc(p.part.Listeners, func(l exposure.Listener) bool { return l.Kind == exposure.KindHTTP && l.Serves() }) {
 		p.service.Ports = append(p.service.Ports, httpPort)
 	}
 	t.spec.Services = append(t.spec.Services, *p.service)
+}
+
+// tcpPortsOf returns none, which stands for all, if there is UDP.
+func tcpPortsOf(listeners []exposure.Listener) (ports []uint16) {
+	for _, l := range listeners {
+		if l.Kind == exposure.KindUDP {
+			return nil
+		}
+		ports = append(ports, l.Port)
+	}
+	return slices.Compact(slices.Sorted(slices.Values(ports)))
 }

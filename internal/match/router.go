@@ -2,6 +2,8 @@
 package match
 
 import (
+	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -23,12 +25,14 @@ type Router struct {
 type hostRules struct {
 	exact, prefixes map[string]*Rule
 	longestPrefix   int
-	fallback        *Rule
-	owners          exposure.Owners
+	// byLength is set only for a host that has patterns. It has those and the prefixes, longest first, as nginx tries them.
+	byLength []pathRule
+	fallback *Rule
+	owners   exposure.Owners
 }
 
 // NewRouter takes the owners of all the site's hosts, including those with no rule on this port.
-func NewRouter(rules []Rule, owners map[string]exposure.Owners) *Router {
+func NewRouter(rules []Rule, owners map[string]exposure.Owners, patterns Patterns) *Router {
 	r := &Router{hosts: map[string]*hostRules{}, wildcards: map[string]*hostRules{}}
 	for host, objects := range owners {
 		r.entry(host).owners = objects
@@ -42,12 +46,48 @@ func NewRouter(rules []Rule, owners map[string]exposure.Owners) *Router {
 		case exposure.Prefix:
 			h.prefixes[strings.TrimSuffix(rule.Match.Path, "/")] = rule
 			h.longestPrefix = max(h.longestPrefix, len(rule.Match.Path))
+		case exposure.Pattern:
+			h.byLength = append(h.byLength, pathRule{rule, patterns(rule.Match.Path)})
 		case exposure.Default:
 			h.fallback = rule
 		}
 	}
+	for _, table := range []map[string]*hostRules{r.hosts, r.wildcards} {
+		for _, h := range table {
+			h.sortByLength()
+		}
+	}
 	r.anyHost = r.hosts[""]
 	return r
+}
+
+// Patterns compiles one that a source has checked.
+type Patterns func(string) *regexp.Regexp
+
+// pathRule has no pattern if it is a prefix.
+type pathRule struct {
+	*Rule
+	pattern *regexp.Regexp
+}
+
+func (r pathRule) length() int { return len(strings.TrimPrefix(r.Match.Path, exposure.NginxAnchor)) }
+
+// takes ignores case, or a pattern would take /ADMIN from a prefix that has a policy.
+func (r pathRule) takes(path string) bool {
+	if r.pattern != nil {
+		return r.pattern.MatchString(path)
+	}
+	return exposure.UnderPrefix(strings.ToLower(path), strings.ToLower(r.Match.Path))
+}
+
+func (h *hostRules) sortByLength() {
+	if h.byLength == nil {
+		return
+	}
+	for _, prefix := range slices.Sorted(maps.Keys(h.prefixes)) {
+		h.byLength = append(h.byLength, pathRule{Rule: h.prefixes[prefix]})
+	}
+	slices.SortStableFunc(h.byLength, func(a, b pathRule) int { return b.length() - a.length() })
 }
 
 func (r *Router) entry(host string) *hostRules {
@@ -107,6 +147,8 @@ func (r *Router) HasNothingBelow(host, prefix string) bool {
 	for _, h := range [...]*hostRules{r.hosts[host], r.wildcards[strings.TrimPrefix(exposure.Wildcard(host), "*")], r.anyHost} {
 		if h == nil {
 			continue
+		} else if h.byLength != nil {
+			return false
 		}
 		for _, rules := range [...]map[string]*Rule{h.exact, h.prefixes} {
 			for _, rule := range rules {
@@ -122,6 +164,11 @@ func (r *Router) HasNothingBelow(host, prefix string) bool {
 func (h *hostRules) find(path string, counts func(*Rule) bool) *Rule {
 	if rule := h.exact[path]; rule != nil && counts(rule) {
 		return rule
+	}
+	for _, rule := range h.byLength {
+		if rule.takes(path) && counts(rule.Rule) {
+			return rule.Rule
+		}
 	}
 	end := len(path)
 	if end > h.longestPrefix {

@@ -2,6 +2,7 @@ package match
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -65,7 +66,7 @@ func TestRouterMatchesModel(t *testing.T) {
 	})
 	rapid.Check(t, func(t *rapid.T) {
 		routes := rapid.SliceOfDistinct(rule, Rule.ID).Draw(t, "rules")
-		r := NewRouter(routes, nil)
+		r := NewRouter(routes, nil, regexp.MustCompile)
 		for range 50 {
 			host := rapid.SampledFrom([]string{"", "x.com", "a.x.com", "b.x.com", "b.a.x.com", "c.b.a.x.com", "ax.com"}).Draw(t, "host")
 			target := path.Draw(t, "target") + slash.Draw(t, "slash")
@@ -119,7 +120,7 @@ func BenchmarkRoute(b *testing.B) {
 				rules[i] = newRule(fmt.Sprintf("app%05d.example.com", i*(i%2)), exposure.Prefix, fmt.Sprintf("/api/v%05d", i))
 				paths[i] = rules[i].Match.Path + "/users/7"
 			}
-			router := NewRouter(rules, nil)
+			router := NewRouter(rules, nil, regexp.MustCompile)
 			b.ReportAllocs()
 			for i := 0; b.Loop(); i = (i + 1) % n {
 				if router.Find(rules[i].Host, paths[i]) != &rules[i] {

@@ -35,6 +35,11 @@ A named object is looked for only in the release's namespace.
 {{- $ingresses }}
 {{- $services }}
 {{- include "tsappliance.kindRules" (dict "root" .root "namespace" .namespace "kind" "connector" "group" "tsappliance.io" "resource" "connectors") }}
+{{- $gateway := include "tsappliance.gateway" .root }}
+{{- include "tsappliance.kindRules" (dict "root" .root "namespace" .namespace "kind" "gateway" "group" "gateway.networking.k8s.io" "resource" "gateways") }}
+{{- if $gateway }}
+{{ include "tsappliance.routeRules" . }}
+{{- end }}
 {{- $egress := include "tsappliance.egress" .root }}
 {{- if $egress }}
 # An egress Service is led to the pods by a change to its spec.
@@ -46,13 +51,13 @@ A named object is looked for only in the release's namespace.
   verbs: [patch]
 {{- end }}
 {{- if not .hook }}
-{{- if $ingresses }}
-# An Ingress may name any Service as its backend.
+{{- if or $ingresses $gateway }}
+# An Ingress or a route may name any Service as its backend.
 - apiGroups: [""]
   resources: [services]
   verbs: [list, watch]
 {{- end }}
-{{- if or $ingresses $services $egress }}
+{{- if or $ingresses $services $egress $gateway }}
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices]
   verbs: [list, watch]
@@ -75,6 +80,7 @@ A named object is looked for only in the release's namespace.
 
 {{- define "tsappliance.clusterRules" -}}
 {{- include "tsappliance.kindRules" (dict "root" .root "kind" "connector.tailscale.com" "group" "tailscale.com" "resource" "connectors") }}
+{{- include "tsappliance.gatewayClassRules" .root }}
 {{- if include "tsappliance.everywhere" .root }}
 {{- include "tsappliance.objectRules" (dict "root" .root "hook" .hook "namespace" "all") }}
 {{- end }}

@@ -30,6 +30,9 @@
 {{- range .Values.vips }}
 - {{ printf "--vip=%s" . | quote }}
 {{- end }}
+{{- with .Values.vipPool }}
+- {{ printf "--vip-pool=%s" . | quote }}
+{{- end }}
 {{- with .Values.service }}
 - {{ printf "--service=%s" . | quote }}
 {{- end }}

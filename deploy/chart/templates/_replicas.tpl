@@ -5,7 +5,7 @@
 
 {{/* Empty unless peers reach the pods at an address that they share. */}}
 {{- define "tsappliance.sharesAddress" -}}
-{{- if or .Values.vips .Values.service .Values.proxyGroup .Values.annotatedVIPs }}true{{ end -}}
+{{- if or .Values.vips .Values.vipPool .Values.service .Values.proxyGroup .Values.annotatedVIPs }}true{{ end -}}
 {{- end }}
 
 {{/* The Lease's name, which also begins the shared Secrets'. Empty with no shared address and no egress. */}}

@@ -1,7 +1,7 @@
 {{- /* Mistakes that span values, for which a schema's message would be no help. */}}
 {{- $auth := .Values.auth }}
 {{- $watch := .Values.watch | default list }}
-{{- $wholeKind := or (has "ingress" $watch) (has "service" $watch) (has "connector" $watch) (has "egress" $watch) }}
+{{- $wholeKind := or (has "ingress" $watch) (has "service" $watch) (has "connector" $watch) (has "egress" $watch) (has "gateway" $watch) }}
 {{- $group := dig "proxyGroup" "" (.Values.egress | default dict) }}
 {{- if not (or .Values.watch .Values.proxyGroup .Values.extraArgs) }}
 {{- fail "watch is empty: name what to serve, as in --set 'watch={ingress/web}'" }}
@@ -35,7 +35,7 @@
 {{- fail "replicas: a node cannot be replicated, so nodePerObject runs in one pod; for replicas, set proxyGroup and servicePerObject instead" }}
 {{- end }}
 {{- if or (include "tsappliance.lease" .) .Values.servicePerObject }}
-{{- fail "nodePerObject gives each object an address of its own; unset vips, service, proxyGroup, servicePerObject and annotatedVIPs" }}
+{{- fail "nodePerObject gives each object an address of its own; unset vips, vipPool, service, proxyGroup, servicePerObject and annotatedVIPs" }}
 {{- end }}
 {{- if or .Values.hostname (eq .Values.engine "kernel") .Values.inCluster.enabled }}
 {{- fail "hostname, engine=kernel and inCluster.enabled are for a single node; unset them, or nodePerObject" }}

@@ -2,11 +2,9 @@ package httpclient
 
 import (
 	"crypto/tls"
-	"crypto/x509"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
-	"strings"
 	"sync/atomic"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
@@ -151,25 +149,4 @@ func (g *Group) Do(call *Call) error {
 		call.release()
 	}
 	return err
-}
-
-// tlsConfig verifies only if it is told how. Backends mostly sign their own certificates.
-func tlsConfig(want exposure.BackendTLS) *tls.Config {
-	config := &tls.Config{ServerName: want.ServerName, ClientSessionCache: tls.NewLRUClientSessionCache(1)}
-	if want.CA != "" {
-		config.RootCAs = x509.NewCertPool()
-		config.RootCAs.AppendCertsFromPEM([]byte(want.CA))
-	}
-	if want.CA != "" || want.Public {
-		return config
-	}
-	// With nobody verified, a strict handshake protects little, and would shut out old devices.
-	config.InsecureSkipVerify, config.MinVersion, config.Renegotiation = true, tls.VersionTLS10, tls.RenegotiateFreelyAsClient
-	config.CurvePreferences = []tls.CurveID{tls.X25519, tls.CurveP256, tls.CurveP384, tls.CurveP521}
-	for _, suite := range slices.Concat(tls.CipherSuites(), tls.InsecureCipherSuites()) {
-		if !strings.Contains(suite.Name, "RC4") {
-			config.CipherSuites = append(config.CipherSuites, suite.ID)
-		}
-	}
-	return config
 }

@@ -1,6 +1,7 @@
 // Pod is the one program of the cluster's other image. With no argument it holds
 // a pod's namespaces open; with one, it answers HTTP on port 8080 with that text,
 // and echoes UDP there. With `query ADDR`, it prints what PostgreSQL there answers.
+// With CoreDNS's arguments it stands in for that, and answers each question with no record.
 package main
 
 import (
@@ -15,7 +16,9 @@ import (
 )
 
 func main() {
-	if len(os.Args) == 3 {
+	if len(os.Args) == 3 && os.Args[1] == "-conf" {
+		log.Fatal(serveUDP(":53", markAsAnswer))
+	} else if len(os.Args) == 3 {
 		fmt.Println(query(os.Args[2]))
 		return
 	}
@@ -25,7 +28,7 @@ func main() {
 		fmt.Fprintf(w, "%s node=%s", os.Args[1], r.Header.Get("Tailscale-Node-Name"))
 	})}
 	if len(os.Args) > 1 {
-		go func() { log.Fatal(echo()) }()
+		go func() { log.Fatal(serveUDP(":8080", func([]byte) {})) }()
 		go func() { log.Print(server.ListenAndServe()) }()
 	}
 	<-stop
@@ -35,14 +38,21 @@ func main() {
 	}
 }
 
-func echo() error {
-	conn, err := net.ListenPacket("udp", ":8080")
+func markAsAnswer(message []byte) {
+	if len(message) > 2 {
+		message[2] |= 0x80
+	}
+}
+
+func serveUDP(addr string, change func([]byte)) error {
+	conn, err := net.ListenPacket("udp", addr)
 	if err != nil {
 		return err
 	}
 	for buf := make([]byte, 2048); ; {
 		n, from, err := conn.ReadFrom(buf)
 		if err == nil {
+			change(buf[:n])
 			_, err = conn.WriteTo(buf[:n], from)
 		}
 		if err != nil {

@@ -1,0 +1,198 @@
+package manifest
+
+import (
+	"fmt"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/utils/ptr"
+	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// gateway is the translation of one Gateway.
+type gateway struct {
+	annotations
+	spec      *gatewayv1.GatewaySpec
+	listeners []*gatewayListener
+	// These are for each of its routes.
+	policy     exposure.Policy
+	funnel     []string
+	clientPair exposure.KeyPair
+}
+
+// gatewayListener is one listener, what is said of it, and what it serves.
+type gatewayListener struct {
+	gatewayv1.Listener
+	field string
+	kinds []Kind
+	// attached counts the routes.
+	attached                       int32
+	accepted, resolved, conflicted verdict
+	// isClosed is set if it keeps its hosts from other listeners, and serves nobody.
+	isClosed bool
+	served   exposure.Listener
+}
+
+var listenerKinds = map[gatewayv1.ProtocolType]struct {
+	speaks exposure.Kind
+	routes []Kind
+}{
+	gatewayv1.HTTPProtocolType:  {exposure.KindHTTP, []Kind{KindHTTPRoute, KindGRPCRoute}},
+	gatewayv1.HTTPSProtocolType: {exposure.KindHTTPS, []Kind{KindHTTPRoute, KindGRPCRoute}},
+	gatewayv1.TLSProtocolType:   {exposure.KindTLS, []Kind{KindTLSRoute}},
+	gatewayv1.TCPProtocolType:   {exposure.KindTCP, []Kind{KindTCPRoute}},
+	gatewayv1.UDPProtocolType:   {exposure.KindUDP, []Kind{KindUDPRoute}},
+}
+
+func (t *translator) gateway(o *Object) {
+	g := &gateway{annotations: annotations{t, o, exposure.InvalidGateway}, spec: &o.Value.(*gatewayv1.Gateway).Spec}
+	if o.verdicts.accepted.holds() {
+		o.verdicts.accepted = g.vetSpec()
+	}
+	t.at.lost = t.at.lost || !o.verdicts.accepted.holds()
+	if name, ok := g.lookup(annotationHostname); ok && t.at.service == nil {
+		t.claimHostname(g.origin(annotationHostname), g.reason, name)
+	}
+	t.suggestHostname(o.Namespace, o.Name, "gateway")
+	g.funnel, o.verdicts.resolved = g.readFunnel(), g.readClientCertificate()
+	for i, spec := range g.spec.Listeners {
+		g.listeners = append(g.listeners, g.readListener(fmt.Sprintf("spec.listeners[%d]", i), spec))
+	}
+	g.findConflicts()
+	for _, r := range t.gateways.routes[o.Ref] {
+		g.attach(routeOf(r))
+	}
+	for _, l := range g.listeners {
+		if l.isClosed {
+			l.served.Rules, l.served.Streams, l.served.Gateway = nil, nil, &exposure.GatewayListener{Origin: l.served.Gateway.Origin, Host: l.served.Gateway.Host}
+		}
+		if l.conflicted.holds() && l.served.Kind != "" {
+			t.at.part.Listeners = append(t.at.part.Listeners, l.served)
+		}
+	}
+	o.verdicts.isOurs, o.verdicts.listeners, o.verdicts.vips = true, g.listeners, t.at.vips
+}
+
+func (g *gateway) vetSpec() verdict {
+	switch {
+	case !g.sound(g.object) || !g.vet() || !g.readAudience(&g.policy) || !g.claimTags(g.origin(annotationTags), g.reason, g.text(annotationTags)):
+		return verdict{string(gatewayv1.GatewayReasonInvalid), Describe(g.translator.spec.Problems[len(g.translator.spec.Problems)-1])}
+	case g.spec.Infrastructure != nil && g.spec.Infrastructure.ParametersRef != nil:
+		return g.reject("spec.infrastructure.parametersRef", string(gatewayv1.GatewayReasonInvalidParameters),
+			exposure.Mistakef("no parameters are read").Cure("remove the field"))
+	case len(g.spec.Listeners) == 0 || len(g.spec.Listeners) > maxListeners:
+		return g.reject("spec.listeners", string(gatewayv1.GatewayReasonListenersNotValid),
+			exposure.Mistakef("there are %d listeners", len(g.spec.Listeners)).Cure("give from 1 to %d", maxListeners))
+	}
+	return verdict{}
+}
+
+func (g *gateway) readListener(field string, spec gatewayv1.Listener) *gatewayListener {
+	l := &gatewayListener{Listener: spec, field: field}
+	protocol, known := listenerKinds[spec.Protocol]
+	host, err := parseGatewayHost(string(ptr.Deref(spec.Hostname, "")))
+	switch {
+	case !known:
+		l.accepted = g.reject(field+".protocol", string(gatewayv1.ListenerReasonUnsupportedProtocol),
+			exposure.Mistakef("%.60q is not a protocol", spec.Protocol).Cure("use HTTP, HTTPS, TLS, TCP or UDP"))
+	case !validPort(spec.Port):
+		l.accepted = g.reject(field+".port", string(gatewayv1.ListenerReasonPortUnavailable),
+			exposure.Mistakef("%d is not a port", spec.Port).Cure("use a number from 1 to %d", maxPort))
+	case err != nil:
+		l.accepted = g.reject(field+".hostname", string(gatewayv1.ListenerReasonUnsupportedValue), err)
+	}
+	if !l.accepted.holds() {
+		return l
+	}
+	l.served = exposure.Listener{Port: uint16(spec.Port), Kind: protocol.speaks, Gateway: &exposure.GatewayListener{Origin: g.object.origin(field), Host: host}}
+	g.readKinds(l, protocol.routes)
+	if protocol.speaks == exposure.KindHTTPS || protocol.speaks == exposure.KindTLS {
+		g.readTLS(l)
+	}
+	return l
+}
+
+func parseGatewayHost(text string) (string, error) {
+	if text == "" {
+		return "", nil
+	}
+	return exposure.ParseRuleHost(text)
+}
+
+func (g *gateway) readKinds(l *gatewayListener, possible []Kind) {
+	if l.AllowedRoutes == nil || len(l.AllowedRoutes.Kinds) == 0 {
+		l.kinds = possible
+		return
+	}
+	for _, asked := range l.AllowedRoutes.Kinds {
+		i := slices.IndexFunc(possible, func(kind Kind) bool { return kind.Info().Name == string(asked.Kind) })
+		if i < 0 || ptr.Deref(asked.Group, gatewayv1.GroupName) != gatewayv1.GroupName {
+			l.resolved = g.reject(l.field+".allowedRoutes.kinds", string(gatewayv1.ListenerReasonInvalidRouteKinds),
+				exposure.Mistakef("a listener for %s takes no %.60q", l.Protocol, asked.Kind).Cure("use %s", possible[0].Info().Name))
+		} else if !slices.Contains(l.kinds, possible[i]) {
+			l.kinds = append(l.kinds, possible[i])
+		}
+	}
+}
+
+// findConflicts lets neither of two listeners win, if a client could mean either.
+func (g *gateway) findConflicts() {
+	family := func(l *gatewayListener) exposure.Kind {
+		if l.served.Kind == exposure.KindHTTPS {
+			return exposure.KindTLS
+		}
+		return l.served.Kind
+	}
+	for _, l := range g.listeners {
+		for _, other := range g.listeners {
+			if l == other || l.served.Kind == "" || l.served.Port != other.served.Port || (family(l) == exposure.KindUDP) != (family(other) == exposure.KindUDP) {
+				continue
+			}
+			reason, hasHosts := gatewayv1.ListenerReasonProtocolConflict, family(l) != exposure.KindTCP && family(l) != exposure.KindUDP
+			if family(l) == family(other) && hasHosts && l.served.Gateway.Host != other.served.Gateway.Host {
+				continue
+			} else if l.Protocol == other.Protocol {
+				reason = gatewayv1.ListenerReasonHostnameConflict
+			}
+			l.conflicted = g.reject(l.field, string(reason),
+				exposure.Mistakef("it cannot be told from the listener %.60q on port %d", other.Name, l.Port).Cure("give each its own port, or its own hostname"))
+			l.accepted = l.conflicted
+		}
+	}
+}
+
+// allows reports whether a listener takes routes of o's kind and namespace.
+func (g *gateway) allows(l *gatewayListener, o *Object) bool {
+	namespaces := ptr.Deref(ptr.Deref(l.AllowedRoutes, gatewayv1.AllowedRoutes{}).Namespaces, gatewayv1.RouteNamespaces{})
+	if !slices.Contains(l.kinds, o.Kind) {
+		return false
+	}
+	switch ptr.Deref(namespaces.From, gatewayv1.NamespacesFromSame) {
+	case gatewayv1.NamespacesFromAll:
+		return true
+	case gatewayv1.NamespacesFromSame:
+		return o.Namespace == g.object.Namespace
+	case gatewayv1.NamespacesFromSelector:
+		return g.selects(namespaces.Selector, o.Namespace)
+	}
+	return false
+}
+
+// selects reads a Namespace only if more than its name is asked about. One that cannot be read is not selected.
+func (t *translator) selects(written *metav1.LabelSelector, namespace string) bool {
+	selector, err := metav1.LabelSelectorAsSelector(written)
+	if err != nil {
+		return false
+	}
+	have := labels.Set{corev1.LabelMetadataName: namespace}
+	requirements, _ := selector.Requirements()
+	if !slices.ContainsFunc(requirements, func(r labels.Requirement) bool { return r.Key() != corev1.LabelMetadataName }) {
+		return selector.Matches(have)
+	}
+	o := t.find(Ref{Kind: KindNamespace, Name: namespace})
+	return o != nil && t.sound(o) && selector.Matches(labels.Merge(o.Value.GetLabels(), have))
+}

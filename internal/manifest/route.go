@@ -1,0 +1,274 @@
+package manifest
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
+	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// route is what the five kinds have in common. It has no object for any other kind.
+type route struct {
+	object    *Object
+	parents   []gatewayv1.ParentReference
+	hostnames []gatewayv1.Hostname
+	// backends is for those that carry streams.
+	backends []gatewayv1.BackendRef
+}
+
+func routeOf(o *Object) (r route) {
+	switch value := o.Value.(type) {
+	case *gatewayv1.HTTPRoute:
+		r = route{object: o, parents: value.Spec.ParentRefs, hostnames: value.Spec.Hostnames}
+	case *gatewayv1.GRPCRoute:
+		r = route{object: o, parents: value.Spec.ParentRefs, hostnames: value.Spec.Hostnames}
+	case *gatewayv1.TLSRoute:
+		r = route{object: o, parents: value.Spec.ParentRefs, hostnames: value.Spec.Hostnames}
+		for _, rule := range value.Spec.Rules {
+			r.backends = append(r.backends, rule.BackendRefs...)
+		}
+	case *gatewayv1.TCPRoute:
+		r = route{object: o, parents: value.Spec.ParentRefs}
+		for _, rule := range value.Spec.Rules {
+			r.backends = append(r.backends, rule.BackendRefs...)
+		}
+	case *gatewayv1.UDPRoute:
+		r = route{object: o, parents: value.Spec.ParentRefs}
+		for _, rule := range value.Spec.Rules {
+			r.backends = append(r.backends, rule.BackendRefs...)
+		}
+	}
+	return r
+}
+
+// attachment is the translation of one route for one Gateway.
+type attachment struct {
+	annotations
+	route
+	gateway *gateway
+	hosts   []string
+	// rules and stream have no host yet.
+	rules  []exposure.Rule
+	stream exposure.Stream
+	// refused makes its rules answer 403. invalid is about a rule, and counts in invalidRules.
+	refused, invalid, resolved verdict
+	invalidRules, allRules     int
+	viaClusterIP               bool
+}
+
+func (g *gateway) attach(r route) {
+	o := r.object
+	a := &attachment{annotations: annotations{g.translator, o, exposure.InvalidRoute}, route: r, gateway: g}
+	a.read()
+	if len(o.verdicts.parents) == 0 {
+		g.translator.spec.Resources = append(g.translator.spec.Resources, exposure.Resource{Kind: string(o.Kind), Object: o.String()})
+	}
+	var taken []*gatewayListener
+	for i, parent := range r.parents {
+		if ref, ok := gatewayNamed(parent, o.Namespace); !ok || ref != g.object.Ref {
+			continue
+		}
+		listeners, accepted := a.listenersFor(fmt.Sprintf("spec.parentRefs[%d]", i), parent)
+		v := parentVerdict{ref: parent, accepted: cmp.Or(accepted, a.refused), resolved: a.resolved, partly: a.invalid}
+		if a.invalidRules > 0 && a.invalidRules == a.allRules {
+			v.accepted = cmp.Or(v.accepted, a.invalid)
+		}
+		o.verdicts.parents = append(o.verdicts.parents, v)
+		for _, l := range listeners {
+			if !slices.Contains(taken, l) {
+				taken = append(taken, l)
+				a.serveOn(l, v.accepted.holds())
+			}
+		}
+	}
+}
+
+func (a *attachment) read() {
+	o := a.route.object
+	before := len(a.spec.Problems)
+	policy := exposure.Policy{Audiences: slices.Clip(a.gateway.policy.Audiences)}
+	safe := a.sound(o) && a.vet() && a.readAudience(&policy)
+	for i, written := range a.hostnames {
+		host, err := exposure.ParseRuleHost(string(written))
+		if err != nil {
+			a.add(exposure.ProblemFrom(o.origin(fmt.Sprintf("spec.hostnames[%d]", i)), a.reason, err))
+			safe = false
+		} else if !slices.Contains(a.hosts, host) {
+			a.hosts = append(a.hosts, host)
+		}
+	}
+	a.viaClusterIP = a.isTrue(annotationServiceUpstream)
+	isHTTP := o.Kind == KindHTTPRoute || o.Kind == KindGRPCRoute
+	if safe && !isHTTP && policy.Audiences != nil {
+		a.report(o.origin(""), exposure.AccessControlNotEnforced, "its Gateway has "+annotationAllow+", which holds only for requests, so the route is not served",
+			"give it a Gateway of its own, and restrict that in the tailnet's policy")
+		safe = false
+	}
+	if !safe {
+		faults := a.spec.Problems[before:]
+		a.refused = verdict{string(gatewayv1.RouteReasonUnsupportedValue), Describe(faults[slices.IndexFunc(faults, func(p exposure.Problem) bool { return !p.Warning })])}
+	}
+	if isHTTP {
+		a.readRules(policy)
+	} else {
+		a.readStream()
+	}
+}
+
+func (a *attachment) readStream() {
+	o := a.route.object
+	a.stream = exposure.Stream{Origin: o.origin("spec.rules")}
+	if o.Kind != KindUDPRoute {
+		a.stream.ProxyProtocol = exposure.ProxyProtocol(a.oneOf(annotationProxyProtocol, string(exposure.ProxyV1), string(exposure.ProxyV2)))
+	}
+	for _, named := range a.backends {
+		backend := a.backend("spec.rules", named.BackendObjectReference)
+		a.stream.Backends = addWeighted(a.stream.Backends, exposure.Backend{Pool: backend.Pool}, named.Weight)
+	}
+	if len(a.stream.Backends) == 0 || !a.refused.holds() {
+		a.stream.Backends = []exposure.Backend{{}}
+	}
+}
+
+func addWeighted(backends []exposure.Backend, b exposure.Backend, weight *int32) []exposure.Backend {
+	if ptr.Deref(weight, 1) <= 0 {
+		return backends
+	}
+	b.Weight = uint32(ptr.Deref(weight, 1))
+	return append(backends, b)
+}
+
+// listenersFor says, if there are none, how far the best one came.
+func (a *attachment) listenersFor(field string, parent gatewayv1.ParentReference) ([]*gatewayListener, verdict) {
+	listeners := slices.Clone(a.gateway.listeners)
+	for _, step := range []struct {
+		keeps         func(*gatewayListener) bool
+		reason        gatewayv1.RouteConditionReason
+		message, cure string
+	}{{
+		func(l *gatewayListener) bool {
+			return ptr.Deref(parent.SectionName, l.Name) == l.Name && ptr.Deref(parent.Port, l.Port) == l.Port
+		},
+		gatewayv1.RouteReasonNoMatchingParent, "has that name and port", "correct sectionName or port",
+	}, {
+		func(l *gatewayListener) bool { return a.gateway.allows(l, a.route.object) },
+		gatewayv1.RouteReasonNotAllowedByListeners, "takes this kind from this namespace", "see the listener's protocol and allowedRoutes",
+	}, {
+		func(l *gatewayListener) bool { return len(a.hostsOn(l)) > 0 },
+		gatewayv1.RouteReasonNoMatchingListenerHostname, "has one of its hostnames", "give the two a host in common",
+	}} {
+		listeners = slices.DeleteFunc(listeners, func(l *gatewayListener) bool { return !step.keeps(l) })
+		if len(listeners) == 0 {
+			return nil, a.reject(field, string(step.reason), exposure.Mistakef("no listener of %s %s", a.gateway.object, step.message).Cure("%s", step.cure))
+		}
+	}
+	return listeners, verdict{}
+}
+
+// hostsOn returns those that the route and the listener have in common. "" is any.
+func (a *attachment) hostsOn(l *gatewayListener) (hosts []string) {
+	own := l.served.Gateway.Host
+	if len(a.hostnames) == 0 {
+		return []string{own}
+	}
+	for _, host := range a.hosts {
+		if exposure.Covers(own, host) {
+			hosts = append(hosts, host)
+		} else if exposure.Covers(host, own) {
+			hosts = append(hosts, own)
+		}
+	}
+	return slices.Compact(slices.Sorted(slices.Values(hosts)))
+}
+
+func (a *attachment) serveOn(l *gatewayListener, counts bool) {
+	if counts {
+		l.attached++
+	}
+	switch l.served.Kind {
+	case exposure.KindTCP, exposure.KindUDP:
+		if len(l.served.Streams) > 0 {
+			a.warn(a.stream.Origin, exposure.PortConflict, fmt.Sprintf("port %d is already taken by %s", l.Port, l.served.Streams[0].Origin.Whole()), "give each listener one route")
+			return
+		}
+		l.served.Streams = []exposure.Stream{a.stream}
+	case exposure.KindTLS:
+		stream := a.stream
+		stream.TerminateTLS = !l.served.Gateway.Passthrough
+		for _, stream.Host = range a.hostsOn(l) {
+			l.served.Streams = append(l.served.Streams, stream)
+		}
+	default:
+		for _, host := range a.hostsOn(l) {
+			for _, r := range a.rules {
+				r.Host = host
+				if l.served.Kind == exposure.KindHTTP {
+					r.Reach.Funnel = nil
+				}
+				l.served.Rules = append(l.served.Rules, r)
+			}
+		}
+	}
+}
+
+// backend returns one with no Pool if named cannot be used.
+func (a *attachment) backend(field string, named gatewayv1.BackendObjectReference) (b exposure.Backend) {
+	o := a.route.object
+	fail := func(reason gatewayv1.RouteConditionReason, err error) exposure.Backend {
+		a.resolved = cmp.Or(a.resolved, a.reject(field, string(reason), err))
+		return exposure.Backend{}
+	}
+	ref := refTo(KindService, o, named.Namespace, named.Name)
+	if ptr.Deref(named.Group, "") != "" || ptr.Deref(named.Kind, "Service") != "Service" {
+		return fail(gatewayv1.RouteReasonInvalidKind, exposure.Mistakef("the backend %.100q is not a Service", named.Name).Cure("name one, of the core group"))
+	} else if !a.permits(o, ref) {
+		return fail(gatewayv1.RouteReasonRefNotPermitted, notPermitted(o, ref))
+	}
+	svc, err := a.backendService(o.origin(field), ref)
+	if err != nil {
+		return fail(gatewayv1.RouteReasonBackendNotFound, err)
+	}
+	port, err := routePort(svc, o.Kind, ptr.Deref(named.Port, 0))
+	if err == nil {
+		b.Pool, err = a.pool(o.origin(field), ref, svc, port, !a.viaClusterIP)
+	}
+	if err != nil {
+		return fail(gatewayv1.RouteReasonBackendNotFound, err)
+	}
+	a.checkEndpoints(o.origin(field), b.Pool, svc, port)
+	if o.Kind != KindHTTPRoute && o.Kind != KindGRPCRoute {
+		return b
+	}
+	settings, isAsked, isValid := a.gateway.backendTLS(ref, port.Name)
+	b.Scheme, _ = schemeNamed(ptr.Deref(port.AppProtocol, ""))
+	switch {
+	case !isValid:
+		return exposure.Backend{}
+	case isAsked:
+		b.Scheme, b.TLS = exposure.HTTPS, settings
+	case b.Scheme == exposure.HTTPS:
+		b.TLS = exposure.BackendTLS{ServerName: ref.Name + "." + ref.Namespace + ".svc", Client: a.gateway.clientPair}
+	case o.Kind == KindGRPCRoute:
+		b.Scheme = exposure.H2C
+	}
+	b.Scheme = cmp.Or(b.Scheme, exposure.HTTP)
+	return b
+}
+
+func routePort(svc *corev1.Service, kind Kind, number int32) (corev1.ServicePort, error) {
+	want := corev1.ServicePort{Protocol: corev1.ProtocolTCP, Port: number}
+	if kind == KindUDPRoute {
+		want.Protocol = corev1.ProtocolUDP
+	}
+	if i := slices.IndexFunc(svc.Spec.Ports, func(p corev1.ServicePort) bool { return p.Port == number && protocolOf(p) == want.Protocol }); i >= 0 {
+		return svc.Spec.Ports[i], nil
+	} else if len(svc.Spec.Ports) == 0 && number != 0 {
+		return want, nil
+	}
+	return want, exposure.Mistakef("the Service %q has no %s port %d", svc.Name, want.Protocol, number).Cure("name one of its ports by number")
+}

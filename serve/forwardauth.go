@@ -1,0 +1,119 @@
+package serve
+
+import (
+	"cmp"
+	"maps"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+
+	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/match"
+	"github.com/tsappliance/tsappliance/internal/quota"
+)
+
+// spelledLike takes any punctuation for a hyphen, as isReserved does.
+func spelledLike(name string, names []string) bool {
+	plain := func(c rune) rune {
+		if c < 0x80 && match.IsAlphanumeric(byte(c)) {
+			return c | 0x20
+		}
+		return '-'
+	}
+	return slices.ContainsFunc(names, func(other string) bool {
+		return len(other) == len(name) && strings.Map(plain, other) == strings.Map(plain, name)
+	})
+}
+
+// isOursToSet reports whether no client may supply a header.
+func (x *exchange) isOursToSet(name string) bool {
+	policy := x.route.Policy
+	return isReserved(name) || policy != nil && policy.Forward != nil && spelledLike(name, policy.Forward.Headers)
+}
+
+// authGroup returns nil if the service is to be under another rule of the host, and none is open to all.
+func (s *site) authGroup(x *exchange, target string) *httpclient.Group {
+	if x.route.auth != nil {
+		return x.route.auth
+	}
+	path, _, _ := strings.Cut(target, "?")
+	rt, why := s.decide(&exchange{caller: x.caller, tls: x.tls, host: x.host, path: path, asked: x.asked})
+	if why != admitted || rt.Policy != nil && rt.Policy.Forward != nil || len(rt.groups) == 0 {
+		return nil
+	}
+	return rt.groups[0]
+}
+
+// askAuthService sends the request's header, and what ingress-nginx adds to it.
+func (s *Server) askAuthService(site *site, x *exchange, r *http.Request) refusal {
+	auth := x.route.Policy.Forward
+	target := x.fillVariables(auth.Target, r)
+	group := site.authGroup(x, target)
+	if group == nil {
+		return refusedAuthFailed
+	}
+	if s.inFlight.room.Take(x.caller.account()) != quota.Taken {
+		return refusedRequestLimit
+	}
+	defer s.inFlight.room.Release(x.caller.account())
+	if !s.admit(x.caller, requestCost) {
+		return refusedMemoryLimit
+	}
+	defer s.memory.Leave(requestCost)
+
+	whole := x.fillVariables(exposure.VariableScheme+"://"+exposure.VariableHost+exposure.VariableURI, r)
+	uri := x.fillVariables(exposure.VariableURI, r)
+	call := x.copyOf(r, target)
+	defer call.Finish()
+	call.Request.Method, call.Request.Host = auth.Method, cmp.Or(auth.Host, r.Host)
+	describing := []httpclient.Field{
+		{Name: "X-Original-Url", Value: whole}, {Name: "X-Original-Uri", Value: uri}, {Name: "X-Original-Method", Value: r.Method},
+		{Name: "X-Forwarded-Uri", Value: uri}, {Name: "X-Forwarded-Method", Value: r.Method}, {Name: "X-Auth-Request-Redirect", Value: uri},
+	}
+	for _, field := range describing {
+		maps.DeleteFunc(call.Request.Header, func(name string, _ []string) bool { return spelledLike(name, []string{field.Name}) })
+	}
+	call.Fields = slices.Concat(call.Fields, describing)
+	x.failure = s.sendAside(group, call)
+	if x.failure != nil {
+		return refusedAuthFailed
+	}
+	return x.takeVerdict(call.Response, r, whole)
+}
+
+func (x *exchange) takeVerdict(answer *http.Response, r *http.Request, whole string) refusal {
+	auth := x.route.Policy.Forward
+	x.authCookies = answer.Header["Set-Cookie"]
+	switch code := answer.StatusCode; {
+	case code/100 == 2:
+		for _, name := range auth.Headers {
+			if values := answer.Header[name]; len(values) > 0 {
+				x.vouched = append(x.vouched, exposure.Header{Name: name, Value: strings.Join(values, ", ")})
+			}
+		}
+		return admitted
+	case code == http.StatusUnauthorized && auth.SignIn != "":
+		x.out.Header().Set("Location", withReturn(x.fillVariables(auth.SignIn, r), whole))
+		return refusedSignIn
+	case code == http.StatusUnauthorized:
+		x.out.Header()["Www-Authenticate"] = answer.Header["Www-Authenticate"]
+		return refusedNoLogin
+	case code == http.StatusForbidden:
+		return refusedPolicy
+	}
+	return refusedAuthFailed
+}
+
+// withReturn tells the sign-in page where the caller was going, unless its URL does.
+func withReturn(signIn, whole string) string {
+	_, query, hasQuery := strings.Cut(signIn, "?")
+	switch {
+	case !hasQuery:
+		return signIn + "?rd=" + url.QueryEscape(whole)
+	case strings.Contains("&"+query, "&rd="):
+		return signIn
+	}
+	return signIn + "&rd=" + url.QueryEscape(whole)
+}

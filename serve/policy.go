@@ -1,0 +1,128 @@
+package serve
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"net/http"
+	"reflect"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/password"
+)
+
+// admitsCaller checks what needs no request. Only the tailnet gives a caller an identity.
+func (s *Server) admitsCaller(from *caller, policy *exposure.Policy) bool {
+	if policy == nil {
+		return true
+	}
+	for _, audience := range policy.Audiences {
+		if from.via != viaTailnet {
+			return false
+		}
+		if who, known := s.opts.Identify(from.addr.Addr(), from.dialled.Addr(), audience.Caps); !known || !audience.Includes(who) {
+			return false
+		}
+	}
+	return policy.AdmitsSource(from.addr.Addr())
+}
+
+// authenticate may set headers of the answer that refuses.
+func (s *Server) authenticate(site *site, x *exchange, r *http.Request) refusal {
+	policy := x.route.Policy
+	if policy == nil {
+		return admitted
+	}
+	if policy.Basic != nil {
+		if why := s.checkPassword(x, r, policy.Basic); why != admitted {
+			return why
+		}
+	}
+	if policy.Forward != nil {
+		return s.askAuthService(site, x, r)
+	}
+	return admitted
+}
+
+// stillAdmits reports whether what x has shown would pass a policy that has replaced its own.
+func (s *Server) stillAdmits(x *exchange, now *exposure.Policy) bool {
+	if now == nil {
+		return true
+	}
+	var before exposure.Policy
+	if x.route.Policy != nil {
+		before = *x.route.Policy
+	}
+	samePassword := now.Basic == nil || before.Basic != nil && now.Basic.Users[x.user] == before.Basic.Users[x.user]
+	return s.admitsCaller(x.caller, now) && samePassword && (now.Forward == nil || reflect.DeepEqual(now.Forward, before.Forward))
+}
+
+func (s *Server) checkPassword(x *exchange, r *http.Request, basic *exposure.BasicAuth) refusal {
+	user, given, hasLogin := r.BasicAuth()
+	if hash, known := basic.Users[user]; hasLogin && known {
+		matches, checked := s.passwords.check(r.Context(), hash, given)
+		if !checked {
+			return refusedRequestLimit
+		} else if matches {
+			x.user = user
+			return admitted
+		}
+	}
+	x.out.Header().Set("WWW-Authenticate", "Basic realm="+strconv.QuoteToASCII(basic.Realm))
+	return refusedNoLogin
+}
+
+// passwords spares a right one the hash's cost, and leaves guesses only one core.
+type passwords struct {
+	salt             string
+	hashing, waiting chan struct{}
+
+	mu    sync.Mutex
+	right map[[sha256.Size]byte]bool
+}
+
+func newPasswords() *passwords {
+	const maxWaiting = 256
+	return &passwords{salt: rand.Text(), hashing: make(chan struct{}, 1), waiting: make(chan struct{}, maxWaiting), right: map[[sha256.Size]byte]bool{}}
+}
+
+func (p *passwords) isKnown(key [sha256.Size]byte) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.right[key]
+}
+
+func (p *passwords) check(ctx context.Context, hash exposure.PasswordHash, given string) (matches, checked bool) {
+	const maxKnown, longestPassword, longestWait = 4096, 1024, 10 * time.Second
+	key := sha256.Sum256([]byte(p.salt + string(hash) + "\x00" + given))
+	if p.isKnown(key) || len(given) > longestPassword {
+		return len(given) <= longestPassword, true
+	}
+	select {
+	case p.waiting <- struct{}{}:
+		defer func() { <-p.waiting }()
+	default:
+		return false, false
+	}
+	ctx, cancel := context.WithTimeout(ctx, longestWait)
+	defer cancel()
+	select {
+	case p.hashing <- struct{}{}:
+		defer func() { <-p.hashing }()
+	case <-ctx.Done():
+		return false, false
+	}
+	if !p.isKnown(key) && !password.Matches(hash, given) {
+		return false, true
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.right) >= maxKnown {
+		clear(p.right)
+	}
+	p.right[key] = true
+	return true, true
+}

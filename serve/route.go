@@ -1,0 +1,98 @@
+package serve
+
+import (
+	"math/rand/v2"
+	"net/http"
+	"regexp"
+
+	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// route is a rule, and what serving it needs.
+type route struct {
+	*exposure.PlannedRule
+	backends []exposure.Backend
+	// groups has one for each of backends, and mirrors for each Mirror.
+	groups, mirrors []*httpclient.Group
+	auth            *httpclient.Group
+	// pattern is the path's, and canary the header's. Either may be nil.
+	pattern, canary *regexp.Regexp
+	metrics         *resourceMetrics
+	editsAnswers    bool
+}
+
+// builder makes a table, and takes over what it can from the last one.
+type builder struct {
+	*Server
+	next, old *table
+}
+
+func (b builder) pattern(text string) *regexp.Regexp {
+	return carry(b.next.patterns, b.old.patterns, text, regexp.MustCompile) // every source checks its patterns first
+}
+
+func (b builder) group(backend exposure.Backend) *httpclient.Group {
+	group := b.client.Group(backend, b.next.pools[backend.Pool])
+	b.next.groups[group] = true
+	return group
+}
+
+func (b builder) route(rule *exposure.PlannedRule) *route {
+	r := &route{PlannedRule: rule, backends: rule.Backends(), editsAnswers: rule.Policy != nil || rule.Filters.Edits != nil}
+	r.metrics = carry(b.next.counters, b.old.counters, resourceLabel(r.Origin), b.metrics.forResource)
+	for _, backend := range r.backends {
+		r.groups = append(r.groups, b.group(backend))
+		r.editsAnswers = r.editsAnswers || backend.Edits != nil
+		if backend.Canary != nil && backend.Canary.Pattern != "" {
+			r.canary = b.pattern(backend.Canary.Pattern)
+		}
+	}
+	if r.Match.Kind == exposure.Pattern {
+		r.pattern = b.pattern(r.Match.Path)
+	}
+	if r.Policy != nil && r.Policy.Forward != nil && r.Policy.Forward.Host != "" {
+		r.auth = b.group(r.Policy.Forward.Backend)
+	}
+	if r.Filters.Edits != nil {
+		for _, mirror := range r.Filters.Edits.Mirrors {
+			r.mirrors = append(r.mirrors, b.group(mirror.Backend))
+		}
+	}
+	return r
+}
+
+// choose returns the index of the backend for a request. There must be one.
+func (r *route) choose(request *http.Request) int {
+	switch {
+	case len(r.backends) == 1:
+		return 0
+	case r.backends[1].Canary == nil:
+		return exposure.Weighted(r.backends, rand.Uint64())
+	case !r.groups[1].IsEmpty() && r.isForCanary(request):
+		return 1
+	}
+	return 0
+}
+
+func (r *route) isForCanary(request *http.Request) bool {
+	const always, never = "always", "never"
+	canary := r.backends[1].Canary
+	switch value := request.Header.Get(canary.Header); {
+	case value == "":
+	case canary.Value != "":
+		if value == canary.Value {
+			return true
+		}
+	case r.canary != nil:
+		if r.canary.MatchString(value) {
+			return true
+		}
+	case value == always, value == never:
+		return value == always
+	}
+	if cookie, err := request.Cookie(canary.Cookie); err == nil && (cookie.Value == always || cookie.Value == never) {
+		return cookie.Value == always
+	}
+	return rand.Float64() < canary.Share
+}
