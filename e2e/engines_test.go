@@ -39,6 +39,7 @@ var behaviours = map[string]func(*testing.T, lab.Engine){
 	"UDPSessionExpiresOnlyWhenIdle":           testUDPSessionExpiresOnlyWhenIdle,
 	"QuietUDPSessionLastsItsTimeout":          testQuietUDPSessionLastsItsTimeout,
 	"OneOutsidePortForEachClientPort":         testOneOutsidePortForEachClientPort,
+	"SourceRanges":                            testSourceRanges,
 	"PortRanges":                              testPortRanges,
 	"TFTP":                                    testTFTP,
 	"ChangedBackend":                          testChangedBackend,

@@ -35,7 +35,7 @@ func ParseSelector(text string) (Selector, error) {
 	}
 	kindText, name, named := strings.Cut(strings.TrimSpace(text), "/")
 	s := Selector{name: name}
-	choices := []string{EgressKind}
+	var choices []string
 	for _, info := range manifest.Kinds() {
 		if slices.Contains(info.CommandNames, strings.ToLower(kindText)) {
 			s.kind = info.Kind
@@ -44,8 +44,8 @@ func ParseSelector(text string) (Selector, error) {
 			choices = append(choices, info.CommandNames[0])
 		}
 	}
-	if last := len(choices) - 1; s.kind == "" {
-		return s, fmt.Errorf("%q is not a kind that can be exposed; use %s or %s", kindText, strings.Join(choices[:last], ", "), choices[last])
+	if s.kind == "" {
+		return s, fmt.Errorf("%q is not a kind that can be exposed; use %s or %s", kindText, strings.Join(choices, ", "), EgressKind)
 	}
 	if s.kind.Info().ClusterScoped && !named {
 		return s, fmt.Errorf("%q would take the Connectors of the whole cluster; name one, as in %s/NAME", text, s.kind)

@@ -134,6 +134,7 @@ func (r *rig) dial(by via) *rawConn {
 
 func (c *rawConn) send(text string) {
 	c.t.Helper()
+	must(c.t, c.SetDeadline(time.Now().Add(patience)))
 	_, err := io.WriteString(c, text)
 	must(c.t, err)
 }

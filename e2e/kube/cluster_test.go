@@ -93,7 +93,7 @@ func (c *cluster) start(t *testing.T) {
 	for _, file := range files {
 		text, err := os.ReadFile(file)
 		lab.Must(t, "read a CRD", err)
-		c.installCRD(t, string(text))
+		c.installCRD(t, string(text), "v1alpha1")
 	}
 }
 

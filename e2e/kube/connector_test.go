@@ -192,7 +192,7 @@ spec:
 func TestOperatorsConnectorIsRead(t *testing.T) {
 	s := newSite(t, watching("connector.tailscale.com/office"))
 	serveName(t, s.backend, at(s.backend.IPv4, 8080), "backend")
-	s.installCRD(t, operatorCRD)
+	s.installCRD(t, operatorCRD, "v1alpha1")
 	put := func(spec string) {
 		t.Helper()
 		s.global().apply(t, "{apiVersion: tailscale.com/v1alpha1, kind: Connector, metadata: {name: office}, spec: {"+spec+"}}")

@@ -74,6 +74,9 @@ func convert[T any](t *testing.T, from json.Marshaler) (to T) {
 
 func (s scope) put(ctx context.Context, o *unstructured.Unstructured) error {
 	r, _ := meta.UnsafeGuessKindToResource(o.GroupVersionKind())
+	if o.GetKind() == "Gateway" {
+		r.Resource = "gateways" // the guess is "gatewaies"
+	}
 	_, err := s.resource(r).Apply(ctx, o.GetName(), o, metav1.ApplyOptions{FieldManager: "test", Force: true})
 	return err
 }
@@ -108,12 +111,12 @@ func get[T any](t *testing.T, s scope, r schema.GroupVersionResource, name strin
 }
 
 // installCRD waits until the new resource can be listed.
-func (c *cluster) installCRD(t *testing.T, text string) {
+func (c *cluster) installCRD(t *testing.T, text, version string) {
 	t.Helper()
 	c.global().apply(t, text)
 	plural, group, _ := strings.Cut(parse(t, text)[0].GetName(), ".")
 	lab.WaitFor(t, "the CRD of "+group, func() error {
-		_, err := c.admin.Resource(schema.GroupVersionResource{Group: group, Version: "v1alpha1", Resource: plural}).List(t.Context(), metav1.ListOptions{})
+		_, err := c.admin.Resource(schema.GroupVersionResource{Group: group, Version: version, Resource: plural}).List(t.Context(), metav1.ListOptions{})
 		return err
 	})
 }

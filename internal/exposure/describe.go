@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -87,11 +88,15 @@ func (r Rule) frontend(port uint16, tls bool) string {
 		host += ":" + strconv.Itoa(int(port))
 	}
 	text := scheme + "://" + host + r.Match.Path
-	if r.Match.Kind == Pattern {
-		text = scheme + "://" + host + "/ " + strconv.Quote(r.Match.Path)
+	kind := r.Match.Kind
+	if written, isPrefix := strings.CutPrefix(r.Match.Path, NginxAnchor); kind == Pattern {
+		text = scheme + "://" + host + written
+		if isPrefix && regexp.QuoteMeta(written) == written {
+			kind = Prefix
+		}
 	}
-	if r.Match.Kind != Prefix {
-		text += " (" + string(r.Match.Kind) + ")"
+	if kind != Prefix {
+		text += " (" + string(kind) + ")"
 	}
 	for _, c := range r.When {
 		text += fmt.Sprintf(" (%s %q)", joinNonEmpty(" ", string(c.Part), c.Name), c.Value)
@@ -187,6 +192,7 @@ func (d *describer) addStreams(s *PlannedSite, l PlannedListener) {
 	for _, stream := range slices.Concat(l.Streams, l.NamedStreams()) {
 		e := d.exposure(s, stream.Origin, stream.frontend(), stream.Backends)
 		e.Reply, e.Funnel = ReplyStream, stream.Reach.Funnel
+		e.Policy = (&Policy{Allow: stream.Allow}).names()
 		if l.TLS {
 			e.Frontend = joinNonEmpty(" ", fmt.Sprintf("tls/%d", l.Port), stream.Host)
 		}

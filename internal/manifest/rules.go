@@ -88,7 +88,11 @@ func (in *ingress) pathRule(field, host string, path networkingv1.HTTPIngressPat
 	at := exposure.Rule{Origin: r.Origin.At(field + ".backend"), Host: host}
 	if r.Match.Kind == exposure.Prefix && in.hasPatterns {
 		pattern := strings.TrimPrefix(written, "^")
-		if err := checkPattern(pattern); err != nil {
+		err := checkPattern(pattern)
+		if !strings.HasPrefix(pattern, "/") {
+			err = exposure.Mistakef("%q does not start with a slash", pattern).Cure("write /%s", pattern)
+		}
+		if err != nil {
 			in.add(exposure.ProblemFrom(r.Origin.At(field+".path"), in.reason, err))
 			return blocker
 		}
@@ -105,6 +109,11 @@ func (in *ingress) pathRule(field, host string, path networkingv1.HTTPIngressPat
 		return blocker
 	}
 	if isPattern := strings.ContainsAny(r.Match.Path, patternMarks); isPattern && in.refused {
+		return blocker
+	} else if isPattern && in.policy != nil && r.Match.Kind != exposure.Exact {
+		// nginx reads it as a pattern if any Ingress of the host has one, so a wider rule could get what the policy is meant to cover.
+		in.report(r.Origin.At(field+".path"), exposure.InvalidPolicy, fmt.Sprintf("%q may be meant as a pattern, so nobody is served under %s", path.Path, blocker.Match.Path),
+			"write the plain prefix, or add "+annotationUseRegex)
 		return blocker
 	} else if isPattern {
 		in.warn(r.Origin.At(field+".path"), in.reason, fmt.Sprintf("%q is matched as it stands, not as a pattern", path.Path), "write the plain prefix, or add "+annotationUseRegex)
