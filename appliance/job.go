@@ -189,9 +189,11 @@ func (j *job) problems() []exposure.Problem {
 func (j *job) view() *view {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	latest := startingView()
+	var latest *view
 	if j.loop != nil {
 		latest = j.loop.view.Load()
+	} else {
+		latest = startingView()
 	}
 	if !slices.ContainsFunc(latest.problems, isStarting) {
 		j.failure = nil

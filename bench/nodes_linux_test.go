@@ -63,7 +63,7 @@ func BenchmarkNodes(b *testing.B) {
 
 func measureNodes(b *testing.B, count int) (cost nodesCost) {
 	h := lab.NewHeadscale(b, `{"tagOwners": {"tag:app": [], "tag:member": []}, "acls": [{"action": "accept", "src": ["tag:member"], "dst": ["tag:app:*"]}]}`)
-	client, backend, pod := h.Client(b, "tag:member"), h.Backend(b), h.Pod(b, "tag:app")
+	backend, pod := h.Backend(b), h.Pod(b, "tag:app")
 	server := &httptest.Server{Listener: backend.ListenTCP(b, rawWebPort), Config: &http.Server{Handler: http.NotFoundHandler()}}
 	server.Start()
 	b.Cleanup(server.Close)
@@ -85,6 +85,7 @@ func measureNodes(b *testing.B, count int) (cost nodesCost) {
 		}
 		return nil
 	})
+	client := h.Client(b, "tag:member") // headscale stops telling one that falls behind while they join
 	reachAll(b, client, urls)
 	a.Stop(b)
 
@@ -93,7 +94,7 @@ func measureNodes(b *testing.B, count int) (cost nodesCost) {
 	reachAll(b, client, urls)
 	cost.restart = time.Since(began)
 
-	const settle, watch = 30 * time.Second, 2 * time.Minute
+	const settle, watch = 20 * time.Second, time.Minute
 	time.Sleep(settle)
 	p := &proxy{process: a.Process}
 	used := p.cpuTime(b)
@@ -110,7 +111,7 @@ func reachAll(b *testing.B, client *lab.Client, urls []string) {
 	var askers sync.WaitGroup
 	for _, url := range urls {
 		askers.Go(func() {
-			for deadline := time.Now().Add(5 * time.Minute); time.Now().Before(deadline); time.Sleep(100 * time.Millisecond) {
+			for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); time.Sleep(100 * time.Millisecond) {
 				ctx, cancel := context.WithTimeout(b.Context(), 2*time.Second)
 				_, body, _ := client.Get(ctx, url)
 				cancel()

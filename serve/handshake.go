@@ -34,14 +34,18 @@ func (s *Server) certificateFor(hello *tls.ClientHelloInfo) (*tls.Certificate, e
 	return cert, nil
 }
 
-// configFor returns nil unless the client must show a certificate.
+// configFor returns nil unless the client is to be asked for a certificate.
 func (s *Server) configFor(hello *tls.ClientHelloInfo) (*tls.Config, error) {
 	from, g := s.table.Load().greet(hello)
-	if g == nil || g.clientCAs == nil {
+	if g == nil || g.clientCAs == nil && !g.AsksForCertificate {
 		return nil, nil
 	}
-	from.clientCA = g.ClientCA
 	config := s.tls.Clone()
+	if g.clientCAs == nil {
+		config.ClientAuth = tls.RequestClientCert
+		return config, nil
+	}
+	from.clientCA = g.ClientCA
 	config.ClientAuth, config.ClientCAs, config.SessionTicketsDisabled = tls.RequireAndVerifyClientCert, g.clientCAs, true
 	return config, nil
 }

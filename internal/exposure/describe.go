@@ -133,6 +133,7 @@ func (p *Plan) Exposures() []Exposure {
 	for _, s := range p.Sites() {
 		for _, run := range s.Runs() {
 			e := d.exposure(s, run.Origin, run.frontend(), run.Backends)
+			e.Policy = (&Policy{Allow: run.Allow}).names()
 			if run.LastPort != run.Port {
 				e.Frontend += fmt.Sprint("-", run.LastPort)
 			}

@@ -17,6 +17,8 @@ type GatewayListener struct {
 	SiteCertificate bool
 	// ClientCA, in PEM, must have signed a client's certificate.
 	ClientCA string
+	// AsksForCertificate serves a client whatever it then shows.
+	AsksForCertificate bool
 	// Passthrough leaves TLS to the backend.
 	Passthrough bool
 }

@@ -70,7 +70,6 @@ func (g *gateway) readClientCertificate() verdict {
 	return why
 }
 
-// readClientValidation asks no client for a certificate if one without is to be served as well.
 func (g *gateway) readClientValidation(l *gatewayListener) {
 	if g.spec.TLS == nil || g.spec.TLS.Frontend == nil {
 		return
@@ -104,7 +103,7 @@ func (g *gateway) readClientValidation(l *gatewayListener) {
 	case all == "":
 		l.isClosed, l.accepted = true, verdict{string(gatewayv1.ListenerReasonNoValidCACertificate), "no authority for clients' certificates can be read"}
 	case validation.Mode == gatewayv1.AllowInsecureFallback:
-		g.object.verdicts.isInsecure = true
+		g.object.verdicts.isInsecure, l.served.Gateway.AsksForCertificate = true, true
 	default:
 		l.served.Gateway.ClientCA = all
 	}
