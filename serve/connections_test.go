@@ -335,6 +335,50 @@ func TestAClientThatHalfClosesGetsItsAnswer(t *testing.T) {
 	wantText(t, client.answer().body, "late")
 }
 
+func TestABackendMayHangUpAtTheClientsFIN(t *testing.T) {
+	r := newRig(t)
+	var asked atomic.Int32
+	r.route(rule("", "/", startRaw(t, func(conn *net.TCPConn, _ *http.Request, _ int) bool {
+		asked.Add(1)
+		_, _ = io.Copy(io.Discard, conn)
+		return false
+	})))
+	client := r.dial(viaTailnet)
+	client.send("GET / HTTP/1.1\r\nHost: web\r\n\r\n")
+	must(t, closeWrite(client.Conn))
+	if code := client.answer().code; code != http.StatusBadGateway || asked.Load() != 1 {
+		t.Errorf("got %d, after the backend was asked %d times", code, asked.Load())
+	}
+}
+
+func TestNoWordsOfAnAnswerRepeatAPOST(t *testing.T) {
+	r := newRig(t)
+	var asked atomic.Int32
+	r.route(rule("", "/", startRaw(t, func(conn *net.TCPConn, _ *http.Request, _ int) bool {
+		asked.Add(1)
+		_, _ = io.WriteString(conn, "HTTP/1.1 200 OK\r\nclient conn not usable\r\n\r\n")
+		return false
+	})))
+	if got := r.dial(viaTailnet).ask("POST /", ""); !strings.HasPrefix(got, "502") || asked.Load() != 1 {
+		t.Errorf("got %q, after the backend was asked %d times", got, asked.Load())
+	}
+}
+
+func TestALoginOutlastsAnAnswerWithNoBody(t *testing.T) {
+	r := newRig(t)
+	r.route(rule("", "/", startRaw(t, func(conn *net.TCPConn, _ *http.Request, number int) bool {
+		_, err := fmt.Fprintf(conn, "HTTP/1.1 304 Not Modified\r\nContent-Length: 9\r\nNumber: %d\r\n\r\n", number)
+		return err == nil
+	})))
+	client := r.dial(viaTailnet)
+	for _, want := range []string{"0", "1"} {
+		client.send("GET / HTTP/1.1\r\nHost: web\r\nAuthorization: NTLM step\r\n\r\n")
+		if got := client.answer().header.Get("Number"); got != want {
+			t.Errorf("it was request %s of its connection, want %s", got, want)
+		}
+	}
+}
+
 func TestACutAnswerNeverPassesForAWholeOne(t *testing.T) {
 	r := newRig(t)
 	r.route(rule("", "/", startRaw(t, func(conn *net.TCPConn, _ *http.Request, _ int) bool {

@@ -9,13 +9,14 @@ import (
 	"strings"
 
 	"go.uber.org/zap"
+	"golang.org/x/net/http/httpguts"
 )
 
 // switchProtocols carries an upgraded connection to its end. It fails only before it has begun.
 func (s *Server) switchProtocols(x *exchange) error {
 	resp := x.call.Response
 	asked, got := x.call.Upgrade, resp.Header.Get("Upgrade")
-	if asked == "" || !strings.EqualFold(asked, got) {
+	if asked == "" || !strings.EqualFold(asked, got) && !httpguts.HeaderValuesContainsToken([]string{asked}, got) {
 		return fmt.Errorf("the backend switched to the protocol %q when %q was asked for", got, asked)
 	}
 	if x.upload != nil {

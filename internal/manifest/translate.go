@@ -155,6 +155,11 @@ func (t *translator) exposes(o *Object) bool {
 	if group := groupOf(o); o.Role == Member || group != "" && t.InCluster && o.Role != Named && (o.Kind != KindGateway || group != t.ProxyGroup) {
 		ours = false // another appliance serves it, unless it is a member
 	}
+	// A file that was saved from a cluster is not the operator's, whatever it says.
+	isOperators := t.InCluster && HeldByOperator(o)
+	if isOperators && t.NodePerObject && isOurs != nil { // whatever its class, the operator may be using a device that is stored here too
+		t.spec.Nodes = append(t.spec.Nodes, exposure.ObjectNode{Object: o.String(), Refused: true})
+	}
 	if o.Role == Dependency || o.Unselected || o.Value.GetDeletionTimestamp() != nil {
 		return false
 	}
@@ -166,13 +171,9 @@ func (t *translator) exposes(o *Object) bool {
 		}
 		return false
 	}
-	// A file that was saved from a cluster is not the operator's, whatever it says.
-	if t.InCluster && HeldByOperator(o) {
+	if isOperators {
 		t.report(o.origin("metadata.finalizers"), exposure.ManagedByOperator, "the Tailscale operator holds this object, so it is left alone",
 			"stop the operator, then run `tsappliance migrate` or remove the finalizer")
-		if t.NodePerObject { // the operator may be using a device that is stored here too
-			t.spec.Nodes = append(t.spec.Nodes, exposure.ObjectNode{Object: o.String(), Refused: true})
-		}
 		return false
 	}
 	return true

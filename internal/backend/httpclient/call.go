@@ -53,9 +53,10 @@ type Call struct {
 	// surplus is set for a new connection that was made although some were idle.
 	resent, lastFailedToDial, surplus bool
 	// whole is set once all of the answer has been read.
-	whole  bool
-	replay *replay
-	moved  atomic.Int64
+	whole       bool
+	replay      *replay
+	moved       atomic.Int64
+	passedOnFIN atomic.Bool
 
 	interimMu      sync.Mutex
 	interimAllowed bool
@@ -92,8 +93,16 @@ type unansweredError struct{ error }
 
 func (e unansweredError) Unwrap() error { return e.error }
 
+// turnedAwayError is the failure of a request that the backend says it did not look at.
+type turnedAwayError struct{ error }
+
+func (e turnedAwayError) Unwrap() error { return e.error }
+
 func (c *Call) mayResend(err error) bool {
-	if wasTurnedAway(err) {
+	if c.PassedOnFIN() {
+		return false // the backend has taken that for the client's leaving
+	}
+	if _, turnedAway := errors.AsType[turnedAwayError](err); turnedAway {
 		return c.Body == nil || c.replay.canRewind()
 	}
 	_, unanswered := errors.AsType[unansweredError](err)
@@ -145,9 +154,13 @@ func (c *Call) CloseWrite() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.conn != nil && c.conn.headSent.Load() && c.upload.isWhole() {
+		c.passedOnFIN.Store(true)
 		c.conn.closeWrite()
 	}
 }
+
+// PassedOnFIN reports whether CloseWrite has had its effect.
+func (c *Call) PassedOnFIN() bool { return c.passedOnFIN.Load() }
 
 // Delivered reports whether the backend's host has all of the request that it will get.
 func (c *Call) Delivered() bool {

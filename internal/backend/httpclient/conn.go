@@ -178,7 +178,7 @@ func (c *conn) readAnswer(call *Call, body *upload) error {
 		default:
 			body.proceed(code < http.StatusMultipleChoices)
 			call.Response, c.listener, c.room = resp, call.Listener, math.MaxInt
-			c.idleUntil = time.Now().Add(keepFor(resp, call.Request.Method))
+			c.idleUntil = time.Now().Add(c.keepFor(resp, call.Request.Method))
 			return nil
 		}
 	}
@@ -186,12 +186,13 @@ func (c *conn) readAnswer(call *Call, body *upload) error {
 }
 
 // keepFor says how long a connection may be idle after an answer.
-func keepFor(resp *http.Response, method string) time.Duration {
-	// Such an answer has no body, but a careless backend sends the one that it announces.
+func (c *conn) keepFor(resp *http.Response, method string) time.Duration {
+	// Such an answer has no body, but a careless backend sends the one that it announces. On a private
+	// connection no other client could get that, and closing it would end a login.
 	bodiless := method == http.MethodHead || resp.StatusCode == http.StatusNoContent || resp.StatusCode == http.StatusNotModified
 	length := resp.Header.Get("Content-Length")
 	announces := length != "" && length != "0" || len(resp.TransferEncoding) > 0 || method == http.MethodHead
-	if resp.Close || resp.StatusCode == http.StatusSwitchingProtocols || bodiless && announces {
+	if resp.Close || resp.StatusCode == http.StatusSwitchingProtocols || bodiless && announces && !c.private {
 		return 0
 	}
 	for _, value := range resp.Header["Keep-Alive"] {

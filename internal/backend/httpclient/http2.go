@@ -119,7 +119,11 @@ func (c *http2Conn) roundTrip(call *Call) error {
 	call.allowInterim(false)
 	if err != nil {
 		body.end(false)
-		return unansweredError{err}
+		err = unansweredError{err}
+		if wasTurnedAway(err) {
+			return turnedAwayError{err}
+		}
+		return err
 	}
 	if resp.ContentLength != 0 {
 		window := c.window
