@@ -59,7 +59,7 @@ func (n *nodeLoop) drain(ctx context.Context) {
 	}
 	web := make(chan error, 1)
 	go func() { web <- n.web.Drain(limited) }()
-	if err := errors.Join(n.engine.drain(limited), <-web); err != nil {
+	if err := errors.Join(n.engine.drain(limited), <-web, n.egress.Drain(limited)); err != nil {
 		n.log.Info("the drain was cut short; resetting the flows that are still open")
 	}
 }

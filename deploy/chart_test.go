@@ -154,6 +154,7 @@ func TestRefusals(t *testing.T) {
 		`watch: [ingress], allNamespaces: true, namespaces: [a]`:      "has no effect",
 		`watch: [ingress], ingressClass: {create: true, name: nginx}`: "add it to classes",
 
+		`watch: [egress], inCluster: {enabled: true}`:             "could take them",
 		`watch: [egress], nodePerObject: true`:                    "egress needs one node",
 		`watch: [egress, ingress], replicas: 2`:                   "need a shared address",
 		`watch: [ingress], egress: {dns: {enabled: true}}`:        "add egress to watch",

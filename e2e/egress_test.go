@@ -168,6 +168,16 @@ func TestNoExposureLeadsToAnEgressListener(t *testing.T) {
 	}
 }
 
+func TestEgressServiceThatCannotListenDisturbsNothing(t *testing.T) {
+	s := newWebSite(t, tailnet.Options{})
+	serveName(t, s.pod.Host, 7000, "pod")
+	a := s.serve(t,
+		`{apiVersion: v1, kind: Service, metadata: {name: in, annotations: {tailscale.com/expose: "true"}}, spec: {clusterIP: 127.0.0.1, ports: [{port: 7000}]}}`,
+		`{apiVersion: v1, kind: Service, metadata: {name: out, annotations: {tailscale.com/tailnet-ip: 100.64.0.1}}, spec: {ports: [{port: 7000}]}}`)
+	a.WaitProblem(t, exposure.ListenFailed)
+	waitName(t, s.client, at(a.Node4, 7000), "pod")
+}
+
 // closedToPeers runs the pod as a node that no access rule lets a peer call.
 func closedToPeers(t *testing.T, args ...string) (h *lab.Headscale, a *lab.Appliance, peer *lab.Client) {
 	t.Helper()

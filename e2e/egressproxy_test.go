@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"tailscale.com/tstest/integration/testcontrol"
@@ -118,6 +119,22 @@ func TestProxiesCarryFlows(t *testing.T) {
 	a.WaitMetric(t, 0, "tsappliance_flows", "protocol=tcp")
 }
 
+func TestDrainWaitsForAProxysDirectTunnel(t *testing.T) {
+	s := newSite(t)
+	serveEcho(t, s.backend, 7)
+	a := s.run(t, bothProxies...)
+	conn := s.pod.Dial(t, "tcp", at(loopback, proxyPort))
+	askSOCKS(t, conn, socksConnect, s.backend.IPv4.String(), 7)
+	pass(t, conn, conn, "before")
+	a.Signal(t, syscall.SIGTERM)
+	a.WaitProblem(t, exposure.Draining)
+	for range 1000 {
+		pass(t, conn, conn, "during")
+	}
+	lab.Must(t, "hang up", conn.Close())
+	a.WantExit(t, 0)
+}
+
 func TestProxiesKnowTheTailnetsNames(t *testing.T) {
 	s := newSiteWith(t, tailnet.Options{Configure: withSplitDNS})
 	servePage(t, s.client.Host, "peer")
@@ -142,7 +159,7 @@ func TestProxiesKnowTheTailnetsNames(t *testing.T) {
 func TestProxiesSayWhyTheyRefuse(t *testing.T) {
 	s := newSiteWith(t, tailnet.Options{}, "--shields-up")
 	s.pod.ServeTCP(t, at(loopback, 7000), say("private"))
-	a := s.pod.Run(t, append(bothProxies, "--dial-timeout", "5m")...)
+	a := s.pod.Run(t, append(bothProxies, "--dial-timeout", "5m", "--dnat", "127.0.0.1")...)
 	for _, c := range []struct {
 		host string
 		port uint16
@@ -155,6 +172,7 @@ func TestProxiesSayWhyTheyRefuse(t *testing.T) {
 		// A neighbour gets no further into the pod than it would without the proxy.
 		{"127.0.0.1", 7000, socksNotAllowed},
 		{"0.0.0.0", 7000, socksNotAllowed},
+		{a.Node4.String(), 7000, socksNotAllowed},
 		{s.pod.IPv4.String(), a.Admin.Port(), socksNotAllowed},
 		{s.pod.IPv4.String(), proxyPort, socksNotAllowed},
 	} {

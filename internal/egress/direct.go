@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -18,9 +19,10 @@ import (
 
 // directCall is a proxy's connection to something that is not on the tailnet.
 type directCall struct {
-	ctx    context.Context
-	far    *backend.Conn
-	memory *budget.Budget
+	ctx      context.Context
+	far      *backend.Conn
+	memory   *budget.Budget
+	relaying *atomic.Int64
 }
 
 func (s *Server) dialDirectTCP(ctx context.Context, to netip.AddrPort) (Call, error) {
@@ -29,12 +31,14 @@ func (s *Server) dialDirectTCP(ctx context.Context, to netip.AddrPort) (Call, er
 	if err != nil {
 		return nil, err
 	}
-	return directCall{ctx, far, s.opts.Memory}, nil
+	return directCall{ctx, far, s.opts.Memory, &s.directCalls}, nil
 }
 
 func (c directCall) Conn() net.Conn { return c.far }
 
 func (c directCall) Relay(conn *net.TCPConn, early []byte) {
+	c.relaying.Add(1)
+	defer c.relaying.Add(-1)
 	near := backend.Adopt(conn, c.memory)
 	resetBoth := func() {
 		near.Reset()

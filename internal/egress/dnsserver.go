@@ -150,12 +150,14 @@ func writeMessage(w io.Writer, message []byte) error {
 // answerForTargets gives, for the name of a target, the address at which the host's neighbours reach it.
 func (s *Server) answerForTargets(_ context.Context, q Question) []byte {
 	short, _ := strings.CutSuffix(q.name, "."+s.opts.Tailnet.DNS().Domain)
+	const httpsPort = 443 // for which the name matters
+	var addrs []netip.Addr
 	for _, e := range s.plan.Load().Outbound.Sockets {
-		if name := e.Target.Host.Name; name != "" && (name == q.name || name == short) {
-			return q.replyWith(s.addrsInFrontOf(e.Egress))
+		if name := e.Target.Host.Name; name != "" && (name == q.name || name == short) && (addrs == nil || e.Target.Port == httpsPort) {
+			addrs = s.addrsInFrontOf(e.Egress)
 		}
 	}
-	return q.replyWith(nil)
+	return q.replyWith(addrs)
 }
 
 func (s *Server) addrsInFrontOf(e exposure.Egress) (addrs []netip.Addr) {

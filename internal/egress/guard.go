@@ -26,7 +26,7 @@ func (g *Guard) Forbids(protocol exposure.Protocol, addr netip.AddrPort) bool {
 	g.mu.RLock()
 	defer g.mu.RUnlock()
 	for _, s := range g.closed[guardedPort{protocol, addr.Port()}] {
-		if s.Addr == addr || s.IsWildcard() && backend.IsLocal(addr.Addr()) {
+		if s.Addr.Addr().WithZone("") == addr.Addr().WithZone("") || s.IsWildcard() && backend.IsLocal(addr.Addr()) {
 			return true
 		}
 	}
@@ -65,7 +65,9 @@ func guarded(plan *exposure.Plan) (sockets []exposure.Socket) {
 		if e.Role == exposure.EgressDNS {
 			continue
 		}
-		sockets = append(sockets, e.Socket)
+		if !e.Failed { // or it is another program's; a listener guards itself once it has it
+			sockets = append(sockets, e.Socket)
+		}
 		for _, front := range e.Fronts {
 			sockets = append(sockets, exposure.Socket{Protocol: e.Socket.Protocol, Addr: front})
 		}

@@ -68,12 +68,17 @@ func (l *listener) open() {
 	l.failure = ""
 	if err := listen(); err != nil {
 		l.failure = err.Error()
+	} else if !l.use.dns {
+		l.opts.Guard.add(l.socket)
 	}
 }
 
 func (l *listener) close() {
 	if l.opened != nil {
 		_ = l.opened.Close() // it holds nothing that could be delivered
+	}
+	if l.opened != nil && !l.use.dns {
+		l.opts.Guard.remove(l.socket)
 	}
 	l.reset()
 }

@@ -37,6 +37,26 @@ func (s *Server) findTarget(target exposure.Host) exposure.Answer {
 	return exposure.Answer{Addrs: slices.CompactFunc(addrs, func(a, b netip.Addr) bool { return a.Is4() == b.Is4() })}
 }
 
+// route says which way a proxy's caller reaches an address, or counts its refusal.
+func (s *Server) route(protocol exposure.Protocol, client netip.Addr, to netip.AddrPort) (onTailnet bool, err error) {
+	onTailnet = s.onTailnet(to.Addr())
+	if !onTailnet {
+		err = s.checkDirect(protocol, client, to)
+	} else if !client.IsLoopback() && s.forwardsToLoopback(protocol, to) {
+		err = ErrForbidden
+	}
+	if err != nil {
+		s.opts.Stack.Refused(protocol, err)
+	}
+	return onTailnet, err
+}
+
+// forwardsToLoopback reports whether to is the node's own, and would lead back to the host's private ports.
+func (s *Server) forwardsToLoopback(protocol exposure.Protocol, to netip.AddrPort) bool {
+	pool := s.plan.Load().Lookup(protocol, exposure.Flow{Src: to, Dst: to}).Pool
+	return pool != nil && slices.ContainsFunc(pool.Addrs, func(backend netip.AddrPort) bool { return backend.Addr().IsLoopback() })
+}
+
 // checkDirect says whether a proxy's caller may reach an address through the host's own network.
 func (s *Server) checkDirect(protocol exposure.Protocol, client netip.Addr, to netip.AddrPort) error {
 	plan, addr := s.plan.Load(), to.Addr()
@@ -82,23 +102,21 @@ func (s *Server) dialFor(ctx context.Context, client netip.Addr, target exposure
 }
 
 func (s *Server) dialTCP(ctx context.Context, client netip.Addr, to netip.AddrPort) (Call, error) {
-	if s.onTailnet(to.Addr()) {
-		return s.opts.Stack.DialTCP(ctx, client, to)
-	}
-	if err := s.checkDirect(exposure.TCP, client, to); err != nil {
-		s.opts.Stack.Refused(exposure.TCP, err)
+	onTailnet, err := s.route(exposure.TCP, client, to)
+	if err != nil {
 		return nil, err
+	} else if onTailnet {
+		return s.opts.Stack.DialTCP(ctx, client, to)
 	}
 	return s.dialDirectTCP(ctx, to)
 }
 
 func (s *Server) dialUDP(client netip.Addr, to netip.AddrPort, receiver Receiver) (Session, error) {
-	if s.onTailnet(to.Addr()) {
-		return s.opts.Stack.DialUDP(client, to, receiver)
-	}
-	if err := s.checkDirect(exposure.UDP, client, to); err != nil {
-		s.opts.Stack.Refused(exposure.UDP, err)
+	onTailnet, err := s.route(exposure.UDP, client, to)
+	if err != nil {
 		return nil, err
+	} else if onTailnet {
+		return s.opts.Stack.DialUDP(client, to, receiver)
 	}
 	return s.dialDirectUDP(client, to, receiver)
 }

@@ -48,6 +48,8 @@ type Server struct {
 	ctx        context.Context // ends with Close
 	stop       context.CancelFunc
 	wg         sync.WaitGroup
+	// directCalls counts the proxies' tunnels that the Stack knows nothing of.
+	directCalls atomic.Int64
 
 	mu        sync.Mutex
 	listeners map[exposure.Socket]*listener
@@ -151,6 +153,16 @@ func (s *Server) keepReviewing() {
 		}
 		s.mu.Unlock()
 	}
+}
+
+// Drain waits for the tunnels that do not lead into the tailnet.
+func (s *Server) Drain(ctx context.Context) error {
+	for s.directCalls.Load() > 0 {
+		if !retry.Sleep(ctx, 20*time.Millisecond, nil) {
+			return ctx.Err()
+		}
+	}
+	return nil
 }
 
 // Close resets every flow.

@@ -88,7 +88,8 @@ type EgressFacts struct {
 // PlannedEgress is an Egress with its target found.
 type PlannedEgress struct {
 	Egress
-	Listening bool
+	// Neither is set until the socket has been tried.
+	Listening, Failed bool
 	// To is not valid while the target cannot be found.
 	To netip.AddrPort
 	// Down says why the target's last flow failed, if it did.
@@ -103,9 +104,11 @@ type PlannedOutbound struct {
 	TargetAddrs []netip.Addr
 }
 
-// AllListening reports whether every socket that was asked for is open.
-func (o *PlannedOutbound) AllListening() bool {
-	return !slices.ContainsFunc(o.Sockets, func(e PlannedEgress) bool { return !e.Listening && !e.Implied })
+// Settled reports whether every flag's socket is open, and every object's has been tried. One object's fault must not stop the rest.
+func (o *PlannedOutbound) Settled() bool {
+	return !slices.ContainsFunc(o.Sockets, func(e PlannedEgress) bool {
+		return !e.Listening && !e.Implied && (!e.Failed || e.Origin.Object == "")
+	})
 }
 
 // HasFronts reports whether a Kubernetes Service sends callers here.
@@ -136,7 +139,7 @@ func (c *compiler) outbound(out Outbound) {
 			c.egress(e)
 		case !e.Implied:
 			c.report(NewProblem(e.Origin, PortConflict,
-				fmt.Sprintf("%s %s is already taken by %s", e.Socket.Protocol, e.Socket.Address(), byPort[port][i].Origin),
+				fmt.Sprintf("%s %s is already taken by %s, whose target its callers would reach", e.Socket.Protocol, e.Socket.Address(), byPort[port][i].Origin),
 				"give each another port or address; a Service takes them as its targetPort and, in a file, its clusterIP"))
 		}
 	}
@@ -187,7 +190,7 @@ func (c *compiler) ownPorts(out Outbound) (own []Egress) {
 
 func (c *compiler) egress(e Egress) {
 	failure, tried := c.facts.Egress.Sockets[e.Socket]
-	planned := PlannedEgress{Egress: e, Listening: tried && failure == ""}
+	planned := PlannedEgress{Egress: e, Listening: tried && failure == "", Failed: failure != ""}
 	if e.Implied {
 		planned.To = e.Socket.Addr
 		c.plan.Outbound.Sockets = append(c.plan.Outbound.Sockets, planned)
@@ -200,6 +203,8 @@ func (c *compiler) egress(e Egress) {
 	if e.Role == EgressForward {
 		if addrs := c.findTarget(e.Origin.Whole(), e.Target.Host); len(addrs) > 0 {
 			planned.To = netip.AddrPortFrom(addrs[0], e.Target.Port)
+		}
+		if e.Socket.Protocol == TCP { // only a dial shows it
 			planned.Down = c.facts.Down[planned.To]
 		}
 	}

@@ -206,7 +206,11 @@ func hasLabels(have, want map[string]string) bool {
 
 func (e *egress) listenOnTargetPorts() {
 	for i := range e.ports {
-		if port, ok := e.ownPort(i); ok {
+		port, ok := e.ownPort(i)
+		if port >= firstPodPort && port < firstPodPort+podPorts {
+			e.report(e.object.origin(fmt.Sprintf("spec.ports[%d].targetPort", i)), e.reason, fmt.Sprintf("the pods' port %d is kept for other egress Services", port),
+				fmt.Sprintf("give a targetPort outside %d to %d", firstPodPort, firstPodPort+podPorts-1))
+		} else if ok {
 			e.listen(i, netip.AddrPortFrom(netip.Addr{}, port), e.service)
 		}
 	}

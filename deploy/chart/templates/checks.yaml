@@ -24,6 +24,9 @@
 {{- if and (or $group (include "tsappliance.egressDNS" .)) (not (include "tsappliance.egress" .)) }}
 {{- fail "egress: these values are for egress Services; add egress to watch" }}
 {{- end }}
+{{- if and .Values.inCluster.enabled (include "tsappliance.egress" .) }}
+{{- fail "inCluster opens ports 80 and 443 to every pod, and an egress Service could take them; install one release for each" }}
+{{- end }}
 {{- if and $group .Values.proxyGroup (ne $group .Values.proxyGroup) }}
 {{- fail "egress.proxyGroup: a release is one group, and proxyGroup names another; install one release for each" }}
 {{- end }}

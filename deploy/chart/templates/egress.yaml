@@ -21,10 +21,6 @@ spec:
     - ports:
         - {protocol: TCP, port: 9002}
         - {protocol: UDP, port: 41641}
-        {{- if .Values.inCluster.enabled }}
-        - {protocol: TCP, port: 80}
-        - {protocol: TCP, port: 443}
-        {{- end }}
         {{- if include "tsappliance.egressDNS" . }}
         - {protocol: UDP, port: 1053}
         - {protocol: TCP, port: 1053}
