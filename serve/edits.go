@@ -62,10 +62,13 @@ var capture = regexp.MustCompile(`\$[1-9]`)
 // fails if that reads otherwise than the path that was matched, or would climb out of the target.
 func (x *exchange) rewrite(target string) (path, query string, ok bool) {
 	path, query, _ = strings.Cut(target, "?")
-	if x.route.pattern == nil || !capture.MatchString(target) {
+	if !capture.MatchString(target) {
 		return path, query, true
 	}
-	groups := x.route.pattern.FindStringSubmatch(x.path)
+	groups := []string{x.path}
+	if x.route.pattern != nil {
+		groups = x.route.pattern.FindStringSubmatch(x.path)
+	}
 	fill := func(text string, escape func(string) string) string {
 		return capture.ReplaceAllStringFunc(text, func(name string) string {
 			if i, _ := strconv.Atoi(name[1:]); i < len(groups) {

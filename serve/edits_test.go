@@ -22,6 +22,7 @@ func TestNginxRewrites(t *testing.T) {
 		{"/api(.*)", "/v1/$1", "/api../secret", "400"},
 		{"/api(.*)", "/v1/$1", "/api%2e%2e/secret", "400"},
 		{"/p/(.*)", "/index.php?page=$1", "/p/a&admin=1%0d%0a?x=1", "/index.php?page=a%26admin%3D1%0D%0A&x=1"},
+		{"/", "/", "/static/app.js", "/static/app.js"},
 		{"/old", "/new", "/old/deep", "/new"},
 		{"/(?!api)(.*)", "/$1", "/x", "503"},
 		{"/x(.*)", "/$host/$1", "/x", "503"},
@@ -49,7 +50,7 @@ func TestNginxHeaders(t *testing.T) {
 func TestNginxAnswers(t *testing.T) {
 	r := newRig(t)
 	app := r.service("app", reporter("app"))
-	const preflight = "Origin: https://a.b.example.com\r\nAccess-Control-Request-Method: PUT\r\n"
+	const preflight = "Origin: https://a.example.com\r\nAccess-Control-Request-Method: PUT\r\n"
 	for _, c := range []struct {
 		annotations                    []string
 		request, headers, header, want string
@@ -61,7 +62,8 @@ func TestNginxAnswers(t *testing.T) {
 		{[]string{"temporal-redirect=$scheme://$host/x", "temporal-redirect-code=307"}, "GET /", "", "Location", "307 http://" + appHost + "/x"},
 		{[]string{"enable-cors=true"}, "GET /", "", "Access-Control-Allow-Origin", "200 *"},
 		{[]string{"enable-cors=true", "cors-allow-methods=GET, PUT"}, "OPTIONS /", preflight, "Access-Control-Allow-Methods", "204 GET, PUT"},
-		{[]string{"enable-cors=true", "cors-allow-origin=https://*.example.com"}, "GET /", preflight, "Access-Control-Allow-Origin", "200 https://a.b.example.com"},
+		{[]string{"enable-cors=true", "cors-allow-origin=https://*.example.com"}, "GET /", preflight, "Access-Control-Allow-Origin", "200 https://a.example.com"},
+		{[]string{"enable-cors=true", "cors-allow-origin=https://*.example.com"}, "GET /", "Origin: https://a.b.example.com\r\n", "Access-Control-Allow-Origin", "200 "},
 		{[]string{"enable-cors=true", "cors-allow-origin=https://*.example.com"}, "GET /", "Origin: https://evil.test/.example.com\r\n", "Access-Control-Allow-Origin", "200 "},
 	} {
 		r.load(80, app, ingress("a", "/", "app", c.annotations...))

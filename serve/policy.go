@@ -27,6 +27,11 @@ func (s *Server) admitsCaller(from *caller, policy *exposure.Policy) bool {
 			return false
 		}
 	}
+	if policy.Deny != nil && from.via == viaTailnet {
+		if who, known := s.opts.Identify(from.addr.Addr(), from.dialled.Addr(), nil); !known || policy.DeniesPeer(who) {
+			return false
+		}
+	}
 	return policy.AdmitsSource(from.addr.Addr())
 }
 

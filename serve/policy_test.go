@@ -32,7 +32,7 @@ func login(user, password string) string {
 func TestPolicies(t *testing.T) {
 	r := newRig(t, func(opts *Options) {
 		opts.Identify = func(_, _ netip.Addr, caps []string) (exposure.Identity, bool) {
-			who := exposure.Identity{Login: "User@example.com"}
+			who := exposure.Identity{Login: "User@example.com", Addrs: [2]netip.Addr{1: netip.MustParseAddr("fd7a:115c:a1e0::9")}}
 			if len(caps) > 0 {
 				who.Caps = "{}"
 			}
@@ -53,6 +53,9 @@ func TestPolicies(t *testing.T) {
 		{[]string{"whitelist-source-range=10.0.0.0/8, 127.0.0.1"}, viaTailnet, "", 200},
 		{[]string{"allowlist-source-range=10.0.0.0/8"}, viaTailnet, "X-Forwarded-For: 10.0.0.1\r\n", 403},
 		{[]string{"allowlist-source-range=127.0.0.0/8", "denylist-source-range=127.0.0.1/32"}, viaTailnet, "", 403},
+		{[]string{"denylist-source-range=fd7a:115c:a1e0::9"}, viaTailnet, "", 403},
+		{[]string{"denylist-source-range=fd7a:115c:a1e0::8"}, viaTailnet, "", 200},
+		{[]string{"allowlist-source-range=,"}, viaTailnet, "", 403},
 		{[]string{"allowlist-source-range=127.0.0.0/8, lan"}, viaTailnet, "", 403},
 		{[]string{"tsappliance.io/allow=tag:ci, user@example.com"}, viaTailnet, "", 200},
 		{[]string{"tsappliance.io/allow=tag:ci, other@example.com"}, viaTailnet, "Tailscale-User-Login: other@example.com\r\n", 403},
@@ -79,6 +82,39 @@ func TestPolicies(t *testing.T) {
 		problems := r.load(80, app, users, ingress("a", "/", "app", c.annotations...))
 		if got := r.ask(c.by, "GET /", c.headers); got.code != c.want || c.want == 401 && got.header.Get("WWW-Authenticate") == "" {
 			t.Errorf("with %s and %q: got %d, want %d; the Problems are %s", c.annotations, c.headers, got.code, c.want, problems)
+		}
+	}
+}
+
+func TestThePasswordStaysWithUs(t *testing.T) {
+	r := newRig(t)
+	r.load(80, r.service("app", reporter("app")), users, ingress("a", "/", "app", withPassword...))
+	if code, got := r.dial(viaTailnet).get(appHost, "/", login("sha", "secret")); code != 200 || got.Header["Authorization"] != nil {
+		t.Errorf("got %d, and the backend got %v", code, got.Header)
+	}
+}
+
+func TestNoOpenRuleGetsWhatAPolicyWasMeantFor(t *testing.T) {
+	r := newRig(t)
+	app := r.service("app", reporter("app"))
+	const closed, patterns, toApp = "tsappliance.io/allow=tag:ci", "use-regex=true", "backendRefs: [{name: app, port: 80}], "
+	for _, c := range []struct {
+		open, guarded, path string
+	}{
+		{ingress("open", "/(.*)", "app", patterns), ingress("closed", "/adm/(?!pub).*", "app", closed, patterns), "/adm/x"},
+		{ingress("open", "/", "app"), ingress("closed", "/(admin|api)", "app", closed), "/admin"},
+		{ingress("open", "/", "app"), ingress("closed", "/a/x|/admin", "app", closed), "/admin"},
+		{ingress("open", "/", "app", patterns), ingress("closed", "/admin/.+", "app", closed), "/admin/x"},
+		{ingress("open", "/", "app", patterns), ingress("closed", "/secret", "app", closed), "/SECRET.php"},
+		{httpRoute("open", "", toApp), httpRoute("closed", "tsappliance.io/allow: tag:ci", toApp+`matches: [{path: {type: RegularExpression, value: "/admin/(?!pub).*"}}]`), "/admin/x"},
+	} {
+		docs := []string{app, c.open, c.guarded}
+		if strings.Contains(c.open, "HTTPRoute") {
+			docs = append(docs, plainGateway)
+		}
+		problems := r.load(80, docs...)
+		if got := r.ask(viaTailnet, "GET "+c.path, ""); got.code != 403 {
+			t.Errorf("%s gets %d under %s; the Problems are %s", c.path, got.code, c.guarded, problems)
 		}
 	}
 }

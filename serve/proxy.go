@@ -88,7 +88,10 @@ func (x *exchange) prepare(r *http.Request) {
 			call.Token = cookie.Value
 		}
 	}
-	if x.route.Policy != nil {
+	if policy := x.route.Policy; policy != nil {
+		if policy.Basic != nil {
+			delete(r.Header, "Authorization") // the password is not the backend's
+		}
 		maps.DeleteFunc(r.Header, func(name string, _ []string) bool { return x.isOursToSet(name) })
 		editRequest(call, &exposure.Edits{Request: exposure.HeaderChanges{Set: x.vouched}})
 	}
@@ -129,9 +132,13 @@ func (x *exchange) Waiting() {
 
 func (x *exchange) fail(err error) {
 	_, badBody := errors.AsType[httpclient.BodyError](err)
+	r := x.call.Request
 	switch {
-	case errors.Is(err, errClientGone), x.call.Request.Context().Err() != nil:
+	case errors.Is(err, errClientGone), r.ProtoMajor > 1 && r.Context().Err() != nil:
 		x.out.WriteHeader(statusClientGone)
+	case x.call.PassedOnFIN(): // the backend is not at fault, and the client may yet be reading
+		http.Error(&x.out, "the backend did not answer", http.StatusBadGateway)
+		x.out.code = statusClientGone
 	case badBody:
 		http.Error(&x.out, "the request's body is malformed", http.StatusBadRequest)
 	case errors.Is(err, errTimeout):

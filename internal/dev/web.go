@@ -79,7 +79,9 @@ func exampleURLs(t target) (urls []url.URL) {
 	l := t.web
 	for _, r := range l.Rules {
 		u := url.URL{Scheme: "http", Host: strings.Replace(cmp.Or(r.Host, t.site.DefaultHost()), "*", "any", 1), Path: cmp.Or(r.Match.Path, "/")}
-		if l.TLS {
+		if r.Match.Kind == exposure.Pattern {
+			continue
+		} else if l.TLS {
 			u.Scheme = "https"
 		}
 		if r.Action.Reply() == "" && (!l.TLS || t.site.Certified(u.Host)) && len(urls) < most && !slices.Contains(urls, u) {

@@ -74,6 +74,7 @@ func (c *CORS) AllowedOrigin(origin string) string {
 			return allowed
 		case allowed == "*", allowed == lower:
 			return origin
+		case c.KeepsStar && strings.Contains(labels, "."): // nginx's star is one label
 		case isWildcard && hasBefore && hasAfter && labels != "" && strings.Trim(labels, "abcdefghijklmnopqrstuvwxyz0123456789-.") == "":
 			return origin
 		}

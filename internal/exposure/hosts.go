@@ -66,7 +66,7 @@ func (c *compiler) hosts(named []NamedHost) {
 // backend and another has its path "/", since both want every request. The path wins,
 // unless it is a younger object's and was written with no host.
 func (c *compiler) settleDefaults(rules []ruleOffer) []ruleOffer {
-	isRoot := func(r ruleOffer) bool { return r.Match.Kind == Prefix && r.Match.Path == "/" }
+	isRoot := func(r ruleOffer) bool { return r.Match == Match{Kind: Prefix, Path: "/"} }
 	isDefault := func(r ruleOffer) bool { return r.Match.Kind == Default && !r.Denies() }
 	defaults := firstByHost(rules, isDefault)
 	rules = slices.DeleteFunc(rules, func(r ruleOffer) bool {

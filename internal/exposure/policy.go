@@ -21,6 +21,11 @@ func (p *Policy) AdmitsSource(addr netip.Addr) bool {
 	return (p.Allow == nil || within(p.Allow, addr)) && !within(p.Deny, addr)
 }
 
+// DeniesPeer reports whether either of a peer's addresses is denied, since it may use the other.
+func (p *Policy) DeniesPeer(who Identity) bool {
+	return within(p.Deny, who.Addrs[0]) || within(p.Deny, who.Addrs[1])
+}
+
 // Audience admits a peer that has any one of its logins, tags or capabilities.
 type Audience struct{ Logins, Tags, Caps []string }
 

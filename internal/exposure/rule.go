@@ -85,6 +85,8 @@ type Match struct {
 	Kind PathKind
 	// Path is percent-decoded. A prefix has no trailing slash, unless it is "/".
 	Path string
+	// First is tried before the host's other prefixes and patterns. It stands in for a path that has a policy and cannot be read.
+	First bool
 }
 
 // Reach says who is served, besides the tailnet.

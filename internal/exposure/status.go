@@ -121,4 +121,6 @@ type Identity struct {
 	Login, Name, Picture string
 	// Caps is a JSON object of the capabilities that were asked for and granted.
 	Caps string
+	// Addrs are the node's own, of each family. Either may be missing.
+	Addrs [2]netip.Addr `json:"-"`
 }

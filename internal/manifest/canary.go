@@ -60,16 +60,23 @@ func (t *translator) noteCanary(o *Object) {
 		t.add(exposure.ProblemFrom(a.origin(annotationCanaryPattern), a.reason, err))
 		return
 	}
-	for i, rule := range o.Value.(*networkingv1.Ingress).Spec.Rules {
-		host, _ := exposure.ParseRuleHost(rule.Host)
-		for j, path := range ptr.Deref(rule.HTTP, networkingv1.HTTPIngressRuleValue{}).Paths {
-			c := &canary{annotations: a, Canary: terms, field: fmt.Sprintf("spec.rules[%d].http.paths[%d]", i, j), backend: path.Backend}
-			key := canaryKey{o.Namespace, host, cmp.Or(path.Path, "/")}
-			if t.canaries[key] == nil && (host != "" || rule.Host == "") {
-				t.canaries[key] = c
-			}
-			t.allCanaries = append(t.allCanaries, c)
+	note := func(field, writtenHost, path string, backend networkingv1.IngressBackend) {
+		c := &canary{annotations: a, Canary: terms, field: field, backend: backend}
+		host, _ := exposure.ParseRuleHost(writtenHost)
+		key := canaryKey{o.Namespace, host, path}
+		if t.canaries[key] == nil && (host != "" || writtenHost == "") {
+			t.canaries[key] = c
 		}
+		t.allCanaries = append(t.allCanaries, c)
+	}
+	spec := o.Value.(*networkingv1.Ingress).Spec
+	for i, rule := range spec.Rules {
+		for j, path := range ptr.Deref(rule.HTTP, networkingv1.HTTPIngressRuleValue{}).Paths {
+			note(fmt.Sprintf("spec.rules[%d].http.paths[%d]", i, j), rule.Host, cmp.Or(path.Path, "/"), path.Backend)
+		}
+	}
+	if spec.DefaultBackend != nil {
+		note(defaultBackendField, "", defaultBackendField, *spec.DefaultBackend)
 	}
 }
 

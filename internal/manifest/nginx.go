@@ -46,8 +46,8 @@ type nginxFilters struct {
 	// redirectTo stands in for every backend, if it has a Location.
 	redirectTo exposure.Redirect
 	appRoot    string
-	// hasPatterns makes a pattern of each path that is not exact.
-	hasPatterns bool
+	// usesPatterns makes a pattern of each path that is not exact, as rewriting it does.
+	usesPatterns bool
 	// isBroken is set if a backend would not get the requests that are meant for it.
 	isBroken bool
 }
@@ -85,7 +85,7 @@ func (in *ingress) readFilters() {
 	if edits.Host != "" || edits.Target != "" || edits.CORS != nil || edits.Request.Set != nil {
 		in.edits = &edits
 	}
-	in.hasPatterns = in.isTrue(annotationUseRegex) || edits.Target != ""
+	in.usesPatterns = in.isTrue(annotationUseRegex)
 	in.redirectTo = cmp.Or(
 		in.readRedirect(annotationTemporal, annotationTemporalCode, http.StatusFound),
 		in.readRedirect(annotationPermanent, annotationPermanentCode, http.StatusMovedPermanently))
@@ -93,6 +93,20 @@ func (in *ingress) readFilters() {
 	if in.appRoot != "" && (in.appRoot[0] != '/' || strings.HasPrefix(in.appRoot, "//")) {
 		in.breakWith(annotationAppRoot, exposure.Mistakef("%q is not a path", in.appRoot).Cure("write one such as /app"))
 	}
+}
+
+// rewrites is false for a path that is its own target, which nginx leaves alone.
+func (in *ingress) rewrites(path string) bool {
+	return in.edits != nil && in.edits.Target != "" && strings.TrimSuffix(in.edits.Target, "/") != strings.TrimSuffix(path, "/")
+}
+
+func (in *ingress) editsFor(m exposure.Match) *exposure.Edits {
+	if in.edits == nil || in.edits.Target == "" || in.rewrites(strings.TrimPrefix(m.Path, exposure.NginxAnchor)) {
+		return in.edits
+	}
+	others := *in.edits
+	others.Target = ""
+	return &others
 }
 
 func (in *ingress) readRedirect(key, codeKey string, usual int) exposure.Redirect {

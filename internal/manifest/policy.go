@@ -53,6 +53,8 @@ func allowedSources(text string) ([]netip.Prefix, error) {
 	ranges, err := exposure.ParseRanges(text)
 	if admitsEveryone(text) {
 		return nil, err
+	} else if err == nil && ranges == nil && text != "" {
+		return nil, exposure.Mistakef("%q has no range in it", text).Cure("list some, or leave it out")
 	}
 	return ranges, err
 }

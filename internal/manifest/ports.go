@@ -13,7 +13,7 @@ func (in *ingress) redirects() bool { return in.redirect || in.nginxRedirect }
 
 // listen puts a rule on port 443, port 80 or both.
 func (in *ingress) listen(r ingressRule) {
-	r.Filters, r.Policy = exposure.Filters{AppCaps: in.appCaps, NameServer: true, Edits: in.edits}, in.policy
+	r.Filters, r.Policy = exposure.Filters{AppCaps: in.appCaps, NameServer: true, Edits: in.editsFor(r.Match)}, in.policy
 	r.Reach.Cluster = in.onPod && !in.refused
 	if in.refused {
 		r.Action, r.Policy = exposure.Deny{}, nil

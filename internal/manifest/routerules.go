@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"regexp"
 	"slices"
+	"strings"
 
 	"k8s.io/utils/ptr"
 	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
@@ -100,6 +101,8 @@ func (a *attachment) readRules(policy exposure.Policy) {
 			}
 			if matchErr == nil {
 				a.rules = append(a.rules, r)
+			} else if r.Policy != nil && len(a.rules) < maxRules {
+				a.rules = append(a.rules, closing(rule.Origin, m))
 			}
 			rule.fault = cmp.Or(rule.fault, err, matchErr)
 		}
@@ -109,6 +112,13 @@ func (a *attachment) readRules(policy exposure.Policy) {
 			a.invalid = cmp.Or(a.invalid, a.reject(field, string(gatewayv1.RouteReasonUnsupportedValue), rule.fault))
 		}
 	}
+}
+
+// closing denies all that a match may have been meant for, so that no open rule gets it.
+func closing(origin exposure.Origin, m gatewayv1.HTTPRouteMatch) exposure.Rule {
+	prefix := literalPrefix(ptr.Deref(ptr.Deref(m.Path, gatewayv1.HTTPPathMatch{}).Value, "/"))
+	below := regexp.QuoteMeta(strings.ToValidUTF8(strings.TrimSuffix(prefix, "/"), "")) + "(/.*)?"
+	return exposure.Rule{Origin: origin, Match: exposure.Match{Kind: exposure.Pattern, Path: whole(below), First: true}, Action: exposure.Deny{}}
 }
 
 // matching returns the rule for one of its matches.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"path"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -12,6 +13,8 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
+
+const defaultBackendField = "spec.defaultBackend"
 
 // ingressRule has no port yet. It is implied if the user did not spell it out.
 type ingressRule struct {
@@ -38,9 +41,9 @@ func (in *ingress) rules(ing *networkingv1.Ingress) (rules []ingressRule) {
 	if ing.Spec.DefaultBackend == nil {
 		return rules
 	}
-	origin := in.object.origin("spec.defaultBackend")
+	origin := in.object.origin(defaultBackendField)
 	fallback := exposure.Rule{Origin: origin, Match: exposure.Match{Kind: exposure.Default}}
-	fallback.Action = in.action(fallback, "spec.defaultBackend", "/", *ing.Spec.DefaultBackend)
+	fallback.Action = in.action(fallback, defaultBackendField, "/", *ing.Spec.DefaultBackend)
 	return append(rules, in.bind(fallback, slices.Concat(hosts, in.secureHosts))...)
 }
 
@@ -75,7 +78,7 @@ func (in *ingress) bind(r exposure.Rule, hosts []string) (rules []ingressRule) {
 func (in *ingress) pathRule(field, host string, path networkingv1.HTTPIngressPath) exposure.Rule {
 	r := exposure.Rule{Origin: in.object.origin(field), Host: host, Match: exposure.Match{Kind: exposure.Prefix}, Action: exposure.Proxy{}}
 	blocker := r
-	blocker.Match.Path = literalPrefix(path.Path)
+	blocker.Match.Path, blocker.Match.First = literalPrefix(path.Path), in.policy != nil && !in.refused
 	switch kind := ptr.Deref(path.PathType, networkingv1.PathTypePrefix); kind {
 	case networkingv1.PathTypeExact:
 		r.Match.Kind = exposure.Exact
@@ -86,7 +89,7 @@ func (in *ingress) pathRule(field, host string, path networkingv1.HTTPIngressPat
 	}
 	written := cmp.Or(path.Path, "/")
 	at := exposure.Rule{Origin: r.Origin.At(field + ".backend"), Host: host}
-	if r.Match.Kind == exposure.Prefix && in.hasPatterns {
+	if r.Match.Kind == exposure.Prefix && (in.usesPatterns || in.rewrites(written)) {
 		pattern := strings.TrimPrefix(written, "^")
 		err := checkPattern(pattern)
 		if !strings.HasPrefix(pattern, "/") {
@@ -122,11 +125,25 @@ func (in *ingress) pathRule(field, host string, path networkingv1.HTTPIngressPat
 	return r
 }
 
-const patternMarks = `*([{?|$\`
+const patternMarks = `*+([{?|$\`
+
+var innermostGroup = regexp.MustCompile(`\([^()]*\)`)
+
+// hasAlternatives reports whether a pattern has a bar outside its groups.
+func hasAlternatives(pattern string) bool {
+	const deepest = 16 // a deeper one counts as having one, if it has any
+	for range deepest {
+		pattern = innermostGroup.ReplaceAllString(pattern, "")
+	}
+	return strings.Contains(pattern, "|")
+}
 
 // literalPrefix returns the longest prefix that holds all that a pattern can match.
 func literalPrefix(pattern string) string {
 	literal := strings.TrimPrefix(pattern, "^")
+	if strings.Contains(literal, "|") && hasAlternatives(literal) {
+		return "/"
+	}
 	if i := strings.IndexAny(literal, patternMarks); i >= 0 && strings.HasPrefix(literal[i:], "(/") {
 		literal = literal[:i] // as in /name(/|$)(.*)
 	} else if i >= 0 {

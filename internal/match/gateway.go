@@ -49,7 +49,7 @@ func NewGatewayRouter(rules []Rule, patterns Patterns) *GatewayRouter {
 	}
 	slices.SortStableFunc(all, func(a, b gatewayRule) int {
 		more := func(part exposure.Part) int { return b.count(part) - a.count(part) }
-		return cmp.Or(len(b.Match.Path)-len(a.Match.Path), more(exposure.InMethod), more(exposure.InHeader), more(exposure.InQuery))
+		return cmp.Or(rank(b.Match)-rank(a.Match), more(exposure.InMethod), more(exposure.InHeader), more(exposure.InQuery))
 	})
 	for _, rule := range all {
 		key := hostPath{strings.TrimPrefix(rule.Host, "*"), rule.Match.Path}

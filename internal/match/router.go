@@ -3,6 +3,7 @@ package match
 
 import (
 	"maps"
+	"math"
 	"regexp"
 	"slices"
 	"strings"
@@ -40,6 +41,10 @@ func NewRouter(rules []Rule, owners map[string]exposure.Owners, patterns Pattern
 	for i := range rules {
 		rule := &rules[i]
 		h := r.entry(rule.Host)
+		if rule.Match.First {
+			h.byLength = append(h.byLength, pathRule{Rule: rule})
+			continue
+		}
 		switch rule.Match.Kind {
 		case exposure.Exact:
 			h.exact[rule.Match.Path] = rule
@@ -70,14 +75,25 @@ type pathRule struct {
 	pattern *regexp.Regexp
 }
 
-func (r pathRule) length() int { return len(strings.TrimPrefix(r.Match.Path, exposure.NginxAnchor)) }
+// rank is higher for a rule that is tried earlier.
+func rank(m exposure.Match) int {
+	if m.First {
+		return math.MaxInt32
+	}
+	return len(strings.TrimPrefix(m.Path, exposure.NginxAnchor))
+}
 
-// takes ignores case, or a pattern would take /ADMIN from a prefix that has a policy.
+// takes ignores case, as nginx does on such a host. There a path is also the start of any longer
+// word, so a policy on /admin covers /admin.php.
 func (r pathRule) takes(path string) bool {
 	if r.pattern != nil {
 		return r.pattern.MatchString(path)
 	}
-	return exposure.UnderPrefix(strings.ToLower(path), strings.ToLower(r.Match.Path))
+	path, prefix := strings.ToLower(path), strings.ToLower(r.Match.Path)
+	if r.Policy != nil && !r.Match.First {
+		return strings.HasPrefix(path, prefix)
+	}
+	return exposure.UnderPrefix(path, prefix)
 }
 
 func (h *hostRules) sortByLength() {
@@ -87,7 +103,12 @@ func (h *hostRules) sortByLength() {
 	for _, prefix := range slices.Sorted(maps.Keys(h.prefixes)) {
 		h.byLength = append(h.byLength, pathRule{Rule: h.prefixes[prefix]})
 	}
-	slices.SortStableFunc(h.byLength, func(a, b pathRule) int { return b.length() - a.length() })
+	for _, path := range slices.Sorted(maps.Keys(h.exact)) {
+		if h.exact[path].Policy != nil {
+			h.byLength = append(h.byLength, pathRule{Rule: h.exact[path]})
+		}
+	}
+	slices.SortStableFunc(h.byLength, func(a, b pathRule) int { return rank(b.Match) - rank(a.Match) })
 }
 
 func (r *Router) entry(host string) *hostRules {

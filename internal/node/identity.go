@@ -26,6 +26,9 @@ func (n *Node) Identify(src, dst netip.Addr, caps []string) (who exposure.Identi
 		return who, true // a host behind a subnet router is not that router
 	}
 	who.Node = strings.TrimSuffix(peer.Name(), ".")
+	for i := range min(peer.Addresses().Len(), len(who.Addrs)) {
+		who.Addrs[i] = peer.Addresses().At(i).Addr()
+	}
 	if peer.IsTagged() {
 		who.Tags = strings.Join(peer.Tags().AsSlice(), ",")
 	} else if user, ok := inner.user(peer.User()); ok {
