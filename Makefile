@@ -6,13 +6,17 @@ FUZZTIME  ?= 20s
 SOAK      ?= 10m
 DIST      ?= dist
 PLATFORMS ?= linux/amd64 linux/arm64
+REPORT    ?= $(CURDIR)/docs/conformance.yaml
+
+# One setting for every build lets them share the compiler's cache. Only the race detector needs another.
+export CGO_ENABLED = 0
 
 # The steps of a target are in order, and each already uses every core.
 .NOTPARALLEL:
-.PHONY: build test deps lint unit quick e2e conformance cross fuzz soak bench image release clean help
+.PHONY: build test deps lint unit quick e2e conformance others cross fuzz soak bench image release clean help
 
 build: ## Build bin/tsappliance, statically linked
-	CGO_ENABLED=0 $(GO) build -ldflags '$(if $(VERSION),-X main.version=$(VERSION))' -o bin/tsappliance ./cmd/tsappliance
+	$(GO) build -ldflags '$(if $(VERSION),-X main.version=$(VERSION))' -o bin/tsappliance ./cmd/tsappliance
 
 test: deps lint unit e2e ## Install what is missing, lint, and run every test
 
@@ -31,8 +35,8 @@ lint: bin/golangci-lint ## Type-check, vet and lint all code, tests included
 UNIT = $$($(GO) list ./... | grep -Ev '/e2e(/|$$)')
 
 unit: ## Run all but the end-to-end tests, under the race detector
-	$(GO) test -race -exec true $(UNIT) >/dev/null
-	$(GO) test -race -p 1 -timeout 20m $(UNIT)
+	CGO_ENABLED=1 $(GO) test -race -exec true $(UNIT) >/dev/null
+	CGO_ENABLED=1 $(GO) test -race -exec 'env CGO_ENABLED=0' -p 1 -timeout 20m $(UNIT)
 	$(GO) test -run Allocate ./dataplane ./serve ./internal/manifest # allocation counts need the detector off
 
 quick: ## Run the tests that need no root and no other program
@@ -41,12 +45,14 @@ quick: ## Run the tests that need no root and no other program
 e2e: ## Run the end-to-end tests (most need root)
 	$(GO) test -count=1 -p 1 -timeout 30m ./e2e/...
 
-conformance: deps ## Run Gateway API's conformance suite, as root, and write its report into docs
-	$(GO) test -count=1 -timeout 60m -v -run '^TestConformance$$' ./e2e/cluster -report $(CURDIR)/docs/conformance.yaml
+conformance: deps ## Run Gateway API's conformance suite, as root, and write its report to REPORT
+	$(GO) test -count=1 -timeout 60m -v -run '^TestConformance$$' ./e2e/cluster -report $(REPORT)
 
-cross: deps ## Check that it compiles for macOS, and build the arm64 image
-	CGO_ENABLED=0 GOOS=darwin GOARCH=arm64 $(GO) vet ./...
-	CGO_ENABLED=0 GOOS=linux GOARCH=arm64 $(GO) build -o /dev/null ./cmd/tsappliance
+others: ## Check that it compiles for macOS and for arm64
+	GOOS=darwin GOARCH=arm64 $(GO) vet ./...
+	GOOS=linux GOARCH=arm64 $(GO) build -o /dev/null ./cmd/tsappliance
+
+cross: deps others ## The same, and build the arm64 image
 	$(GO) test -count=1 -timeout 30m -v -run '^TestCrossBuild$$' ./e2e/image -arch arm64
 
 bench: deps ## Compare both engines with stock tailscaled, as root, and write docs/performance.md

@@ -81,6 +81,9 @@ func (c *cluster) joinWithTUN(t *testing.T, controlURL string) {
 
 // TestConformance takes the features to test from the status of the chart's GatewayClass.
 func TestConformance(t *testing.T) {
+	if *report == "" {
+		t.Skip("make conformance runs it")
+	}
 	c := newCluster(t)
 	suite := filepath.Join(c.Dir, "suite")
 	inSuite(t, "test", "-c", "-o", suite)
