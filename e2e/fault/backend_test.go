@@ -46,6 +46,12 @@ func TestFaultBackendStartsLateHangsAndDies(t *testing.T) {
 
 			b.Kill()
 			wantDown()
+			s.waitReported(t, exposure.BackendDown)
+			b.Start(t)
+			affected.WaitFlowing(t)
+			s.waitWell(t)
+			affected.Stop()
+			b.Kill() // as the next round expects it
 		})
 	})
 }

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/net/http2"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
 const (
@@ -68,8 +69,8 @@ func (e *endpoint) send(call *Call) error {
 		return e.await(call, c)
 	}
 	c, err := e.dial(call.context(), protocols(onlyHTTP1, onlyHTTP2), e.group.hasOtherThan(e))
-	if call.surplus && errors.Is(err, syscall.EMFILE) {
-		if idle := e.takeAnyIdle(); idle != nil {
+	if errors.Is(err, syscall.EMFILE) && !onlyHTTP2 && !call.resent && !call.hasLogin() {
+		if idle := e.awaitIdle(call.context()); idle != nil {
 			call.surplus = false
 			return e.await(call, idle)
 		}
@@ -87,6 +88,19 @@ func (e *endpoint) send(call *Call) error {
 		return err
 	}
 	return e.await(call, shared)
+}
+
+// awaitIdle is for when no socket can be had. It waits a moment for another request's connection.
+func (e *endpoint) awaitIdle(ctx context.Context) *conn {
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	for {
+		othersBusy := e.busy.Load() > 1
+		idle := e.takeAnyIdle()
+		if idle != nil || !othersBusy || !retry.Sleep(ctx, 5*time.Millisecond, nil) {
+			return idle
+		}
+	}
 }
 
 func protocols(onlyHTTP1, onlyHTTP2 bool) []string {

@@ -40,7 +40,9 @@ func NewBackend(t *testing.T, h *lab.Host, echoPort uint16) *Backend {
 func (b *Backend) Start(t *testing.T) {
 	t.Helper()
 	echo, udp, web := b.ListenTCP(t, b.echoPort), b.ListenUDP(t, b.echoPort), b.ListenTCP(t, WebPort)
-	server := &http.Server{Handler: http.HandlerFunc(b.echoBody), ReadHeaderTimeout: time.Hour, ErrorLog: log.New(io.Discard, "", 0)}
+	server := &http.Server{Handler: http.HandlerFunc(b.echoBody), ReadHeaderTimeout: time.Hour, ErrorLog: log.New(io.Discard, "", 0), Protocols: new(http.Protocols)}
+	server.Protocols.SetHTTP1(true)
+	server.Protocols.SetUnencryptedHTTP2(true)
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.sockets = map[io.Closer]struct{}{echo: {}, udp: {}, web: {}, server: {}}
