@@ -5,14 +5,16 @@
 package main
 
 import (
-	"context"
+	"errors"
 	"fmt"
 	"log"
 	"net"
 	"net/http"
 	"os"
 	"os/signal"
+	"sync"
 	"syscall"
+	"time"
 )
 
 func main() {
@@ -24,18 +26,52 @@ func main() {
 	}
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGTERM)
-	server := &http.Server{Addr: ":8080", Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		fmt.Fprintf(w, "%s node=%s", os.Args[1], r.Header.Get("Tailscale-Node-Name"))
-	})}
-	if len(os.Args) > 1 {
-		go func() { log.Fatal(serveUDP(":8080", func([]byte) {})) }()
-		go func() { log.Print(server.ListenAndServe()) }()
+	if len(os.Args) == 1 {
+		<-stop
+		return
 	}
-	<-stop
-	// As a usual app does, it finishes the requests that it has, and takes no more.
-	if err := server.Shutdown(context.Background()); err != nil {
-		log.Print(err)
+	go func() { log.Fatal(serveUDP(":8080", func([]byte) {})) }()
+	serveHTTP(os.Args[1], stop)
+}
+
+// serveHTTP answers every connection that it has taken before stop, and takes no more.
+// Server.Shutdown would hang up on one whose request it had yet to read.
+func serveHTTP(text string, stop <-chan os.Signal) {
+	ln, err := net.ListenTCP("tcp", &net.TCPAddr{Port: 8080})
+	if err != nil {
+		log.Fatal(err)
 	}
+	var open sync.WaitGroup
+	server := &http.Server{
+		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			fmt.Fprintf(w, "%s node=%s", text, r.Header.Get("Tailscale-Node-Name"))
+		}),
+		ConnState: func(_ net.Conn, state http.ConnState) {
+			if state == http.StateNew {
+				open.Add(1)
+			} else if state == http.StateClosed {
+				open.Done()
+			}
+		},
+	}
+	go func() {
+		<-stop
+		_ = ln.SetDeadline(time.Now().Add(10 * time.Millisecond)) // for those that wait to be accepted
+	}()
+	log.Print(server.Serve(closingListener{ln}))
+	server.SetKeepAlivesEnabled(false)
+	open.Wait()
+}
+
+// closingListener closes at its deadline.
+type closingListener struct{ net.Listener }
+
+func (l closingListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if os.IsTimeout(err) {
+		return nil, errors.Join(net.ErrClosed, l.Close())
+	}
+	return conn, err
 }
 
 func markAsAnswer(message []byte) {
