@@ -41,10 +41,15 @@ type bufferBudget struct {
 	shortSince    time.Time
 }
 
-// governBuffers must come before the pool's first use.
+// governBuffers comes before the pool's first use, but for that of the device's reader, which may be running.
 func governBuffers(pool *sync.Pool, stock *bufferStock, held, spare int) *bufferBudget {
 	b := &bufferBudget{pool: pool, stock: stock, held: held, spare: spare, granted: held + spare}
-	pool.New = b.get
+	ready := make(chan struct{})
+	defer close(ready)
+	pool.New = func() any {
+		<-ready // nothing else orders that reader after the writes of b
+		return b.get()
+	}
 	return b
 }
 

@@ -62,12 +62,20 @@ func bufferPool(engine wgengine.Engine) *sync.Pool {
 }
 
 // deviceBuffersOf returns those into which tsnet will read the device, or nil if they have moved.
+// tsnet's reader may be storing each slice again, with the same array and capacity, which are all that this takes.
+//
+//go:norace
 func deviceBuffersOf(wrapper *tstun.Wrapper) [][]byte {
 	field := reflect.ValueOf(wrapper).Elem().FieldByName("vectorBuffer")
 	if !field.IsValid() || field.Type() != reflect.TypeFor[[][]byte]() {
 		return nil
 	}
-	return *(*[][]byte)(field.Addr().UnsafePointer())
+	theirs := *(*[][]byte)(field.Addr().UnsafePointer())
+	bufs := make([][]byte, len(theirs))
+	for i, buf := range theirs {
+		bufs[i] = buf[:cap(buf)]
+	}
+	return bufs
 }
 
 // releasePages gives the kernel back the pages of a buffer that holds nothing. The runtime
