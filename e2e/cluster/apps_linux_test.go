@@ -101,6 +101,13 @@ func (r *release) reachApps(t *testing.T, addrs map[string]string, proxy string)
 	}
 }
 
+// askControlAgain has a client start a new poll. headscale stops telling one that falls behind while many nodes join.
+func (r *release) askControlAgain(t *testing.T, client string) {
+	for _, command := range []string{"down", "up"} {
+		r.Run(t, filepath.Join(lab.Stock(t), "tailscale"), "--socket=/run/"+client+".sock", command)
+	}
+}
+
 // applyTeam makes a namespace with one backend, which answers with its name, and five Ingresses.
 func (r *release) applyTeam(t *testing.T, team string) {
 	r.kubectl(t, "create", "namespace", team)
@@ -139,6 +146,7 @@ spec:
 func (r *release) serveManyApps(t *testing.T) {
 	const name, pod = "apps", "apps-tsappliance-0"
 	h := r.headscale
+	r.kubectl(t, "delete", "ingress", "--all", "--all-namespaces") // those of the earlier steps
 	joinClient(t, r.Box, "admin", adminProxy, h.url, h.key(t, "tag:admin"))
 	joinClient(t, r.Box, "guest", guestProxy, h.url, h.key(t, "tag:guest"))
 	cert, key := r.issue(t, "apps", "*.headscale.test")
@@ -151,10 +159,12 @@ func (r *release) serveManyApps(t *testing.T) {
 		r.applyTeam(t, team)
 	}
 	addrs := r.appAddresses(t)
+	r.askControlAgain(t, "admin")
 	r.reachApps(t, addrs, adminProxy)
 
 	const private = "red-0"
 	h.run(t, "nodes", "tag", "--identifier", fmt.Sprint(h.nodes(t)[private].ID), "--tags", "tag:private")
+	r.askControlAgain(t, "guest")
 	await(t, "the guest to lose one app", func() error {
 		if _, err := r.Output("curl", "--silent", "--insecure", "--max-time", "2", "--socks5", guestProxy,
 			"--connect-to", "::"+addrs[private]+":", "https://"+private+".headscale.test"); err == nil {

@@ -220,9 +220,11 @@ type standing struct {
 	port         uint16
 }
 
+func (inner *internals) isStopped() bool { return !inner.localBackend.Prefs().WantRunning() }
+
 // standing takes tsnet's main lock.
 func (inner *internals) standing(addrs []netip.Addr) standing {
-	s := standing{stopped: !inner.localBackend.Prefs().WantRunning(), port: inner.wireguardPort()}
+	s := standing{stopped: inner.isStopped(), port: inner.wireguardPort()}
 	for _, addr := range addrs {
 		if port, ok := inner.localBackend.GetPeerAPIPort(addr); ok {
 			s.peerAPIPorts = append(s.peerAPIPorts, port)

@@ -58,9 +58,10 @@ func (s view) lockedOut() bool {
 	return s.signCommand != "" && !s.deleted && (s.backend == ipn.Running.String() || s.backend == ipn.Starting.String())
 }
 
-// expired reports whether the node had an identity that now needs a login.
+// expired reports whether the node had an identity that now needs a login. A tsnet
+// that has stopped itself may say so of a good one.
 func (s view) expired() bool {
-	return s.deleted || s.backend == ipn.NeedsLogin.String() && s.grants.FQDN != ""
+	return s.deleted || s.backend == ipn.NeedsLogin.String() && s.grants.FQDN != "" && !s.stopped
 }
 
 func (s view) problems() []exposure.Problem {
@@ -121,11 +122,13 @@ func (n *Node) watchOnce(ctx context.Context, client *local.Client) error {
 		if err != nil {
 			return err
 		}
+		wasStopped := n.internals.Load().isStopped()
 		status, err := client.StatusWithoutPeers(ctx)
 		if err != nil {
 			return err
 		}
 		standing := n.internals.Load().standing(status.TailscaleIPs)
+		standing.stopped = standing.stopped || wasStopped // the status may be of that time, and the start brings news of its own
 		n.changeView(func(s *view) {
 			s.standing = standing
 			n.update(s, &notify, status)
