@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -27,7 +26,7 @@ const (
 			{"action": "accept", "src": ["tag:admin"], "dst": ["tag:k8s:443", "tag:private:443"]}
 		]
 	}`
-	adminProxy, guestProxy = "127.0.0.1:1056", "127.0.0.1:1057"
+	adminProxy, guestProxy, laterProxy = "127.0.0.1:1056", "127.0.0.1:1057", "127.0.0.1:1059"
 )
 
 // headscale is the real one, in the box.
@@ -101,13 +100,6 @@ func (r *release) reachApps(t *testing.T, addrs map[string]string, proxy string)
 	}
 }
 
-// askControlAgain has a client start a new poll. headscale stops telling one that falls behind while many nodes join.
-func (r *release) askControlAgain(t *testing.T, client string) {
-	for _, command := range []string{"down", "up"} {
-		r.Run(t, filepath.Join(lab.Stock(t), "tailscale"), "--socket=/run/"+client+".sock", command)
-	}
-}
-
 // applyTeam makes a namespace with one backend, which answers with its name, and five Ingresses.
 func (r *release) applyTeam(t *testing.T, team string) {
 	r.kubectl(t, "create", "namespace", team)
@@ -147,8 +139,6 @@ func (r *release) serveManyApps(t *testing.T) {
 	const name, pod = "apps", "apps-tsappliance-0"
 	h := r.headscale
 	r.kubectl(t, "delete", "ingress", "--all", "--all-namespaces") // those of the earlier steps
-	joinClient(t, r.Box, "admin", adminProxy, h.url, h.key(t, "tag:admin"))
-	joinClient(t, r.Box, "guest", guestProxy, h.url, h.key(t, "tag:guest"))
 	cert, key := r.issue(t, "apps", "*.headscale.test")
 	r.kubectl(t, "create", "secret", "tls", "wildcard", "--cert="+cert, "--key="+key)
 	r.Run(t, r.programs["helm"], "install", name, abs(t, root+"/deploy/chart"), "--wait", "--timeout="+patience.String(),
@@ -159,27 +149,29 @@ func (r *release) serveManyApps(t *testing.T) {
 		r.applyTeam(t, team)
 	}
 	addrs := r.appAddresses(t)
-	r.askControlAgain(t, "admin")
+	// Each client comes after the nodes, since headscale stops telling one that falls behind while many join.
+	joinClient(t, r.Box, "admin", adminProxy, h.url, h.key(t, "tag:admin"))
 	r.reachApps(t, addrs, adminProxy)
 
 	const private = "red-0"
 	h.run(t, "nodes", "tag", "--identifier", fmt.Sprint(h.nodes(t)[private].ID), "--tags", "tag:private")
-	r.askControlAgain(t, "guest")
-	await(t, "the guest to lose one app", func() error {
-		if _, err := r.Output("curl", "--silent", "--insecure", "--max-time", "2", "--socks5", guestProxy,
-			"--connect-to", "::"+addrs[private]+":", "https://"+private+".headscale.test"); err == nil {
-			return errors.New("it is answered")
-		}
-		return nil
-	})
+	joinClient(t, r.Box, "guest", guestProxy, h.url, h.key(t, "tag:guest"))
 	public := maps.Clone(addrs)
 	delete(public, private)
 	r.reachApps(t, public, guestProxy)
+	for proxy, want := range map[string]bool{adminProxy: true, guestProxy: false} {
+		_, err := r.Output("curl", "--silent", "--insecure", "--max-time", "5", "--socks5", proxy,
+			"--connect-to", "::"+addrs[private]+":", "https://"+private+".headscale.test")
+		if (err == nil) != want {
+			t.Errorf("the private app, asked through %s: %v", proxy, err)
+		}
+	}
 
 	r.kubectl(t, "delete", "pod/"+pod)
 	r.awaitKubectl(t, "wait", "--for=condition=Ready", "pod/"+pod)
-	r.reachApps(t, addrs, adminProxy)
-	if now, nodes := r.appAddresses(t), h.nodes(t); !maps.Equal(now, addrs) || len(nodes) != appCount+2 {
+	joinClient(t, r.Box, "later", laterProxy, h.url, h.key(t, "tag:admin"))
+	r.reachApps(t, addrs, laterProxy)
+	if now, nodes := r.appAddresses(t), h.nodes(t); !maps.Equal(now, addrs) || len(nodes) != appCount+3 {
 		t.Errorf("the new pod has the addresses %v and the tailnet %d nodes; before, %v", now, len(nodes), addrs)
 	}
 	if n := strings.Count(r.kubectl(t, "exec", pod, "--", "tsappliance", "status")+"\n", "serving\n"); n != appCount {
