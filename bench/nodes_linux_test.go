@@ -94,7 +94,7 @@ func measureNodes(b *testing.B, count int) (cost nodesCost) {
 	reachAll(b, client, urls)
 	cost.restart = time.Since(began)
 
-	const settle, watch = 30 * time.Second, 2 * time.Minute
+	const settle, watch = 20 * time.Second, time.Minute
 	time.Sleep(settle)
 	p := &proxy{process: a.Process}
 	used := p.cpuTime(b)
