@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"net/http/pprof"
 	"net/netip"
+	"net/url"
 	"strings"
 	"time"
 
@@ -20,6 +21,7 @@ import (
 	"golang.org/x/net/netutil"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/page"
 )
 
 const maxAdminConns = 256
@@ -83,6 +85,10 @@ func (a *Appliance) adminHandler() http.Handler {
 	}
 	mux.Handle("GET /metrics", metrics)
 	mux.Handle("GET /status", loopbackOnly(a.status))
+	mux.Handle("GET /{$}", byLoopbackName(a.showPage))
+	mux.Handle("GET "+page.AssetPrefix, byLoopbackName(page.ServeAsset))
+	mux.Handle("GET /debug/logging", loopbackOnly(a.showLogging))
+	mux.Handle("PATCH /debug/logging", loopbackOnly(a.changeLogging))
 	mux.Handle("/debug/pprof/", loopbackOnly(pprof.Index))
 	mux.Handle("/debug/pprof/profile", loopbackOnly(pprof.Profile))
 	mux.Handle("/debug/pprof/symbol", loopbackOnly(pprof.Symbol))
@@ -158,6 +164,20 @@ func loopbackOnly(h http.HandlerFunc) http.Handler {
 	})
 }
 
+// byLoopbackName is loopbackOnly for browsers. It also turns away one that came through a
+// forward on another address, such as that of `kubectl port-forward --address`.
+func byLoopbackName(h http.HandlerFunc) http.Handler {
+	return loopbackOnly(func(w http.ResponseWriter, r *http.Request) {
+		if addr, err := netip.ParseAddr(hostOf(r)); err == nil && !addr.IsLoopback() {
+			http.Error(w, "this page is served on loopback only; open it as localhost", http.StatusForbidden)
+			return
+		}
+		h(w, r)
+	})
+}
+
+func hostOf(r *http.Request) string { return (&url.URL{Host: r.Host}).Hostname() }
+
 // fromLoopback also looks at the Host header, because a web page can make a
 // browser on this machine fetch from loopback under the page's own name.
 func fromLoopback(r *http.Request) bool {
@@ -168,10 +188,6 @@ func fromLoopback(r *http.Request) bool {
 	if err != nil || !remote.Addr().IsLoopback() {
 		return false
 	}
-	host, _, err := net.SplitHostPort(r.Host)
-	if err != nil {
-		host = strings.Trim(r.Host, "[]")
-	}
-	_, err = netip.ParseAddr(host)
-	return err == nil || strings.EqualFold(host, "localhost")
+	_, err = netip.ParseAddr(hostOf(r))
+	return err == nil || strings.EqualFold(hostOf(r), "localhost")
 }

@@ -70,6 +70,8 @@ type Config struct {
 	HideMetrics bool
 	Version     string
 	Logger      *zap.Logger
+	// LogLevel, if set, is the Logger's, and the admin port may change it.
+	LogLevel *zap.AtomicLevel
 }
 
 // Source says what to expose. It calls publish with each new Spec until ctx
@@ -112,6 +114,9 @@ type shared struct {
 	health    backend.Health
 	down      atomic.Pointer[map[netip.AddrPort]string]
 	adminPort uint16
+	accessLog atomic.Bool
+	// tunnelBytes are counted into by every node.
+	tunnelBytes struct{ direct, relayed prometheus.Counter }
 }
 
 // nodes is a nodeLoop, or a fleet of them.
@@ -137,6 +142,7 @@ func New(cfg Config) (*Appliance, error) {
 		a.memory = budget.New(cfg.MemoryLimit)
 	}
 	a.down.Store(new(map[netip.AddrPort]string))
+	a.accessLog.Store(cfg.AccessLog)
 	err := a.listenAdmin()
 	if err != nil {
 		return nil, err

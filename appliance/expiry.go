@@ -1,6 +1,7 @@
 package appliance
 
 import (
+	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
@@ -45,14 +46,7 @@ func findExpiries(now, key time.Time, spec exposure.Spec, plan *exposure.Plan, l
 	for _, site := range plan.Sites() {
 		for _, host := range slices.Sorted(maps.Keys(site.Certificates)) {
 			pair := site.Certificates[host]
-			if _, seen := e.leaves[pair.Cert]; seen {
-				continue
-			}
-			leaf, parsed := last.leaves[pair.Cert]
-			if !parsed {
-				leaf = leafOf(pair)
-			}
-			e.leaves[pair.Cert] = leaf
+			leaf := e.newLeaf(pair, last)
 			origin, isOwn := origins[pair]
 			switch {
 			case leaf == nil:
@@ -62,8 +56,34 @@ func findExpiries(now, key time.Time, spec exposure.Spec, plan *exposure.Plan, l
 				e.addIssued(now, host, leaf)
 			}
 		}
+		for _, l := range site.Listeners {
+			e.addGateways(now, l.Gateways, last, plan.Problems)
+		}
 	}
 	return e
+}
+
+// newLeaf returns nil for a certificate that has been seen already, or cannot be read.
+func (e *expiries) newLeaf(pair exposure.KeyPair, last expiries) *x509.Certificate {
+	if _, seen := e.leaves[pair.Cert]; seen {
+		return nil
+	}
+	leaf, parsed := last.leaves[pair.Cert]
+	if !parsed {
+		leaf = leafOf(pair)
+	}
+	e.leaves[pair.Cert] = leaf
+	return leaf
+}
+
+func (e *expiries) addGateways(now time.Time, gateways []exposure.PlannedGateway, last expiries, known []exposure.Problem) {
+	for _, g := range gateways {
+		for _, pair := range g.Pairs {
+			if leaf := e.newLeaf(pair, last); leaf != nil {
+				e.addOwn(now, cmp.Or(g.Host, "the listener"), leaf, g.Origin, known)
+			}
+		}
+	}
 }
 
 func (e *expiries) addOwn(now time.Time, host string, leaf *x509.Certificate, origin exposure.Origin, known []exposure.Problem) {

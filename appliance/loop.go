@@ -61,7 +61,7 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *view) *view {
 		n.egress.Apply(next.plan)
 	}
 	next.problems = slices.Concat(state.Problems, n.engine.problems(), podProblems, next.plan.Problems,
-		n.local.apply(next.plan, n.draining.Load()), n.replica.register(spec, next.leading))
+		n.local.apply(next.plan, n.draining.Load()), n.replica.register(spec, next.leading), n.traffic.Load().problems)
 	next.expiries = findExpiries(time.Now(), state.KeyExpiry, spec, next.plan, last.expiries)
 	next.problems = append(next.problems, next.expiries.problems...)
 	if !spec.Incomplete {

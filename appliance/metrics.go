@@ -39,7 +39,13 @@ var (
 )
 
 func (a *Appliance) registerMetrics() {
+	tunnelBytes := prometheus.NewCounterVec(prometheus.CounterOpts{
+		Name: "tsappliance_tunnel_bytes_total", Help: "Bytes of WireGuard in both directions, by whether they went through DERP.",
+	}, []string{"path"})
+	a.tunnelBytes.direct = tunnelBytes.WithLabelValues(string(exposure.Direct))
+	a.tunnelBytes.relayed = tunnelBytes.WithLabelValues(string(exposure.Relayed))
 	a.registry.MustRegister(
+		tunnelBytes,
 		collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
 		prometheus.CollectorFunc(a.collect),

@@ -39,6 +39,7 @@ type nodeLoop struct {
 	hurry     chan struct{}
 	spec      atomic.Pointer[exposure.Spec]
 	view      atomic.Pointer[view]
+	traffic   atomic.Pointer[recentTraffic]
 	draining  atomic.Bool
 	withdrawn atomic.Bool
 	// handingOver is set once the Services are withdrawn, which comes before the plain VIPs.
@@ -55,6 +56,7 @@ func newNodeLoop(cfg Config, process *shared, log *zap.Logger, turned func()) (*
 	}
 	n := &nodeLoop{shared: process, cfg: cfg, log: log, turned: turned, wake: make(chan struct{}, 1), hurry: make(chan struct{}, 1)}
 	n.view.Store(startingView())
+	n.traffic.Store(new(recentTraffic))
 	cfg.Node.ReadsRoutes = cfg.PodNetwork != nil
 	n.node = node.New(cfg.Node, log, node.Hooks{
 		Changed: n.changed,
@@ -66,7 +68,7 @@ func newNodeLoop(cfg Config, process *shared, log *zap.Logger, turned func()) (*
 	})
 	n.replica = newReplica(cfg, n.node)
 	n.web = serve.New(serve.Options{
-		Identify: n.node.Identify, Logger: log, Metrics: n.registry, AccessLog: cfg.AccessLog, HeaderTimeout: cfg.HeaderTimeout,
+		Identify: n.node.Identify, Logger: log, Metrics: n.registry, AccessLogSwitch: &n.accessLog, HeaderTimeout: cfg.HeaderTimeout,
 		MaxRequests: cfg.Limits.Flows, MaxRequestsPerClient: cfg.Limits.FlowsPerPeer, Quotas: &n.quotas, Memory: n.memory,
 		Dialer: &backend.Dialer{
 			Timeout: cfg.Limits.DialTimeout, PeerTimeout: cfg.Limits.PeerTimeout, Memory: n.memory, OnFailure: n.resolver.Suspect,
@@ -106,6 +108,7 @@ func (n *nodeLoop) run(ctx context.Context) error {
 	device := n.device()
 	workers.start(n.loop)
 	workers.start(n.reviewPod)
+	workers.start(n.followTraffic)
 	workers.start(n.serveLocalAPI)
 	workers.start(func(ctx context.Context) error { return n.replica.run(ctx, n.changed) })
 	workers.start(func(ctx context.Context) error { return n.node.Run(ctx, device) })

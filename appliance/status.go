@@ -44,6 +44,10 @@ func (v *view) nodeStatuses(ctx context.Context) []exposure.NodeStatus {
 	for _, object := range slices.Sorted(maps.Keys(v.nodes)) {
 		all = append(all, v.nodes[object].nodeStatus(ctx, object))
 	}
+	return append(all, v.goneNodes(ctx)...)
+}
+
+func (v *view) goneNodes(ctx context.Context) (all []exposure.NodeStatus) {
 	for _, object := range slices.Sorted(maps.Keys(v.forgetAt)) {
 		gone := startingView().nodeStatus(ctx, object)
 		gone.FQDN, gone.ForgetAt = v.names[object], v.forgetAt[object]

@@ -13,6 +13,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kubeuser"
 	"github.com/tsappliance/tsappliance/internal/match"
 )
 
@@ -33,6 +34,8 @@ type exchange struct {
 	// vouched and authCookies come from an authentication service.
 	vouched     []exposure.Header
 	authCookies []string
+	// kubeUser is set for a request to the Kubernetes API.
+	kubeUser *kubeuser.User
 	// backend and group are the chosen ones.
 	backend *exposure.Backend
 	group   *httpclient.Group
@@ -87,6 +90,10 @@ const (
 	refusedNoLogin      refusal = "no_login"
 	refusedSignIn       refusal = "sign_in"
 	refusedAuthFailed   refusal = "auth_failed"
+	refusedNoIdentity   refusal = "no_identity"
+	refusedBadGrant     refusal = "bad_grant"
+	refusedRecorder     refusal = "recorder_required"
+	refusedForeignPage  refusal = "foreign_page"
 )
 
 // answer holds nothing of the request, and tells the internet nothing of what
@@ -99,6 +106,14 @@ func (r refusal) answer() (code int, text string) {
 		return http.StatusBadRequest, "the path can be read in ways that lead to different rules"
 	case refusedDenied, refusedUnknownPeer, refusedPolicy:
 		return http.StatusForbidden, "forbidden"
+	case refusedNoIdentity:
+		return http.StatusForbidden, "the caller has no identity on the tailnet; call from a node of it, and not through a subnet router"
+	case refusedBadGrant:
+		return http.StatusForbidden, "a grant of tailscale.com/cap/kubernetes cannot be read; mend it in the tailnet's policy"
+	case refusedRecorder:
+		return http.StatusForbidden, "a grant of tailscale.com/cap/kubernetes has enforceRecorder, and this proxy records no sessions"
+	case refusedForeignPage:
+		return http.StatusForbidden, "a page of another site may not call the Kubernetes API"
 	case refusedNoLogin:
 		return http.StatusUnauthorized, "a login is required"
 	case refusedSignIn:
@@ -186,7 +201,11 @@ func (s *Server) identify(x *exchange) (exposure.Identity, bool) {
 	if x.caller.via != viaTailnet {
 		return exposure.Identity{}, true
 	}
-	return s.opts.Identify(x.caller.addr.Addr(), x.caller.dialled.Addr(), x.route.Filters.AppCaps)
+	who, known := s.opts.Identify(x.caller.addr.Addr(), x.caller.dialled.Addr(), x.route.Filters.AppCaps)
+	if known && x.route.Filters.KubeAPI != nil {
+		return s.withNodeCaps(x, who)
+	}
+	return who, known
 }
 
 func (s *Server) handle(w http.ResponseWriter, r *http.Request) {
@@ -235,6 +254,11 @@ func (s *Server) serve(x *exchange, r *http.Request) (why refusal) {
 	}
 	if why := s.authenticate(site, x, r); why != admitted {
 		return why
+	}
+	if x.route.Filters.KubeAPI != nil {
+		if why := s.admitToKubeAPI(x, r); why != admitted {
+			return why
+		}
 	}
 	return s.act(site, x, r)
 }

@@ -97,6 +97,9 @@ func (x *exchange) prepare(r *http.Request) {
 	}
 	editRequest(call, x.route.Filters.Edits)
 	editRequest(call, x.backend.Edits)
+	if api := x.route.Filters.KubeAPI; api != nil && api.Impersonate {
+		x.impersonate(r.Header)
+	}
 }
 
 func (x *exchange) backendTarget(r *http.Request) string {

@@ -53,8 +53,10 @@ type Options struct {
 	// Quotas, if set, makes those two count the requests of other Servers too.
 	Quotas    *quota.Set
 	AccessLog bool
-	Logger    *zap.Logger
-	Metrics   prometheus.Registerer
+	// AccessLogSwitch, if set, is read for each request in place of AccessLog.
+	AccessLogSwitch *atomic.Bool
+	Logger          *zap.Logger
+	Metrics         prometheus.Registerer
 }
 
 // Server is the HTTP side of an appliance.
@@ -65,8 +67,9 @@ type Server struct {
 	memory  *budget.Budget
 	client  *httpclient.Client
 	tls     *tls.Config
-	// failureLog spaces the lines about backends.
+	// failureLog spaces the lines about backends, and grantLog those about the tailnet's policy.
 	failureLog    rate.Sometimes
+	grantLog      rate.Sometimes
 	http2Backends http2Backends
 	// usual takes the new connections until Retire, and parting from then on.
 	usual, parting *httpServer
@@ -89,7 +92,12 @@ type Server struct {
 // New returns a Server that has no routes until it is given a Plan.
 func New(opts Options) *Server {
 	s := &Server{opts: opts, log: cmp.Or(opts.Logger, zap.NewNop()), failureLog: rate.Sometimes{Interval: 10 * time.Second}}
+	s.grantLog.Interval = s.failureLog.Interval
 	s.metrics, s.passwords = newMetrics(opts.Metrics), newPasswords()
+	if opts.AccessLogSwitch == nil {
+		s.opts.AccessLogSwitch = new(atomic.Bool)
+		s.opts.AccessLogSwitch.Store(opts.AccessLog)
+	}
 	s.memory = cmp.Or(opts.Memory, budget.Unlimited())
 	s.inFlight = newInFlight(opts, s.metrics.inFlight)
 	s.client = httpclient.New(opts.Dialer, s.memory)

@@ -20,7 +20,8 @@ import (
 
 type cleanupCommand struct {
 	Node nodeFlags `embed:"" group:"node"`
-	// Engine and PerObject are taken so that the flags of run can be repeated.
+	// The next three are taken so that the flags of run can be repeated.
+	Endpoints  endpointFlags  `embed:"" group:"node"`
 	Engine     engineFlags    `embed:"" group:"node"`
 	PerObject  perObjectFlags `embed:"" group:"node"`
 	Cluster    clusterFlags   `embed:"" group:"cluster"`
@@ -45,7 +46,7 @@ func (c *cleanupCommand) Run() error {
 	if err := c.Node.apply(&cfg); err != nil {
 		return err
 	}
-	log, err := newLogger(c.LogLevel)
+	log, _, err := newLogger(c.LogLevel)
 	if err != nil {
 		return err
 	}

@@ -9,9 +9,9 @@ import (
 
 	"github.com/go-logr/zapr"
 	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
 
@@ -83,12 +83,7 @@ func (f *clusterFlags) connect(cfg *node.Config, opts manifest.Options, inFiles 
 	}
 	c.client = client
 	// What client-go has to say is either a Problem already or of use only for debugging.
-	klog.SetLogger(zapr.NewLogger(log.Named("client-go").WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core {
-		if !core.Enabled(zap.DebugLevel) {
-			return zapcore.NewNopCore()
-		}
-		return core
-	}))))
+	klog.SetLogger(zapr.NewLogger(onlyWhileDebugging(log.Named("client-go"))))
 	if len(selectors) > 0 {
 		c.watcher = kubewatch.NewWatcher(client, selectors, opts, log)
 	}
@@ -180,21 +175,29 @@ func checkSecretName(name string) error {
 	return nil
 }
 
+// restConfig returns how to reach the API server, and the namespace that goes with that.
+func (f *clusterFlags) restConfig() (config *rest.Config, namespace string, err error) {
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	rules.ExplicitPath, rules.MigrationRules = f.Kubeconfig, nil
+	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, new(clientcmd.ConfigOverrides))
+	config, err = loader.ClientConfig()
+	if clientcmd.IsEmptyConfig(err) {
+		return nil, "", errors.New("there is no service account token and no kubeconfig")
+	} else if err != nil {
+		return nil, "", err
+	}
+	namespace, _, _ = loader.Namespace() // ClientConfig has read the same files
+	return config, namespace, nil
+}
+
 func (f *clusterFlags) client() (*kubewatch.Client, error) {
 	if validation.IsValidLabelValue(f.Instance) != nil {
 		return nil, usagef("--instance: %q is not a label's value; use up to 63 letters, digits, hyphens and dots", f.Instance)
 	}
-	rules := clientcmd.NewDefaultClientConfigLoadingRules()
-	rules.ExplicitPath, rules.MigrationRules = f.Kubeconfig, nil
-	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, new(clientcmd.ConfigOverrides))
-	config, err := loader.ClientConfig()
-	if clientcmd.IsEmptyConfig(err) {
-		err = errors.New("there is no service account token and no kubeconfig")
-	}
+	config, namespace, err := f.restConfig()
 	if err != nil {
 		return nil, usagef("--kubeconfig: %w; give one, or mount the pod's token; without --watch, --state-dir needs neither", err)
 	}
-	namespace, _, _ := loader.Namespace() // ClientConfig has read the same files
 	namespaces := f.Namespace
 	if len(namespaces) == 0 {
 		namespaces = []string{cmp.Or(os.Getenv("POD_NAMESPACE"), namespace)}

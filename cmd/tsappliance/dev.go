@@ -75,6 +75,6 @@ func (c *devCommand) config() (opts dev.Options, cfg appliance.Config, err error
 	if c.AccessLog && c.LogLevel == "warn" {
 		c.LogLevel = "info"
 	}
-	cfg.Logger, err = newLogger(c.LogLevel)
+	cfg.Logger, cfg.LogLevel, err = newLogger(c.LogLevel)
 	return opts, cfg, err
 }

@@ -11,11 +11,12 @@ import (
 
 // newLogger writes to standard error: for people on a terminal, JSON otherwise.
 // It also takes over the standard logger, which some of tsnet uses.
-func newLogger(levelName string) (*zap.Logger, error) {
-	level, err := zapcore.ParseLevel(levelName)
-	if err != nil || level > zapcore.ErrorLevel {
-		return nil, usagef("--log-level: %q is not a level; use debug, info, warn or error", levelName)
+func newLogger(levelName string) (*zap.Logger, *zap.AtomicLevel, error) {
+	first, err := parseLogLevel(levelName)
+	if err != nil {
+		return nil, nil, err
 	}
+	level := zap.NewAtomicLevelAt(first)
 	format := zap.NewProductionEncoderConfig()
 	format.EncodeTime, format.EncodeDuration = zapcore.RFC3339NanoTimeEncoder, zapcore.StringDurationEncoder
 	encoder := zapcore.NewJSONEncoder(format)
@@ -29,5 +30,30 @@ func newLogger(levelName string) (*zap.Logger, error) {
 	}
 	log := zap.New(zapcore.NewCore(encoder, zapcore.Lock(os.Stderr), level))
 	_, err = zap.RedirectStdLogAt(log, zapcore.DebugLevel)
-	return log, err
+	return log, &level, err
+}
+
+func parseLogLevel(name string) (zapcore.Level, error) {
+	level, err := zapcore.ParseLevel(name)
+	if err != nil || level > zapcore.ErrorLevel {
+		return level, usagef("--log-level: %q is not a level; use debug, info, warn or error", name)
+	}
+	return level, nil
+}
+
+// onlyWhileDebugging returns a logger that is silent at any other level, which may change.
+func onlyWhileDebugging(log *zap.Logger) *zap.Logger {
+	return log.WithOptions(zap.WrapCore(func(core zapcore.Core) zapcore.Core { return debugCore{core} }))
+}
+
+type debugCore struct{ zapcore.Core }
+
+func (c debugCore) Enabled(zapcore.Level) bool               { return c.Core.Enabled(zap.DebugLevel) }
+func (c debugCore) With(fields []zapcore.Field) zapcore.Core { return debugCore{c.Core.With(fields)} }
+
+func (c debugCore) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcore.CheckedEntry {
+	if !c.Enabled(entry.Level) {
+		return checked
+	}
+	return c.Core.Check(entry, checked)
 }

@@ -39,6 +39,8 @@ func (c *runCommand) refuseWhatNeedsOneNode(cfg appliance.Config) error {
 		return usagef("--node-per-object runs its nodes in the userspace engine; leave out --engine kernel")
 	case c.Cluster.Lease != "":
 		return usagef("--node-per-object excludes --lease, since a node cannot be replicated; for replicas use --proxy-group with --service-per-object")
+	case c.Endpoints.isSet():
+		return usagef("an endpoint leads to one port, and with --node-per-object each node has its own; leave out --advertise-endpoint and --endpoint-service")
 	case cfg.Node.Port != 0:
 		return usagef("--wireguard-port is one port, and with --node-per-object each node chooses and keeps its own; leave it out")
 	}

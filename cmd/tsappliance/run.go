@@ -18,6 +18,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube/apiproxy"
 	"github.com/tsappliance/tsappliance/internal/localapi"
 	"github.com/tsappliance/tsappliance/internal/node"
 	"github.com/tsappliance/tsappliance/internal/nodeset"
@@ -27,13 +28,16 @@ type runCommand struct {
 	Expose    exposeFlags    `embed:"" group:"expose"`
 	Egress    egressFlags    `embed:"" group:"egress"`
 	Node      nodeFlags      `embed:"" group:"node"`
+	Endpoints endpointFlags  `embed:"" group:"node"`
 	Engine    engineFlags    `embed:"" group:"node"`
 	PerObject perObjectFlags `embed:"" group:"node"`
 	Cluster   clusterFlags   `embed:"" group:"cluster"`
 	Limits    limitFlags     `embed:"" group:"limits"`
 
+	KubeAPIProxy apiproxy.Mode `name:"kube-api-proxy" placeholder:"auth|noauth" group:"expose" help:"Serve the cluster's API on port 443, and nothing else. auth makes each request as its caller on the tailnet; noauth passes on the caller's own credentials."`
+
 	AccessLog bool   `help:"Log each HTTP request."`
-	AdminAddr string `default:":9002" env:"TSAPPLIANCE_ADMIN_ADDR" help:"Where to serve probes, metrics and status."`
+	AdminAddr string `default:":9002" env:"TSAPPLIANCE_ADMIN_ADDR" help:"Where to serve probes, metrics, status and the page."`
 	Socket    string `placeholder:"PATH" help:"Serve reads to the tailscale command on this Unix socket."`
 	LogLevel  string `default:"info" help:"debug, info, warn or error."`
 
@@ -48,12 +52,12 @@ type nodeFlags struct {
 	StateDir      string   `placeholder:"DIR" env:"TS_STATE_DIR" help:"Where the node's identity is kept (default ~/.local/state/tsappliance)."`
 	Ephemeral     bool     `help:"Keep the identity in memory, and leave the tailnet on exit."`
 	Tags          []string `placeholder:"TAG" help:"ACL tags to request at login, such as tag:k8s."`
-	WireguardPort string   `placeholder:"PORT" help:"The UDP port for WireGuard (default: chosen once, then kept)."`
+	WireguardPort string   `placeholder:"PORT" help:"The UDP port for WireGuard (default: that of the first --advertise-endpoint, or chosen once and then kept)."`
 	UploadLogs    bool     `help:"Send tsnet's logs to Tailscale."`
 }
 
 func (*runCommand) Help() string {
-	return `Credentials come from TS_AUTHKEY, or from TS_CLIENT_ID and TS_CLIENT_SECRET with --tags. Each may be file:PATH. ` +
+	return `Credentials come from TS_AUTHKEY, or with --tags from TS_CLIENT_ID and either TS_CLIENT_SECRET or TS_ID_TOKEN. Each may be file:PATH. ` +
 		`They are used only when a login is needed. With none, the login URL is shown.
 
 Examples:
@@ -65,7 +69,8 @@ Examples:
   tsappliance run --route 10.0.0.0/24 --exit-node
   tsappliance run --egress 5432=db:5432 --socks5 1055
   tsappliance run --vip 100.64.200.1 --tcp 5432=db:5432
-  tsappliance run --proxy-group ingress`
+  tsappliance run --proxy-group ingress
+  tsappliance run --hostname k8s --kube-api-proxy auth`
 }
 
 func (c *runCommand) Run() error {
@@ -111,18 +116,18 @@ func (c *runCommand) config() (cfg appliance.Config, err error) {
 		return cfg, err
 	}
 	cfg.LocalAPI = localapi.Config{Path: c.Socket, CertificateUID: os.Getenv("TS_PERMIT_CERT_UID")}
-	if cfg.Logger, err = newLogger(c.LogLevel); err != nil {
+	if cfg.Logger, cfg.LogLevel, err = newLogger(c.LogLevel); err != nil {
 		return cfg, err
 	}
 	_, opts, _ := c.Expose.Files.source() // localSource has checked them
 	if watching := len(c.Cluster.Watch) > 0; watching && cfg.Source != nil {
 		return cfg, usagef("--watch %s cannot be combined with -f, or with flags that expose something; keep one source", c.Cluster.Watch[0])
 	} else if !watching && cfg.Source == nil && opts.ProxyGroup == "" && len(outbound.Egress) == 0 {
-		return cfg, usagef("nothing is exposed; add --dnat HOST, --tcp, --udp, --http, --https, --route, --exit-node, --egress, -f, --watch or --proxy-group")
+		return cfg, usagef("nothing is exposed; add --dnat HOST, --tcp, --udp, --http, --https, --route, --exit-node, --egress, -f, --watch, --proxy-group or --kube-api-proxy")
 	}
 	// Manifests have default tags.
-	if cfg.Node.Credentials.ClientSecret != "" && len(cfg.Tags)+len(c.Expose.Files.File)+len(c.Cluster.Watch)+len(opts.ProxyGroup) == 0 {
-		return cfg, usagef("TS_CLIENT_SECRET: an OAuth client can only add tagged nodes; set --tags to tags that it owns")
+	if variable := cfg.Node.Credentials.ClientVariable(); variable != "" && len(cfg.Tags)+len(c.Expose.Files.File)+len(c.Cluster.Watch)+len(opts.ProxyGroup) == 0 {
+		return cfg, usagef("%s: an OAuth client can only add tagged nodes; set --tags to tags that it owns", variable)
 	}
 	cfg.PodAddr, _ = netip.ParseAddr(os.Getenv("POD_IP")) // without one, every address
 	kube, err := c.Cluster.connect(&cfg.Node, opts, cfg.Source != nil, cfg.Logger)
@@ -133,6 +138,9 @@ func (c *runCommand) config() (cfg appliance.Config, err error) {
 	if kube.secret != nil { // first, so that no status names an address that is not saved
 		kube.secret.Unwatched = c.sidecar != nil
 		cfg.Recorders = append(cfg.Recorders, kube.secret)
+	}
+	if err := c.Endpoints.apply(&cfg, &c.Cluster); err != nil {
+		return cfg, err
 	}
 	if kube.watcher != nil {
 		cfg.Source, cfg.Recorders = kube.watcher.Watch, append(cfg.Recorders, kube.watcher)
@@ -171,8 +179,12 @@ func (c *runCommand) localSource(cfg appliance.Config) (appliance.Source, error)
 	}
 	source, err := c.Expose.source()
 	switch {
-	case err != nil || c.sidecar == nil:
-		return source, err
+	case err != nil:
+		return nil, err
+	case c.KubeAPIProxy != "":
+		return c.apiProxySource(source)
+	case c.sidecar == nil:
+		return source, nil
 	case source != nil:
 		return nil, usagef("TSAPPLIANCE_ARGS exposes something; do that with the TS_ variables, or use `tsappliance run`")
 	case selection.HTTPRedirect:

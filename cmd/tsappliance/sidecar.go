@@ -95,8 +95,10 @@ func (c *runCommand) takeSidecarSettings(settings *sidecar.Settings) error {
 	c.Node.ControlURL, c.Node.WireguardPort = cmp.Or(settings.ControlURL, c.Node.ControlURL), cmp.Or(settings.Port, c.Node.WireguardPort)
 	c.Socket = cmp.Or(settings.Socket, c.Socket)
 	c.Node.Tags, c.AdminAddr = append(c.Node.Tags, settings.Tags...), cmp.Or(settings.AdminAddr, c.AdminAddr)
-	if environment().Setting("TS_CLIENT_SECRET") != "" && len(c.Node.Tags) == 0 {
-		return usagef("TS_CLIENT_SECRET: an OAuth client can only add tagged nodes; add --advertise-tags=tag:NAME to TS_EXTRA_ARGS")
+	for _, variable := range []string{"TS_CLIENT_SECRET", "TS_ID_TOKEN"} {
+		if environment().Setting(variable) != "" && len(c.Node.Tags) == 0 {
+			return usagef("%s: an OAuth client can only add tagged nodes; add --advertise-tags=tag:NAME to TS_EXTRA_ARGS", variable)
+		}
 	}
 
 	// The Secret wins over the directory, and with neither the node is ephemeral.

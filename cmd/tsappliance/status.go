@@ -2,34 +2,26 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"encoding/json"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"net/netip"
 	"os"
 	"strings"
 	"text/tabwriter"
-	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-const defaultAdminAddr = ":9002"
-
 type statusCommand struct {
-	AdminAddr string `default:":9002" env:"TSAPPLIANCE_ADMIN_ADDR" help:"The appliance's admin address."`
-	Node      string `placeholder:"NAME" help:"With --node-per-object, show all about one node. Give its hostname, or KIND/NAMESPACE/NAME."`
-	Output    string `short:"o" default:"table" enum:"table,json" help:"table or json."`
+	Admin  adminFlags `embed:""`
+	Node   string     `placeholder:"NAME" help:"With --node-per-object, show all about one node. Give its hostname, or KIND/NAMESPACE/NAME."`
+	Output string     `short:"o" default:"table" enum:"table,json" help:"table or json."`
 }
 
 func (c *statusCommand) Run() error {
-	if err := checkListenAddr("--admin-addr", c.AdminAddr); err != nil {
-		return err
-	}
-	status, err := fetchStatus(c.AdminAddr, c.AdminAddr == defaultAdminAddr)
+	status, err := askAdmin[exposure.Status](c.Admin, http.MethodGet, "/status", nil)
 	if err != nil {
 		return err
 	}
@@ -57,36 +49,6 @@ func printJSON[T exposure.Status | checkReport](value T) error {
 	encoder.SetIndent("", "  ")
 	encoder.SetEscapeHTML(false)
 	return encoder.Encode(value)
-}
-
-// fetchStatus may try a sidecar's socket first. The usual port may then be the pod's own.
-func fetchStatus(addr string, trySidecar bool) (status exposure.Status, err error) {
-	host, port, _ := net.SplitHostPort(addr)
-	if ip, err := netip.ParseAddr(host); host == "" || err == nil && ip.IsUnspecified() {
-		addr = net.JoinHostPort("127.0.0.1", port)
-	}
-	client := &http.Client{Timeout: 5 * time.Second, Transport: &http.Transport{ // no proxy
-		DialContext: func(ctx context.Context, network, addr string) (net.Conn, error) {
-			if trySidecar && sidecarSocket() != "" {
-				if conn, err := new(net.Dialer).DialContext(ctx, "unix", sidecarSocket()); err == nil {
-					return conn, nil
-				}
-			}
-			return new(net.Dialer).DialContext(ctx, network, addr)
-		},
-	}}
-	resp, err := client.Get("http://" + addr + "/status")
-	if err != nil {
-		return status, fmt.Errorf("no appliance answers: %w; start one, or give its --admin-addr", err)
-	}
-	defer resp.Body.Close()
-	if resp.StatusCode == http.StatusForbidden {
-		return status, fmt.Errorf("%s gives its status on loopback only; run this beside it, with an --admin-addr that includes loopback", addr)
-	}
-	if err := json.NewDecoder(io.LimitReader(resp.Body, 64<<20)).Decode(&status); err != nil || resp.StatusCode != http.StatusOK {
-		return status, fmt.Errorf("%s is not an appliance's admin port (%s); give its --admin-addr", addr, resp.Status)
-	}
-	return status, nil
 }
 
 func printStatus(out io.Writer, s exposure.Status) error {

@@ -53,26 +53,6 @@ func printNodes(out io.Writer, s exposure.Status) error {
 	if err := w.Flush(); err != nil {
 		return err
 	}
-	printProblems(out, joinRepeated(s.Problems))
+	printProblems(out, exposure.JoinRepeated(s.Problems))
 	return nil
-}
-
-// joinRepeated makes one Problem of those that differ only in their objects, as when control is away.
-func joinRepeated(problems []exposure.Problem) (joined []exposure.Problem) {
-	objects := map[exposure.Problem][]string{}
-	for _, p := range problems {
-		object := p.Object
-		p.Object = ""
-		if objects[p] == nil {
-			joined = append(joined, p)
-		}
-		objects[p] = append(objects[p], object)
-	}
-	for i, p := range joined {
-		joined[i].Object = objects[p][0]
-		if more := len(objects[p]) - 1; more > 0 {
-			joined[i].Object += fmt.Sprintf(" and %d more", more)
-		}
-	}
-	return joined
 }

@@ -15,6 +15,7 @@ var stockFlags = map[string]string{
 	"auth-key":            keyCure,
 	"client-id":           "set TS_CLIENT_ID and TS_CLIENT_SECRET",
 	"client-secret":       "set TS_CLIENT_ID and TS_CLIENT_SECRET",
+	"id-token":            "set TS_CLIENT_ID, and TS_ID_TOKEN to file:PATH",
 	"advertise-tags":      "use --tags",
 	"advertise-routes":    "use --route",
 	"advertise-exit-node": "use --exit-node",

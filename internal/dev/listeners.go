@@ -109,7 +109,7 @@ func (d *demo) serveLocally(ctx context.Context) error {
 		open(ln, func() { _ = proxy.Serve(ln) })
 		fmt.Fprintf(w, "  curl --socks5 %s http://%s/\t# any address and port that is exposed\n", dialable(ln.Addr()), d.exampleHost())
 	}
-	fmt.Fprintf(w, "\nFor its status:  tsappliance status --admin-addr %s\nStop with Ctrl-C.\n", d.appliance.AdminAddr())
+	fmt.Fprintf(w, "\nIts page is at http://%[1]s/\nFor its status:  tsappliance status --admin-addr %[1]s\nStop with Ctrl-C.\n", d.appliance.AdminAddr())
 	if err := w.Flush(); err != nil {
 		return err
 	}

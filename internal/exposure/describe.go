@@ -124,12 +124,22 @@ func (p *Policy) names() (names []string) {
 type describer struct {
 	*Plan
 	resolved map[PoolID][]Endpoint
-	out      []Exposure
+	out      []Detail
 }
 
 // Exposures lists what the Plan exposes.
 func (p *Plan) Exposures() []Exposure {
-	d := describer{Plan: p, resolved: map[PoolID][]Endpoint{}, out: []Exposure{}}
+	details := p.Details()
+	exposures := make([]Exposure, len(details))
+	for i, d := range details {
+		exposures[i] = d.Exposure
+	}
+	return exposures
+}
+
+// Details lists the same, each with the parts of the Plan that it describes.
+func (p *Plan) Details() []Detail {
+	d := describer{Plan: p, resolved: map[PoolID][]Endpoint{}}
 	for _, s := range p.Sites() {
 		for _, run := range s.Runs() {
 			e := d.exposure(s, run.Origin, run.frontend(), run.Backends)
@@ -139,9 +149,9 @@ func (p *Plan) Exposures() []Exposure {
 			}
 			d.out = append(d.out, e)
 		}
-		for _, l := range s.Listeners {
-			d.addRules(s, l)
-			d.addStreams(s, l)
+		for i := range s.Listeners {
+			d.addRules(s, &s.Listeners[i])
+			d.addStreams(s, &s.Listeners[i])
 		}
 	}
 	for _, r := range p.Routes {
@@ -150,18 +160,18 @@ func (p *Plan) Exposures() []Exposure {
 		if r.Prefix.Bits() == 0 {
 			e.Frontend = "exit " + r.Prefix.String()
 		}
-		d.out = append(d.out, e)
+		d.out = append(d.out, Detail{Exposure: e})
 	}
 	d.addOutbound()
 	return d.out
 }
 
-func (d *describer) addRules(s *PlannedSite, l PlannedListener) {
+func (d *describer) addRules(s *PlannedSite, l *PlannedListener) {
 	anyHost := map[Origin]bool{}
 	for _, r := range l.Rules {
 		anyHost[r.Origin] = anyHost[r.Origin] || r.Host == ""
 	}
-	for _, r := range l.Rules {
+	for i, r := range l.Rules {
 		if r.Implied && r.Host != "" && anyHost[r.Origin] {
 			continue // it says nothing new
 		}
@@ -174,6 +184,10 @@ func (d *describer) addRules(s *PlannedSite, l PlannedListener) {
 		backends := r.Backends()
 		e := d.exposure(s, r.Origin, r.frontend(l.Port, l.TLS), backends)
 		e.Reply, e.Funnel, e.Policy = r.Action.Reply(), r.Reach.Funnel, r.Policy.names()
+		e.listener, e.rule, e.host = l, &l.Rules[i].Rule, r.Host
+		if api := r.Filters.KubeAPI; api != nil && api.Impersonate {
+			e.Policy = append(e.Policy, "impersonation")
+		}
 		if e.Reply == "" {
 			e.Scheme = HTTP
 		}
@@ -189,11 +203,14 @@ func (d *describer) addRules(s *PlannedSite, l PlannedListener) {
 	}
 }
 
-func (d *describer) addStreams(s *PlannedSite, l PlannedListener) {
+func (d *describer) addStreams(s *PlannedSite, l *PlannedListener) {
 	for _, stream := range slices.Concat(l.Streams, l.NamedStreams()) {
 		e := d.exposure(s, stream.Origin, stream.frontend(), stream.Backends)
 		e.Reply, e.Funnel = ReplyStream, stream.Reach.Funnel
 		e.Policy = (&Policy{Allow: stream.Allow}).names()
+		if stream.TerminateTLS {
+			e.listener, e.host = l, stream.Host
+		}
 		if l.TLS {
 			e.Frontend = joinNonEmpty(" ", fmt.Sprintf("tls/%d", l.Port), stream.Host)
 		}
@@ -204,11 +221,12 @@ func (d *describer) addStreams(s *PlannedSite, l PlannedListener) {
 	}
 }
 
-func (d *describer) exposure(s *PlannedSite, origin Origin, frontend string, backends []Backend) Exposure {
-	e := Exposure{Origin: origin, VIP: s.VIP, Frontend: frontend, Backends: []Endpoint{}}
+func (d *describer) exposure(s *PlannedSite, origin Origin, frontend string, backends []Backend) Detail {
+	e := Detail{Exposure: Exposure{Origin: origin, VIP: s.VIP, Frontend: frontend, Backends: []Endpoint{}}, site: s}
 	hasAddress, answers := false, false
 	for _, b := range backends {
 		pool := d.Pools[b.Pool]
+		e.Pools = append(e.Pools, pool)
 		named := pool.Endpoints
 		if pool.hasClusterIP() {
 			named = []Endpoint{pool.ClusterIP}

@@ -1,6 +1,7 @@
 package exposure
 
 import (
+	"fmt"
 	"net/url"
 	"strings"
 	"time"
@@ -15,7 +16,20 @@ type Filters struct {
 	NameServer bool
 	// Edits is nil for the many rules that have none.
 	Edits *Edits
+	// KubeAPI is set if the backend is a Kubernetes API server.
+	KubeAPI *KubeAPI
 }
+
+// KubeAPI says as whom requests reach an API server. It prints as a placeholder.
+type KubeAPI struct {
+	// Impersonate replaces the caller's credentials with ours, and its identity on the tailnet.
+	Impersonate bool
+	// Token is empty where a client certificate stands in for it.
+	Token string `json:"-"`
+}
+
+// Format keeps the token out of every verb.
+func (KubeAPI) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[Kubernetes API]") }
 
 // Mount takes From off a request's path, puts To before the rest, and adds Query. To is percent-encoded.
 type Mount struct{ From, To, Query string }

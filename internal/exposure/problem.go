@@ -22,6 +22,8 @@ const (
 	TailnetWarning     Reason = "TailnetWarning"
 	ControlUnreachable Reason = "ControlUnreachable"
 	RelayUnreachable   Reason = "RelayUnreachable"
+	MostlyRelayed      Reason = "MostlyRelayed"
+	EndpointUnusable   Reason = "EndpointUnusable"
 	FirewallFailed     Reason = "FirewallFailed"
 	AdvertiseFailed    Reason = "AdvertiseFailed"
 	NothingServed      Reason = "NothingServed"
@@ -186,6 +188,26 @@ func (p Problem) WithoutLoginURL() Problem {
 		p.Message = "the node needs a login"
 	}
 	return p
+}
+
+// JoinRepeated makes one Problem of those that differ only in their objects, as when control is away.
+func JoinRepeated(problems []Problem) (joined []Problem) {
+	objects := map[Problem][]string{}
+	for _, p := range problems {
+		object := p.Object
+		p.Object = ""
+		if objects[p] == nil {
+			joined = append(joined, p)
+		}
+		objects[p] = append(objects[p], object)
+	}
+	for i, p := range joined {
+		joined[i].Object = objects[p][0]
+		if more := len(objects[p]) - 1; more > 0 {
+			joined[i].Object += fmt.Sprintf(" and %d more", more)
+		}
+	}
+	return joined
 }
 
 func joinNonEmpty(sep string, parts ...string) string {

@@ -121,6 +121,14 @@ type Identity struct {
 	Login, Name, Picture string
 	// Caps is a JSON object of the capabilities that were asked for and granted.
 	Caps string
+	// NodeCaps is the same at the node's own address. Only the Kubernetes API on a VIP asks for it.
+	NodeCaps string `json:"-"`
 	// Addrs are the node's own, of each family. Either may be missing.
 	Addrs [2]netip.Addr `json:"-"`
+}
+
+// Logging is what a running appliance logs. In a change, a field that is left out stays as it is.
+type Logging struct {
+	Level     string `json:"logLevel,omitempty"`
+	AccessLog *bool  `json:"accessLog,omitempty"`
 }

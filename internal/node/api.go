@@ -3,9 +3,10 @@ package node
 import (
 	"context"
 	"errors"
+	"net/http"
+	"net/url"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	api "tailscale.com/client/tailscale/v2"
@@ -13,25 +14,78 @@ import (
 	"github.com/tsappliance/tsappliance/internal/tsapi"
 )
 
-// apiClient keeps an OAuth token for as long as the credentials stay the same.
-type apiClient struct {
-	controlURL atomic.Pointer[string] // nil until tsnet starts
+// apiLogin is all that a token for the API is asked for with. It has a secret or an idToken.
+type apiLogin struct {
+	baseURL                   url.URL
+	clientID, secret, idToken string
+}
 
+func (l apiLogin) newClient() *api.Client {
+	client := &api.Client{Tailnet: "-", UserAgent: "tsappliance", BaseURL: &l.baseURL, HTTP: tsapi.HTTPClient()}
+	client.HTTP.Timeout = time.Minute // an exchange of tokens has no other
+	if l.idToken != "" {
+		client.Auth = &api.IdentityFederation{ClientID: l.clientID, IDTokenFunc: func() (string, error) { return l.idToken, nil }}
+	} else {
+		client.Auth = &api.OAuth{ClientID: l.clientID, ClientSecret: l.secret}
+	}
+	return client
+}
+
+// APISession keeps a token for the API for as long as the credentials stay the same, so that a
+// workload's own token is exchanged only once. The zero value is ready to use.
+type APISession struct {
 	mu     sync.Mutex
-	auth   api.OAuth
+	login  apiLogin
 	client *api.Client
 }
 
-// HasOAuth reports whether the credentials are those of an OAuth client.
+func (s *APISession) clientFor(login apiLogin) *api.Client {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.client == nil || s.login != login {
+		s.login, s.client = login, login.newClient()
+	}
+	return s.client
+}
+
+func (s *APISession) drop(client *api.Client) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.client == client {
+		s.client = nil
+	}
+}
+
+// call does not wait past its deadline: the client fetches its token with no context.
+func (s *APISession) call(ctx context.Context, login apiLogin, call func(context.Context, *api.Client) error) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+	defer cancel()
+	client := s.clientFor(login)
+	done := make(chan error, 1)
+	go func() { done <- call(ctx, client) }()
+	select {
+	case err = <-done:
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	refusal, _ := errors.AsType[api.APIError](err)
+	// A request for a token that hangs holds up every later one, and a revoked token is of no more use.
+	if errors.Is(err, context.DeadlineExceeded) || refusal.Status == http.StatusUnauthorized {
+		s.drop(client)
+	}
+	return err
+}
+
+// HasOAuth reports whether the credentials are those of an OAuth client, federated or not.
 func (c Credentials) HasOAuth() bool {
 	key, _ := c.AuthKey.read("")
-	return c.ClientSecret != "" || strings.HasPrefix(key, oauthSecretPrefix)
+	return c.ClientVariable() != "" || strings.HasPrefix(key, oauthSecretPrefix)
 }
 
 // CallAPI is a [tsapi.Caller] with the node's OAuth client.
 func (n *Node) CallAPI(ctx context.Context, call func(context.Context, *api.Client) error) error {
 	controlURL := n.cfg.ControlURL
-	if inUse := n.api.controlURL.Load(); inUse != nil {
+	if inUse := n.controlURL.Load(); inUse != nil {
 		controlURL = *inUse
 	}
 	_, access, err := n.credentials(controlURL)
@@ -40,20 +94,7 @@ func (n *Node) CallAPI(ctx context.Context, call func(context.Context, *api.Clie
 	} else if access == nil {
 		return errors.New("there is no OAuth client")
 	}
-	n.api.mu.Lock()
-	if auth := *access.client.Auth.(*api.OAuth); auth.ClientID != n.api.auth.ClientID || auth.ClientSecret != n.api.auth.ClientSecret {
-		access.client.HTTP = tsapi.HTTPClient()
-		n.api.auth, n.api.client = auth, access.client
-	}
-	client := n.api.client
-	n.api.mu.Unlock()
-	err = callAPI(ctx, func(ctx context.Context) error { return call(ctx, client) })
-	if errors.Is(err, context.DeadlineExceeded) { // a token request that hangs holds up every later one
-		n.api.mu.Lock()
-		n.api.auth = api.OAuth{}
-		n.api.mu.Unlock()
-	}
-	if err != nil {
+	if err := n.session.call(ctx, access.login, call); err != nil {
 		return redactedError{err, n.secrets.redact(err.Error())}
 	}
 	return nil
@@ -66,18 +107,3 @@ type redactedError struct {
 
 func (e redactedError) Error() string { return e.text }
 func (e redactedError) Unwrap() error { return e.cause }
-
-// callAPI does not wait for call past its deadline: the client fetches its OAuth
-// token with no context.
-func callAPI(ctx context.Context, call func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
-	defer cancel()
-	done := make(chan error, 1)
-	go func() { done <- call(ctx) }()
-	select {
-	case err := <-done:
-		return err
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}

@@ -37,12 +37,27 @@ type Credentials struct {
 	// AuthKey may also hold an OAuth client's secret.
 	AuthKey                Secret
 	ClientID, ClientSecret Secret
+	// IDToken is a workload's JWT, which stands in for ClientSecret.
+	IDToken Secret
+	// Session, if set, lets the nodes of a process share one token for the API.
+	Session *APISession
 	// StockKeys makes minted keys ephemeral and not preauthorized, as stock Tailscale's
 	// are, unless the secret's options say otherwise.
 	StockKeys bool
 }
 
-func (c Credentials) empty() bool { return c.AuthKey == "" && c.ClientSecret == "" }
+func (c Credentials) empty() bool { return c.AuthKey == "" && c.ClientVariable() == "" }
+
+// ClientVariable names the variable that proves the client's identity, or is empty if neither is set.
+func (c Credentials) ClientVariable() string {
+	switch {
+	case c.ClientSecret != "":
+		return "TS_CLIENT_SECRET"
+	case c.IDToken != "":
+		return "TS_ID_TOKEN"
+	}
+	return ""
+}
 
 // read returns the value. A file is read at each use, so it can be replaced
 // while the appliance runs and removed once it has logged in.
@@ -70,20 +85,20 @@ func (s Secret) read(variable string) (string, error) {
 	return value, nil
 }
 
-// apiAccess is an OAuth client, and the options that followed its secret.
+// apiAccess is an OAuth client, and the options that came with it.
 type apiAccess struct {
-	client                   *api.Client
+	login                    apiLogin
 	ephemeral, preauthorized bool
 }
 
 // credentials reads the credentials. At most one of the results is set.
 func (n *Node) credentials(controlURL string) (authKey string, access *apiAccess, err error) {
 	creds := n.cfg.Credentials
-	source, variable := creds.AuthKey, "TS_AUTHKEY"
-	if source == "" {
-		source, variable = creds.ClientSecret, "TS_CLIENT_SECRET"
+	variable := "TS_AUTHKEY"
+	if creds.AuthKey == "" {
+		variable = creds.ClientVariable()
 	}
-	value, err := source.read(variable)
+	value, err := cmp.Or(creds.AuthKey, creds.ClientSecret, creds.IDToken).read(variable)
 	if err != nil || value == "" {
 		return "", nil, err
 	}
@@ -91,17 +106,20 @@ func (n *Node) credentials(controlURL string) (authKey string, access *apiAccess
 		n.secrets.add(value)
 		return value, nil, nil
 	}
-	secret, options, _ := strings.Cut(value, "?")
-	n.secrets.add(secret)
 	id, err := creds.ClientID.read("TS_CLIENT_ID")
 	if err != nil {
 		return "", nil, err
 	}
-	id = cmp.Or(id, anyClientID)
-	access = &apiAccess{
-		client:    &api.Client{Tailnet: "-", UserAgent: "tsappliance", Auth: &api.OAuth{ClientID: id, ClientSecret: secret}},
-		ephemeral: n.cfg.Ephemeral || creds.StockKeys, preauthorized: !creds.StockKeys,
+	access = &apiAccess{ephemeral: n.cfg.Ephemeral || creds.StockKeys, preauthorized: !creds.StockKeys}
+	var options string
+	if creds.IDToken != "" { // a token has no room for options, so they follow the ID
+		variable, access.login.idToken = "TS_CLIENT_ID", value
+		access.login.clientID, options, _ = strings.Cut(id, "?")
+	} else {
+		access.login.clientID = cmp.Or(id, anyClientID)
+		access.login.secret, options, _ = strings.Cut(value, "?")
 	}
+	n.secrets.add(cmp.Or(access.login.idToken, access.login.secret))
 	if !access.setOptions(options, controlURL) {
 		return "", nil, fmt.Errorf("%s: the options after ? are not understood; use ephemeral=BOOL, preauthorized=BOOL or baseURL=URL", variable)
 	}
@@ -129,8 +147,12 @@ func (a *apiAccess) setOptions(options, base string) (ok bool) {
 			return false
 		}
 	}
+	if err != nil {
+		return false
+	}
+	baseURL, err := url.Parse(base)
 	if err == nil {
-		a.client.BaseURL, err = url.Parse(base)
+		a.login.baseURL = *baseURL
 	}
 	return err == nil
 }
@@ -154,8 +176,8 @@ func (n *Node) authKey(ctx context.Context, controlURL string) (string, error) {
 		return "", errors.New("an OAuth client can only add tagged nodes; set --tags to tags that it owns")
 	}
 	var minted *api.Key
-	if err := callAPI(ctx, func(ctx context.Context) (err error) {
-		minted, err = access.client.Keys().CreateAuthKey(ctx, request)
+	if err := n.session.call(ctx, access.login, func(ctx context.Context, client *api.Client) (err error) {
+		minted, err = client.Keys().CreateAuthKey(ctx, request)
 		return err
 	}); err != nil {
 		return "", fmt.Errorf("%w: %w", errMint, err)

@@ -64,7 +64,7 @@ func TestTagsAreNeverDroppedOnHostedTailscale(t *testing.T) {
 		"": false, "https://controlplane.tailscale.com": false, "https://login.tailscale.com/": false,
 		"https://headscale.example.com": true,
 	} {
-		n.api.controlURL.Store(&controlURL)
+		n.controlURL.Store(&controlURL)
 		if got := n.mendsByDroppingTags("requested tags [tag:a] are invalid or not permitted"); got != want {
 			t.Errorf("%q: got %v", controlURL, got)
 		}

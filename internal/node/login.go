@@ -81,7 +81,7 @@ func (n *Node) mendsByDroppingTags(refusal string) bool {
 	if !strings.Contains(refusal, "requested tags") || n.cfg.Credentials.empty() {
 		return false
 	}
-	controlURL := *n.api.controlURL.Load()
+	controlURL := *n.controlURL.Load()
 	return controlURL != "" && !ipn.IsLoginServerSynonym(strings.TrimRight(controlURL, "/"))
 }
 

@@ -40,6 +40,9 @@ type Config struct {
 	Ephemeral   bool
 	Port        uint16
 	Credentials Credentials
+	// Endpoints, if set, says where else peers can reach Port. One with no Host is on the public
+	// address that STUN finds. It must not block.
+	Endpoints func() []exposure.Endpoint
 	// Issuer, if set, is asked for certificates instead of the tailnet.
 	Issuer Issuer
 	// Vault, if set, keeps the ACME account and the certificates of Services.
@@ -140,7 +143,8 @@ type Node struct {
 	budgeted       chan struct{} // closed once WireGuard's readers may take their buffers
 	hadTags        chan struct{}
 	deleted        atomic.Bool
-	api            apiClient
+	session        *APISession
+	controlURL     atomic.Pointer[string] // nil until tsnet starts
 
 	mu         sync.Mutex
 	want, told *Adverts
@@ -151,7 +155,7 @@ type Node struct {
 // New returns a Node that has not started.
 func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 	return &Node{
-		cfg: cfg, log: log, hooks: hooks,
+		cfg: cfg, log: log, hooks: hooks, session: cmp.Or(cfg.Credentials.Session, new(APISession)),
 		certs:          &certificates{changed: hooks.Changed, wake: make(chan struct{}, 1), issued: map[string]exposure.Issued{}},
 		advertsChanged: make(chan struct{}, 1), viewChanged: make(chan struct{}, 1), controlChanged: make(chan struct{}, 1),
 		ungranted: make(chan struct{}, 1), stopped: make(chan struct{}, 1), updateRefused: make(chan struct{}, 1),
@@ -216,6 +220,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	workers.Go(func() { n.followUngranted(ctx) })
 	workers.Go(func() { n.followPrimaries(ctx) })
 	workers.Go(func() { n.awaitAnnounced(ctx, client) })
+	workers.Go(func() { n.keepEndpointsAdvertised(ctx) })
 	issuer := n.cfg.Issuer
 	if issuer == nil {
 		issuer = client.CertPairWithValidity
@@ -241,7 +246,7 @@ func (n *Node) start(state *state, stored *ipn.Prefs, key string, device tun.Dev
 		Hostname: cmp.Or(n.adverts().Hostname, stored.Hostname, n.adverts().DefaultHostname, exposure.DefaultHostname),
 		Logf:     n.logf, UserLogf: n.logf,
 	}
-	n.api.controlURL.Store(&server.ControlURL)
+	n.controlURL.Store(&server.ControlURL)
 	if n.cfg.Vault != nil {
 		keepCertificatesInStore()
 		renewWithAnyAccount()
@@ -280,7 +285,7 @@ func (n *Node) State() State {
 			state.Problems = append(state.Problems, n.view.tagsProblem(n.want.Tags))
 		}
 	}
-	state.Problems = slices.Concat(state.Problems, n.view.warnings, n.file.Load().problems())
+	state.Problems = slices.Concat(state.Problems, n.view.warnings, n.view.endpointProblems, n.file.Load().problems())
 	if n.advertErr != "" {
 		state.Problems = append(state.Problems, exposure.Problem{
 			Reason: exposure.AdvertiseFailed, Message: n.advertErr, Cure: "check that the state store can be written",

@@ -17,7 +17,8 @@ const redacted = "[redacted]"
 
 func (Secret) Format(f fmt.State, _ rune)          { fmt.Fprint(f, redacted) }
 func (*Node) Format(f fmt.State, _ rune)           { fmt.Fprint(f, "[node]") }
-func (*apiClient) Format(f fmt.State, _ rune)      { fmt.Fprint(f, "[API client]") }
+func (apiLogin) Format(f fmt.State, _ rune)        { fmt.Fprint(f, redacted) }
+func (*APISession) Format(f fmt.State, _ rune)     { fmt.Fprint(f, "[API client]") }
 func (*apiAccess) Format(f fmt.State, _ rune)      { fmt.Fprint(f, "[OAuth client]") }
 func (*certificates) Format(f fmt.State, _ rune)   { fmt.Fprint(f, "[certificates]") }
 func (*redactor) Format(f fmt.State, _ rune)       { fmt.Fprint(f, redacted) }
@@ -33,9 +34,9 @@ func (o *overlay) Format(f fmt.State, _ rune)   { fmt.Fprint(f, o.under) }
 // MarshalText keeps a Secret out of JSON, and so out of structured logs.
 func (Secret) MarshalText() ([]byte, error) { return []byte(redacted), nil }
 
-// looksSecret matches the credentials and private keys of Tailscale and headscale. It
+// looksSecret matches the credentials and private keys of Tailscale and headscale, and a JWT. It
 // catches those that the node never sees, such as the API client's access token.
-var looksSecret = regexp.MustCompile(`\b[th]skey-[a-z]+-[\w+/=-]+|\b(privkey|nlpriv):\w+`)
+var looksSecret = regexp.MustCompile(`\b[th]skey-[a-z]+-[\w+/=-]+|\b(privkey|nlpriv):\w+|\beyJ[\w-]+\.[\w-]+\.[\w-]+`)
 
 // loginURL matches those of Tailscale, headscale and the embedded control server.
 var loginURL = regexp.MustCompile(`https?://[^/\s]+/(a|auth|register)/\S+`)

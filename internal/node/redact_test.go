@@ -40,7 +40,7 @@ func TestNothingPrintsASecret(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	n.api.auth.ClientSecret = hush
+	n.session.clientFor(access.login)
 	pair := exposure.KeyPair{Cert: "public", Key: hush}
 	n.certs.issued["web"] = exposure.Issued{Pair: pair}
 	stored, err := openStateDir(t.TempDir(), func() {})
@@ -59,10 +59,11 @@ func TestNothingPrintsASecret(t *testing.T) {
 		strings.Trim(fmt.Sprintf("%d", []byte(hush)), "[]"), "0x68, 0x75, 0x73, 0x68",
 	}
 	for _, value := range []any{
-		creds.ClientSecret, creds, n.cfg, n, &n.api, &n.secrets, n.certs, access, n.State(),
+		creds.ClientSecret, creds, n.cfg, n, n.session, access.login, Credentials{IDToken: hush, Session: n.session}, &n.secrets, n.certs, access, n.State(),
 		stored, stored.store, copied, vaultStore{stored.store, n}, redactedError{errors.New(hush), "failed"},
 		pair, exposure.Site{Certificates: []exposure.Certificate{{Pair: pair}}},
 		exposure.Plan{PlannedSite: exposure.PlannedSite{Certificates: map[string]exposure.KeyPair{"web": pair}}},
+		exposure.Rule{Filters: exposure.Filters{KubeAPI: &exposure.KubeAPI{Token: hush}}},
 		pki.Certificate{KeyPEM: []byte(hush)},
 	} {
 		text := printed(value)
@@ -75,8 +76,8 @@ func TestNothingPrintsASecret(t *testing.T) {
 }
 
 func TestUnknownCredentialsAreRedactedToo(t *testing.T) {
-	got := new(redactor).redact("bad tskey-api-k1-" + hush + ", hskey-auth-a_b-" + hush + ", privkey:00ff or nodekey:00ff")
-	if want := "bad [redacted], [redacted], [redacted] or nodekey:00ff"; got != want {
+	got := new(redactor).redact("bad tskey-api-k1-" + hush + ", hskey-auth-a_b-" + hush + ", eyJa.eyJb.c-d, privkey:00ff or nodekey:00ff")
+	if want := "bad [redacted], [redacted], [redacted], [redacted] or nodekey:00ff"; got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }

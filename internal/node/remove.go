@@ -47,7 +47,7 @@ func (n *Node) deleteDevice(ctx context.Context, stored *ipn.Prefs) (deleted boo
 	id := string(stored.Persist.NodeID)
 	_, access, err := n.credentials(cmp.Or(n.cfg.ControlURL, stored.ControlURL))
 	if access != nil {
-		err = callAPI(ctx, func(ctx context.Context) error { return access.client.Devices().Delete(ctx, id) })
+		err = n.session.call(ctx, access.login, func(ctx context.Context, client *api.Client) error { return client.Devices().Delete(ctx, id) })
 		if err == nil || api.IsNotFound(err) {
 			n.log.Info("the device is deleted", zap.String("id", id))
 			return true

@@ -67,6 +67,11 @@ func TestEachReachIntoTsnetStillWorks(t *testing.T) {
 	if flags := reflect.ValueOf(system.Tun.Get()).Elem().FieldByName("filterFlags"); !flags.IsValid() || !flags.IsZero() {
 		t.Error("the packet filter still prepares a log line for each packet")
 	}
+	for _, path := range countedPaths {
+		if inner.byteCounter("inbound", path) == nil || inner.byteCounter("outbound", path) == nil {
+			t.Errorf("the bytes over %s are not counted", path)
+		}
+	}
 	if inner.control.Load() == nil {
 		t.Error("the control client was not seen")
 	}

@@ -45,6 +45,9 @@ type view struct {
 	standing
 	keyExpiry time.Time
 	warnings  []exposure.Problem
+	// endpoints are those of Config.Endpoints that peers are told of.
+	endpoints        []netip.AddrPort
+	endpointProblems []exposure.Problem
 	// announced is set once peers can have learnt how to reach this process.
 	announced bool
 }
@@ -86,7 +89,7 @@ func (s view) problems() []exposure.Problem {
 	case s.backend == ipn.NeedsMachineAuth.String():
 		return one(exposure.NeedsApproval, "the tailnet has not approved this device", "approve it in the admin console, or use a pre-approved key")
 	case s.rejected != "" || s.noKey != "":
-		return one(exposure.LoginFailed, cmp.Or(s.noKey, s.rejected), "supply a valid TS_AUTHKEY, or an OAuth client that may use the node's tags")
+		return one(exposure.LoginFailed, cmp.Or(s.noKey, s.rejected), "supply a valid TS_AUTHKEY, or an OAuth client or federated identity that may use the node's tags")
 	case s.authURL != "":
 		return one(exposure.NeedsLogin, "log in at "+s.authURL, "open the login URL that `tsappliance status` shows, or set TS_AUTHKEY")
 	case s.awaitingTags:
@@ -234,7 +237,7 @@ func (n *Node) Peers(ctx context.Context) ([]exposure.Peer, error) {
 			Path: exposure.Direct, Via: p.CurAddr, Active: p.Active, RxBytes: p.RxBytes, TxBytes: p.TxBytes,
 		}
 		if p.CurAddr == "" {
-			peer.Path, peer.Via = exposure.Relayed, cmp.Or(p.PeerRelay, "DERP "+p.Relay)
+			peer.Path, peer.Via = exposure.Relayed, cmp.Or(p.PeerRelay, viaDERP+p.Relay)
 		}
 		peers = append(peers, peer)
 	}

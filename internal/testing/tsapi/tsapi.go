@@ -1,7 +1,7 @@
-// Package tsapi stands in for the part of Tailscale's HTTP API that a proxy
-// group uses: OAuth tokens, auth keys and Services. Paths and bodies follow the
+// Package tsapi stands in for the part of Tailscale's HTTP API that an
+// appliance uses: tokens, auth keys, devices and Services. Paths and bodies follow the
 // source of Tailscale's Go client, not the real server, which tests cannot reach.
-// Its Services are those of an embedded tailnet. It opens no socket itself.
+// Its Services are those of an embedded tailnet.
 package tsapi
 
 import (
@@ -28,6 +28,7 @@ const (
 
 const (
 	tokenPath    = "/api/v2/oauth/token"
+	exchangePath = "/api/v2/oauth/token-exchange"
 	servicesPath = "/api/v2/tailnet/-/vip-services"
 )
 
@@ -42,6 +43,9 @@ type Server struct {
 	services map[string]api.Service
 	log      []Request
 	fault    func(Request) *Fault
+	trusts   func(jwt string) error
+	spent    map[string]bool // the JWTs that have been exchanged
+	deleted  map[string]bool // by the device's ID
 }
 
 // Request is an entry of the log.
@@ -61,6 +65,9 @@ func (r Request) Service() string {
 	return name
 }
 
+// IsExchange reports whether r offers a workload's token.
+func (r Request) IsExchange() bool { return r.Path == exchangePath }
+
 // IsWrite reports whether r would change a Service.
 func (r Request) IsWrite() bool { return r.AboutServices() && r.Method != http.MethodGet }
 
@@ -76,10 +83,12 @@ type Fault struct {
 // New returns an API without Services.
 func New(tn *tailnet.Tailnet) *Server {
 	s := &Server{tailnet: tn, token: rand.Text(), mux: http.NewServeMux(), services: map[string]api.Service{}}
+	s.spent, s.deleted = map[string]bool{}, map[string]bool{}
+	s.mux.HandleFunc("POST "+exchangePath, s.serveExchange)
 	s.mux.HandleFunc("POST "+tokenPath, s.serveToken)
 	s.mux.HandleFunc("POST /api/v2/tailnet/-/keys", s.serveKey)
-	// The control server cannot forget a node.
-	s.mux.HandleFunc("DELETE /api/v2/device/{id}", func(http.ResponseWriter, *http.Request) {})
+	s.mux.HandleFunc("GET /api/v2/tailnet/-/devices", s.serveDevices)
+	s.mux.HandleFunc("DELETE /api/v2/device/{id}", s.serveDeleteDevice)
 	s.mux.HandleFunc("GET "+servicesPath, s.serveList)
 	s.mux.HandleFunc("GET "+servicesPath+"/{name}", s.serveGet)
 	s.mux.HandleFunc("PUT "+servicesPath+"/{name}", s.servePut)
@@ -101,7 +110,7 @@ func (s *Server) Handler(caller string) http.Handler {
 				return
 			}
 		}
-		if r.URL.Path != tokenPath && r.Header.Get("Authorization") != "Bearer "+s.token {
+		if r.URL.Path != tokenPath && r.URL.Path != exchangePath && r.Header.Get("Authorization") != "Bearer "+s.token {
 			fail(w, http.StatusUnauthorized, "API token invalid")
 			return
 		}
@@ -147,7 +156,35 @@ func (s *Server) serveToken(w http.ResponseWriter, r *http.Request) {
 		fail(w, http.StatusUnauthorized, "invalid client credentials")
 		return
 	}
+	s.grantToken(w)
+}
+
+func (s *Server) grantToken(w http.ResponseWriter) {
 	reply(w, http.StatusOK, map[string]any{"access_token": s.token, "token_type": "Bearer", "expires_in": 3600})
+}
+
+// Federate lets ClientID log in with the JWTs that trusts accepts. Each is good once, as some issuers' are.
+func (s *Server) Federate(trusts func(jwt string) error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.trusts = trusts
+}
+
+func (s *Server) serveExchange(w http.ResponseWriter, r *http.Request) {
+	jwt := r.PostFormValue("jwt")
+	s.mu.Lock()
+	trusts, wasSpent := s.trusts, s.spent[jwt]
+	s.spent[jwt] = true
+	s.mu.Unlock()
+	if trusts == nil || r.PostFormValue("client_id") != ClientID {
+		fail(w, http.StatusUnauthorized, "no such federated identity")
+	} else if err := trusts(jwt); err != nil {
+		fail(w, http.StatusForbidden, "cannot trust "+jwt+": "+err.Error())
+	} else if wasSpent {
+		fail(w, http.StatusForbidden, "this token has been exchanged already")
+	} else {
+		s.grantToken(w)
+	}
 }
 
 // RefuseTag makes tag one that the OAuth client does not own.

@@ -1,0 +1,68 @@
+package appliance
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/page"
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+const (
+	// relayedWindow is how far back the traffic counts that makes a node mostly relayed.
+	relayedWindow = time.Minute
+	// leastRelayed is more than the handshakes and keep-alives of that time.
+	leastRelayed = 4 << 10
+	// relayedSamples must agree in a row. Every path begins at the relay, and takes a moment to leave it.
+	relayedSamples = 3
+)
+
+// recentTraffic is what a node has carried lately. It is never changed.
+type recentTraffic struct {
+	// samples each cover page.SampleInterval, oldest first.
+	samples  []page.Sample
+	problems []exposure.Problem
+}
+
+// followTraffic keeps the samples, the metric and the warning of a node that is mostly relayed.
+func (n *nodeLoop) followTraffic(ctx context.Context) error {
+	var before node.Traffic
+	streak := 0
+	for retry.Sleep(ctx, page.SampleInterval, nil) {
+		now, last := n.node.Traffic(), n.traffic.Load()
+		sample := page.Sample{Received: now.Received - before.Received, Sent: now.Sent - before.Sent, Relayed: now.Relayed - before.Relayed}
+		before = now
+		n.tunnelBytes.direct.Add(float64(sample.Received + sample.Sent - sample.Relayed))
+		n.tunnelBytes.relayed.Add(float64(sample.Relayed))
+
+		next := &recentTraffic{samples: append(slices.Clip(latest(last.samples, page.Samples-1)), sample)}
+		streak++
+		if !isMostlyRelayed(next.samples) || !n.node.HasRelayedPeer(ctx) {
+			streak = 0
+		}
+		if streak >= relayedSamples {
+			next.problems = []exposure.Problem{n.node.RelayedProblem(ctx)}
+		}
+		n.traffic.Store(next)
+		if !slices.Equal(next.problems, last.problems) {
+			n.changed()
+		}
+	}
+	return nil
+}
+
+func latest(samples []page.Sample, count int) []page.Sample {
+	return samples[max(len(samples)-count, 0):]
+}
+
+func isMostlyRelayed(samples []page.Sample) bool {
+	var all, relayed int64
+	for _, s := range latest(samples, int(relayedWindow/page.SampleInterval)) {
+		all += s.Received + s.Sent
+		relayed += s.Relayed
+	}
+	return relayed >= leastRelayed && 2*relayed > all
+}

@@ -1,0 +1,71 @@
+// Package page draws the admin port's page from a [Snapshot]. It is one embedded template, whose
+// escaping keeps every name as text. Who may see it is for the caller to say.
+package page
+
+import (
+	"crypto/x509"
+	"embed"
+	"html/template"
+	"net/http"
+	"net/netip"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// AssetPrefix starts the paths that ServeAsset answers.
+const AssetPrefix = "/assets/"
+
+// policy lets the page load nothing but its own assets, and itself again.
+const policy = "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+
+//go:embed page.html assets
+var embedded embed.FS
+
+var layout = sync.OnceValue(func() *template.Template { return template.Must(template.ParseFS(embedded, "page.html")) })
+
+// Snapshot is an appliance at one moment.
+type Snapshot struct {
+	Version  string
+	Ready    bool
+	Taken    time.Time
+	Problems []exposure.Problem
+	Nodes    []Node
+	// Down has the cause for each endpoint that does not answer.
+	Down map[netip.AddrPort]string
+}
+
+// Node is one of its machines on the tailnet.
+type Node struct {
+	exposure.NodeStatus
+	VIPs      []exposure.VIPStatus
+	Exposures []exposure.Detail
+	// Certificates are keyed by their chains, in PEM.
+	Certificates map[string]*x509.Certificate
+	// KeyExpiry is zero if the key does not expire.
+	KeyExpiry time.Time
+	// Traffic has up to Samples entries, oldest first.
+	Traffic []Sample
+}
+
+func setHeaders(w http.ResponseWriter) {
+	w.Header().Set("Content-Security-Policy", policy)
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	w.Header().Set("Referrer-Policy", "no-referrer")
+	w.Header().Set("Cache-Control", "no-store")
+}
+
+// Serve answers with the page.
+func Serve(w http.ResponseWriter, s Snapshot) error {
+	setHeaders(w)
+	w.Header().Set("Content-Type", "text/html; charset=utf-8")
+	return layout().Execute(w, s.view())
+}
+
+// ServeAsset answers with the style sheet or the script.
+func ServeAsset(w http.ResponseWriter, r *http.Request) {
+	setHeaders(w)
+	http.ServeFileFS(w, r, embedded, strings.TrimPrefix(r.URL.Path, "/"))
+}

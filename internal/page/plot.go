@@ -1,0 +1,59 @@
+package page
+
+import (
+	"fmt"
+	"strings"
+	"time"
+)
+
+const (
+	// SampleInterval is the time that one Sample covers.
+	SampleInterval = 2 * time.Second
+	// Samples is how many the plot shows.
+	Samples = 150
+	// plotHeight is in the units of the plot's view box, whose width is Samples.
+	plotHeight = 30
+	// quietest is the least that fills the plot, so that keep-alives stay flat.
+	quietest = 4 << 10
+)
+
+// Sample counts the tunnel's bytes. Relayed is the part of both directions that went through DERP.
+type Sample struct{ Received, Sent, Relayed int64 }
+
+// plot has the points of two lines, with the newest at the right edge.
+type plot struct {
+	Width, Height        int
+	Received, Sent       string
+	NowReceived, NowSent string
+	Peak                 string
+	Minutes              int
+}
+
+func plotOf(samples []Sample) plot {
+	var peak int64
+	var last Sample
+	for _, last = range samples {
+		peak = max(peak, last.Received, last.Sent)
+	}
+	var received, sent strings.Builder
+	height := func(bytes int64) float64 { return plotHeight * (1 - float64(bytes)/float64(max(peak, quietest))) }
+	for i, s := range samples {
+		x := Samples - len(samples) + i + 1
+		fmt.Fprintf(&received, "%d,%.1f ", x, height(s.Received))
+		fmt.Fprintf(&sent, "%d,%.1f ", x, height(s.Sent))
+	}
+	return plot{
+		Width: Samples, Height: plotHeight, Received: received.String(), Sent: sent.String(), Minutes: int(Samples * SampleInterval / time.Minute),
+		NowReceived: rate(last.Received), NowSent: rate(last.Sent), Peak: rate(peak),
+	}
+}
+
+func rate(bytes int64) string { return size(float64(bytes)/SampleInterval.Seconds()) + "/s" }
+
+func size(bytes float64) string {
+	units := []string{"B", "kB", "MB", "GB", "TB"}
+	for bytes >= 999.5 && len(units) > 1 {
+		bytes, units = bytes/1000, units[1:]
+	}
+	return fmt.Sprintf("%.3g %s", bytes, units[0])
+}
