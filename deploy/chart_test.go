@@ -139,6 +139,22 @@ func TestRefusals(t *testing.T) {
 		`watch: [ingress], auth: {authKey: k, existingSecret: s}`: "only one of",
 		`watch: [ingress], ephemeral: true, stateSecret: s`:       "keeps no state",
 
+		`watch: [ingress], auth: {audience: a}`:                                "together",
+		`watch: [ingress], auth: {clientID: id, clientSecret: s, audience: a}`: "only one of",
+
+		`kubeAPIProxy: {mode: "true"}`:                                  "mode",
+		`kubeAPIProxy: {mode: auth}, watch: [ingress]`:                  "serves nothing else",
+		`kubeAPIProxy: {mode: auth}, vips: [10.0.0.1]`:                  "set kubeAPIProxy.tlsSecret",
+		`kubeAPIProxy: {mode: auth}, auth: {clientID: id, audience: a}`: "set tags",
+		`watch: [ingress], kubeAPIProxy: {tlsSecret: s}`:                "set kubeAPIProxy.mode",
+
+		`watch: [ingress], direct: {via: nodeport}`:                       "via",
+		`watch: [ingress], direct: {nodePort: 30000}`:                     "are for a Service",
+		`watch: [ingress], direct: {via: NodePort, loadBalancerClass: a}`: "is for a load balancer",
+		`watch: [ingress], direct: {endpoints: [203.0.113.7]}`:            "endpoints",
+		`watch: [egress], direct: {via: hostNetwork}`:                     "the node's own network",
+		`watch: [ingress], nodePerObject: true, direct: {via: NodePort}`:  "a port of its own",
+
 		`watch: [ingress], engine: ebpf`:                   "engine",
 		`watch: [ingress], engine: kernel, firewall: pf`:   "firewall",
 		`watch: [ingress], firewall: iptables`:             "set engine=kernel",
@@ -237,6 +253,12 @@ func TestLeastRole(t *testing.T) {
 			"[] [services] [] [list watch]",
 			"[] [services/status] [] [patch]",
 			endpoints, events,
+		}},
+		{`{kubeAPIProxy: {mode: auth}}`, "ClusterRole/shop:tsappliance", []string{"[] [users groups] [] [impersonate]"}},
+		{`{kubeAPIProxy: {mode: auth}, cleanup: {enabled: true}}`, "ClusterRole/shop:tsappliance-cleanup", nil},
+		{`{kubeAPIProxy: {mode: noauth}}`, "ClusterRole/shop:tsappliance", nil},
+		{`{kubeAPIProxy: {mode: noauth}, ephemeral: true, direct: {via: NodePort}}`, "Role/tsappliance", []string{
+			events, "[] [services] [tsappliance-0-udp] [list watch]",
 		}},
 		{everything, "ClusterRole/shop:tsappliance", []string{
 			"[tailscale.com] [connectors] [office] [list watch]",

@@ -50,6 +50,14 @@ nodePerObject: false
 maxNodes: 200
 forgetAfter: 24h
 
+kubeAPIProxy:
+  # Serve the cluster's API, in place of watch. auth makes each request as its
+  # caller on the tailnet, with a ClusterRole that may impersonate anyone. noauth
+  # passes on the caller's own credentials.
+  mode: ""
+  # A TLS Secret to serve in place of the tailnet's certificate, as on headscale.
+  tlsSecret: ""
+
 # Each replica is a node. Several need one of the shared addresses below,
 # unless they only carry egress.
 replicas: 1
@@ -91,6 +99,24 @@ auth:
   authKey: ""
   clientID: ""
   clientSecret: ""
+  # With clientID alone: log in with the pod's own token for this audience, by
+  # workload identity federation. No secret is then stored.
+  audience: ""
+
+# A way in for peers that would otherwise be relayed.
+direct:
+  # NodePort or LoadBalancer makes a UDP Service for each replica. hostPort and
+  # hostNetwork take a namespace at the PodSecurity level privileged.
+  via: ""
+  # WireGuard's port, in the pod and on a load balancer or a host.
+  port: 41641
+  # The first replica's node port; the others count up. With 0, Kubernetes chooses.
+  nodePort: 0
+  # For the Services.
+  loadBalancerClass: ""
+  annotations: {}
+  # Further addresses that lead to port, as in 203.0.113.7:41641.
+  endpoints: []
 
 # Keep the identity in memory, so that each pod is a new node.
 ephemeral: false

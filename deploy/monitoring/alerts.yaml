@@ -54,12 +54,19 @@ groups:
           summary: A node's key expires soon
           description: "The key of {{ $labels.instance }} expires in {{ $value | humanizeDuration }}. Disable its expiry, or tag the node."
       - alert: TsapplianceProblem
-        expr: tsappliance_problems{reason!~"ControlUnreachable|RelayUnreachable|APIUnreachable|BackendStale|StateNotSaved|CertificateFailed|CertificateInvalid|CertificateMissing|CertificateExpiring|KeyExpiring|AnnotationIgnored|SettingIgnored|BackendGuessed|TagsDiffer|VIPNotApproved|RouteNotApproved"} > 0
+        expr: tsappliance_problems{reason!~"ControlUnreachable|RelayUnreachable|APIUnreachable|BackendStale|StateNotSaved|CertificateFailed|CertificateInvalid|CertificateMissing|CertificateExpiring|KeyExpiring|AnnotationIgnored|SettingIgnored|BackendGuessed|TagsDiffer|MostlyRelayed|VIPNotApproved|RouteNotApproved"} > 0
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: Something that is asked for is not served
           description: "{{ $labels.instance }} reports {{ $labels.reason }}."
+      - alert: TsapplianceRelayed
+        expr: sum by (job, instance) (rate(tsappliance_tunnel_bytes_total{path="relayed"}[15m])) > 10000 and on (job, instance) tsappliance_problems{reason="MostlyRelayed"} > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Most traffic goes through DERP
+          description: "Run tsappliance status on {{ $labels.instance }} for the likely cause."
       - alert: TsapplianceVIPNotServed
         expr: sum by (job) (tsappliance_vips) > 0 and sum by (job) (tsappliance_vips{state="serving"}) == 0
         for: 2m

@@ -84,6 +84,11 @@ A named object is looked for only in the release's namespace.
 {{- if include "tsappliance.everywhere" .root }}
 {{- include "tsappliance.objectRules" (dict "root" .root "hook" .hook "namespace" "all") }}
 {{- end }}
+{{- if and (eq (include "tsappliance.apiProxy" .root) "auth") (not .hook) }}
+- apiGroups: [""]
+  resources: [users, groups]
+  verbs: [impersonate]
+{{- end }}
 {{- if .root.Values.namespaceSelector }}
 - apiGroups: [""]
   resources: [namespaces]
@@ -140,6 +145,12 @@ A named object is looked for only in the release's namespace.
 - apiGroups: [""]
   resources: [services]
   verbs: [{{ if not .hook }}create, update, {{ end }}delete]
+{{- end }}
+{{- with and (not .hook) (include "tsappliance.udpServices" .root) }}
+- apiGroups: [""]
+  resources: [services]
+  resourceNames: {{ splitList " " . | toJson }}
+  verbs: [list, watch]
 {{- end }}
 {{- with $secrets }}
 - apiGroups: [""]

@@ -8,10 +8,10 @@
 {{- end -}}
 {{- end }}
 
-{{/* authKey, oauth, or empty with no credentials. */}}
+{{/* authKey, oauth, federated, or empty with no credentials. */}}
 {{- define "tsappliance.authType" -}}
 {{- with .Values.auth -}}
-{{- if .existingSecret }}{{ .type }}{{ else if .authKey }}authKey{{ else if .clientSecret }}oauth{{ end -}}
+{{- if .existingSecret }}{{ .type }}{{ else if .authKey }}authKey{{ else if .clientSecret }}oauth{{ else if .audience }}federated{{ end -}}
 {{- end -}}
 {{- end }}
 

@@ -73,6 +73,10 @@ env:
     valueFrom: {fieldRef: {fieldPath: metadata.uid}}
   - name: POD_IP
     valueFrom: {fieldRef: {fieldPath: status.podIP}}
+  {{- if has (include "tsappliance.via" .root) (list "NodePort" "hostPort") }}
+  - name: HOST_IP
+    valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+  {{- end }}
   - name: TSAPPLIANCE_INSTANCE
     value: {{ .root.Release.Name | quote }}
   {{- if include "tsappliance.several" .root }}
@@ -88,6 +92,11 @@ env:
     value: file:/etc/tsappliance/auth/client_id
   - name: TS_CLIENT_SECRET
     value: file:/etc/tsappliance/auth/client_secret
+  {{- else if eq $auth "federated" }}
+  - name: TS_CLIENT_ID
+    value: {{ quote $values.auth.clientID }}
+  - name: TS_ID_TOKEN
+    value: file:/etc/tsappliance/auth/token
   {{- end }}
   {{- with $values.extraEnv }}
   {{- toYaml . | nindent 2 }}
@@ -106,6 +115,11 @@ volumeMounts:
   {{- if $auth }}
   - name: auth
     mountPath: /etc/tsappliance/auth
+    readOnly: true
+  {{- end }}
+  {{- if include "tsappliance.apiProxySecret" . }}
+  - name: tls
+    mountPath: /etc/tsappliance/tls
     readOnly: true
   {{- end }}
   {{- with $values.extraVolumeMounts }}
@@ -136,7 +150,17 @@ volumes:
   - name: run
     emptyDir: {medium: Memory, sizeLimit: 1Mi}
   {{- end }}
-  {{- if include "tsappliance.authType" .root }}
+  {{- with include "tsappliance.apiProxySecret" . }}
+  - name: tls
+    secret:
+      secretName: {{ quote . }}
+  {{- end }}
+  {{- if eq (include "tsappliance.authType" .root) "federated" }}
+  - name: auth
+    projected:
+      sources:
+        - serviceAccountToken: {audience: {{ quote $values.auth.audience }}, expirationSeconds: 3600, path: token}
+  {{- else if include "tsappliance.authType" .root }}
   - name: auth
     secret:
       secretName: {{ $values.auth.existingSecret | default (printf "%s-auth" .name) | quote }}

@@ -3,14 +3,41 @@
 {{- $watch := .Values.watch | default list }}
 {{- $wholeKind := or (has "ingress" $watch) (has "service" $watch) (has "connector" $watch) (has "egress" $watch) (has "gateway" $watch) }}
 {{- $group := dig "proxyGroup" "" (.Values.egress | default dict) }}
-{{- if not (or .Values.watch .Values.proxyGroup .Values.extraArgs) }}
+{{- $apiProxy := include "tsappliance.apiProxy" . }}
+{{- $direct := .Values.direct | default dict }}
+{{- if not (or .Values.watch .Values.proxyGroup .Values.extraArgs $apiProxy) }}
 {{- fail "watch is empty: name what to serve, as in --set 'watch={ingress/web}'" }}
 {{- end }}
-{{- if gt (len (compact (list $auth.existingSecret $auth.authKey (or $auth.clientID $auth.clientSecret)))) 1 }}
-{{- fail "auth: set only one of existingSecret, authKey, and clientID with clientSecret" }}
+{{- if gt (len (compact (list $auth.existingSecret $auth.authKey $auth.clientSecret $auth.audience))) 1 }}
+{{- fail "auth: set only one of existingSecret, authKey, clientSecret and audience" }}
 {{- end }}
-{{- if ne (empty $auth.clientID) (empty $auth.clientSecret) }}
-{{- fail "auth: set clientID and clientSecret together" }}
+{{- if ne (empty $auth.clientID) (empty (or $auth.clientSecret $auth.audience)) }}
+{{- fail "auth: set clientID together with clientSecret, or with audience" }}
+{{- end }}
+{{- if and $apiProxy (or .Values.watch .Values.proxyGroup .Values.nodePerObject .Values.inCluster.enabled .Values.defaultTLSSecret) }}
+{{- fail "kubeAPIProxy serves nothing else, since its rights are the cluster's; unset watch, proxyGroup, nodePerObject, inCluster and defaultTLSSecret, and install another release for those" }}
+{{- end }}
+{{- $apiProxySecret := include "tsappliance.apiProxySecret" (dict "root" .) }}
+{{- if and $apiProxySecret (not $apiProxy) }}
+{{- fail "kubeAPIProxy.tlsSecret has no proxy to serve it; set kubeAPIProxy.mode" }}
+{{- end }}
+{{- if and $apiProxy .Values.vips (not $apiProxySecret) }}
+{{- fail "kubeAPIProxy: the tailnet has no certificate for vips; set kubeAPIProxy.tlsSecret, or use service" }}
+{{- end }}
+{{- if and $apiProxy (or $auth.clientID (and $auth.existingSecret (eq $auth.type "oauth"))) (not .Values.tags) }}
+{{- fail "tags: an OAuth client can only add tagged nodes; set tags to some that it owns" }}
+{{- end }}
+{{- if and (or $direct.nodePort $direct.annotations) (not (include "tsappliance.udpServices" .)) }}
+{{- fail "direct.nodePort and direct.annotations are for a Service; set direct.via to NodePort or LoadBalancer" }}
+{{- end }}
+{{- if and $direct.loadBalancerClass (ne (include "tsappliance.via" .) "LoadBalancer") }}
+{{- fail "direct.loadBalancerClass is for a load balancer; set direct.via to LoadBalancer" }}
+{{- end }}
+{{- if and (eq (include "tsappliance.via" .) "hostNetwork") (or (eq .Values.engine "kernel") .Values.inCluster.enabled (include "tsappliance.egress" .)) }}
+{{- fail "direct.via: with hostNetwork, the kernel engine, inCluster and egress would change or open the node's own network; use hostPort" }}
+{{- end }}
+{{- if and .Values.nodePerObject (or $direct.endpoints (not (has (include "tsappliance.via" .) (list "" "hostNetwork")))) }}
+{{- fail "direct: with nodePerObject each node has a port of its own, which no Service or host port covers; set direct.via=hostNetwork, and no endpoints" }}
 {{- end }}
 {{- if and .Values.ephemeral .Values.stateSecret }}
 {{- fail "stateSecret: an ephemeral node keeps no state; unset one of the two" }}

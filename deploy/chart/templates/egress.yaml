@@ -20,7 +20,7 @@ spec:
     # None of these leads to the tailnet.
     - ports:
         - {protocol: TCP, port: 9002}
-        - {protocol: UDP, port: 41641}
+        - {protocol: UDP, port: {{ include "tsappliance.wireguardPort" . }}}
         {{- if include "tsappliance.egressDNS" . }}
         - {protocol: UDP, port: 1053}
         - {protocol: TCP, port: 1053}

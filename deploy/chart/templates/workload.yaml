@@ -2,6 +2,8 @@
 {{- $appliance := dict "root" . "name" $name }}
 {{- $kind := include "tsappliance.kind" . }}
 {{- $several := include "tsappliance.several" . }}
+{{- $via := include "tsappliance.via" . }}
+{{- $port := include "tsappliance.wireguardPort" . }}
 {{- $security := deepCopy (.Values.podSecurityContext | default dict) }}
 {{- if .Values.inCluster.enabled }}
 {{- $lowPorts := dict "name" "net.ipv4.ip_unprivileged_port_start" "value" "0" }}
@@ -82,8 +84,15 @@ spec:
             - --engine=kernel
             - --firewall={{ . }}
             {{- end }}
-            {{- if include "tsappliance.egress" . }}
-            - --wireguard-port=41641
+            {{- with include "tsappliance.directArgs" . | trim }}
+            {{- . | nindent 12 }}
+            {{- end }}
+            {{- with include "tsappliance.apiProxy" . }}
+            - --kube-api-proxy={{ . }}
+            {{- end }}
+            {{- if include "tsappliance.apiProxySecret" $appliance }}
+            - --tls-cert=/etc/tsappliance/tls/tls.crt
+            - --tls-key=/etc/tsappliance/tls/tls.key
             {{- end }}
             {{- if include "tsappliance.egressDNS" . }}
             - --egress-dns=:1053
@@ -104,6 +113,9 @@ spec:
             - {name: http, containerPort: 80}
             - {name: https, containerPort: 443}
             {{- end }}
+            {{- if eq $via "hostPort" }}
+            - {name: wireguard, protocol: UDP, containerPort: {{ $port }}, hostPort: {{ $port }}}
+            {{- end }}
           livenessProbe:
             httpGet: {path: /livez, port: admin}
             timeoutSeconds: 5
@@ -113,6 +125,12 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 3
           {{- include "tsappliance.container" $appliance | nindent 10 }}
+      {{- if eq $via "hostNetwork" }}
+      hostNetwork: true
+      {{- if not .Values.dnsPolicy }}
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
+      {{- end }}
       terminationGracePeriodSeconds: {{ include "tsappliance.stopSeconds" . }}
       securityContext:
         {{- toYaml $security | nindent 8 }}
