@@ -13,7 +13,7 @@ export CGO_ENABLED = 0
 
 # The steps of a target are in order, and each already uses every core.
 .NOTPARALLEL:
-.PHONY: build test deps lint unit quick e2e conformance others cross fuzz soak bench image release clean help
+.PHONY: build test deps lint unit quick e2e conformance others cross fuzz hosted-test soak bench image release clean help
 
 build: ## Build bin/tsappliance, statically linked
 	$(GO) build -ldflags '$(if $(VERSION),-X main.version=$(VERSION))' -o bin/tsappliance ./cmd/tsappliance
@@ -62,6 +62,10 @@ bench: deps ## Compare both engines with stock tailscaled, as root, and write do
 	$(GO) test ./e2e/kube -count=1 -v -parallel 1 -run '^TestScale' -scale
 	$(GO) test ./e2e -count=1 -v -parallel 1 -run 'DoNotDelay' | grep took
 
+hosted-test: build ## Try it against the real tailnet that HOSTED_CLIENT_ID, HOSTED_CLIENT_SECRET and HOSTED_TAG name
+	$(GO) build -o bin/hosted ./e2e/hosted
+	@bin/hosted bin/tsappliance
+
 soak: deps ## Run each fault for SOAK, as root
 	$(GO) test ./e2e/fault ./e2e/kube -count=1 -p 1 -run Fault -timeout 0 -soak=$(SOAK)
 
@@ -83,7 +87,7 @@ clean: ## Remove what was built
 	rm -rf bin dist
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' Makefile
 
 bin/golangci-lint: tools/lint/go.mod tools/lint/go.sum
 	$(GO) -C tools/lint build -o '$(CURDIR)/$@' github.com/golangci/golangci-lint/v2/cmd/golangci-lint

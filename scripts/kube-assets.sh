@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Fetches etcd, kube-apiserver and the other Kubernetes programs that the tests
-# run into bin/kube/bin, once. KUBEBUILDER_ASSETS names a directory to use instead.
+# Fetches etcd, kube-apiserver, the other Kubernetes programs and Compose
+# into bin/kube/bin, once. KUBEBUILDER_ASSETS names a directory to use instead.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 go=${GO:-go}
@@ -16,7 +16,7 @@ if [[ $(uname -s) != Linux || $EUID != 0 ]]; then
 	exit 0
 fi
 # The stamp is written last, so that a download that broke off is done again.
-stamp=$dir/fetched-$version
+stamp=$dir/fetched-$version-with-compose
 if [[ -e $stamp ]]; then
 	exit 0
 fi
@@ -25,7 +25,7 @@ echo "Fetching Kubernetes $version into bin/kube"
 rm -rf "$dir"
 if command -v micromamba >/dev/null; then
 	micromamba create -q -y -p "$dir" -c conda-forge \
-		"kubernetes-server=$version" "kubernetes-node=$version" "kubernetes-client=$version" etcd kubernetes-helm
+		"kubernetes-server=$version" "kubernetes-node=$version" "kubernetes-client=$version" etcd kubernetes-helm docker-compose
 else
 	assets=$("$go" run sigs.k8s.io/controller-runtime/tools/setup-envtest@release-0.22 \
 		use "$version.x" --bin-dir "$dir/envtest" -p path)

@@ -31,6 +31,9 @@ need podman podman
 need runc runc
 need containerd containerd
 need conntrack conntrack
+need chromium chromium
+need chromium-driver chromedriver
+[[ -d /usr/share/fonts/truetype ]] || missing+=(fonts-dejavu-core)
 need postgresql /usr/lib/postgresql/*/bin/initdb
 need containernetworking-plugins /usr/lib/cni/bridge /usr/libexec/cni/bridge /opt/cni/bin/bridge
 if [[ ${1:-} == bench ]]; then

@@ -19,8 +19,10 @@ const (
 	appCount = 25
 	// The guest may reach every app but the one with the tag private.
 	appsPolicy = `{
-		"tagOwners": {"tag:k8s": [], "tag:private": [], "tag:admin": [], "tag:guest": [], "tag:egress": [], "tag:db": []},
+		"tagOwners": {"tag:k8s": [], "tag:private": [], "tag:admin": [], "tag:guest": [], "tag:egress": [], "tag:db": [], "tag:api": []},
+		"autoApprovers": {"routes": {"100.64.200.1/32": ["tag:api"]}},
 		"acls": [
+			{"action": "accept", "src": ["tag:admin", "tag:api"], "dst": ["100.64.200.1:443", "tag:api:1"]},
 			{"action": "accept", "src": ["tag:egress"], "dst": ["tag:db:5432"]},
 			{"action": "accept", "src": ["tag:guest"], "dst": ["tag:k8s:443"]},
 			{"action": "accept", "src": ["tag:admin"], "dst": ["tag:k8s:443", "tag:private:443"]}
@@ -36,10 +38,10 @@ type headscale struct {
 	command []string
 }
 
-func (r *release) startHeadscale(t *testing.T) *headscale {
+func (r *release) startHeadscale(t *testing.T, policy string) *headscale {
 	addr, dir := netip.AddrPortFrom(box.Addr, 8085), filepath.Join(r.Dir, "headscale")
 	lab.Must(t, "make a directory", os.Mkdir(dir, 0o700))
-	for path, text := range lab.HeadscaleFiles(t, addr, "/run", dir, r.tailnet, appsPolicy) {
+	for path, text := range lab.HeadscaleFiles(t, addr, "/run", dir, r.tailnet.Tailnet, policy) {
 		lab.Must(t, "write "+path, os.WriteFile(path, []byte(text), 0o600))
 	}
 	h := &headscale{r.cluster, "http://" + addr.String(), []string{filepath.Join(lab.HeadscaleProgram(t), "headscale"), "--config", dir + "/config.yaml"}}
@@ -150,12 +152,12 @@ func (r *release) serveManyApps(t *testing.T) {
 	}
 	addrs := r.appAddresses(t)
 	// Each client comes after the nodes, since headscale stops telling one that falls behind while many join.
-	joinClient(t, r.Box, "admin", adminProxy, h.url, h.key(t, "tag:admin"))
+	r.Join(t, "admin", adminProxy, h.url, h.key(t, "tag:admin"))
 	r.reachApps(t, addrs, adminProxy)
 
 	const private = "red-0"
 	h.run(t, "nodes", "tag", "--identifier", fmt.Sprint(h.nodes(t)[private].ID), "--tags", "tag:private")
-	joinClient(t, r.Box, "guest", guestProxy, h.url, h.key(t, "tag:guest"))
+	r.Join(t, "guest", guestProxy, h.url, h.key(t, "tag:guest"))
 	public := maps.Clone(addrs)
 	delete(public, private)
 	r.reachApps(t, public, guestProxy)
@@ -169,7 +171,7 @@ func (r *release) serveManyApps(t *testing.T) {
 
 	r.kubectl(t, "delete", "pod/"+pod)
 	r.awaitKubectl(t, "wait", "--for=condition=Ready", "pod/"+pod)
-	joinClient(t, r.Box, "later", laterProxy, h.url, h.key(t, "tag:admin"))
+	r.Join(t, "later", laterProxy, h.url, h.key(t, "tag:admin"))
 	r.reachApps(t, addrs, laterProxy)
 	if now, nodes := r.appAddresses(t), h.nodes(t); !maps.Equal(now, addrs) || len(nodes) != appCount+3 {
 		t.Errorf("the new pod has the addresses %v and the tailnet %d nodes; before, %v", now, len(nodes), addrs)

@@ -4,6 +4,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/tsappliance/tsappliance/internal/testing/box"
@@ -65,7 +66,7 @@ func (c *cluster) startNode(t *testing.T) {
 		return err
 	})
 	for _, image := range []string{podImage, productImage} {
-		c.Run(t, "bash", "-o", "pipefail", "-c", `podman save --quiet "$1" | ctr --namespace=k8s.io images import -`, "import", image)
+		c.giveNode(t, image)
 	}
 
 	c.Start(t, c.programs["kubelet"], "--kubeconfig="+c.kubeconfig, "--config="+abs(t, "testdata/kubelet.yaml"), "--node-ip="+box.Addr.String())
@@ -73,4 +74,26 @@ func (c *cluster) startNode(t *testing.T) {
 	c.Start(t, c.programs["kube-proxy"], "--kubeconfig="+c.kubeconfig, "--proxy-mode=nftables", "--oom-score-adj=0",
 		"--conntrack-max-per-core=0", "--conntrack-tcp-timeout-established=0", "--conntrack-tcp-timeout-close-wait=0")
 	c.awaitKubectl(t, "wait", "--for=condition=Ready", "node/box")
+}
+
+// giveNode copies one of podman's images to the node.
+func (c *cluster) giveNode(t *testing.T, image string) {
+	c.Run(t, "bash", "-o", "pipefail", "-c", `podman save --quiet "$1" | ctr --namespace=k8s.io images import -`, "import", image)
+}
+
+// giveNodeOn gives the node an image that is made by a Dockerfile, and that knows the way to the
+// stand-ins for Tailscale's service. The Dockerfile can copy from programsDir.
+func (c *cluster) giveNodeOn(t *testing.T, network *box.Tailnet, image, dockerfile string) {
+	env := append(network.Pebble.Env("/pebble.pem"), "TS_DISABLE_PORTMAPPER=true")
+	c.Run(t, "install", "-D", "-m", "644", "-t", c.programsDir(), network.TrustFile)
+	file := c.write(t, "Dockerfile", []byte(dockerfile+"\nCOPY pebble.pem /\nENV "+strings.Join(env, " ")))
+	c.Run(t, "podman", "build", "--quiet", "--pull=never", "--format=docker", "--layers=false", "--file", file, "--tag", image, c.programsDir())
+	c.giveNode(t, image)
+}
+
+func (c *cluster) programsDir() string { return filepath.Join(c.Dir, "programs") }
+
+// giveNodeTheDefaultImage lets the chart be installed with no value that is only for tests.
+func (c *cluster) giveNodeTheDefaultImage(t *testing.T, network *box.Tailnet) {
+	c.giveNodeOn(t, network, "localhost/tsappliance:dev", "FROM "+productImage+"\nENV TS_CONTROL_URL="+network.APIURL)
 }

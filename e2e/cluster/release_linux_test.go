@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/testing/box"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
@@ -28,14 +29,16 @@ const (
 )
 
 // TestChart follows a release of one pod, one of two, one with the kernel engine, one
-// with many nodes and one for egress, from install to uninstall.
+// with many nodes, one for egress and two for the API, from install to uninstall.
 func TestChart(t *testing.T) {
 	c := newCluster(t)
 	c.buildImages(t)
 	c.startControlPlane(t)
 	c.startNode(t)
 	r := &release{cluster: c, tailnet: startTailnet(t, c.Box)}
-	r.headscale = r.startHeadscale(t)
+	r.tailnet.Control.RequireAuthKey = authKey
+	r.headscale = r.startHeadscale(t, appsPolicy)
+	c.giveNodeTheDefaultImage(t, r.tailnet)
 	c.explainFailure(t)
 
 	// Each step needs those before it.
@@ -58,6 +61,8 @@ func TestChart(t *testing.T) {
 		{"kernel engine", r.testKernelEngine},
 		{"a node for each of 25 apps", r.serveManyApps},
 		{"egress to PostgreSQL", r.carryEgress},
+		{"the API behind a VIP on headscale", r.proxyAPIBehindVIP},
+		{"the API behind a Service, with no secret", r.proxyAPIBehindService},
 	} {
 		if !t.Run(step.name, step.run) {
 			return
@@ -68,7 +73,7 @@ func TestChart(t *testing.T) {
 // release is the chart with testdata/values.yaml, serving testdata/app.yaml.
 type release struct {
 	*cluster
-	tailnet   *tailnet.Tailnet
+	tailnet   *box.Tailnet
 	headscale *headscale
 	addr      string // the node's IPv4 address, as the control server gave it out
 }

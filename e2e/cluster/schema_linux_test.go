@@ -3,11 +3,15 @@ package cluster
 import (
 	"strings"
 	"testing"
+
+	"github.com/tsappliance/tsappliance/internal/testing/box"
 )
 
 // testExamples has the API server judge the plain manifests. PodSecurity only
 // warns about a workload's template, so a warning counts as an error.
 func testExamples(t *testing.T, c *cluster) {
+	c.kubectl(t, "apply", "--server-side", "--filename="+box.GatewayCRDs(t))
+	c.awaitKubectl(t, "wait", "--for=condition=Established", "crd", "--all")
 	c.kubectl(t, "apply", "--dry-run=server", "--warnings-as-errors", "--filename="+abs(t, root+"/deploy/examples"))
 }
 

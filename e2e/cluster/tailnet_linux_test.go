@@ -7,17 +7,14 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"path/filepath"
 	"slices"
 	"testing"
 	"time"
 
 	"golang.org/x/net/proxy"
-	"tailscale.com/tstest/integration/testcontrol"
 
 	"github.com/tsappliance/tsappliance/internal/testing/box"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
-	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 const (
@@ -26,32 +23,11 @@ const (
 	socks = "127.0.0.1:1055"
 )
 
-// startTailnet starts a tailnet that demands authKey, and joins stock tailscaled
-// to it as "laptop".
-func startTailnet(t *testing.T, b *box.Box) (network *tailnet.Tailnet) {
-	lab.Must(t, "start the tailnet", b.Do(func() (err error) {
-		network, err = tailnet.Start(lab.Approving(tailnet.Options{
-			Addr:      box.Addr,
-			Configure: func(control *testcontrol.Server) { control.RequireAuthKey = authKey },
-		}))
-		return err
-	}))
-	t.Cleanup(func() { lab.Must(t, "stop the tailnet", network.Close()) })
-
-	joinClient(t, b, "laptop", socks, network.URL, authKey)
+// startTailnet also joins stock tailscaled to it, as "laptop".
+func startTailnet(t *testing.T, b *box.Box) *box.Tailnet {
+	network := b.StartTailnet(t)
+	b.Join(t, "laptop", socks, network.URL, authKey)
 	return network
-}
-
-// joinClient runs stock tailscaled with a SOCKS proxy.
-func joinClient(t *testing.T, b *box.Box, name, proxy, controlURL, key string) {
-	socket, bin := "--socket=/run/"+name+".sock", lab.Stock(t)
-	b.Start(t, filepath.Join(bin, "tailscaled"), socket, "--socks5-server="+proxy,
-		"--tun=userspace-networking", "--state=mem:", "--no-logs-no-support")
-	await(t, name+" to log in", func() error {
-		_, err := b.Output(filepath.Join(bin, "tailscale"), socket, "up",
-			"--login-server="+controlURL, "--auth-key="+key, "--hostname="+name, "--accept-routes", "--timeout=20s")
-		return err
-	})
 }
 
 // dialTailnet opens a connection from the tailnet client.

@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -15,7 +14,6 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/testing/box"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
-	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 func testPublishedPort(t *testing.T, b *box.Box) {
@@ -34,19 +32,20 @@ func testPublishedPort(t *testing.T, b *box.Box) {
 
 // site is a tailnet with a stock client, and a backend beside it.
 type site struct {
-	controlURL string
-	proxy      string // the client's SOCKS address
-	backend    netip.AddrPort
+	tailnet *box.Tailnet
+	proxy   string // the client's SOCKS address
+	backend netip.AddrPort
 }
 
 func startSite(t *testing.T, b *box.Box) site {
-	controlURL := startTailnet(t, b)
-	return site{controlURL, startClient(t, b, controlURL), startBackend(t, b)}
+	s := site{b.StartTailnet(t), "127.0.0.1:1055", startBackend(t, b)}
+	b.Join(t, "laptop", s.proxy, s.tailnet.URL, "")
+	return s
 }
 
 // run returns the arguments that put the backend on the tailnet.
 func (s site) run(flags ...string) []string {
-	return append([]string{"run", "--control-url", s.controlURL, "--dnat", s.backend.Addr().String()}, flags...)
+	return append([]string{"run", "--control-url", s.tailnet.URL, "--dnat", s.backend.Addr().String()}, flags...)
 }
 
 // reach checks that the client gets to the backend through a ready container, and returns its status.
@@ -90,29 +89,6 @@ func testRun(t *testing.T, b *box.Box, s site) {
 
 func curl(b *box.Box, args ...string) (string, error) {
 	return b.Output("curl", append([]string{"--silent", "--show-error", "--fail", "--max-time", "10"}, args...)...)
-}
-
-func startTailnet(t *testing.T, b *box.Box) (controlURL string) {
-	var network *tailnet.Tailnet
-	lab.Must(t, "start the tailnet", b.Do(func() (err error) {
-		network, err = tailnet.Start(tailnet.Options{Addr: box.Addr})
-		return err
-	}))
-	t.Cleanup(func() { lab.Must(t, "stop the tailnet", network.Close()) })
-	return network.URL
-}
-
-// startClient joins stock tailscaled to the tailnet and returns its SOCKS address.
-func startClient(t *testing.T, b *box.Box, controlURL string) string {
-	const proxy, socket = "127.0.0.1:1055", "--socket=/run/tailscaled.sock"
-	bin := lab.Stock(t)
-	b.Start(t, filepath.Join(bin, "tailscaled"), socket, "--socks5-server="+proxy,
-		"--tun=userspace-networking", "--state=mem:", "--no-logs-no-support")
-	lab.WaitFor(t, "the client to log in", func() error {
-		_, err := b.Output(filepath.Join(bin, "tailscale"), socket, "up", "--login-server="+controlURL, "--timeout=20s")
-		return err
-	})
-	return proxy
 }
 
 const greeting = "hello from the backend"

@@ -9,8 +9,8 @@ import (
 // testSidecar gives the image only what a Compose file for tailscale/tailscale would.
 func testSidecar(t *testing.T, b *box.Box, s site) {
 	c := start(t, b, compatImage, []string{
-		"--hostname=app", "--volume=sidecar:/var/lib/tailscale", "--env=TS_STATE_DIR=/var/lib/tailscale",
-		"--env=TS_EXTRA_ARGS=--login-server=" + s.controlURL, "--env=TS_DEST_IP=" + s.backend.Addr().String(),
+		"--hostname=sidecar", "--volume=sidecar:/var/lib/tailscale", "--env=TS_STATE_DIR=/var/lib/tailscale",
+		"--env=TS_EXTRA_ARGS=--login-server=" + s.tailnet.URL, "--env=TS_DEST_IP=" + s.backend.Addr().String(),
 		"--env=TS_ENABLE_HEALTH_CHECK=true", "--env=TS_LOCAL_ADDR_PORT=127.0.0.1:41234",
 	})
 	for _, path := range []string{"/healthz", "/readyz"} {
@@ -19,8 +19,8 @@ func testSidecar(t *testing.T, b *box.Box, s site) {
 			return err
 		})
 	}
-	if status := s.reach(c); status.Hostname != "app" || len(status.Problems) > 0 {
-		t.Errorf("the node is %s, with the problems %v; want app, with none", status.Hostname, status.Problems)
+	if status := s.reach(c); status.Hostname != "sidecar" || len(status.Problems) > 0 {
+		t.Errorf("the node is %s, with the problems %v; want sidecar, with none", status.Hostname, status.Problems)
 	}
 	c.stop()
 }

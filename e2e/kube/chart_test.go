@@ -50,6 +50,12 @@ type values struct {
 	AnyTLSSecret      bool     `json:"anyTLSSecret,omitempty"`
 	DefaultTLSSecret  string   `json:"defaultTLSSecret,omitempty"`
 	HTTPRedirect      bool     `json:"httpRedirect,omitempty"`
+
+	KubeAPIProxy apiProxyValues `json:"kubeAPIProxy,omitzero"`
+}
+
+type apiProxyValues struct {
+	Mode string `json:"mode"`
 }
 
 // workload is what a StatefulSet and a Job have in common.

@@ -140,6 +140,7 @@ func (c *cluster) close() {
 type request struct {
 	Verb, RequestURI string
 	User             struct{ Username string }
+	ImpersonatedUser struct{ Username string }
 	ObjectRef        struct{ Resource, Subresource, Name string }
 	ResponseStatus   struct{ Code int }
 }

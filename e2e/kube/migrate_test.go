@@ -6,14 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net/http"
-	"net/http/httptest"
-	"net/http/httputil"
 	"net/netip"
-	"net/url"
-	"os"
-	"os/exec"
-	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -26,6 +19,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube/statesecret"
+	"github.com/tsappliance/tsappliance/internal/testing/box"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 	"github.com/tsappliance/tsappliance/internal/testing/tsapi"
@@ -40,18 +34,9 @@ type operatorSite struct {
 	pebble *lab.Pebble
 }
 
-func upstreamFile(t *testing.T, name string) string {
-	t.Helper()
-	dir, err := exec.CommandContext(t.Context(), "go", "list", "-m", "-f", "{{.Dir}}", "tailscale.com").Output()
-	lab.Must(t, "find Tailscale's module", err)
-	text, err := os.ReadFile(filepath.Join(strings.TrimSpace(string(dir)), name))
-	lab.Must(t, "read "+name, err)
-	return string(text)
-}
-
 // startOperator applies the operator's own manifests, and runs it with their rights.
 func (s *operatorSite) startOperator(t *testing.T) *lab.Process {
-	for _, o := range parse(t, upstreamFile(t, "cmd/k8s-operator/deploy/manifests/operator.yaml")) {
+	for _, o := range parse(t, box.OperatorManifests(t)) {
 		lab.Must(t, "apply "+o.GetName(), scope{s.cluster, o.GetNamespace()}.put(t.Context(), o))
 	}
 	lab.WaitFor(t, "the operator's CRDs", func() error {
@@ -60,23 +45,13 @@ func (s *operatorSite) startOperator(t *testing.T) *lab.Process {
 	})
 	pod := s.barePod(t)
 	// The operator takes one URL for both the API and control.
-	control, err := url.Parse(s.Tailnet.URL)
-	lab.Must(t, "read control's URL", err)
-	toControl := httputil.NewSingleHostReverseProxy(control)
-	toControl.Transport = &http.Transport{DialContext: pod.DialContext}
-	mux := http.NewServeMux()
-	mux.Handle("/", toControl)
-	mux.Handle("/api/", tsapi.New(s.Tailnet).Handler("operator"))
-	addr := at(netip.MustParseAddr(control.Hostname()), 8443)
-	server := &httptest.Server{Listener: s.Hub().ListenTCP(t, addr.Port()), Config: &http.Server{Handler: mux}}
-	server.Start()
-	t.Cleanup(server.Close)
-
-	pod.AddRoute(t, netip.MustParsePrefix("0.0.0.0/0"), addr.Addr()) // it binds its sockets to the default route's link
+	server := tsapi.New(s.Tailnet).ServeWithControl(t, s.Hub(), "operator")
+	hub := netip.MustParseAddrPort(strings.TrimPrefix(server, "http://")).Addr()
+	pod.AddRoute(t, netip.MustParsePrefix("0.0.0.0/0"), hub) // it binds its sockets to the default route's link
 	c := s.asPodOf(t, pod, lab.Operator(t), "operator")
 	c.WriteFile(t, "/id", tsapi.ClientID)
 	c.WriteFile(t, "/secret", tsapi.ClientSecret)
-	c.Env = append(c.Env, "OPERATOR_NAMESPACE=tailscale", "OPERATOR_SECRET=operator", "OPERATOR_LOGIN_SERVER=http://"+addr.String(),
+	c.Env = append(c.Env, "OPERATOR_NAMESPACE=tailscale", "OPERATOR_SECRET=operator", "OPERATOR_LOGIN_SERVER="+server,
 		"CLIENT_ID_FILE=/id", "CLIENT_SECRET_FILE=/secret")
 	return c.Exec(t, "k8s-operator")
 }

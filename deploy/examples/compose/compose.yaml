@@ -5,7 +5,8 @@
 # Without a key, the log shows a login URL. docs/sidecar.md has the variables.
 services:
   tailscale:
-    # This stands where "image: tailscale/tailscale" would.
+    # These stand where "image: tailscale/tailscale" would.
+    image: localhost/tsappliance:compat
     build:
       context: ../../..
       target: compat
@@ -24,8 +25,8 @@ services:
     restart: unless-stopped
 
   app:
-    image: traefik/whoami
-    command: [--port=8080]
+    image: hashicorp/http-echo:1.0
+    command: [-listen=127.0.0.1:8080, -text=hello]
     network_mode: service:tailscale
     restart: unless-stopped
 

@@ -35,6 +35,11 @@ func (l *Lab) newPod(t testing.TB, uid int) *Pod {
 	t.Helper()
 	h := l.newHost(t, "pod", l.wan, l.lan)
 	h.AddRoute(t, netip.PrefixFrom(Silent, 32), l.lan.hubAddr())
+	return l.podOn(t, h, uid)
+}
+
+func (l *Lab) podOn(t testing.TB, h *Host, uid int) *Pod {
+	t.Helper()
 	// Docker and containerd allow ping sockets in the same way.
 	h.Sysctl(t, "ipv4/ping_group_range", fmt.Sprint(0, Nobody))
 	p := &Pod{

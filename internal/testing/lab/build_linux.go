@@ -37,6 +37,9 @@ var (
 	operatorDir = sync.OnceValues(func() (string, error) {
 		return build("tools/stock", "operator", "CGO_ENABLED=0", "tailscale.com/cmd/k8s-operator")
 	})
+	hostedDir = sync.OnceValues(func() (string, error) {
+		return build(".", "hosted", "CGO_ENABLED=0", "./e2e/hosted")
+	})
 	pebbleDir = sync.OnceValues(func() (string, error) {
 		return build("tools/pebble", "pebble", "CGO_ENABLED=0", "github.com/letsencrypt/pebble/v2/cmd/pebble")
 	})
@@ -50,6 +53,14 @@ func Product(t testing.TB) string {
 	t.Helper()
 	dir, err := productDir()
 	Must(t, "build the product", err)
+	return dir
+}
+
+// HostedTrial returns the directory that holds the program of `make hosted-test`, built once per run.
+func HostedTrial(t testing.TB) string {
+	t.Helper()
+	dir, err := hostedDir()
+	Must(t, "build the trial", err)
 	return dir
 }
 

@@ -40,10 +40,7 @@ type Container struct {
 // Root gets /dev/net/tun; any other user gets no capability and cannot gain one.
 func NewContainer(t testing.TB, h *Host, bin string, uid int) *Container {
 	t.Helper()
-	// t.TempDir is named after the test, which is too long for a socket's path.
-	root, err := os.MkdirTemp("", "lab")
-	Must(t, "make a root", err)
-	t.Cleanup(func() { Must(t, "remove the root", os.RemoveAll(root)) })
+	root := shortTempDir(t)
 	c := &Container{Host: h, root: root, uid: uid, binds: map[string]string{}}
 	Must(t, "make a root", errors.Join(os.Chmod(root, 0o755), os.Mkdir(c.Path(StateDir), 0o700)))
 	Need(t, "root, to give files away", os.Chown(c.Path(StateDir), uid, uid))
@@ -63,6 +60,15 @@ func NewContainer(t testing.TB, h *Host, bin string, uid int) *Container {
 		}
 	}
 	return c
+}
+
+// shortTempDir stands in for t.TempDir, whose name is too long for a socket's path.
+func shortTempDir(t testing.TB) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("", "lab")
+	Must(t, "make a directory", err)
+	t.Cleanup(func() { Must(t, "remove "+dir, os.RemoveAll(dir)) })
+	return dir
 }
 
 // Path returns where the test finds a file of the container.

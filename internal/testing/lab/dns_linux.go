@@ -44,8 +44,8 @@ func (d *DNS) Set(name string, addrs ...netip.Addr) {
 	d.names[name+"."] = addrs
 }
 
-// publish adds the TXT record that a node has asked control for.
-func (d *DNS) publish(req *tailcfg.SetDNSRequest) error {
+// Publish adds the TXT record that a node has asked control for.
+func (d *DNS) Publish(req *tailcfg.SetDNSRequest) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.texts[req.Name+"."] = append(d.texts[req.Name+"."], req.Value)

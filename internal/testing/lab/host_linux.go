@@ -54,6 +54,15 @@ func NewHost(t testing.TB, name string) *Host {
 	return h
 }
 
+// HostOf returns the network namespace of a process of the test's, which has the address addr.
+func HostOf(t testing.TB, name string, pid int, addr netip.Addr) *Host {
+	t.Helper()
+	ns, err := netns.GetFromPid(pid)
+	Must(t, "find the network of "+name, err)
+	t.Cleanup(func() { Must(t, "close the namespace", ns.Close()) })
+	return &Host{Name: name, IPv4: addr, ns: ns}
+}
+
 // onSpareThread runs f on a thread that ends with it, so f may change the
 // thread in ways that cannot be undone.
 func onSpareThread(f func() error) error {

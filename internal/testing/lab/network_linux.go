@@ -55,7 +55,7 @@ func New(t testing.TB, opts tailnet.Options) *Lab {
 	opts.Addr = l.wan.hubAddr()
 	configure := opts.Configure
 	opts.Configure = func(c *testcontrol.Server) {
-		c.OnSetDNS = l.DNS.publish
+		c.OnSetDNS = l.DNS.Publish
 		if configure != nil {
 			configure(c)
 		}

@@ -40,9 +40,15 @@ type Pebble struct {
 // Pebble starts an authority whose certificates are valid for lifetime.
 func (l *Lab) Pebble(t testing.TB, lifetime time.Duration) *Pebble {
 	t.Helper()
+	return l.newHost(t, "pebble", l.lan).ServePebble(t, l.DNS, lifetime)
+}
+
+// ServePebble starts one on h, that looks for its challenges in dns.
+func (h *Host) ServePebble(t testing.TB, dns *DNS, lifetime time.Duration) *Pebble {
+	t.Helper()
 	bin, err := pebbleDir()
 	Must(t, "build pebble", err)
-	p := &Pebble{Roots: x509.NewCertPool(), host: l.newHost(t, "pebble", l.lan)}
+	p := &Pebble{Roots: x509.NewCertPool(), host: h}
 	p.ca, err = pki.NewAuthority("pebble's API")
 	Must(t, "make an authority", err)
 	cert, err := p.ca.Issue(time.Now().AddDate(0, 0, 1), p.host.IPv4.String())
@@ -58,7 +64,7 @@ func (l *Lab) Pebble(t testing.TB, lifetime time.Duration) *Pebble {
 		"retryAfter": {"authz": 1, "order": 1},
 		"profiles": {"default": {"validityPeriod": %d}}
 	}}`, acmePort, managementPort, int(lifetime.Seconds())))
-	p.process = c.Exec(t, "pebble", "-config", "/pebble.json", "-dnsserver", netip.AddrPortFrom(l.DNS.addr, 53).String())
+	p.process = c.Exec(t, "pebble", "-config", "/pebble.json", "-dnsserver", netip.AddrPortFrom(dns.addr, 53).String())
 
 	WaitFor(t, "pebble to start", func() error {
 		root, rootErr := p.get(t, managementPort, "/roots/0")
@@ -104,8 +110,16 @@ func (p *Pebble) serveFront(t testing.TB, cert tls.Certificate) {
 // Serve makes the processes that pod starts from now on order from p.
 func (p *Pebble) Serve(t testing.TB, pod *Pod) {
 	t.Helper()
-	pod.WriteFile(t, "/pebble.pem", string(p.ca.PEM()))
-	pod.Env = append(pod.Env, "SSL_CERT_FILE=/pebble.pem", "TS_DEBUG_ACME_DIRECTORY_URL="+p.url(frontPort, "/dir"))
+	pod.WriteFile(t, "/pebble.pem", p.TrustPEM())
+	pod.Env = append(pod.Env, p.Env("/pebble.pem")...)
+}
+
+// TrustPEM verifies both its API and the certificates that it issues.
+func (p *Pebble) TrustPEM() string { return string(p.ca.PEM()) + p.RootsPEM }
+
+// Env makes a node order from p, given a file that holds TrustPEM.
+func (p *Pebble) Env(trustFile string) []string {
+	return []string{"SSL_CERT_FILE=" + trustFile, "TS_DEBUG_ACME_DIRECTORY_URL=" + p.url(frontPort, "/dir")}
 }
 
 // Orders counts the orders placed so far.

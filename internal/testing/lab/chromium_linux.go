@@ -1,0 +1,100 @@
+package lab
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"os/exec"
+	"syscall"
+	"testing"
+)
+
+const driverURL = "http://127.0.0.1:9515"
+
+// Chromium is a headless browser on a host's network, driven by WebDriver.
+type Chromium struct {
+	client  *http.Client
+	session string
+}
+
+// Chromium starts one, in which every name but localhost leads to loopback.
+func (h *Host) Chromium(t testing.TB) *Chromium {
+	t.Helper()
+	browser, browserErr := exec.LookPath("chromium")
+	driver, driverErr := exec.LookPath("chromedriver")
+	Need(t, "Chromium and its driver", errors.Join(browserErr, driverErr))
+	// The end of a PID namespace takes all of the browser's processes with it.
+	cmd := exec.Command(driver, "--port=9515")
+	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID}
+	home := shortTempDir(t)
+	cmd.Env = []string{"HOME=" + home, "TMPDIR=" + home, "PATH=/usr/bin:/bin"}
+	Must(t, "start the driver", h.Do(cmd.Start))
+	t.Cleanup(func() {
+		Must(t, "stop the driver", cmd.Process.Kill())
+		_ = cmd.Wait() // it reports the kill
+	})
+
+	c := &Chromium{client: &http.Client{Timeout: 4 * Patience, Transport: &http.Transport{DialContext: h.DialContext, DisableKeepAlives: true}}}
+	WaitFor(t, "the driver to listen", func() error {
+		_, _, err := h.Get(t.Context(), driverURL+"/status")
+		return err
+	})
+	// Only root has a Host, and Chromium has no sandbox for root.
+	c.session = "/" + command[struct{ SessionID string }](t, c, "", fmt.Sprintf(`{"capabilities": {"alwaysMatch": {
+		"goog:loggingPrefs": {"browser": "WARNING"},
+		"goog:chromeOptions": {"binary": %q, "args": [
+			"--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--no-first-run", "--disable-background-networking",
+			"--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * 127.0.0.1, EXCLUDE localhost"
+		]}
+	}}}`, browser)).SessionID
+	return c
+}
+
+// command posts a body in JSON to the session, and returns the answer's value.
+func command[T any](t testing.TB, c *Chromium, path, body string) T {
+	t.Helper()
+	resp, err := c.client.Post(driverURL+"/session"+c.session+path, "application/json", bytes.NewBufferString(body))
+	Must(t, "ask the driver", err)
+	defer resp.Body.Close()
+	var answer struct{ Value json.RawMessage }
+	Must(t, "read the driver's answer", json.NewDecoder(resp.Body).Decode(&answer))
+	if resp.StatusCode != http.StatusOK {
+		t.Fatalf("the driver answered %s with %.500s", path, answer.Value)
+	}
+	var value T
+	Must(t, "decode the driver's answer", json.Unmarshal(answer.Value, &value))
+	return value
+}
+
+// Open loads a page.
+func (c *Chromium) Open(t testing.TB, url string) {
+	t.Helper()
+	command[json.RawMessage](t, c, "/url", fmt.Sprintf(`{"url": %q}`, url))
+}
+
+// Eval returns the value of a JavaScript expression, as text.
+func (c *Chromium) Eval(t testing.TB, expression string) string {
+	t.Helper()
+	return command[string](t, c, "/execute/sync", fmt.Sprintf(`{"script": %q, "args": []}`, "return String("+expression+")"))
+}
+
+// Complaints returns the warnings and errors of the console since the last call.
+func (c *Chromium) Complaints(t testing.TB) []struct{ Message string } {
+	t.Helper()
+	return command[[]struct{ Message string }](t, c, "/se/log", `{"type": "browser"}`)
+}
+
+// Resize sets the size of the viewport.
+func (c *Chromium) Resize(t testing.TB, width, height int) {
+	t.Helper()
+	command[json.RawMessage](t, c, "/goog/cdp/execute", fmt.Sprintf(
+		`{"cmd": "Emulation.setDeviceMetricsOverride", "params": {"width": %d, "height": %d, "deviceScaleFactor": 1, "mobile": false}}`, width, height))
+}
+
+// Screenshot returns the viewport as a PNG.
+func (c *Chromium) Screenshot(t testing.TB) []byte {
+	t.Helper()
+	return command[struct{ Data []byte }](t, c, "/goog/cdp/execute", `{"cmd": "Page.captureScreenshot", "params": {}}`).Data
+}
