@@ -54,6 +54,10 @@ func startKeyAPI(t *testing.T) *keyAPI {
 		fmt.Fprint(w, `{"access_token":"token","token_type":"Bearer","expires_in":3600}`)
 	})
 	mux.HandleFunc("POST /api/v2/tailnet/-/keys", func(w http.ResponseWriter, r *http.Request) {
+		if k.down.Load() {
+			http.Error(w, "down", http.StatusBadGateway)
+			return
+		}
 		var req api.CreateKeyRequest
 		err := json.NewDecoder(r.Body).Decode(&req)
 		create := req.Capabilities.Devices.Create

@@ -31,7 +31,7 @@ func TestGuides(t *testing.T) {
 		name    string
 		prepare func(*testing.T) guide.Reader
 	}{
-		{"start-helm", plain}, {"api-proxy", plain}, {"start-headscale", r.prepareHeadscale},
+		{"manifests", plain}, {"start-helm", plain}, {"api-proxy", plain}, {"start-headscale", r.prepareHeadscale},
 		{"start-nginx", r.prepareNginx}, {"start-operator", r.prepareOperator},
 	} {
 		t.Run(page.name, func(t *testing.T) { page.prepare(t).Follow(t, page.name) })

@@ -7,8 +7,7 @@ import (
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
-
-	"github.com/tsappliance/tsappliance/internal/manifest"
+	"sigs.k8s.io/yaml"
 )
 
 func TestEndpointsOfAService(t *testing.T) {
@@ -20,11 +19,11 @@ func TestEndpointsOfAService(t *testing.T) {
 		"spec: {type: LoadBalancer, " + port + `}, status: {loadBalancer: {ingress: [{ip: "2001:db8::1"}, {hostname: lb.example.com}]}}`: "[[2001:db8::1]:443 lb.example.com:443]",
 		"spec: {type: NodePort, ports: [{port: 41641, protocol: TCP, targetPort: 41641}]}":                                               "no UDP port that leads to 41641",
 	} {
-		objects, err := manifest.Decode("test", []byte("{apiVersion: v1, kind: Service, metadata: {name: udp}, "+fields+"}"))
-		if err != nil {
+		var service corev1.Service
+		if err := yaml.Unmarshal([]byte("{metadata: {name: udp}, "+fields+"}"), &service); err != nil {
 			t.Fatal(err)
 		}
-		endpoints, err := Options{WireGuardPort: 41641, HostAddr: netip.MustParseAddr("10.0.0.9")}.endpointsOf(objects[0].Value.(*corev1.Service))
+		endpoints, err := Options{WireGuardPort: 41641, HostAddr: netip.MustParseAddr("10.0.0.9")}.endpointsOf(&service)
 		if got := fmt.Sprint(endpoints, err); !strings.Contains(got, want) {
 			t.Errorf("%s: got %s, want %s", fields, got, want)
 		}

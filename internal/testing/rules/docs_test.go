@@ -1,9 +1,11 @@
 package rules
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -38,4 +40,43 @@ func TestDocsNameWhatTheCodeHas(t *testing.T) {
 			t.Errorf("nothing in %s matches %s", c.sources, c.pattern)
 		}
 	}
+}
+
+var (
+	link         = regexp.MustCompile(`\]\(([^):#]*)(?:#([^)]+))?\)`)
+	heading      = regexp.MustCompile(`(?m)^#+ (.+)$`)
+	notInATarget = regexp.MustCompile(`[^a-z0-9 -]`)
+)
+
+func TestLinksLeadSomewhere(t *testing.T) {
+	t.Chdir("../../..")
+	pages, err := filepath.Glob("docs/*.md")
+	if err != nil || len(pages) == 0 {
+		t.Fatal("no pages: ", err)
+	}
+	for _, page := range append(pages, "README.md") {
+		text, err := os.ReadFile(page)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, match := range link.FindAllStringSubmatch(string(text), -1) {
+			path, section := filepath.Join(filepath.Dir(page), cmp.Or(match[1], filepath.Base(page))), match[2]
+			if _, err := os.Stat(path); err != nil {
+				t.Errorf("%s: %v", page, err)
+			} else if section != "" && !slices.Contains(sectionsOf(t, path), section) {
+				t.Errorf("%s: %s has no section %s", page, path, section)
+			}
+		}
+	}
+}
+
+func sectionsOf(t *testing.T, page string) (sections []string) {
+	text, err := os.ReadFile(page)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, match := range heading.FindAllStringSubmatch(string(text), -1) {
+		sections = append(sections, strings.ReplaceAll(notInATarget.ReplaceAllString(strings.ToLower(match[1]), ""), " ", "-"))
+	}
+	return sections
 }
