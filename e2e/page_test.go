@@ -75,7 +75,7 @@ func TestPageOfOneApp(t *testing.T) {
 	tab.Open(t, pageURL)
 	downloadUntilPlotted(t, tab, s.certifiedBrowser(t, a), s.secure, s.pod.Name)
 	waitEval(t, tab, text, s.fqdn, a.Node4.String(), s.backend.IPv4.String(), "1 up", "certificate until 20", s.client.Name, "direct", "0 problems")
-	wantEval(t, tab, `document.querySelector("a").href`, s.secure+"/")
+	wantEval(t, tab, `document.querySelector("a").href + " " + document.querySelector("a").innerText`, s.secure+"/ "+s.secure+"/")
 	checkLayout(t, tab, "one")
 
 	t.Run("follows a change, and shows names as text", func(t *testing.T) {
@@ -116,8 +116,8 @@ func TestPageOf25Apps(t *testing.T) {
 	for _, name := range names {
 		docs = append(docs, ingress{name: name, tls: "{hosts: [" + name + "]}", paths: []string{"/"}}.yaml())
 	}
-	docs[24] = strings.Replace(docs[24], "name: http", "number: 81", 1) // on which nothing listens
-	s.write(t, docs...)
+	docs[24] = strings.Replace(docs[24], "name: app", "name: closed", 1)
+	s.write(t, append(docs, "{apiVersion: v1, kind: Service, metadata: {name: closed}, spec: {clusterIP: BACKEND, ports: [{name: http, port: 81}]}}")...)
 	a := s.startNodes(t, "--tls-cert=/tls.crt", "--tls-key=/tls.key")
 	addrs := a.WaitNodes(t, names...)
 	s.browserAt(t, addrs["vault"], http1).waitGet(t, "https://vault."+tailnet.Domain, http.StatusBadGateway)

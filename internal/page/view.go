@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"net/url"
 	"slices"
 	"strings"
 	"time"
@@ -183,6 +184,9 @@ func (s Snapshot) nodeState(n Node, exposures []exposureView) note {
 
 func (s Snapshot) exposureView(n Node, d exposure.Detail) exposureView {
 	v := exposureView{Frontend: d.FullFrontend(), Link: d.Link(), State: stateNote(d.State), Marks: slices.Clone(d.Policy)}
+	if link, err := url.Parse(v.Link); err == nil && link.Host != "" {
+		v.Frontend = strings.Replace(v.Frontend, "://*", "://"+link.Hostname(), 1) // a reader looks for the name
+	}
 	if n.Object == "" {
 		v.Origin = cmp.Or(d.Origin.Object, d.Origin.Field)
 	}
