@@ -1,7 +1,7 @@
 package appliance
 
 import (
-	"reflect"
+	"hash/maphash"
 	"slices"
 
 	"go.uber.org/zap"
@@ -54,21 +54,20 @@ func (n *nodeLoop) logPlan(last, next *exposure.Plan) {
 	if next.SameButForPools(last) {
 		return
 	}
-	type key struct {
-		origin   exposure.Origin
-		vip      exposure.VIP
-		frontend string
+	type line struct {
+		origin exposure.Origin
+		text   string
 	}
-	known := map[key]exposure.Exposure{}
+	seed, known := maphash.MakeSeed(), map[uint64]bool{}
 	// With the new endpoints on both sides, only what has changed apart from them differs.
-	for _, e := range last.WithPoolsOf(next).Exposures() {
-		known[key{e.Origin, e.VIP, e.Frontend}] = e
-	}
-	for _, e := range next.Exposures() {
-		if before, ok := known[key{e.Origin, e.VIP, e.Frontend}]; !ok || !reflect.DeepEqual(before, e) {
-			n.log.Info("exposing " + e.String())
+	last.WithPoolsOf(next).VisitDetails(func(d exposure.Detail) {
+		known[maphash.Comparable(seed, line{d.Origin, d.String()})] = true
+	})
+	next.VisitDetails(func(d exposure.Detail) {
+		if text := d.String(); !known[maphash.Comparable(seed, line{d.Origin, text})] {
+			n.log.Info("exposing " + text)
 		}
-	}
+	})
 }
 
 // added returns the elements of after that before lacks.

@@ -3,6 +3,7 @@ package serve
 import (
 	"cmp"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -22,7 +23,11 @@ type metrics struct {
 	unrouted *resourceMetrics
 }
 
+// resourceMetrics has no series until open is called.
 type resourceMetrics struct {
+	of      *metrics
+	label   string
+	opening sync.Once
 	byClass [5]prometheus.Counter
 	latency prometheus.Observer
 }
@@ -50,6 +55,7 @@ func newMetrics(reg prometheus.Registerer) *metrics {
 		})),
 	}
 	m.unrouted = m.forResource("none")
+	m.unrouted.open()
 	m.refused.WithLabelValues(string(refusedNoBackend))
 	return m
 }
@@ -57,23 +63,34 @@ func newMetrics(reg prometheus.Registerer) *metrics {
 func resourceLabel(origin exposure.Origin) string { return cmp.Or(origin.Object, origin.Field) }
 
 func (m *metrics) forResource(label string) *resourceMetrics {
-	r := &resourceMetrics{latency: m.latency.WithLabelValues(label)}
-	for i := range r.byClass {
-		r.byClass[i] = m.requests.WithLabelValues(label, strconv.Itoa(i+1)+"xx")
-	}
-	return r
+	return &resourceMetrics{of: m, label: label}
 }
 
-func (m *metrics) forget(label string) {
-	m.latency.DeleteLabelValues(label)
-	for i := range len(resourceMetrics{}.byClass) {
-		m.requests.DeleteLabelValues(label, strconv.Itoa(i+1)+"xx")
+func (r *resourceMetrics) open() {
+	r.opening.Do(func() {
+		r.latency = r.of.latency.WithLabelValues(r.label)
+		for i := range r.byClass {
+			r.byClass[i] = r.of.requests.WithLabelValues(r.label, strconv.Itoa(i+1)+"xx")
+		}
+	})
+}
+
+// forget removes the series for good, even if a request has yet to end.
+func (r *resourceMetrics) forget() {
+	r.opening.Do(func() {})
+	r.of.latency.DeleteLabelValues(r.label)
+	for i := range r.byClass {
+		r.of.requests.DeleteLabelValues(r.label, strconv.Itoa(i+1)+"xx")
 	}
 }
 
 func (m *metrics) refuse(why refusal) { m.refused.WithLabelValues(string(why)).Inc() }
 
 func (r *resourceMetrics) observe(code int, latency time.Duration) {
+	r.open()
+	if r.latency == nil {
+		return // it was forgotten before its first request
+	}
 	r.byClass[min(code/100, len(r.byClass))-1].Inc()
 	if latency > 0 {
 		r.latency.Observe(latency.Seconds())

@@ -132,7 +132,7 @@ func (s *Server) Apply(plan *exposure.Plan) {
 	s.table.Store(next)
 	s.recheck()
 	s.client.Keep(next.groups)
-	old.retire(next, s.metrics)
+	old.retire(next)
 }
 
 // ServeConn takes over a connection from a peer. Its local address gives the site and the port.

@@ -111,6 +111,9 @@ func (b builder) site(planned *exposure.PlannedSite) *site {
 		}
 		for i := range l.Rules {
 			r := b.route(&l.Rules[i])
+			if l.Gateways == nil { // a Gateway may have thousands of routes, so each gets its series with its first request
+				r.metrics.open()
+			}
 			ready.routes[r.PlannedRule], ready.ids[r.ID()] = r, struct{}{}
 			ready.hasConditions = ready.hasConditions || len(r.When) > 0
 		}
@@ -120,10 +123,10 @@ func (b builder) site(planned *exposure.PlannedSite) *site {
 }
 
 // retire releases what next has not taken over.
-func (t *table) retire(next *table, m *metrics) {
-	for label := range t.counters {
+func (t *table) retire(next *table) {
+	for label, counters := range t.counters {
 		if next.counters[label] == nil {
-			m.forget(label)
+			counters.forget()
 		}
 	}
 }

@@ -14,6 +14,9 @@ const (
 	oneNodesBuffers = 64 << 20
 	// leastGarbage is what may always pile up between two collections.
 	leastGarbage = 32 << 20
+	// leastGarbageAlone is the same for one node, and about its idle heap. Past that, only half of
+	// the heap counts, since a large one is mostly Specs that are about to be replaced, or bytes in transit.
+	leastGarbageAlone = 48 << 20
 )
 
 // collector keeps the garbage collector's settings true to the memory that is resident. Each
@@ -35,9 +38,10 @@ type collector struct {
 func (c *collector) start() {
 	if c.manyNodes {
 		refuseHugePages()
-		c.gogc = debug.SetGCPercent(100)
-		debug.SetGCPercent(c.gogc)
 	}
+	c.gogc = debug.SetGCPercent(100)
+	debug.SetGCPercent(c.gogc)
+	c.percentInForce = c.gogc
 	c.adjust()
 }
 
@@ -46,8 +50,10 @@ func (c *collector) adjust() {
 	var unused int64
 	if c.manyNodes {
 		unused = max(node.BufferMemory()-oneNodesBuffers, 0)
-		c.adjustPercent()
+		c.adjustPercent(percentFor(c.gogc, liveHeap(), node.BufferMemory()))
 		c.giveBackAfterStarts()
+	} else {
+		c.adjustPercent(percentAlone(c.gogc, liveHeap(), node.BufferMemory()))
 	}
 	limit := c.asked
 	if c.limit > 0 {
@@ -59,11 +65,14 @@ func (c *collector) adjust() {
 	}
 }
 
-func (c *collector) adjustPercent() {
+func liveHeap() int64 {
 	sample := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
 	metrics.Read(sample)
-	percent := percentFor(c.gogc, int64(sample[0].Value.Uint64()), node.BufferMemory())
-	if c.gogc > 0 && percent != c.percentInForce {
+	return int64(sample[0].Value.Uint64())
+}
+
+func (c *collector) adjustPercent(percent int) {
+	if c.gogc > 0 && max(percent-c.percentInForce, c.percentInForce-percent) > percent/16 {
 		c.percentInForce = percent
 		debug.SetGCPercent(percent)
 	}
@@ -71,8 +80,16 @@ func (c *collector) adjustPercent() {
 
 // percentFor lets as much garbage pile up as gogc would without the buffers.
 func percentFor(gogc int, live, buffers int64) int {
-	garbage := max(live-buffers, leastGarbage) * int64(gogc)
-	return int(max(1, min(garbage/max(live, 1), int64(gogc))))
+	return percentAllowing(max(live-buffers, leastGarbage), gogc, live)
+}
+
+func percentAlone(gogc int, live, buffers int64) int {
+	return percentAllowing(max((live-buffers)/2, leastGarbageAlone), gogc, live)
+}
+
+// percentAllowing scales garbage by gogc, and never goes above that.
+func percentAllowing(garbage int64, gogc int, live int64) int {
+	return int(max(1, min(garbage*int64(gogc)/max(live, 1), int64(gogc))))
 }
 
 // giveBackAfterStarts returns the garbage of starting nodes to the kernel. The runtime would

@@ -30,9 +30,6 @@ func followMemoryLimit(manyNodes bool) (limit int64, stop func()) {
 	if setting == "" {
 		c.limit = limit
 	}
-	if c.limit == 0 && !manyNodes {
-		return limit, func() {}
-	}
 	c.start()
 	ctx, cancel := context.WithCancel(context.Background())
 	var following sync.WaitGroup

@@ -124,22 +124,25 @@ func (p *Policy) names() (names []string) {
 type describer struct {
 	*Plan
 	resolved map[PoolID][]Endpoint
-	out      []Detail
+	visit    func(Detail)
 }
 
 // Exposures lists what the Plan exposes.
 func (p *Plan) Exposures() []Exposure {
-	details := p.Details()
-	exposures := make([]Exposure, len(details))
-	for i, d := range details {
-		exposures[i] = d.Exposure
-	}
+	exposures := []Exposure{}
+	p.VisitDetails(func(d Detail) { exposures = append(exposures, d.Exposure) })
 	return exposures
 }
 
 // Details lists the same, each with the parts of the Plan that it describes.
-func (p *Plan) Details() []Detail {
-	d := describer{Plan: p, resolved: map[PoolID][]Endpoint{}}
+func (p *Plan) Details() (details []Detail) {
+	p.VisitDetails(func(d Detail) { details = append(details, d) })
+	return details
+}
+
+// VisitDetails calls visit with each of Details, and keeps none.
+func (p *Plan) VisitDetails(visit func(Detail)) {
+	d := describer{Plan: p, resolved: map[PoolID][]Endpoint{}, visit: visit}
 	for _, s := range p.Sites() {
 		for _, run := range s.Runs() {
 			e := d.exposure(s, run.Origin, run.frontend(), run.Backends)
@@ -147,7 +150,7 @@ func (p *Plan) Details() []Detail {
 			if run.LastPort != run.Port {
 				e.Frontend += fmt.Sprint("-", run.LastPort)
 			}
-			d.out = append(d.out, e)
+			d.visit(e)
 		}
 		for i := range s.Listeners {
 			d.addRules(s, &s.Listeners[i])
@@ -160,16 +163,17 @@ func (p *Plan) Details() []Detail {
 		if r.Prefix.Bits() == 0 {
 			e.Frontend = "exit " + r.Prefix.String()
 		}
-		d.out = append(d.out, Detail{Exposure: e})
+		d.visit(Detail{Exposure: e})
 	}
 	d.addOutbound()
-	return d.out
 }
 
 func (d *describer) addRules(s *PlannedSite, l *PlannedListener) {
 	anyHost := map[Origin]bool{}
 	for _, r := range l.Rules {
-		anyHost[r.Origin] = anyHost[r.Origin] || r.Host == ""
+		if r.Host == "" {
+			anyHost[r.Origin] = true
+		}
 	}
 	for i, r := range l.Rules {
 		if r.Implied && r.Host != "" && anyHost[r.Origin] {
@@ -199,7 +203,7 @@ func (d *describer) addRules(s *PlannedSite, l *PlannedListener) {
 		} else if e.Reply != "" {
 			e.State = d.state(s, true, "")
 		}
-		d.out = append(d.out, e)
+		d.visit(e)
 	}
 }
 
@@ -217,7 +221,7 @@ func (d *describer) addStreams(s *PlannedSite, l *PlannedListener) {
 		if !l.Open {
 			e.State = d.state(s, false, NoCertificate)
 		}
-		d.out = append(d.out, e)
+		d.visit(e)
 	}
 }
 

@@ -256,17 +256,17 @@ func (d *describer) addOutbound() {
 		if row.State == Serving && e.Role == EgressForward {
 			row.State = cmp.Or(stateUnless(e.To.IsValid(), NoBackend), stateUnless(e.Down == "", Down), Serving)
 		}
-		d.out = append(d.out, Detail{Exposure: row})
+		d.visit(Detail{Exposure: row})
 	}
 	if out.Target != (Host{}) {
-		d.out = append(d.out, Detail{Exposure: Exposure{
+		d.visit(Detail{Exposure: Exposure{
 			Origin: out.TargetOrigin, Frontend: "egress *", Backends: []Endpoint{{Host: out.Target}}, Reply: ReplyEgress,
 			State: d.state(&d.PlannedSite, len(out.TargetAddrs) > 0, NoBackend),
 		}})
 	}
 	if out.OnDevice && !out.ShieldsUp && d.Whole() == nil {
 		for _, frontend := range []string{"tcp/*", "udp/*"} {
-			d.out = append(d.out, Detail{Exposure: Exposure{
+			d.visit(Detail{Exposure: Exposure{
 				Origin: Origin{Field: "the pod"}, Frontend: frontend, Backends: []Endpoint{}, Reply: ReplyPod, State: d.state(&d.PlannedSite, true, ""),
 			}})
 		}

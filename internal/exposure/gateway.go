@@ -107,7 +107,9 @@ func (c *compiler) gatewayListeners(all []Listener) {
 			c.site.Listeners = append(c.site.Listeners, PlannedListener{Port: l.Port, TLS: l.isTLS()})
 			planned = c.site.Listener(l.Port)
 		}
-		g := PlannedGateway{GatewayListener: *l.Gateway, IsHTTP: l.Kind != KindTLS, Rules: make([]PlannedRule, len(l.Rules))}
+		planned.Rules = slices.Grow(planned.Rules, len(l.Rules))
+		// Only the length of its rules counts, until the port has them all.
+		g := PlannedGateway{GatewayListener: *l.Gateway, IsHTTP: l.Kind != KindTLS, Rules: planned.Rules[:len(l.Rules)]}
 		g.Host = c.canonical(g.Host)
 		planned.Open = planned.Open || !l.isTLS() || g.Passthrough || len(g.Pairs) > 0 || g.SiteCertificate && len(c.site.Certificates) > 0
 		for _, r := range l.Rules {

@@ -204,6 +204,9 @@ func (a *attachment) serveOn(l *gatewayListener, counts bool) {
 			l.served.Streams = append(l.served.Streams, stream)
 		}
 	default:
+		if l.served.Rules == nil && len(a.rules) > 0 { // a fair share of the routes saves most of the copying
+			l.served.Rules = make([]exposure.Rule, 0, len(a.gateways.routes[a.gateway.object.Ref])/len(a.gateway.listeners))
+		}
 		for _, host := range a.hostsOn(l) {
 			for _, r := range a.rules {
 				r.Host = host
