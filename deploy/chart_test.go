@@ -142,6 +142,9 @@ func TestRefusals(t *testing.T) {
 		`watch: [ingress], auth: {audience: a}`:                                "together",
 		`watch: [ingress], auth: {clientID: id, clientSecret: s, audience: a}`: "only one of",
 
+		`kubeAPIProxy: {mode: auth}, egress: {acceptRoutes: true}`:      "no objects and no egress",
+		`kubeAPIProxy: {mode: auth}, replicas: 2, annotatedVIPs: true`:  "no objects and no egress",
+		`watch: [ingress], direct: {port: 5000}`:                        "direct.port has no effect",
 		`kubeAPIProxy: {mode: "true"}`:                                  "mode",
 		`kubeAPIProxy: {mode: auth}, watch: [ingress]`:                  "serves nothing else",
 		`kubeAPIProxy: {mode: auth}, vips: [10.0.0.1]`:                  "set kubeAPIProxy.tlsSecret",

@@ -49,14 +49,12 @@ func (s *Server) admitToKubeAPI(x *exchange, r *http.Request) refusal {
 	return refusedNoIdentity
 }
 
-// isForgedByWebPage reports whether a browser sent r for a page of another site, without first asking
-// whether it may. A caller's identity goes with every request of its machine, WebSockets included.
+// isForgedByWebPage reports whether a browser sent r for a page of another site. A caller's identity
+// goes with every request of its machine: forms, images, reports and WebSockets included.
 func isForgedByWebPage(r *http.Request) bool {
 	origin := r.Header.Get("Origin")
-	kind := strings.ToLower(r.Header.Get("Content-Type"))
-	askedFirst := strings.HasPrefix(kind, "application/") && !strings.HasPrefix(kind, "application/x-www-form-urlencoded")
-	if origin == "" || askedFirst {
-		return false
+	if origin == "" {
+		return slices.Contains([]string{"cross-site", "same-site"}, r.Header.Get("Sec-Fetch-Site"))
 	}
 	page, err := url.Parse(origin)
 	if err != nil {

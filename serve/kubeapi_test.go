@@ -92,6 +92,10 @@ func TestWhoIsKeptFromKubernetes(t *testing.T) {
 		{"a wish for a recorder", granted(`{"recorder":["tag:rec"]}`), viaTailnet, "", 200},
 		{"another site's page", ann, viaTailnet, "Origin: https://example.com\r\n", 403},
 		{"a sandboxed page", ann, viaTailnet, "Origin: null\r\nContent-Type: text/plain\r\n", 403},
+		{"a report that a page asked for", ann, viaTailnet, "Origin: https://example.com\r\nContent-Type: application/csp-report\r\n", 403},
+		{"an image on another site", ann, viaTailnet, "Sec-Fetch-Site: cross-site\r\n", 403},
+		{"an image on another app of the tailnet", ann, viaTailnet, "Sec-Fetch-Site: same-site\r\n", 403},
+		{"the address bar", ann, viaTailnet, "Sec-Fetch-Site: none\r\n", 200},
 		{"a desktop app", ann, viaTailnet, "Origin: http://localhost:4466\r\n", 200},
 		{"its own page", ann, viaTailnet, "Origin: https://" + fqdn + "\r\n", 200},
 	} {

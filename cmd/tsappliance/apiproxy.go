@@ -19,6 +19,8 @@ func (c *runCommand) apiProxySource(other appliance.Source) (appliance.Source, e
 		return nil, usagef("--kube-api-proxy: %q is not a mode; use auth or noauth", c.KubeAPIProxy)
 	case other != nil || c.sidecar != nil || len(c.Cluster.Watch) > 0 || selection.ProxyGroup != "" || asksForOutbound(outbound):
 		return nil, usagef("--kube-api-proxy serves nothing else, since its rights are the cluster's; run another appliance for the rest")
+	case selection.Gateways.Pool.IsValid():
+		return nil, usagef("--vip-pool is for Gateways; with --kube-api-proxy, use --vip or --service")
 	case selection.DefaultTLSSecret.Name != "":
 		return nil, usagef("--default-tls-secret is for Ingresses; with --kube-api-proxy, use --tls-cert and --tls-key")
 	}

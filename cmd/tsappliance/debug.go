@@ -28,6 +28,9 @@ func (c *debugCommand) Run() error {
 	if _, err := parseLogLevel(c.LogLevel); err != nil {
 		return err
 	}
+	if c.AccessLog != nil && *c.AccessLog && (c.LogLevel == "warn" || c.LogLevel == "error") {
+		return usagef("--access-log: its lines are at the level info, which --log-level %s hides; leave out one of the two", c.LogLevel)
+	}
 	change, method := exposure.Logging{Level: c.LogLevel, AccessLog: c.AccessLog}, http.MethodPatch
 	if change == (exposure.Logging{}) {
 		method = http.MethodGet

@@ -28,6 +28,9 @@ func parsePublicEndpoint(text string) (exposure.Endpoint, error) {
 		port, err := exposure.ParsePort(portText)
 		return exposure.Endpoint{Port: port}, err
 	}
+	if addr, err := netip.ParseAddrPort(text); err == nil && addr.Addr().IsUnspecified() {
+		return exposure.Endpoint{}, exposure.Mistakef("no peer can reach %s", addr).Cure("write :%d for the public address", addr.Port())
+	}
 	endpoint, err := exposure.ParseEndpoint(text)
 	if err == nil && (endpoint.Host.Addr.IsLoopback() || endpoint.Host.Name == "localhost") {
 		err = exposure.Mistakef("no peer can reach %s", endpoint).Cure("name the address that is forwarded to this host")

@@ -80,6 +80,7 @@ func (r *release) prepareOperator(t *testing.T) guide.Reader {
 
 	manifests := strings.NewReplacer(
 		"imagePullPolicy: Always", "imagePullPolicy: Never",
+		"\n    replicas: 1\n", "\n    replicas: 0\n", // until it knows the test's control server
 		"client_id: # SET CLIENT ID HERE", "client_id: "+tsapi.ClientID,
 		"client_secret: # SET CLIENT SECRET HERE", "client_secret: "+tsapi.ClientSecret,
 	).Replace(box.OperatorManifests(t))
@@ -87,9 +88,11 @@ func (r *release) prepareOperator(t *testing.T) guide.Reader {
 	r.kubectl(t, "set", "env", "--namespace=tailscale", "deployment/operator", "OPERATOR_LOGIN_SERVER="+r.tailnet.APIURL, "PROXY_DEFAULT_CLASS=local")
 	r.awaitKubectl(t, "apply", "--filename="+r.write(t, "class.yaml", []byte(
 		"apiVersion: tailscale.com/v1alpha1\nkind: ProxyClass\nmetadata: {name: local}\nspec: {statefulSet: {pod: {tailscaleContainer: {imagePullPolicy: Never}}}}")))
+	r.kubectl(t, "scale", "--namespace=tailscale", "deployment/operator", "--replicas=1")
+	r.awaitKubectl(t, "wait", "--for=condition=ProxyClassReady", "proxyclass/local")
 	r.kubectl(t, "apply", "--filename="+abs(t, root+"/deploy/examples/app.yaml"))
-	r.kubectl(t, "create", "ingress", "store", "--class=tailscale", "--rule=/*=web:80")
-	r.kubectl(t, "patch", "ingress/store", `--patch={"spec": {"tls": [{"hosts": ["store"]}]}}`)
+	r.kubectl(t, "apply", "--filename="+r.write(t, "store.yaml", []byte(`{"apiVersion": "networking.k8s.io/v1", "kind": "Ingress", "metadata": {"name": "store"},
+		"spec": {"ingressClassName": "tailscale", "tls": [{"hosts": ["store"]}], "defaultBackend": {"service": {"name": "web", "port": {"number": 80}}}}}`)))
 
 	reader := r.reader(t, socks)
 	reader.Profile += "export CLIENT_ID=" + tsapi.ClientID + " CLIENT_SECRET=" + tsapi.ClientSecret

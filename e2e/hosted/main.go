@@ -42,7 +42,8 @@ func main() {
 }
 
 func run(s settings) error {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	signal.Ignore(syscall.SIGPIPE) // Ctrl-C also ends a program that reads the output
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	defer stop()
 	t, err := newTrial(s, "tsappliance-test-"+strings.ToLower(rand.Text()[:6]))
 	if err != nil {

@@ -137,7 +137,11 @@ func (t *trial) hostService(ctx context.Context) (string, error) {
 		if err != nil {
 			return "", err
 		}
-		t.replicas, t.serviceURL = append(t.replicas, replica), "http://"+status.VIPs[0].Addresses[0].String()
+		if len(status.VIPs) == 0 || len(status.VIPs[0].Addresses) == 0 {
+			return "", fmt.Errorf("%s is ready, but knows no address of %s", role, t.service)
+		}
+		t.replicas = append(t.replicas, replica)
+		t.serviceURL = "http://" + status.VIPs[0].Addresses[0].String()
 	}
 	err := await(ctx, func() error { return t.fetchAsPeer(ctx, t.serviceURL) })
 	return t.service + " has two hosts", withProblems(ctx, err, t.replicas[0])

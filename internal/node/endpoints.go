@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -29,7 +30,7 @@ func (n *Node) keepEndpointsAdvertised(ctx context.Context) {
 	inner := n.internals.Load()
 	finder := endpointFinder{lookup: net.DefaultResolver.LookupNetIP}
 	for again := true; again; again = retry.Sleep(ctx, time.Second, nil) {
-		addrs, problems := finder.find(ctx, n.cfg.Endpoints(), inner.natReport(ctx).public)
+		addrs, problems := finder.find(ctx, n.cfg.Endpoints(), inner.natReport(ctx))
 		last := n.latest()
 		if last.running() && last.port != n.cfg.Port {
 			problems = append(problems, endpointProblem(fmt.Sprintf("WireGuard could not have UDP port %d, to which the endpoints lead", n.cfg.Port),
@@ -53,6 +54,8 @@ func endpointProblem(message, cure string) exposure.Problem {
 type endpointFinder struct {
 	lookup func(ctx context.Context, network, name string) ([]netip.Addr, error)
 	names  map[string]resolvedName
+	// public outlasts a round of STUN that fails.
+	public netip.Addr
 }
 
 // resolvedName keeps its last addresses while DNS fails.
@@ -62,8 +65,8 @@ type resolvedName struct {
 	asked  time.Time
 }
 
-// find takes an invalid public address for one that is not known.
-func (f *endpointFinder) find(ctx context.Context, wanted []exposure.Endpoint, public netip.Addr) (found []netip.AddrPort, problems []exposure.Problem) {
+func (f *endpointFinder) find(ctx context.Context, wanted []exposure.Endpoint, nat natReport) (found []netip.AddrPort, problems []exposure.Problem) {
+	f.public = cmp.Or(nat.public, f.public)
 	names := map[string]resolvedName{}
 	for _, e := range wanted {
 		addrs := []netip.Addr{e.Host.Addr}
@@ -74,7 +77,11 @@ func (f *endpointFinder) find(ctx context.Context, wanted []exposure.Endpoint, p
 				problems = append(problems, endpointProblem("the name of the endpoint "+e.String()+" does not resolve", "check the name and the DNS server"))
 			}
 		} else if !e.Host.Addr.IsValid() {
-			addrs = []netip.Addr{public}
+			addrs = []netip.Addr{f.public}
+			if nat.tried && !f.public.IsValid() {
+				problems = append(problems, endpointProblem(fmt.Sprintf("STUN finds no public IPv4 address for the endpoint on port %d", e.Port),
+					"allow UDP out to the relays, or name the address in --advertise-endpoint"))
+			}
 		}
 		for _, addr := range addrs {
 			if addr.IsValid() {

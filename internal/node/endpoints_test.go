@@ -27,7 +27,7 @@ func TestEndpointsFollowTheirNamesAndThePublicAddress(t *testing.T) {
 		var public netip.Addr
 		expect := func(want string, wantProblems int) {
 			t.Helper()
-			found, problems := finder.find(t.Context(), wanted, public)
+			found, problems := finder.find(t.Context(), wanted, natReport{public: public})
 			if fmt.Sprint(found) != want || len(problems) != wantProblems {
 				t.Errorf("found %v, with the Problems %v; want %s, with %d", found, problems, want, wantProblems)
 			}
@@ -41,4 +41,23 @@ func TestEndpointsFollowTheirNamesAndThePublicAddress(t *testing.T) {
 		time.Sleep(nameInterval)
 		expect("[192.0.2.1:1 192.0.2.2:2 192.0.2.3:3]", 1)
 	})
+}
+
+func TestThePublicEndpointWhenSTUNFails(t *testing.T) {
+	var finder endpointFinder
+	for _, step := range []struct {
+		nat      natReport
+		want     string
+		problems int
+	}{
+		{natReport{}, "[]", 0},
+		{natReport{tried: true}, "[]", 1},
+		{natReport{tried: true, public: netip.MustParseAddr("192.0.2.3")}, "[192.0.2.3:3]", 0},
+		{natReport{tried: true}, "[192.0.2.3:3]", 0},
+	} {
+		found, problems := finder.find(t.Context(), []exposure.Endpoint{{Port: 3}}, step.nat)
+		if fmt.Sprint(found) != step.want || len(problems) != step.problems {
+			t.Errorf("%+v: found %v, with the Problems %v", step, found, problems)
+		}
+	}
 }

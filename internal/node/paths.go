@@ -32,8 +32,8 @@ func (n *Node) HasRelayedPeer(ctx context.Context) bool {
 
 // natReport is what STUN has shown of the way out.
 type natReport struct {
-	// unanswered is set once STUN has been tried in vain.
-	unanswered bool
+	// tried is set once STUN has been tried, and unanswered if that was in vain.
+	tried, unanswered bool
 	// public is the IPv4 address that a relay sees, and translated is set if that is not the host's own.
 	public     netip.Addr
 	translated bool

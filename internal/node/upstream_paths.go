@@ -20,7 +20,7 @@ func (inner *internals) natReport(ctx context.Context) natReport {
 	if report == nil {
 		return natReport{}
 	}
-	nat := natReport{unanswered: !report.UDP, public: report.GlobalV4.Addr(), portVaries: report.MappingVariesByDestIP.EqualBool(true)}
+	nat := natReport{tried: true, unanswered: !report.UDP, public: report.GlobalV4.Addr(), portVaries: report.MappingVariesByDestIP.EqualBool(true)}
 	nat.translated = nat.public.IsValid() && !hasAddress(inner.localBackend.NetMon().InterfaceState(), nat.public)
 	return nat
 }

@@ -17,6 +17,12 @@
 {{- if and $apiProxy (or .Values.watch .Values.proxyGroup .Values.nodePerObject .Values.inCluster.enabled .Values.defaultTLSSecret) }}
 {{- fail "kubeAPIProxy serves nothing else, since its rights are the cluster's; unset watch, proxyGroup, nodePerObject, inCluster and defaultTLSSecret, and install another release for those" }}
 {{- end }}
+{{- if and $apiProxy (or .Values.vipPool .Values.annotatedVIPs (dig "acceptRoutes" false (.Values.egress | default dict))) }}
+{{- fail "kubeAPIProxy has no objects and no egress; unset vipPool, annotatedVIPs and egress.acceptRoutes, and for replicas set vips or service" }}
+{{- end }}
+{{- if and (ne (include "tsappliance.wireguardPort" .) "41641") (not (contains "--wireguard-port" (include "tsappliance.directArgs" .))) }}
+{{- fail "direct.port has no effect without direct.via or direct.endpoints, or with nodePerObject; unset it" }}
+{{- end }}
 {{- $apiProxySecret := include "tsappliance.apiProxySecret" (dict "root" .) }}
 {{- if and $apiProxySecret (not $apiProxy) }}
 {{- fail "kubeAPIProxy.tlsSecret has no proxy to serve it; set kubeAPIProxy.mode" }}
