@@ -33,6 +33,9 @@ const (
 	// reviewInterval is how often unchanged objects are translated again, since
 	// certificates expire.
 	reviewInterval = time.Hour
+	// installTime is how long a translation waits for the Spec before it to be installed. In a
+	// burst, that keeps one copy less of everything in memory.
+	installTime = 100 * time.Millisecond
 	// maxFeeds bounds the open watches.
 	maxFeeds = 2000
 	// maxPolled bounds the Secrets that are read without one.
@@ -49,6 +52,9 @@ type Watcher struct {
 	log     *zap.Logger
 	roots   map[manifest.Ref]manifest.Role
 	wake    chan struct{}
+	// recorded is the revision of the latest Report, and news is woken by each.
+	recorded atomic.Uint64
+	news     chan struct{}
 
 	// latest is what the newest Spec was made from.
 	latest atomic.Pointer[inputs]
@@ -70,7 +76,7 @@ func NewWatcher(from *Client, selectors []Selector, options manifest.Options, lo
 	client := (*kube.Client)(from)
 	options.InCluster, options.Egress.Namespace = true, client.Namespace()
 	options.DefaultTLSSecret.Namespace = cmp.Or(options.DefaultTLSSecret.Namespace, client.Namespace())
-	w := &Watcher{client: client, options: options, log: log, roots: map[manifest.Ref]manifest.Role{}, wake: make(chan struct{}, 1)}
+	w := &Watcher{client: client, options: options, log: log, roots: map[manifest.Ref]manifest.Role{}, wake: make(chan struct{}, 1), news: make(chan struct{}, 1)}
 	watched := client.Namespaces()
 	if options.AllNamespaces {
 		watched = []string{metav1.NamespaceAll}
@@ -114,6 +120,7 @@ func (w *Watcher) Watch(ctx context.Context, publish func(exposure.Spec)) error 
 		if feeds.onlyEndpointsChanged() && last != nil && last.refresh(feeds, publish) {
 			continue
 		}
+		w.awaitInstalled(ctx, revision)
 		next := w.translate(feeds)
 		wanted, overflow := w.wanted(next.needs.Refs)
 		next.spec.Problems = append(next.spec.Problems, overflow...)
@@ -139,6 +146,15 @@ func (w *Watcher) Watch(ctx context.Context, publish func(exposure.Spec)) error 
 		}
 	}
 	return nil
+}
+
+func (w *Watcher) awaitInstalled(ctx context.Context, revision uint64) {
+	deadline := time.Now().Add(installTime)
+	for w.recorded.Load() < revision && time.Now().Before(deadline) {
+		if !retry.Sleep(ctx, time.Until(deadline), w.news) {
+			return
+		}
+	}
 }
 
 // translation is a Spec, and what it was made from.
@@ -309,4 +325,8 @@ func (w *Watcher) Run(ctx context.Context, changed func()) error {
 }
 
 // Record takes what became of a Spec, and returns the Problems of writing that down.
-func (w *Watcher) Record(report exposure.Report) []exposure.Problem { return w.writer.record(report) }
+func (w *Watcher) Record(report exposure.Report) []exposure.Problem {
+	w.recorded.Store(report.Revision)
+	retry.Wake(w.news)
+	return w.writer.record(report)
+}

@@ -16,7 +16,7 @@ const (
 	leastGarbage = 32 << 20
 	// leastGarbageAlone is the same for one node, and about its idle heap. Past that, only half of
 	// the heap counts, since a large one is mostly Specs that are about to be replaced, or bytes in transit.
-	leastGarbageAlone = 48 << 20
+	leastGarbageAlone = 40 << 20
 )
 
 // collector keeps the garbage collector's settings true to the memory that is resident. Each

@@ -54,7 +54,7 @@ func TestGarbageFollowsWhatIsResident(t *testing.T) {
 
 func TestOneNodesGarbageGrowsWithHalfItsHeap(t *testing.T) {
 	const mb = 1 << 20
-	for live, want := range map[int64]int{0: 100, 45 * mb: 100, 96 * mb: 50, 1040 * mb: 48} {
+	for live, want := range map[int64]int{0: 100, 40 * mb: 100, 80 * mb: 50, 1040 * mb: 48} {
 		if got := percentAlone(100, live, 40*mb); got != want {
 			t.Errorf("%d MB: %d%%, want %d%%", live/mb, got, want)
 		}
