@@ -2,7 +2,8 @@
 # The ClusterIssuer must use a DNS-01 solver, since the authority cannot reach the tailnet.
 # Point the name at the address in the Ingress's status.
 #
-#   helm install wiki deploy/chart --set auth.existingSecret=tailscale \
+#   kubectl apply -f deploy/examples/app.yaml -f deploy/examples/cert-manager.yaml
+#   helm install wiki deploy/chart --set image.repository=$REPOSITORY --set auth.existingSecret=tailscale \
 #       --set 'watch={ingress/wiki}' --set 'tlsSecrets={wiki-tls}'
 apiVersion: networking.k8s.io/v1
 kind: Ingress

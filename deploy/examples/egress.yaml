@@ -1,6 +1,8 @@
 # Lets the namespace's pods reach the tailnet's machine db at orders:5432.
 #
-#   helm install egress deploy/chart --set auth.existingSecret=tailscale --set 'watch={egress}'
+#   kubectl apply -f deploy/examples/egress.yaml
+#   helm install egress deploy/chart --set image.repository=$REPOSITORY --set auth.existingSecret=tailscale \
+#       --set 'watch={egress}'
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,7 +1,9 @@
 # Serves the Service web at https://hooks.TAILNET.ts.net, and opens only /webhook to the internet.
 # The tailnet's policy must give the node the attribute "funnel".
 #
-#   helm install hooks deploy/chart --set auth.existingSecret=tailscale --set 'watch={ingress/hooks}'
+#   kubectl apply -f deploy/examples/app.yaml -f deploy/examples/funnel.yaml
+#   helm install hooks deploy/chart --set image.repository=$REPOSITORY --set auth.existingSecret=tailscale \
+#       --set 'watch={ingress/hooks}'
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:

@@ -1,6 +1,8 @@
 # Serves the Service web at https://edge.TAILNET.ts.net. The cluster needs Gateway API's standard CRDs.
 #
-#   helm install edge deploy/chart --set auth.existingSecret=tailscale --set 'watch={gateway}' --set hostname=edge
+#   kubectl apply -f deploy/examples/app.yaml -f deploy/examples/gateway.yaml
+#   helm install edge deploy/chart --set image.repository=$REPOSITORY --set auth.existingSecret=tailscale \
+#       --set 'watch={gateway}' --set hostname=edge
 apiVersion: gateway.networking.k8s.io/v1
 kind: Gateway
 metadata:

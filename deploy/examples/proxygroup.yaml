@@ -1,8 +1,8 @@
 # Two Tailscale Services, each with a VIP of its own, hosted by the group edge.
 # With an OAuth client in the Secret tailscale, the group creates them.
 #
-#   helm install edge deploy/chart --set auth.existingSecret=tailscale --set auth.type=oauth \
-#       --set 'tags={tag:k8s}' --set proxyGroup=edge --set replicas=2
+#   helm install edge deploy/chart --set image.repository=$REPOSITORY --set auth.existingSecret=tailscale \
+#       --set auth.type=oauth --set 'tags={tag:k8s}' --set proxyGroup=edge --set replicas=2
 
 # svc:wiki, at https://wiki.TAILNET.ts.net.
 apiVersion: networking.k8s.io/v1

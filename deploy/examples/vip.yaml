@@ -1,7 +1,7 @@
 # Forwards 10.99.0.53:53 to these pods, through whichever replica has the route.
 # The tailnet must approve the route 10.99.0.53/32 for every replica.
 #
-#   helm install dns deploy/chart --set auth.existingSecret=tailscale \
+#   helm install dns deploy/chart --set image.repository=$REPOSITORY --set auth.existingSecret=tailscale \
 #       --set 'watch={service/dns}' --set annotatedVIPs=true --set replicas=2
 apiVersion: v1
 kind: Service
