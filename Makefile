@@ -13,7 +13,7 @@ export CGO_ENABLED = 0
 
 # The steps of a target are in order, and each already uses every core.
 .NOTPARALLEL:
-.PHONY: build test deps lint unit quick e2e conformance others cross fuzz hosted-test soak bench image release clean help
+.PHONY: build test deps lint unit quick e2e conformance precompile others cross fuzz hosted-test soak bench image release clean help
 
 build: ## Build bin/tsappliance, statically linked
 	$(GO) build -ldflags '$(if $(VERSION),-X main.version=$(VERSION))' -o bin/tsappliance ./cmd/tsappliance
@@ -47,6 +47,12 @@ e2e: ## Run the end-to-end tests (most need root)
 
 conformance: deps ## Run Gateway API's conformance suite, as root, and write its report to REPORT
 	$(GO) test -count=1 -timeout 60m -v -run '^TestConformance$$' ./e2e/cluster -report $(REPORT)
+
+precompile: ## Fill Go's cache with the programs that the end-to-end tests build
+	$(GO) -C tools/stock build tool
+	$(GO) -C tools/pebble build -o /dev/null tool
+	$(GO) -C tools/headscale build -o /dev/null tool
+	$(GO) build -trimpath -o /dev/null ./cmd/tsappliance
 
 others: ## Check that it compiles for macOS and for arm64
 	GOOS=darwin GOARCH=arm64 $(GO) vet ./...
