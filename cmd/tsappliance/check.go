@@ -38,6 +38,8 @@ type checkedNode struct {
 	Object   string   `json:"object"`
 	Hostname string   `json:"hostname"`
 	Tags     []string `json:"tags"`
+
+	exposures []exposure.Exposure
 }
 
 func tagsOf(n exposure.Node) []string {
@@ -65,8 +67,9 @@ func (r *checkReport) addNodes(spec exposure.Spec) {
 	r.Hostname, r.Tags, r.Nodes = "", []string{}, []checkedNode{}
 	for _, n := range spec.Nodes {
 		if !n.Refused {
-			r.Nodes = append(r.Nodes, checkedNode{n.Object, n.Hostname, tagsOf(n.Node)})
-			r.add(exposure.Compile(spec.Of(n), exposure.Facts{}))
+			plan := exposure.Compile(spec.Of(n), exposure.Facts{})
+			r.Nodes = append(r.Nodes, checkedNode{n.Object, n.Hostname, tagsOf(n.Node), plan.Exposures()})
+			r.add(plan)
 		}
 	}
 }
@@ -157,17 +160,19 @@ func (c *checkCommand) loadServeConfig() exposure.Spec {
 
 func printReport(r checkReport) error {
 	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	nodes := map[string]string{} // the cells that start each object's rows
-	for _, n := range r.Nodes {
-		nodes[n.Object] = n.Hostname + "\t" + strings.Join(n.Tags, ",") + "\t"
+	printRows := func(firstCells string, exposures []exposure.Exposure) {
+		for _, e := range exposures {
+			fmt.Fprintf(w, "%s%s\t%s\t%s\n", firstCells, e.FullFrontend(), cmp.Or(e.Destination(), "-"), cmp.Or(e.Origin.Object, e.Origin.Field))
+		}
 	}
 	if len(r.Nodes) > 0 {
 		fmt.Fprint(w, "NODE\tTAGS\tFRONTEND\tBACKEND\tFROM\n")
+		for _, n := range r.Nodes {
+			printRows(n.Hostname+"\t"+strings.Join(n.Tags, ",")+"\t", n.exposures)
+		}
 	} else if len(r.Exposures) > 0 {
 		fmt.Fprintf(w, "Node:\t%s\nTags:\t%s\n\nFRONTEND\tBACKEND\tFROM\n", r.Hostname, strings.Join(r.Tags, ", "))
-	}
-	for _, e := range r.Exposures {
-		fmt.Fprintf(w, "%s%s\t%s\t%s\n", nodes[e.Origin.Object], e.FullFrontend(), cmp.Or(e.Destination(), "-"), cmp.Or(e.Origin.Object, e.Origin.Field))
+		printRows("", r.Exposures)
 	}
 	err := w.Flush()
 	if r.Ruleset != "" {
