@@ -2,7 +2,6 @@ package node
 
 import (
 	"context"
-	"errors"
 	"os/exec"
 	"reflect"
 	"runtime"
@@ -27,26 +26,46 @@ func awaitCondition(t *testing.T, what string, holds func() bool) {
 	}
 }
 
-// startNode runs a node on a device that carries nothing.
+// startNode runs a node on a tailnet of its own.
 func startNode(t *testing.T) (*Node, *tailnet.Tailnet) {
 	Isolate()
 	network, err := tailnet.Start(tailnet.Options{})
 	if err != nil {
 		t.Fatal(err)
 	}
+	t.Cleanup(func() {
+		if err := network.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	return joinNode(t, network, "pinned"), network
+}
+
+// joinNode runs a node on a device that drops every packet.
+func joinNode(t *testing.T, network *tailnet.Tailnet, hostname string) *Node {
 	n := New(Config{ControlURL: network.URL, StateDir: t.TempDir()}, zap.NewNop(), Hooks{Changed: func() {}})
-	n.Advertise(Adverts{Hostname: "pinned"})
+	n.Advertise(Adverts{Hostname: hostname})
 	ctx, stop := context.WithCancel(context.Background())
 	done := make(chan error)
-	go func() { done <- n.Run(ctx, tuntest.NewChannelTUN().TUN()) }()
+	device := tuntest.NewChannelTUN()
+	go func() { done <- n.Run(ctx, device.TUN()) }()
+	go func() {
+		for {
+			select {
+			case <-device.Inbound:
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
 	t.Cleanup(func() {
 		stop()
-		if err := errors.Join(<-done, network.Close()); err != nil {
+		if err := <-done; err != nil {
 			t.Error(err)
 		}
 	})
 	awaitCondition(t, "the node has joined", func() bool { return len(n.State().Grants.Addrs) > 0 })
-	return n, network
+	return n
 }
 
 func TestEachReachIntoTsnetStillWorks(t *testing.T) {

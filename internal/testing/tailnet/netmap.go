@@ -8,15 +8,20 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"reflect"
+	"sync/atomic"
 
 	"tailscale.com/tstest/integration/testcontrol"
 	"tailscale.com/util/zstdframe"
 )
 
-// hideOwnRelay takes a node's own HomeDERP out of every map that it is sent, since hosted
+// SilenceOpenStreams loses every further map on the streams that are open now, as
+// headscale does to a node that falls behind. A new stream works.
+func (t *Tailnet) SilenceOpenStreams() { t.silencings.Add(1) }
+
+// editMaps takes a node's own HomeDERP out of every map that it is sent, since hosted
 // control leaves that out. The control server has a hook only for the first map of a
 // stream, so this wraps the handler that it serves inside each encrypted connection.
-func hideOwnRelay(control *testcontrol.Server) error {
+func editMaps(control *testcontrol.Server, silencings *atomic.Int64) error {
 	// The first request makes that handler.
 	control.ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/generate_204", nil))
 	field := reflect.ValueOf(control).Elem().FieldByName("mux")
@@ -27,7 +32,9 @@ func hideOwnRelay(control *testcontrol.Server) error {
 	inner, outer := *mux, http.NewServeMux()
 	outer.Handle("/", inner)
 	outer.HandleFunc("/machine/map", func(w http.ResponseWriter, r *http.Request) {
-		inner.ServeHTTP(&mapWriter{ResponseWriter: w}, r)
+		before := silencings.Load()
+		silenced := func() bool { return silencings.Load() != before }
+		inner.ServeHTTP(&mapWriter{ResponseWriter: w, silenced: silenced}, r)
 	})
 	*mux = outer
 	return nil
@@ -37,8 +44,9 @@ func hideOwnRelay(control *testcontrol.Server) error {
 type mapWriter struct {
 	http.ResponseWriter
 	// failed is set if the body is the text of an error.
-	failed  bool
-	pending []byte
+	failed   bool
+	pending  []byte
+	silenced func() bool
 }
 
 func (w *mapWriter) WriteHeader(code int) {
@@ -66,6 +74,9 @@ func (w *mapWriter) Write(p []byte) (int, error) {
 			return 0, err
 		}
 		w.pending = w.pending[end:]
+		if w.silenced() {
+			continue
+		}
 		_, err = w.ResponseWriter.Write(append(binary.LittleEndian.AppendUint32(nil, uint32(len(message))), message...))
 		if err != nil {
 			return 0, err

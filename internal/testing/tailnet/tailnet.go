@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"tailscale.com/tailcfg"
@@ -50,6 +51,8 @@ type Tailnet struct {
 	ControlGate, RelayGate *Gate
 
 	wg sync.WaitGroup
+	// silencings counts the calls of SilenceOpenStreams.
+	silencings atomic.Int64
 
 	// ctx ends with Close.
 	ctx         context.Context
@@ -80,7 +83,7 @@ func Start(opts Options) (*Tailnet, error) {
 			if opts.Configure != nil {
 				opts.Configure(control)
 			}
-			return hideOwnRelay(control)
+			return editMaps(control, &t.silencings)
 		},
 		WrapControl: func(ln net.Listener) net.Listener {
 			t.ControlGate = newGate(ln)
