@@ -119,6 +119,23 @@ func TestProxiesCarryFlows(t *testing.T) {
 	a.WaitMetric(t, 0, "tsappliance_flows", "protocol=tcp")
 }
 
+func TestHTTPProxyAnswersACallerThatHasHalfClosed(t *testing.T) {
+	s := newSite(t)
+	servePage(t, s.client.Host, "page")
+	a := s.run(t, bothProxies...)
+	url := fmt.Sprintf("http://%s:8000/", s.client.Name)
+	waitCurl(t, s.pod.Container, fmt.Sprintf("-x http://127.0.0.1:%d %s", proxyPort, url), "page asked by")
+
+	caller := s.pod.Dial(t, "tcp", at(loopback, proxyPort)).(*net.TCPConn)
+	_, err := fmt.Fprintf(caller, "GET %s HTTP/1.1\r\nHost: x\r\n\r\n", url)
+	lab.Must(t, "ask the proxy", err)
+	lab.Must(t, "half-close", caller.CloseWrite())
+	answer, err := io.ReadAll(caller)
+	lab.Must(t, "hear the proxy", err)
+	lab.Must(t, "get the page", contains(string(answer), "200 OK", "page asked by"))
+	a.WaitMetric(t, 0, "tsappliance_flows", "protocol=tcp")
+}
+
 func TestDrainWaitsForAProxysDirectTunnel(t *testing.T) {
 	s := newSite(t)
 	serveEcho(t, s.backend, 7)

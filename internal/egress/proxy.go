@@ -9,7 +9,6 @@ import (
 	"log"
 	"net"
 	"net/http"
-	"net/http/httputil"
 	"sync"
 	"time"
 
@@ -156,25 +155,6 @@ func (l *listener) serveConnect(w http.ResponseWriter, r *http.Request, c *calle
 	defer c.Close()
 	_, _ = io.WriteString(c, "HTTP/1.1 200 OK\r\n\r\n") // a caller that has gone shows in the relay
 	call.Relay(c.TCPConn, append(unread(buffered.Reader), unread(c.in)...))
-}
-
-// serveURL gives each request a connection of its own, so that no caller gets another's.
-func (l *listener) serveURL(w http.ResponseWriter, r *http.Request, c *caller) {
-	transport := &http.Transport{
-		DisableKeepAlives: true, DisableCompression: true, TLSHandshakeTimeout: l.opts.Dialer.Timeout,
-		DialContext: func(_ context.Context, _, hostPort string) (net.Conn, error) {
-			call, err := l.dialHostPort(c, hostPort)
-			if err != nil {
-				return nil, err
-			}
-			return call.Conn(), nil
-		},
-	}
-	proxy := httputil.ReverseProxy{
-		Transport: transport, FlushInterval: -1, ErrorHandler: failHTTP, ErrorLog: log.New(io.Discard, "", 0),
-		Rewrite: func(r *httputil.ProxyRequest) { r.Out.URL.RawQuery = r.In.URL.RawQuery },
-	}
-	proxy.ServeHTTP(w, r)
 }
 
 func failHTTP(w http.ResponseWriter, r *http.Request, err error) {

@@ -1,0 +1,79 @@
+package egress
+
+import (
+	"context"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"sync/atomic"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+// standstill is how long a target may be silent once its caller has closed, and so may have gone.
+const standstill = 30 * time.Second
+
+// serveURL gives each request a connection of its own, so that no caller gets another's.
+func (l *listener) serveURL(w http.ResponseWriter, r *http.Request, c *caller) {
+	transport := &http.Transport{
+		DisableKeepAlives: true, DisableCompression: true, TLSHandshakeTimeout: l.opts.Dialer.Timeout,
+		DialContext: func(_ context.Context, _, hostPort string) (net.Conn, error) {
+			call, err := l.dialHostPort(c, hostPort)
+			if err != nil {
+				return nil, err
+			}
+			return call.Conn(), nil
+		},
+	}
+	proxy := httputil.ReverseProxy{
+		Transport: transport, FlushInterval: -1, ErrorHandler: failHTTP, ErrorLog: log.New(io.Discard, "", 0),
+		Rewrite: func(r *httputil.ProxyRequest) { r.Out.URL.RawQuery = r.In.URL.RawQuery },
+	}
+	// Go ends a request's context at the caller's FIN, but one that has only half-closed still reads.
+	ctx, cancel := context.WithCancel(context.WithoutCancel(r.Context()))
+	defer cancel()
+	defer context.AfterFunc(l.flows, cancel)()
+	answer := &watchedAnswer{ResponseWriter: w}
+	defer context.AfterFunc(r.Context(), func() {
+		answer.awaitStandstill(ctx)
+		cancel()
+	})()
+	proxy.ServeHTTP(answer, r.WithContext(ctx))
+}
+
+// watchedAnswer tells whether an answer is still moving.
+type watchedAnswer struct {
+	http.ResponseWriter
+	moved atomic.Bool
+	// waiting is set while a slow caller may be holding the answer up.
+	waiting atomic.Bool
+}
+
+func (a *watchedAnswer) Write(p []byte) (int, error) {
+	a.moved.Store(true)
+	a.waiting.Store(true)
+	defer a.waiting.Store(false)
+	return a.ResponseWriter.Write(p)
+}
+
+// FlushError is what http.ResponseController calls.
+func (a *watchedAnswer) FlushError() error {
+	a.waiting.Store(true)
+	defer a.waiting.Store(false)
+	return http.NewResponseController(a.ResponseWriter).Flush()
+}
+
+func (a *watchedAnswer) Unwrap() http.ResponseWriter { return a.ResponseWriter }
+
+// awaitStandstill returns once the target has sent nothing for a whole standstill, or when ctx ends.
+func (a *watchedAnswer) awaitStandstill(ctx context.Context) {
+	for retry.Sleep(ctx, standstill, nil) {
+		moved := a.moved.Swap(false)
+		if !moved && !a.waiting.Load() {
+			return
+		}
+	}
+}
