@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/http"
 	"net/netip"
 	"slices"
 	"strings"
@@ -264,7 +265,9 @@ func (n *Node) start(state *state, stored *ipn.Prefs, key string, device tun.Dev
 	if err != nil {
 		return nil, nil, fmt.Errorf("start tsnet: %s", n.secrets.redact(err.Error()))
 	}
-	return server, client, nil
+	// tsnet's own client may keep a connection that it never used. Closing would wait 5 s for that, and then leak it.
+	transport := &http.Transport{DialContext: client.Dial, DisableKeepAlives: true}
+	return server, &local.Client{Dial: client.Dial, Transport: transport}, nil
 }
 
 // State returns the node's present state.
