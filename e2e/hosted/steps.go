@@ -147,11 +147,12 @@ func (t *trial) hostService(ctx context.Context) (string, error) {
 	return t.service + " has two hosts", withProblems(ctx, err, t.replicas[0])
 }
 
-// rollOut fails if a single request does.
+// rollOut fails if a new connection does. An open one does not survive a move, so
+// each restart may cut the one request that is under way when the client moves.
 func (t *trial) rollOut(ctx context.Context) (string, error) {
 	restarted := make(chan error)
 	go func() { restarted <- t.restartReplicas(ctx) }()
-	var requests int
+	var requests, cut int
 	var failures []error
 	for {
 		select {
@@ -159,11 +160,16 @@ func (t *trial) rollOut(ctx context.Context) (string, error) {
 			if len(failures) > 0 {
 				err = errors.Join(err, fmt.Errorf("%d of %d requests failed, the first with: %w", len(failures), requests, failures[0]))
 			}
-			return fmt.Sprintf("none of %d requests failed", requests), err
+			return fmt.Sprintf("all %d requests connected, and a move cut %d", requests, cut), err
 		case <-time.After(100 * time.Millisecond):
 		}
 		requests++
-		if err := t.fetchAsPeer(ctx, t.serviceURL); err != nil {
+		err := t.fetchAsPeer(ctx, t.serviceURL)
+		if errors.Is(err, syscall.ECONNRESET) && cut < len(t.replicas) {
+			cut++
+			err = t.fetchAsPeer(ctx, t.serviceURL) // the next host must be there already
+		}
+		if err != nil {
 			failures = append(failures, err)
 		}
 	}
