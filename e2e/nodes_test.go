@@ -242,7 +242,7 @@ func TestHeadscaleNodeWaitsForItsTags(t *testing.T) {
 		}
 	}
 	addrs := a.WaitNodes(t, "wiki", "vault")
-	wantDropped(t, s.client, at(vault, 80))
+	wantShutOut(t, s.client, at(vault, 80))
 	s.client = h.Client(t, "tag:admin")
 	s.waitApps(t, addrs)
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
-// TestReleaseRunsElsewhere is not parallel: its build takes every CPU.
+// TestReleaseRunsElsewhere is not parallel: its build may take every CPU.
 func TestReleaseRunsElsewhere(t *testing.T) {
 	if testing.Short() {
 		t.Skip("it compiles everything afresh")

@@ -106,6 +106,19 @@ func wantDropped(t *testing.T, c *lab.Client, to netip.AddrPort) {
 	}
 }
 
+// wantShutOut is wantDropped for a node that control may already have hidden from the client.
+func wantShutOut(t *testing.T, c *lab.Client, to netip.AddrPort) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), silence)
+	defer cancel()
+	got, err := askName(ctx, c, "tcp", to)
+	timeout, ok := errors.AsType[net.Error](err)
+	dropped := ok && timeout.Timeout()
+	if !dropped && !errors.Is(err, syscall.ENETUNREACH) {
+		t.Fatalf("tcp to %s: got %q, %v; want silence, or no route", to, got, err)
+	}
+}
+
 // wantCounted runs refuse and expects the appliance to count it under reason.
 func wantCounted(t *testing.T, a *lab.Appliance, protocol, reason string, refuse func()) {
 	t.Helper()

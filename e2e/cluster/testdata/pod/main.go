@@ -15,6 +15,9 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"golang.org/x/net/bpf"
+	"golang.org/x/sys/unix"
 )
 
 func main() {
@@ -56,11 +59,41 @@ func serveHTTP(text string, stop <-chan os.Signal) {
 	}
 	go func() {
 		<-stop
-		_ = ln.SetDeadline(time.Now().Add(10 * time.Millisecond)) // for those that wait to be accepted
+		if err := dropSYNs(ln); err != nil {
+			log.Fatal(err)
+		}
+		_ = ln.SetDeadline(time.Now().Add(200 * time.Millisecond)) // for those that wait to be accepted
 	}()
 	log.Print(server.Serve(closingListener{ln}))
 	server.SetKeepAlivesEnabled(false)
 	open.Wait()
+}
+
+// dropSYNs lets the queue run empty. The kernel resets whatever is in it when a listener closes.
+func dropSYNs(ln *net.TCPListener) error {
+	const flagsOffset, syn, whole = 13, 0x02, 1<<32 - 1
+	program, err := bpf.Assemble([]bpf.Instruction{
+		bpf.LoadAbsolute{Off: flagsOffset, Size: 1},
+		bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: syn, SkipTrue: 1},
+		bpf.RetConstant{Val: whole},
+		bpf.RetConstant{Val: 0},
+	})
+	if err != nil {
+		return err
+	}
+	filter := make([]unix.SockFilter, len(program))
+	for i, step := range program {
+		filter[i] = unix.SockFilter{Code: step.Op, Jt: step.Jt, Jf: step.Jf, K: step.K}
+	}
+	raw, err := ln.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var attachErr error
+	err = raw.Control(func(fd uintptr) {
+		attachErr = unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]})
+	})
+	return errors.Join(err, attachErr)
 }
 
 // closingListener closes at its deadline.
