@@ -16,7 +16,7 @@ COPY . .
 ARG TARGETARCH
 ARG VERSION=""
 ENV CGO_ENABLED=0 GOOS=linux GOARCH=${TARGETARCH}
-ENV GOFLAGS="'-ldflags=-s -w ${VERSION:+-X=main.version=}${VERSION}'"
+ENV GOFLAGS="-trimpath '-ldflags=-s -w ${VERSION:+-X=main.version=}${VERSION}'"
 RUN ["go", "build", "-o", "/out/tsappliance", "./cmd/tsappliance"]
 
 # Stands in for tailscale/tailscale, so it runs as root and presets no argument,

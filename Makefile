@@ -8,8 +8,10 @@ DIST      ?= dist
 PLATFORMS ?= linux/amd64 linux/arm64
 REPORT    ?= $(CURDIR)/docs/conformance.yaml
 
-# One setting for every build lets them share the compiler's cache. Only the race detector needs another.
+# The same settings for every build, the release's and the image's included, let them share
+# the compiler's cache. Only the race detector needs others.
 export CGO_ENABLED = 0
+export GOFLAGS += -trimpath
 
 # The steps of a target are in order, and each already uses every core.
 .NOTPARALLEL:
@@ -31,11 +33,11 @@ lint: bin/golangci-lint ## Type-check, vet and lint all code, tests included
 	bin/golangci-lint run ./...
 
 # Tests run one package at a time, since many start whole tailnets. -p would
-# also make the compiler serial, so a first pass builds them and runs nothing.
+# also make the compiler serial, so a first pass only compiles them.
 UNIT = $$($(GO) list ./... | grep -Ev '/e2e(/|$$)')
 
 unit: ## Run all but the end-to-end tests, under the race detector
-	CGO_ENABLED=1 $(GO) test -race -exec true $(UNIT) >/dev/null
+	CGO_ENABLED=1 $(GO) list -race -test -export $(UNIT) >/dev/null
 	CGO_ENABLED=1 $(GO) test -race -exec 'env CGO_ENABLED=0' -p 1 -timeout 20m $(UNIT)
 	$(GO) test -run Allocate ./dataplane ./serve ./internal/manifest # allocation counts need the detector off
 
@@ -49,10 +51,8 @@ conformance: deps ## Run Gateway API's conformance suite, as root, and write its
 	$(GO) test -count=1 -timeout 60m -v -run '^TestConformance$$' ./e2e/cluster -report $(REPORT)
 
 precompile: ## Fill Go's cache with the programs that the end-to-end tests build
-	$(GO) -C tools/stock build tool
-	$(GO) -C tools/pebble build -o /dev/null tool
-	$(GO) -C tools/headscale build -o /dev/null tool
-	$(GO) build -trimpath -o /dev/null ./cmd/tsappliance
+	$(GO) -C tools/stock list -export tailscale.com/cmd/tailscaled tailscale.com/cmd/tailscale >/dev/null
+	for module in headscale pebble stock; do $(GO) -C tools/$$module list -export tool >/dev/null; done
 
 others: ## Check that it compiles for macOS and for arm64
 	GOOS=darwin GOARCH=arm64 $(GO) vet ./...
