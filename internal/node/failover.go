@@ -81,7 +81,6 @@ func ownEndpoints(ctx context.Context, client *local.Client) []string {
 // Hosted control never repeats a node's own relay, and need not repeat its endpoints. So where
 // the relay is not repeated, the time that an update takes is enough.
 func controlKnowsPaths(self tailcfg.NodeView, endpoints []string, age time.Duration) bool {
-	const updateTakes = 2 * time.Second
 	if !self.Valid() {
 		return false
 	}

@@ -138,7 +138,7 @@ type Node struct {
 	viewChanged    chan struct{}
 	controlChanged chan struct{}
 	ungranted      chan struct{}
-	callers        callers
+	calls          *repeatedCalls
 	stopped        chan struct{}
 	updateRefused  chan struct{}
 	tagsChanged    chan struct{}
@@ -162,7 +162,7 @@ func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 		advertsChanged: make(chan struct{}, 1), viewChanged: make(chan struct{}, 1), controlChanged: make(chan struct{}, 1),
 		ungranted: make(chan struct{}, 1), stopped: make(chan struct{}, 1), updateRefused: make(chan struct{}, 1),
 		tagsChanged: make(chan struct{}, 1), budgeted: make(chan struct{}), hadTags: make(chan struct{}),
-		callers: make(callers, 1),
+		calls: newRepeatedCalls(),
 	}
 }
 
@@ -221,7 +221,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	workers.Go(func() { n.checkMembership(ctx) })
 	workers.Go(func() { n.resumeAfterFlowLogs(ctx, client) })
 	workers.Go(func() { n.followUngranted(ctx) })
-	workers.Go(func() { n.followStrangers(ctx) })
+	workers.Go(func() { n.followRepeatedCalls(ctx, server.ControlURL) })
 	workers.Go(func() { n.followPrimaries(ctx) })
 	workers.Go(func() { n.awaitAnnounced(ctx, client) })
 	workers.Go(func() { n.keepEndpointsAdvertised(ctx) })

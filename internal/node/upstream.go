@@ -14,7 +14,6 @@ import (
 	"sync/atomic"
 	_ "unsafe" // for go:linkname
 
-	"github.com/tailscale/wireguard-go/device"
 	"github.com/tailscale/wireguard-go/tun"
 	"go.uber.org/zap"
 	"tailscale.com/control/controlclient"
@@ -32,11 +31,9 @@ import (
 	"tailscale.com/syncs"
 	"tailscale.com/tailcfg"
 	"tailscale.com/types/ipproto"
-	"tailscale.com/types/key"
 	"tailscale.com/types/logger"
 	"tailscale.com/util/cloudenv"
 	"tailscale.com/wgengine/filter"
-	"tailscale.com/wgengine/magicsock"
 	"tailscale.com/wgengine/netstack/gro"
 )
 
@@ -112,7 +109,8 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 	// This would give tsnet's stack the host's DNS questions, and look at every packet for them.
 	wrapper.PreFilterPacketOutboundToWireGuardNetstackIntercept = nil
 	n.hearOfCalls(wrapper)
-	hearOfRelayedHandshakes(safe.Sys().MagicSock.Get(), n.callers.note)
+	n.calls.hearOfHandshakes(safe.Sys().MagicSock.Get())
+	n.calls.hearOfRefusals(wrapper, backend)
 	if n.cfg.ReadsRoutes {
 		n.readRoutes(safe.Sys().Engine.Get())
 	}
@@ -126,22 +124,6 @@ func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
 func muteFilterLog(wrapper *tstun.Wrapper) {
 	if field := reflect.ValueOf(wrapper).Elem().FieldByName("filterFlags"); field.IsValid() && field.Type() == reflect.TypeFor[filter.RunFlags]() {
 		*(*filter.RunFlags)(field.Addr().UnsafePointer()) = 0
-	}
-}
-
-// hearOfRelayedHandshakes calls heard for each WireGuard handshake that a relay brings, even from a
-// peer that tsnet does not know. If the field has gone, only the cure for lost updates is lost.
-func hearOfRelayedHandshakes(conn *magicsock.Conn, heard func(key.NodePublic)) {
-	type hook = func(region int, peer key.NodePublic, packet []byte) (handled bool)
-	field := reflect.ValueOf(conn).Elem().FieldByName("onDERPRecv")
-	if !field.IsValid() || field.Type() != reflect.TypeFor[hook]() {
-		return
-	}
-	*(*hook)(field.Addr().UnsafePointer()) = func(_ int, peer key.NodePublic, message []byte) bool {
-		if len(message) == device.MessageInitiationSize && message[0] == device.MessageInitiationType {
-			heard(peer)
-		}
-		return false
 	}
 }
 
@@ -189,14 +171,6 @@ func (inner *internals) user(id tailcfg.UserID) (tailcfg.UserProfileView, bool) 
 
 func (inner *internals) caps(src, dst netip.Addr) tailcfg.PeerCapMap {
 	return inner.localBackend.PeerCapsForIP(src, dst)
-}
-
-func (inner *internals) knowsPeer(peer key.NodePublic) bool {
-	type keyIndex interface {
-		NodeByKey(key.NodePublic) (tailcfg.NodeID, bool)
-	}
-	_, known := inner.localBackend.NodeBackend().(keyIndex).NodeByKey(peer)
-	return known
 }
 
 // hearsControl is current, where tsnet's health warning waits eight minutes.

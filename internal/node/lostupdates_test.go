@@ -1,0 +1,88 @@
+package node
+
+import (
+	"context"
+	"net/netip"
+	"testing"
+	"time"
+
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+	"tailscale.com/tailcfg"
+	"tailscale.com/types/logger"
+	"tailscale.com/wgengine/filter"
+
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
+)
+
+func (n *Node) answers(from *Node) bool {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	result, err := from.internals.Load().localBackend.Ping(ctx, n.State().Grants.Addrs[0], tailcfg.PingTSMP, 0)
+	return err == nil && result.Err == ""
+}
+
+func (n *Node) knows(peer *Node) bool {
+	_, known := n.internals.Load().peer(peer.State().Grants.Addrs[0])
+	return known
+}
+
+// joinUnannounced adds a node of which control does not tell server.
+func joinUnannounced(t *testing.T, network *tailnet.Tailnet, server *Node) *Node {
+	awaitCondition(t, "control knows the node's relay", func() bool { return network.Node("pinned").HomeDERP != 0 })
+	awaitCondition(t, "control is heard", server.internals.Load().hearsControl)
+	network.SilenceOpenStreams()
+	newcomer := joinNode(t, network, "newcomer")
+	if server.knows(newcomer) {
+		t.Fatal("the update was not lost")
+	}
+	return newcomer
+}
+
+func TestAPeerWhoseArrivalControlLostIsStillServed(t *testing.T) {
+	server, network := startNode(t)
+	newcomer := joinUnannounced(t, network, server)
+	awaitCondition(t, "the newcomer gets an answer", func() bool { return server.answers(newcomer) })
+}
+
+func TestRepeatedRefusalsMakeTheNodeAskControlAgain(t *testing.T) {
+	server, network := startNode(t)
+	client := joinNode(t, network, "client")
+	awaitCondition(t, "the client gets an answer", func() bool { return server.answers(client) })
+	newcomer := joinUnannounced(t, network, server)
+	server.internals.Load().localBackend.Sys().Tun.Get().SetFilter(filter.NewAllowNone(logger.Discard, nil))
+
+	syn := make([]byte, header.IPv4MinimumSize+header.TCPMinimumSize)
+	header.IPv4(syn).Encode(&header.IPv4Fields{
+		TotalLength: uint16(len(syn)), TTL: 64, Protocol: uint8(header.TCPProtocolNumber),
+		SrcAddr: tcpip.AddrFrom4(client.State().Grants.Addrs[0].As4()), DstAddr: tcpip.AddrFrom4(server.State().Grants.Addrs[0].As4()),
+	})
+	header.TCP(syn[header.IPv4MinimumSize:]).Encode(&header.TCPFields{SrcPort: 40000, DstPort: 80, DataOffset: header.TCPMinimumSize, Flags: header.TCPFlagSyn})
+	awaitCondition(t, "the node has a new map", func() bool {
+		if err := client.internals.Load().localBackend.Sys().Tun.Get().InjectOutbound(syn); err != nil {
+			t.Fatal(err)
+		}
+		return server.knows(newcomer)
+	})
+}
+
+func TestOnlyACallerThatKeepsTryingIsNoticed(t *testing.T) {
+	one, other := caller{addr: netip.MustParseAddr("100.64.0.1")}, caller{addr: netip.MustParseAddr("100.64.0.2")}
+	for name, c := range map[string]struct {
+		second caller
+		after  time.Duration
+		want   bool
+	}{
+		"a retry":                            {one, 5 * time.Second, true},
+		"while the update may be on its way": {one, time.Second, false},
+		"WireGuard's next session":           {one, 2 * time.Minute, false},
+		"another caller":                     {other, 5 * time.Second, false},
+	} {
+		calls, now := newRepeatedCalls(), time.Now()
+		calls.note(one, now)
+		calls.note(c.second, now.Add(c.after))
+		if got := len(calls.noticed) > 0; got != c.want {
+			t.Errorf("%s: noticed is %t", name, got)
+		}
+	}
+}
