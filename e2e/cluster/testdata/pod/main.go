@@ -13,11 +13,9 @@ import (
 	"os"
 	"os/signal"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
-
-	"golang.org/x/net/bpf"
-	"golang.org/x/sys/unix"
 )
 
 func main() {
@@ -37,8 +35,8 @@ func main() {
 	serveHTTP(os.Args[1], stop)
 }
 
-// serveHTTP answers every connection that it has taken before stop, and takes no more.
-// Server.Shutdown would hang up on one whose request it had yet to read.
+// serveHTTP ends after stop, once no new connection comes. Closing at once, as Server.Shutdown
+// does, has the kernel reset those in the queue, and no proxy may then send their POSTs again.
 func serveHTTP(text string, stop <-chan os.Signal) {
 	ln, err := net.ListenTCP("tcp", &net.TCPAddr{Port: 8080})
 	if err != nil {
@@ -57,50 +55,33 @@ func serveHTTP(text string, stop <-chan os.Signal) {
 			}
 		},
 	}
+	draining := &drainingListener{TCPListener: ln}
 	go func() {
 		<-stop
-		if err := dropSYNs(ln); err != nil {
-			log.Fatal(err)
-		}
-		_ = ln.SetDeadline(time.Now().Add(200 * time.Millisecond)) // for those that wait to be accepted
+		draining.stopping.Store(true)
+		draining.extend()
 	}()
-	log.Print(server.Serve(closingListener{ln}))
+	log.Print(server.Serve(draining))
 	server.SetKeepAlivesEnabled(false)
 	open.Wait()
 }
 
-// dropSYNs lets the queue run empty. The kernel resets whatever is in it when a listener closes.
-func dropSYNs(ln *net.TCPListener) error {
-	const flagsOffset, syn, whole = 13, 0x02, 1<<32 - 1
-	program, err := bpf.Assemble([]bpf.Instruction{
-		bpf.LoadAbsolute{Off: flagsOffset, Size: 1},
-		bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: syn, SkipTrue: 1},
-		bpf.RetConstant{Val: whole},
-		bpf.RetConstant{Val: 0},
-	})
-	if err != nil {
-		return err
-	}
-	filter := make([]unix.SockFilter, len(program))
-	for i, step := range program {
-		filter[i] = unix.SockFilter{Code: step.Op, Jt: step.Jt, Jf: step.Jf, K: step.K}
-	}
-	raw, err := ln.SyscallConn()
-	if err != nil {
-		return err
-	}
-	var attachErr error
-	err = raw.Control(func(fd uintptr) {
-		attachErr = unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]})
-	})
-	return errors.Join(err, attachErr)
+// drainingListener closes at the first lull after it has begun to stop.
+type drainingListener struct {
+	*net.TCPListener
+	stopping atomic.Bool
 }
 
-// closingListener closes at its deadline.
-type closingListener struct{ net.Listener }
+func (l *drainingListener) extend() {
+	const lull = 300 * time.Millisecond
+	_ = l.SetDeadline(time.Now().Add(lull)) // a closed listener shows in Accept
+}
 
-func (l closingListener) Accept() (net.Conn, error) {
-	conn, err := l.Listener.Accept()
+func (l *drainingListener) Accept() (net.Conn, error) {
+	if l.stopping.Load() {
+		l.extend()
+	}
+	conn, err := l.TCPListener.Accept()
 	if os.IsTimeout(err) {
 		return nil, errors.Join(net.ErrClosed, l.Close())
 	}
