@@ -88,7 +88,7 @@ func (r *release) installAPIProxy(t *testing.T, name string, values ...string) {
 func (r *release) proxyAPIBehindVIP(t *testing.T) {
 	const name, host, vip, proxy = "api", "kube.example.test", "100.64.200.1", "127.0.0.1:1060"
 	h := r.headscale
-	cert, key := r.issue(t, name, host)
+	cert, key := r.issue(t, "proxy", host)
 	r.kubectl(t, "create", "secret", "tls", "api-tls", "--cert="+cert, "--key="+key)
 	r.installAPIProxy(t, name, "vips={"+vip+"},kubeAPIProxy.tlsSecret=api-tls,direct.via=NodePort,direct.nodePort=30641",
 		"controlURL="+h.url, "auth.authKey="+h.key(t, "tag:api"))
