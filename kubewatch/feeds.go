@@ -27,7 +27,9 @@ type feeds struct {
 
 	byRef map[manifest.Ref]*feed
 	refs  []manifest.Ref // sorted
-	// othersChanged is set by any change but that of an EndpointSlice.
+	// backendKinds are those of which only the objects that others name matter.
+	backendKinds []manifest.Kind
+	// othersChanged is set by a change of any other kind.
 	othersChanged atomic.Bool
 	polled        atomic.Int64
 }
@@ -44,8 +46,16 @@ func (f *feed) look() kube.FeedState {
 	return f.seen
 }
 
-func newFeeds(client *kube.Client, options manifest.Options, log *zap.Logger, wake chan struct{}) *feeds {
-	return &feeds{client: client, options: options, log: log, wake: wake, byRef: map[manifest.Ref]*feed{}}
+func (w *Watcher) newFeeds() *feeds {
+	f := &feeds{client: w.client, options: w.options, log: w.log, wake: w.wake, byRef: map[manifest.Ref]*feed{}}
+	f.backendKinds = []manifest.Kind{manifest.KindEndpointSlice}
+	for root := range w.roots {
+		if root.Kind == manifest.KindService {
+			return f
+		}
+	}
+	f.backendKinds = append(f.backendKinds, manifest.KindService)
+	return f
 }
 
 // follow makes wanted the open feeds, and reports whether it started any.
@@ -77,7 +87,7 @@ func (f *feeds) follow(ctx context.Context, wanted map[manifest.Ref]bool) (start
 func (f *feeds) start(ctx context.Context, ref manifest.Ref) {
 	ctx, stop := context.WithCancel(ctx)
 	watch := kube.NewFeed(f.client, ref, f.log, func() {
-		if ref.Kind != manifest.KindEndpointSlice {
+		if !slices.Contains(f.backendKinds, ref.Kind) {
 			f.othersChanged.Store(true)
 		}
 		retry.Wake(f.wake)
@@ -106,13 +116,13 @@ func (f *feeds) pollInterval() time.Duration {
 	return max(10*time.Second, time.Duration(f.polled.Load())*250*time.Millisecond)
 }
 
-// onlyEndpointsChanged is about the time since its last call.
-func (f *feeds) onlyEndpointsChanged() bool {
+// onlyBackendsChanged is about the time since its last call.
+func (f *feeds) onlyBackendsChanged() bool {
 	if f.othersChanged.Swap(false) {
 		return false
 	}
 	for ref, one := range f.byRef {
-		if ref.Kind != manifest.KindEndpointSlice {
+		if !slices.Contains(f.backendKinds, ref.Kind) {
 			continue
 		}
 		if now := one.State(); now.Synced != one.seen.Synced || now.Problem != one.seen.Problem {
@@ -122,9 +132,9 @@ func (f *feeds) onlyEndpointsChanged() bool {
 	return true
 }
 
-func (f *feeds) endpointSlices() (all []metav1.Object) {
+func (f *feeds) objectsOf(kind manifest.Kind) (all []metav1.Object) {
 	for _, ref := range f.refs {
-		if ref.Kind == manifest.KindEndpointSlice && f.byRef[ref].seen.Problem.Reason != exposure.MissingPermission {
+		if ref.Kind == kind && f.byRef[ref].seen.Problem.Reason != exposure.MissingPermission {
 			all = append(all, f.byRef[ref].State().Objects...)
 		}
 	}

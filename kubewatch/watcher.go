@@ -110,14 +110,14 @@ func NewWatcher(from *Client, selectors []Selector, options manifest.Options, lo
 // Watch publishes a Spec after each change, until ctx ends. The Specs are marked
 // incomplete until every object has been seen once.
 func (w *Watcher) Watch(ctx context.Context, publish func(exposure.Spec)) error {
-	feeds := newFeeds(w.client, w.options, w.log, w.wake)
+	feeds := w.newFeeds()
 	defer feeds.running.Wait()
 	var last *translation // nil unless it is the one that was published
 	var revision uint64
 	var waitingSince time.Time
-	for wait := time.Duration(0); retry.Sleep(ctx, wait, w.wake); retry.Sleep(ctx, kube.BatchTime, nil) {
-		wait = reviewInterval
-		if feeds.onlyEndpointsChanged() && last != nil && last.refresh(feeds, publish) {
+	for wait, pause := time.Duration(0), time.Duration(0); retry.Sleep(ctx, wait, w.wake); retry.Sleep(ctx, pause, nil) {
+		wait, pause = reviewInterval, kube.BatchTime
+		if feeds.onlyBackendsChanged() && last != nil && last.refresh(feeds, publish) {
 			continue
 		}
 		w.awaitInstalled(ctx, revision)
@@ -136,7 +136,7 @@ func (w *Watcher) Watch(ctx context.Context, publish func(exposure.Spec)) error 
 			general := slices.DeleteFunc(next.spec.Problems, func(p exposure.Problem) bool { return p.Object != "" })
 			publish(exposure.Spec{Incomplete: true, Problems: general})
 		case !settled && left > 0:
-			wait = left
+			wait, pause = left, 0 // what comes next is the answer that it waits for
 		default:
 			revision++
 			next.inputs.revision, next.spec.Revision, next.spec.Incomplete = revision, revision, false
@@ -155,28 +155,6 @@ func (w *Watcher) awaitInstalled(ctx context.Context, revision uint64) {
 			return
 		}
 	}
-}
-
-// translation is a Spec, and what it was made from.
-type translation struct {
-	inputs  *inputs
-	spec    exposure.Spec
-	needs   manifest.Needs
-	settled bool
-	made    time.Time
-}
-
-// refresh takes in a change of EndpointSlices, if that needs no new translation.
-func (t *translation) refresh(feeds *feeds, publish func(exposure.Spec)) bool {
-	if time.Since(t.made) >= reviewInterval {
-		return false
-	}
-	pools, changed, ok := t.needs.Refresh(t.spec.Pools, feeds.endpointSlices())
-	if changed {
-		t.spec.Pools = pools
-		publish(t.spec)
-	}
-	return ok
 }
 
 // wanted returns the feeds that cover the roots and what they need.

@@ -31,11 +31,15 @@ func endpoints(addrs ...string) string {
 
 // watch returns a function that waits for a Spec whose Plan prints some text.
 func watch(t *testing.T, client *Client) (*Watcher, func(text string) exposure.Spec) {
+	return watchWith(t, client, manifest.Options{Classes: manifest.DefaultClasses()})
+}
+
+func watchWith(t *testing.T, client *Client, options manifest.Options) (*Watcher, func(text string) exposure.Spec) {
 	selector, err := ParseSelector("ing")
 	if err != nil {
 		t.Fatal(err)
 	}
-	w := NewWatcher(client, []Selector{selector}, manifest.Options{Classes: manifest.DefaultClasses()}, zap.NewNop())
+	w := NewWatcher(client, []Selector{selector}, options, zap.NewNop())
 	specs := make(chan exposure.Spec, 1024)
 	var running sync.WaitGroup
 	t.Cleanup(running.Wait)
@@ -72,6 +76,30 @@ func TestWatcherFollowsWhatObjectsName(t *testing.T) {
 		t.Error("a further endpoint had every object translated again")
 	}
 	api.put(manifest.KindEndpointSlice, "app-1", "app", endpoints())
+	await("NoEndpoints")
+}
+
+func TestOnlyAServiceThatIsNamedCostsATranslation(t *testing.T) {
+	api, client := newFakeAPI(t)
+	api.put(manifest.KindIngress, "web", "", ingressTo("app"))
+	api.put(manifest.KindService, "app", "", headless)
+	api.put(manifest.KindEndpointSlice, "app-1", "app", endpoints("10.0.0.1"))
+	_, await := watchWith(t, client, manifest.Options{Classes: manifest.DefaultClasses(), AllNamespaces: true})
+	await("-> 10.0.0.1:8080 [")
+	api.put(manifest.KindEndpointSlice, "app-1", "app", endpoints("10.0.0.2"))
+	before := await("-> 10.0.0.2:8080 [")
+
+	api.put(manifest.KindService, "other", "", headless)
+	api.put(manifest.KindEndpointSlice, "app-1", "app", endpoints("10.0.0.3"))
+	await("-> 10.0.0.3:8080 [")
+	api.put(manifest.KindService, "app", "", `{"spec": {"type": "ExternalName", "externalName": "db.example", "ports": [{"port": 80}]}}`)
+	if after := await("db.example"); after.Revision != before.Revision+1 {
+		t.Errorf("there were %d translations, want only the one for the named Service", after.Revision-before.Revision)
+	}
+
+	api.put(manifest.KindIngress, "web", "", ingressTo("later"))
+	await(`there is no Service "later"`)
+	api.put(manifest.KindService, "later", "", headless)
 	await("NoEndpoints")
 }
 

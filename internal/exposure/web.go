@@ -11,7 +11,7 @@ import (
 // or a name under ts.net.
 func TailnetLabel(host string) (label string, ok bool) {
 	label, rest, _ := strings.Cut(host, ".")
-	return label, dnsLabel.MatchString(label) && (rest == "" || strings.HasSuffix(rest, ".ts.net"))
+	return label, (rest == "" || strings.HasSuffix(rest, ".ts.net")) && dnsLabel.MatchString(label)
 }
 
 // Wildcard returns the one wildcard that covers host, or "" if there is none.

@@ -1,0 +1,50 @@
+package kubewatch
+
+import (
+	"maps"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/manifest"
+)
+
+// translation is a Spec, and what it was made from.
+type translation struct {
+	inputs  *inputs
+	spec    exposure.Spec
+	needs   manifest.Needs
+	settled bool
+	made    time.Time
+}
+
+// refresh takes in a change of backends, if that needs no new translation.
+func (t *translation) refresh(feeds *feeds, publish func(exposure.Spec)) bool {
+	if time.Since(t.made) >= reviewInterval || t.namesAChangedService(feeds) {
+		return false
+	}
+	pools, changed, ok := t.needs.Refresh(t.spec.Pools, feeds.objectsOf(manifest.KindEndpointSlice))
+	if changed {
+		t.spec.Pools = pools
+		publish(t.spec)
+	}
+	return ok
+}
+
+// namesAChangedService passes over the Services that nothing names, which in a cluster are most.
+func (t *translation) namesAChangedService(feeds *feeds) bool {
+	before, now := map[manifest.Ref]metav1.Object{}, map[manifest.Ref]metav1.Object{}
+	for _, o := range t.inputs.objects {
+		if o.Kind == manifest.KindService && t.needs.Refs[o.Ref] {
+			before[o.Ref] = o.Value
+		}
+	}
+	for _, service := range feeds.objectsOf(manifest.KindService) {
+		ref := manifest.RefOf(manifest.KindService, service)
+		if t.needs.Refs[ref] && now[ref] == nil {
+			now[ref] = service
+		}
+	}
+	return !maps.Equal(before, now)
+}
