@@ -85,7 +85,7 @@ func measureNodes(b *testing.B, count int) (cost nodesCost) {
 		}
 		return nil
 	})
-	client := h.Client(b, "tag:member") // headscale stops telling one that falls behind while they join
+	client := h.Client(b, "tag:member") // headscale stops telling a stock client that falls behind while they join
 	reachAll(b, client, urls)
 	a.Stop(b)
 
