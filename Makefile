@@ -11,7 +11,7 @@ REPORT    ?= $(CURDIR)/docs/conformance.yaml
 # The same settings for every build, the release's and the image's included, let them share
 # the compiler's cache. Only the race detector needs others.
 export CGO_ENABLED = 0
-export GOFLAGS += -trimpath
+export GOFLAGS := $(shell $(GO) env GOFLAGS) -trimpath
 
 # The steps of a target are in order, and each already uses every core.
 .NOTPARALLEL:

@@ -59,9 +59,10 @@ func newNodeLoop(cfg Config, process *shared, log *zap.Logger, turned func()) (*
 	n.traffic.Store(new(recentTraffic))
 	cfg.Node.ReadsRoutes = cfg.PodNetwork != nil
 	n.node = node.New(cfg.Node, log, node.Hooks{
-		Changed: n.changed,
-		Funnel:  func(conn net.Conn, src netip.AddrPort, port uint16) { n.web.ServeFunnel(conn, src, port) },
-		Denied:  func(flow exposure.Flow) { n.engine.Egress().Denied(flow) },
+		Changed:  n.changed,
+		Draining: n.draining.Load,
+		Funnel:   func(conn net.Conn, src netip.AddrPort, port uint16) { n.web.ServeFunnel(conn, src, port) },
+		Denied:   func(flow exposure.Flow) { n.engine.Egress().Denied(flow) },
 		TakeAnswer: func(flow exposure.Flow, packet []byte) bool {
 			return n.engine.Egress().TakeAnswer(flow, packet)
 		},

@@ -10,6 +10,8 @@ import (
 	"net"
 	"net/http"
 	"sync"
+	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -49,12 +51,19 @@ func (l *listener) serveProxies(ln *net.TCPListener) {
 // caller is a connection to a proxy.
 type caller struct {
 	*net.TCPConn
-	in      *bufio.Reader
-	closing sync.Once
-	closed  chan struct{}
+	in       *bufio.Reader
+	closing  sync.Once
+	closed   chan struct{}
+	wasReset atomic.Bool
 }
 
-func (c *caller) Read(p []byte) (int, error) { return c.in.Read(p) }
+func (c *caller) Read(p []byte) (int, error) {
+	n, err := c.in.Read(p)
+	if errors.Is(err, syscall.ECONNRESET) {
+		c.wasReset.Store(true)
+	}
+	return n, err
+}
 
 func (c *caller) Close() error {
 	c.closing.Do(func() { close(c.closed) })

@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"bufio"
 	"context"
 	"io"
 	"log"
@@ -38,7 +39,9 @@ func (l *listener) serveURL(w http.ResponseWriter, r *http.Request, c *caller) {
 	defer context.AfterFunc(l.flows, cancel)()
 	answer := &watchedAnswer{ResponseWriter: w}
 	defer context.AfterFunc(r.Context(), func() {
-		answer.awaitStandstill(ctx)
+		if !c.wasReset.Load() {
+			answer.awaitStandstill(ctx)
+		}
 		cancel()
 	})()
 	proxy.ServeHTTP(answer, r.WithContext(ctx))
@@ -48,8 +51,19 @@ func (l *listener) serveURL(w http.ResponseWriter, r *http.Request, c *caller) {
 type watchedAnswer struct {
 	http.ResponseWriter
 	moved atomic.Bool
-	// waiting is set while a slow caller may be holding the answer up.
+	// waiting is set while a slow caller may be holding the answer up, and after an upgrade.
 	waiting atomic.Bool
+}
+
+func (a *watchedAnswer) WriteHeader(code int) {
+	a.moved.Store(true)
+	a.ResponseWriter.WriteHeader(code)
+}
+
+// Hijack is for an upgrade, whose stream then ends by itself.
+func (a *watchedAnswer) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	a.waiting.Store(true)
+	return http.NewResponseController(a.ResponseWriter).Hijack()
 }
 
 func (a *watchedAnswer) Write(p []byte) (int, error) {

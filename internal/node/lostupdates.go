@@ -33,8 +33,9 @@ type caller struct {
 type repeatedCalls struct {
 	noticed chan struct{}
 
-	mu    sync.Mutex
-	first map[caller]time.Time
+	mu      sync.Mutex
+	first   map[caller]time.Time
+	cleared time.Time
 }
 
 func newRepeatedCalls() *repeatedCalls {
@@ -44,13 +45,16 @@ func newRepeatedCalls() *repeatedCalls {
 func (r *repeatedCalls) note(from caller, now time.Time) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if len(r.first) >= maxCallers {
+	if now.Sub(r.cleared) > time.Minute {
 		clear(r.first)
+		r.cleared = now
 	}
-	age := now.Sub(r.first[from])
-	if age > repeatsWithin {
+	first, known := r.first[from]
+	switch age := now.Sub(first); {
+	case !known && len(r.first) >= maxCallers:
+	case age > repeatsWithin:
 		r.first[from] = now
-	} else if age > updateTakes {
+	case age > updateTakes:
 		retry.Wake(r.noticed)
 	}
 }
@@ -68,6 +72,9 @@ func (n *Node) followRepeatedCalls(ctx context.Context, controlURL string) {
 		case <-n.calls.noticed:
 		case <-ctx.Done():
 			return
+		}
+		if n.hooks.Draining != nil && n.hooks.Draining() {
+			return // a poll could overtake the withdrawal of its VIPs
 		}
 		if time.Since(since) > backoff.Max {
 			backoff.Reset()

@@ -64,6 +64,8 @@ type Hooks struct {
 	Changed func()
 	// Funnel takes over a connection from the internet client at src.
 	Funnel func(conn net.Conn, src netip.AddrPort, port uint16)
+	// Draining, if set, reports whether the node is on its way out.
+	Draining func() bool
 	// Denied takes a peer's word that its access rules have dropped a TCP flow. TakeAnswer is offered
 	// each datagram before ours are applied. Both run on the packet path, and are set together.
 	Denied     func(exposure.Flow)
