@@ -186,6 +186,7 @@ func closedToPeers(t *testing.T, args ...string) (h *lab.Headscale, a *lab.Appli
 	peer = h.Client(t, "tag:db")
 	serveName(t, peer.Host, 80, "peer")
 	a = h.Pod(t, "tag:app").Run(t, append(args, "--egress", "8000="+peer.Name+":80", "--egress-udp", "8000="+peer.Name+":7")...)
+	h.RepeatRules(t)
 	waitName(t, inside(a.Pod), at(loopback, 8000), "peer")
 	return h, a, peer
 }

@@ -51,10 +51,11 @@ func (r *release) carryEgress(t *testing.T) {
 	const name, set = "out", "statefulset/out-tsappliance"
 	h := r.headscale
 	r.startPostgres(t)
-	r.Join(t, "database", "127.0.0.1:1058", h.url, h.key(t, "tag:db"))
 	r.Run(t, r.programs["helm"], "install", name, abs(t, root+"/deploy/chart"), "--wait", "--timeout="+patience.String(),
 		"--set=watch={egress},replicas=2,handoverSeconds=3,drainSeconds=1,cleanup.enabled=true,egress.dns.enabled=true,image.tag=test,image.pullPolicy=Never",
 		"--set=controlURL="+h.url, "--set=auth.authKey="+h.key(t, "tag:egress"), `--set-json=extraEnv=[{"name":"TS_DISABLE_PORTMAPPER","value":"true"}]`)
+	// It joins last, since headscale may forget to tell it of the rule for a later node.
+	r.Join(t, "database", "127.0.0.1:1058", h.url, h.key(t, "tag:db"))
 	r.kubectl(t, "apply", "--filename="+r.write(t, "egress.yaml", []byte(egressServices)))
 	orders := r.frontAddr(t, "orders") + ":5432"
 	if got := r.askFromPod(t, "allowed", orders); !strings.Contains(got, "PostgreSQL") {

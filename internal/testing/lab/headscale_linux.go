@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"net/netip"
 	"strings"
+	"syscall"
 	"testing"
 
 	"go.yaml.in/yaml/v3"
@@ -32,8 +33,9 @@ logtail: {enabled: false}
 // Headscale is a lab whose control server is the real headscale, which has
 // access rules and elects a router for each route.
 type Headscale struct {
-	lab    *Lab
-	server *Container
+	lab     *Lab
+	server  *Container
+	process *Process
 }
 
 // HeadscaleProgram returns the directory that holds headscale, built once per run.
@@ -78,11 +80,18 @@ func NewHeadscale(t testing.TB, policy string) *Headscale {
 		}
 		return err
 	})
-	return &Headscale{lab: l, server: c}
+	return &Headscale{lab: l, server: c, process: process}
 }
 
 // URL returns that of the control server.
 func (h *Headscale) URL() string { return h.lab.controlURL }
+
+// RepeatRules sends every node its access rules again. headscale forgets to, if a node
+// joins while another's update is under way, and a stock client never asks.
+func (h *Headscale) RepeatRules(t testing.TB) {
+	t.Helper()
+	h.process.Signal(t, syscall.SIGHUP)
+}
 
 // Pod returns a new pod whose node will have tag.
 func (h *Headscale) Pod(t testing.TB, tag string) *Pod {
