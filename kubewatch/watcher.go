@@ -115,7 +115,8 @@ func (w *Watcher) Watch(ctx context.Context, publish func(exposure.Spec)) error 
 	var last *translation // nil unless it is the one that was published
 	var revision uint64
 	var waitingSince time.Time
-	for wait, pause := time.Duration(0), time.Duration(0); retry.Sleep(ctx, wait, w.wake); retry.Sleep(ctx, pause, nil) {
+	var wait, pause time.Duration
+	for ; retry.Sleep(ctx, wait, w.wake); retry.Sleep(ctx, pause, nil) {
 		wait, pause = reviewInterval, kube.BatchTime
 		if feeds.onlyBackendsChanged() && last != nil && last.refresh(feeds, publish) {
 			continue
