@@ -29,29 +29,16 @@ func spelledLike(name string, names []string) bool {
 
 // isOursToSet reports whether no client may supply a header.
 func (x *exchange) isOursToSet(name string) bool {
-	policy := x.route.Policy
-	return isReserved(name) || policy != nil && policy.Forward != nil && spelledLike(name, policy.Forward.Headers)
-}
-
-// authGroup returns nil if the service is to be under another rule of the host, and none is open to all.
-func (s *site) authGroup(x *exchange, target string) *httpclient.Group {
-	if x.route.auth != nil {
-		return x.route.auth
-	}
-	path, _, _ := strings.Cut(target, "?")
-	rt, why := s.decide(&exchange{caller: x.caller, tls: x.tls, host: x.host, path: path, asked: x.asked})
-	if why != admitted || rt.Policy != nil && rt.Policy.Forward != nil || len(rt.groups) == 0 {
-		return nil
-	}
-	return rt.groups[0]
+	isVouchedFor := func(c *check) bool { return c.Forward != nil && spelledLike(name, c.Forward.Headers) }
+	return isReserved(name) || slices.ContainsFunc(x.checks, isVouchedFor)
 }
 
 // askAuthService sends the request's header, and what ingress-nginx adds to it.
-func (s *Server) askAuthService(site *site, x *exchange, r *http.Request) refusal {
-	auth := x.route.Policy.Forward
+func (s *Server) askAuthService(site *site, x *exchange, r *http.Request, c *check) refusal {
+	auth := c.Forward
 	target := x.fillVariables(auth.Target, r)
-	group := site.authGroup(x, target)
-	if group == nil {
+	service := exposure.Closest(c.authServices, site.fullName(x.host), func(s *authService) string { return s.host })
+	if service == nil || service.group == nil {
 		return refusedAuthFailed
 	}
 	if s.inFlight.room.Take(x.caller.account()) != quota.Taken {
@@ -76,17 +63,19 @@ func (s *Server) askAuthService(site *site, x *exchange, r *http.Request) refusa
 		maps.DeleteFunc(call.Request.Header, func(name string, _ []string) bool { return spelledLike(name, []string{field.Name}) })
 	}
 	call.Fields = slices.Concat(call.Fields, describing)
-	x.failure = s.sendAside(group, call)
+	x.failure = s.sendAside(service.group, call)
 	if x.failure != nil {
 		return refusedAuthFailed
 	}
-	return x.takeVerdict(call.Response, r, whole)
+	return x.takeVerdict(c, call.Response, r, whole)
 }
 
-func (x *exchange) takeVerdict(answer *http.Response, r *http.Request, whole string) refusal {
-	auth := x.route.Policy.Forward
-	x.authCookies = answer.Header["Set-Cookie"]
+func (x *exchange) takeVerdict(c *check, answer *http.Response, r *http.Request, whole string) refusal {
+	auth := c.Forward
+	x.authCookies = append(x.authCookies, answer.Header["Set-Cookie"]...)
 	switch code := answer.StatusCode; {
+	case code/100 == 2 && c.namespace != x.route.Origin.Namespace():
+		return admitted // its headers may hold tokens, which are not for another team's backend
 	case code/100 == 2:
 		for _, name := range auth.Headers {
 			if values := answer.Header[name]; len(values) > 0 {

@@ -3,8 +3,6 @@ package serve
 import (
 	"context"
 	"net/http"
-	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -25,6 +23,7 @@ type exchange struct {
 	path   string // as the client did
 	target string // the path for the backend
 	route  *route
+	checks []*check
 	query  string // what the rule adds
 	who    exposure.Identity
 	// asked is nil unless some rule of the port has conditions.
@@ -133,70 +132,6 @@ func (r refusal) answer() (code int, text string) {
 	}
 }
 
-// decide finds the route for x under this site.
-func (s *site) decide(x *exchange) (*route, refusal) {
-	l := s.listeners[x.caller.dialled.Port()]
-	public := x.caller.via == viaFunnel
-	host := s.fullName(x.host)
-	if l == nil || l.TLS != x.tls {
-		return nil, refusedNoRule
-	} else if public && host != s.FQDN {
-		return nil, refusedNotPublished
-	}
-	var g *gateway
-	if l.gateways != nil {
-		var why refusal
-		g, why = l.chooseGateway(x, host)
-		if why != admitted {
-			return nil, why
-		}
-	}
-	paths := []string{x.path}
-	if !match.IsPlain(x.path) {
-		paths = l.readings(host, x.path)
-		if paths == nil && public {
-			return nil, refusedNotPublished
-		} else if paths == nil {
-			return nil, refusedAmbiguous
-		}
-	}
-	rt := l.find(g, host, paths[0], x.asked)
-	for i, path := range paths {
-		same := i == 0 || l.find(g, host, path, x.asked) == rt
-		if public && (!same || !rt.publishes(path)) {
-			return nil, refusedNotPublished
-		} else if !same {
-			return nil, refusedAmbiguous
-		}
-	}
-	switch {
-	case rt == nil:
-		return nil, refusedNoRule
-	case x.tls && g == nil && rt.Host != "" && !s.Certified(host): // the client came in under another host's certificate
-		return nil, refusedNoRule
-	case x.caller.via == viaCluster && !rt.Reach.Cluster:
-		return nil, refusedNotPublished
-	case rt.Denies():
-		return rt, refusedDenied
-	}
-	return rt, admitted
-}
-
-// readings returns the paths that stand for all that raw may mean, or nil if there are too many.
-func (l *listener) readings(host, raw string) []string {
-	if paths := match.Readings(raw); paths != nil {
-		return paths
-	}
-	if floor := match.Floor(raw); l.router != nil && l.router.HasNothingBelow(host, floor) {
-		return []string{floor, strings.TrimSuffix(floor, "/") + "/"}
-	}
-	return nil
-}
-
-func (r *route) publishes(path string) bool {
-	return r != nil && slices.ContainsFunc(r.Reach.Funnel, func(prefix string) bool { return exposure.UnderPrefix(path, prefix) })
-}
-
 func (s *Server) identify(x *exchange) (exposure.Identity, bool) {
 	if x.caller.via != viaTailnet {
 		return exposure.Identity{}, true
@@ -235,7 +170,7 @@ func (s *Server) serve(x *exchange, r *http.Request) (why refusal) {
 	if l := site.listeners[x.caller.dialled.Port()]; l != nil && l.hasConditions {
 		x.remember(r)
 	}
-	x.route, why = site.decide(x)
+	x.route, x.checks, why = site.decide(x)
 	if why != admitted {
 		return why
 	}
@@ -243,10 +178,10 @@ func (s *Server) serve(x *exchange, r *http.Request) (why refusal) {
 	if !known {
 		return refusedUnknownPeer
 	}
-	if !s.admitsCaller(x.caller, x.route.Policy) {
+	if !s.admitsCaller(x.caller, x.checks) {
 		return refusedPolicy
 	}
-	if x.route.editsAnswers {
+	if x.route.editsAnswers || x.checks != nil {
 		x.origin, x.out.edited = r.Header.Get("Origin"), x
 	}
 	if x.answerPreflight(r) {

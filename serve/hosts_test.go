@@ -38,7 +38,7 @@ func whoAnswers(s *Server, url string) string {
 	port := map[string]uint16{"http": 80, "https": 443}[scheme]
 	x := &exchange{caller: &caller{dialled: netip.AddrPortFrom(netip.MustParseAddr("100.64.0.1"), port), via: viaTailnet}}
 	x.tls, x.host, x.path = port == 443, host, "/"+path
-	rt, why := s.table.Load().siteOf(x.caller).decide(x)
+	rt, _, why := s.table.Load().siteOf(x.caller).decide(x)
 	if why != admitted {
 		code, _ := why.answer()
 		return fmt.Sprint(code)

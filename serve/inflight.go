@@ -108,9 +108,9 @@ func (s *Server) recheck() {
 			}
 			continue
 		}
-		now, why := site.decide(x)
+		now, checks, why := site.decide(x)
 		who, known := s.identify(x)
-		if why != admitted || now.Action.Reply() != "" || !known || who != x.who || !site.keeps(x, now) || !s.stillAdmits(x, now.Policy) {
+		if why != admitted || now.Action.Reply() != "" || !known || who != x.who || !site.keeps(x, now) || !s.stillAdmits(x, checks) {
 			x.abort(errRevoked)
 		}
 	}

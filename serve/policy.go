@@ -4,8 +4,10 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
+	"maps"
 	"net/http"
 	"reflect"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -15,10 +17,11 @@ import (
 )
 
 // admitsCaller checks what needs no request. Only the tailnet gives a caller an identity.
-func (s *Server) admitsCaller(from *caller, policy *exposure.Policy) bool {
-	if policy == nil {
-		return true
-	}
+func (s *Server) admitsCaller(from *caller, checks []*check) bool {
+	return !slices.ContainsFunc(checks, func(c *check) bool { return !s.policyAdmits(from, c.Policy) })
+}
+
+func (s *Server) policyAdmits(from *caller, policy *exposure.Policy) bool {
 	for _, audience := range policy.Audiences {
 		if from.via != viaTailnet {
 			return false
@@ -37,32 +40,45 @@ func (s *Server) admitsCaller(from *caller, policy *exposure.Policy) bool {
 
 // authenticate may set headers of the answer that refuses.
 func (s *Server) authenticate(site *site, x *exchange, r *http.Request) refusal {
-	policy := x.route.Policy
-	if policy == nil {
-		return admitted
-	}
-	if policy.Basic != nil {
-		if why := s.checkPassword(x, r, policy.Basic); why != admitted {
+	for _, c := range x.checks {
+		why := admitted
+		if c.Basic != nil {
+			why = s.checkPassword(x, r, c.Basic)
+		}
+		if c.Forward != nil && why == admitted {
+			why = s.askAuthService(site, x, r, c)
+		}
+		if why != admitted {
 			return why
 		}
-	}
-	if policy.Forward != nil {
-		return s.askAuthService(site, x, r)
 	}
 	return admitted
 }
 
-// stillAdmits reports whether what x has shown would pass a policy that has replaced its own.
-func (s *Server) stillAdmits(x *exchange, now *exposure.Policy) bool {
-	if now == nil {
-		return true
+// stillAdmits reports whether what x has shown would pass the checks that have replaced its own.
+func (s *Server) stillAdmits(x *exchange, checks []*check) bool {
+	for _, now := range checks {
+		samePassword := func(passed *check) bool {
+			return passed.Basic != nil && passed.Basic.Users[x.user] == now.Basic.Users[x.user]
+		}
+		sameService := func(passed *check) bool { return reflect.DeepEqual(passed.Forward, now.Forward) }
+		if now.Basic != nil && !slices.ContainsFunc(x.checks, samePassword) {
+			return false
+		}
+		if now.Forward != nil && !slices.ContainsFunc(x.checks, sameService) {
+			return false
+		}
 	}
-	var before exposure.Policy
-	if x.route.Policy != nil {
-		before = *x.route.Policy
+	return s.admitsCaller(x.caller, checks)
+}
+
+// applyChecks removes what only the checks may see or set, and adds what an authentication service has vouched for.
+func (x *exchange) applyChecks(r *http.Request) {
+	if slices.ContainsFunc(x.checks, func(c *check) bool { return c.Basic != nil }) {
+		delete(r.Header, "Authorization")
 	}
-	samePassword := now.Basic == nil || before.Basic != nil && now.Basic.Users[x.user] == before.Basic.Users[x.user]
-	return s.admitsCaller(x.caller, now) && samePassword && (now.Forward == nil || reflect.DeepEqual(now.Forward, before.Forward))
+	maps.DeleteFunc(r.Header, func(name string, _ []string) bool { return x.isOursToSet(name) })
+	editRequest(&x.call, &exposure.Edits{Request: exposure.HeaderChanges{Set: x.vouched}})
 }
 
 func (s *Server) checkPassword(x *exchange, r *http.Request, basic *exposure.BasicAuth) refusal {

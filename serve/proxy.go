@@ -14,7 +14,6 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
-	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 // statusClientGone is what nginx logs for a client that left before its answer.
@@ -88,12 +87,8 @@ func (x *exchange) prepare(r *http.Request) {
 			call.Token = cookie.Value
 		}
 	}
-	if policy := x.route.Policy; policy != nil {
-		if policy.Basic != nil {
-			delete(r.Header, "Authorization") // the password is not the backend's
-		}
-		maps.DeleteFunc(r.Header, func(name string, _ []string) bool { return x.isOursToSet(name) })
-		editRequest(call, &exposure.Edits{Request: exposure.HeaderChanges{Set: x.vouched}})
+	if x.checks != nil {
+		x.applyChecks(r)
 	}
 	editRequest(call, x.route.Filters.Edits)
 	editRequest(call, x.backend.Edits)

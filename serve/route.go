@@ -15,7 +15,9 @@ type route struct {
 	backends []exposure.Backend
 	// groups has one for each of backends, and mirrors for each Mirror.
 	groups, mirrors []*httpclient.Group
-	auth            *httpclient.Group
+	// checks has the rule's own policy, if any. routed is set only at a site that has guards.
+	checks []*check
+	routed exposure.Routed
 	// pattern is the path's, and canary the header's. Either may be nil.
 	pattern, canary *regexp.Regexp
 	metrics         *resourceMetrics
@@ -38,8 +40,8 @@ func (b builder) group(backend exposure.Backend) *httpclient.Group {
 	return group
 }
 
-func (b builder) route(rule *exposure.PlannedRule) *route {
-	r := &route{PlannedRule: rule, backends: rule.Backends(), editsAnswers: rule.Policy != nil || rule.Filters.Edits != nil}
+func (b builder) route(site *site, rule *exposure.PlannedRule) *route {
+	r := &route{PlannedRule: rule, backends: rule.Backends(), editsAnswers: rule.Filters.Edits != nil}
 	r.metrics = carry(b.next.counters, b.old.counters, resourceLabel(r.Origin), b.metrics.forResource)
 	for _, backend := range r.backends {
 		r.groups = append(r.groups, b.group(backend))
@@ -51,8 +53,11 @@ func (b builder) route(rule *exposure.PlannedRule) *route {
 	if r.Match.Kind == exposure.Pattern {
 		r.pattern = b.pattern(r.Match.Path)
 	}
-	if r.Policy != nil && r.Policy.Forward != nil && r.Policy.Forward.Host != "" {
-		r.auth = b.group(r.Policy.Forward.Backend)
+	if r.Policy != nil {
+		r.checks = []*check{b.check(site.PlannedSite, r.Origin, r.Policy)}
+	}
+	if site.guardIndex != nil {
+		r.routed = exposure.NewRouted(&rule.Rule)
 	}
 	if r.Filters.Edits != nil {
 		for _, mirror := range r.Filters.Edits.Mirrors {

@@ -29,6 +29,10 @@ type table struct {
 type site struct {
 	*exposure.PlannedSite
 	listeners map[uint16]*listener
+	// guardIndex is nil if there are no guards.
+	guardIndex           *exposure.GuardIndex
+	guards               map[*exposure.Guard]guard
+	guardsHaveConditions bool
 }
 
 // nowhere is the site of an address that the Plan does not have.
@@ -50,7 +54,7 @@ type listener struct {
 	owners   map[string]exposure.Owners
 	routes   map[*exposure.PlannedRule]*route
 	ids      map[exposure.RuleID]struct{}
-	// hasConditions is set if some rule looks at more than the host and the path, and hasNames if some stream looks at a TLS client's name.
+	// hasConditions is set if some rule or guard looks at more than the host and the path, and hasNames if some stream looks at a TLS client's name.
 	hasConditions, hasNames bool
 }
 
@@ -90,7 +94,8 @@ func (s *Server) build(plan *exposure.Plan, old *table) *table {
 }
 
 func (b builder) site(planned *exposure.PlannedSite) *site {
-	built := &site{planned, map[uint16]*listener{}}
+	built := &site{PlannedSite: planned, listeners: map[uint16]*listener{}}
+	b.guards(built)
 	for _, pair := range planned.Certificates {
 		carry(b.next.keyPairs, b.old.keyPairs, pair, b.parseKeyPair)
 	}
@@ -99,7 +104,7 @@ func (b builder) site(planned *exposure.PlannedSite) *site {
 			continue
 		}
 		ready := &listener{
-			PlannedListener: &l, owners: planned.Hosts, hasNames: len(l.Passthrough) > 0,
+			PlannedListener: &l, owners: planned.Hosts, hasNames: len(l.Passthrough) > 0, hasConditions: built.guardsHaveConditions,
 			routes: make(map[*exposure.PlannedRule]*route, len(l.Rules)), ids: make(map[exposure.RuleID]struct{}, len(l.Rules)),
 		}
 		for i := range l.Gateways {
@@ -110,7 +115,7 @@ func (b builder) site(planned *exposure.PlannedSite) *site {
 			ready.router = match.NewRouter(l.Rules, planned.Hosts, b.pattern)
 		}
 		for i := range l.Rules {
-			r := b.route(&l.Rules[i])
+			r := b.route(built, &l.Rules[i])
 			if l.Gateways == nil { // a Gateway may have thousands of routes, so each gets its series with its first request
 				r.metrics.open()
 			}

@@ -51,6 +51,7 @@ func (c *compiler) fill(planned *PlannedSite, site Site) {
 		return
 	}
 	c.hosts(site.Hosts)
+	c.guards(site)
 	certified := c.certificates(site)
 	gateways, others := c.takeGatewayPorts(site.Listeners)
 	served, relayed := c.offers(slices.DeleteFunc(slices.Clone(others), Listener.isPassthrough))
@@ -67,6 +68,7 @@ func (c *compiler) fill(planned *PlannedSite, site Site) {
 	c.reportUnreached(site)
 	c.relayed(relayed)
 	c.passthrough(slices.DeleteFunc(slices.Clone(others), func(l Listener) bool { return !l.isPassthrough() }))
+	c.applyGuards()
 	slices.SortFunc(planned.Listeners, func(a, b PlannedListener) int { return cmp.Compare(a.Port, b.Port) })
 	planned.hasGateway = slices.ContainsFunc(site.Listeners, func(l Listener) bool { return l.Gateway != nil })
 	planned.serves = planned.serves || planned.hasGateway && !planned.lacksCertificate()

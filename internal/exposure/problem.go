@@ -52,6 +52,7 @@ const (
 	SettingIgnored           Reason = "SettingIgnored"
 	IdentityConflict         Reason = "IdentityConflict"
 	RuleConflict             Reason = "RuleConflict"
+	Guarded                  Reason = "Guarded"
 	SharedNode               Reason = "SharedNode"
 	Skipped                  Reason = "Skipped"
 
@@ -104,6 +105,16 @@ type Origin struct {
 }
 
 func (o Origin) String() string { return joinNonEmpty(": ", o.File, o.Object, o.Field) }
+
+// Namespace returns that of the object, or "" if there is none.
+func (o Origin) Namespace() string {
+	_, rest, _ := strings.Cut(o.Object, "/")
+	namespace, _, hasName := strings.Cut(rest, "/")
+	if !hasName {
+		return ""
+	}
+	return namespace
+}
 
 // At returns the origin of another field of the same object.
 func (o Origin) At(field string) Origin {

@@ -14,6 +14,8 @@ type Rule struct {
 	// Host is a lower-case name, a *.wildcard, NodeHost, or empty for any host.
 	Host  string
 	Match Match
+	// OpenEnded is set if the author may have meant all that begins with the path, as nginx reads it.
+	OpenEnded bool
 	// When holds what else a request must have. Only a Gateway's rules have any.
 	When  []Condition
 	Reach Reach
@@ -85,7 +87,8 @@ type Match struct {
 	Kind PathKind
 	// Path is percent-decoded. A prefix has no trailing slash, unless it is "/".
 	Path string
-	// First is tried before the host's other prefixes and patterns. It stands in for a path that has a policy and cannot be read.
+	// First is tried before the host's other prefixes and patterns. It stands in for a path that is
+	// restricted and cannot be read, so its Guard has no holes.
 	First bool
 }
 
@@ -123,7 +126,8 @@ type (
 	// Files serves a file or a directory at the path Mount.
 	Files struct{ Root, Mount string }
 	// Deny answers 403, so that a request which must not be served does not fall through to a wider rule.
-	Deny struct{}
+	// It leaves a Guard that closes its place, unless it is for OnlyThisPort.
+	Deny struct{ OnlyThisPort bool }
 )
 
 // ProxyTo returns a Proxy with one Backend.

@@ -27,6 +27,10 @@ type PlannedSite struct {
 	Certificates map[string]KeyPair
 	// Hosts holds the hosts and wildcards that objects name.
 	Hosts map[string]Owners
+	// Guards hold on every Listener.
+	Guards []Guard
+	// Logins are in order of precedence, among those for one host.
+	Logins map[LoginPath][]Login
 
 	serves, hasGateway bool
 }

@@ -84,6 +84,8 @@ type Site struct {
 	Listeners    []Listener
 	Certificates []Certificate
 	Hosts        []NamedHost
+	// Guards are those of the rules that are on no Listener.
+	Guards []Guard
 }
 
 // Expose adds what part holds to the Site of each VIP, or with none to the node's own.
@@ -101,6 +103,7 @@ func (n *Node) Expose(part Site, vips ...VIP) {
 		site.Listeners = append(site.Listeners, part.Listeners...)
 		site.Certificates = append(site.Certificates, part.Certificates...)
 		site.Hosts = append(site.Hosts, part.Hosts...)
+		site.Guards = append(site.Guards, part.Guards...)
 	}
 }
 

@@ -20,7 +20,7 @@ type gateway struct {
 	listeners []*gatewayListener
 	// These are for each of its routes.
 	policy     exposure.Policy
-	funnel     []string
+	funnel     funnelTerms
 	clientPair exposure.KeyPair
 }
 
@@ -53,6 +53,7 @@ func (t *translator) gateway(o *Object) {
 	if o.verdicts.accepted.holds() {
 		o.verdicts.accepted = g.vetSpec()
 	}
+	hasAddress := !t.at.lost
 	t.at.lost = t.at.lost || !o.verdicts.accepted.holds()
 	if name, ok := g.lookup(annotationHostname); ok && t.at.service == nil {
 		t.claimHostname(g.origin(annotationHostname), g.reason, name)
@@ -67,6 +68,9 @@ func (t *translator) gateway(o *Object) {
 		g.attach(routeOf(r))
 	}
 	for _, l := range g.listeners {
+		if hasAddress && (t.at.lost || l.isClosed || !l.conflicted.holds()) {
+			t.keepGuards(l.served.Guards())
+		}
 		if l.isClosed {
 			l.served.Rules, l.served.Streams, l.served.Gateway = nil, nil, &exposure.GatewayListener{Origin: l.served.Gateway.Origin, Host: l.served.Gateway.Host}
 		}

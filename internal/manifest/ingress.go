@@ -58,6 +58,9 @@ func (t *translator) ingress(o *Object) {
 	}
 	in.nameHosts(ing)
 	if in.isTrue(annotationPassthrough) && !in.refused {
+		in.refused = !in.mayPassThrough()
+	}
+	if in.isTrue(annotationPassthrough) && !in.refused {
 		t.suggestHostname(o.Namespace, o.Name, "ingress")
 		in.passThrough(ing)
 		return
@@ -68,6 +71,7 @@ func (t *translator) ingress(o *Object) {
 	})
 	if count := countRules(ing, len(in.secureHosts)); count > maxRules {
 		in.report(o.origin("spec.rules"), in.reason, fmt.Sprintf("its paths and hosts make %d rules, past the limit of %d", count, maxRules), "split the Ingress")
+		in.closeAll(ing)
 		return
 	}
 	rules := in.rules(ing)
@@ -123,7 +127,7 @@ func (in *ingress) readAnnotations() {
 	in.ca, in.caOK = in.backendCA()
 	in.scheme, _ = schemeNamed(cmp.Or(
 		in.oneOf(annotationBackendProtocol, "http", "h2c", "https"), in.oneOf(annotationNginxProtocol, "http", "https", "grpc", "grpcs")))
-	in.appCaps, in.funnel = in.readAppCaps(), in.readFunnel()
+	in.appCaps, in.funnel = in.readAppCaps(), in.published(in.readFunnel())
 	in.readFilters()
 }
 
@@ -133,24 +137,6 @@ func (a annotations) readAppCaps() []string {
 		a.add(exposure.ProblemFrom(a.origin(annotationAppCaps), a.reason, err))
 	}
 	return caps
-}
-
-// readFunnel returns the prefixes to publish.
-func (a annotations) readFunnel() []string {
-	list, narrowed := a.lookup(annotationFunnelPaths)
-	if !a.isTrue(annotationFunnel) {
-		if narrowed {
-			a.warn(a.origin(annotationFunnelPaths), exposure.AnnotationIgnored, "nothing is published", "set "+annotationFunnel+` to "true" as well`)
-		}
-		return nil
-	} else if !narrowed {
-		list = "/"
-	}
-	prefixes, err := exposure.ParsePrefixes(list)
-	if err != nil {
-		a.add(exposure.ProblemFrom(a.origin(annotationFunnelPaths), a.reason, fmt.Errorf("nothing is published, because %w", err)))
-	}
-	return prefixes
 }
 
 func (in *ingress) readNginxRedirect() {

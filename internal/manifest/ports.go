@@ -91,7 +91,7 @@ func (in *ingress) isSecure(host string) bool {
 }
 
 func (in *ingress) insteadOfPlain(r exposure.Rule) exposure.Rule {
-	r.Filters, r.Policy, r.Action = exposure.Filters{}, nil, exposure.Deny{}
+	r.Filters, r.Policy, r.Action = exposure.Filters{}, nil, exposure.Deny{OnlyThisPort: true}
 	if in.redirects() {
 		r.Action = exposure.ToHTTPS{KeepMethod: !in.redirect}
 	}

@@ -86,6 +86,9 @@ func (g *gateway) attach(r route) {
 			}
 		}
 	}
+	if len(taken) == 0 {
+		a.keepUnattached()
+	}
 }
 
 func (a *attachment) read() {

@@ -72,10 +72,7 @@ func methodPath(m gatewayv1.GRPCMethodMatch) *gatewayv1.HTTPPathMatch {
 func (a *attachment) readRules(policy exposure.Policy) {
 	o := a.route.object
 	shared := exposure.Rule{Filters: exposure.Filters{AppCaps: a.readAppCaps(), NameServer: true}}
-	shared.Reach.Funnel = a.readFunnel()
-	if _, hasOwn := a.lookup(annotationFunnel); !hasOwn {
-		shared.Reach.Funnel = a.gateway.funnel
-	}
+	shared.Reach.Funnel = a.publishedWithin(a.readFunnel(), a.gateway.funnel)
 	if policy.Audiences != nil {
 		shared.Policy = &policy
 	}
@@ -99,9 +96,13 @@ func (a *attachment) readRules(policy exposure.Policy) {
 			if !a.refused.holds() {
 				r.Action = exposure.Deny{}
 			}
+			_, isRestricted := r.Guard()
 			if matchErr == nil {
 				a.rules = append(a.rules, r)
-			} else if r.Policy != nil && len(a.rules) < maxRules {
+			} else if isRestricted && len(a.rules) <= maxRules {
+				if len(a.rules) == maxRules { // the last one stands for all that are left
+					m = gatewayv1.HTTPRouteMatch{}
+				}
 				a.rules = append(a.rules, closing(rule.Origin, m))
 			}
 			rule.fault = cmp.Or(rule.fault, err, matchErr)

@@ -30,6 +30,7 @@ func (in *ingress) rules(ing *networkingv1.Ingress) (rules []ingressRule) {
 			var err error
 			if host, err = exposure.ParseRuleHost(rule.Host); err != nil {
 				in.add(exposure.ProblemFrom(in.object.origin(field+".host"), in.reason, err))
+				in.closePaths(field, "", rule)
 				continue
 			}
 			hosts = append(hosts, host)
@@ -78,11 +79,14 @@ func (in *ingress) bind(r exposure.Rule, hosts []string) (rules []ingressRule) {
 func (in *ingress) pathRule(field, host string, path networkingv1.HTTPIngressPath) exposure.Rule {
 	r := exposure.Rule{Origin: in.object.origin(field), Host: host, Match: exposure.Match{Kind: exposure.Prefix}, Action: exposure.Proxy{}}
 	blocker := r
-	blocker.Match.Path, blocker.Match.First = literalPrefix(path.Path), in.policy != nil && !in.refused
-	switch kind := ptr.Deref(path.PathType, networkingv1.PathTypePrefix); kind {
+	blocker.Match.Path, blocker.Match.First = literalPrefix(path.Path), in.isRestricted()
+	blocker.OpenEnded = true
+	switch kind := ptr.Deref(path.PathType, networkingv1.PathTypeImplementationSpecific); kind {
 	case networkingv1.PathTypeExact:
 		r.Match.Kind = exposure.Exact
-	case networkingv1.PathTypePrefix, networkingv1.PathTypeImplementationSpecific:
+	case networkingv1.PathTypeImplementationSpecific:
+		r.OpenEnded = !strings.HasSuffix(strings.TrimSuffix(path.Path, "*"), "/")
+	case networkingv1.PathTypePrefix:
 	default:
 		in.report(r.Origin.At(field+".pathType"), in.reason, fmt.Sprintf("%q is not a path type", kind), "use Prefix, Exact or ImplementationSpecific")
 		return blocker

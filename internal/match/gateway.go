@@ -2,21 +2,12 @@ package match
 
 import (
 	"cmp"
-	"net/http"
-	"net/url"
 	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
-
-// Request is what a Condition looks at.
-type Request struct {
-	Method string
-	Header http.Header
-	Query  url.Values
-}
 
 // GatewayRouter finds the rule for a request among those of one listener of a Gateway.
 type GatewayRouter struct {
@@ -30,9 +21,9 @@ type hostPath struct{ host, path string }
 
 type gatewayRule struct {
 	*Rule
-	// path is nil unless that is a pattern, and so is each of values.
-	path   *regexp.Regexp
-	values []*regexp.Regexp
+	// path is nil unless that is a pattern.
+	path *regexp.Regexp
+	when Conditions
 }
 
 // NewGatewayRouter takes rules oldest first.
@@ -40,12 +31,7 @@ func NewGatewayRouter(rules []Rule, patterns Patterns) *GatewayRouter {
 	r := &GatewayRouter{exact: map[hostPath][]gatewayRule{}, prefixes: map[hostPath][]gatewayRule{}, patterns: map[string][]gatewayRule{}}
 	all := make([]gatewayRule, len(rules))
 	for i := range rules {
-		all[i] = gatewayRule{Rule: &rules[i], values: make([]*regexp.Regexp, len(rules[i].When))}
-		for j, c := range rules[i].When {
-			if c.IsPattern {
-				all[i].values[j] = patterns(c.Value)
-			}
-		}
+		all[i] = gatewayRule{Rule: &rules[i], when: NewConditions(rules[i].When, patterns)}
 	}
 	slices.SortStableFunc(all, func(a, b gatewayRule) int {
 		more := func(part exposure.Part) int { return b.count(part) - a.count(part) }
@@ -105,26 +91,9 @@ func (r *GatewayRouter) findAt(host, path string, request *Request) *Rule {
 
 func first(rules []gatewayRule, path string, request *Request) *Rule {
 	for _, rule := range rules {
-		if (rule.path == nil || rule.path.MatchString(path)) && rule.holds(request) {
+		if (rule.path == nil || rule.path.MatchString(path)) && rule.when.Hold(request) {
 			return rule.Rule
 		}
 	}
 	return nil
-}
-
-func (r gatewayRule) holds(request *Request) bool {
-	for i, c := range r.When {
-		value, has := request.Method, true
-		switch c.Part {
-		case exposure.InHeader:
-			value, has = strings.Join(request.Header[c.Name], ","), len(request.Header[c.Name]) > 0
-		case exposure.InQuery:
-			value, has = request.Query.Get(c.Name), request.Query.Has(c.Name)
-		case exposure.InMethod:
-		}
-		if !has || c.IsPattern && !r.values[i].MatchString(value) || !c.IsPattern && value != c.Value {
-			return false
-		}
-	}
-	return true
 }

@@ -1,0 +1,67 @@
+package manifest
+
+import (
+	"fmt"
+
+	networkingv1 "k8s.io/api/networking/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// A rule that is served leaves its guard in Compile. This file keeps the guards of those
+// that a mistake has left on no port, since another object may still lead to their backend.
+
+// keepGuards holds at the address of the object in hand, even if nothing of that object is served.
+func (t *translator) keepGuards(guards []exposure.Guard) {
+	if len(guards) > 0 {
+		t.spec.Expose(exposure.Site{Guards: guards}, t.at.vips...)
+	}
+}
+
+// isRestricted reports whether the Ingress's rules leave guards.
+func (in *ingress) isRestricted() bool { return in.policy != nil || in.refused }
+
+// closePaths closes, on a host or on any, the paths of a restricted rule that is not served.
+func (in *ingress) closePaths(field, host string, rule networkingv1.IngressRule) {
+	if !in.isRestricted() || in.at.lost {
+		return
+	}
+	var guards []exposure.Guard
+	for _, path := range ptr.Deref(rule.HTTP, networkingv1.HTTPIngressRuleValue{}).Paths {
+		match := exposure.Match{Kind: exposure.Prefix, Path: literalPrefix(path.Path)}
+		match.First = match.Path != path.Path
+		guards = append(guards, exposure.Guard{Origin: in.object.origin(field), Host: host, Match: match, OpenEnded: true})
+	}
+	in.keepGuards(guards)
+}
+
+// closeAll closes the places of a restricted Ingress that has too many rules to be served.
+func (in *ingress) closeAll(ing *networkingv1.Ingress) {
+	for i, rule := range ing.Spec.Rules {
+		host, _ := exposure.ParseRuleHost(rule.Host) // one that cannot be read may be any
+		in.closePaths(fmt.Sprintf("spec.rules[%d]", i), host, rule)
+	}
+}
+
+// keepUnattached leaves the guards of a route that names a listener which its Gateway lacks, or a host that
+// cannot be read. A route that the Gateway does not allow leaves none, so it cannot close others' places.
+func (a *attachment) keepUnattached() {
+	for _, l := range a.gateway.listeners {
+		if a.at.lost || l.served.Gateway == nil || !a.gateway.allows(l, a.route.object) {
+			continue
+		}
+		hosts := a.hostsOn(l)
+		if len(a.hosts) == 0 {
+			hosts = []string{l.served.Gateway.Host}
+		}
+		unserved := exposure.Listener{Gateway: l.served.Gateway}
+		for _, host := range hosts {
+			for _, r := range a.rules {
+				r.Host = host
+				unserved.Rules = append(unserved.Rules, r)
+			}
+		}
+		a.keepGuards(unserved.Guards())
+	}
+}

@@ -1,0 +1,88 @@
+package serve
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/match"
+)
+
+// decide finds the route for x under this site, and the checks that x must pass.
+func (s *site) decide(x *exchange) (*route, []*check, refusal) {
+	host := s.fullName(x.host)
+	paths, isFloor := []string{x.path}, false
+	if !match.IsPlain(x.path) {
+		paths, isFloor = readings(x.path)
+	}
+	rt, why := s.findRoute(x, host, paths, isFloor)
+	var checks []*check
+	if why == admitted {
+		var isOpen bool
+		checks, isOpen = s.checksFor(rt, host, paths, x.asked)
+		if !isOpen {
+			why = refusedDenied
+		}
+	}
+	if x.caller.via == viaFunnel && (why == refusedAmbiguous || why == refusedDenied) {
+		return nil, nil, refusedNotPublished
+	}
+	return rt, checks, why
+}
+
+// readings returns the paths that stand for all that raw may mean. If those are too many, it
+// returns the floor that they all lie under, which will do where nothing else lies below it.
+func readings(raw string) (paths []string, isFloor bool) {
+	if paths := match.Readings(raw); paths != nil {
+		return paths, false
+	}
+	floor := match.Floor(raw)
+	return []string{floor, strings.TrimSuffix(floor, "/") + "/"}, true
+}
+
+// findRoute returns the route that all of paths lead to, if that serves the caller of x.
+func (s *site) findRoute(x *exchange, host string, paths []string, isFloor bool) (*route, refusal) {
+	l := s.listeners[x.caller.dialled.Port()]
+	public := x.caller.via == viaFunnel
+	if l == nil || l.TLS != x.tls {
+		return nil, refusedNoRule
+	} else if public && host != s.FQDN {
+		return nil, refusedNotPublished
+	}
+	var g *gateway
+	if l.gateways != nil {
+		var why refusal
+		g, why = l.chooseGateway(x, host)
+		if why != admitted {
+			return nil, why
+		}
+	}
+	if isFloor && (l.router == nil || !l.router.HasNothingBelow(host, paths[0])) {
+		return nil, refusedAmbiguous
+	}
+	rt := l.find(g, host, paths[0], x.asked)
+	for i, path := range paths {
+		if i > 0 && l.find(g, host, path, x.asked) != rt {
+			return nil, refusedAmbiguous
+		} else if public && !rt.publishes(path) {
+			return nil, refusedNotPublished
+		}
+	}
+	switch {
+	case rt == nil:
+		return nil, refusedNoRule
+	case isFloor && !s.guardIndex.HasNothingBelow(rt.routed, host, paths[0]):
+		return nil, refusedAmbiguous
+	case x.tls && g == nil && rt.Host != "" && !s.Certified(host): // the client came in under another host's certificate
+		return nil, refusedNoRule
+	case x.caller.via == viaCluster && !rt.Reach.Cluster:
+		return nil, refusedNotPublished
+	case rt.Denies():
+		return rt, refusedDenied
+	}
+	return rt, admitted
+}
+
+func (r *route) publishes(path string) bool {
+	return r != nil && slices.ContainsFunc(r.Reach.Funnel, func(prefix string) bool { return exposure.UnderPrefix(path, prefix) })
+}
