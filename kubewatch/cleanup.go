@@ -20,7 +20,7 @@ func (w *Watcher) ClearStatus(ctx context.Context) error {
 	selected, err := w.selectedNamespaces(ctx)
 	errs := []error{err, w.deleteFronts(ctx), w.clearGatewayStatus(ctx, selected)}
 	for _, ref := range slices.SortedFunc(maps.Keys(w.roots), compareRefs) {
-		if ref != namespaces && !ref.Kind.Info().OfGatewayAPI {
+		if ref != namespaces && !ref.Kind.Info().OfGatewayAPI && !ref.Kind.IsForeignPolicy() {
 			errs = append(errs, w.clearStatusOf(ctx, ref, selected))
 		}
 	}

@@ -1,6 +1,7 @@
 package kubewatch
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -23,11 +24,14 @@ var gatewayClasses = manifest.Ref{Kind: manifest.KindGatewayClass}
 // followGatewayAPI adds the kinds that Gateways bring with them.
 func (w *Watcher) followGatewayAPI(namespaces []string) {
 	for _, info := range manifest.Kinds() {
-		if !info.OfGatewayAPI || info.Kind == manifest.KindGateway || info.ClusterScoped {
+		role := manifest.Candidate
+		if info.Kind.IsForeignPolicy() {
+			role = manifest.Dependency
+		} else if !info.OfGatewayAPI || info.Kind == manifest.KindGateway || info.ClusterScoped {
 			continue
 		}
 		for _, namespace := range namespaces {
-			w.roots[manifest.Ref{Kind: info.Kind, Namespace: namespace}] = manifest.Candidate
+			w.roots[manifest.Ref{Kind: info.Kind, Namespace: namespace}] = role
 		}
 	}
 	w.roots[gatewayClasses] = manifest.Candidate
@@ -50,6 +54,20 @@ func doesWithout(ref manifest.Ref, state kube.FeedState) (exposure.Problem, bool
 		return p, true
 	}
 	return p, false
+}
+
+// standInForPolicies returns the state by which to translate a feed of foreign policies. If that has failed, the routes that
+// its policies could restrict are refused, and nothing else waits for it.
+func standInForPolicies(ref manifest.Ref, state kube.FeedState, options *manifest.GatewayOptions) kube.FeedState {
+	if state.Problem.Reason == exposure.ResourceNotFound {
+		return kube.FeedState{Objects: state.Objects, Synced: true}
+	}
+	if !state.Synced {
+		cure := cmp.Or(state.Problem.Cure, "wait")
+		options.Unread = append(options.Unread, manifest.UnreadPolicies{Kind: ref.Kind, Namespace: ref.Namespace, Cure: cure})
+		state.Synced = state.Problem.Reason != ""
+	}
+	return state
 }
 
 // writeGatewayStatus writes once for each version of an object. If that is stale, the watch is about to show another.

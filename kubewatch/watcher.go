@@ -161,17 +161,20 @@ func (w *Watcher) awaitInstalled(ctx context.Context, revision uint64) {
 // wanted returns the feeds that cover the roots and what they need.
 func (w *Watcher) wanted(needs map[manifest.Ref]bool) (wanted map[manifest.Ref]bool, problems []exposure.Problem) {
 	wanted = map[manifest.Ref]bool{}
-	polled := 0
+	polled, policies := 0, 0
 	for _, ref := range slices.Concat(slices.Collect(maps.Keys(w.roots)), slices.SortedFunc(maps.Keys(needs), compareRefs)) {
 		ref = w.feedFor(ref)
 		switch {
 		case wanted[ref], ref.Name != "" && validation.IsDNS1123Subdomain(ref.Name) != nil:
+		case ref.Kind.IsForeignPolicy(): // the flags bound these, and without one a route could be served open
+			wanted[ref] = true
+			policies++
 		case isPolled(ref, w.options) && polled < maxPolled:
 			wanted[ref] = true
 			polled++
 		case isPolled(ref, w.options):
 			problems = []exposure.Problem{tooManyNamed(maxPolled, "use --default-tls-secret, or several appliances")}
-		case len(wanted)-polled < maxFeeds:
+		case len(wanted)-polled-policies < maxFeeds:
 			wanted[ref] = true
 		default:
 			problems = []exposure.Problem{tooManyNamed(maxFeeds, "add --watch service or --any-tls-secret, or use several appliances")}
@@ -241,6 +244,9 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 	synced, found, selected := map[manifest.Ref]bool{}, map[manifest.Ref]bool{}, map[string]bool{}
 	for _, ref := range feeds.refs {
 		state := feeds.byRef[ref].look()
+		if ref.Kind.IsForeignPolicy() {
+			state = standInForPolicies(ref, state, &options.Gateways)
+		}
 		synced[ref], settled = state.Synced, settled && state.Settled()
 		if problem, lacking := doesWithout(ref, state); lacking {
 			synced[ref], problems = true, append(problems, problem)

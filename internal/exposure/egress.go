@@ -12,7 +12,9 @@ import (
 // Outbound is all that leads from the node's host into the tailnet.
 type Outbound struct {
 	// Egress is in order of precedence.
-	Egress       []Egress
+	Egress []Egress
+	// Closed holds the sockets at which the callers of refused objects arrive. They have no Target, and lead nowhere.
+	Closed       []Egress
 	AcceptRoutes bool
 	// ExitNode is the zero Host if none is to be used.
 	ExitNode Host
@@ -129,18 +131,26 @@ type TailnetDNS struct {
 
 func (c *compiler) outbound(out Outbound) {
 	c.plan.Outbound.Outbound = out
-	byPort := map[Socket][]Egress{}
+	byPort, asked := map[Socket][]Egress{}, map[Socket][]Egress{}
+	for _, e := range slices.Concat(out.Egress, out.Closed) {
+		asked[e.Socket.anywhere()] = append(asked[e.Socket.anywhere()], e)
+	}
 	for _, e := range slices.Concat(out.Egress, c.ownPorts(out)) {
-		port := Socket{e.Socket.Protocol, netip.AddrPortFrom(netip.Addr{}, e.Socket.Addr.Port())}
+		port := e.Socket.anywhere()
+		rival := slices.IndexFunc(asked[port], e.wouldMisleadCallersOf)
 		i := slices.IndexFunc(byPort[port], e.conflictsWith)
 		switch {
+		case rival >= 0:
+			c.report(NewProblem(e.Origin, PortConflict,
+				fmt.Sprintf("the callers of %s arrive at %s %s too, and cannot be told apart, so it is closed to all",
+					asked[port][rival].Origin, e.Socket.Protocol, e.Socket.Address()), cureForSharedSocket))
 		case i < 0:
 			byPort[port] = append(byPort[port], e)
 			c.egress(e)
 		case !e.Implied:
 			c.report(NewProblem(e.Origin, PortConflict,
 				fmt.Sprintf("%s %s is already taken by %s, whose target its callers would reach", e.Socket.Protocol, e.Socket.Address(), byPort[port][i].Origin),
-				"give each another port or address; a Service takes them as its targetPort and, in a file, its clusterIP"))
+				cureForSharedSocket))
 		}
 	}
 	if out.Target != (Host{}) {
@@ -150,6 +160,18 @@ func (c *compiler) outbound(out Outbound) {
 		c.report(NewProblem(Origin{}, ExitNodeUnavailable, fmt.Sprintf("the exit node %s %s, so the internet is not reached", out.ExitNode, why),
 			"check its name, that it is approved as an exit node, and that the access rules let this node use one"))
 	}
+}
+
+const cureForSharedSocket = "give each another port or address; a Service takes them as its targetPort and, in a file, its clusterIP"
+
+// anywhere returns the same port on every address.
+func (s Socket) anywhere() Socket {
+	return Socket{s.Protocol, netip.AddrPortFrom(netip.Addr{}, s.Addr.Port())}
+}
+
+// wouldMisleadCallersOf reports whether e's socket would take other's callers to a target that is not theirs.
+func (e Egress) wouldMisleadCallersOf(other Egress) bool {
+	return !e.Implied && e.Role == EgressForward && other.Role == EgressForward && e.Target != other.Target && e.conflictsWith(other)
 }
 
 func (e Egress) conflictsWith(other Egress) bool {

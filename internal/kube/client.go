@@ -91,6 +91,7 @@ type Client struct {
 	Instance string
 
 	api        dynamic.Interface
+	discovery  *discovery
 	namespaces []string
 	pod        Pod
 	// manager owns the fields that are written.
@@ -103,7 +104,11 @@ func NewClient(config *rest.Config, namespaces []string, pod Pod) (*Client, erro
 	config.UserAgent, config.QPS, config.Burst = FieldManager, 100, 400
 	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return failureTap{next} })
 	api, err := dynamic.NewForConfig(config)
-	return &Client{api: api, namespaces: namespaces, pod: pod, manager: FieldManager}, err
+	if err != nil {
+		return nil, err
+	}
+	plain, err := rest.UnversionedRESTClientFor(dynamic.ConfigFor(config))
+	return &Client{api: api, discovery: &discovery{api: plain}, namespaces: namespaces, pod: pod, manager: FieldManager}, err
 }
 
 // failureTap ends a request's retries at its first broken connection, if its

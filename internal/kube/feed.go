@@ -17,6 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -40,6 +41,9 @@ type Feed struct {
 	sorted  []metav1.Object // nil after a change
 	synced  bool
 	problem exposure.Problem
+	// listed is set if objects came from a list, and not from the lack of their kind.
+	listed       bool
+	refusedSince time.Time
 }
 
 // NewFeed contacts nothing. The Feed calls changed after each change.
@@ -111,10 +115,8 @@ type listThenWatch struct{ *cache.ListWatch }
 
 func (listThenWatch) IsWatchListSemanticsUnSupported() bool { return true }
 
-// Run watches until ctx ends.
-func (f *Feed) Run(ctx context.Context) {
-	resource := f.client.Resource(f.ref)
-	reflector := cache.NewReflectorWithOptions(listThenWatch{&cache.ListWatch{
+func (f *Feed) newReflector(ctx context.Context, resource dynamic.ResourceInterface) *cache.Reflector {
+	return cache.NewReflectorWithOptions(listThenWatch{&cache.ListWatch{
 		ListWithContextFunc: func(round context.Context, options metav1.ListOptions) (runtime.Object, error) {
 			round, cancel := context.WithTimeout(round, RequestTimeout)
 			defer cancel()
@@ -137,8 +139,20 @@ func (f *Feed) Run(ctx context.Context) {
 			return watcher, nil
 		},
 	}}, new(unstructured.Unstructured), f, cache.ReflectorOptions{Name: f.ref.String()})
+}
 
+// Run watches until ctx ends.
+func (f *Feed) Run(ctx context.Context) {
+	resource := resourceOf(f.ref.Kind).GroupVersionResource
+	reflector := f.newReflector(ctx, f.client.Resource(f.ref))
 	for backoff := (retry.Backoff{Min: 200 * time.Millisecond, Max: 5 * time.Second}); ; {
+		if f.ref.Kind.IsForeignPolicy() {
+			resource = f.awaitResource(ctx, resource)
+			if ctx.Err() != nil {
+				return
+			}
+			reflector = f.newReflector(ctx, f.client.api.Resource(resource).Namespace(f.ref.Namespace))
+		}
 		began := time.Now()
 		round, end := withoutRetries(ctx)
 		_ = reflector.ListAndWatchWithContext(round) // note has seen the error
@@ -167,7 +181,14 @@ func (f *Feed) note(ctx context.Context, err error) {
 		}
 		problem = need.Explain(err, exposure.APIUnreachable)
 	}
-	f.update(func() { f.problem = problem })
+	f.mu.Lock()
+	synced := f.synced && (!f.ref.Kind.IsForeignPolicy() || f.vouchesDespite(problem))
+	isNews := synced != f.synced || problem != f.problem
+	f.synced, f.problem = synced, problem
+	f.mu.Unlock()
+	if isNews { // each change costs a translation
+		f.changed()
+	}
 }
 
 func (f *Feed) convert(item any) (metav1.Object, error) {
@@ -200,7 +221,7 @@ func (f *Feed) Replace(items []any, _ string) error {
 		}
 		objects[keyOf(value)] = value
 	}
-	f.update(func() { f.objects, f.synced = objects, true })
+	f.update(func() { f.objects, f.synced, f.listed, f.refusedSince = objects, true, true, time.Time{} })
 	return nil
 }
 

@@ -135,8 +135,8 @@ func (a annotations) isTrue(key string) bool { return a.oneOf(key, "true", "fals
 // vet reports the annotations that are not honoured, and whether the object may
 // be served in spite of them.
 func (a annotations) vet() bool {
-	safe := true
 	honoured := Annotations(a.object.Kind)
+	safe := a.vetMisplaced(honoured)
 	all := a.object.Value.GetAnnotations()
 	seen := map[string]bool{}
 	for _, key := range slices.Sorted(maps.Keys(all)) {
@@ -155,6 +155,8 @@ func (a annotations) vet() bool {
 			safe = false
 			a.report(a.origin(key), a.reason, "there is no such annotation for this kind, so the object is not served",
 				"use one of "+strings.Join(slices.DeleteFunc(slices.Clone(honoured), func(key string) bool { return !isOurKey(key) }), ", "))
+		case a.refuseUnenforced(a.origin(key), key, all[key], honoured), !foreign && a.refuseNginxControl(key, value):
+			safe = false
 		case meantKey(key, honoured) != "":
 			a.warn(a.origin(key), exposure.AnnotationIgnored, "there is no such annotation, so it has no effect", "write "+meantKey(key, honoured))
 		case isOurKey(key):
@@ -163,15 +165,19 @@ func (a annotations) vet() bool {
 		case allowList.MatchString(name) && admitsEveryone(value):
 		case accessControl.MatchString(name) && value != "" && value != "false":
 			safe = false
-			a.report(a.origin(key), exposure.AccessControlNotEnforced,
-				"this annotation may restrict access and is not enforced, so the object is not served",
-				"restrict access in the tailnet's policy or in the backend, then remove the annotation")
+			a.reportAccessControl(key)
 		default:
 			a.warn(a.origin(key), exposure.AnnotationIgnored, "this annotation is for another controller and has no effect",
 				"check that the backend works without it, then remove it")
 		}
 	}
 	return safe
+}
+
+func (a annotations) reportAccessControl(key string) {
+	a.report(a.origin(key), exposure.AccessControlNotEnforced,
+		"this annotation may restrict access and is not enforced, so the object is not served",
+		"restrict access in the tailnet's policy or in the backend, then remove the annotation")
 }
 
 // admitsEveryone takes all of IPv4 for everyone, as charts do. Each peer has an address in it.

@@ -58,7 +58,8 @@ func (t *translator) connector(o *Object) {
 	const reason = exposure.ConnectorInvalid
 	c := o.Value.(*Connector)
 	spec := c.Spec
-	if !t.sound(o) || !t.validRoles(o, spec) || !t.claimTags(o.origin("spec.tags"), reason, strings.Join(spec.Tags, ",")) {
+	a := annotations{t, o, reason}
+	if !t.sound(o) || !a.vetPlainObject() || !t.validRoles(o, spec) || !t.claimTags(o.origin("spec.tags"), reason, strings.Join(spec.Tags, ",")) {
 		return
 	}
 	if spec.Hostname != "" {

@@ -35,6 +35,9 @@ func Decode(file string, data []byte) ([]*Object, error) {
 
 // objectOf returns nil for a document that is no concern of ours.
 func objectOf(file string, doc decode.Document) *Object {
+	if kind := meantForeignKind(doc); kind != "" {
+		return policyOf(file, doc, kind)
+	}
 	kindName := meantKind(doc)
 	if kindName == "" {
 		return otherKind(file, doc)

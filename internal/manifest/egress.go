@@ -76,6 +76,7 @@ func (t *translator) carryAll(objects []*Object) {
 			fronted = append(fronted, e)
 		}
 	}
+	t.closeRefusedPorts()
 	if len(t.Egress.Pods) > 0 {
 		t.planFronts(objects, fronted)
 	}
@@ -91,7 +92,7 @@ func (t *translator) readEgress(o *Object) *egress {
 	}
 	t.spec.Resources = append(t.spec.Resources, exposure.Resource{Kind: "egress", Object: o.String()})
 	t.at, o.egress = new(destination), &egressState{grouped: groupOf(o) != ""}
-	if !t.sound(o) || !e.readTarget() || !e.readPorts() || !t.claimTags(e.origin(annotationTags), e.reason, e.text(annotationTags)) {
+	if !t.sound(o) || !e.vetPlainObject() || !e.vetSourceRanges() || !e.readTarget() || !e.readPorts() || !t.claimTags(e.origin(annotationTags), e.reason, e.text(annotationTags)) {
 		return nil
 	}
 	honoured := append(EgressAnnotations(), annotationTags, annotationProxyGroup)
@@ -102,6 +103,17 @@ func (t *translator) readEgress(o *Object) *egress {
 	}
 	o.egress.valid = true
 	return e
+}
+
+// vetSourceRanges refuses them, since Kubernetes applies them only to a load balancer's address.
+func (e *egress) vetSourceRanges() bool {
+	ranges := strings.Join(e.service.Spec.LoadBalancerSourceRanges, ",")
+	if ranges == "" || admitsEveryone(ranges) {
+		return true
+	}
+	e.report(e.object.origin("spec.loadBalancerSourceRanges"), exposure.AccessControlNotEnforced,
+		"an egress Service does not enforce source ranges, so it is not served", "restrict its callers with a NetworkPolicy, then remove the field")
+	return false
 }
 
 func (e *egress) readTarget() bool {
@@ -143,14 +155,19 @@ func (e *egress) readPorts() bool {
 	return true
 }
 
+// egressAt returns one of the Service's ports, with no target yet.
+func (e *egress) egressAt(i int, port corev1.ServicePort, at netip.AddrPort) exposure.Egress {
+	return exposure.Egress{
+		Origin: e.object.origin(fmt.Sprintf("spec.ports[%d]", i)), Role: exposure.EgressForward,
+		Socket: exposure.Socket{Protocol: exposure.Protocol(strings.ToLower(string(protocolOf(port)))), Addr: at},
+	}
+}
+
 // listen carries one of the Service's ports from a socket of the host. front may be nil.
 func (e *egress) listen(i int, at netip.AddrPort, front *corev1.Service) {
 	port := e.ports[i]
-	carried := exposure.Egress{
-		Origin: e.object.origin(fmt.Sprintf("spec.ports[%d]", i)), Role: exposure.EgressForward,
-		Socket: exposure.Socket{Protocol: exposure.Protocol(strings.ToLower(string(protocolOf(port)))), Addr: at},
-		Target: exposure.Endpoint{Host: e.target, Port: uint16(port.Port)},
-	}
+	carried := e.egressAt(i, port, at)
+	carried.Target = exposure.Endpoint{Host: e.target, Port: uint16(port.Port)}
 	if front != nil {
 		for _, text := range front.Spec.ClusterIPs {
 			if addr, err := netip.ParseAddr(text); err == nil {
@@ -216,6 +233,60 @@ func (e *egress) listenOnTargetPorts() {
 	}
 	e.object.egress.configured = true
 	e.object.egress.reached = e.hasReadyPods(e.object.Ref, e.service.Spec.Ports)
+}
+
+// closeRefusedPorts keeps the sockets that callers of a Service arrive at from all others, even if that Service is
+// refused or is another appliance's. Kubernetes sends the callers there all the same.
+func (t *translator) closeRefusedPorts() {
+	carried := map[exposure.Origin]bool{}
+	for _, e := range t.spec.Outbound.Egress {
+		carried[e.Origin] = true
+	}
+	var closed []exposure.Egress
+	for _, o := range t.byRef {
+		service, isService := o.Value.(*corev1.Service)
+		e := egress{annotations: annotations{t, o, exposure.InvalidService}, service: service}
+		if !isService || t.InCluster && (len(t.Egress.Pods) == 0 || !e.selectsOurPods()) || !mayBeEgress(o) {
+			continue
+		}
+		closed = append(closed, slices.DeleteFunc(e.arrivals(), func(at exposure.Egress) bool { return carried[at.Origin] })...)
+	}
+	slices.SortStableFunc(closed, func(a, b exposure.Egress) int { return strings.Compare(a.Origin.Object, b.Origin.Object) })
+	t.spec.Outbound.Closed = closed
+}
+
+// mayBeEgress is also true of a Service whose target's annotation is misspelt.
+func mayBeEgress(o *Object) bool {
+	for key := range o.Value.GetAnnotations() {
+		if meantKey(key, EgressAnnotations()) != "" {
+			return true
+		}
+	}
+	return isEgress(o)
+}
+
+// arrivals returns the sockets to which the Service's own spec sends its callers.
+func (e *egress) arrivals() (all []exposure.Egress) {
+	var addr netip.Addr
+	if !e.InCluster {
+		addr, _ = netip.ParseAddr(cmp.Or(strings.TrimSpace(e.service.Spec.ClusterIP), "127.0.0.1")) // one that cannot be read may be any
+	}
+	ports := e.service.Spec.Ports
+	if len(ports) == 0 {
+		ports = []corev1.ServicePort{{Port: httpPort}, {Port: httpsPort}}
+	}
+	for i, port := range ports {
+		number := cmp.Or(port.TargetPort.IntVal, port.Port)
+		if e.service.Spec.ClusterIP == corev1.ClusterIPNone { // nothing translates the port
+			number = port.Port
+		} else if e.InCluster && port.TargetPort.StrVal != "" { // no port of egress has a name
+			continue
+		}
+		if validPort(number) {
+			all = append(all, e.egressAt(i, port, netip.AddrPortFrom(addr, uint16(number))))
+		}
+	}
+	return all
 }
 
 // hasReadyPods reports whether each of a Service's ports leads somewhere.

@@ -67,7 +67,7 @@ type podPortOwners map[int32]Ref
 // planFronts keeps the front of a Service that is refused, so that a mistake does not cost its address.
 func (t *translator) planFronts(all []*Object, fronted []*egress) {
 	owners, kept := podPortOwners{}, map[Ref]bool{}
-	for _, e := range t.spec.Outbound.Egress {
+	for _, e := range slices.Concat(t.spec.Outbound.Egress, t.spec.Outbound.Closed) {
 		owners[int32(e.Socket.Addr.Port())] = Ref{}
 	}
 	for _, o := range all {

@@ -25,13 +25,15 @@ type GatewayOptions struct {
 	ClassesUnread bool
 	// Namespaces are those of which every Gateway is seen. "" stands for all.
 	Namespaces []string
+	// Unread keeps the routes that those policies could restrict from being served.
+	Unread []UnreadPolicies
 }
 
 // gatewayIndex finds what concerns a Gateway. Each list is oldest first.
 type gatewayIndex struct {
 	routes   map[Ref][]*Object    // by Gateway
 	grants   map[string][]*Object // by namespace
-	policies map[Ref][]*Object    // by Service
+	policies map[Ref][]*Object    // by Service; one with no Name has those whose targets cannot be read
 	// holders has the Gateway of each address. The zero VIP is the node's.
 	holders map[exposure.VIP]Ref
 }
@@ -56,9 +58,12 @@ func (t *translator) indexGatewayAPI(objects []*Object) {
 			index.grants[o.Namespace] = append(index.grants[o.Namespace], o)
 		case *gatewayv1.BackendTLSPolicy:
 			for _, target := range value.Spec.TargetRefs {
-				if target.Group == "" && target.Kind == "Service" {
+				if (policyTarget{Group: string(target.Group), Kind: string(target.Kind)}).isFor(KindService) {
 					add(index.policies, Ref{KindService, o.Namespace, string(target.Name)}, o)
 				}
+			}
+			if len(value.Spec.TargetRefs) == 0 {
+				add(index.policies, Ref{Kind: KindService, Namespace: o.Namespace}, o)
 			}
 		}
 		for _, parent := range routeOf(o).parents {

@@ -133,14 +133,23 @@ func (t *translator) authority(ref Ref) (string, error) {
 	return ca + "\n", nil
 }
 
-// backendTLS returns the settings of the policy that has a port of a Service. isAsked is false if none does.
-func (g *gateway) backendTLS(service Ref, portName string) (settings exposure.BackendTLS, isAsked, isValid bool) {
-	var winner *Object
+func (l *gatewayListener) passesThrough() bool {
+	return l.served.Gateway != nil && l.served.Gateway.Passthrough
+}
+
+// backendPolicy returns the BackendTLSPolicy that has a port of a Service, or nil. If the Service is not defined,
+// a policy for any of its ports may be for this one.
+func (g *gateway) backendPolicy(service Ref, portName string) (winner *Object) {
+	if untargeted := g.gateways.policies[Ref{Kind: KindService, Namespace: service.Namespace}]; len(untargeted) > 0 {
+		g.judgePolicy(untargeted[0], untargeted[0])
+		return untargeted[0]
+	}
+	isDefined := g.byRef[service] != nil
 	for _, section := range []string{portName, ""} {
 		var first *Object
 		for _, o := range g.gateways.policies[service] {
 			targets := func(target gatewayv1.LocalPolicyTargetReferenceWithSectionName) bool {
-				return string(target.Name) == service.Name && string(ptr.Deref(target.SectionName, "")) == section
+				return string(target.Name) == service.Name && (!isDefined || string(ptr.Deref(target.SectionName, "")) == section)
 			}
 			if !slices.ContainsFunc(o.Value.(*gatewayv1.BackendTLSPolicy).Spec.TargetRefs, targets) {
 				continue
@@ -150,12 +159,7 @@ func (g *gateway) backendTLS(service Ref, portName string) (settings exposure.Ba
 		}
 		winner = cmp.Or(winner, first)
 	}
-	if winner == nil {
-		return settings, false, true
-	}
-	settings = winner.verdicts.backendTLS
-	settings.Client = g.clientPair
-	return settings, true, settings.ServerName != ""
+	return winner
 }
 
 // judgePolicy reads a policy once, and notes that it concerns the Gateway.
@@ -180,7 +184,8 @@ func (g *gateway) judgePolicy(o, oldest *Object) {
 // readBackendPolicy leaves the settings empty unless they can be used.
 func (a annotations) readBackendPolicy() {
 	const field = "spec.validation"
-	v, validation := a.object.verdicts, a.object.Value.(*gatewayv1.BackendTLSPolicy).Spec.Validation
+	v, spec := a.object.verdicts, a.object.Value.(*gatewayv1.BackendTLSPolicy).Spec
+	validation := spec.Validation
 	settings := exposure.BackendTLS{
 		ServerName: string(validation.Hostname), Public: ptr.Deref(validation.WellKnownCACertificates, "") == gatewayv1.WellKnownCACertificatesSystem,
 	}
@@ -201,6 +206,9 @@ func (a annotations) readBackendPolicy() {
 	switch {
 	case !a.sound(a.object) || settings.ServerName == "":
 		v.accepted = a.reject(field, string(gatewayv1.PolicyReasonInvalid), exposure.Mistakef("it cannot be read, or has no hostname").Cure("correct it"))
+	case len(spec.TargetRefs) == 0:
+		v.accepted = a.reject("spec.targetRefs", string(gatewayv1.PolicyReasonInvalid),
+			exposure.Mistakef("it has no target, so no backend of its namespace gets a request").Cure("name a Service"))
 	case settings.CA == "" && !settings.Public:
 		v.accepted = a.reject(field, string(gatewayv1.BackendTLSPolicyReasonNoValidCACertificate),
 			exposure.Mistakef("it has no authority that can be read, so its backends get no request").Cure("name one, or trust the System's"))

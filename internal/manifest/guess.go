@@ -38,6 +38,7 @@ func meantKind(doc decode.Document) string {
 	var names []string
 	for _, info := range kinds {
 		switch {
+		case info.foreign != nil:
 		case !info.isCommon:
 			names = append(names, info.Name)
 		case strings.EqualFold(doc.Kind, info.Name) && apiGroup(info.Versions[0]) == group:
@@ -80,8 +81,10 @@ func otherKind(file string, doc decode.Document) *Object {
 		why, cure = "it asks for the tailnet, but its kind is not served", "use a v1 Service, an Ingress of networking.k8s.io/v1, or a Gateway of gateway.networking.k8s.io/v1"
 	case kind == KindIngress, kind == KindConnector:
 		why, cure, harmless = "it is another project's", "if it is to be served, write its apiVersion as "+kind.Info().Versions[0], true
+	case protects(doc):
+		why, cure, harmless = "its "+annotationAllow+" has no effect", "put the annotation on the Ingress, the HTTPRoute or the Gateway", true
 	default:
-		return nil
+		return policyOf(file, doc, "")
 	}
 	o := &Object{File: file, Ref: writtenRef(doc, kind), Value: new(metav1.PartialObjectMetadata)}
 	o.Ref = Ref{Kind(printable(string(kind))), printable(o.Namespace), printable(o.Name)}
@@ -97,6 +100,11 @@ func asksToBeExposed(doc decode.Document) bool {
 	return slices.ContainsFunc([]decode.Value{doc.Value, doc.At("spec", "template")}, func(object decode.Value) bool {
 		return strings.EqualFold(object.At("metadata", "annotations", annotationExpose).Text(), "true")
 	})
+}
+
+// protects finds the annotation on an object that cannot have it, or on its pods.
+func protects(doc decode.Document) bool {
+	return doc.Has("metadata", "annotations", annotationAllow) || doc.Has("spec", "template", "metadata", "annotations", annotationAllow)
 }
 
 func printable(text string) string {

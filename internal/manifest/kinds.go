@@ -2,6 +2,7 @@ package manifest
 
 import (
 	"reflect"
+	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -33,6 +34,8 @@ type KindInfo struct {
 	isCommon bool
 	// telltales are fields of a spec that give the kind away, whatever a file calls it.
 	telltales []string
+	// foreign is set for another project's policy.
+	foreign *foreignKind
 	// The rest is nil for a kind that exposes nothing by itself.
 	isOurs    func(*translator, *Object) bool
 	translate func(*translator, *Object)
@@ -76,7 +79,7 @@ func init() {
 		Kind: KindNamespace, Name: "Namespace", Plural: "namespaces", Versions: []string{"v1"}, ClusterScoped: true,
 		create: newValue[corev1.Namespace], isCommon: true,
 	}}
-	kinds = append(kinds, gatewayKinds()...)
+	kinds = slices.Concat(kinds, gatewayKinds(), foreignKindInfos())
 }
 
 func gatewayKinds() []KindInfo {

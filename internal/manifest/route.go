@@ -59,6 +59,10 @@ type attachment struct {
 	refused, invalid, resolved verdict
 	invalidRules, allRules     int
 	viaClusterIP               bool
+	// wantsBackendTLS is a BackendTLSPolicy of a stream's backend, if there is one.
+	wantsBackendTLS *Object
+	// reported holds the Problems of notEnforced.
+	reported []exposure.Problem
 }
 
 func (g *gateway) attach(r route) {
@@ -78,13 +82,23 @@ func (g *gateway) attach(r route) {
 		if a.invalidRules > 0 && a.invalidRules == a.allRules {
 			v.accepted = cmp.Or(v.accepted, a.invalid)
 		}
-		o.verdicts.parents = append(o.verdicts.parents, v)
+		var refusals []verdict
 		for _, l := range listeners {
+			refusal := a.refusalOn(l)
+			if !refusal.holds() {
+				refusals = append(refusals, refusal)
+			}
 			if !slices.Contains(taken, l) {
 				taken = append(taken, l)
-				a.serveOn(l, v.accepted.holds())
+				a.serveOn(l, v.accepted.holds() && refusal.holds(), !refusal.holds())
 			}
 		}
+		if len(refusals) > 0 && len(refusals) == len(listeners) {
+			v.accepted = refusals[0]
+		} else if len(refusals) > 0 {
+			v.partly = refusals[0]
+		}
+		o.verdicts.parents = append(o.verdicts.parents, v)
 	}
 	if len(taken) == 0 {
 		a.keepUnattached()
@@ -116,6 +130,7 @@ func (a *attachment) read() {
 		faults := a.spec.Problems[before:]
 		a.refused = verdict{string(gatewayv1.RouteReasonUnsupportedValue), Describe(faults[slices.IndexFunc(faults, func(p exposure.Problem) bool { return !p.Warning })])}
 	}
+	a.checkRestrictions()
 	if isHTTP {
 		a.readRules(policy)
 	} else {
@@ -133,7 +148,7 @@ func (a *attachment) readStream() {
 		backend := a.backend("spec.rules", named.BackendObjectReference)
 		a.stream.Backends = addWeighted(a.stream.Backends, exposure.Backend{Pool: backend.Pool}, named.Weight)
 	}
-	if len(a.stream.Backends) == 0 || !a.refused.holds() {
+	if len(a.stream.Backends) == 0 {
 		a.stream.Backends = []exposure.Backend{{}}
 	}
 }
@@ -189,9 +204,14 @@ func (a *attachment) hostsOn(l *gatewayListener) (hosts []string) {
 	return slices.Compact(slices.Sorted(slices.Values(hosts)))
 }
 
-func (a *attachment) serveOn(l *gatewayListener, counts bool) {
+// serveOn gives a refused route its place too, so that no other route gets its callers.
+func (a *attachment) serveOn(l *gatewayListener, counts, isRefused bool) {
 	if counts {
 		l.attached++
+	}
+	stream := a.stream
+	if isRefused {
+		stream.Backends = []exposure.Backend{{}}
 	}
 	switch l.served.Kind {
 	case exposure.KindTCP, exposure.KindUDP:
@@ -199,9 +219,8 @@ func (a *attachment) serveOn(l *gatewayListener, counts bool) {
 			a.warn(a.stream.Origin, exposure.PortConflict, fmt.Sprintf("port %d is already taken by %s", l.Port, l.served.Streams[0].Origin.Whole()), "give each listener one route")
 			return
 		}
-		l.served.Streams = []exposure.Stream{a.stream}
+		l.served.Streams = []exposure.Stream{stream}
 	case exposure.KindTLS:
-		stream := a.stream
 		stream.TerminateTLS = !l.served.Gateway.Passthrough
 		for _, stream.Host = range a.hostsOn(l) {
 			l.served.Streams = append(l.served.Streams, stream)
@@ -213,6 +232,9 @@ func (a *attachment) serveOn(l *gatewayListener, counts bool) {
 		for _, host := range a.hostsOn(l) {
 			for _, r := range a.rules {
 				r.Host = host
+				if isRefused {
+					r.Action = exposure.Deny{}
+				}
 				if l.served.Kind == exposure.KindHTTP {
 					r.Reach.Funnel = nil
 				}
@@ -247,16 +269,18 @@ func (a *attachment) backend(field string, named gatewayv1.BackendObjectReferenc
 		return fail(gatewayv1.RouteReasonBackendNotFound, err)
 	}
 	a.checkEndpoints(o.origin(field), b.Pool, svc, port)
+	policy := a.gateway.backendPolicy(ref, port.Name)
 	if o.Kind != KindHTTPRoute && o.Kind != KindGRPCRoute {
+		a.wantsBackendTLS = cmp.Or(a.wantsBackendTLS, policy)
 		return b
 	}
-	settings, isAsked, isValid := a.gateway.backendTLS(ref, port.Name)
 	b.Scheme, _ = schemeNamed(ptr.Deref(port.AppProtocol, ""))
 	switch {
-	case !isValid:
+	case policy != nil && policy.verdicts.backendTLS.ServerName == "":
 		return exposure.Backend{}
-	case isAsked:
-		b.Scheme, b.TLS = exposure.HTTPS, settings
+	case policy != nil:
+		b.Scheme, b.TLS = exposure.HTTPS, policy.verdicts.backendTLS
+		b.TLS.Client = a.gateway.clientPair
 	case b.Scheme == exposure.HTTPS:
 		b.TLS = exposure.BackendTLS{ServerName: ref.Name + "." + ref.Namespace + ".svc", Client: a.gateway.clientPair}
 	case o.Kind == KindGRPCRoute:

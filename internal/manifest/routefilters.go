@@ -120,6 +120,9 @@ func readHeaderFilter(edits *exposure.Edits, f gatewayv1.HTTPRouteFilter) (err e
 	}
 	changes.Set, changes.Add = append(changes.Set, read(written.Set)...), append(changes.Add, read(written.Add)...)
 	for _, name := range written.Remove {
+		if isIdentityHeader(name) {
+			err = cmp.Or(err, checkHeader(name, ""))
+		}
 		changes.Remove = append(changes.Remove, http.CanonicalHeaderKey(name))
 	}
 	return err

@@ -99,7 +99,7 @@ func (a *attachment) readRules(policy exposure.Policy) {
 			_, isRestricted := r.Guard()
 			if matchErr == nil {
 				a.rules = append(a.rules, r)
-			} else if isRestricted && len(a.rules) <= maxRules {
+			} else if (isRestricted || a.mayBeRefused()) && len(a.rules) <= maxRules {
 				if len(a.rules) == maxRules { // the last one stands for all that are left
 					m = gatewayv1.HTTPRouteMatch{}
 				}

@@ -72,6 +72,11 @@ type translator struct {
 	canaries    map[canaryKey]*canary
 	allCanaries []*canary
 
+	foreignPolicies []*Object
+	restrictions    restrictionIndex
+	// looseKeys holds the keys of annotations and labels that have been parsed. Objects share most of them.
+	looseKeys map[string]looseKey
+
 	pairs       map[Ref]*secretPair
 	defaultPair keypair.Parsed
 	// nodeNames has the first object to ask for each name of a node, and running counts the nodes.
@@ -108,7 +113,7 @@ func newTranslator(opts Options) *translator {
 func translate(objects []*Object, opts Options, hostname claim) *translator {
 	t := newTranslator(opts)
 	t.hostname = hostname
-	objects = slices.DeleteFunc(slices.Clone(objects), func(o *Object) bool { return !t.index(o) })
+	objects = slices.DeleteFunc(t.setPoliciesAside(objects), func(o *Object) bool { return !t.index(o) })
 	slices.SortStableFunc(objects, compareAge)
 	t.readDefaultSecret()
 	t.indexGatewayAPI(objects)
@@ -133,6 +138,7 @@ func translate(objects []*Object, opts Options, hostname claim) *translator {
 	t.carryAll(carried)
 	t.reportLoneCanaries()
 	t.reportLoneRoutes(objects)
+	t.reportIdlePolicies()
 	t.spec.Hostname = t.hostname.value
 	return t
 }
