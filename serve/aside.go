@@ -29,7 +29,7 @@ type deaf struct{}
 func (deaf) Interim(int, http.Header) {}
 func (deaf) Waiting()                 {}
 
-// copyOf returns a Call with the header that a backend would get, and no body.
+// copyOf returns a Call for an authentication service, with the header that a backend would get, and no body.
 func (x *exchange) copyOf(r *http.Request, target string) *httpclient.Call {
 	header := r.Header.Clone()
 	cleanRequest(header)
@@ -38,7 +38,7 @@ func (x *exchange) copyOf(r *http.Request, target string) *httpclient.Call {
 	})
 	return &httpclient.Call{
 		Request: &http.Request{Method: r.Method, Host: r.Host, Header: header, ProtoMajor: 1, ProtoMinor: 1},
-		Target:  target, Fields: x.describeCaller(r.Host), Client: x.caller.addr.Addr(), Session: &x.conn.session, Listener: deaf{},
+		Target:  target, Fields: x.describeCaller(r.Host), Client: x.caller.addr.Addr(), Session: &x.conn.authSession, Listener: deaf{},
 	}
 }
 
@@ -71,7 +71,7 @@ func (s *Server) mirror(x *exchange) {
 		}
 		call := &httpclient.Call{
 			Request: &http.Request{Method: r.Method, Host: r.Host, Header: r.Header.Clone(), ContentLength: r.ContentLength, ProtoMajor: r.ProtoMajor},
-			Target:  x.call.Target, Fields: x.call.Fields, Session: new(httpclient.Session), Listener: deaf{},
+			Target:  x.call.Target, Fields: x.call.Fields, Session: &x.conn.mirrorSession, Listener: deaf{},
 		}
 		if len(body) > 0 {
 			call.Body = bytes.NewReader(body)
@@ -89,7 +89,6 @@ func (s *Server) startMirror(group *httpclient.Group, call *httpclient.Call, cos
 	go func() { // Close ends it
 		defer s.mirrored.Add(-1)
 		defer s.memory.Leave(cost)
-		defer call.Session.Close()
 		defer call.Finish()
 		_ = s.sendAside(group, call) // nobody waits for it
 	}()

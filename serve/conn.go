@@ -48,7 +48,8 @@ type callerConn struct {
 	unread []byte
 	// uploadWindow is that of each HTTP/2 request.
 	uploadWindow int
-	session      httpclient.Session
+	// The Sessions are apart so that no answer to a client's own body can pass for an authentication service's.
+	session, authSession, mirrorSession httpclient.Session
 	// described is the header fields of its last request.
 	described atomic.Pointer[description]
 	// cost is what the budget admitted, and count, if set, is what maxPublicConns holds it to.
@@ -174,6 +175,8 @@ func (c *callerConn) end(closeSocket func()) {
 
 func (c *callerConn) release() {
 	c.session.Close()
+	c.authSession.Close()
+	c.mirrorSession.Close()
 	if c.cost > 0 {
 		c.server.memory.Leave(c.cost)
 	}

@@ -13,25 +13,39 @@ import (
 	"github.com/tsappliance/tsappliance/internal/match"
 )
 
-// reserved holds the beginnings of the header names that only we may set.
-var reserved = []string{"tailscale-", "x-forwarded-", "forwarded", "x-real-ip"}
+// These are the header names that no client may set, and the beginnings of more. Apps take them for
+// a proxy's word, and CGI makes Proxy the variable HTTP_PROXY.
+var (
+	reservedNames    = []string{"proxy", "x-scheme"}
+	reservedPrefixes = []string{"tailscale-", "x-forwarded-", "forwarded", "x-real-ip", "x-original-"}
+)
 
-// isReserved takes any punctuation for a hyphen. CGI, PHP and others turn
-// Tailscale_User.Login into the same variable as the real header.
 func isReserved(name string) bool {
-next:
-	for _, prefix := range reserved {
-		if len(name) < len(prefix) {
-			continue
+	for _, prefix := range reservedPrefixes {
+		if beginsLike(name, prefix) {
+			return true
 		}
-		for i := range len(prefix) {
-			if c := name[i]; match.IsAlphanumeric(c) && c|0x20 != prefix[i] || !match.IsAlphanumeric(c) && prefix[i] != '-' {
-				continue next
-			}
+	}
+	for _, whole := range reservedNames {
+		if len(name) == len(whole) && beginsLike(name, whole) {
+			return true
 		}
-		return true
 	}
 	return false
+}
+
+// beginsLike takes any punctuation for a hyphen. CGI, PHP and others turn
+// Tailscale_User.Login into the same variable as the real header.
+func beginsLike(name, prefix string) bool {
+	if len(name) < len(prefix) {
+		return false
+	}
+	for i := range len(prefix) {
+		if c := name[i]; match.IsAlphanumeric(c) && c|0x20 != prefix[i] || !match.IsAlphanumeric(c) && prefix[i] != '-' {
+			return false
+		}
+	}
+	return true
 }
 
 // isHopByHop takes a name in its canonical form.

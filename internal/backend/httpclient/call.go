@@ -50,7 +50,7 @@ type Call struct {
 
 	group    *Group
 	endpoint *endpoint
-	// surplus is set for a new connection that was made although some were idle.
+	// surplus is set for a new connection that is made for this request alone.
 	resent, lastFailedToDial, surplus bool
 	// whole is set once all of the answer has been read.
 	whole       bool

@@ -222,7 +222,13 @@ func (c *conn) finish(call *Call, aborted bool) {
 		if !call.Session.keep(c) {
 			c.close()
 		}
-	case call.surplus || !c.endpoint.putIdle(c):
+	case call.surplus:
+		c.close()
+	case call.Body != nil:
+		if !call.Session.bind(c) {
+			c.close()
+		}
+	case !c.endpoint.putIdle(c):
 		c.close()
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -20,6 +21,7 @@ import (
 )
 
 const (
+	// maxIdle bounds the idle connections that any request may take, and apart from them those that Sessions keep.
 	maxIdle = 512
 	// idleTimeout is below the usual servers' own, for those that announce none. Apache's and Node's is 5 s, and they do.
 	idleTimeout = 50 * time.Second
@@ -38,9 +40,9 @@ type endpoint struct {
 	health        watch
 
 	mu sync.Mutex
-	// idle has the oldest first. open holds every HTTP/1.1 connection.
+	// idle has the oldest first. bound holds those that wait for one Session, and open every HTTP/1.1 connection.
 	idle        []*conn
-	open        map[*conn]struct{}
+	bound, open map[*conn]struct{}
 	multiplexed []*http2Conn
 }
 
@@ -136,7 +138,8 @@ func (e *endpoint) noteAnswer() {
 //
 // A backend may close an idle connection just as a request arrives, and no proxy can tell that
 // from a backend which acted on the request and then failed. So one that cannot be repeated
-// takes no idle connection, for as long as new ones can be afforded.
+// takes no idle connection, for as long as new ones can be afforded. Until then, no connection
+// is kept after a body either, since only such a request could take it.
 func (e *endpoint) takeIdle(call *Call) *conn {
 	if c := call.Session.take(e); c != nil {
 		return c
@@ -144,9 +147,15 @@ func (e *endpoint) takeIdle(call *Call) *conn {
 	if call.resent || call.hasLogin() {
 		return nil
 	}
-	if !call.isRepeatable() && e.hasIdle() && e.group.client.fresh.Allow() {
+	hasBody := call.Body != nil
+	if (hasBody || !call.isRepeatable() && e.hasIdle()) && e.group.client.fresh.Allow() {
 		call.surplus = true
 		return nil
+	}
+	if hasBody {
+		if c := call.Session.takeBound(e); c != nil {
+			return c
+		}
 	}
 	return e.takeAnyIdle()
 }
@@ -186,17 +195,42 @@ func (e *endpoint) putIdle(c *conn) bool {
 	return true
 }
 
+// putBound reports whether there is room for a Session to keep c.
+func (e *endpoint) putBound(c *conn) bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.retired.Load() || len(e.bound) >= maxIdle {
+		return false
+	}
+	if e.bound == nil {
+		e.bound = map[*conn]struct{}{}
+	}
+	e.bound[c] = struct{}{}
+	return true
+}
+
+// claimBound undoes putBound. It returns false if closeIdle has come first.
+func (e *endpoint) claimBound(c *conn) bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	_, waits := e.bound[c]
+	delete(e.bound, c)
+	return waits
+}
+
 // closeIdle closes those whose time is up, or all.
 func (e *endpoint) closeIdle(all bool) {
 	var closing []*conn
-	e.mu.Lock()
-	e.idle = slices.DeleteFunc(e.idle, func(c *conn) bool {
+	expire := func(c *conn) bool {
 		expired := all || time.Now().After(c.idleUntil)
 		if expired {
 			closing = append(closing, c)
 		}
 		return expired
-	})
+	}
+	e.mu.Lock()
+	e.idle = slices.DeleteFunc(e.idle, expire)
+	maps.DeleteFunc(e.bound, func(c *conn, _ struct{}) bool { return expire(c) })
 	multiplexed := slices.Clone(e.multiplexed)
 	e.mu.Unlock()
 	for _, c := range closing {

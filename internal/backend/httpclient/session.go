@@ -1,20 +1,32 @@
 package httpclient
 
 import (
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 )
 
-// Session is one client connection's share of the backends. NTLM and Negotiate log in a
-// connection, not a request, so a connection that has carried such a login stays with its
-// Session. The zero value is ready to use.
+// maxBound is how many connections that have carried a body one Session may keep.
+const maxBound = 256
+
+// Session is one client connection's share of the backends. Two kinds of connection stay with it:
+//   - One that has carried a login of NTLM or Negotiate, which log in a connection, not a request.
+//   - One that has carried a body. A backend that leaves the body unread takes it for the next
+//     request, and answers that in place of the real one.
+//
+// Nothing wider than the client's connection could stand for one caller: many hosts share the
+// address of a router or a NAT, and the identity of a node that proxies for them.
+//
+// The zero value is ready to use.
 type Session struct {
 	// used spares the lock to the Sessions that have never logged in.
 	used atomic.Bool
 
-	mu     sync.Mutex
-	kept   map[*Group]*conn
+	mu   sync.Mutex
+	kept map[*Group]*conn
+	// bound has the oldest first. Their endpoints may have closed some since.
+	bound  []*conn
 	closed bool
 }
 
@@ -71,12 +83,46 @@ func (s *Session) keep(c *conn) bool {
 	return true
 }
 
-// Close ends the logins.
+// bind keeps c for the Session's next request with a body, and reports whether there was room.
+func (s *Session) bind(c *conn) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.bound = slices.DeleteFunc(s.bound, func(old *conn) bool { return old.closed.Load() })
+	if s.closed || len(s.bound) >= maxBound || !c.endpoint.putBound(c) {
+		return false
+	}
+	s.bound = append(s.bound, c)
+	return true
+}
+
+// takeBound returns nil if the Session has no connection to e that is fit for a request.
+func (s *Session) takeBound(e *endpoint) *conn {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for i := len(s.bound) - 1; i >= 0; i-- {
+		c := s.bound[i]
+		if c.endpoint != e {
+			continue
+		}
+		s.bound = slices.Delete(s.bound, i, i+1)
+		if e.claimBound(c) && c.isUsable() {
+			return c
+		}
+		c.close()
+	}
+	return nil
+}
+
+// Close closes the connections that the Session keeps.
 func (s *Session) Close() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, c := range s.kept {
 		c.close()
 	}
-	s.kept, s.closed = nil, true
+	for _, c := range s.bound {
+		c.endpoint.claimBound(c)
+		c.close()
+	}
+	s.kept, s.bound, s.closed = nil, nil, true
 }
