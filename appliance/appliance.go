@@ -114,6 +114,8 @@ type shared struct {
 	health    backend.Health
 	down      atomic.Pointer[map[netip.AddrPort]string]
 	adminPort uint16
+	// suspects are those of the whole Spec, since one node's Service may be another's ExternalName.
+	suspects atomic.Pointer[[]exposure.Suspect]
 	accessLog atomic.Bool
 	// tunnelBytes are counted into by every node.
 	tunnelBytes struct{ direct, relayed prometheus.Counter }
@@ -142,6 +144,7 @@ func New(cfg Config) (*Appliance, error) {
 		a.memory = budget.New(cfg.MemoryLimit)
 	}
 	a.down.Store(new(map[netip.AddrPort]string))
+	a.suspects.Store(new([]exposure.Suspect))
 	a.accessLog.Store(cfg.AccessLog)
 	err := a.listenAdmin()
 	if err != nil {
@@ -191,6 +194,7 @@ func (a *Appliance) Run(ctx context.Context) error {
 }
 
 func (a *Appliance) publish(spec exposure.Spec) {
+	a.suspects.Store(new(spec.Pools.Suspects(a.adminPort)))
 	a.nodes.publish(spec)
 	a.resolver.Follow(spec.Pools.Names())
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
 )
@@ -47,6 +48,7 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *view) *view {
 		DNS: n.resolver.Answers(names), AdminPort: n.adminPort, Withdrawn: n.withdrawn.Load(),
 		HandingOver: n.handingOver.Load(), RoutedToPeers: n.node.RoutedToPeers(), Down: *n.down.Load(), Egress: n.egress.Facts(spec.Outbound),
 	}
+	facts.AdminAddrs = exposure.AdminAddrs(*n.suspects.Load(), facts.DNS, backend.IsLocal)
 	n.replica.inform(&facts)
 	next := &view{
 		from: n, revision: spec.Revision, plan: n.compiler.Compile(spec, facts), resources: spec.Resources,

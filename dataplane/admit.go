@@ -65,6 +65,9 @@ func (e *Engine) admit(proto exposure.Protocol, t tuple) (exposure.Verdict, []ne
 	if proto == exposure.TCP && dst.Port() == plan.AdminPort && reachesThisHost(verdict, addrs) {
 		return verdict, nil, refusedForbidden
 	}
+	if proto == exposure.TCP && backend.CheckAdminPort(verdict.Pool, addrs...) != nil {
+		return verdict, nil, refusedForbidden
+	}
 	if slices.ContainsFunc(addrs, func(addr netip.AddrPort) bool { return e.guard.Forbids(proto, addr) }) {
 		return verdict, nil, refusedForbidden
 	}

@@ -85,6 +85,9 @@ func (s *Server) carry(ctx context.Context, c *callerConn, stream *exposure.Plan
 }
 
 func (s *Server) dialStream(ctx context.Context, c *callerConn, stream *exposure.PlannedStream, pool *exposure.PlannedPool) (*backend.Conn, error) {
+	if err := backend.CheckAdminPort(pool, pool.Addrs...); err != nil {
+		return nil, err
+	}
 	dialer := s.opts.Dialer
 	server, err := dialer.DialTCP(ctx, dialer.Order(pool, pool.Addrs, c.caller.addr.Addr()))
 	if err != nil {

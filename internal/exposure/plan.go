@@ -27,8 +27,8 @@ type Plan struct {
 	WantedCertificates []string
 	// Routes are advertised to the tailnet. They are sorted longest first.
 	Routes []PlannedRoute
-	// AdminPort is closed on this host's own addresses, except to a Stream
-	// whose backend names that very port.
+	// AdminPort is closed on this host's own addresses, except to a backend
+	// in which the admin has named that very port.
 	AdminPort uint16
 	Outbound  PlannedOutbound
 	Problems  []Problem
@@ -205,7 +205,7 @@ func (p *Plan) route(dst netip.Addr) Verdict {
 		switch endpoint := unmapVia(dst); {
 		case !r.Granted:
 			verdict.Action = Hold
-		case within(neverRouted, endpoint):
+		case IsNeverRouted(endpoint):
 			return Verdict{Action: Forbid}
 		default:
 			return Verdict{Action: Pass, Dst: endpoint}

@@ -92,6 +92,7 @@ type PoolID string
 // Pool is a set of interchangeable endpoints. It may be empty.
 type Pool struct {
 	Endpoints []Endpoint
+	Author    Author
 	// Pods is set if they are a Service's pods, which come and go.
 	Pods bool
 	// ClusterIP is set if they are dialled in its place.
@@ -102,7 +103,8 @@ type Pool struct {
 
 // Equal minds the order of endpoints.
 func (p Pool) Equal(other Pool) bool {
-	return p.Pods == other.Pods && p.ClusterIP == other.ClusterIP && p.Affinity == other.Affinity && slices.Equal(p.Endpoints, other.Endpoints)
+	return p.Author == other.Author && p.Pods == other.Pods && p.ClusterIP == other.ClusterIP && p.Affinity == other.Affinity &&
+		slices.Equal(p.Endpoints, other.Endpoints)
 }
 
 func (p Pool) hasClusterIP() bool { return p.ClusterIP != Endpoint{} }
@@ -119,9 +121,13 @@ func (p *Pools) Set(id PoolID, pool Pool) PoolID {
 	return id
 }
 
-// Add returns the ID of a Pool whose endpoints never change.
-func (p *Pools) Add(endpoints ...Endpoint) PoolID {
-	return p.Set(PoolID(joinEndpoints(endpoints, len(endpoints))), Pool{Endpoints: endpoints})
+// Add is AddBy for the admin's own words.
+func (p *Pools) Add(endpoints ...Endpoint) PoolID { return p.AddBy(ByAdmin, endpoints...) }
+
+// AddBy returns the ID of a Pool whose endpoints never change. Of several authors, the least trusted counts.
+func (p *Pools) AddBy(author Author, endpoints ...Endpoint) PoolID {
+	id := PoolID(joinEndpoints(endpoints, len(endpoints)))
+	return p.Set(id, Pool{Endpoints: endpoints, Author: max(author, (*p)[id].Author)})
 }
 
 // Names returns the DNS names that need resolving, sorted.
@@ -212,6 +218,9 @@ type PlannedPool struct {
 	Down string
 	// problems have no origin. Each user of the Pool reports them as its own.
 	problems []Problem
+	// These are those of the Facts, unless the Pool may lead to the admin port.
+	adminPort  uint16
+	adminAddrs []netip.AddrPort
 }
 
 func planPool(id PoolID, pool Pool, facts Facts) *PlannedPool {
@@ -231,6 +240,7 @@ func planPool(id PoolID, pool Pool, facts Facts) *PlannedPool {
 	}
 	slices.SortFunc(planned.Addrs, netip.AddrPort.Compare)
 	planned.Addrs = slices.Compact(planned.Addrs)
+	planned.confine(facts)
 	if len(planned.Addrs) > 0 && !slices.ContainsFunc(planned.Addrs, func(addr netip.AddrPort) bool { return facts.Down[addr] == "" }) {
 		planned.Down = facts.Down[planned.Addrs[0]]
 	}

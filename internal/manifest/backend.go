@@ -77,12 +77,13 @@ func (t *translator) pool(origin exposure.Origin, ref Ref, svc *corev1.Service, 
 		return t.followEndpoints(ref, port, exposure.Pool{Affinity: affinityOf(svc)}), nil
 	case clusterIP != "" && !headless:
 		id, err := t.fixedPool(clusterIP, port.Port)
-		if err != nil || !t.InCluster || !toPods {
+		if err != nil || !t.InCluster || !toPods && protocolOf(port) != corev1.ProtocolTCP {
 			return id, err
 		}
+		// Even where they are not dialled, the pods show whether the ClusterIP leads back to the admin port.
 		pods := t.followEndpoints(ref, port, exposure.Pool{ClusterIP: t.spec.Pools[id].Endpoints[0], Affinity: affinityOf(svc)})
 		// A Service that is scaled to zero still has a slice. Without any, a mesh may route its address.
-		if len(t.slices[ref]) > 0 {
+		if toPods && len(t.slices[ref]) > 0 {
 			id = pods
 		}
 		return id, nil
@@ -126,12 +127,19 @@ func isExternal(svc *corev1.Service) bool {
 	return svc.Spec.Type == corev1.ServiceTypeExternalName || svc.Spec.Type == "" && svc.Spec.ExternalName != ""
 }
 
+func (t *translator) author() exposure.Author {
+	if t.InCluster {
+		return exposure.ByAPI
+	}
+	return exposure.ByFile
+}
+
 func (t *translator) fixedPool(host string, port int32) (exposure.PoolID, error) {
 	parsed, err := exposure.ParseHost(strings.TrimSpace(host))
 	if err != nil {
 		return "", err
 	}
-	return t.spec.Pools.Add(exposure.Endpoint{Host: parsed, Port: uint16(port)}), nil
+	return t.spec.Pools.AddBy(t.author(), exposure.Endpoint{Host: parsed, Port: uint16(port)}), nil
 }
 
 func (t *translator) checkEndpoints(origin exposure.Origin, id exposure.PoolID, svc *corev1.Service, port corev1.ServicePort) {

@@ -57,7 +57,7 @@ func (t *translator) followEndpoints(service Ref, port corev1.ServicePort, base 
 	slicesRef := Ref{KindEndpointSlice, service.Namespace, service.Name}
 	t.needs.Refs[slicesRef] = t.needs.Refs[slicesRef] || !optional
 	if t.needs.followed[id] == nil {
-		base.Pods = true
+		base.Pods, base.Author = true, t.author()
 		followed := &followedPool{service: service, port: port, base: base, slices: t.slices[service]}
 		pool, problems := followed.read()
 		followed.faulty = len(problems) > 0

@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/net/http2"
 
+	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -250,6 +251,10 @@ func (e *endpoint) retire() {
 // dial includes the TLS handshake. hurried says that another endpoint could take the request.
 func (e *endpoint) dial(ctx context.Context, protocols []string, hurried bool) (*conn, error) {
 	dialer := e.group.client.dialer
+	if err := backend.CheckAdminPort(e.group.members.Load().pool, e.addr); err != nil {
+		e.noteFailure(ctx, err)
+		return nil, err
+	}
 	socket, err := dialer.DialOne(ctx, e.addr, hurried)
 	if err != nil {
 		e.noteFailure(ctx, err)
