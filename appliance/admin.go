@@ -20,6 +20,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/net/netutil"
 
+	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/page"
 )
@@ -102,7 +103,9 @@ func reply(w http.ResponseWriter, ok bool, lines ...string) {
 	if !ok {
 		w.WriteHeader(http.StatusServiceUnavailable)
 	}
-	fmt.Fprintln(w, strings.Join(lines, "\n"))
+	for _, line := range lines {
+		console.Fprintf(w, "%s\n", line)
+	}
 }
 
 func (a *Appliance) healthz(w http.ResponseWriter, _ *http.Request) {
@@ -132,7 +135,7 @@ func (a *Appliance) status(w http.ResponseWriter, r *http.Request) {
 	ctx, cancel := context.WithTimeout(r.Context(), 2*time.Second)
 	defer cancel()
 	w.Header().Set("Content-Type", "application/json")
-	writeStatus(w, a.Status(ctx))
+	writeStatus(console.JSON{To: w}, a.Status(ctx))
 }
 
 // writeStatus encodes one exposure at a time. Many may share a long list of endpoints, and the

@@ -2,12 +2,12 @@ package main
 
 import (
 	"cmp"
-	"fmt"
 	"os"
 	"slices"
 	"strings"
 	"text/tabwriter"
 
+	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/sidecar"
 )
@@ -160,23 +160,26 @@ func (c *checkCommand) loadServeConfig() exposure.Spec {
 
 func printReport(r checkReport) error {
 	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	printRows := func(firstCells string, exposures []exposure.Exposure) {
+	printRows := func(exposures []exposure.Exposure, firstCells ...string) {
 		for _, e := range exposures {
-			fmt.Fprintf(w, "%s%s\t%s\t%s\n", firstCells, e.FullFrontend(), cmp.Or(e.Destination(), "-"), cmp.Or(e.Origin.Object, e.Origin.Field))
+			for _, cell := range firstCells {
+				console.Fprintf(w, "%s\t", cell)
+			}
+			console.Fprintf(w, "%s\t%s\t%s\n", e.FullFrontend(), cmp.Or(e.Destination(), "-"), cmp.Or(e.Origin.Object, e.Origin.Field))
 		}
 	}
 	if len(r.Nodes) > 0 {
-		fmt.Fprint(w, "NODE\tTAGS\tFRONTEND\tBACKEND\tFROM\n")
+		console.Fprintf(w, "NODE\tTAGS\tFRONTEND\tBACKEND\tFROM\n")
 		for _, n := range r.Nodes {
-			printRows(n.Hostname+"\t"+strings.Join(n.Tags, ",")+"\t", n.exposures)
+			printRows(n.exposures, n.Hostname, strings.Join(n.Tags, ","))
 		}
 	} else if len(r.Exposures) > 0 {
-		fmt.Fprintf(w, "Node:\t%s\nTags:\t%s\n\nFRONTEND\tBACKEND\tFROM\n", r.Hostname, strings.Join(r.Tags, ", "))
-		printRows("", r.Exposures)
+		console.Fprintf(w, "Node:\t%s\nTags:\t%s\n\nFRONTEND\tBACKEND\tFROM\n", r.Hostname, strings.Join(r.Tags, ", "))
+		printRows(r.Exposures)
 	}
 	err := w.Flush()
 	if r.Ruleset != "" {
-		fmt.Print("\n", r.Ruleset)
+		console.Fprintf(os.Stdout, "\n%s", console.Lines(r.Ruleset))
 	}
 	printProblems(os.Stdout, slices.Concat(r.Problems, r.Warnings))
 	return err

@@ -3,9 +3,10 @@ package main
 import (
 	"bytes"
 	"encoding/json"
-	"fmt"
 	"net/http"
+	"os"
 
+	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -43,6 +44,6 @@ func (c *debugCommand) Run() error {
 	if err != nil {
 		return err
 	}
-	_, err = fmt.Printf("Log level:   %s\nAccess log:  %s\n", now.Level, yesOrNo(now.AccessLog != nil && *now.AccessLog))
-	return err
+	console.Fprintf(os.Stdout, "Log level:   %s\nAccess log:  %s\n", now.Level, yesOrNo(now.AccessLog != nil && *now.AccessLog))
+	return nil
 }

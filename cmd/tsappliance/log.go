@@ -5,12 +5,15 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	"go.uber.org/zap/buffer"
 	"go.uber.org/zap/zapcore"
 	"golang.org/x/term"
+
+	"github.com/tsappliance/tsappliance/internal/console"
 )
 
 // newLogger writes to standard error: for people on a terminal, JSON otherwise.
-// It also takes over the standard logger, which some of tsnet uses.
+// It also takes over the standard logger, which some of tsnet uses, and zap's own, which hears of panics.
 func newLogger(levelName string) (*zap.Logger, *zap.AtomicLevel, error) {
 	first, err := parseLogLevel(levelName)
 	if err != nil {
@@ -26,11 +29,22 @@ func newLogger(levelName string) (*zap.Logger, *zap.AtomicLevel, error) {
 			format.EncodeLevel = zapcore.CapitalLevelEncoder
 		}
 		format.ConsoleSeparator = " "
-		encoder = zapcore.NewConsoleEncoder(format)
+		encoder = lineEncoder{zapcore.NewConsoleEncoder(format)}
 	}
-	log := zap.New(zapcore.NewCore(encoder, zapcore.Lock(os.Stderr), level))
+	log := zap.New(zapcore.NewCore(encoder, zapcore.Lock(zapcore.AddSync(console.JSON{To: os.Stderr})), level))
+	zap.ReplaceGlobals(log)
 	_, err = zap.RedirectStdLogAt(log, zapcore.DebugLevel)
 	return log, &level, err
+}
+
+// lineEncoder escapes a message, which the console's encoder prints as it is. The fields are JSON.
+type lineEncoder struct{ zapcore.Encoder }
+
+func (e lineEncoder) Clone() zapcore.Encoder { return lineEncoder{e.Encoder.Clone()} }
+
+func (e lineEncoder) EncodeEntry(entry zapcore.Entry, fields []zapcore.Field) (*buffer.Buffer, error) {
+	entry.Message = console.Line(entry.Message)
+	return e.Encoder.EncodeEntry(entry, fields)
 }
 
 func parseLogLevel(name string) (zapcore.Level, error) {

@@ -17,6 +17,7 @@ import (
 	"github.com/alecthomas/kong"
 	_ "golang.org/x/crypto/x509roots/fallback" // the image has no CA bundle
 
+	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
@@ -63,7 +64,7 @@ func main() {
 		return
 	}
 	if !errors.Is(err, errReported) {
-		fmt.Fprintln(os.Stderr, "tsappliance:", err)
+		console.Fprintf(os.Stderr, "tsappliance: %s\n", console.Lines(err.Error()))
 	}
 	if _, ok := errors.AsType[usageError](err); ok {
 		os.Exit(2)
@@ -101,9 +102,9 @@ func execute(args []string) error {
 type versionCommand struct{}
 
 func (versionCommand) Run() error {
-	_, err := fmt.Printf("tsappliance %s (tailscale.com %s, %s, %s/%s)\n",
+	console.Fprintf(os.Stdout, "tsappliance %s (tailscale.com %s, %s, %s/%s)\n",
 		ownVersion(), moduleVersion("tailscale.com"), runtime.Version(), runtime.GOOS, runtime.GOARCH)
-	return err
+	return nil
 }
 
 func ownVersion() string {

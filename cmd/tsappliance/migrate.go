@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 
 	"go.uber.org/zap"
 	"k8s.io/apimachinery/pkg/util/validation"
 
+	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/kube/migrate"
 	"github.com/tsappliance/tsappliance/internal/kube/statesecret"
@@ -53,14 +55,14 @@ func (c *migrateCommand) Run() error {
 	failed := c.carryOut(ctx, client, survey)
 	switch {
 	case len(survey.Running) > 0:
-		fmt.Print("\n", c.howToStop(survey.Running))
+		console.Fprintf(os.Stdout, "\n%s", console.Lines(c.howToStop(survey.Running)))
 		return errReported
 	case failed > 0:
 		return fmt.Errorf("%d objects were not moved; mend the causes above, and run this again", failed)
 	case !c.Apply:
-		fmt.Println("\nNothing was changed. Add --apply to do this.")
+		console.Fprintf(os.Stdout, "\nNothing was changed. Add --apply to do this.\n")
 	default:
-		fmt.Println("\nThe operator's Secrets are kept. Do not start it again while these objects are of its class.")
+		console.Fprintf(os.Stdout, "\nThe operator's Secrets are kept. Do not start it again while these objects are of its class.\n")
 	}
 	return nil
 }
@@ -110,14 +112,14 @@ func (c *migrateCommand) carryOut(ctx context.Context, client *kube.Client, surv
 				failed++
 			}
 		}
-		fmt.Printf("%s (%s) %s\n  from %s\n  to   %s\n", step.Object, cmp.Or(step.Node, "no name yet"), outcome, step.From, step.To)
+		console.Fprintf(os.Stdout, "%s (%s) %s\n  from %s\n  to   %s\n", step.Object, cmp.Or(step.Node, "no name yet"), outcome, step.From, step.To)
 		if name, isConnector := strings.CutPrefix(step.Object, string(manifest.KindOperatorConnector)+"/"); isConnector {
-			fmt.Printf("  the appliance needs --watch %s/%s\n", manifest.KindOperatorConnector, name)
+			console.Fprintf(os.Stdout, "  the appliance needs --watch %s/%s\n", manifest.KindOperatorConnector, name)
 		}
 	}
 	for _, step := range survey.Steps {
 		if step.Stays != "" {
-			fmt.Printf("%s stays with the operator\n  %s\n", step.Object, step.Stays)
+			console.Fprintf(os.Stdout, "%s stays with the operator\n  %s\n", step.Object, step.Stays)
 		}
 	}
 	return failed

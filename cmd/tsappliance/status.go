@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"encoding/json"
-	"fmt"
 	"io"
 	"net/http"
 	"net/netip"
@@ -11,6 +10,7 @@ import (
 	"strings"
 	"text/tabwriter"
 
+	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -45,7 +45,7 @@ func (c *statusCommand) Run() error {
 }
 
 func printJSON[T exposure.Status | checkReport](value T) error {
-	encoder := json.NewEncoder(os.Stdout)
+	encoder := json.NewEncoder(console.JSON{To: os.Stdout})
 	encoder.SetIndent("", "  ")
 	encoder.SetEscapeHTML(false)
 	return encoder.Encode(value)
@@ -53,27 +53,27 @@ func printJSON[T exposure.Status | checkReport](value T) error {
 
 func printStatus(out io.Writer, s exposure.Status) error {
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	fmt.Fprintf(w, "Node:\t%s\nAddresses:\t%s\nEngine:\t%s\nReady:\t%s\n",
+	console.Fprintf(w, "Node:\t%s\nAddresses:\t%s\nEngine:\t%s\nReady:\t%s\n",
 		cmp.Or(s.FQDN, s.Hostname), cmp.Or(joinAddrs(s.Addresses), "none"), strings.TrimSpace(s.Engine+" "+s.Firewall), yesOrNo(s.Ready))
 	if s.Leader != nil {
-		fmt.Fprintf(w, "Leader:\t%s\n", yesOrNo(*s.Leader))
+		console.Fprintf(w, "Leader:\t%s\n", yesOrNo(*s.Leader))
 	}
 	if len(s.VIPs) > 0 {
-		fmt.Fprint(w, "\nVIP\tADDRESSES\tSTATE\n")
+		console.Fprintf(w, "\nVIP\tADDRESSES\tSTATE\n")
 		for _, v := range s.VIPs {
-			fmt.Fprintf(w, "%s\t%s\t%s\n", cmp.Or(v.FQDN, v.Name.String()), cmp.Or(joinAddrs(v.Addresses), "-"), v.State)
+			console.Fprintf(w, "%s\t%s\t%s\n", cmp.Or(v.FQDN, v.Name.String()), cmp.Or(joinAddrs(v.Addresses), "-"), v.State)
 		}
 	}
 	if len(s.Exposures) > 0 {
-		fmt.Fprint(w, "\nFRONTEND\tBACKEND\tSTATE\n")
+		console.Fprintf(w, "\nFRONTEND\tBACKEND\tSTATE\n")
 		for _, e := range s.Exposures {
-			fmt.Fprintf(w, "%s\t%s\t%s\n", e.FullFrontend(), cmp.Or(e.Destination(), "-"), e.State)
+			console.Fprintf(w, "%s\t%s\t%s\n", e.FullFrontend(), cmp.Or(e.Destination(), "-"), e.State)
 		}
 	}
 	if len(s.Peers) > 0 {
-		fmt.Fprint(w, "\nPEER\tADDRESS\tPATH\tRECEIVED\tSENT\n")
+		console.Fprintf(w, "\nPEER\tADDRESS\tPATH\tRECEIVED\tSENT\n")
 		for _, p := range s.Peers {
-			fmt.Fprintf(w, "%s\t%s\t%s %s\t%d\t%d\n", p.Name, joinAddrs(p.Addresses[:min(1, len(p.Addresses))]), p.Path, p.Via, p.RxBytes, p.TxBytes)
+			console.Fprintf(w, "%s\t%s\t%s %s\t%d\t%d\n", p.Name, joinAddrs(p.Addresses[:min(1, len(p.Addresses))]), p.Path, p.Via, p.RxBytes, p.TxBytes)
 		}
 	}
 	if err := w.Flush(); err != nil {
@@ -96,7 +96,7 @@ func printProblems(out io.Writer, problems []exposure.Problem) {
 		if p.Warning {
 			title = "Warning: " + title
 		}
-		fmt.Fprintf(out, "\n%s\n  %s\n  Cure: %s\n", title, p.Message, p.Cure)
+		console.Fprintf(out, "\n%s\n  %s\n  Cure: %s\n", title, p.Message, p.Cure)
 	}
 }
 

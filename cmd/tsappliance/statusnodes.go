@@ -8,6 +8,7 @@ import (
 	"text/tabwriter"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -39,16 +40,16 @@ func printNodes(out io.Writer, s exposure.Status) error {
 		}
 	}
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	fmt.Fprintf(w, "Ready:\t%s\n", yesOrNo(s.Ready))
+	console.Fprintf(w, "Ready:\t%s\n", yesOrNo(s.Ready))
 	if len(s.Nodes) > 0 {
-		fmt.Fprint(w, "\nNODE\tADDRESS\tOBJECT\tSTATE\n")
+		console.Fprintf(w, "\nNODE\tADDRESS\tOBJECT\tSTATE\n")
 	}
 	for _, n := range s.Nodes {
 		state := cmp.Or(lacks[n.Object], string(exposure.Serving))
 		if !n.ForgetAt.IsZero() {
 			state = "gone, and kept until " + n.ForgetAt.UTC().Format(time.RFC3339)
 		}
-		fmt.Fprintf(w, "%s\t%s\t%s\t%s\n", cmp.Or(n.FQDN, n.Hostname, "-"), cmp.Or(joinAddrs(n.Addresses[:min(1, len(n.Addresses))]), "-"), n.Object, state)
+		console.Fprintf(w, "%s\t%s\t%s\t%s\n", cmp.Or(n.FQDN, n.Hostname, "-"), cmp.Or(joinAddrs(n.Addresses[:min(1, len(n.Addresses))]), "-"), n.Object, state)
 	}
 	if err := w.Flush(); err != nil {
 		return err

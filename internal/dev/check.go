@@ -15,6 +15,7 @@ import (
 
 	"tailscale.com/tailcfg"
 
+	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -32,12 +33,12 @@ func (d *demo) check(ctx context.Context) error {
 		defer cancel()
 		switch outcome, err := check(ctx); {
 		case errors.Is(err, errUnknown):
-			fmt.Fprintf(w, "?\t%s\t%v\n", name, err)
+			console.Fprintf(w, "?\t%s\t%v\n", name, err)
 		case err != nil:
 			failed++
-			fmt.Fprintf(w, "FAIL\t%s\t%v\n", name, err)
+			console.Fprintf(w, "FAIL\t%s\t%v\n", name, err)
 		default:
-			fmt.Fprintf(w, "ok\t%s\t%s\n", name, outcome)
+			console.Fprintf(w, "ok\t%s\t%s\n", name, outcome)
 		}
 	}
 	run("ping "+d.nodeAddr().String(), d.checkPing)
@@ -54,15 +55,15 @@ func (d *demo) check(ctx context.Context) error {
 		run(example.command, example.check)
 	}
 	if d.hasWildcard() && len(d.Reach) == 0 {
-		fmt.Fprint(w, "?\tother ports and hosts\tnot tried; name one with --reach [IP:]PORT\n")
+		console.Fprintf(w, "?\tother ports and hosts\tnot tried; name one with --reach [IP:]PORT\n")
 	}
 	for _, p := range d.status.Problems {
 		if p.Warning {
-			fmt.Fprintf(w, "?\twarning\t%s\n", p)
+			console.Fprintf(w, "?\twarning\t%s\n", p)
 			continue
 		}
 		failed++
-		fmt.Fprintf(w, "FAIL\tproblem\t%s\n", p)
+		console.Fprintf(w, "FAIL\tproblem\t%s\n", p)
 	}
 	if err := w.Flush(); err != nil || failed == 0 {
 		return err

@@ -19,6 +19,7 @@ import (
 	"tailscale.com/tailcfg"
 
 	"github.com/tsappliance/tsappliance/appliance"
+	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/dev/embedded"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
@@ -137,11 +138,11 @@ func (d *demo) run(ctx context.Context, network *embedded.Tailnet) (err error) {
 		}
 		d.awaitTargets(startCtx)
 	}
-	fmt.Fprintf(d.Out, "%s is up at %s, on a tailnet inside this process.\n\n", d.status.FQDN, d.nodeAddr())
+	console.Fprintf(d.Out, "%s is up at %s, on a tailnet inside this process.\n\n", d.status.FQDN, d.nodeAddr())
 	for _, e := range d.status.Exposures {
-		fmt.Fprintf(d.Out, "  %s\n", e)
+		console.Fprintf(d.Out, "  %s\n", e)
 	}
-	fmt.Fprintln(d.Out)
+	console.Fprintf(d.Out, "\n")
 	if d.Once {
 		return d.check(ctx)
 	}

@@ -16,6 +16,7 @@ import (
 	"tailscale.com/net/socks5"
 	"tailscale.com/types/logger"
 
+	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -74,9 +75,9 @@ func (d *demo) serveLocally(ctx context.Context) error {
 	local.next, _ = strconv.Atoi(port)
 
 	w := tabwriter.NewWriter(d.Out, 0, 0, 2, ' ', 0)
-	fmt.Fprint(w, "These local addresses lead across the WireGuard tunnel, between the appliance and a client node:\n\n")
+	console.Fprintf(w, "These local addresses lead across the WireGuard tunnel, between the appliance and a client node:\n\n")
 	for _, example := range d.egressExamples() {
-		fmt.Fprintf(w, "  %s\t# out to the client\n", example.command)
+		console.Fprintf(w, "  %s\t# out to the client\n", example.command)
 	}
 	for _, t := range d.targets() {
 		if t.proto == exposure.UDP {
@@ -86,7 +87,7 @@ func (d *demo) serveLocally(ctx context.Context) error {
 			}
 			open(socket, func() { d.carryUDP(ctx, socket, t.dst) })
 			at := dialable(socket.LocalAddr())
-			fmt.Fprintf(w, "  echo hello | nc -u -w1 %s %d\t# %s\n", at.Addr(), at.Port(), t)
+			console.Fprintf(w, "  echo hello | nc -u -w1 %s %d\t# %s\n", at.Addr(), at.Port(), t)
 			continue
 		}
 		ln, err := listenNext(local, listenTCP)
@@ -97,7 +98,7 @@ func (d *demo) serveLocally(ctx context.Context) error {
 		if t.web != nil {
 			d.printCurls(w, t, dialable(ln.Addr()))
 		} else {
-			fmt.Fprintf(w, "  %s\t# %s\n", d.hint(t, dialable(ln.Addr())), t)
+			console.Fprintf(w, "  %s\t# %s\n", d.hint(t, dialable(ln.Addr())), t)
 		}
 	}
 	if d.hasWildcard() {
@@ -107,9 +108,9 @@ func (d *demo) serveLocally(ctx context.Context) error {
 		}
 		proxy := &socks5.Server{Logf: logger.Discard, Dialer: d.dialName}
 		open(ln, func() { _ = proxy.Serve(ln) })
-		fmt.Fprintf(w, "  curl --socks5 %s http://%s/\t# any address and port that is exposed\n", dialable(ln.Addr()), d.exampleHost())
+		console.Fprintf(w, "  curl --socks5 %s http://%s/\t# any address and port that is exposed\n", dialable(ln.Addr()), d.exampleHost())
 	}
-	fmt.Fprintf(w, "\nIts page is at http://%[1]s/\nFor its status:  tsappliance status --admin-addr %[1]s\nStop with Ctrl-C.\n", d.appliance.AdminAddr())
+	console.Fprintf(w, "\nIts page is at http://%[1]s/\nFor its status:  tsappliance status --admin-addr %[1]s\nStop with Ctrl-C.\n", d.appliance.AdminAddr())
 	if err := w.Flush(); err != nil {
 		return err
 	}

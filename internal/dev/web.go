@@ -5,7 +5,6 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -17,6 +16,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/pki"
 	"github.com/tsappliance/tsappliance/internal/scratch"
@@ -94,7 +94,7 @@ func exampleURLs(t target) (urls []url.URL) {
 func (d *demo) printCurls(w io.Writer, t target, at netip.AddrPort) {
 	urls := exampleURLs(t)
 	if len(urls) == 0 {
-		fmt.Fprintf(w, "  curl -i --connect-to ::%s http://%s/\n", at, t.site.DefaultHost())
+		console.Fprintf(w, "  curl -i --connect-to ::%s http://%s/\n", at, t.site.DefaultHost())
 	}
 	for _, u := range urls {
 		trust := ""
@@ -102,7 +102,7 @@ func (d *demo) printCurls(w io.Writer, t target, at netip.AddrPort) {
 			trust = " --cacert " + d.ca.file
 		}
 		// The URL comes from a manifest, and is pasted into a shell.
-		fmt.Fprintf(w, "  curl%s --connect-to ::%s '%s'\n", trust, at, strings.ReplaceAll(u.String(), "'", "%27"))
+		console.Fprintf(w, "  curl%s --connect-to ::%s '%s'\n", trust, at, strings.ReplaceAll(u.String(), "'", "%27"))
 	}
 }
 
