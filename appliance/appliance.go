@@ -115,7 +115,7 @@ type shared struct {
 	down      atomic.Pointer[map[netip.AddrPort]string]
 	adminPort uint16
 	// suspects are those of the whole Spec, since one node's Service may be another's ExternalName.
-	suspects atomic.Pointer[[]exposure.Suspect]
+	suspects  atomic.Pointer[[]exposure.Suspect]
 	accessLog atomic.Bool
 	// tunnelBytes are counted into by every node.
 	tunnelBytes struct{ direct, relayed prometheus.Counter }

@@ -10,6 +10,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -43,7 +44,7 @@ func (n *nodeLoop) drain(ctx context.Context) {
 
 	steps := handoverFor(n.plan().VIPs, n.cfg.HandoverDelay)
 	if steps.retire {
-		waits.Go(func() { _ = n.web.Retire(ctx) }) // Drain reports what is left
+		waits.Go(contain.Worker(ctx, func() { _ = n.web.Retire(ctx) })) // Drain reports what is left
 	}
 	if steps.serveOn {
 		n.handOverServices(ctx)
@@ -58,7 +59,7 @@ func (n *nodeLoop) drain(ctx context.Context) {
 		n.withdraw(ctx)
 	}
 	web := make(chan error, 1)
-	go func() { web <- n.web.Drain(limited) }()
+	go func() { web <- contain.Node(func() error { return n.web.Drain(limited) }) }()
 	if err := errors.Join(n.engine.drain(limited), <-web, n.egress.Drain(limited)); err != nil {
 		n.log.Info("the drain was cut short; resetting the flows that are still open")
 	}

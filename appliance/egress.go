@@ -26,7 +26,7 @@ func (n *nodeLoop) newEgress() *egress.Server {
 		Stack: n.engine.Egress(), Tailnet: n.node, Guard: &n.guard, Memory: n.memory,
 		Dialer:  &backend.Dialer{Timeout: limits.DialTimeout, PeerTimeout: limits.PeerTimeout, Shared: &n.health},
 		Callers: n.quotas.Of(quota.Callers, limits.Flows, limits.FlowsPerPeer), PodAddr: n.cfg.PodAddr,
-		HeaderTimeout: n.cfg.HeaderTimeout, UDPIdleTimeout: limits.UDPIdleTimeout, Changed: n.changed, Logger: n.log,
+		HeaderTimeout: n.cfg.HeaderTimeout, UDPIdleTimeout: limits.UDPIdleTimeout, Changed: n.changed, Failed: n.fail, Logger: n.log,
 	})
 }
 

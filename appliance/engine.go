@@ -39,7 +39,7 @@ func (n *nodeLoop) newEngine() (e engine, err error) {
 	e.kernel, err = dnat.New(dnat.Options{
 		Firewall: n.cfg.Firewall, DialTimeout: limits.DialTimeout, PeerTimeout: limits.PeerTimeout, UDPIdleTimeout: limits.UDPIdleTimeout,
 		SleepTimeout: limits.SleepTimeout,
-		ServeConn:    e.sparingReserve(n.web.ServeConn), OnDialFailure: n.resolver.Suspect, Changed: n.changed, Logger: n.log,
+		ServeConn:    e.sparingReserve(n.web.ServeConn), OnDialFailure: n.resolver.Suspect, Changed: n.changed, Failed: n.fail, Logger: n.log,
 		Relay: dnat.Relay{
 			Device: relay.Device(), Carries: relay.Carries, Forbid: relay.Forbid,
 			Offload: func(proto exposure.Protocol, flow exposure.Flow, end func()) (dnat.Ticket, bool) {

@@ -9,6 +9,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube/statesecret"
 	"github.com/tsappliance/tsappliance/internal/nodeset"
@@ -67,7 +68,7 @@ func (f *fleet) startJob(ctx context.Context, j *job, last *job, backoff retry.B
 func (f *fleet) startNode(ctx context.Context, object string, spec exposure.Spec, set *nodeset.Set, last *job) *job {
 	j := &job{log: f.log.With(zap.String("node", object)), spec: spec}
 	return f.startJob(ctx, j, last, retry.Backoff{Min: 2 * time.Second, Max: time.Minute}, func(ctx context.Context) []exposure.Problem {
-		err := f.runNode(ctx, j, object, set)
+		err := contain.Node(func() error { return f.runNode(ctx, j, object, set) })
 		if err == nil {
 			return nil
 		}
@@ -108,7 +109,7 @@ func (f *fleet) startForgetting(ctx context.Context, object string, set *nodeset
 		}
 		ctx, cancel := context.WithTimeout(ctx, forgetTimeout)
 		defer cancel()
-		if err := set.Forget(ctx, object, j.log); err != nil {
+		if err := contain.Node(func() error { return set.Forget(ctx, object, j.log) }); err != nil {
 			return []exposure.Problem{exposure.NewProblem(exposure.Origin{Object: object}, exposure.NodeNotRemoved, err.Error(),
 				"follow the message in `tsappliance status`; the removal is tried again by itself").AsWarning()}
 		}

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -69,7 +70,7 @@ func (l *localPorts) listener(port uint16) (net.Listener, error) {
 		for {
 			switch conn, err := ln.Accept(); {
 			case err == nil:
-				l.serve(conn)
+				contain.Run(func() { l.serve(conn) }, func() { _ = conn.Close() })
 			case errors.Is(err, net.ErrClosed):
 				return
 			default:

@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -46,6 +47,7 @@ func (a *Appliance) registerMetrics() {
 	a.tunnelBytes.relayed = tunnelBytes.WithLabelValues(string(exposure.Relayed))
 	a.registry.MustRegister(
 		tunnelBytes,
+		contain.Panics,
 		collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
 		prometheus.CollectorFunc(a.collect),

@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/egress"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
@@ -37,6 +38,7 @@ type nodeLoop struct {
 
 	wake      chan struct{} // something that the Plan depends on has changed
 	hurry     chan struct{}
+	failed    chan error // from the parts that were made before run
 	spec      atomic.Pointer[exposure.Spec]
 	view      atomic.Pointer[view]
 	traffic   atomic.Pointer[recentTraffic]
@@ -55,6 +57,7 @@ func newNodeLoop(cfg Config, process *shared, log *zap.Logger, turned func()) (*
 		cfg.Recorders = slices.Concat([]Recorder{cfg.Group}, cfg.Recorders)
 	}
 	n := &nodeLoop{shared: process, cfg: cfg, log: log, turned: turned, wake: make(chan struct{}, 1), hurry: make(chan struct{}, 1)}
+	n.failed = make(chan error, 1)
 	n.view.Store(startingView())
 	n.traffic.Store(new(recentTraffic))
 	cfg.Node.ReadsRoutes = cfg.PodNetwork != nil
@@ -101,12 +104,30 @@ func (n *nodeLoop) publish(spec exposure.Spec) {
 	n.changed()
 }
 
+// fail stops the node. The first error is enough.
+func (n *nodeLoop) fail(err error) {
+	select {
+	case n.failed <- err:
+	default:
+	}
+}
+
+func (n *nodeLoop) awaitFailure(ctx context.Context) error {
+	select {
+	case err := <-n.failed:
+		return err
+	case <-ctx.Done():
+		return nil
+	}
+}
+
 func (n *nodeLoop) run(ctx context.Context) error {
 	ctx, failure := watchForFailure(ctx, n.skipDrain)
 	// The workers outlive ctx: draining flows need the tunnel, and a Plan that
 	// removes them still applies.
 	workers := startWorkers(ctx, failure)
 	device := n.device()
+	workers.start(n.awaitFailure)
 	workers.start(n.loop)
 	workers.start(n.reviewPod)
 	workers.start(n.followTraffic)
@@ -117,11 +138,10 @@ func (n *nodeLoop) run(ctx context.Context) error {
 	recorders := startRecorders(ctx, failure, n.cfg.Recorders, n.changed)
 
 	<-ctx.Done()
-	n.drain(workers.ctx)
-	n.engine.reset()
-	workers.stop()
-	n.egress.Close()
-	recorders.stop()
-	n.web.Close()
+	// A step that panics must not spare the others, or the node's state would stay open.
+	drain := func() { n.drain(workers.ctx) }
+	for _, step := range []func(){drain, n.engine.reset, workers.stop, n.egress.Close, recorders.stop, n.web.Close} {
+		contain.Worker(ctx, step)()
+	}
 	return errors.Join(failure.result(), n.engine.release())
 }

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"sync"
+
+	"github.com/tsappliance/tsappliance/internal/contain"
 )
 
 // failure collects the errors of parts that cannot go on.
@@ -15,10 +17,11 @@ type failure struct {
 	err error
 }
 
-// watchForFailure returns a context that also ends with the first error.
+// watchForFailure returns a context that also ends with the first error, or the first panic of a worker.
 func watchForFailure(ctx context.Context, skipDrain func()) (context.Context, *failure) {
 	ctx, stop := context.WithCancel(ctx)
-	return ctx, &failure{skipDrain: skipDrain, stop: stop}
+	f := &failure{skipDrain: skipDrain, stop: stop}
+	return contain.WithNode(ctx, f.note), f
 }
 
 // note does nothing for nil.
@@ -61,7 +64,7 @@ func startRecorders(ctx context.Context, failure *failure, recorders []Recorder,
 }
 
 func (w *workers) start(run func(context.Context) error) {
-	w.running.Go(func() { w.failure.note(run(w.ctx)) })
+	w.running.Go(contain.Worker(w.ctx, func() { w.failure.note(run(w.ctx)) }))
 }
 
 func (w *workers) stop() {

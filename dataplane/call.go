@@ -16,6 +16,7 @@ import (
 	"gvisor.dev/gvisor/pkg/waiter"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/egress"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
@@ -37,6 +38,7 @@ func (e caller) Owns(flow exposure.Flow) bool {
 }
 
 func (e caller) Denied(flow exposure.Flow) {
+	defer contain.Connection(nil)
 	if o := e.link.outbounds.find(tuple{src: flow.Dst, dst: flow.Src}); o != nil && o.onDenied != nil {
 		o.onDenied()
 	}
@@ -144,7 +146,8 @@ func fullAddress(addr netip.AddrPort) tcpip.FullAddress {
 }
 
 // connect sends the SYN, and waits for its answer.
-func (e *Engine) connect(dialling context.Context, f *flow, ep tcpip.Endpoint, queue *waiter.Queue) error {
+func (e *Engine) connect(dialling context.Context, f *flow, ep tcpip.Endpoint, queue *waiter.Queue) (failure error) {
+	defer contain.AsError(&failure)
 	entry, answered := waiter.NewChannelEntry(waiter.WritableEvents | waiter.EventHUp | waiter.EventErr)
 	queue.EventRegister(&entry)
 	defer queue.EventUnregister(&entry)
@@ -178,6 +181,7 @@ func (c *call) finish() {
 func (c *call) carry(by func(*protocolMetrics)) {
 	m := c.engine.metrics.tcp.reversed()
 	defer c.finish()
+	defer contain.Connection(c.end.reset)
 	m.open.Inc()
 	defer m.open.Dec()
 	by(m)

@@ -12,6 +12,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 	"gvisor.dev/gvisor/pkg/waiter"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -56,6 +57,7 @@ func newClientEnd(f *flow, ep tcpip.Endpoint, queue *waiter.Queue, silence *sile
 
 // notify may run under the endpoint's lock.
 func (c *clientEnd) notify(events waiter.EventMask) {
+	defer contain.Connection(c.flow.cancel)
 	state := tcp.EndpointState(c.ep.State())
 	if events&(waiter.EventHUp|waiter.EventErr) != 0 && (state == tcp.StateError || state == tcp.StateClose) {
 		if c.receivedFIN() && c.out.finished() {
@@ -140,7 +142,7 @@ func (c *clientEnd) discard() bool {
 // flushAndReset gives the client resetGrace to take what has been written. A reset
 // discards whatever is still queued, and that is often the server's reason for hanging up.
 func (c *clientEnd) flushAndReset() {
-	timeout := time.AfterFunc(resetGrace, c.reset)
+	timeout := time.AfterFunc(resetGrace, contain.Func(c.reset, nil))
 	defer timeout.Stop()
 	_ = c.out.await(needFlush) // if it has gone, there is nothing to wait for
 	c.reset()
@@ -151,6 +153,7 @@ func (c *clientEnd) reset() { c.out.end(resetting) }
 // finish sends a FIN, waits until the client has acknowledged everything or is gone, and
 // releases the endpoint. Nobody else may be reading or writing.
 func (c *clientEnd) finish() {
+	defer c.release()
 	c.out.closeWrite()
 	for {
 		// A client that cannot finish its writing may never come to read.
@@ -165,6 +168,10 @@ func (c *clientEnd) finish() {
 		}
 	}
 	c.out.end(lingering)
+}
+
+func (c *clientEnd) release() {
+	c.reset() // does nothing unless finish has panicked
 	c.queue.EventUnregister(&c.entry)
 	c.window.close()
 	c.ep.Abort()

@@ -12,6 +12,7 @@ import (
 	"gvisor.dev/gvisor/pkg/buffer"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/sender"
 )
 
@@ -40,31 +41,41 @@ func newDevice(l *link, screen func(ipPacket) bool) *device {
 // Write takes packets from peers. It is called from one goroutine for each peer.
 func (d *device) Write(bufs [][]byte, offset int) (int, error) {
 	for rest := bufs; len(rest) > 0; {
-		first := parseIP(rest[0][offset:])
-		rest = rest[1:]
-		if !d.screen(first) {
-			continue
-		}
-		var o *outbound
-		if first.isSegment() {
-			o = d.link.outbounds.find(first.tuple())
-		}
-		way := asItIs
-		if o != nil {
-			way = o.receive(clock(), first.transport())
-		}
-		if way == consumed {
-			continue
-		}
-		view, n := join(first, rest, offset)
-		rest = rest[n:]
-		if way == translated {
-			o.deliver(view, first.headerLen)
-		} else {
-			d.link.deliver(first.network(), packetOf(view))
-		}
+		joined := d.writeRun(rest[0][offset:], rest[1:], offset)
+		rest = rest[1+joined:]
 	}
 	return len(bufs), nil
+}
+
+// writeRun takes one packet, and returns how many of those that follow it has joined to that.
+func (d *device) writeRun(packet []byte, rest [][]byte, offset int) (joined int) {
+	var o *outbound
+	defer contain.Connection(func() {
+		if o != nil {
+			o.end(resetting)
+		}
+	})
+	first := parseIP(packet)
+	if !d.screen(first) {
+		return 0
+	}
+	if first.isSegment() {
+		o = d.link.outbounds.find(first.tuple())
+	}
+	way := asItIs
+	if o != nil {
+		way = o.receive(clock(), first.transport())
+	}
+	if way == consumed {
+		return 0
+	}
+	view, joined := join(first, rest, offset)
+	if way == translated {
+		o.deliver(view, first.headerLen)
+	} else {
+		d.link.deliver(first.network(), packetOf(view))
+	}
+	return joined
 }
 
 func packetOf(view *buffer.View) *stack.PacketBuffer {

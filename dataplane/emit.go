@@ -6,6 +6,7 @@ import (
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/sender"
 )
 
@@ -13,6 +14,7 @@ const hopLimit = 64
 
 // emit is a connection's turn. It adds what is due to b, which has room for one packet at least.
 func (o *outbound) emit(now time.Duration, b *batch) {
+	defer contain.Connection(o.breakOff)
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.due = sender.Never
@@ -35,6 +37,16 @@ func (o *outbound) emit(now time.Duration, b *batch) {
 	}
 	// The next turn comes after those of the others that are due.
 	o.rescheduleLocked(now + 1)
+}
+
+// breakOff follows a panic in emit. A connection that was ending already gets no further turn.
+func (o *outbound) breakOff() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.state == lingering || o.state == resetting {
+		o.forgetLocked()
+	}
+	o.endLocked(clock(), resetting)
 }
 
 func (o *outbound) nextSeq() uint32 {

@@ -25,6 +25,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/egress"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/quota"
@@ -235,15 +236,7 @@ func (e *Engine) busy() bool {
 // Close resets every flow and stops the engine. Call it before the tunnel
 // closes, so that the resets reach their clients. The device is the tunnel's to close.
 func (e *Engine) Close() {
-	e.mu.Lock()
-	e.draining, e.closed = true, true
-	for _, s := range e.sessions {
-		e.endSessionLocked(s)
-	}
-	for _, c := range e.calls {
-		c.endLocked()
-	}
-	e.mu.Unlock()
+	e.endSessions()
 	// A tunnel that has stopped reading must not hold the flows' goroutines.
 	stuck := time.AfterFunc(2*time.Second, e.link.Close)
 	defer stuck.Stop()
@@ -252,4 +245,17 @@ func (e *Engine) Close() {
 	e.link.flush()
 	e.link.Close()
 	e.stack.Destroy()
+}
+
+// endSessions also refuses all that comes later.
+func (e *Engine) endSessions() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.draining, e.closed = true, true
+	for _, s := range e.sessions {
+		contain.Run(func() { e.endSessionLocked(s) }, nil)
+	}
+	for _, c := range e.calls {
+		contain.Run(c.endLocked, nil)
+	}
 }

@@ -12,6 +12,7 @@ import (
 
 	"gvisor.dev/gvisor/pkg/tcpip"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -84,7 +85,8 @@ func (d *direction) wait(closed <-chan struct{}) {
 }
 
 // Read returns all that came before the client's FIN and then io.EOF, even if a reset followed.
-func (c *servedConn) Read(b []byte) (int, error) {
+func (c *servedConn) Read(b []byte) (_ int, err error) {
+	defer contain.AsError(&err) // net/http reads and writes on goroutines of its own
 	c.read.mu.Lock()
 	defer c.read.mu.Unlock()
 	for {
@@ -108,6 +110,7 @@ func (c *servedConn) Read(b []byte) (int, error) {
 }
 
 func (c *servedConn) Write(b []byte) (written int, err error) {
+	defer contain.AsError(&err)
 	c.write.mu.Lock()
 	defer c.write.mu.Unlock()
 	for err == nil && written < len(b) {
@@ -182,11 +185,11 @@ func (c *servedConn) SetWriteDeadline(t time.Time) error {
 // handOver gives the connection to serve, and keeps its place in the
 // tables until that has closed it and the client has acknowledged everything.
 func handOver(f *flow, client *clientEnd, m *protocolMetrics, serve func(net.Conn)) {
-	stop := context.AfterFunc(f.ctx, client.reset)
+	stop := context.AfterFunc(f.ctx, contain.Func(client.reset, nil))
 	defer stop()
 	c := &servedConn{client: client, m: m, closed: make(chan struct{})}
 	c.read.ready, c.write.ready = client.readable, client.out.writable
-	serve(c)
+	contain.Run(func() { serve(c) }, f.cancel)
 	select {
 	case <-c.closed:
 	case <-f.ctx.Done():

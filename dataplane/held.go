@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -40,9 +41,15 @@ func (h *heldSYNs) keep(p ipPacket) {
 
 // release delivers those that plan admits.
 func (h *heldSYNs) release(plan *exposure.Plan, l *link) {
-	var due []tuple
-	var packets [][]byte
+	due, packets := h.take(plan)
+	for i, t := range due {
+		contain.Run(func() { l.deliver(t.network(), newPacket(packets[i], 0)) }, nil)
+	}
+}
+
+func (h *heldSYNs) take(plan *exposure.Plan) (due []tuple, packets [][]byte) {
 	h.mu.Lock()
+	defer h.mu.Unlock()
 	maps.DeleteFunc(h.syns, func(t tuple, s heldSYN) bool {
 		admitted := plan.Lookup(exposure.TCP, t.flow()).Admitted()
 		if admitted && !s.expired() {
@@ -50,8 +57,5 @@ func (h *heldSYNs) release(plan *exposure.Plan, l *link) {
 		}
 		return admitted || s.expired()
 	})
-	h.mu.Unlock()
-	for i, t := range due {
-		l.deliver(t.network(), newPacket(packets[i], 0))
-	}
+	return due, packets
 }

@@ -3,6 +3,7 @@ package dataplane
 import (
 	"bytes"
 	"context"
+	"net/netip"
 	"time"
 
 	"github.com/tailscale/wireguard-go/tun"
@@ -10,6 +11,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -87,16 +89,21 @@ func (e *Engine) probe(p ipPacket, verdict exposure.Verdict) refusal {
 	e.wg.Go(func() {
 		ctx, cancel := context.WithTimeout(e.ctx, 3*time.Second)
 		defer cancel()
+		defer e.endProbe(peer)
+		defer contain.Connection(nil)
 		if err := backend.Ping(ctx, verdict.Dst); err != nil {
 			e.refuse(labelICMP, t, refusedUnreachable, err)
 		} else {
 			e.link.deliver(t.network(), newPacket(request, 0))
 		}
-		e.mu.Lock()
-		defer e.mu.Unlock()
-		e.quotas.probes.release(peer)
 	})
 	return admitted
+}
+
+func (e *Engine) endProbe(peer netip.Addr) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.quotas.probes.release(peer)
 }
 
 // onICMPv4 answers echo requests. gVisor answers those of IPv6 itself, but over

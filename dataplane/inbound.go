@@ -7,6 +7,7 @@ import (
 	"gvisor.dev/gvisor/pkg/buffer"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/sender"
 )
 
@@ -167,6 +168,7 @@ func (o *outbound) closeWindow() {
 // fromStack takes one of the stack's segments, and reports whether that is the end of it. If
 // not, it may have changed the segment.
 func (o *outbound) fromStack(now time.Duration, t header.TCP) bool {
+	defer contain.Connection(func() { o.end(resetting) })
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	switch {

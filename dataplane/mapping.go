@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/tftp"
 )
 
@@ -73,8 +74,17 @@ func (e *Engine) mappingForLocked(client, addr netip.AddrPort) (*mapping, error)
 	}
 	e.mappings.byClient[client] = append(e.mappings.byClient[client], m)
 	e.mappings.ports[socket.port]++
-	e.wg.Go(func() { e.serveMapping(m) })
+	e.wg.Go(contain.Func(func() { e.serveMapping(m) }, func() { e.endMapping(m) }))
 	return m, nil
+}
+
+// endMapping ends the sessions that m carries, and so m itself.
+func (e *Engine) endMapping(m *mapping) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for _, s := range m.byBackend {
+		e.endSessionLocked(s)
+	}
 }
 
 // attachLocked leads s to the first of backends for which there is a socket. If there is

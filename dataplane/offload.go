@@ -6,6 +6,7 @@ import (
 
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -42,7 +43,7 @@ func (e *Engine) Offload(proto exposure.Protocol, key exposure.Flow, end func())
 	f.backends = backends
 	t.metrics, f.admission = &e.metrics.tcp, verdict.Admission()
 	e.enterLocked(f)
-	t.stop = context.AfterFunc(f.ctx, end)
+	t.stop = context.AfterFunc(f.ctx, contain.Func(end, nil))
 	return t, true
 }
 

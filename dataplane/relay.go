@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/contain"
 )
 
 // A buffer is taken only once there is something to read, and never held through a wait.
@@ -25,12 +26,16 @@ func takeBuffer() *copyBuffer { return copyBuffers.Get().(*copyBuffer) }
 // What a side sent before its FIN is delivered for as long as the other side lives, whatever
 // becomes of the sender. What came before a bare reset gets resetGrace.
 func relay(f *flow, client *clientEnd, conn *backend.Conn, m *protocolMetrics) {
-	stop := context.AfterFunc(f.ctx, func() {
+	resetBoth := func() {
 		conn.Reset()
 		client.reset()
-	})
+	}
+	stop := context.AfterFunc(f.ctx, contain.Func(resetBoth, nil))
 	defer stop()
 	defer client.finish()
+	var download sync.WaitGroup
+	defer download.Wait()
+	defer contain.Connection(resetBoth) // before finish, whose FIN would make a part pass for the whole
 	server, err := newBackendEnd(conn, client)
 	if err != nil {
 		client.reset()
@@ -42,12 +47,16 @@ func relay(f *flow, client *clientEnd, conn *backend.Conn, m *protocolMetrics) {
 		}
 	})
 
-	downloadWhole := make(chan bool, 1)
-	go func() { downloadWhole <- relayDown(client, server, m) }()
+	var downloadWhole bool
+	download.Go(func() {
+		defer contain.Connection(resetBoth)
+		downloadWhole = relayDown(client, server, m)
+	})
 	uploadWhole := relayUp(f.ctx, client, server, m)
 	client.onBreak(func() { _ = conn.SetReadDeadline(time.Now()) })
+	download.Wait()
 	// A reset that only answers our probe is that of a client which closed long ago.
-	if <-downloadWhole && uploadWhole && (!client.isBroken.Load() || client.out.wasProbed()) {
+	if downloadWhole && uploadWhole && (!client.isBroken.Load() || client.out.wasProbed()) {
 		_ = conn.Close()
 	} else {
 		conn.Reset()
@@ -69,7 +78,7 @@ func relayUp(ctx context.Context, client *clientEnd, server *backendEnd, m *prot
 		server.conn.Flush(grace)
 		return false
 	case !errors.Is(backendErr, syscall.EPIPE) && !server.conn.SawFIN(): // EPIPE is a reset after a FIN
-		time.AfterFunc(resetGrace, client.reset)
+		time.AfterFunc(resetGrace, contain.Func(client.reset, nil))
 	}
 	// A client that cannot finish its writing may never come to read.
 	client.passedOn.Store(true)

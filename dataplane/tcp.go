@@ -13,6 +13,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -81,10 +82,14 @@ func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {
 		return why
 	}
 	f.receiveBuffer = e.memory.Open(leastReceiveBuffer, usualReceiveBuffer)
+	defer func() {
+		if e.pending[t] != f {
+			f.receiveBuffer.Close()
+			e.quotas.dials.release(peer)
+			e.releaseFlowLocked(f)
+		}
+	}()
 	if !e.forwarderFor(f.receiveBuffer.Size()).HandlePacket(t.id(), pkt) {
-		f.receiveBuffer.Close()
-		e.quotas.dials.release(peer)
-		e.releaseFlowLocked(f)
 		return refusedMalformed
 	}
 	f.out = newOutbound(t, e.link, header.ParseSynOptions(syn.Options(), false), &e.limits, e.memory)
@@ -154,16 +159,27 @@ func (e *Engine) serveTCP(req *tcp.ForwarderRequest) {
 	e.mu.Lock()
 	f := e.pending[tupleOf(req.ID())]
 	e.mu.Unlock()
+	if f == nil { // onSYN has panicked
+		req.Complete(false)
+		return
+	}
 
 	var conn *backend.Conn
+	giveUp := func() {
+		defer e.endFlow(f)
+		if conn != nil {
+			conn.Reset()
+		}
+		f.abandon()
+		e.endHandshake(f, req)
+		e.refuseSYN(f)
+	}
+	defer contain.Connection(giveUp)
 	if f.admission.Action != exposure.Serve {
 		var err error
 		if conn, err = e.dial(f); err != nil {
 			e.refuse(labelTCP, f.tuple, dialRefusal(err), err)
-			f.abandon()
-			e.endHandshake(f, req)
-			e.refuseSYN(f)
-			e.endFlow(f)
+			contain.Run(giveUp, nil)
 			return
 		}
 	}
@@ -174,6 +190,7 @@ func (e *Engine) serveTCP(req *tcp.ForwarderRequest) {
 // carry takes a nil client for a handshake that failed, and a nil conn for HTTP.
 func (e *Engine) carry(f *flow, client *clientEnd, conn *backend.Conn) {
 	defer e.endFlow(f)
+	defer contain.Connection(func() { f.out.end(resetting) })
 	if conn != nil {
 		defer conn.Reset() // unless the relay has closed it
 	}
@@ -208,7 +225,7 @@ func (e *Engine) accept(f *flow, req *tcp.ForwarderRequest) *clientEnd {
 	ctx, cancel := context.WithTimeout(f.ctx, e.limits.DialTimeout)
 	defer cancel()
 	returned := make(chan struct{})
-	stop := context.AfterFunc(ctx, func() { e.abortHandshake(f.tuple, returned) })
+	stop := context.AfterFunc(ctx, contain.Func(func() { e.abortHandshake(f.tuple, returned) }, nil))
 	queue := new(waiter.Queue)
 	ep, err := req.CreateEndpoint(queue)
 	stop()
@@ -242,10 +259,13 @@ func (e *Engine) abortHandshake(t tuple, returned <-chan struct{}) {
 }
 
 // endHandshake frees the tuple in the forwarder's table and ours at once, so
-// that a SYN which passes ours is never taken for a duplicate in the other.
+// that a SYN which passes ours is never taken for a duplicate in the other. It does nothing the second time.
 func (e *Engine) endHandshake(f *flow, req *tcp.ForwarderRequest) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	if e.pending[f.tuple] != f {
+		return
+	}
 	req.Complete(false) // its reset could wait for the tunnel, whose reader may need the lock
 	delete(e.pending, f.tuple)
 	e.quotas.dials.release(f.peer)
@@ -269,12 +289,12 @@ func (e *Engine) refuseSYN(f *flow) {
 }
 
 func (e *Engine) endFlow(f *flow) {
+	defer e.wg.Done()
 	f.cancel()
 	e.mu.Lock()
+	defer e.mu.Unlock()
 	delete(e.flows, f)
 	e.releaseFlowLocked(f)
-	e.mu.Unlock()
-	e.wg.Done()
 }
 
 func (e *Engine) endpointIn(state tcp.EndpointState, t tuple) *tcp.Endpoint {

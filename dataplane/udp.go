@@ -8,6 +8,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -106,7 +107,7 @@ func (e *Engine) startSessionLocked(t tuple, peer netip.Addr) (*session, refusal
 	e.sessions[t] = s
 	e.metrics.udp.total.Inc()
 	e.metrics.udp.open.Inc()
-	s.expiry = time.AfterFunc(e.limits.UDPIdleTimeout, func() { e.expire(s) })
+	s.expiry = time.AfterFunc(e.limits.UDPIdleTimeout, contain.Func(func() { e.expire(s) }, nil))
 	return s, admitted, nil
 }
 

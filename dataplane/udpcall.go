@@ -8,6 +8,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/egress"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/quota"
@@ -43,7 +44,7 @@ func (e caller) DialUDP(client netip.Addr, to netip.AddrPort, receiver egress.Re
 	e.calls[c.tuple], e.hasSentDatagrams = c, true
 	e.metrics.udp.total.Inc()
 	e.metrics.udp.open.Inc()
-	c.expiry = time.AfterFunc(e.limits.UDPIdleTimeout, c.expire)
+	c.expiry = time.AfterFunc(e.limits.UDPIdleTimeout, contain.Func(c.expire, nil))
 	return c, nil
 }
 
@@ -97,6 +98,7 @@ func (c *udpCall) isSpent() bool {
 }
 
 func (c *udpCall) Send(payload []byte) {
+	defer contain.Connection(c.Close)
 	c.touch()
 	if !c.replied.Load() || c.sent.Load() < 3 { // enough to tell a conversation from one question
 		c.sent.Add(1)
@@ -112,6 +114,7 @@ func (c *udpCall) Send(payload []byte) {
 }
 
 func (c *udpCall) receive(payload []byte) {
+	defer contain.Connection(c.Close)
 	c.touch()
 	c.replied.Store(true)
 	c.engine.metrics.udp.toClient.Add(float64(len(payload)))
@@ -144,5 +147,5 @@ func (c *udpCall) endLocked() {
 	c.route.Release()
 	c.vacateLocked()
 	e.metrics.udp.open.Dec()
-	go c.receiver.Ended() // its caller may hold a lock of its own while it waits for ours
+	go contain.Run(c.receiver.Ended, nil) // its caller may hold a lock of its own while it waits for ours
 }

@@ -8,6 +8,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
 	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/contain"
 )
 
 const (
@@ -82,7 +83,7 @@ func (w *window) tuneLocked(now time.Duration) {
 		w.resizeLocked(permitted)
 	}
 	if w.review == nil && permitted > w.allowance.Start() {
-		w.review = time.AfterFunc(windowReview, w.giveBack)
+		w.review = time.AfterFunc(windowReview, contain.Func(w.giveBack, func() { w.out.end(resetting) }))
 	}
 }
 

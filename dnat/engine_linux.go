@@ -13,6 +13,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/netdev"
 	"github.com/tsappliance/tsappliance/internal/retry"
@@ -76,10 +77,10 @@ func New(opts Options) (_ *Engine, err error) {
 	e.device.Sorter = e.flows
 
 	var ctx context.Context
-	ctx, e.stop = context.WithCancel(context.Background())
-	e.workers.Go(func() { e.keepInstalled(ctx, rules) })
-	e.workers.Go(func() { e.flows.keepSwept(ctx) })
-	e.workers.Go(e.device.Pump)
+	ctx, e.stop = context.WithCancel(contain.WithNode(context.Background(), opts.Failed))
+	e.workers.Go(contain.Worker(ctx, func() { e.keepInstalled(ctx, rules) }))
+	e.workers.Go(contain.Worker(ctx, func() { e.flows.keepSwept(ctx) }))
+	e.workers.Go(contain.Worker(ctx, e.device.Pump))
 	return e, nil
 }
 

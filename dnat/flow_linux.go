@@ -6,6 +6,8 @@ import (
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/seqnum"
+
+	"github.com/tsappliance/tsappliance/internal/contain"
 )
 
 type side uint8
@@ -61,11 +63,13 @@ func (f *flow) report() {
 }
 
 func (f *flow) release(failure error, now time.Duration) {
-	f.report()
-	if f.ticket != nil {
-		f.ticket.Close(failure)
-		f.ticket, f.syn, f.since = nil, nil, now
+	ticket := f.ticket
+	if ticket == nil {
+		return
 	}
+	contain.Run(f.report, nil)
+	f.ticket, f.syn, f.since = nil, nil, now
+	ticket.Close(failure)
 }
 
 func (f *flow) saw(from side, p *packet, now time.Duration) {

@@ -66,5 +66,7 @@ type Options struct {
 	// Problems have. Neither may block.
 	OnDialFailure func(netip.AddrPort)
 	Changed       func()
-	Logger        *zap.Logger
+	// Failed hears of a panic after which the engine cannot go on. It must not block.
+	Failed func(error)
+	Logger *zap.Logger
 }

@@ -7,6 +7,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -23,7 +24,7 @@ func (t *table) visit(do func(*flow) []segment) (sent bool) {
 	var out []segment
 	t.lock()
 	for _, f := range t.flows {
-		out = append(out, do(f)...)
+		contain.Run(func() { out = append(out, do(f)...) }, func() { t.remove(f, nil) })
 	}
 	t.unlock()
 	t.send(out)
@@ -53,8 +54,9 @@ func (t *table) reset(f *flow, failure error) (out []segment) {
 }
 
 func (t *table) end(f *flow) {
+	var out []segment
 	t.lock()
-	out := t.reset(f, nil)
+	contain.Run(func() { out = t.reset(f, nil) }, func() { t.remove(f, nil) })
 	t.unlock()
 	t.send(out)
 }

@@ -10,6 +10,7 @@ import (
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/netdev"
 	"github.com/tsappliance/tsappliance/internal/quota"
@@ -86,8 +87,8 @@ func (t *table) lock() {
 }
 
 func (t *table) unlock() {
-	t.last.report()
-	t.mu.Unlock()
+	defer t.mu.Unlock()
+	contain.Run(t.last.report, nil)
 }
 
 func (t *table) find(key flowKey) *flow {
@@ -115,10 +116,7 @@ func (t *table) Sort(bufs [][]byte, offset int) (kernel, relay [][]byte) {
 	var p packet
 	kernel = bufs[:0]
 	for _, buf := range bufs {
-		w := toRelay
-		if p.parse(buf[offset:]) {
-			w = t.wayOf(&p, buf[offset:])
-		}
+		w := t.wayOf(&p, buf[offset:])
 		if w&toRelay != 0 {
 			relay = append(relay, buf)
 		}
@@ -129,7 +127,23 @@ func (t *table) Sort(bufs [][]byte, offset int) (kernel, relay [][]byte) {
 	return kernel, relay
 }
 
+// forgetFlowOf follows a panic over a packet from one side. The relay resets what the client sends next.
+func (t *table) forgetFlowOf(p *packet, from side) {
+	key := flowKey{exposure.Flow{Src: p.src, Dst: p.dst}, p.isUDP()}
+	if from == server {
+		key.Src, key.Dst = p.dst, p.src
+	}
+	if f := t.flows[key]; f != nil {
+		t.remove(f, nil)
+	}
+}
+
+// wayOf parses raw into p.
 func (t *table) wayOf(p *packet, raw []byte) (w way) {
+	defer contain.Connection(func() { t.forgetFlowOf(p, client) })
+	if !p.parse(raw) {
+		return toRelay
+	}
 	if !p.fragment {
 		return t.decide(p, raw)
 	}
@@ -279,9 +293,7 @@ func (t *table) Screen(bufs [][]byte, sizes []int, offset int, pieces *[][]byte)
 	for i, size := range sizes {
 		raw := bufs[i][offset : offset+size]
 		switch {
-		case !p.parse(raw) || p.dst.Addr().IsMulticast() || !p.later && !t.answers(&p):
-		case size > tunnelMTU:
-			*pieces = append(*pieces, fragment(raw)...)
+		case !t.passesWhole(&p, raw, pieces):
 		case kept < i:
 			sizes[kept] = copy(bufs[kept][offset:], raw)
 			fallthrough
@@ -290,6 +302,18 @@ func (t *table) Screen(bufs [][]byte, sizes []int, offset int, pieces *[][]byte)
 		}
 	}
 	return kept
+}
+
+// passesWhole parses raw into p, and is Screen for that one packet.
+func (t *table) passesWhole(p *packet, raw []byte, pieces *[][]byte) bool {
+	defer contain.Connection(func() { t.forgetFlowOf(p, server) })
+	if !p.parse(raw) || p.dst.Addr().IsMulticast() || !p.later && !t.answers(p) {
+		return false
+	}
+	if len(raw) > tunnelMTU {
+		*pieces = append(*pieces, fragment(raw)...)
+	}
+	return len(raw) <= tunnelMTU
 }
 
 func (t *table) answers(p *packet) bool {

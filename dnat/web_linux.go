@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/tsappliance/tsappliance/internal/contain"
 )
 
 // web is the kernel listeners to which the firewall sends every HTTP port of every Site.
@@ -66,7 +68,7 @@ func acceptAll(ln *net.TCPListener, serve func(net.Conn)) {
 		} else if frontend, err := originalDestination(conn); err != nil {
 			_ = conn.Close()
 		} else {
-			serve(dialledConn{conn, net.TCPAddrFromAddrPort(frontend)})
+			contain.Run(func() { serve(dialledConn{conn, net.TCPAddrFromAddrPort(frontend)}) }, func() { _ = conn.Close() })
 		}
 	}
 }

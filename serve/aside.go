@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
+	"github.com/tsappliance/tsappliance/internal/contain"
 )
 
 const (
@@ -46,7 +47,7 @@ func (x *exchange) copyOf(r *http.Request, target string) *httpclient.Call {
 func (s *Server) sendAside(group *httpclient.Group, call *httpclient.Call) error {
 	ctx, cancel := context.WithTimeout(s.ctx, asideTimeout)
 	defer cancel()
-	defer context.AfterFunc(ctx, func() { call.Abort(errTimeout) })()
+	defer context.AfterFunc(ctx, contain.Func(func() { call.Abort(errTimeout) }, nil))()
 	err := group.Do(call)
 	if err == nil {
 		_, _ = io.CopyN(io.Discard, call, longestMirrored) // only so that the connection can be kept
@@ -89,6 +90,7 @@ func (s *Server) startMirror(group *httpclient.Group, call *httpclient.Call, cos
 	go func() { // Close ends it
 		defer s.mirrored.Add(-1)
 		defer s.memory.Leave(cost)
+		defer contain.Connection(nil)
 		defer call.Finish()
 		_ = s.sendAside(group, call) // nobody waits for it
 	}()

@@ -11,6 +11,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
+	"github.com/tsappliance/tsappliance/internal/contain"
 )
 
 // resetGrace is how long data that came before a reset may take to be delivered.
@@ -81,7 +82,9 @@ func (s *Server) newCallerConn(conn net.Conn, from caller) *callerConn {
 	return c
 }
 
-func (c *callerConn) Read(b []byte) (int, error) {
+// Read and Write are also called on goroutines of net/http that would not stop a panic.
+func (c *callerConn) Read(b []byte) (_ int, err error) {
+	defer contain.AsError(&err)
 	if c.closed.Load() {
 		return 0, net.ErrClosed
 	}
@@ -91,6 +94,11 @@ func (c *callerConn) Read(b []byte) (int, error) {
 		return n, nil
 	}
 	return c.Conn.Read(b)
+}
+
+func (c *callerConn) Write(b []byte) (_ int, err error) {
+	defer contain.AsError(&err)
+	return c.Conn.Write(b)
 }
 
 func (c *callerConn) SetWriteDeadline(deadline time.Time) error {
@@ -125,6 +133,7 @@ func (c *callerConn) Close() error {
 	c.server.closing.Add(1)
 	go func() { // Drain waits for it, and Close ends it
 		defer c.server.closing.Add(-1)
+		defer contain.Connection(c.reset)
 		defer finish()
 		c.discardUpload()
 	}()
@@ -159,16 +168,16 @@ func (c *callerConn) end(closeSocket func()) {
 	c.closing.Do(func() {
 		c.closed.Store(true)
 		if c.socket == nil {
+			defer c.release()
 			_ = c.Conn.Close() // there is nobody left to tell
-			c.release()
 			return
 		}
 		_ = c.socket.SetDeadline(time.Now()) // ends a Read or a Write; fails only once closed
 		c.server.closing.Add(1)
 		go func() { // Drain waits for it, and Close ends it
 			defer c.server.closing.Add(-1)
-			closeSocket()
-			c.release()
+			contain.Run(closeSocket, c.socket.Reset)
+			contain.Run(c.release, nil)
 		}()
 	})
 }

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -24,7 +25,8 @@ func (t *table) greet(hello *tls.ClientHelloInfo) (*caller, *gateway) {
 	return from, nil
 }
 
-func (s *Server) certificateFor(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+func (s *Server) certificateFor(hello *tls.ClientHelloInfo) (_ *tls.Certificate, err error) {
+	defer contain.AsError(&err)
 	table := s.table.Load()
 	from, g := table.greet(hello)
 	cert := table.certificate(from, hello.ServerName)
@@ -35,7 +37,8 @@ func (s *Server) certificateFor(hello *tls.ClientHelloInfo) (*tls.Certificate, e
 }
 
 // configFor returns nil unless the client is to be asked for a certificate.
-func (s *Server) configFor(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+func (s *Server) configFor(hello *tls.ClientHelloInfo) (_ *tls.Config, err error) {
+	defer contain.AsError(&err)
 	from, g := s.table.Load().greet(hello)
 	if g == nil || g.clientCAs == nil && !g.AsksForCertificate {
 		return nil, nil
@@ -96,10 +99,13 @@ func (l *listener) streamFor(serverName string) (_ *exposure.PlannedStream, isHT
 
 // sortByName is for a port on which some names are Streams.
 func (s *Server) sortByName(c *callerConn, server *httpServer) {
-	stop := context.AfterFunc(s.ctx, c.reset)
+	defer contain.Connection(c.reset)
+	stop := context.AfterFunc(s.ctx, contain.Func(c.reset, nil))
+	defer stop()
 	name, isTLS := c.peekServerName(s.opts.HeaderTimeout)
 	stop()
-	site := s.table.Load().siteOf(&c.caller)
+	table := s.table.Load()
+	site := table.siteOf(&c.caller)
 	l := site.listeners[c.caller.dialled.Port()]
 	if !isTLS || l == nil {
 		c.reset()
@@ -108,7 +114,7 @@ func (s *Server) sortByName(c *callerConn, server *httpServer) {
 	c.caller.serverName = site.fullName(name)
 	switch stream, isHTTP := l.streamFor(c.caller.serverName); {
 	case stream != nil:
-		s.stream(c, stream)
+		s.stream(c, stream, table.pools)
 	case isHTTP:
 		server.give(tls.Server(c, s.tls))
 	default:

@@ -11,6 +11,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -33,7 +34,7 @@ type httpServer struct {
 func (s *Server) startHTTPServer(ctx context.Context, errorLog *log.Logger, parting bool) *httpServer {
 	h := &httpServer{handoff: newHandoff(), timeouts: s.metrics.slow, silent: map[net.Conn]struct{}{}}
 	h.http = &http.Server{
-		Handler: http.HandlerFunc(s.handle), ErrorLog: errorLog, Protocols: new(http.Protocols),
+		Handler: http.HandlerFunc(s.handleAlone), ErrorLog: errorLog, Protocols: new(http.Protocols),
 		BaseContext: func(net.Listener) context.Context { return ctx }, ConnState: h.note,
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context { return withCaller(ctx, unframed(conn)) },
 		// There is no ReadTimeout or WriteTimeout: a body may stream for ever.
@@ -49,7 +50,7 @@ func (s *Server) startHTTPServer(ctx context.Context, errorLog *log.Logger, part
 			if r.ProtoMajor == 2 {
 				w.Header().Set("Connection", "close")
 			}
-			s.handle(w, r)
+			s.handleAlone(w, r)
 		})
 	}
 	h.http.Protocols.SetHTTP1(true)
@@ -58,6 +59,12 @@ func (s *Server) startHTTPServer(ctx context.Context, errorLog *log.Logger, part
 	followSecureFrames(h.http, s.memory)
 	s.wg.Go(func() { _ = h.http.Serve(h.handoff) }) // ends only by Shutdown or Close
 	return h
+}
+
+// handleAlone counts and logs a panic, which net/http would only stop.
+func (s *Server) handleAlone(w http.ResponseWriter, r *http.Request) {
+	defer contain.Request()
+	s.handle(w, r)
 }
 
 // give takes a callerConn, or TLS over one.

@@ -10,6 +10,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/quota"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -89,7 +90,7 @@ func (s *Server) keepChecking(ctx context.Context) {
 		s.recheck()
 		for _, x := range s.inFlight.list() {
 			if x.stream == nil {
-				x.followClient(time.Now())
+				contain.Run(func() { x.followClient(time.Now()) }, x.breakOff)
 			}
 		}
 	}
@@ -101,18 +102,22 @@ func (s *Server) keepChecking(ctx context.Context) {
 func (s *Server) recheck() {
 	table := s.table.Load()
 	for _, x := range s.inFlight.list() {
-		site := table.siteOf(x.caller)
-		if x.stream != nil {
-			if !site.streams(x) {
-				x.abort(errRevoked)
-			}
-			continue
-		}
-		now, checks, why := site.decide(x)
-		who, known := s.identify(x)
-		if why != admitted || now.Action.Reply() != "" || !known || who != x.who || !site.keeps(x, now) || !s.stillAdmits(x, checks) {
+		s.recheckOne(table.siteOf(x.caller), x)
+	}
+}
+
+func (s *Server) recheckOne(site *site, x *exchange) {
+	defer contain.Connection(x.breakOff)
+	if x.stream != nil {
+		if !site.streams(x) {
 			x.abort(errRevoked)
 		}
+		return
+	}
+	now, checks, why := site.decide(x)
+	who, known := s.identify(x)
+	if why != admitted || now.Action.Reply() != "" || !known || who != x.who || !site.keeps(x, now) || !s.stillAdmits(x, checks) {
+		x.abort(errRevoked)
 	}
 }
 

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
+	"github.com/tsappliance/tsappliance/internal/contain"
 )
 
 // statusClientGone is what nginx logs for a client that left before its answer.
@@ -44,12 +45,12 @@ func (s *Server) forward(x *exchange, r *http.Request) refusal {
 	}
 	defer s.inFlight.remove(x)
 	if r.ProtoMajor == 2 { // for HTTP/1, a FIN ends the context too, and only recheck can tell more
-		defer context.AfterFunc(r.Context(), x.onStreamClosed)()
+		defer context.AfterFunc(r.Context(), contain.Func(x.onStreamClosed, x.breakOff))()
 	}
 	defer x.call.Finish()
 
 	if edits := x.route.Filters.Edits; edits != nil && edits.Timeout > 0 && x.call.Upgrade == "" {
-		timer := time.AfterFunc(edits.Timeout, func() { x.call.Abort(errTimeout) })
+		timer := time.AfterFunc(edits.Timeout, contain.Func(func() { x.call.Abort(errTimeout) }, nil))
 		defer timer.Stop()
 	}
 	if x.route.mirrors != nil {
@@ -69,6 +70,9 @@ func (s *Server) forward(x *exchange, r *http.Request) refusal {
 	}
 	return admitted
 }
+
+// breakOff follows a panic on a goroutine other than the request's own.
+func (x *exchange) breakOff() { x.abort(contain.ErrPanic) }
 
 // prepare makes the Call. It changes r's header.
 func (x *exchange) prepare(r *http.Request) {

@@ -24,6 +24,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/quota"
 	"github.com/tsappliance/tsappliance/internal/retry"
@@ -165,11 +166,13 @@ func (s *Server) acceptPublic(conn net.Conn, count *atomic.Int32, from caller) {
 }
 
 func (s *Server) accept(c *callerConn) {
+	defer contain.Connection(c.reset)
 	server := s.usual
 	if s.retired.Load() {
 		server = s.parting
 	}
-	l := s.table.Load().siteOf(&c.caller).listeners[c.caller.dialled.Port()]
+	table := s.table.Load()
+	l := table.siteOf(&c.caller).listeners[c.caller.dialled.Port()]
 	if l == nil {
 		_ = c.Close()
 		return
@@ -186,7 +189,7 @@ func (s *Server) accept(c *callerConn) {
 	c.cost = cost
 	switch {
 	case len(l.Streams) > 0:
-		go s.stream(c, &l.Streams[0]) // inFlight counts it, and Close ends it
+		go s.stream(c, &l.Streams[0], table.pools) // inFlight counts it, and Close ends it
 	case l.hasNames:
 		go s.sortByName(c, server) // the header timeout bounds it
 	case l.TLS:

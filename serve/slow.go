@@ -15,6 +15,7 @@ import (
 	"golang.org/x/net/http2"
 
 	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/contain"
 )
 
 // timedConn lies under the HTTP server and any TLS. It counts and ends a connection
@@ -75,8 +76,9 @@ func newFramedConn(conn net.Conn, timeout time.Duration) *framedConn {
 
 func (c *framedConn) CloseWrite() error { return closeWrite(c.Conn) }
 
-func (c *framedConn) Read(b []byte) (int, error) {
-	n, err := c.Conn.Read(b)
+func (c *framedConn) Read(b []byte) (n int, err error) {
+	defer contain.AsError(&err)
+	n, err = c.Conn.Read(b)
 	got := b[:n]
 	if size := min(len(c.preface), n); size > 0 && !c.other {
 		c.other, c.preface, got = string(got[:size]) != c.preface[:size], c.preface[size:], got[size:]

@@ -8,6 +8,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/contain"
 )
 
 type halfCloser interface {
@@ -31,12 +32,17 @@ func (s *Server) splice(ctx context.Context, client side, c *callerConn, server 
 		conn.Reset()
 		c.reset()
 	}
-	stop := context.AfterFunc(ctx, resetBoth)
+	defer contain.Connection(resetBoth)
+	stop := context.AfterFunc(ctx, contain.Func(resetBoth, nil))
 	defer stop()
 	c.endless.Store(true)
-	ended := make(chan error, 2)
-	copying.Go(func() { pass(server, client, s.memory, ended, resetBoth) })
-	copying.Go(func() { pass(client, server, s.memory, ended, resetBoth) })
+	ended := make(chan error, 4) // each way may report once more, by a panic
+	breakOff := func() {
+		ended <- contain.ErrPanic
+		resetBoth()
+	}
+	copying.Go(contain.Func(func() { pass(server, client, s.memory, ended, resetBoth) }, breakOff))
+	copying.Go(contain.Func(func() { pass(client, server, s.memory, ended, resetBoth) }, breakOff))
 	for range 2 {
 		if err := <-ended; err != nil {
 			c.reset()

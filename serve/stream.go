@@ -14,27 +14,32 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 // stream carries a connection that is not HTTP: one whose TLS ends here, or one from Funnel.
-func (s *Server) stream(c *callerConn, stream *exposure.PlannedStream) {
+// pools must be of the table that has the stream, since a later one may lack its Pool.
+func (s *Server) stream(c *callerConn, stream *exposure.PlannedStream, pools map[exposure.PoolID]*exposure.PlannedPool) {
 	ctx, cancel := context.WithCancelCause(s.ctx)
 	defer cancel(nil)
 	defer c.Close()
-	defer context.AfterFunc(ctx, c.reset)()
+	defer contain.Connection(c.reset)
+	defer context.AfterFunc(ctx, contain.Func(c.reset, nil))()
 	x := &exchange{caller: &c.caller, stream: stream}
 	x.upgraded.Store(&cancel)
-	table := s.table.Load()
-	if !table.siteOf(x.caller).streams(x) {
-		s.metrics.refuse(refusedNotPublished)
-		return
-	} else if !s.inFlight.add(x) {
+	if !s.inFlight.add(x) {
 		s.metrics.refuse(refusedRequestLimit)
 		return
 	}
 	defer s.inFlight.remove(x)
-	if err := s.carry(ctx, c, stream, table.pools[stream.Backends[exposure.Weighted(stream.Backends, rand.Uint64())].Pool]); err != nil {
+	// Once it is in flight, it cannot be missed by a Plan that comes after this check.
+	if !s.table.Load().siteOf(x.caller).streams(x) {
+		s.metrics.refuse(refusedNotPublished)
+		return
+	}
+	chosen := stream.Backends[exposure.Weighted(stream.Backends, rand.Uint64())]
+	if err := s.carry(ctx, c, stream, pools[chosen.Pool]); err != nil {
 		s.log.Debug("stream", zap.Stringer("client", c.caller.addr), zap.Stringer("rule", stream.Origin), zap.Error(err))
 	}
 }

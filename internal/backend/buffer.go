@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/contain"
 )
 
 // Sizes are as the kernel counts them, with its own overhead.
@@ -179,7 +180,7 @@ func (b *buffer) reviewLater() {
 	switch {
 	case b.reviewDue:
 	case b.reviewer == nil:
-		b.reviewer = time.AfterFunc(reviewInterval, b.review)
+		b.reviewer = time.AfterFunc(reviewInterval, contain.Func(b.review, nil))
 	default:
 		b.reviewer.Reset(reviewInterval)
 	}

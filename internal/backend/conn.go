@@ -12,6 +12,7 @@ import (
 	"github.com/pires/go-proxyproto"
 
 	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -112,6 +113,7 @@ func (c *Conn) watch(timeout time.Duration) {
 	// After a long pause the last answer is old, and the next may be on its way. So it takes two looks.
 	suspect := false
 	c.watchdog = time.AfterFunc(timeout/4, func() {
+		defer contain.Connection(c.Reset)
 		state := c.socket.state()
 		unanswered := state.unanswered && !state.over && c.socket.queued(sending) > 0
 		c.mu.Lock()

@@ -90,8 +90,13 @@ func (d *Dialer) DialTCP(ctx context.Context, addrs []netip.AddrPort) (*Conn, er
 }
 
 // DialOne connects to one address. hurried says that others are waiting their turn.
-func (d *Dialer) DialOne(ctx context.Context, addr netip.AddrPort, hurried bool) (*Conn, error) {
+func (d *Dialer) DialOne(ctx context.Context, addr netip.AddrPort, hurried bool) (dialled *Conn, _ error) {
 	conn := newConn(cmp.Or(d.Memory, unlimited))
+	defer func() {
+		if dialled == nil {
+			conn.release()
+		}
+	}()
 	dialer := net.Dialer{KeepAliveConfig: KeepAlive(d.PeerTimeout), Timeout: d.Timeout}
 	dialer.Control = func(_, _ string, raw syscall.RawConn) error {
 		socket{raw}.prepare(conn.in.allowance.Size())
@@ -105,7 +110,6 @@ func (d *Dialer) DialOne(ctx context.Context, addr netip.AddrPort, hurried bool)
 		conn.attach(stream, d.PeerTimeout, canResumeTuning())
 		return conn, nil
 	}
-	conn.release()
 	if !errors.Is(ctx.Err(), context.Canceled) && !errors.Is(err, syscall.EMFILE) {
 		d.Failed(addr, err)
 	}

@@ -6,6 +6,8 @@ import (
 	"net"
 	"os"
 	"syscall"
+
+	"github.com/tsappliance/tsappliance/internal/contain"
 )
 
 // largestPacket is how much the kernel adds to the last packet of a send queue, full or not.
@@ -29,14 +31,18 @@ func (c *Conn) NoteWritten(n int) {
 	c.out.note(n)
 }
 
+// prepareSend returns the most that one packet may hold.
+func (c *Conn) prepareSend() int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.in.reclaim()
+	return c.out.allowance.Size() / 2
+}
+
 // Send stands for syscall.Write on c's descriptor, for a caller that waits by itself
 // through SyscallConn. It may take only part of p though there is room for more.
 func (c *Conn) Send(fd uintptr, p []byte) (int, error) {
-	c.mu.Lock()
-	c.in.reclaim()
-	packet := c.out.allowance.Size() / 2
-	c.mu.Unlock()
-
+	packet := c.prepareSend()
 	c.sendMu.Lock()
 	defer c.sendMu.Unlock()
 	room := max(packet-c.inLastPacket, 1)
@@ -61,8 +67,9 @@ func (c *Conn) Send(fd uintptr, p []byte) (int, error) {
 }
 
 // Read returns io.EOF only for a FIN.
-func (c *Conn) Read(p []byte) (int, error) {
-	n, err := c.stream.Read(p)
+func (c *Conn) Read(p []byte) (n int, err error) {
+	defer contain.AsError(&err) // HTTP/2 reads and writes on goroutines of its own
+	n, err = c.stream.Read(p)
 	c.NoteRead(n)
 	if err == nil || os.IsTimeout(err) && !errors.Is(err, syscall.ETIMEDOUT) {
 		return n, err
@@ -78,14 +85,15 @@ func (c *Conn) Read(p []byte) (int, error) {
 }
 
 // Write keeps the send buffer within its Allowance.
-func (c *Conn) Write(p []byte) (int, error) {
+func (c *Conn) Write(p []byte) (n int, err error) {
+	defer contain.AsError(&err)
 	c.writeMu.Lock()
 	defer c.writeMu.Unlock()
 	c.writing.Store(true)
 	defer c.writing.Store(false)
 	c.unsent, c.writeErr = p, nil
-	err := c.socket.raw.Write(c.tryWrite)
-	n := len(p) - len(c.unsent)
+	err = c.socket.raw.Write(c.tryWrite)
+	n = len(p) - len(c.unsent)
 	c.unsent = nil
 	if err == nil && c.writeErr != nil {
 		cause := os.NewSyscallError("write", c.writeErr)

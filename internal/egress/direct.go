@@ -13,6 +13,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/quota"
 )
@@ -44,7 +45,8 @@ func (c directCall) Relay(conn *net.TCPConn, early []byte) {
 		near.Reset()
 		c.far.Reset()
 	}
-	defer context.AfterFunc(c.ctx, resetBoth)()
+	defer contain.Connection(resetBoth)
+	defer context.AfterFunc(c.ctx, contain.Func(resetBoth, nil))()
 	_, _ = c.far.Write(early) // a broken connection shows in the read
 	var up sync.WaitGroup
 	up.Go(func() { c.pass(c.far, near, resetBoth) })
@@ -57,6 +59,7 @@ func (c directCall) Relay(conn *net.TCPConn, early []byte) {
 // pass copies one way, and passes on a FIN as a FIN and a reset as a reset.
 func (c directCall) pass(to, from *backend.Conn, resetBoth func()) {
 	const resetGrace = 2 * time.Second
+	defer contain.Connection(resetBoth)
 	buf := c.memory.CopyBuffer()
 	defer buf.Close()
 	for {
@@ -96,6 +99,7 @@ func (s *Server) dialDirectUDP(client netip.Addr, to netip.AddrPort, receiver Re
 	d := directSession{socket, s.opts.UDPIdleTimeout}
 	s.wg.Go(func() {
 		defer s.release(client, maxDatagram)
+		defer contain.Connection(nil)
 		defer receiver.Ended()
 		defer d.Close()
 		for buf := make([]byte, maxDatagram); ; {

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/net/dns/dnsmessage"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -90,13 +91,18 @@ func ServeDNSDatagrams(ctx context.Context, socket *net.UDPConn, answer Answerer
 	defer answering.Wait()
 	slots := make(chan struct{}, maxQuestions)
 	for from, datagram := range datagrams(socket) {
-		q, ok := parseQuestion(slices.Clone(datagram[:min(len(datagram), mostSize)]))
-		if !ok || len(slots) == cap(slots) {
+		if len(slots) == cap(slots) {
 			continue
 		}
+		raw := slices.Clone(datagram[:min(len(datagram), mostSize)])
 		slots <- struct{}{}
 		answering.Go(func() {
 			defer func() { <-slots }()
+			defer contain.Connection(nil)
+			q, ok := parseQuestion(raw)
+			if !ok {
+				return
+			}
 			reply := answer(ctx, q)
 			if len(reply) > q.datagramSize() {
 				reply = q.reply(dnsmessage.RCodeSuccess, true)
@@ -120,6 +126,7 @@ func ServeDNSStreams(ctx context.Context, ln *net.TCPListener, answer Answerer) 
 		answering.Go(func() {
 			defer func() { <-slots }()
 			defer conn.Close()
+			defer contain.Connection(nil)
 			defer context.AfterFunc(ctx, func() { reset(conn) })()
 			for answerOne(ctx, conn, answer) {
 			}

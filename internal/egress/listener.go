@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -129,7 +130,7 @@ func (l *listener) accept(ln *net.TCPListener, serve func(*net.TCPConn)) {
 			reset(conn)
 			continue
 		}
-		l.wg.Go(func() { serve(conn) })
+		l.wg.Go(contain.Func(func() { serve(conn) }, func() { reset(conn) }))
 	}
 }
 

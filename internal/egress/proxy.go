@@ -14,6 +14,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -130,6 +131,7 @@ func (p *httpProxy) Close() error {
 }
 
 func (l *listener) serveHTTP(w http.ResponseWriter, r *http.Request) {
+	defer contain.Request()
 	c := r.Context().Value(callerKey{}).(*caller)
 	switch {
 	case r.Method == http.MethodConnect:

@@ -13,6 +13,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/quota"
 	"github.com/tsappliance/tsappliance/internal/retry"
@@ -36,7 +37,9 @@ type Options struct {
 	PodAddr netip.Addr
 	// Changed is called when Facts would differ. It must not block.
 	Changed func()
-	Logger  *zap.Logger
+	// Failed hears of a panic after which the Server cannot go on. It must not block.
+	Failed func(error)
+	Logger *zap.Logger
 }
 
 // Server keeps the sockets of a Plan open.
@@ -65,8 +68,8 @@ func New(opts Options) *Server {
 		listeners: map[exposure.Socket]*listener{},
 	}
 	s.plan.Store(new(exposure.Plan))
-	s.ctx, s.stop = context.WithCancel(context.Background())
-	s.wg.Go(s.keepReviewing)
+	s.ctx, s.stop = context.WithCancel(contain.WithNode(context.Background(), opts.Failed))
+	s.wg.Go(contain.Worker(s.ctx, s.keepReviewing))
 	return s
 }
 
@@ -145,14 +148,19 @@ func (s *Server) reviewLocked() {
 // keepReviewing polls. To be told of a change, the node would have to hear of every change of every peer.
 func (s *Server) keepReviewing() {
 	for wait := time.Hour; retry.Sleep(s.ctx, wait, s.wake); {
-		s.mu.Lock()
-		s.reviewLocked()
-		wait = time.Hour
-		if s.asked.Uses() {
-			wait = reviewInterval
-		}
-		s.mu.Unlock()
+		wait = s.review()
 	}
+}
+
+// review returns how soon the next is due.
+func (s *Server) review() time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.reviewLocked()
+	if s.asked.Uses() {
+		return reviewInterval
+	}
+	return time.Hour
 }
 
 // Drain waits for the tunnels that do not lead into the tailnet.

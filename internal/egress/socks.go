@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -186,8 +187,9 @@ func (l *listener) associate(c *caller, port uint16) {
 	defer l.opts.Guard.remove(bound)
 	c.reply(replySucceeded, bound.Addr)
 	l.wg.Go(func() {
+		defer socket.Close()
+		defer contain.Connection(nil)
 		_, _ = io.Copy(io.Discard, c.in) // it ends with the connection
-		_ = socket.Close()
 	})
 
 	var targets sessions[exposure.Endpoint]

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"sync"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -87,18 +88,23 @@ func (l *listener) forwardDatagrams(socket *net.UDPConn) {
 	var callers sessions[netip.AddrPort]
 	defer callers.close()
 	for from, datagram := range datagrams(socket) {
-		to := *l.to.Load()
-		if !to.IsValid() {
-			l.opts.Stack.Refused(exposure.UDP, ErrNoRoute)
-			continue
-		}
-		s := callers.find(from)
-		if s == nil || s.to != to {
-			answer := func(datagram []byte) { _, _ = socket.WriteToUDPAddrPort(datagram, from) } // like any datagram, it may be lost
-			s, _ = callers.start(from, to, answer, func(r Receiver) (Session, error) { return l.opts.Stack.DialUDP(from.Addr(), to, r) })
-		}
-		if s != nil { // the Stack has counted a refusal
-			s.Send(datagram)
-		}
+		l.forwardDatagram(&callers, socket, from, datagram)
+	}
+}
+
+func (l *listener) forwardDatagram(callers *sessions[netip.AddrPort], socket *net.UDPConn, from netip.AddrPort, datagram []byte) {
+	defer contain.Connection(nil)
+	to := *l.to.Load()
+	if !to.IsValid() {
+		l.opts.Stack.Refused(exposure.UDP, ErrNoRoute)
+		return
+	}
+	s := callers.find(from)
+	if s == nil || s.to != to {
+		answer := func(datagram []byte) { _, _ = socket.WriteToUDPAddrPort(datagram, from) } // like any datagram, it may be lost
+		s, _ = callers.start(from, to, answer, func(r Receiver) (Session, error) { return l.opts.Stack.DialUDP(from.Addr(), to, r) })
+	}
+	if s != nil { // the Stack has counted a refusal
+		s.Send(datagram)
 	}
 }

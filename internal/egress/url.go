@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -21,7 +22,8 @@ const standstill = 30 * time.Second
 func (l *listener) serveURL(w http.ResponseWriter, r *http.Request, c *caller) {
 	transport := &http.Transport{
 		DisableKeepAlives: true, DisableCompression: true, TLSHandshakeTimeout: l.opts.Dialer.Timeout,
-		DialContext: func(_ context.Context, _, hostPort string) (net.Conn, error) {
+		DialContext: func(_ context.Context, _, hostPort string) (_ net.Conn, err error) {
+			defer contain.AsError(&err) // this is a goroutine of the transport's
 			call, err := l.dialHostPort(c, hostPort)
 			if err != nil {
 				return nil, err
@@ -39,6 +41,7 @@ func (l *listener) serveURL(w http.ResponseWriter, r *http.Request, c *caller) {
 	defer context.AfterFunc(l.flows, cancel)()
 	answer := &watchedAnswer{ResponseWriter: w}
 	defer context.AfterFunc(r.Context(), func() {
+		defer contain.Connection(cancel)
 		if !c.wasReset.Load() {
 			answer.awaitStandstill(ctx)
 		}

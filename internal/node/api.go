@@ -11,6 +11,7 @@ import (
 
 	api "tailscale.com/client/tailscale/v2"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/tsapi"
 )
 
@@ -62,7 +63,7 @@ func (s *APISession) call(ctx context.Context, login apiLogin, call func(context
 	defer cancel()
 	client := s.clientFor(login)
 	done := make(chan error, 1)
-	go func() { done <- call(ctx, client) }()
+	go func() { done <- contain.Node(func() error { return call(ctx, client) }) }()
 	select {
 	case err = <-done:
 	case <-ctx.Done():

@@ -213,7 +213,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	n.client.Store(client)
 	defer n.client.Store(nil)
 
-	var workers sync.WaitGroup
+	workers := workers{ctx: ctx}
 	workers.Go(func() { n.watch(ctx, client) })
 	workers.Go(func() { n.keepAdvertised(ctx, client, state.store) })
 	workers.Go(func() { n.keepLoggedIn(ctx, client, key != "") })

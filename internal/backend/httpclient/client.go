@@ -17,6 +17,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -105,11 +106,11 @@ func (c *Client) Run(ctx context.Context) {
 		for _, g := range groups {
 			endpoints := g.members.Load().endpoints
 			for _, e := range endpoints {
-				e.closeIdle(c.memory.NearlyFull())
+				contain.Run(func() { e.closeIdle(c.memory.NearlyFull()) }, nil)
 				if len(slots) < cap(slots) && e.needsProbe(len(endpoints) > 1) {
 					slots <- struct{}{}
 					probes.Go(func() {
-						e.probe(ctx)
+						contain.Run(func() { e.probe(ctx) }, nil)
 						<-slots
 					})
 				}

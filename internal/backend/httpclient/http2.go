@@ -16,6 +16,8 @@ import (
 	"time"
 
 	"golang.org/x/net/http2"
+
+	"github.com/tsappliance/tsappliance/internal/contain"
 )
 
 const (
@@ -100,7 +102,8 @@ func (c *http2Conn) closeIfIdle(now bool) {
 
 func (c *http2Conn) roundTrip(call *Call) error {
 	var body *upload
-	trace := &httptrace.ClientTrace{Got1xxResponse: func(code int, header textproto.MIMEHeader) error {
+	trace := &httptrace.ClientTrace{Got1xxResponse: func(code int, header textproto.MIMEHeader) (err error) {
+		defer contain.AsError(&err)
 		call.interim(code, http.Header(header))
 		return nil
 	}}
@@ -204,7 +207,9 @@ type replayReader struct {
 
 func (*replayReader) Close() error { return nil }
 
-func (r *replayReader) Read(p []byte) (int, error) {
+// Read is called on a goroutine of the transport's.
+func (r *replayReader) Read(p []byte) (_ int, err error) {
+	defer contain.AsError(&err)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {

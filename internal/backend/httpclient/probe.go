@@ -16,6 +16,7 @@ import (
 	"golang.org/x/net/http2"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -66,6 +67,7 @@ func (e *endpoint) probe(ctx context.Context) {
 	c, err := e.dial(limited, protocols(false, false), e.group.hasOtherThan(e))
 	connected := err == nil
 	if connected {
+		defer c.close() // after a panic too
 		err = c.askAnything(ctx)
 		c.close()
 	}
@@ -88,7 +90,7 @@ func (e *endpoint) probe(ctx context.Context) {
 
 // askAnything fails only if the backend says nothing at all. Hanging up is a sign of life too.
 func (c *conn) askAnything(ctx context.Context) error {
-	defer context.AfterFunc(ctx, c.reset)()
+	defer context.AfterFunc(ctx, contain.Func(c.reset, nil))()
 	question := "OPTIONS * HTTP/1.1\r\nHost: localhost\r\nUser-Agent: tsappliance-probe\r\nConnection: close\r\n\r\n"
 	if c.endpoint.group.scheme == exposure.H2C || c.negotiatedHTTP2() {
 		question = http2Greeting

@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"golang.org/x/net/http/httpguts"
+
+	"github.com/tsappliance/tsappliance/internal/contain"
 )
 
 const (
@@ -155,6 +157,10 @@ func (u *upload) awaitLastWrite() {
 
 // send leaves a failed write for the answer to explain: the backend may have given one and gone.
 func (u *upload) send(call *Call, c *conn) {
+	defer contain.Connection(func() {
+		u.end(false)
+		call.Abort(contain.ErrPanic)
+	})
 	if u.permit != nil {
 		select {
 		case wanted := <-u.permit:

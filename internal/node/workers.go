@@ -1,0 +1,17 @@
+package node
+
+import (
+	"context"
+	"sync"
+
+	"github.com/tsappliance/tsappliance/internal/contain"
+)
+
+// workers is a WaitGroup for a node's goroutines. A panic in one stops the node of ctx.
+type workers struct {
+	ctx     context.Context
+	running sync.WaitGroup
+}
+
+func (w *workers) Go(work func()) { w.running.Go(contain.Worker(w.ctx, work)) }
+func (w *workers) Wait()          { w.running.Wait() }
