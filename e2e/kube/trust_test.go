@@ -13,6 +13,7 @@ import (
 func TestNoObjectLeadsToLoopbackOrTheAdminPort(t *testing.T) {
 	s := newSite(t, watching("ingress/web", "service/front"))
 	pod := s.newPod(t)
+	pod.WriteFile(t, "/etc/hosts", "127.0.0.1 localhost\n")
 	serveName(t, pod.Host, at(netip.MustParseAddr("127.0.0.1"), 8080), "private")
 	serveName(t, s.backend, at(s.backend.IPv4, 8080), "app")
 	leadTo := func(host any, port uint16) {
