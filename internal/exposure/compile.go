@@ -43,6 +43,8 @@ type Facts struct {
 	// Issued holds the tailnet's certificates, by name.
 	Issued    map[string]Issued
 	AdminPort uint16
+	// AdminAddrs are the backends' addresses that are known to lead to the admin port, besides loopback.
+	AdminAddrs []netip.AddrPort
 	// StoredRoutes are those that the node had when it last ran.
 	StoredRoutes []netip.Prefix
 	// Told holds the Services that the tailnet has been told are active here.

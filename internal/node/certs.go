@@ -56,7 +56,7 @@ func (c *certificates) snapshot() map[string]exposure.Issued {
 }
 
 func (c *certificates) run(ctx context.Context, issue Issuer, space orderSpacer) {
-	var keepers sync.WaitGroup
+	keepers := workers{ctx: ctx}
 	defer keepers.Wait()
 	running := map[string]context.CancelFunc{}
 	// An order that has begun is seen through, wanted or not: it counts against the

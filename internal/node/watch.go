@@ -143,7 +143,10 @@ func (n *Node) watchOnce(ctx context.Context, client *local.Client) error {
 }
 
 func (n *Node) changeView(change func(*view)) {
+	defer n.hooks.Changed()
+	defer retry.Wake(n.viewChanged)
 	n.mu.Lock()
+	defer n.mu.Unlock()
 	wasRunning := n.view.running()
 	change(&n.view)
 	n.noteTagsLocked()
@@ -151,9 +154,6 @@ func (n *Node) changeView(change func(*view)) {
 		n.told = nil
 		retry.Wake(n.advertsChanged)
 	}
-	n.mu.Unlock()
-	retry.Wake(n.viewChanged)
-	n.hooks.Changed()
 }
 
 // hostedServices takes a capability that cannot be read to grant nothing.
