@@ -42,6 +42,7 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *view) *view {
 	if state.HeldBack {
 		spec.Sites, spec.Routes = nil, nil
 	}
+	state.Problems = withoutRepeatedTagsProblem(state.Problems, spec)
 	names := spec.Pools.Names()
 	facts := exposure.Facts{
 		Hostname: n.cfg.Hostname, Grants: state.Grants, Issued: state.Issued, Told: state.Active, StoredRoutes: state.StoredRoutes,
@@ -101,6 +102,17 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *view) *view {
 		next.problems = append(next.problems, nothingServed())
 	}
 	return next
+}
+
+// withoutRepeatedTagsProblem drops the node's word on tags that an object asks for, since the Plan refuses that object by name.
+func withoutRepeatedTagsProblem(problems []exposure.Problem, spec exposure.Spec) []exposure.Problem {
+	return slices.DeleteFunc(problems, func(p exposure.Problem) bool {
+		if p.Reason != exposure.TagsDiffer {
+			return false
+		}
+		_, isAsked := spec.ObjectAsking(spec.Tags)
+		return isAsked
+	})
 }
 
 func nothingServed() exposure.Problem {

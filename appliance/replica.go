@@ -16,8 +16,8 @@ type replica struct {
 	group *kubewatch.Group
 	// registrar is nil unless the group manages its Services.
 	registrar *tsapi.Registrar
-	// owned is what this replica has learnt since it last took the Lease.
-	owned atomic.Pointer[map[exposure.ServiceName]bool]
+	// learnt is what this replica has learnt since it last took the Lease.
+	learnt atomic.Pointer[tsapi.Learnt]
 }
 
 func newReplica(cfg Config, n *node.Node) *replica {
@@ -30,9 +30,9 @@ func newReplica(cfg Config, n *node.Node) *replica {
 
 func (r *replica) run(ctx context.Context, changed func()) error {
 	if r.registrar != nil {
-		r.registrar.Run(ctx, func(owned map[exposure.ServiceName]bool) {
-			if owned != nil {
-				r.owned.Store(&owned)
+		r.registrar.Run(ctx, func(learnt tsapi.Learnt) {
+			if learnt.Owned != nil {
+				r.learnt.Store(&learnt)
 			}
 			changed()
 		})
@@ -48,10 +48,10 @@ func (r *replica) inform(facts *exposure.Facts) {
 		return
 	}
 	// On every turn, since a former leader's write may arrive late.
-	if owned := r.owned.Load(); !r.group.Leading() {
-		r.owned.Store(nil)
-	} else if owned != nil {
-		r.group.ShareOwned(*owned)
+	if learnt := r.learnt.Load(); !r.group.Leading() {
+		r.learnt.Store(nil)
+	} else if learnt != nil {
+		r.group.ShareServices(learnt.Owned, learnt.Tags)
 	}
 	facts.Shared = r.group.Shared()
 	if r.registrar == nil {

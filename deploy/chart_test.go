@@ -278,6 +278,7 @@ func TestPodSettings(t *testing.T) {
 	objects := render(t, "tsappliance", everything+`
 hostname: edge
 tags: ["tag:a", "tag:b"]
+ignoreObjectTags: true
 classes: [private]
 drainSeconds: 60
 extraArgs: [--access-log]
@@ -296,6 +297,7 @@ affinity: {nodeAffinity: {preferredDuringSchedulingIgnoredDuringExecution: [{wei
 	for name, own := range map[string][]string{
 		"StatefulSet/tsappliance": {
 			"containers.args=--hostname=edge", "containers.args=--tags=tag:a,tag:b", "containers.args=--access-log",
+			"containers.args=--ignore-object-tags",
 			"containers.args=--drain-timeout=60s", "terminationGracePeriodSeconds=65",
 			"securityContext.sysctls.name=net.ipv4.ip_unprivileged_port_start",
 			"volumes.secret.secretName=tsappliance-auth",

@@ -122,8 +122,10 @@ metadata: {name: db, annotations: {tailscale.com/expose: "true", tailscale.com/t
 spec: {clusterIP: %s, ports: [{port: 80}]}
 `, tags, lab.Silent))
 		for range 2 {
-			a := pod.Run(t, "-f", manifestDir)
-			problems := a.Status(t).Problems
+			a := pod.Start(t, "-f", manifestDir)
+			problems := a.WaitStatus(t, "the node to settle", func(s exposure.Status) bool {
+				return s.Ready || slices.ContainsFunc(s.Problems, func(p exposure.Problem) bool { return p.Reason == exposure.NothingServed })
+			}).Problems
 			reported := slices.ContainsFunc(problems, func(p exposure.Problem) bool { return p.Reason == exposure.TagsDiffer })
 			a.Stop(t)
 			if reported != differ || strings.Contains(a.Stderr.String(), "requested tags") {

@@ -172,6 +172,7 @@ func isFinal(report exposure.Report) bool {
 
 func (w *writer) writeStatuses(ctx context.Context, p *pass, in *inputs, report exposure.Report) {
 	outcomes := report.Outcomes()
+	addRefusalsOfJoined(outcomes, report)
 	written := map[types.UID]*lastWrite{}
 	for _, o := range in.objects {
 		if o.Role == manifest.Dependency || manifest.HeldByOperator(o) {
@@ -215,6 +216,17 @@ func (w *writer) writeStatuses(ctx context.Context, p *pass, in *inputs, report 
 		}
 	}
 	w.written = written
+}
+
+// addRefusalsOfJoined gives a route the fault of being refused for its tags by the node of its Gateway.
+func addRefusalsOfJoined(outcomes map[string]exposure.Outcome, report exposure.Report) {
+	for _, owner := range slices.Sorted(maps.Keys(report.Nodes)) {
+		for _, p := range report.Nodes[owner].Problems {
+			if p.Reason == exposure.TagsDiffer && !p.Warning && p.Object != owner {
+				outcomes[p.Object] = exposure.Outcome{Fault: &p}
+			}
+		}
+	}
 }
 
 // hasWritten reports whether the object's address is ours, where that names no node.

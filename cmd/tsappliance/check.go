@@ -18,6 +18,7 @@ type checkCommand struct {
 	PerObject   perObjectFlags `embed:""`
 	ServeConfig string         `placeholder:"FILE" help:"Check a file for TS_SERVE_CONFIG instead."`
 	Hostname    string         `placeholder:"NAME" env:"TS_HOSTNAME" help:"The name that run would be given."`
+	Tags        []string       `placeholder:"TAG" help:"The tags that run would be given."`
 	Output      string         `short:"o" default:"table" enum:"table,json" help:"table or json."`
 }
 
@@ -42,12 +43,7 @@ type checkedNode struct {
 	exposures []exposure.Exposure
 }
 
-func tagsOf(n exposure.Node) []string {
-	if len(n.Tags) > 0 {
-		return n.Tags
-	}
-	return append([]string{}, n.DefaultTags...)
-}
+func tagsOf(n exposure.Node) []string { return append([]string{}, n.ExpectedTags()...) }
 
 func (r *checkReport) add(plan *exposure.Plan) {
 	for _, e := range plan.Exposures() {
@@ -124,7 +120,11 @@ func (c *checkCommand) spec() (spec exposure.Spec, err error) {
 		return spec, usagef("-f and --serve-config exclude each other; check one at a time")
 	}
 	c.Files.Select.fromCommand.Hostname = c.Hostname
-	if err := c.PerObject.applyTo(&c.Files.Select.fromCommand, nil); err != nil {
+	tags, err := exposure.ParseTags(strings.Join(c.Tags, ","))
+	if err != nil {
+		return spec, usagef("--tags: %w", err)
+	}
+	if err := c.PerObject.applyTo(&c.Files.Select.fromCommand, tags); err != nil {
 		return spec, err
 	}
 	source, _, err := c.Files.source()

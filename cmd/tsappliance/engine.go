@@ -39,8 +39,12 @@ func exampleRuleset(spec exposure.Spec, offline *exposure.Plan) string {
 	var b strings.Builder
 	facts := exposure.Facts{DNS: map[string]exposure.Answer{}, Issued: map[string]exposure.Issued{}, Grants: exposure.Grants{
 		Addrs: []netip.Addr{netip.MustParseAddr("100.64.0.1"), netip.MustParseAddr("fd7a:115c:a1e0::1")}, FQDN: offline.FQDN,
-		AllowedIPs: offline.Prefixes(), Services: map[exposure.ServiceName][]netip.Addr{},
+		AllowedIPs: offline.Prefixes(), Services: map[exposure.ServiceName][]netip.Addr{}, Tags: spec.ExpectedTags(),
 	}}
+	facts.Shared.Owned = map[exposure.ServiceName]bool{}
+	for _, service := range spec.Services {
+		facts.Shared.Owned[service.Name] = true
+	}
 	b.WriteString("# " + joinAddrs(facts.Grants.Addrs) + " stand for the node\n")
 	next := netip.MustParseAddr("198.18.0.0")
 	madeUp := func(name string) []netip.Addr {

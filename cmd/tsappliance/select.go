@@ -21,6 +21,7 @@ type selectFlags struct {
 	ServicePerObject bool   `help:"With --proxy-group, also take each Ingress and Service of our class that has no such annotation."`
 	HTTPRedirect     bool   `name:"http-redirect" help:"Send port 80 to HTTPS for every TLS host."`
 	DefaultTLSSecret string `name:"default-tls-secret" placeholder:"[NAMESPACE/]NAME" help:"The certificate of the TLS hosts that name no Secret."`
+	IgnoreObjectTags bool   `env:"TSAPPLIANCE_IGNORE_OBJECT_TAGS" help:"Serve each object under whatever tags its node or Service has, and not only under those that it asks for."`
 
 	// fromCommand has what the command's other flags say.
 	fromCommand manifest.Options
@@ -30,6 +31,7 @@ func (f selectFlags) options() (opts manifest.Options, err error) {
 	opts = f.fromCommand
 	opts.Classes, opts.Hostname = f.Class, strings.TrimSpace(opts.Hostname)
 	opts.ServicePerObject, opts.HTTPRedirect = f.ServicePerObject, f.HTTPRedirect
+	opts.IgnoreTags = f.IgnoreObjectTags
 	switch {
 	case opts.NodePerObject && (len(f.VIP) > 0 || f.Service != "" || f.ProxyGroup != "" || f.ServicePerObject):
 		return opts, usagef("--node-per-object gives each object an address of its own; leave out --vip, --service, --proxy-group and --service-per-object")

@@ -81,10 +81,13 @@ podDisruptionBudget:
   enabled: true
   maxUnavailable: 1
 
-# The node's name and ACL tags. They win over those that the objects ask for.
+# The node's name and ACL tags. It asks for them instead of the objects' own.
 # Several replicas are named HOSTNAME-ORDINAL, or by default after their pods.
 hostname: ""
 tags: []
+# An object that asks for tags is served only under exactly those. This serves
+# it under whatever tags its node or Tailscale Service has.
+ignoreObjectTags: false
 # The control server, if it is not Tailscale's.
 controlURL: ""
 

@@ -224,11 +224,13 @@ func failing(fault tsapi.Fault) func(tsapi.Request) *tsapi.Fault {
 
 func TestAPIFailuresBackOff(t *testing.T) {
 	g := newGroup(t)
-	db := g.addDB(t, "db")
+	db, cache := g.addDB(t, "db"), g.addDB(t, "cache")
 	r := g.start(t)
-	toDB := g.callService(t, db, 5432)
-	toDB.wait(t, "db")
-	wantAlive := toDB.open(t, "db")
+	g.callService(t, db, 5432).wait(t, "db")
+	// The object whose tags change is not served meanwhile. The other one is.
+	toCache := g.callService(t, cache, 5432)
+	toCache.wait(t, "cache")
+	wantAlive := toCache.open(t, "cache")
 	for i, fault := range []tsapi.Fault{
 		{Code: http.StatusTooManyRequests, RetryAfter: 3 * time.Second},
 		{Code: http.StatusInternalServerError},
@@ -251,7 +253,7 @@ func TestAPIFailuresBackOff(t *testing.T) {
 		if gap, least := tries[1].Time.Sub(tries[0].Time), max(fault.RetryAfter, 750*time.Millisecond); gap < least {
 			t.Errorf("%+v: %v followed %v after %v, want at least %v", fault, tries[1], tries[0], gap, least)
 		}
-		toDB.want(t, "db")
+		toCache.want(t, "cache")
 		wantAlive()
 		g.waitDefined(t, db, func(s api.Service) error {
 			return differs(slices.Sorted(slices.Values(s.Tags)), []string{"tag:more", tag})

@@ -24,7 +24,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
-var record = flag.Bool("record", false, "write testdata/format-1 with the release in TSAPPLIANCE_TEST_PRODUCT")
+var record = flag.Bool("record", false, "write the test's file in testdata with the release in TSAPPLIANCE_TEST_PRODUCT")
 
 // stored is what a release wrote, and what it served with that. Its keys belong to no real tailnet.
 type stored struct {
@@ -55,8 +55,30 @@ func (s *site) authority(t *testing.T) *lab.Pebble {
 	return s.Pebble(t, 50*365*24*time.Hour)
 }
 
-func (s *site) restoreSecrets(t *testing.T, from stored) {
-	for name, data := range from.Stores {
+func restoreDirectory(t *testing.T, p *lab.Pod, stores map[string]map[string][]byte) {
+	dir := p.Path(lab.StateDir)
+	for name, data := range stores["directory"] {
+		path := filepath.Join(dir, name)
+		lab.Must(t, "restore "+name, errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, data, 0o600)))
+		for ; path != dir; path = filepath.Dir(path) {
+			lab.Must(t, "give the pod "+path, os.Chown(path, lab.Nobody, lab.Nobody))
+		}
+	}
+}
+
+func readDirectory(t *testing.T, p *lab.Pod) map[string]map[string][]byte {
+	dir, files := p.Path(lab.StateDir), map[string][]byte{}
+	lab.Must(t, "read the directory", fs.WalkDir(os.DirFS(dir), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() {
+			files[name], err = os.ReadFile(filepath.Join(dir, name))
+		}
+		return err
+	}))
+	return map[string]map[string][]byte{"directory": files}
+}
+
+func (s *site) restoreSecrets(t *testing.T, stores map[string]map[string][]byte) {
+	for name, data := range stores {
 		text, err := json.Marshal(corev1.Secret{
 			TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Secret"}, ObjectMeta: metav1.ObjectMeta{Name: name}, Data: data,
 		})
@@ -75,9 +97,8 @@ func (s *site) readSecrets(t *testing.T) map[string]map[string][]byte {
 	return stores
 }
 
-// compareOrRecord finds which node runs, and which certificate it serves for name at addr.
-func (s *site) compareOrRecord(t *testing.T, want stored, a *lab.Appliance, addr netip.Addr, name string, stores func() map[string]map[string][]byte) {
-	got := stored{NodeKey: s.Tailnet.Node("app").Key.String()}
+// serialOf returns that of the certificate which is served for name at addr.
+func (s *site) serialOf(t *testing.T, addr netip.Addr, name string) (serial string) {
 	lab.WaitFor(t, "a certificate for "+name, func() error {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
@@ -90,9 +111,15 @@ func (s *site) compareOrRecord(t *testing.T, want stored, a *lab.Appliance, addr
 		if err := secure.HandshakeContext(ctx); err != nil {
 			return err
 		}
-		got.Serial = secure.ConnectionState().PeerCertificates[0].SerialNumber.String()
+		serial = secure.ConnectionState().PeerCertificates[0].SerialNumber.String()
 		return nil
 	})
+	return serial
+}
+
+// compareOrRecord finds which node runs, and which certificate it serves for name at addr.
+func (s *site) compareOrRecord(t *testing.T, want stored, a *lab.Appliance, addr netip.Addr, name string, stores func() map[string]map[string][]byte) {
+	got := stored{NodeKey: s.Tailnet.Node("app").Key.String(), Serial: s.serialOf(t, addr, name)}
 	a.Stop(t)
 	if !*record {
 		want.Stores = nil
@@ -121,28 +148,14 @@ func newSiteWithHTTPS(t *testing.T) *site {
 func TestReleasedStateDirectory(t *testing.T) {
 	s, want := newSiteWithHTTPS(t), loadStored(t)
 	p := s.newPodWithDir(t)
-	dir := p.Path(lab.StateDir)
-	for name, data := range want.Stores["directory"] {
-		path := filepath.Join(dir, name)
-		lab.Must(t, "restore "+name, errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, data, 0o600),
-			os.Chown(filepath.Dir(path), lab.Nobody, lab.Nobody), os.Chown(path, lab.Nobody, lab.Nobody)))
-	}
+	restoreDirectory(t, p, want.Stores)
 	a := s.runStored(t, p)
-	s.compareOrRecord(t, want, a, a.Node4, "app", func() map[string]map[string][]byte {
-		files := map[string][]byte{}
-		lab.Must(t, "read the directory", fs.WalkDir(os.DirFS(dir), ".", func(name string, entry fs.DirEntry, err error) error {
-			if err == nil && !entry.IsDir() {
-				files[name], err = os.ReadFile(filepath.Join(dir, name))
-			}
-			return err
-		}))
-		return map[string]map[string][]byte{"directory": files}
-	})
+	s.compareOrRecord(t, want, a, a.Node4, "app", func() map[string]map[string][]byte { return readDirectory(t, p) })
 }
 
 func TestReleasedStateSecret(t *testing.T) {
 	s, want := newSiteWithHTTPS(t), loadStored(t)
-	s.restoreSecrets(t, want)
+	s.restoreSecrets(t, want.Stores)
 	a := s.runStored(t, s.newPod(t))
 	s.compareOrRecord(t, want, a, a.Node4, "app", func() map[string]map[string][]byte { return s.readSecrets(t) })
 }
@@ -150,7 +163,7 @@ func TestReleasedStateSecret(t *testing.T) {
 func TestReleasedGroupSecrets(t *testing.T) {
 	g, want := newGroupWith(t, lab.Approving(tailnet.Options{})), loadStored(t)
 	g.pebble, g.flags = g.authority(t), append(g.flags, "--hostname", "app")
-	g.restoreSecrets(t, want)
+	g.restoreSecrets(t, want.Stores)
 	g.addService(t, "shop", 8080, plain)
 	g.apply(t, annotated(ingress("shop", "shop", "shop", "tls: [{hosts: [shop]}]"), inGroup))
 	p, _ := g.replicaPod(t)

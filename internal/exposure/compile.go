@@ -22,6 +22,9 @@ type Grants struct {
 	PeerAPIPorts []uint16
 	// Services holds the addresses of those that the node may host.
 	Services map[ServiceName][]netip.Addr
+	// AwaitsRules is set while the node may still have the access rules of other Tags.
+	Tags        []string
+	AwaitsRules bool
 }
 
 // Answer is the latest word from DNS about one name.
@@ -62,6 +65,7 @@ type Facts struct {
 // Compile makes the Plan for a Spec. A part that cannot be served becomes a
 // Problem and leaves the other parts alone.
 func Compile(spec Spec, facts Facts) *Plan {
+	spec = spec.underGivenTags(facts)
 	c := compiler{
 		facts: facts, pools: spec.Pools, supplied: spec.Supplied, reported: map[Problem]bool{}, lost: map[Origin]bool{}, namesAHost: map[string]bool{},
 		plan: &Plan{

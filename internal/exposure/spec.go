@@ -65,6 +65,8 @@ type Node struct {
 	DefaultHostname string
 	// DefaultTags are for a key that must have tags, when no others are given.
 	DefaultTags []string
+	// AskedTags has an entry for each object that asks for tags.
+	AskedTags []AskedTags
 	// Provisional is set while nothing is accepted, and an object that may bring
 	// tags is missing or refused.
 	Provisional bool

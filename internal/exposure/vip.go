@@ -92,7 +92,8 @@ type Service struct {
 	// Refused is set if the object is not served. Its Service is then neither
 	// changed nor deleted, so that a mistake does not cost the address.
 	Refused bool
-	Tags    []string
+	// Tags is empty to leave those that the Service has.
+	Tags []string
 	// Ports are TCP ports. Without any, the Service takes them all.
 	Ports []uint16
 }
@@ -104,6 +105,8 @@ type Shared struct {
 	// Owned is nil unless the group manages its Services. It says whether each one
 	// is the group's, once the API has answered.
 	Owned map[ServiceName]bool
+	// Tags has those that the API last showed for each Service. It is nil if Owned is the word of a release that shared none.
+	Tags map[ServiceName][]string
 }
 
 // VIPState is how far this node has come with a VIP.

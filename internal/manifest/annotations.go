@@ -56,9 +56,9 @@ func Annotations(kind Kind) []string {
 	case KindGateway:
 		return []string{annotationHostname, annotationTags, annotationProxyGroup, annotationFunnel, annotationFunnelPaths, annotationAllow}
 	case KindHTTPRoute, KindGRPCRoute:
-		return []string{annotationFunnel, annotationFunnelPaths, annotationAppCaps, annotationServiceUpstream, annotationAllow}
+		return []string{annotationFunnel, annotationFunnelPaths, annotationAppCaps, annotationServiceUpstream, annotationAllow, annotationTags}
 	case KindTLSRoute, KindTCPRoute, KindUDPRoute:
-		return []string{annotationServiceUpstream, annotationProxyProtocol}
+		return []string{annotationServiceUpstream, annotationProxyProtocol, annotationTags}
 	}
 	return slices.Concat([]string{
 		annotationTags, annotationFunnel, annotationHTTPEndpoint, annotationHTTPRedirect, annotationInCluster, annotationFunnelPaths,

@@ -92,6 +92,9 @@ func (in *ingress) withCanary(proxy exposure.Proxy, host, path string) exposure.
 			fmt.Sprintf("a canary is under the policy of %s, which differs, so it gets no request", in.object), "give both the same annotation")
 		return proxy
 	}
+	if !c.joinsUnderTags() {
+		return proxy
+	}
 	origin := c.object.origin(c.field + ".backend")
 	backend, err := in.resolve(origin, c.backend)
 	if err != nil {

@@ -55,8 +55,8 @@ type GatewayStatus struct {
 	Ancestors         []gatewayv1.PolicyAncestorStatus `json:"ancestors,omitzero"`
 }
 
-// GatewayStatus returns nil if the object's status is as it should be, or is not ours to write. Only
-// a Gateway's depends on the Standing. Without one, it takes away what we have written.
+// GatewayStatus returns nil if the object's status is as it should be, or is not ours to write.
+// Without a Standing, it takes away what we have written.
 func (o *Object) GatewayStatus(s *Standing) *GatewayStatus {
 	if o.verdicts == nil {
 		return nil
@@ -78,7 +78,7 @@ func (o *Object) GatewayStatus(s *Standing) *GatewayStatus {
 	case *gatewayv1.ReferenceGrant:
 	default:
 		have.Parents = parentsOf(o.Value)
-		want.Parents = o.renderParents(have.Parents, s != nil)
+		want.Parents = o.renderParents(have.Parents, s != nil, refusalForTags(s))
 	}
 	if equality.Semantic.DeepEqual(have, want) {
 		return nil
@@ -280,8 +280,16 @@ func sameParent(a, b gatewayv1.ParentReference) bool {
 	return a.Name == b.Name && ptr.Equal(a.Namespace, b.Namespace) && ptr.Equal(a.SectionName, b.SectionName) && ptr.Equal(a.Port, b.Port)
 }
 
+// refusalForTags says whether a route is refused for its tags, which a translation cannot know.
+func refusalForTags(s *Standing) verdict {
+	if s == nil || s.Fault == nil || s.Fault.Reason != exposure.TagsDiffer {
+		return verdict{}
+	}
+	return verdict{string(gatewayv1.RouteReasonUnsupportedValue), Describe(*s.Fault)}
+}
+
 // renderParents keeps other controllers' entries, and those that another appliance has written for a Gateway that we do not see.
-func (o *Object) renderParents(last []gatewayv1.RouteParentStatus, isServing bool) []gatewayv1.RouteParentStatus {
+func (o *Object) renderParents(last []gatewayv1.RouteParentStatus, isServing bool, refusal verdict) []gatewayv1.RouteParentStatus {
 	const most = 32
 	v, isPolicy := o.verdicts, o.Kind == KindBackendTLSPolicy
 	parents := slices.DeleteFunc(append([]gatewayv1.RouteParentStatus{}, last...), func(entry gatewayv1.RouteParentStatus) bool {
@@ -303,6 +311,7 @@ func (o *Object) renderParents(last []gatewayv1.RouteParentStatus, isServing boo
 		if isPolicy {
 			p.accepted, p.resolved = v.accepted, v.resolved
 		}
+		p.accepted = cmp.Or(p.accepted, refusal)
 		if !p.accepted.holds() {
 			p.partly = verdict{}
 		}
@@ -322,7 +331,7 @@ func (o *Object) renderAncestors(last []gatewayv1.PolicyAncestorStatus, isServin
 		parents = append(parents, gatewayv1.RouteParentStatus{ParentRef: entry.AncestorRef, ControllerName: entry.ControllerName, Conditions: entry.Conditions})
 	}
 	ancestors := []gatewayv1.PolicyAncestorStatus{}
-	for _, entry := range o.renderParents(parents, isServing) {
+	for _, entry := range o.renderParents(parents, isServing, verdict{}) {
 		ancestors = append(ancestors, gatewayv1.PolicyAncestorStatus{AncestorRef: entry.ParentRef, ControllerName: entry.ControllerName, Conditions: entry.Conditions})
 	}
 	return ancestors[:min(len(ancestors), most)]

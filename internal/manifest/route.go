@@ -110,6 +110,7 @@ func (a *attachment) read() {
 	before := len(a.spec.Problems)
 	policy := exposure.Policy{Audiences: slices.Clip(a.gateway.policy.Audiences)}
 	safe := a.sound(o) && a.vet() && a.readAudience(&policy)
+	safe = safe && a.joinsUnderTags()
 	for i, written := range a.hostnames {
 		host, err := exposure.ParseRuleHost(string(written))
 		if err != nil {

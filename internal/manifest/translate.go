@@ -16,9 +16,6 @@ import (
 	"github.com/tsappliance/tsappliance/internal/manifest/decode"
 )
 
-// defaultTag is the operator's.
-const defaultTag = "tag:k8s"
-
 // Options say which objects are ours.
 type Options struct {
 	Classes []string
@@ -34,6 +31,8 @@ type Options struct {
 	NodePerObject bool
 	MaxNodes      int
 	Tags          []string
+	// IgnoreTags reads no object's tags.
+	IgnoreTags bool
 	// AllNamespaces looks for whole kinds everywhere, or in the namespaces with the labels of NamespaceSelector.
 	AllNamespaces     bool
 	NamespaceSelector string
@@ -106,7 +105,7 @@ func newTranslator(opts Options) *translator {
 		canaries: map[canaryKey]*canary{},
 	}
 	t.spec.DefaultHostname = opts.ProxyGroup
-	t.spec.DefaultTags = []string{defaultTag}
+	t.spec.DefaultTags = []string{exposure.DefaultTag}
 	return t
 }
 
@@ -140,6 +139,9 @@ func translate(objects []*Object, opts Options, hostname claim) *translator {
 	t.reportLoneRoutes(objects)
 	t.reportIdlePolicies()
 	t.spec.Hostname = t.hostname.value
+	if len(t.Tags) > 0 && !t.NodePerObject {
+		t.spec.Tags = t.Tags
+	}
 	return t
 }
 

@@ -38,7 +38,9 @@ func planFor(spec exposure.Spec, https bool) *exposure.Plan {
 	facts := exposure.Facts{
 		Grants: exposure.Grants{Addrs: []netip.Addr{netip.MustParseAddr("100.64.0.1")}, FQDN: fqdn, AllowedIPs: offline.Prefixes()},
 		DNS:    map[string]exposure.Answer{},
+		Shared: exposure.Shared{Owned: map[exposure.ServiceName]bool{}, Tags: map[exposure.ServiceName][]string{}},
 	}
+	facts.Grants.Tags = spec.ExpectedTags()
 	for _, name := range spec.Pools.Names() {
 		facts.DNS[name] = exposure.Answer{Addrs: []netip.Addr{netip.MustParseAddr("10.0.0.1")}}
 	}
@@ -48,6 +50,7 @@ func planFor(spec exposure.Spec, https bool) *exposure.Plan {
 	}
 	facts.Grants.Services = map[exposure.ServiceName][]netip.Addr{}
 	for i, s := range spec.Services {
+		facts.Shared.Owned[s.Name], facts.Shared.Tags[s.Name] = true, s.Tags
 		name := s.Name.Label() + ".tail.ts.net"
 		facts.Grants.Services[s.Name] = []netip.Addr{netip.AddrFrom4([4]byte{100, 100, 0, byte(i)})}
 		if https {

@@ -21,7 +21,11 @@ type destination struct {
 	// lost is set if the object asks for an address that it cannot have. It then has
 	// none: any other would be under other access rules.
 	lost bool
-	part exposure.Site
+	// outvoted is set if the object asks for other tags than the node will. It then does not name the node.
+	outvoted bool
+	// askedTags holds the objects whose tags have been noted: this one, its routes and its canaries.
+	askedTags map[string]bool
+	part      exposure.Site
 }
 
 func (p *destination) onService() bool { return len(p.vips) > 0 && p.vips[0].Service != "" }
@@ -118,8 +122,8 @@ func (t *translator) settle(kind Kind) {
 		return
 	}
 	p.service.Refused = p.lost || !slices.ContainsFunc(p.part.Listeners, exposure.Listener.Serves)
-	if len(p.service.Tags) == 0 {
-		p.service.Tags = []string{defaultTag}
+	if len(p.service.Tags) == 0 && !t.IgnoreTags {
+		p.service.Tags = []string{exposure.DefaultTag}
 	}
 	if kind == KindIngress {
 		p.service.Ports = []uint16{httpsPort}

@@ -81,8 +81,13 @@ func (n *Node) mendsByDroppingTags(refusal string) bool {
 	if !strings.Contains(refusal, "requested tags") || n.cfg.Credentials.empty() {
 		return false
 	}
+	return !n.hasHostedControl()
+}
+
+// hasHostedControl reports whether control is Tailscale's own service. tsnet must have started.
+func (n *Node) hasHostedControl() bool {
 	controlURL := *n.controlURL.Load()
-	return controlURL != "" && !ipn.IsLoginServerSynonym(strings.TrimRight(controlURL, "/"))
+	return controlURL == "" || ipn.IsLoginServerSynonym(strings.TrimRight(controlURL, "/"))
 }
 
 func (n *Node) latest() view {

@@ -146,6 +146,7 @@ type Node struct {
 	tagsChanged    chan struct{}
 	budgeted       chan struct{} // closed once WireGuard's readers may take their buffers
 	hadTags        chan struct{}
+	retagged       chan struct{}
 	deleted        atomic.Bool
 	session        *APISession
 	controlURL     atomic.Pointer[string] // nil until tsnet starts
@@ -164,7 +165,7 @@ func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 		advertsChanged: make(chan struct{}, 1), viewChanged: make(chan struct{}, 1), controlChanged: make(chan struct{}, 1),
 		ungranted: make(chan struct{}, 1), stopped: make(chan struct{}, 1), updateRefused: make(chan struct{}, 1),
 		tagsChanged: make(chan struct{}, 1), budgeted: make(chan struct{}), hadTags: make(chan struct{}),
-		calls: newRepeatedCalls(),
+		calls: newRepeatedCalls(), retagged: make(chan struct{}, 1),
 	}
 }
 
@@ -220,6 +221,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	workers.Go(func() { state.file.keepSaved(ctx) })
 	workers.Go(func() { n.watchControl(ctx) })
 	workers.Go(func() { n.storeThatItHadTags(ctx, state.store) })
+	workers.Go(func() { n.followRetaggings(ctx) })
 	workers.Go(func() { n.checkMembership(ctx) })
 	workers.Go(func() { n.resumeAfterFlowLogs(ctx, client) })
 	workers.Go(func() { n.followUngranted(ctx) })
@@ -288,8 +290,9 @@ func (n *Node) State() State {
 	}
 	if n.view.running() {
 		state.Grants = n.view.grants
+		state.Grants.Tags, state.Grants.AwaitsRules = n.view.tags, n.view.retaggings.awaitRules()
+		state.HeldBack = n.view.tagsPending
 		if n.view.lacksAnyOf(n.want.Tags) {
-			state.HeldBack = n.view.tagsPending
 			state.Problems = append(state.Problems, n.view.tagsProblem(n.want.Tags))
 		}
 	}

@@ -4,10 +4,12 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"tailscale.com/ipn"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
 // tagsPendingKey is in the store from a node's first login until it has the tags that it asks for.
@@ -42,9 +44,9 @@ func (n *Node) loadTagsPending(store ipn.StateStore, isNew bool) error {
 	return nil
 }
 
-// noteTagsLocked ends the wait for tags. Those that change later only get a warning.
+// noteTagsLocked ends the wait for tags. After it, Compile alone keeps an object from tags that it did not ask for.
 func (n *Node) noteTagsLocked() {
-	if n.view.tagsPending && n.view.running() && !n.view.lacksAnyOf(n.want.Tags) {
+	if n.view.tagsPending && n.view.running() && !n.view.lacksAnyOf(n.want.Tags) && !n.view.retaggings.awaitRules() {
 		n.view.tagsPending = false
 		close(n.hadTags)
 	}
@@ -55,5 +57,45 @@ func (n *Node) storeThatItHadTags(ctx context.Context, store ipn.StateStore) {
 	case <-n.hadTags:
 		_ = store.WriteState(tagsPendingKey, nil) // the next start would only look at the tags again
 	case <-ctx.Done():
+	}
+}
+
+// retaggings counts the changes of a running node's tags. headscale 0.28 may send the new tags without
+// their access rules, so the node asks for the whole network map after each.
+type retaggings struct {
+	// seen is how many there have been, polled how many when the map was last asked for, and ruled when it came.
+	seen, polled, ruled int
+}
+
+// awaitRules reports whether the node may still have the access rules of its former tags.
+func (r retaggings) awaitRules() bool { return r.ruled != r.seen }
+
+// noteRetagging takes the view after a notification, and as it was before.
+func (n *Node) noteRetagging(s *view, before view, notify *ipn.Notify) {
+	if notify.SelfChange != nil {
+		s.retaggings.ruled = s.retaggings.polled
+	}
+	changed := before.running() && s.running() && !slices.Equal(exposure.TagSet(before.tags), exposure.TagSet(s.tags))
+	if changed && !n.hasHostedControl() {
+		s.retaggings.seen++
+		retry.Wake(n.retagged)
+	}
+}
+
+func (n *Node) followRetaggings(ctx context.Context) {
+	backoff := retry.Backoff{Min: 2 * time.Second, Max: time.Minute}
+	for wait := time.Hour; retry.Sleep(ctx, wait, n.retagged); {
+		counts := n.latest().retaggings
+		if !counts.awaitRules() {
+			wait = time.Hour
+			backoff.Reset()
+			continue
+		}
+		if n.hooks.Draining != nil && n.hooks.Draining() {
+			return // a poll could overtake the withdrawal of its VIPs
+		}
+		n.internals.Load().pollAfresh()
+		n.changeView(func(s *view) { s.retaggings.polled = counts.seen })
+		wait = backoff.Next()
 	}
 }

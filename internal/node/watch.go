@@ -42,6 +42,7 @@ type view struct {
 	tagsRefused bool
 	// tagsPending is set until a new node with Config.NeedsTags has had its tags.
 	tagsPending bool
+	retaggings  retaggings
 	standing
 	keyExpiry time.Time
 	warnings  []exposure.Problem
@@ -133,8 +134,10 @@ func (n *Node) watchOnce(ctx context.Context, client *local.Client) error {
 		standing := n.internals.Load().standing(status.TailscaleIPs)
 		standing.stopped = standing.stopped || wasStopped // the status may be of that time, and the start brings news of its own
 		n.changeView(func(s *view) {
+			before := *s
 			s.standing = standing
 			n.update(s, &notify, status)
+			n.noteRetagging(s, before, &notify)
 		})
 		if standing.stopped {
 			retry.Wake(n.stopped)

@@ -57,12 +57,22 @@ func withOwners(s api.Service, o owners) *api.Service {
 	return &s
 }
 
+// Learnt is what the API has said of the wanted Services, as far as is known.
+type Learnt struct {
+	// Owned says whether each is the group's.
+	Owned map[exposure.ServiceName]bool
+	// Tags has those that each really has.
+	Tags map[exposure.ServiceName][]string
+}
+
 // step is what to do about one Service. The zero value is nothing.
 type step struct {
 	put    *api.Service
 	delete bool
 	// owned says whether the group is an owner once that is done.
 	owned bool
+	// tags are then the Service's, if it is owned.
+	tags []string
 	// unlisted holds the ports that the group serves, and may not add to a shared Service.
 	unlisted []string
 }
@@ -75,7 +85,7 @@ func decide(have *api.Service, want *exposure.Service, id string) step {
 		if want == nil || want.Refused {
 			return step{}
 		}
-		have = &api.Service{Name: string(want.Name), Comment: comment}
+		have = &api.Service{Name: string(want.Name), Comment: comment, Tags: []string{exposure.DefaultTag}}
 		return join(have, want, owners{}, -1, id)
 	}
 	o, index, open := ownersOf(have, id)
@@ -87,8 +97,8 @@ func decide(have *api.Service, want *exposure.Service, id string) step {
 	case want == nil:
 		return step{put: withOwners(*have, owners{slices.Delete(o.Refs, index, index+1)})}
 	case want.Refused || !open:
-		return step{owned: index >= 0}
-	case index != 0 && !slices.Equal(asSet(have.Tags), asSet(want.Tags)):
+		return step{owned: index >= 0, tags: have.Tags}
+	case index != 0 && len(want.Tags) > 0 && !slices.Equal(asSet(have.Tags), asSet(want.Tags)):
 		return step{} // it would be served under other access rules than it asks for
 	}
 	return join(have, want, o, index, id)
@@ -118,12 +128,16 @@ func join(have *api.Service, want *exposure.Service, o owners, index int, id str
 		}
 		ports = have.Ports
 	}
-	if next == have && slices.Equal(asSet(ports), asSet(have.Ports)) && slices.Equal(asSet(want.Tags), asSet(have.Tags)) {
-		return step{owned: true, unlisted: unlisted}
+	tags := want.Tags
+	if len(tags) == 0 {
+		tags = have.Tags
+	}
+	if next == have && slices.Equal(asSet(ports), asSet(have.Ports)) && slices.Equal(asSet(tags), asSet(have.Tags)) {
+		return step{owned: true, tags: tags, unlisted: unlisted}
 	}
 	put := *next
-	put.Ports, put.Tags = ports, want.Tags
-	return step{put: &put, owned: true, unlisted: unlisted}
+	put.Ports, put.Tags = ports, tags
+	return step{put: &put, owned: true, tags: tags, unlisted: unlisted}
 }
 
 func asSet(list []string) []string { return slices.Compact(slices.Sorted(slices.Values(list))) }

@@ -68,9 +68,8 @@ func (r *Registrar) current() Goal {
 	return r.goal
 }
 
-// Run calls learnt with whether each wanted Service is the group's, as far as is
-// known, whenever it has heard from the API; with nil, if it has only failed to.
-func (r *Registrar) Run(ctx context.Context, learnt func(owned map[exposure.ServiceName]bool)) {
+// Run calls learnt whenever it has heard from the API; with the zero value, if it has only failed to.
+func (r *Registrar) Run(ctx context.Context, learnt func(Learnt)) {
 	backoff := retry.Backoff{Min: time.Second, Max: time.Minute}
 	for wait := reviewInterval; retry.Sleep(ctx, wait, r.wake); {
 		goal := r.current()
@@ -86,7 +85,7 @@ func (r *Registrar) Run(ctx context.Context, learnt func(owned map[exposure.Serv
 		r.mu.Lock()
 		r.problems = slices.Concat(p.problems, p.warnings)
 		r.mu.Unlock()
-		learnt(p.owned)
+		learnt(Learnt{p.owned, p.tags})
 		switch down, _ := errors.AsType[unavailableError](err); {
 		case err != nil: // a change is no reason to ask sooner
 			retry.Sleep(ctx, max(backoff.Next(), down.retryAfter), nil)
@@ -119,6 +118,7 @@ type pass struct {
 	outdated func() bool
 
 	owned    map[exposure.ServiceName]bool
+	tags     map[exposure.ServiceName][]string
 	problems []exposure.Problem
 	// warnings are no reason to ask again.
 	warnings []exposure.Problem
@@ -154,7 +154,7 @@ func (p *pass) run(ctx context.Context) error {
 	}
 	_, keepOrphans := want[""]
 	delete(want, "")
-	p.owned = map[exposure.ServiceName]bool{}
+	p.owned, p.tags = map[exposure.ServiceName]bool{}, map[exposure.ServiceName][]string{}
 	var pending []exposure.ServiceName
 	for _, name := range slices.Sorted(maps.Keys(want)) {
 		s := decide(have[name], want[name], p.Owner)
@@ -167,7 +167,7 @@ func (p *pass) run(ctx context.Context) error {
 		// One that is open to us, but not yet joined, is neither ours nor another's.
 		if have[name] != nil {
 			if _, index, _ := ownersOf(have[name], p.Owner); index >= 0 || !s.writes() && !want[name].Refused {
-				p.owned[name] = s.owned
+				p.owned[name], p.tags[name] = s.owned, have[name].Tags
 			}
 		}
 	}
@@ -216,7 +216,7 @@ func (p *pass) update(ctx context.Context, name exposure.ServiceName, want *expo
 	case err != nil:
 		return err
 	case want != nil:
-		p.owned[name] = s.owned
+		p.owned[name], p.tags[name] = s.owned, s.tags
 	}
 	p.wrote = true
 	return nil

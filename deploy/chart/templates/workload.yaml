@@ -67,6 +67,9 @@ spec:
             {{- with .Values.tags }}
             - {{ printf "--tags=%s" (join "," .) | quote }}
             {{- end }}
+            {{- if .Values.ignoreObjectTags }}
+            - --ignore-object-tags
+            {{- end }}
             {{- if .Values.nodePerObject }}
             - --max-nodes={{ int (.Values.maxNodes | default 200) }}
             - --forget-after={{ .Values.forgetAfter | default "24h" }}

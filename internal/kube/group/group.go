@@ -30,6 +30,8 @@ const (
 	keyOwner    = "owner-id"
 	keyAccount  = "acme-account.key.pem"
 	keyServices = "services"
+	// keyServiceTags is written with keyServices. Earlier releases wrote only that one.
+	keyServiceTags = "service-tags"
 	// keyServes is followed by a pod's name.
 	keyServes = "serves."
 )
@@ -123,6 +125,9 @@ func (g *Group) Shared() exposure.Shared {
 	if json.Unmarshal(data[keyServices], &shared.Owned) != nil || shared.Owned == nil {
 		shared.Owned = map[exposure.ServiceName]bool{}
 	}
+	if text := data[keyServiceTags]; len(text) > 0 && (json.Unmarshal(text, &shared.Tags) != nil || shared.Tags == nil) {
+		shared.Tags = map[exposure.ServiceName][]string{}
+	}
 	for key, seen := range g.observe() {
 		if key != g.self && time.Since(seen.since) < forgetAfter {
 			maps.Copy(shared.Served, seen.vips)
@@ -155,11 +160,12 @@ func (g *Group) observe() map[string]claim {
 	return claims
 }
 
-// ShareOwned tells the replicas which Services are the group's.
-func (g *Group) ShareOwned(owned map[exposure.ServiceName]bool) {
-	text, _ := json.Marshal(owned) // names always encode
-	if data, _ := g.shared.read(); !bytes.Equal(data[keyServices], text) {
-		g.shared.post(map[string][]byte{keyServices: text})
+// ShareServices tells the replicas which Services are the group's, and which tags they have.
+func (g *Group) ShareServices(owned map[exposure.ServiceName]bool, tags map[exposure.ServiceName][]string) {
+	ownedText, _ := json.Marshal(owned) // names always encode
+	tagsText, _ := json.Marshal(tags)
+	if data, _ := g.shared.read(); !bytes.Equal(data[keyServices], ownedText) || !bytes.Equal(data[keyServiceTags], tagsText) {
+		g.shared.post(map[string][]byte{keyServices: ownedText, keyServiceTags: tagsText})
 	}
 }
 

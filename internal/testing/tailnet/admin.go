@@ -56,6 +56,11 @@ func (a *Admin) SetKeyLifetime(lifetime time.Duration) {
 	})
 }
 
+// SetTags gives a node these tags and no others.
+func (a *Admin) SetTags(node key.NodePublic, tags ...string) {
+	a.change(func() { (*a.nodes)[node].Tags = tags })
+}
+
 // DeleteQuietly deletes a node as headscale does, which leaves its poll open.
 func (a *Admin) DeleteQuietly(node key.NodePublic) {
 	a.mu.Lock()
