@@ -39,7 +39,9 @@ type Config struct {
 	Group *kubewatch.Group
 	// ManageServices lets the Group's leader define Tailscale Services, with the node's OAuth client.
 	ManageServices bool
-	Node           node.Config
+	// ForgetAfter is how long the Group keeps a Service, and its certificate, that no object asks for.
+	ForgetAfter time.Duration
+	Node        node.Config
 	// PerObject, if set, runs the Spec's Nodes. Node then says where the list of them is kept.
 	PerObject *nodeset.Config
 	// Hostname and Tags, if set, override the Spec's.

@@ -40,6 +40,7 @@ type fleet struct {
 	// The rest belongs to the loop.
 	jobs      map[string]*job // the latest for each object
 	handedOut *exposure.Spec
+	unlisted  []exposure.Problem // of the objects that found the list of nodes full
 	began     time.Time
 }
 
@@ -96,6 +97,9 @@ func (f *fleet) keepSetOpen(ctx context.Context) error {
 	} else if err != nil {
 		return err
 	}
+	if err := set.CheckUsable(); err != nil {
+		return errors.Join(err, set.Close())
+	}
 	f.set.Store(set)
 	f.changed()
 	set.KeepSaved(ctx)
@@ -120,8 +124,9 @@ func (f *fleet) turn(ctx context.Context) (wait time.Duration) {
 	} else {
 		f.began = cmp.Or(f.began, time.Now())
 		f.handOut(ctx, spec, set)
+		next.problems = append(next.problems, f.unlisted...)
 		f.collect(next)
-		f.keepList(spec, set, next)
+		f.keepNames(set, next)
 		wait = min(wait, f.forgetDue(ctx, spec, set, next))
 	}
 	f.passOnSignals()
@@ -142,20 +147,28 @@ func (f *fleet) turn(ctx context.Context) (wait time.Duration) {
 
 // handOut gives each node its part of a new Spec, and stops at once those that have none.
 func (f *fleet) handOut(ctx context.Context, spec *exposure.Spec, set *nodeset.Set) {
-	if spec == f.handedOut {
+	if spec == f.handedOut && len(f.unlisted) == 0 {
 		return
 	}
-	f.handedOut = spec
+	isNew := spec != f.handedOut
+	f.handedOut, f.unlisted = spec, nil
 	wanted := map[string]bool{}
 	for _, n := range spec.Nodes {
 		if n.Refused {
 			continue
 		}
 		wanted[n.Object] = true
-		if last := f.jobs[n.Object]; last != nil && last.serves() {
-			last.publish(spec.Of(n))
-		} else if ctx.Err() == nil {
+		switch last := f.jobs[n.Object]; {
+		case last != nil && last.serves():
+			if isNew {
+				last.publish(spec.Of(n))
+			}
+		case ctx.Err() != nil:
+		case set.Enter(n.Object):
 			f.jobs[n.Object] = f.startNode(ctx, n.Object, spec.Of(n), set, last)
+		default:
+			f.unlisted = append(f.unlisted, exposure.NewProblem(exposure.Origin{Object: n.Object}, exposure.NodeLimit,
+				"it gets no node, since too many are kept for objects that have gone", "wait until some are forgotten, or lower --forget-after"))
 		}
 	}
 	for object, j := range f.jobs {
@@ -188,12 +201,8 @@ func (f *fleet) collect(next *view) {
 	}
 }
 
-// keepList enters the nodes that run, and notes since when the objects of the others are gone.
-func (f *fleet) keepList(spec *exposure.Spec, set *nodeset.Set, next *view) {
-	exists := map[string]bool{}
-	for _, n := range spec.Nodes {
-		exists[n.Object] = true
-	}
+// keepNames stores the name of each node that has joined.
+func (f *fleet) keepNames(set *nodeset.Set, next *view) {
 	next.names = map[string]string{}
 	err := set.Update(func(entries map[string]nodeset.Entry) {
 		for object, node := range next.nodes {
@@ -204,37 +213,13 @@ func (f *fleet) keepList(spec *exposure.Spec, set *nodeset.Set, next *view) {
 			entries[object] = entry
 		}
 		for object, entry := range entries {
-			if exists[object] {
-				entry.GoneSince = time.Time{}
-			} else if entry.GoneSince.IsZero() && !spec.Partial {
-				entry.GoneSince = time.Now().UTC().Round(time.Millisecond)
-			}
-			entries[object], next.names[object] = entry, entry.FQDN
+			next.names[object] = entry.FQDN
 		}
 	})
 	if err != nil {
-		next.problems = append(next.problems, exposure.ProblemFrom(exposure.Origin{}, exposure.StateNotSaved, err).AsWarning())
+		next.problems = append(next.problems, listNotSaved(err))
 	}
 	next.problems = append(next.problems, set.Problems()...)
-}
-
-// forgetDue starts to remove the nodes whose time is up, and returns how soon the next one's is.
-func (f *fleet) forgetDue(ctx context.Context, spec *exposure.Spec, set *nodeset.Set, next *view) (wait time.Duration) {
-	wait = time.Hour
-	next.forgetAt = set.Deadlines()
-	for object, j := range f.jobs {
-		if _, gone := next.forgetAt[object]; j.forgets && (!gone || spec.Partial) {
-			j.stopAtOnce()
-		}
-	}
-	for object, at := range next.forgetAt {
-		if left := time.Until(at); left > 0 {
-			wait = min(wait, left)
-		} else if f.jobs[object] == nil && !spec.Partial && ctx.Err() == nil {
-			f.jobs[object] = f.startForgetting(ctx, object, set)
-		}
-	}
-	return wait
 }
 
 func (f *fleet) report(spec *exposure.Spec, next *view) exposure.Report {

@@ -131,6 +131,7 @@ func (n *nodeLoop) run(ctx context.Context) error {
 	workers.start(n.loop)
 	workers.start(n.reviewPod)
 	workers.start(n.followTraffic)
+	workers.start(func(ctx context.Context) error { return n.replica.keeper.run(ctx, n.changed) })
 	workers.start(n.serveLocalAPI)
 	workers.start(func(ctx context.Context) error { return n.replica.run(ctx, n.changed) })
 	workers.start(func(ctx context.Context) error { return n.node.Run(ctx, device) })

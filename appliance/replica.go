@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
@@ -13,7 +14,8 @@ import (
 
 // replica is the appliance's part in a group. Without a group, it leads and shares nothing.
 type replica struct {
-	group *kubewatch.Group
+	group  *kubewatch.Group
+	keeper *keeper
 	// registrar is nil unless the group manages its Services.
 	registrar *tsapi.Registrar
 	// learnt is what this replica has learnt since it last took the Lease.
@@ -21,7 +23,7 @@ type replica struct {
 }
 
 func newReplica(cfg Config, n *node.Node) *replica {
-	r := &replica{group: cfg.Group}
+	r := &replica{group: cfg.Group, keeper: &keeper{group: cfg.Group, forgetAfter: cfg.ForgetAfter}}
 	if cfg.Group != nil && cfg.ManageServices {
 		r.registrar = tsapi.NewRegistrar(n.CallAPI)
 	}
@@ -67,12 +69,20 @@ func certifies(plan *exposure.Plan, leading bool) []string {
 	return slices.DeleteFunc(slices.Clone(plan.WantedCertificates), func(name string) bool { return !leading && name != plan.FQDN })
 }
 
-// register must not see a Spec that is incomplete: it would delete what that lacks.
+// register has the leader define the Spec's Services, and release those whose time is up.
 func (r *replica) register(spec exposure.Spec, leading bool) []exposure.Problem {
-	if r.registrar == nil {
-		return nil
-	} else if !leading || spec.Incomplete {
-		return r.registrar.Pursue(tsapi.Goal{})
+	leading = leading && r.group != nil && !spec.Incomplete
+	var goal tsapi.Goal
+	var kept []exposure.Problem
+	if leading {
+		unwanted, listed := r.registrar.Unwanted()
+		goal = tsapi.Goal{Owner: r.group.Owner(), Services: spec.Services}
+		goal.Release, kept = r.keeper.review(time.Now(), spec, unwanted, listed)
+	} else {
+		r.keeper.rest()
 	}
-	return r.registrar.Pursue(tsapi.Goal{Owner: r.group.Owner(), Services: spec.Services})
+	if r.registrar == nil {
+		return kept
+	}
+	return slices.Concat(r.registrar.Pursue(goal), kept)
 }

@@ -48,9 +48,9 @@ func (v *view) nodeStatuses(ctx context.Context) []exposure.NodeStatus {
 }
 
 func (v *view) goneNodes(ctx context.Context) (all []exposure.NodeStatus) {
-	for _, object := range slices.Sorted(maps.Keys(v.forgetAt)) {
+	for _, object := range slices.Sorted(maps.Keys(v.gone)) {
 		gone := startingView().nodeStatus(ctx, object)
-		gone.FQDN, gone.ForgetAt = v.names[object], v.forgetAt[object]
+		gone.FQDN, gone.ForgetAt, gone.Kept = v.names[object], v.gone[object].forgetAt, v.gone[object].kept
 		all = append(all, gone)
 	}
 	return all

@@ -3,7 +3,6 @@ package appliance
 import (
 	"maps"
 	"slices"
-	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
@@ -24,9 +23,9 @@ type view struct {
 	expiries expiries
 
 	// The rest is a fleet's, by object. Its own Plan is empty.
-	nodes    map[string]*view
-	forgetAt map[string]time.Time
-	names    map[string]string
+	nodes map[string]*view
+	gone  map[string]goneNode
+	names map[string]string
 }
 
 func startingView() *view {

@@ -294,7 +294,8 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 		}
 	}
 	in.fronts = needs.Fronts
-	if spec.Partial {
+	spec.Inventory.Doubt = w.doubt(feeds, selected)
+	if spec.Doubt() != "" {
 		in.fronts.Delete = nil
 	}
 	spec.Problems = slices.Concat(problems, w.sliceProblems(refusedSlices, needs), spec.Problems)

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 	"sync"
 	"time"
 
@@ -34,7 +32,7 @@ type cleanupCommand struct {
 
 func (*cleanupCommand) Help() string {
 	return `Give it the flags and credentials that run had, once the appliance has stopped. With an OAuth client it deletes ` +
-		`the device, and that of each object; otherwise it logs them out. Once no replica runs, it also releases their Services and deletes what they share. What is gone already counts as done.
+		`the device, and that of each object; otherwise it logs them out. Once no replica runs, it also releases their Services and deletes what they share. What is gone already counts as done, and what is not ours stays.
 
 Example:
 
@@ -90,8 +88,7 @@ func (c *cleanupCommand) cleanUp(cfg node.Config, kube cluster, pods []kubewatch
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), c.Timeout)
 	defer cancel()
-	_, statErr := os.Stat(cfg.StateDir)
-	stored := !cfg.Ephemeral && !errors.Is(statErr, fs.ErrNotExist)
+	stored := !cfg.Ephemeral && node.HasStateFile(cfg.StateDir)
 	if kube.secret != nil {
 		// This also stops a pod that is still running, and would write status again.
 		exists, err := kube.secret.Claim(ctx)
@@ -108,7 +105,7 @@ func (c *cleanupCommand) cleanUp(cfg node.Config, kube cluster, pods []kubewatch
 	}
 	sharedErr := c.removeShared(ctx, cfg, kube, log)
 	removing.Wait()
-	if nodeErr == nil && kube.secret != nil {
+	if stored && nodeErr == nil && kube.secret != nil {
 		nodeErr = kube.secret.Delete(ctx)
 	}
 	return errors.Join(nodeErr, sharedErr)

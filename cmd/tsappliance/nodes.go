@@ -16,7 +16,7 @@ const mostNodes = 2000
 type perObjectFlags struct {
 	NodePerObject bool          `help:"Make each Ingress, Service and Connector a node of its own, with the operator's name and tags."`
 	MaxNodes      int           `placeholder:"N" default:"200" help:"With --node-per-object, the most nodes (default ${default})."`
-	ForgetAfter   time.Duration `default:"24h" help:"With --node-per-object, how long after an object has gone its device and state are removed."`
+	ForgetAfter   time.Duration `default:"24h" help:"How long an object must be gone, in running time, before its node or its Tailscale Service is removed."`
 }
 
 func (f perObjectFlags) applyTo(opts *manifest.Options, tags []string) error {

@@ -135,6 +135,7 @@ func (c *runCommand) config() (cfg appliance.Config, err error) {
 		return cfg, err
 	}
 	cfg.Group, cfg.ManageServices = kube.group, opts.ProxyGroup != "" && cfg.Node.Credentials.HasOAuth()
+	cfg.ForgetAfter = c.PerObject.ForgetAfter
 	if kube.secret != nil { // first, so that no status names an address that is not saved
 		kube.secret.Unwatched = c.sidecar != nil
 		cfg.Recorders = append(cfg.Recorders, kube.secret)

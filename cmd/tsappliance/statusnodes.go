@@ -48,6 +48,8 @@ func printNodes(out io.Writer, s exposure.Status) error {
 		state := cmp.Or(lacks[n.Object], string(exposure.Serving))
 		if !n.ForgetAt.IsZero() {
 			state = "gone, and kept until " + n.ForgetAt.UTC().Format(time.RFC3339)
+		} else if n.Kept != "" {
+			state = "kept: " + n.Kept
 		}
 		console.Fprintf(w, "%s\t%s\t%s\t%s\n", cmp.Or(n.FQDN, n.Hostname, "-"), cmp.Or(joinAddrs(n.Addresses[:min(1, len(n.Addresses))]), "-"), n.Object, state)
 	}

@@ -46,8 +46,10 @@ gatewayClass:
 # then get and write any Secret of the release's namespace, so give it one to
 # itself. Add 5Mi of memory for each node.
 nodePerObject: false
-# The most nodes, and how long after an object has gone its device is removed.
+# The most nodes.
 maxNodes: 200
+# How long an object must be gone, in running time, before its device or its
+# Tailscale Service is removed.
 forgetAfter: 24h
 
 kubeAPIProxy:

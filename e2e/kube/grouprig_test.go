@@ -127,7 +127,7 @@ func (g *group) replicaPod(t *testing.T) (_ *lab.Pod, account string) {
 	g.replicas++
 	p := g.newPodAs(t, account)
 	p.Flags[slices.Index(p.Flags, "--state-secret")+1] = account
-	p.Flags = slices.Concat(p.Flags, []string{"--hostname", p.Name, "--tags", "tag:k8s"}, g.flags)
+	p.Flags = slices.Concat(p.Flags, []string{"--hostname", p.Name, "--tags", "tag:k8s", "--forget-after=0"}, g.flags)
 	server := &httptest.Server{Listener: p.ListenTCP(t, 8443), Config: &http.Server{Handler: g.api.Handler(account)}}
 	server.Start()
 	t.Cleanup(server.Close)

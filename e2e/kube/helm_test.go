@@ -153,7 +153,7 @@ func TestHelmOutlivesDeletedNamespaces(t *testing.T) {
 	lab.Must(t, "watching a namespace that is back", differs(watches(early), true))
 
 	// These are as an earlier version made them, without labels.
-	s.apply(t, "{apiVersion: v1, kind: Secret, metadata: {name: "+helmName+"-1}}",
+	s.apply(t, "{apiVersion: v1, kind: Secret, metadata: {name: "+helmName+"-1}, stringData: {_machinekey: 'privkey:"+strings.Repeat("1", 64)+"'}}",
 		"{apiVersion: v1, kind: Secret, metadata: {name: "+helmName+"-certs-3}}")
 	kept.apply(t, fmt.Sprintf(groupObjects, 0))
 	replica := s.chartPod(t, podSpec(), 0).Start(t, "--drain-timeout=0")

@@ -12,6 +12,8 @@ type ObjectNode struct {
 	Node
 	// Object is as in Origin. The node's identity is stored under it.
 	Object string
+	// File is where the object is written, if it is from one.
+	File string
 	// Refused is set if the object gets no node for now. What is stored for it is kept.
 	Refused bool
 	// Problems are the object's own. Those of a refused one are in the Spec's.
@@ -61,8 +63,10 @@ type NodeStatus struct {
 	Addresses []netip.Addr `json:"addresses"`
 	Ready     bool         `json:"ready"`
 	Peers     []Peer       `json:"peers"`
-	// ForgetAt is set once the object has gone, and says when its node will be removed.
+	// ForgetAt is set once the object has gone. The node is removed then, if all runs well meanwhile.
 	ForgetAt time.Time `json:"forgetAt,omitzero"`
+	// Kept is set instead while the object only seems to have gone, and says why.
+	Kept string `json:"kept,omitempty"`
 }
 
 // AllProblems returns the Spec's own, and those of its Nodes.

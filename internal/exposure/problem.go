@@ -80,6 +80,7 @@ const (
 	ServiceNotApproved Reason = "ServiceNotApproved"
 	ServiceNotOwned    Reason = "ServiceNotOwned"
 	ServicePending     Reason = "ServicePending"
+	ServiceKept        Reason = "ServiceKept"
 	ServiceNotSynced   Reason = "ServiceNotSynced"
 	ServicePortsDiffer Reason = "ServicePortsDiffer"
 	GroupNotSynced     Reason = "GroupNotSynced"

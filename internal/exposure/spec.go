@@ -51,6 +51,8 @@ type Spec struct {
 	Incomplete bool
 	// Partial is set while some objects cannot be seen. One that is missing may then still exist.
 	Partial bool
+	// Inventory tells an object that has gone from one that only seems to have.
+	Inventory Inventory
 	// Problems are those that the source found while it made the Spec.
 	Problems []Problem
 }

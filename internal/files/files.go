@@ -4,6 +4,7 @@ package files
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"io"
 	"io/fs"
@@ -42,10 +43,12 @@ type File struct {
 type snapshot struct {
 	files  []File
 	broken exposure.Problem
+	// doubt names a file or a directory that is empty, as a failed write or a missing mount leaves it.
+	doubt string
 }
 
 func (s snapshot) equal(other snapshot) bool {
-	return s.broken == other.broken &&
+	return s.broken == other.broken && s.doubt == other.doubt &&
 		slices.EqualFunc(s.files, other.files, func(a, b File) bool { return a.Path == b.Path && bytes.Equal(a.Data, b.Data) })
 }
 
@@ -64,6 +67,9 @@ func (f Source) read() (s snapshot) {
 		if err != nil {
 			return snapshot{broken: Broken(given, err)}
 		}
+		if len(paths) == 0 {
+			s.doubt = given + " has no manifest; if that is meant, put a .yaml file with only a comment in it"
+		}
 		for _, path := range paths {
 			data, err := f.readFile(path, room)
 			if err != nil && (!f.MayBeMissing || !errors.Is(err, fs.ErrNotExist)) {
@@ -73,6 +79,9 @@ func (f Source) read() (s snapshot) {
 			text, err := Text(data)
 			if err != nil {
 				return snapshot{broken: Broken(path, err)}
+			}
+			if len(bytes.Trim(text, "- \t\r\n")) == 0 {
+				s.doubt = path + " is empty; if that is meant, remove it or leave a comment in it"
 			}
 			s.files = append(s.files, File{path, text})
 		}
@@ -131,5 +140,6 @@ func (f Source) translate(s snapshot) (spec exposure.Spec, ok bool) {
 	if broken != nil {
 		return exposure.Spec{Problems: []exposure.Problem{*broken}}, false
 	}
+	spec.Inventory.Doubt = cmp.Or(s.doubt, spec.Inventory.Doubt)
 	return spec, true
 }

@@ -19,6 +19,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"syscall"
 	"time"
 
 	"github.com/tailscale/peercred"
@@ -42,10 +43,12 @@ type Config struct {
 
 // Listen replaces the socket of a process that has gone.
 func Listen(path string) (net.Listener, error) {
-	if conn, err := net.Dial("unix", path); err == nil {
+	conn, err := net.Dial("unix", path)
+	if err == nil {
 		return nil, errors.Join(fmt.Errorf("another program listens on %s", path), conn.Close())
 	}
-	if info, err := os.Lstat(path); err == nil && info.Mode().Type() == fs.ModeSocket {
+	abandoned := errors.Is(err, syscall.ECONNREFUSED) // one that is busy, or closed to us, may be in use
+	if info, err := os.Lstat(path); abandoned && err == nil && info.Mode().Type() == fs.ModeSocket {
 		_ = os.Remove(path) // Listen says so if it is still there
 	}
 	_ = os.MkdirAll(filepath.Dir(path), 0o755) // Listen says so if it is missing

@@ -37,6 +37,7 @@ func Files(paths []string, stdin io.Reader, opts Options) files.Source {
 		spec, needs := Translate(objects, now)
 		opts.Gateways.Assigned = needs.Assigned
 		spec.Problems = append(spec.Problems, misplaced...)
+		noteCutFiles(&spec, all, objects)
 		explained := slices.ContainsFunc(spec.Problems, func(p exposure.Problem) bool { return !p.Warning })
 		if !spec.Listens() && len(spec.Routes)+len(spec.Nodes)+len(spec.Outbound.Egress) == 0 && !explained {
 			spec.Problems = append(spec.Problems, exposure.NewProblem(exposure.Origin{File: strings.Join(paths, ", ")}, exposure.NothingExposed,

@@ -14,7 +14,7 @@ import (
 func (t *translator) exposeOnOwnNode(o *Object) {
 	before := len(t.spec.Problems)
 	t.expose(o)
-	own := exposure.ObjectNode{Node: t.spec.Node, Object: o.String()}
+	own := exposure.ObjectNode{Node: t.spec.Node, Object: o.String(), File: o.File}
 	own.Hostname = cmp.Or(t.hostname.value, own.DefaultHostname)
 	if len(own.Tags) == 0 {
 		own.Tags = t.Tags

@@ -95,6 +95,7 @@ func Translate(objects []*Object, opts Options) (exposure.Spec, Needs) {
 		// The older object would otherwise answer for the name that this one asks for.
 		t = translate(objects, opts, t.given)
 	}
+	t.takeInventory(objects)
 	return t.spec, t.needs
 }
 

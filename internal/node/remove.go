@@ -6,8 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
+	"net/url"
 	"strings"
 
 	"go.uber.org/zap"
@@ -17,38 +16,79 @@ import (
 )
 
 // Remove takes the stored node off its tailnet: through the API if there is an
-// OAuth client that may, and otherwise by logging out. It then empties a state
-// directory. A node that is gone already counts as removed.
+// OAuth client that may, and otherwise by logging out. It then deletes the node's files
+// from a state directory. A node that its own control server no longer has counts as removed.
 func Remove(ctx context.Context, cfg Config, log *zap.Logger) (err error) {
+	if cfg.usesStateDir() && !HasStateFile(cfg.StateDir) {
+		log.Info("no node is stored")
+		return nil
+	}
 	n := New(cfg, log, Hooks{Changed: func() {}})
 	n.want = new(Adverts)
-	state, err := openState(ctx, cfg, n.hooks.Changed)
+	store, err := OpenStore(ctx, cfg, n.hooks.Changed)
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, state.close()) }()
-	if stored, known := state.identity(); !known {
-		log.Info("no node is stored")
-	} else if !n.deleteDevice(ctx, stored) {
+	defer func() { err = errors.Join(err, store.Close()) }()
+	if err := store.Damage(); err != nil {
+		return err
+	}
+	if err := n.leaveTailnet(ctx, store.state); err != nil || store.state.file == nil {
+		return err
+	}
+	return store.state.file.removeFiles()
+}
+
+func (n *Node) leaveTailnet(ctx context.Context, state *state) error {
+	stored, known := state.identity()
+	if !known {
 		if err := checkState(state.store); err != nil {
 			return err
 		}
-		if err := n.logOut(ctx, state, stored); err != nil {
-			return fmt.Errorf("log out: %w; check --control-url and try again", err)
-		}
-	}
-	if state.file == nil {
+		n.log.Info("no node is stored")
 		return nil
 	}
-	return errors.Join(os.RemoveAll(filepath.Join(cfg.StateDir, stateFile)), os.RemoveAll(filepath.Join(cfg.StateDir, certDir)))
+	// Any other server would say that it has no such node, or agree to anything.
+	if given := n.cfg.ControlURL; given != "" && controlServer(given) != controlServer(stored.ControlURL) {
+		return fmt.Errorf("--control-url: the stored node belongs to %s, so it is left as it is; give that URL or none, "+
+			"or if the server has moved, run the node once with the new one", controlServer(stored.ControlURL))
+	}
+	if n.deleteDevice(ctx, stored) {
+		return nil
+	}
+	if err := checkState(state.store); err != nil {
+		return err
+	}
+	if state.file != nil {
+		state.makeRoomForTsnet()
+	}
+	if err := n.logOut(ctx, state, stored); err != nil {
+		return fmt.Errorf("log out: %w; the state is kept, so check --control-url and try again", err)
+	}
+	return nil
 }
 
+// controlServer gives the ways to write one server's URL the same text. It leaves out a password.
+func controlServer(text string) string {
+	text = strings.TrimRight(text, "/")
+	if text == "" || ipn.IsLoginServerSynonym(text) {
+		return ipn.DefaultControlURL
+	}
+	u, err := url.Parse(text)
+	if err != nil {
+		return "a server whose URL cannot be read"
+	}
+	defaultPort := map[string]string{"http": ":80", "https": ":443"}[u.Scheme]
+	return u.Scheme + "://" + strings.TrimSuffix(strings.ToLower(u.Host), defaultPort) + u.Path
+}
+
+// deleteDevice does not take a 404 for success: the OAuth client may be another tailnet's.
 func (n *Node) deleteDevice(ctx context.Context, stored *ipn.Prefs) (deleted bool) {
 	id := string(stored.Persist.NodeID)
 	_, access, err := n.credentials(cmp.Or(n.cfg.ControlURL, stored.ControlURL))
 	if access != nil {
 		err = n.session.call(ctx, access.login, func(ctx context.Context, client *api.Client) error { return client.Devices().Delete(ctx, id) })
-		if err == nil || api.IsNotFound(err) {
+		if err == nil {
 			n.log.Info("the device is deleted", zap.String("id", id))
 			return true
 		}
@@ -67,7 +107,7 @@ func (n *Node) logOut(ctx context.Context, original *state, stored *ipn.Prefs) e
 	if err != nil {
 		return err
 	}
-	if err = client.Logout(ctx); err == nil || strings.Contains(err.Error(), "not found") {
+	if err = client.Logout(ctx); err == nil || strings.Contains(err.Error(), "node not found") {
 		n.log.Info("the node is logged out")
 		err = nil
 	}

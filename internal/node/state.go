@@ -36,8 +36,10 @@ type state struct {
 	close func() error
 }
 
+func (c Config) usesStateDir() bool { return !c.Ephemeral && c.OpenStore == nil }
+
 func openState(ctx context.Context, cfg Config, changed func()) (_ *state, err error) {
-	if !cfg.Ephemeral && cfg.OpenStore == nil {
+	if cfg.usesStateDir() {
 		return openStateDir(cfg.StateDir, changed)
 	}
 	s := &state{store: new(mem.Store)}
@@ -55,26 +57,41 @@ func openState(ctx context.Context, cfg Config, changed func()) (_ *state, err e
 // openStateDir puts up with a directory that cannot be written only if it holds an
 // identity. Otherwise each start would add a node to the tailnet.
 func openStateDir(dir string, changed func()) (*state, error) {
+	s, err := lockStateDir(dir, changed)
+	if err != nil {
+		return nil, err
+	}
+	if _, known := s.identity(); s.file.unreadable != nil {
+		return nil, errors.Join(s.file.unreadable, s.close())
+	} else if !known && s.file.unsaved() != nil {
+		return nil, errors.Join(unwritable(s.file.unsaved()), s.close())
+	}
+	s.makeRoomForTsnet()
+	return s, nil
+}
+
+// lockStateDir opens a directory whatever state it is in, unless another process has it.
+func lockStateDir(dir string, changed func()) (*state, error) {
 	lock, err := lockDir(dir)
 	if err != nil {
 		return nil, err
 	}
-	file, err := openFileStore(dir, changed)
+	file := openFileStore(dir, changed)
+	return &state{dir: dir, store: file, file: file, close: lock.Close}, nil
+}
+
+// makeRoomForTsnet gives tsnet a spare directory if it cannot write its files in the state's, since it would not start.
+func (s *state) makeRoomForTsnet() {
+	if findDamage(s.store) != "" || s.file.unsaved() == nil && prepareLogs(s.dir) == nil {
+		return
+	}
+	spare, err := scratch.Dir()
 	if err != nil {
-		return nil, errors.Join(err, lock.Close())
+		return // tsnet says so if it cannot do without
 	}
-	s := &state{dir: dir, store: file, file: file, close: lock.Close}
-	if file.unsaved() == nil {
-		return s, nil
-	}
-	if _, known := s.identity(); !known {
-		return nil, errors.Join(unwritable(file.unsaved()), lock.Close())
-	}
-	// tsnet does not start unless it can open its log files for writing.
-	if spare, err := scratch.Dir(); err == nil {
-		s.dir, s.close = spare, func() error { return errors.Join(os.RemoveAll(spare), lock.Close()) }
-	}
-	return s, nil
+	copyForTsnet(spare, s.dir)
+	unlock := s.close
+	s.dir, s.close = spare, func() error { return errors.Join(os.RemoveAll(spare), unlock()) }
 }
 
 func unwritable(err error) error {
@@ -87,7 +104,7 @@ func lockDir(dir string) (*os.File, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, unwritable(err)
 	}
-	path := filepath.Join(dir, "tsappliance.lock")
+	path := filepath.Join(dir, lockFile)
 	lock, err := os.OpenFile(path, os.O_CREATE|os.O_RDWR, 0o600)
 	for _, readable := range []string{path, dir} {
 		if err != nil {

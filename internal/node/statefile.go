@@ -9,7 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"strings"
+	"regexp"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -28,6 +28,9 @@ const (
 	saveRetry = 2 * time.Second
 )
 
+// unfinishedState matches the names under which atomicfile writes the state.
+var unfinishedState = regexp.MustCompile(`^tailscaled\.state\.tmp[0-9]+$`)
+
 // fileStore keeps the state in a directory, and in memory while that cannot be
 // written. tsnet's own store would fail the change, and never try the write again.
 type fileStore struct {
@@ -37,13 +40,15 @@ type fileStore struct {
 	failure atomic.Pointer[error]
 	// wasEmpty is set if the file was there, with nothing in it.
 	wasEmpty bool
+	// unreadable is why the file could not be read. It is then never written.
+	unreadable error
 
 	mu     sync.Mutex // held during a write
 	values map[ipn.StateKey][]byte
 }
 
 // openFileStore needs the directory's lock. It calls changed when its problems may have.
-func openFileStore(dir string, changed func()) (*fileStore, error) {
+func openFileStore(dir string, changed func()) *fileStore {
 	s := &fileStore{dir: dir, changed: changed}
 	path := filepath.Join(dir, stateFile)
 	text, err := os.ReadFile(path)
@@ -51,23 +56,25 @@ func openFileStore(dir string, changed func()) (*fileStore, error) {
 		err = errors.Join(err, json.Unmarshal(text, &s.values))
 	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("open %s: %w; restore the file, or remove it to join as a new node", path, err)
+		s.unreadable = fmt.Errorf("open %s: %w; restore the file, or remove it to join as a new node", path, err)
+		s.values = map[ipn.StateKey][]byte{}
+		return s
 	}
 	if s.values == nil {
 		s.values, s.wasEmpty = map[ipn.StateKey][]byte{}, err == nil
 	}
 	if findDamage(s) != "" {
-		return s, nil // whoever mends it needs the directory as it is
+		return s // whoever mends it needs the directory as it is
 	}
 	// A process that was killed as it wrote has left a copy of the keys.
 	entries, _ := os.ReadDir(dir)
 	for _, entry := range entries {
-		if strings.HasPrefix(entry.Name(), stateFile+".tmp") {
+		if unfinishedState.MatchString(entry.Name()) {
 			_ = os.Remove(filepath.Join(dir, entry.Name())) // the next start tries again
 		}
 	}
 	s.saveLocked()
-	return s, nil
+	return s
 }
 
 func (s *fileStore) ReadState(key ipn.StateKey) ([]byte, error) {
@@ -98,6 +105,9 @@ func (s *fileStore) WriteState(key ipn.StateKey, value []byte) error {
 }
 
 func (s *fileStore) saveLocked() {
+	if s.unreadable != nil {
+		return
+	}
 	text, _ := json.MarshalIndent(s.values, "", "  ") // bytes always encode
 	var failure *error
 	if err := atomicfile.WriteFile(filepath.Join(s.dir, stateFile), text, 0o600); err != nil {

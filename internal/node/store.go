@@ -15,13 +15,35 @@ type Store struct {
 	state *state
 }
 
-// OpenStore opens the place that cfg names. It may wait. The Store calls changed when its Problems may have.
-func OpenStore(ctx context.Context, cfg Config, changed func()) (*Store, error) {
-	state, err := openState(ctx, cfg, changed)
+// OpenStore opens the place that cfg names, even a directory whose state is damaged or cannot be
+// written. It may wait. The Store calls changed when its Problems may have.
+func OpenStore(ctx context.Context, cfg Config, changed func()) (_ *Store, err error) {
+	var opened *state
+	if cfg.usesStateDir() {
+		opened, err = lockStateDir(cfg.StateDir, changed)
+	} else {
+		opened, err = openState(ctx, cfg, changed)
+	}
 	if err != nil {
 		return nil, err
 	}
-	return &Store{state.store, state}, nil
+	return &Store{opened.store, opened}, nil
+}
+
+// Damage says why a directory's state could not be read. The Store is then empty, and lasts only in memory.
+func (s *Store) Damage() error {
+	if s.state.file == nil {
+		return nil
+	}
+	return s.state.file.unreadable
+}
+
+// Unwritable says why a state directory is behind, with the cure.
+func (s *Store) Unwritable() error {
+	if err := s.state.file.unsaved(); err != nil {
+		return unwritable(err)
+	}
+	return nil
 }
 
 // KeepSaved repeats the writes that fail, until ctx ends.

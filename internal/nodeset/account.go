@@ -1,6 +1,8 @@
 package nodeset
 
 import (
+	"encoding/pem"
+
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/node"
 	"github.com/tsappliance/tsappliance/internal/pki"
@@ -12,8 +14,9 @@ type account struct{ set *Set }
 func (a account) Account() ([]byte, error) {
 	a.set.mu.Lock()
 	defer a.set.mu.Unlock()
-	if key, _ := a.set.ReadState(node.AccountKey); len(key) > 0 {
-		return key, nil
+	stored, _ := a.set.ReadState(node.AccountKey)
+	if block, _ := pem.Decode(stored); block != nil { // a damaged key would fail every node's orders
+		return stored, nil
 	}
 	key, err := pki.NewAccountKey()
 	if err != nil {

@@ -16,12 +16,15 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 	"tailscale.com/ipn"
 
+	"github.com/tsappliance/tsappliance/internal/absence"
+	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube/statesecret"
 	"github.com/tsappliance/tsappliance/internal/node"
 )
@@ -33,23 +36,27 @@ const (
 	subdirectory = "nodes"
 	// orderInterval spaces the orders for certificates.
 	orderInterval = 2 * time.Second
-	// maxGone bounds the entries of objects that have gone. Past it, the oldest are due at once.
-	maxGone = 2000
+	// maxEntries keeps the list within one Secret. Past it, a new object waits for a node to be forgotten.
+	maxEntries = 4000
 )
 
 // Config says where the nodes are stored, and for how long.
 type Config struct {
 	// Secret is the process's own, or nil if its state is elsewhere.
 	Secret *statesecret.StateSecret
-	// ForgetAfter is how long a node outlasts its object.
+	// ForgetAfter is how long a node outlasts its object, in running time.
 	ForgetAfter time.Duration
 }
 
 // Entry is what the list says of one node.
 type Entry struct {
 	FQDN string `json:"fqdn,omitempty"`
-	// GoneSince is zero while the object exists.
+	// GoneSince is zero while the object exists. It is for people to read, and decides nothing.
 	GoneSince time.Time `json:"goneSince,omitzero"`
+	// MissingFor is the running time for which the object has certainly been missing.
+	MissingFor time.Duration `json:"missingFor,omitempty"`
+	// File is the one that last had the object, if that ended with a whole line.
+	File string `json:"file,omitempty"`
 }
 
 // Set is safe for concurrent use.
@@ -58,9 +65,14 @@ type Set struct {
 	cfg    Config
 	base   node.Config
 	orders *rate.Limiter
+	// damage is why the stored list cannot be read. It is then left as it is, and a new one is kept in memory.
+	damage error
+	ledger *absence.Ledger // belongs to Review
 
 	mu      sync.Mutex // held while the store is written
 	entries map[string]Entry
+	// unsaved is set by a change that the next Update stores.
+	unsaved bool
 }
 
 // Open may wait for the process's Secret. base is what each node is given, and names the process's own state.
@@ -70,14 +82,48 @@ func Open(ctx context.Context, cfg Config, base node.Config, changed func()) (*S
 		return nil, err
 	}
 	s := &Set{Store: store, cfg: cfg, base: base, orders: rate.NewLimiter(rate.Every(orderInterval), 1)}
+	s.damage = store.Damage()
 	if text, _ := store.ReadState(listKey); len(text) > 0 && json.Unmarshal(text, &s.entries) != nil {
-		err := fmt.Errorf("the state in %v is damaged: %s cannot be read; remove that key, which loses only the nodes whose objects have gone", store, listKey)
-		return nil, errors.Join(err, store.Close())
+		s.damage = fmt.Errorf("the state in %v is damaged: %s cannot be read; remove that key, which loses only the nodes whose objects have gone", store, listKey)
 	}
-	if s.entries == nil {
+	if s.entries == nil || s.damage != nil {
 		s.entries = map[string]Entry{}
 	}
+	missing := map[string]time.Duration{}
+	for object, entry := range s.entries {
+		missing[object] = entry.MissingFor
+	}
+	s.ledger = absence.New(cfg.ForgetAfter, missing)
 	return s, nil
+}
+
+// CheckUsable fails if the state directory holds no node, and could not take one.
+func (s *Set) CheckUsable() error {
+	if stored, _ := os.ReadDir(filepath.Join(s.base.StateDir, subdirectory)); len(stored) > 0 {
+		return nil
+	}
+	return s.Unwritable()
+}
+
+// Problems says why the stored list is behind.
+func (s *Set) Problems() []exposure.Problem {
+	if s.damage == nil {
+		return s.Store.Problems()
+	}
+	return []exposure.Problem{exposure.NewProblem(exposure.Origin{}, exposure.StateNotSaved,
+		fmt.Sprintf("the list of nodes is kept in memory: %v", s.damage), "follow the message in `tsappliance status`, and restart").AsWarning()}
+}
+
+// Enter puts an object on the list, before anything is stored for it. It reports false if the list is full.
+func (s *Set) Enter(object string) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if _, listed := s.entries[object]; !listed && len(s.entries) >= maxEntries {
+		return false
+	} else if !listed {
+		s.entries[object], s.unsaved = Entry{}, true
+	}
+	return true
 }
 
 // Format prints where the list is kept, whatever the verb.
@@ -121,29 +167,15 @@ func (s *Set) Update(change func(map[string]Entry)) error {
 	defer s.mu.Unlock()
 	before := maps.Clone(s.entries)
 	change(s.entries)
-	if maps.Equal(before, s.entries) {
+	if !s.unsaved && maps.Equal(before, s.entries) || s.damage != nil {
 		return nil
 	}
+	s.unsaved = false
 	text, err := json.Marshal(s.entries)
 	if err != nil {
 		return err
 	}
 	return s.WriteState(listKey, text)
-}
-
-// Deadlines says when each node whose object has gone is to be forgotten.
-func (s *Set) Deadlines() map[string]time.Time {
-	entries := s.Entries()
-	maps.DeleteFunc(entries, func(_ string, e Entry) bool { return e.GoneSince.IsZero() })
-	newestFirst := slices.SortedFunc(maps.Keys(entries), func(a, b string) int { return entries[b].GoneSince.Compare(entries[a].GoneSince) })
-	deadlines := make(map[string]time.Time, len(entries))
-	for i, object := range newestFirst {
-		deadlines[object] = entries[object].GoneSince
-		if i < maxGone {
-			deadlines[object] = deadlines[object].Add(s.cfg.ForgetAfter)
-		}
-	}
-	return deadlines
 }
 
 // Forget takes a node that is not running off the tailnet, and deletes its state and its Entry.
@@ -177,11 +209,15 @@ func forgetDirectory(ctx context.Context, cfg node.Config, log *zap.Logger) erro
 	if err := node.Remove(ctx, cfg, log); err != nil {
 		return err
 	}
-	return os.RemoveAll(cfg.StateDir)
+	_ = syscall.Rmdir(cfg.StateDir) // it stays if the user has files in it
+	return nil
 }
 
 // ForgetAll goes on after a node that cannot be removed.
 func (s *Set) ForgetAll(ctx context.Context, log *zap.Logger) error {
+	if s.damage != nil {
+		return s.damage
+	}
 	const atOnce = 2 // a logout starts tsnet, whose buffers take 40 MB
 	objects := slices.Sorted(maps.Keys(s.Entries()))
 	errs, slots := make([]error, len(objects)), make(chan struct{}, atOnce)

@@ -1,15 +1,17 @@
 package nodeset
 
 import (
-	"errors"
 	"fmt"
 	"maps"
-	"slices"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/node"
+	"go.uber.org/zap"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 // A change here would lose every stored node.
@@ -25,24 +27,37 @@ func TestNamesAreStableAndDistinct(t *testing.T) {
 	}
 }
 
-func TestTheListOfGoneNodesIsBounded(t *testing.T) {
-	set, err := Open(t.Context(), Config{ForgetAfter: time.Hour}, node.Config{StateDir: t.TempDir()}, func() {})
-	if err != nil {
-		t.Fatal(err)
-	}
-	now := time.Now()
-	err = set.Update(func(entries map[string]Entry) {
-		entries["here"] = Entry{}
-		for i := range maxGone + 1 {
-			entries[fmt.Sprint(i)] = Entry{GoneSince: now.Add(-time.Duration(i+1) * time.Millisecond)}
+func TestAFullListTakesNoMoreAndForgetsNoSooner(t *testing.T) {
+	set := open(t, t.TempDir())
+	for i := range maxEntries {
+		if !set.Enter(fmt.Sprint(i)) {
+			t.Fatalf("the list is full at %d", i)
 		}
-	})
-	if err := errors.Join(err, set.Close()); err != nil {
-		t.Fatal(err)
 	}
-	deadlines := set.Deadlines()
-	maps.DeleteFunc(deadlines, func(_ string, at time.Time) bool { return at.After(now) })
-	if due := slices.Collect(maps.Keys(deadlines)); !slices.Equal(due, []string{fmt.Sprint(maxGone)}) {
-		t.Errorf("%v are due, want only the oldest", due)
+	if set.Enter("more") || !set.Enter("0") {
+		t.Error("a full list must take the objects that it has, and no others")
+	}
+	fates, _, err := set.Review(time.Now(), new(exposure.Spec))
+	must(t, err)
+	maps.DeleteFunc(fates, func(_ string, fate Fate) bool { return !fate.Due })
+	if len(fates) > 0 {
+		t.Errorf("%v are due", fates)
+	}
+}
+
+func TestADamagedListIsReportedAndLeftAlone(t *testing.T) {
+	for _, text := range []string{`{"tsappliance-nodes": "e3`, `{"tsappliance-nodes": "ew=="}`} {
+		file := filepath.Join(t.TempDir(), "tailscaled.state")
+		must(t, os.WriteFile(file, []byte(text), 0o600))
+		set := open(t, filepath.Dir(file))
+		before, err := os.ReadFile(file)
+		must(t, err)
+		set.Enter(web)
+		must(t, set.Update(func(map[string]Entry) {}))
+		after, err := os.ReadFile(file)
+		must(t, err)
+		if len(set.Problems()) != 1 || set.ForgetAll(t.Context(), zap.NewNop()) == nil || string(after) != string(before) {
+			t.Errorf("%s has the problems %v, and became %s", text, set.Problems(), after)
+		}
 	}
 }

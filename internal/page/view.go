@@ -167,6 +167,9 @@ func (s Snapshot) nodeState(n Node, exposures []exposureView) note {
 	if !n.ForgetAt.IsZero() {
 		return note{"gone, kept until " + n.ForgetAt.UTC().Format(time.DateTime), doubtful}
 	}
+	if n.Kept != "" {
+		return note{"kept: " + n.Kept, doubtful}
+	}
 	state := note{"not ready", doubtful}
 	if n.Ready {
 		state = note{"ready", good}

@@ -31,6 +31,8 @@ type Goal struct {
 	// Owner names the group in owner references.
 	Owner    string
 	Services []exposure.Service
+	// Release names those that the group lets go of. It keeps any other that Services lacks.
+	Release []exposure.ServiceName
 }
 
 // Registrar creates, updates and deletes Services.
@@ -41,6 +43,8 @@ type Registrar struct {
 	mu       sync.Mutex
 	goal     Goal
 	problems []exposure.Problem
+	// unwanted is nil until the API has listed the Services for this leader.
+	unwanted map[exposure.ServiceName]bool
 }
 
 // NewRegistrar contacts nothing.
@@ -57,9 +61,20 @@ func (r *Registrar) Pursue(goal Goal) []exposure.Problem {
 		retry.Wake(r.wake)
 	}
 	if goal.Owner == "" {
-		r.problems = nil
+		r.problems, r.unwanted = nil, nil
 	}
 	return r.problems
+}
+
+// Unwanted returns the group's Services that the Goal lacked when the API last listed them, and
+// whether it has. A nil Registrar has none.
+func (r *Registrar) Unwanted() (names []exposure.ServiceName, listed bool) {
+	if r == nil {
+		return nil, true
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Collect(maps.Keys(r.unwanted)), r.unwanted != nil
 }
 
 func (r *Registrar) current() Goal {
@@ -83,6 +98,9 @@ func (r *Registrar) Run(ctx context.Context, learnt func(Learnt)) {
 			p.fail(exposure.Origin{}, "reach the Services API", err)
 		}
 		r.mu.Lock()
+		if p.unwanted != nil {
+			r.unwanted = p.unwanted
+		}
 		r.problems = slices.Concat(p.problems, p.warnings)
 		r.mu.Unlock()
 		learnt(Learnt{p.owned, p.tags})
@@ -103,7 +121,7 @@ func (r *Registrar) Run(ctx context.Context, learnt func(Learnt)) {
 
 // Release takes owner off every Service, and deletes those that had no other.
 func Release(ctx context.Context, call Caller, owner string) error {
-	p := &pass{call: call, Goal: Goal{Owner: owner}, outdated: func() bool { return false }}
+	p := &pass{call: call, Goal: Goal{Owner: owner}, releasesAll: true, outdated: func() bool { return false }}
 	err := p.run(ctx)
 	if err == nil && len(p.problems) > 0 {
 		err = errors.New(p.problems[0].String())
@@ -116,6 +134,10 @@ type pass struct {
 	Goal
 	call     Caller
 	outdated func() bool
+	// releasesAll stands for a Release that names every Service.
+	releasesAll bool
+	// unwanted holds the group's Services that the Goal lacks, and that are not released yet.
+	unwanted map[exposure.ServiceName]bool
 
 	owned    map[exposure.ServiceName]bool
 	tags     map[exposure.ServiceName][]string
@@ -152,7 +174,6 @@ func (p *pass) run(ctx context.Context) error {
 	for i, s := range p.Services {
 		want[s.Name] = &p.Services[i]
 	}
-	_, keepOrphans := want[""]
 	delete(want, "")
 	p.owned, p.tags = map[exposure.ServiceName]bool{}, map[exposure.ServiceName][]string{}
 	var pending []exposure.ServiceName
@@ -171,8 +192,13 @@ func (p *pass) run(ctx context.Context) error {
 			}
 		}
 	}
+	p.unwanted = map[exposure.ServiceName]bool{}
 	for _, name := range slices.Sorted(maps.Keys(have)) {
-		if want[name] == nil && !keepOrphans && decide(have[name], nil, p.Owner).writes() {
+		if want[name] != nil || !decide(have[name], nil, p.Owner).writes() {
+			continue
+		}
+		p.unwanted[name] = true
+		if p.releasesAll || slices.Contains(p.Release, name) {
 			pending = append(pending, name)
 		}
 	}
@@ -215,7 +241,9 @@ func (p *pass) update(ctx context.Context, name exposure.ServiceName, want *expo
 		p.fail(exposure.Origin{}, "release "+string(name), err)
 	case err != nil:
 		return err
-	case want != nil:
+	case want == nil:
+		delete(p.unwanted, name)
+	default:
 		p.owned[name], p.tags[name] = s.owned, s.tags
 	}
 	p.wrote = true

@@ -54,9 +54,13 @@ func TestAPassTouchesOnlyTheGroupsServices(t *testing.T) {
 		{"create", []exposure.Service{wanted("svc:a"), wanted("svc:b"), wanted("svc:by-hand")}, "a b by-hand", "a b"},
 		{"a refused object keeps its Service", []exposure.Service{{Name: "svc:a", Refused: true}, wanted("svc:b")}, "a b by-hand", "a b"},
 		{"an unreadable name may be any", []exposure.Service{{Refused: true}}, "a b by-hand", ""},
+		{"one that is missing is kept", []exposure.Service{wanted("svc:b")}, "a b by-hand", "b"},
 		{"delete", []exposure.Service{wanted("svc:b")}, "b by-hand", "b"},
 	} {
-		p := &pass{call: call, Goal: Goal{"us", step.goal}, outdated: func() bool { return false }}
+		p := &pass{call: call, Goal: Goal{Owner: "us", Services: step.goal}, outdated: func() bool { return false }}
+		if step.name == "delete" {
+			p.Release = []exposure.ServiceName{"svc:a", "svc:b", "svc:by-hand"}
+		}
 		if err := p.run(t.Context()); err != nil || len(p.problems) > 0 {
 			t.Fatalf("%s: %v, %v", step.name, err, p.problems)
 		}

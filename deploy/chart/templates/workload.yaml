@@ -73,6 +73,8 @@ spec:
             {{- if .Values.nodePerObject }}
             - --max-nodes={{ int (.Values.maxNodes | default 200) }}
             - --forget-after={{ .Values.forgetAfter | default "24h" }}
+            {{- else if ne (.Values.forgetAfter | default "24h") "24h" }}
+            - --forget-after={{ .Values.forgetAfter }}
             {{- end }}
             {{- if .Values.anyTLSSecret }}
             - --any-tls-secret

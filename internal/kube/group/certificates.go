@@ -85,7 +85,14 @@ func (g *Group) Certificates() map[string]exposure.KeyPair {
 	return pairs
 }
 
-// prune has the leader remove the certificates of Services that have gone, a day
+// isCertificate reports whether a replica would have put a key into the Secret s.
+func (g *Group) isCertificate(s *sharedSecret, key string) bool {
+	ext := path.Ext(key)
+	name := strings.TrimSuffix(key, ext)
+	return (ext == ".crt" || ext == ".key") && strings.Contains(name, ".") && g.shard(name) == s
+}
+
+// prune has the leader remove the certificates of Services that are forgotten, a day
 // after they expire or once a Secret nears its limit. Until then they spare a Service
 // that comes back an order. One that is wanted is only ever replaced, so a leader
 // whose clock is ahead takes none away from the other replicas.
@@ -106,7 +113,7 @@ func (g *Group) prune(wanted []string) {
 			name := strings.TrimSuffix(key, path.Ext(key))
 			expiry, known := g.expiries[string(data[name+".crt"])]
 			expired := known && time.Since(expiry) > 24*time.Hour
-			if (expired || size >= roomy) && !slices.Contains(wanted, name) {
+			if (expired || size >= roomy) && g.isCertificate(s, key) && slices.Contains(g.due, serviceOf(name)) && !slices.Contains(wanted, name) {
 				unwanted[key] = nil
 			}
 		}

@@ -68,6 +68,7 @@ type Group struct {
 	mu       sync.Mutex
 	expiries map[string]time.Time // of certificates, by their PEM
 	claims   map[string]claim
+	due      []exposure.ServiceName // those whose certificates may be pruned
 }
 
 // New contacts nothing. It makes client write as the group.

@@ -108,8 +108,10 @@ func TestLeaderWithAFastClockKeepsWantedCertificates(t *testing.T) {
 	g.shard(name).show(map[string][]byte{name + ".crt": cert.CertPEM, name + ".key": cert.KeyPEM})
 	for _, test := range []struct {
 		wanted  []string
+		due     []exposure.ServiceName
 		removed int
-	}{{[]string{name}, 0}, {nil, 2}} {
+	}{{[]string{name}, []exposure.ServiceName{"svc:shop"}, 0}, {nil, nil, 0}, {nil, []exposure.ServiceName{"svc:shop"}, 2}} {
+		g.ShareMissing(nil, test.due)
 		g.Certificates()
 		g.prune(test.wanted)
 		if got := len(g.shard(name).posted); got != test.removed {

@@ -209,20 +209,3 @@ func (s *StateSecret) save(ctx context.Context) error {
 	}
 	return nil
 }
-
-// Claim takes the Secret from whichever pod holds it, and reports whether it
-// exists. Unlike Run, it creates nothing and tries only once.
-func (s *StateSecret) Claim(ctx context.Context) (exists bool, err error) {
-	if err = s.client.Get(ctx, s.ref, new(corev1.Secret)); apierrors.IsNotFound(err) {
-		return false, nil
-	} else if err == nil {
-		err = s.claim(ctx)
-	}
-	if err != nil {
-		return false, errors.New(s.explain(err).String())
-	}
-	return true, nil
-}
-
-// Delete removes the Secret, if it exists.
-func (s *StateSecret) Delete(ctx context.Context) error { return s.client.Remove(ctx, s.ref) }

@@ -1,0 +1,33 @@
+package exposure
+
+// Inventory is what a source knows beyond what it exposes. It decides what may be deleted.
+type Inventory struct {
+	// Doubt, unless it is empty, says why any object that is missing may still exist.
+	Doubt string
+	// Held says why something is kept whose object is still there, and is not served. Its keys
+	// are objects, as in Origin, and the names of Services.
+	Held map[string]string
+	// Unended holds the files whose last line has no end.
+	Unended map[string]bool
+}
+
+// Doubt says why the Spec is no proof that an object which it lacks has gone, or returns "".
+func (s Spec) Doubt() string {
+	switch {
+	case s.Inventory.Doubt != "":
+		return s.Inventory.Doubt
+	case s.Incomplete || s.Partial:
+		return "some objects cannot be read"
+	}
+	for _, p := range s.AllProblems() {
+		if p.File != "" && (p.Reason == InvalidManifest || p.Reason == ReloadFailed) {
+			return p.File + " has a fault"
+		}
+	}
+	for _, service := range s.Services {
+		if service.Name == "" {
+			return "the name that " + service.Origin.Object + " asks for cannot be read"
+		}
+	}
+	return ""
+}
