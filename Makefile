@@ -52,7 +52,7 @@ conformance: deps ## Run Gateway API's conformance suite, as root, and write its
 
 precompile: ## Fill Go's cache with the programs that the end-to-end tests build
 	$(GO) -C tools/stock list -export tailscale.com/cmd/tailscaled tailscale.com/cmd/tailscale >/dev/null
-	for module in headscale pebble stock; do $(GO) -C tools/$$module list -export tool >/dev/null; done
+	for module in headscale headscale29 pebble stock; do $(GO) -C tools/$$module list -export tool >/dev/null; done
 
 others: ## Check that it compiles for macOS and for arm64
 	GOOS=darwin GOARCH=arm64 $(GO) vet ./...

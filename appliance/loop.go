@@ -96,7 +96,7 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *view) *view {
 		Incomplete: spec.Incomplete, Follower: !next.leading, Draining: n.draining.Load(),
 	})
 	next.ready = joined && !state.HeldBack && !slices.ContainsFunc(next.problems, isStarting) &&
-		(last.ready || !awaitsApproval(next.plan) && next.plan.Outbound.Settled())
+		(last.ready || !awaitsApproval(next.plan) && !next.plan.CannotTakeOver && next.plan.Outbound.Settled())
 	if next.ready && servesNothing(spec, next.plan) {
 		next.ready = false
 		next.problems = append(next.problems, nothingServed())

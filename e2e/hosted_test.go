@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/netip"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -171,18 +172,54 @@ func TestStandbyReportsOnlyTheVIPThatNobodyServes(t *testing.T) {
 	s.Tailnet.Approve(s.Tailnet.Node(primary.Name), hostRoutes(vip4)...)
 	s.waitVIPs(t, primary, vip4)
 
-	standby := s.Pod(t).Run(t, "--dnat", s.backend.IPv4.String(), "--vip", vip4.String(), "--vip", otherVIP.String())
+	standby := s.Pod(t).Start(t, "--dnat", s.backend.IPv4.String(), "--vip", vip4.String(), "--vip", otherVIP.String())
+	wantUnready(t, standby, exposure.VIPNotApproved)
+	standby.WaitMetric(t, 2, "tsappliance_vips", "state=not-approved")
+
+	s.Tailnet.Approve(s.Tailnet.Node(standby.Name), hostRoutes(vip4)...)
 	standby.WaitMetric(t, 1, "tsappliance_vips", "state=standby")
+	standby.WaitReady(t)
 	problems := standby.Status(t).Problems
 	if len(problems) != 1 || problems[0].Reason != exposure.VIPNotApproved || !strings.Contains(problems[0].Message, otherVIP.String()) {
 		t.Errorf("the problems are %v, want one about %s", problems, otherVIP)
 	}
-	if strings.Contains(standby.Stderr.String(), "not granted "+vip4.String()) {
-		t.Error("the standby has warned of the VIP that the primary serves")
-	}
 
 	s.Tailnet.Approve(s.Tailnet.Node(primary.Name))
-	standby.WaitMetric(t, 2, "tsappliance_vips", "state=not-approved")
+	standby.WaitMetric(t, 1, "tsappliance_vips", "state=serving")
+	primary.WaitMetric(t, 1, "tsappliance_vips", "state=not-approved")
+}
+
+// wantUnready waits until a has started, and only the Problem with reason can keep it from being ready.
+func wantUnready(t *testing.T, a *lab.Appliance, reason exposure.Reason) {
+	t.Helper()
+	a.WaitStatus(t, "only "+string(reason), func(status exposure.Status) bool {
+		return len(status.Problems) > 0 && !slices.ContainsFunc(status.Problems, func(p exposure.Problem) bool { return p.Reason != reason })
+	})
+	wantAdmin(t, a, "/readyz", http.StatusServiceUnavailable)
+}
+
+func TestASecondRouterIsAStandbyOnlyOnceApproved(t *testing.T) {
+	s := newSiteWith(t, tailnet.Options{})
+	serveName(t, s.backend, namePort, "backend")
+	waitState := func(a *lab.Appliance, want exposure.State) {
+		t.Helper()
+		a.WaitStatus(t, "the route to be "+string(want), func(status exposure.Status) bool {
+			return len(status.Problems) == 0 && len(status.Exposures) == 1 && status.Exposures[0].State == want
+		})
+	}
+	first := s.run(t, "--route", lab.LAN.String())
+	s.Tailnet.Approve(s.Tailnet.Node(first.Name), lab.LAN)
+	waitState(first, exposure.Serving)
+
+	second := s.Pod(t).Start(t, "--route", lab.LAN.String())
+	wantUnready(t, second, exposure.RouteNotApproved)
+	s.Tailnet.Approve(s.Tailnet.Node(second.Name), lab.LAN)
+	waitState(second, exposure.Standby)
+	second.WaitReady(t)
+
+	first.Kill(t)
+	waitState(second, exposure.Serving)
+	waitName(t, s.client, at(s.backend.IPv4, namePort), "backend")
 }
 
 // A replica that waited for control to repeat its relay would take five seconds longer.

@@ -100,6 +100,7 @@ func (c *checkCommand) Run() error {
 	if c.PerObject.NodePerObject {
 		report.addNodes(spec)
 	}
+	report.Warnings = append(report.Warnings, exposure.WeeklyLimit(spec)...)
 	if firewall != "" {
 		report.Ruleset = exampleRuleset(spec, plan)
 	}

@@ -214,8 +214,9 @@ func TestStatusOfAPlainVIPDoesNotDependOnWhoLeads(t *testing.T) {
 	var conditions []string
 	for _, pair := range [][2]*replica{{follower, leader}, {leader, follower}} {
 		primary, standby := pair[0], pair[1]
-		g.Tailnet.Approve(g.Tailnet.Node(standby.Name))
+		g.Tailnet.PreferRouter(primary.Name)
 		g.Tailnet.Approve(g.Tailnet.Node(primary.Name), route)
+		g.Tailnet.Approve(g.Tailnet.Node(standby.Name), route)
 		primary.WaitMetric(t, 1, "tsappliance_vips", "state=serving")
 		standby.WaitMetric(t, 1, "tsappliance_vips", "state=standby")
 		standby.WaitReady(t)

@@ -66,6 +66,8 @@ func (c *compiler) suppliedFor(site Site) (certs []Certificate) {
 type Issued struct {
 	Pair KeyPair
 	Err  string
+	// PausedUntil is set if Err is that the authority has asked for a pause, and says when that ends.
+	PausedUntil string
 }
 
 // certifiedHosts are those that have a certificate or can expect one.
@@ -186,6 +188,10 @@ func (c *compiler) tailnetCertificate(cert Certificate) bool {
 	case issued.Err != "":
 		failed := NewProblem(cert.Origin.Whole(), CertificateFailed, fmt.Sprintf("get a certificate for %s: %s", p.FQDN, issued.Err),
 			"check that the certificate authority can be reached; a rate limit is waited out")
+		if issued.PausedUntil != "" {
+			failed.Cure = fmt.Sprintf("wait: it is ordered again after %s; a tailnet gets %d new certificates a week",
+				issued.PausedUntil, WeeklyCertificates)
+		}
 		failed.Warning = cert.Implied || issued.Pair != KeyPair{}
 		c.report(failed)
 	case issued.Pair == KeyPair{}:

@@ -12,8 +12,13 @@ const PeerAPIPort = 1
 
 // Grants is what the tailnet has given this node.
 type Grants struct {
-	Addrs      []netip.Addr
+	Addrs []netip.Addr
+	// AllowedIPs are the prefixes that the node may serve.
 	AllowedIPs []netip.Prefix
+	// Backup are the routes among them for which another node is primary. Control may send some clients here even so.
+	Backup []netip.Prefix
+	// Unapproved are the routes that it offers and is known not to have. headscale may leave that open.
+	Unapproved []netip.Prefix
 	// Hostname is the name that the node goes by, and FQDN what control made of it.
 	Hostname, FQDN string
 	CertDomains    []string
@@ -57,8 +62,8 @@ type Facts struct {
 	Withdrawn bool
 	// HandingOver withdraws only the Services. They are served for as long as they are granted.
 	HandingOver bool
-	// RoutedToPeers holds the plain VIPs that control sends to another node.
-	RoutedToPeers []netip.Addr
+	// RoutedToPeers holds the routes and plain VIPs that control sends to another node.
+	RoutedToPeers []netip.Prefix
 	Egress        EgressFacts
 }
 
@@ -124,9 +129,13 @@ func (c *compiler) routes(routes []Route) {
 	slices.SortStableFunc(routes, func(a, b Route) int {
 		return cmp.Or(cmp.Compare(b.Prefix.Bits(), a.Prefix.Bits()), a.Prefix.Addr().Compare(b.Prefix.Addr()))
 	})
+	replacesRouter := false
 	for _, r := range slices.CompactFunc(routes, func(a, b Route) bool { return a.Prefix == b.Prefix }) {
 		granted := slices.Contains(c.facts.Grants.AllowedIPs, r.Prefix)
-		c.plan.Routes = append(c.plan.Routes, PlannedRoute{r, granted})
+		unapproved := slices.Contains(c.facts.Grants.Unapproved, r.Prefix)
+		c.plan.Routes = append(c.plan.Routes, PlannedRoute{
+			Route: r, Granted: granted, Backup: slices.Contains(c.facts.Grants.Backup, r.Prefix),
+		})
 		c.recordRoute(r)
 		if granted || len(c.facts.Grants.Addrs) == 0 {
 			continue // before login, the tailnet has said nothing either way
@@ -135,11 +144,15 @@ func (c *compiler) routes(routes []Route) {
 		if r.Prefix.Bits() == 0 {
 			what = "the exit node"
 		}
-		c.report(NewProblem(
-			r.Origin, RouteNotApproved,
-			"the tailnet has not granted "+what+" to this node",
-			"approve it in the admin console or with autoApprovers; if another router is primary for it, this one is on standby",
-		))
+		cure := "approve it in the admin console or with autoApprovers; if another router is primary for it, this one is on standby"
+		if unapproved {
+			cure = "approve it for this node, in the admin console or with autoApprovers; on headscale, some rule must also lead to it"
+			replacesRouter = replacesRouter || slices.Contains(c.facts.RoutedToPeers, r.Prefix)
+		}
+		c.report(NewProblem(r.Origin, RouteNotApproved, "the tailnet has not granted "+what+" to this node", cure))
+	}
+	if replacesRouter && !slices.ContainsFunc(c.plan.Routes, func(r PlannedRoute) bool { return r.Granted }) {
+		c.plan.CannotTakeOver = true
 	}
 }
 

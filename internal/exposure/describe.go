@@ -160,6 +160,9 @@ func (p *Plan) VisitDetails(visit func(Detail)) {
 	for _, r := range p.Routes {
 		e := Exposure{Origin: r.Origin, Frontend: "route " + r.Prefix.String(), Backends: []Endpoint{}}
 		e.State = p.state(&p.PlannedSite, r.Granted, NotApproved)
+		if r.Backup {
+			e.State = Standby
+		}
 		if r.Prefix.Bits() == 0 {
 			e.Frontend = "exit " + r.Prefix.String()
 		}

@@ -16,13 +16,15 @@ func (c *compiler) vip(asked Site, defined bool) {
 	}
 	site := PlannedSite{VIP: vip, FQDN: c.plan.FQDN, Aliases: c.plan.Aliases, Published: c.facts.Shared.Served[vip]}
 	owned, known := c.facts.Shared.Owned[vip.Service]
-	facts := vipFacts{
-		hosted: true, told: true,
-		servedElsewhere: len(site.Published) > 0 || slices.Contains(c.facts.RoutedToPeers, vip.Addr),
-	}
+	facts := vipFacts{hosted: true, told: true, servedElsewhere: len(site.Published) > 0}
+	route := hostPrefix(vip.Addr)
 	if vip.Service == "" {
 		site.Addrs = []netip.Addr{vip.Addr}
-		facts.granted = slices.Contains(c.facts.Grants.AllowedIPs, hostPrefix(vip.Addr)) && !c.facts.Withdrawn
+		facts.granted = slices.Contains(c.facts.Grants.AllowedIPs, route) && !c.facts.Withdrawn
+		facts.servedElsewhere = facts.servedElsewhere || slices.Contains(c.facts.RoutedToPeers, route)
+		if facts.servedElsewhere && slices.Contains(c.facts.Grants.Unapproved, route) && !c.facts.Withdrawn {
+			facts.servedElsewhere, c.plan.CannotTakeOver = false, true // it is no standby
+		}
 	} else {
 		site.FQDN, site.Aliases = c.serviceNames(asked)
 		facts.hosted = owned || !defined || c.facts.Shared.Owned == nil
@@ -35,6 +37,9 @@ func (c *compiler) vip(asked Site, defined bool) {
 	c.fill(&site, asked)
 	facts.wanted = c.wantsTraffic(&site)
 	site.State = facts.state()
+	if site.State == VIPTaking && slices.Contains(c.facts.Grants.Backup, route) {
+		site.State = VIPBackup
+	}
 	if site.State == VIPTaking {
 		site.Published = site.Addrs
 	}
@@ -47,7 +52,7 @@ func (c *compiler) vip(asked Site, defined bool) {
 
 	switch {
 	case site.State.Granted() || len(c.plan.Addrs) == 0 || c.facts.Withdrawn:
-	case vip.Service == "" && site.State.Standby(): // control grants a route to one node at a time
+	case vip.Service == "" && site.State.Standby(): // headscale grants a route to one node at a time
 	case vip.Service != "" && !site.State.Hosted() && known:
 		c.reportAll(origins, NewProblem(Origin{}, ServiceNotOwned, fmt.Sprintf("%s exists, and either no proxy group made it or its first owner gives it other tags", vip),
 			"ask for the same tags, give the object another name, or delete that Service"))
@@ -80,8 +85,8 @@ func notGranted(site *PlannedSite) Problem {
 		"define the Service, tag the node, and approve it as a host in the admin console or with autoApprovers")
 	if addr := site.VIP.Addr; addr.IsValid() {
 		p = NewProblem(Origin{}, VIPNotApproved, fmt.Sprintf("the tailnet has not granted %s to this node", hostPrefix(addr)),
-			"approve exactly that route, in the admin console or with autoApprovers; on headscale, the policy must also let the node itself reach it; "+
-				"a standby that neither sees the primary nor shares its --lease reports the same")
+			"approve exactly that route for every replica, in the admin console or with autoApprovers; on headscale, the policy must "+
+				"also let the node itself reach it, and a standby that neither sees the primary nor shares its --lease may report the same")
 	}
 	if len(site.Published) > 0 {
 		p.Message, p.Warning = p.Message+", and another replica serves it", true

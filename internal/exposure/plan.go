@@ -27,6 +27,9 @@ type Plan struct {
 	WantedCertificates []string
 	// Routes are advertised to the tailnet. They are sorted longest first.
 	Routes []PlannedRoute
+	// CannotTakeOver is set if another node serves a plain VIP that is not approved for this one.
+	// For a subnet route, that takes a node with no granted route at all.
+	CannotTakeOver bool
 	// AdminPort is closed on this host's own addresses, except to a backend
 	// in which the admin has named that very port.
 	AdminPort uint16
@@ -38,6 +41,8 @@ type Plan struct {
 type PlannedRoute struct {
 	Route
 	Granted bool
+	// Backup is set if it is granted, and another router is primary for it.
+	Backup bool
 }
 
 // Flow names a connection as the client sent it.

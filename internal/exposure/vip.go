@@ -129,6 +129,8 @@ const (
 	// VIPAnnouncing is about to tell the tailnet that it takes traffic, and VIPTaking has.
 	VIPAnnouncing
 	VIPTaking
+	// VIPBackup is a plain one that is granted while another node is primary. It serves whoever is sent to it.
+	VIPBackup
 )
 
 // vipStates says what each state means. A host of a Service gets its certificate, an
@@ -143,6 +145,7 @@ var vipStates = [...]struct{ hosted, advertised, granted, standby bool }{
 	VIPPaused:         {hosted: true, granted: true},
 	VIPAnnouncing:     {hosted: true, advertised: true, granted: true},
 	VIPTaking:         {hosted: true, advertised: true, granted: true},
+	VIPBackup:         {hosted: true, advertised: true, granted: true, standby: true},
 }
 
 func (s VIPState) Hosted() bool     { return vipStates[s].hosted }

@@ -104,7 +104,7 @@ func TestOnlyAVIPThatNobodyServesIsReported(t *testing.T) {
 	spec.Expose(port80, VIP{Addr: vipAddr}, VIP{Addr: other})
 	for title, facts := range map[string]Facts{
 		"a replica of the Lease serves it": {Shared: Shared{Served: map[VIP][]netip.Addr{{Addr: vipAddr}: {vipAddr}}}},
-		"control routes it to a peer":      {RoutedToPeers: []netip.Addr{vipAddr}},
+		"control routes it to a peer":      {RoutedToPeers: []netip.Prefix{hostPrefix(vipAddr)}},
 	} {
 		facts.Grants.Addrs = []netip.Addr{ownAddr}
 		plan := Compile(spec, facts)
@@ -129,6 +129,34 @@ func TestAVIPsStateKeepsEachFact(t *testing.T) {
 		}
 		if got != want {
 			t.Errorf("%+v gives state %d, which means %v, not %v", f, state, got, want)
+		}
+	}
+}
+
+func TestAReplicaIsAStandbyUnlessItIsKnownNotToBeApproved(t *testing.T) {
+	spec := Spec{Pools: onePool}
+	spec.Expose(port80, VIP{Addr: vipAddr})
+	route := []netip.Prefix{hostPrefix(vipAddr)}
+	for title, c := range map[string]struct {
+		grants         Grants
+		state          State
+		action         FlowAction
+		cannotTakeOver bool
+	}{
+		"approved":     {Grants{AllowedIPs: route, Backup: route}, Standby, Relay, false},
+		"not approved": {Grants{Unapproved: route}, NotApproved, Hold, true},
+		"not known":    {Grants{}, Standby, Hold, false},
+	} {
+		c.grants.Addrs = []netip.Addr{ownAddr}
+		for _, facts := range []Facts{
+			{Grants: c.grants, RoutedToPeers: route},
+			{Grants: c.grants, Shared: Shared{Served: map[VIP][]netip.Addr{{Addr: vipAddr}: {vipAddr}}}},
+		} {
+			plan := Compile(spec, facts)
+			state, action := plan.VIPStatuses()[0].State, plan.Lookup(TCP, flowTo(vipAddr, 80)).Action
+			if state != c.state || action != c.action || plan.CannotTakeOver != c.cannotTakeOver || (len(plan.Problems) > 0) != c.cannotTakeOver {
+				t.Errorf("%s: %s, action %d, cannot take over: %t, %v", title, state, action, plan.CannotTakeOver, plan.Problems)
+			}
 		}
 	}
 }

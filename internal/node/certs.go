@@ -22,6 +22,8 @@ const (
 	maxOrders    = 8
 	// adviceInterval is how often the authority is asked whether to renew early.
 	adviceInterval = 6 * time.Hour
+	// renewalsLead lets renewals go first after a pause. The first new name may well begin the next one.
+	renewalsLead = time.Minute
 )
 
 // Issuer returns a certificate for name that is valid for at least minValidity.
@@ -110,7 +112,9 @@ func (c *certificates) keep(ctx context.Context, name string, issue Issuer) {
 	for {
 		minValidity := time.Second // any stored certificate will do
 		if remaining := time.Until(expiry); time.Now().Before(renewAt) {
-			minValidity = 0 // tsnet renews in the background if the authority advises it
+			if _, paused := authorityPause.Current(); !paused {
+				minValidity = 0 // tsnet renews in the background if the authority advises it
+			}
 		} else if remaining > 0 {
 			minValidity = remaining + time.Second
 		}
@@ -125,9 +129,15 @@ func (c *certificates) keep(ctx context.Context, name string, issue Issuer) {
 			} else {
 				wait = backoff.Next() // it is due again already
 			}
+		} else if pause, paused := authorityPause.Current(); paused {
+			state.Err, state.PausedUntil, wait = pause.Error(), pause.End(), pause.Left
+			if state.Pair == (exposure.KeyPair{}) {
+				wait += min(pause.Left/4, renewalsLead)
+			}
 		} else {
 			limit, _ := local.RateLimitRetryAfter(err)
-			state.Err, wait = err.Error(), max(backoff.Next(), limit)
+			state.Err, state.PausedUntil = err.Error(), ""
+			wait = max(backoff.Next(), min(limit, authorityLimits.Max))
 		}
 		c.publish(ctx, name, state)
 		if left := time.Until(expiry); err != nil && left < wait {
@@ -165,7 +175,8 @@ func (c *certificates) publish(ctx context.Context, name string, state exposure.
 // orderSpacer waits for the turn of a call to an Issuer.
 type orderSpacer func(ctx context.Context, name string, minValidity time.Duration) error
 
-// orderSpacer lets a call through at once if a stored certificate will answer it.
+// orderSpacer lets a call through at once if a stored certificate will answer it, or if the
+// authority is left alone: it then fails without an order, and says so.
 func (n *Node) orderSpacer(store ipn.StateStore) orderSpacer {
 	return func(ctx context.Context, name string, minValidity time.Duration) error {
 		if n.cfg.Orders == nil {
@@ -176,6 +187,14 @@ func (n *Node) orderSpacer(store ipn.StateStore) orderSpacer {
 		if stored, err := tls.X509KeyPair(certPEM, keyPEM); err == nil && time.Until(stored.Leaf.NotAfter) > minValidity {
 			return nil
 		}
-		return n.cfg.Orders.Wait(ctx)
+		turn := n.cfg.Orders.Reserve()
+		for turn.Delay() > 0 {
+			_, paused := authorityPause.Current()
+			if paused || !retry.Sleep(ctx, min(turn.Delay(), time.Second), nil) {
+				turn.Cancel()
+				break
+			}
+		}
+		return ctx.Err()
 	}
 }

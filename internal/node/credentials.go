@@ -16,6 +16,7 @@ import (
 	"tailscale.com/ipn"
 
 	"github.com/tsappliance/tsappliance/internal/files"
+	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
 const (
@@ -180,8 +181,20 @@ func (n *Node) authKey(ctx context.Context, controlURL string) (string, error) {
 		minted, err = client.Keys().CreateAuthKey(ctx, request)
 		return err
 	}); err != nil {
+		if pause, paused := errors.AsType[retry.PausedError](err); paused {
+			return "", n.waitOut(ctx, pause)
+		}
 		return "", fmt.Errorf("%w: %w", errMint, err)
 	}
 	n.secrets.add(minted.Key)
 	return minted.Key, nil
+}
+
+// waitOut reports a pause of the API while it lasts. It returns an error even so, since
+// the caller must look again whether the node needs a key, and for which tags.
+func (n *Node) waitOut(ctx context.Context, pause retry.PausedError) error {
+	err := fmt.Errorf("%w: %w", errMint, pause)
+	n.changeView(func(s *view) { s.noKey, s.apiPause = err.Error(), pause })
+	retry.Sleep(ctx, pause.Left, nil)
+	return err
 }

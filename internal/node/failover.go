@@ -88,45 +88,59 @@ func controlKnowsPaths(self tailcfg.NodeView, endpoints []string, age time.Durat
 	return repeated || self.HomeDERP() == 0 && age > updateTakes
 }
 
-// RoutedToPeers returns the addresses that the node offers as routes of their own, and that
-// control sends to a peer which is online. The access rules may hide such a peer.
-func (n *Node) RoutedToPeers() []netip.Addr {
+// RoutedToPeers returns the subnet routes that the node offers, and that control sends
+// to a peer which is online. The access rules may hide such a peer.
+func (n *Node) RoutedToPeers() []netip.Prefix {
+	if !n.latest().running() {
+		return nil
+	}
+	return n.peerRoutes()
+}
+
+func (n *Node) peerRoutes() []netip.Prefix {
 	inner, want := n.internals.Load(), n.adverts()
-	if inner == nil || want == nil || !n.latest().running() {
+	if inner == nil || want == nil {
 		return nil
 	}
 	offered := map[netip.Prefix]bool{}
 	for _, route := range want.Routes {
-		if route.IsSingleIP() {
+		if route.Bits() > 0 {
 			offered[route] = true
 		}
 	}
 	if len(offered) == 0 {
 		return nil
 	}
-	var addrs []netip.Addr
+	var routes []netip.Prefix
 	for _, peer := range inner.onlinePeers() {
 		for _, route := range peer.AllowedIPs().All() {
 			// A peer whose own address it is does not route it: that VIP is a mistake.
 			if offered[route] && !views.SliceContains(peer.Addresses(), route) {
-				addrs = append(addrs, route.Addr())
+				routes = append(routes, route)
 			}
 		}
 	}
-	slices.SortFunc(addrs, netip.Addr.Compare)
-	return slices.Compact(addrs)
+	slices.SortFunc(routes, netip.Prefix.Compare)
+	return slices.Compact(routes)
 }
 
-// followPrimaries notices a change of RoutedToPeers. To be told of it, the node would
-// have to hear of every change of every peer.
+// followPrimaries notices a change of RoutedToPeers, and of what the access rules say of
+// routes. To be told of those, the node would have to hear of every change of every peer.
 func (n *Node) followPrimaries(ctx context.Context) {
-	var last []netip.Addr
+	var last []netip.Prefix
 	for retry.Sleep(ctx, time.Second, nil) {
-		now := n.RoutedToPeers()
-		if !slices.Equal(now, last) {
+		before := routingIn(n.latest().grants)
+		elsewhere := n.RoutedToPeers()
+		if now := n.routing(elsewhere); !now.equal(before) {
+			n.changeView(func(s *view) {
+				if routingIn(s.grants).equal(before) { // or else the watch has seen something newer
+					now.putIn(&s.grants)
+				}
+			})
+		} else if !slices.Equal(elsewhere, last) {
 			n.hooks.Changed()
 		}
-		last = now
+		last = elsewhere
 	}
 }
 

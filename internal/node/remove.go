@@ -13,6 +13,8 @@ import (
 	api "tailscale.com/client/tailscale/v2"
 	"tailscale.com/ipn"
 	"tailscale.com/syncs"
+
+	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
 // Remove takes the stored node off its tailnet: through the API if there is an
@@ -87,7 +89,9 @@ func (n *Node) deleteDevice(ctx context.Context, stored *ipn.Prefs) (deleted boo
 	id := string(stored.Persist.NodeID)
 	_, access, err := n.credentials(cmp.Or(n.cfg.ControlURL, stored.ControlURL))
 	if access != nil {
-		err = n.session.call(ctx, access.login, func(ctx context.Context, client *api.Client) error { return client.Devices().Delete(ctx, id) })
+		err = retry.WaitOut(ctx, func() error {
+			return n.session.call(ctx, access.login, func(ctx context.Context, client *api.Client) error { return client.Devices().Delete(ctx, id) })
+		})
 		if err == nil {
 			n.log.Info("the device is deleted", zap.String("id", id))
 			return true

@@ -75,6 +75,10 @@ type internals struct {
 // attach runs inside tsnet's start-up, before any peer can send a packet. That
 // is the only moment at which the hooks below can be set without a data race.
 func attach(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, error) {
+	// This is for every tsnet in the process, and none starts without it.
+	if err := guardAgainstWeakKeys(safe.Sys().MagicSock.Get()); err != nil {
+		return nil, err
+	}
 	wrapper := safe.Sys().Tun.Get()
 	var n *Node
 	switch device := wrapper.Unwrap().(type) {
@@ -257,6 +261,14 @@ func (inner *internals) self() tailcfg.NodeView {
 		return nm.SelfNode
 	}
 	return tailcfg.NodeView{}
+}
+
+// accessRules returns the packet filter as control wrote it. The map without peers has that of the last full update.
+func (inner *internals) accessRules() (rules accessRules) {
+	if nm := inner.localBackend.NetMapWithPeers(); nm != nil {
+		return nm.PacketFilterRules
+	}
+	return rules
 }
 
 // onlinePeers leaves out the peers that control says are offline.

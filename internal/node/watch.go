@@ -31,6 +31,8 @@ type view struct {
 	rejected string
 	// noKey is why no key could be read or minted for it.
 	noKey string
+	// apiPause is the last one that kept a key from being minted.
+	apiPause retry.PausedError
 	// loginErr is why the last login failed, for any cause.
 	loginErr     string
 	awaitingTags bool
@@ -89,6 +91,8 @@ func (s view) problems() []exposure.Problem {
 			"on a signing node, run: "+s.signCommand)
 	case s.backend == ipn.NeedsMachineAuth.String():
 		return one(exposure.NeedsApproval, "the tailnet has not approved this device", "approve it in the admin console, or use a pre-approved key")
+	case strings.HasSuffix(s.noKey, s.apiPause.Error()):
+		return one(exposure.LoginFailed, s.noKey, "wait: the node asks again after "+s.apiPause.End())
 	case s.rejected != "" || s.noKey != "":
 		return one(exposure.LoginFailed, cmp.Or(s.noKey, s.rejected), "supply a valid TS_AUTHKEY, or an OAuth client or federated identity that may use the node's tags")
 	case s.authURL != "":
@@ -133,10 +137,12 @@ func (n *Node) watchOnce(ctx context.Context, client *local.Client) error {
 		}
 		standing := n.internals.Load().standing(status.TailscaleIPs)
 		standing.stopped = standing.stopped || wasStopped // the status may be of that time, and the start brings news of its own
+		routes := n.routing(n.peerRoutes())
 		n.changeView(func(s *view) {
 			before := *s
 			s.standing = standing
 			n.update(s, &notify, status)
+			routes.putIn(&s.grants)
 			n.noteRetagging(s, before, &notify)
 		})
 		if standing.stopped {
@@ -193,9 +199,6 @@ func (n *Node) update(s *view, notify *ipn.Notify, status *ipnstate.Status) {
 			}
 		}
 		s.grants.Services = hostedServices(self.CapMap)
-		if self.AllowedIPs != nil {
-			s.grants.AllowedIPs = self.AllowedIPs.AsSlice()
-		}
 	}
 	switch message := notify.ErrMessage; {
 	case message == nil || saysLogsRequired(*message):

@@ -122,7 +122,7 @@ func (r *Registrar) Run(ctx context.Context, learnt func(Learnt)) {
 // Release takes owner off every Service, and deletes those that had no other.
 func Release(ctx context.Context, call Caller, owner string) error {
 	p := &pass{call: call, Goal: Goal{Owner: owner}, releasesAll: true, outdated: func() bool { return false }}
-	err := p.run(ctx)
+	err := retry.WaitOut(ctx, func() error { return p.run(ctx) })
 	if err == nil && len(p.problems) > 0 {
 		err = errors.New(p.problems[0].String())
 	}

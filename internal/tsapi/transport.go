@@ -10,16 +10,25 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"strconv"
+	"sync"
 	"time"
 
 	api "tailscale.com/client/tailscale/v2"
+
+	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
-const (
-	maxAnswer     = 32 << 20
-	maxRetryAfter = time.Hour
-)
+const maxAnswer = 32 << 20
+
+var apiLimits = retry.Limits{Server: "the Tailscale API", Default: 5 * time.Second, Growth: time.Minute, Max: time.Hour}
+
+// pauses has a *retry.Pause for each host that the settings name as an API. Every client in the process shares it.
+var pauses sync.Map
+
+func pauseOf(host string) *retry.Pause {
+	pause, _ := pauses.LoadOrStore(host, retry.NewPause(apiLimits))
+	return pause.(*retry.Pause)
+}
 
 // Caller runs one call with a client, within a deadline.
 type Caller func(context.Context, func(context.Context, *api.Client) error) error
@@ -28,10 +37,20 @@ type Caller func(context.Context, func(context.Context, *api.Client) error) erro
 type unavailableError struct {
 	status     int
 	retryAfter time.Duration
+	// pause is set if the API has asked to be left alone.
+	pause error
 }
 
+func pausedBy(pause retry.PausedError) unavailableError {
+	return unavailableError{status: pause.Status, retryAfter: pause.Left, pause: pause}
+}
+
+func (e unavailableError) Unwrap() error { return e.pause }
+
 func (e unavailableError) Error() string {
-	if e.status == http.StatusTooManyRequests || e.status >= http.StatusInternalServerError {
+	if e.pause != nil {
+		return e.pause.Error()
+	} else if e.status >= http.StatusInternalServerError {
 		return fmt.Sprintf("the API answered %d", e.status)
 	}
 	return fmt.Sprintf("the API answered %d, and not in JSON", e.status)
@@ -42,10 +61,34 @@ func (e unavailableError) Error() string {
 // of a proxy's for a write that was made.
 func HTTPClient() *http.Client { return &http.Client{Transport: strictTransport{}} }
 
+// PausingTransport sends nothing to an API that has answered 429 or 503, until Retry-After has
+// passed. Such a request fails with a [retry.PausedError].
+type PausingTransport struct{}
+
+// RoundTrip implements http.RoundTripper.
+func (PausingTransport) RoundTrip(r *http.Request) (*http.Response, error) {
+	shared := pauseOf(r.URL.Host)
+	if pause, paused := shared.Current(); paused {
+		if r.Body != nil {
+			_ = r.Body.Close() // it is in memory
+		}
+		return nil, pausedBy(pause)
+	}
+	resp, err := http.DefaultTransport.RoundTrip(r)
+	if err != nil {
+		return nil, err
+	}
+	if pause, refused := shared.Note(resp); refused {
+		_ = resp.Body.Close() // it is not read
+		return nil, pausedBy(pause)
+	}
+	return resp, nil
+}
+
 type strictTransport struct{}
 
 func (strictTransport) RoundTrip(r *http.Request) (*http.Response, error) {
-	resp, err := http.DefaultTransport.RoundTrip(r)
+	resp, err := PausingTransport{}.RoundTrip(r)
 	if err != nil {
 		return nil, err
 	}
@@ -58,18 +101,10 @@ func (strictTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 	if len(bytes.TrimSpace(body)) == 0 && r.Method != http.MethodGet {
 		body = []byte("{}")
 	}
-	if code == http.StatusTooManyRequests || code/100 != 2 && code/100 != 4 || !json.Valid(body) {
-		return nil, unavailableError{code, retryAfter(resp.Header.Get("Retry-After"))}
+	if code/100 != 2 && code/100 != 4 || !json.Valid(body) {
+		return nil, unavailableError{status: code}
 	}
 	answer := *resp
 	answer.Body = io.NopCloser(bytes.NewReader(body))
 	return &answer, nil
-}
-
-func retryAfter(header string) time.Duration {
-	if at, err := http.ParseTime(header); err == nil {
-		return min(time.Until(at), maxRetryAfter)
-	}
-	seconds, _ := strconv.ParseUint(header, 10, 32)
-	return min(time.Duration(seconds)*time.Second, maxRetryAfter)
 }

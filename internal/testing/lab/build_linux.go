@@ -46,6 +46,9 @@ var (
 	headscaleDir = sync.OnceValues(func() (string, error) {
 		return build("tools/headscale", "headscale", "CGO_ENABLED=0", "github.com/juanfont/headscale/cmd/headscale")
 	})
+	headscale29Dir = sync.OnceValues(func() (string, error) {
+		return build("tools/headscale29", "headscale29", "CGO_ENABLED=0", "github.com/juanfont/headscale/cmd/headscale")
+	})
 )
 
 // Product returns the directory that holds tsappliance, built once per run.

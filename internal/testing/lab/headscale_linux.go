@@ -60,8 +60,21 @@ func HeadscaleFiles(t testing.TB, addr netip.AddrPort, stateDir, dir string, net
 // its nodes use only the relay and STUN.
 func NewHeadscale(t testing.TB, policy string) *Headscale {
 	t.Helper()
+	return newHeadscale(t, HeadscaleProgram(t), policy)
+}
+
+// NewHeadscale29 is NewHeadscale with version 0.29, which has grants, in place of 0.28.
+func NewHeadscale29(t testing.TB, policy string) *Headscale {
+	t.Helper()
+	dir, err := headscale29Dir()
+	Must(t, "build headscale 0.29", err)
+	return newHeadscale(t, dir, policy)
+}
+
+func newHeadscale(t testing.TB, program, policy string) *Headscale {
+	t.Helper()
 	l := New(t, tailnet.Options{})
-	c := NewContainer(t, l.newHost(t, "headscale", l.wan), HeadscaleProgram(t), Nobody)
+	c := NewContainer(t, l.newHost(t, "headscale", l.wan), program, Nobody)
 	addr := netip.AddrPortFrom(c.IPv4, 8080)
 	c.Env = []string{"HEADSCALE_CONFIG=/config.yaml"}
 	for name, text := range HeadscaleFiles(t, addr, StateDir, "", l.Tailnet, policy) {

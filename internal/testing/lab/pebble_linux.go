@@ -12,6 +12,7 @@ import (
 	"net/netip"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -35,6 +36,8 @@ type Pebble struct {
 	process *Process
 	// ca signs the certificate of its own API.
 	ca *pki.Authority
+	// limitEnds is in Unix nanoseconds.
+	limitEnds, refused atomic.Int64
 }
 
 // Pebble starts an authority whose certificates are valid for lifetime.
@@ -97,13 +100,32 @@ func (p *Pebble) serveFront(t testing.TB, cert tls.Certificate) {
 			return nil
 		},
 	}
-	srv := &http.Server{Handler: proxy, ReadHeaderTimeout: Patience, ErrorLog: proxy.ErrorLog}
+	srv := &http.Server{Handler: p.limited(proxy), ReadHeaderTimeout: Patience, ErrorLog: proxy.ErrorLog}
 	ln := tls.NewListener(p.host.ListenTCP(t, frontPort), &tls.Config{Certificates: []tls.Certificate{cert}})
 	var wg sync.WaitGroup
 	wg.Go(func() { _ = srv.Serve(ln) }) // ends with Close
 	t.Cleanup(func() {
 		Must(t, "close pebble's front", srv.Close())
 		wg.Wait()
+	})
+}
+
+// LimitOrders answers each new order with 429 for a time, as Let's Encrypt does at a rate limit.
+func (p *Pebble) LimitOrders(d time.Duration) { p.limitEnds.Store(time.Now().Add(d).UnixNano()) }
+
+// Refused counts the orders that LimitOrders has turned down.
+func (p *Pebble) Refused() int { return int(p.refused.Load()) }
+
+func (p *Pebble) limited(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		left := time.Until(time.Unix(0, p.limitEnds.Load()))
+		if r.URL.Path != "/order-plz" || left <= 0 {
+			next.ServeHTTP(w, r)
+			return
+		}
+		p.refused.Add(1)
+		w.Header().Set("Retry-After", fmt.Sprint(int(left.Seconds())+1))
+		http.Error(w, `{"type": "urn:ietf:params:acme:error:rateLimited", "detail": "too many certificates"}`, http.StatusTooManyRequests)
 	})
 }
 

@@ -17,7 +17,7 @@ import (
 )
 
 // offlineAfter is how long a node may be without a map stream and still be sent
-// a Service's traffic. A node that only reconnects is back well before.
+// the traffic of a Service or a route. A node that only reconnects is back well before.
 const offlineAfter = 2 * time.Second
 
 // member is what the control server itself does not keep of a node.
@@ -39,6 +39,8 @@ type member struct {
 	// routes and vips are what the control server was last told.
 	routes []netip.Prefix
 	vips   tailcfg.ServiceIPMappings
+	// standby holds the approved routes for which another node is primary.
+	standby []netip.Prefix
 }
 
 func (m *member) online() bool { return m.streams > 0 || time.Since(m.lastSeen) < offlineAfter }

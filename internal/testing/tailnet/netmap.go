@@ -8,8 +8,8 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"reflect"
-	"sync/atomic"
 
+	"tailscale.com/tailcfg"
 	"tailscale.com/tstest/integration/testcontrol"
 	"tailscale.com/util/zstdframe"
 )
@@ -18,10 +18,10 @@ import (
 // headscale does to a node that falls behind. A new stream works.
 func (t *Tailnet) SilenceOpenStreams() { t.silencings.Add(1) }
 
-// editMaps takes a node's own HomeDERP out of every map that it is sent, since hosted
-// control leaves that out. The control server has a hook only for the first map of a
+// editMaps describes a node to itself as hosted control does: without its HomeDERP, and with
+// every approved route in its AllowedIPs. The control server has a hook only for the first map of a
 // stream, so this wraps the handler that it serves inside each encrypted connection.
-func editMaps(control *testcontrol.Server, silencings *atomic.Int64) error {
+func (t *Tailnet) editMaps(control *testcontrol.Server) error {
 	// The first request makes that handler.
 	control.ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/generate_204", nil))
 	field := reflect.ValueOf(control).Elem().FieldByName("mux")
@@ -32,9 +32,9 @@ func editMaps(control *testcontrol.Server, silencings *atomic.Int64) error {
 	inner, outer := *mux, http.NewServeMux()
 	outer.Handle("/", inner)
 	outer.HandleFunc("/machine/map", func(w http.ResponseWriter, r *http.Request) {
-		before := silencings.Load()
-		silenced := func() bool { return silencings.Load() != before }
-		inner.ServeHTTP(&mapWriter{ResponseWriter: w, silenced: silenced}, r)
+		before := t.silencings.Load()
+		silenced := func() bool { return t.silencings.Load() != before }
+		inner.ServeHTTP(&mapWriter{ResponseWriter: w, tailnet: t, silenced: silenced}, r)
 	})
 	*mux = outer
 	return nil
@@ -43,6 +43,7 @@ func editMaps(control *testcontrol.Server, silencings *atomic.Int64) error {
 // mapWriter edits a stream of maps, each of which follows its length.
 type mapWriter struct {
 	http.ResponseWriter
+	tailnet *Tailnet
 	// failed is set if the body is the text of an error.
 	failed   bool
 	pending  []byte
@@ -69,7 +70,7 @@ func (w *mapWriter) Write(p []byte) (int, error) {
 		if len(w.pending) < end {
 			break
 		}
-		message, err := withoutOwnRelay(w.pending[lengthSize:end])
+		message, err := w.tailnet.editSelf(w.pending[lengthSize:end])
 		if err != nil {
 			return 0, err
 		}
@@ -85,14 +86,14 @@ func (w *mapWriter) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// withoutOwnRelay edits the JSON itself, in which an empty list and a missing one differ.
-func withoutOwnRelay(message []byte) ([]byte, error) {
+// editSelf edits the JSON itself, in which an empty list and a missing one differ.
+func (t *Tailnet) editSelf(message []byte) ([]byte, error) {
 	if !bytes.HasPrefix(message, []byte("{")) {
 		plain, err := zstdframe.AppendDecode(nil, message)
 		if err != nil {
 			return nil, err
 		}
-		plain, err = withoutOwnRelay(plain)
+		plain, err = t.editSelf(plain)
 		return zstdframe.AppendEncode(nil, plain, zstdframe.FastestCompression), err
 	}
 	var response, self map[string]json.RawMessage
@@ -100,7 +101,12 @@ func withoutOwnRelay(message []byte) ([]byte, error) {
 	if err != nil || response["Node"] == nil {
 		return message, err
 	}
-	err = json.Unmarshal(response["Node"], &self)
+	var node tailcfg.Node
+	err = errors.Join(json.Unmarshal(response["Node"], &self), json.Unmarshal(response["Node"], &node))
+	if err != nil {
+		return nil, err
+	}
+	self["AllowedIPs"], err = json.Marshal(append(node.AllowedIPs, t.standbyRoutes(node.Key)...))
 	if err != nil {
 		return nil, err
 	}

@@ -124,10 +124,11 @@ func (t *Tailnet) publish() {
 		t.SetCertDomains(domains)
 	}
 
+	t.electRouters()
 	hosted := map[*member][]netip.Prefix{}
 	for _, name := range slices.Sorted(maps.Keys(t.services)) {
 		s := t.services[name]
-		t.move(s, s.elect(active[name]))
+		t.move(s, elect(active[name], s.host, s.preferred))
 		for _, addr := range s.addrs {
 			hosted[s.host] = append(hosted[s.host], netip.PrefixFrom(addr, addr.BitLen()))
 		}
@@ -137,22 +138,23 @@ func (t *Tailnet) publish() {
 			m.vips = vips[m]
 			t.Control.SetNodeCapMap(m.key, embedded.HostCapability(m.vips))
 		}
-		if routes := slices.Concat(m.approved, m.lingering(), hosted[m]); !slices.Equal(m.routes, routes) {
-			m.routes = routes
+		primary, standby := t.routesOf(m)
+		if routes := slices.Concat(primary, hosted[m]); !slices.Equal(m.routes, routes) || !slices.Equal(m.standby, standby) {
+			m.routes, m.standby = routes, standby
 			t.Control.SetSubnetRoutes(m.key, routes)
 		}
 	}
 }
 
 // elect returns the node that should get the traffic, or nil.
-func (s *service) elect(active []*member) *member {
-	switch i := slices.IndexFunc(active, func(m *member) bool { return m.hostname == s.preferred }); {
+func elect(active []*member, present *member, preferred string) *member {
+	switch i := slices.IndexFunc(active, func(m *member) bool { return m.hostname == preferred }); {
 	case len(active) == 0:
 		return nil
 	case i >= 0:
 		return active[i]
-	case slices.Contains(active, s.host):
-		return s.host
+	case slices.Contains(active, present):
+		return present
 	}
 	return active[0]
 }

@@ -1,6 +1,6 @@
 // Package tailnet is the control plane of the tests. It adds to the embedded one what
 // Tailscale's source says of hosted control: it approves no route and no host of a
-// Service unasked, and moves clients late. A test can also take its servers away.
+// Service unasked, elects one router for each route, and moves clients late. A test can also take its servers away.
 package tailnet
 
 import (
@@ -66,6 +66,9 @@ type Tailnet struct {
 	defined   int // how many Services there have been
 	domains   []string
 	moveDelay time.Duration
+
+	primaries       map[netip.Prefix]*member
+	preferredRouter string
 }
 
 // Start opens every socket before it returns, on the calling thread, so a
@@ -83,7 +86,7 @@ func Start(opts Options) (*Tailnet, error) {
 			if opts.Configure != nil {
 				opts.Configure(control)
 			}
-			return editMaps(control, &t.silencings)
+			return t.editMaps(control)
 		},
 		WrapControl: func(ln net.Listener) net.Listener {
 			t.ControlGate = newGate(ln)
