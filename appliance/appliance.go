@@ -153,7 +153,11 @@ func New(cfg Config) (*Appliance, error) {
 		return nil, err
 	}
 	a.adminPort = a.AdminAddr().AddrPort().Port()
-	a.resolver = backend.NewResolver(backend.SystemLookup, cfg.ResolveInterval, func() { a.nodes.refresh() })
+	lookup := backend.SystemLookup
+	if cfg.PodNetwork != nil {
+		lookup = cfg.PodNetwork.Lookup
+	}
+	a.resolver = backend.NewResolver(lookup, cfg.ResolveInterval, func() { a.nodes.refresh() })
 	if cfg.PerObject != nil {
 		a.nodes = newFleet(cfg, a.shared, a.log)
 	} else {

@@ -118,7 +118,8 @@ func (e *Engine) targets(lookup func(*exposure.Plan) exposure.Verdict, dst expos
 	plan, s := e.plan.Load(), e.installed.Load()
 	verdict := lookup(plan)
 	if verdict.Action == exposure.Pass && slices.Contains(s.host.Local, verdict.Dst) {
-		return routing{forbidden: true}
+		// A sidecar's route reaches the host itself, as stock's does. The relay keeps it from our own ports.
+		return routing{forbidden: !plan.Outbound.OnDevice || verdict.Dst == linkAddr6}
 	}
 	r.targets = s.host.targets(verdict, dst.Dst.Addr())
 	if s.plan != plan && !slices.Equal(r.targets, s.host.targets(lookup(s.plan), dst.Dst.Addr())) {

@@ -6,6 +6,8 @@ import (
 	"os/exec"
 
 	"go.uber.org/zap"
+
+	"github.com/tsappliance/tsappliance/internal/netdev"
 )
 
 // firewall holds one Ruleset. Installing the zero Ruleset leaves nothing behind.
@@ -15,6 +17,26 @@ type firewall interface {
 	intact() bool
 	String() string
 }
+
+// opened is a firewall whose packets also get through the host's own. The Ruleset still
+// decides which of them pass.
+type opened struct{ firewall }
+
+func keepOpenings(open bool) error {
+	openings := netdev.Openings{Device: deviceName, IsEngines: true}
+	if !open {
+		return openings.Keep()
+	}
+	return openings.Keep(netdev.Opening{Hook: netdev.Input}, netdev.Opening{Hook: netdev.Forward}, netdev.Opening{Hook: netdev.Forward, Outward: true})
+}
+
+func (o opened) install(r Ruleset) error {
+	err := o.firewall.install(r)
+	return errors.Join(err, keepOpenings(err == nil && len(r.chains) > 0))
+}
+
+// intact puts back the openings that a reload has removed. Open flows need not end for that.
+func (o opened) intact() bool { return o.firewall.intact() && keepOpenings(true) == nil }
 
 // openFirewall finds out what the host supports by installing rules.
 func openFirewall(choice Firewall, l *link, rules Ruleset, log *zap.Logger) (firewall, error) {
@@ -34,7 +56,7 @@ func openFirewall(choice Firewall, l *link, rules Ruleset, log *zap.Logger) (fir
 				why = "the kernel accepts its rules, and it needs no program"
 			}
 			log.Info("using nftables", zap.String("why", why))
-			return n, nil
+			return opened{n}, nil
 		} else if choice == NFTables {
 			return nil, fmt.Errorf("nftables: %w; load the host's nf_tables, nft_chain_nat, nft_nat, nft_masq and nft_ct modules, or use --firewall iptables", nftErr)
 		}
@@ -46,7 +68,7 @@ func openFirewall(choice Firewall, l *link, rules Ruleset, log *zap.Logger) (fir
 		if err == nil {
 			if err = x.install(rules); err == nil {
 				log.Info("using "+program, zap.String("why", why))
-				return x, nil
+				return opened{x}, nil
 			}
 			_ = x.install(Ruleset{})
 		}

@@ -11,10 +11,12 @@ import (
 	"time"
 
 	"github.com/coreos/go-iptables/iptables"
+
+	"github.com/tsappliance/tsappliance/internal/netdev"
 )
 
 const (
-	chainPrefix = "TSAPPLIANCE-"
+	chainPrefix = netdev.EngineChains
 	// lockSeconds bounds the wait for another user of iptables.
 	lockSeconds = 5
 )

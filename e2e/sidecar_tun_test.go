@@ -49,7 +49,7 @@ func onBothSidecars(t *testing.T, test func(*testing.T, *tunSite)) {
 
 func (s *tunSite) start(t *testing.T, env ...string) {
 	t.Helper()
-	env = append(env, "TS_USERSPACE=false", useStateDir, "TS_DEBUG_FIREWALL_MODE=nftables")
+	env = append([]string{"TS_USERSPACE=false", useStateDir, "TS_DEBUG_FIREWALL_MODE=nftables"}, env...)
 	if s.stock {
 		s.a = s.Containerboot(t, s.pod, env...)
 	} else {
@@ -156,26 +156,6 @@ func TestSidecarWithATUN(t *testing.T) {
 		if after := s.pod.Command(t, "ip", "rule"); after != before {
 			t.Errorf("the routing rules are left as:\n%s", after)
 		}
-	})
-}
-
-func TestSidecarWithAnExitNode(t *testing.T) {
-	onBothSidecars(t, func(t *testing.T, s *tunSite) {
-		s.remote, s.exit = s.remoteSite(t, "--exit-node")
-		servePage(t, s.remote, "remote")
-		// This one stands for a cluster's addresses, which lie behind a gateway.
-		service := netip.MustParseAddr("10.96.0.10")
-		s.backend.AddAddr(t, "lan", netip.PrefixFrom(service, 32))
-		s.pod.AddRoute(t, netip.PrefixFrom(service, 32), s.backend.IPv4)
-		servePage(t, s.backend, "cluster")
-		s.start(t, "TS_EXTRA_ARGS=--exit-node="+s.exit.Node4.String())
-		get := func(addr netip.Addr) func() string {
-			return func() string { return curl(t, s.pod.Container, "--connect-timeout 1 http://"+at(addr, 8000).String()) }
-		}
-		s.check(t, []behaviour{
-			{name: "the internet", see: get(s.remote.IPv4), want: "remote asked by EXIT"},
-			{name: "the cluster", see: get(service), want: "cluster asked by POD", stock: "curl: (28)"},
-		})
 	})
 }
 

@@ -49,6 +49,9 @@ func runSidecar(parser *kong.Kong) error {
 		return usagef("TSAPPLIANCE_ARGS: %w", explain(args, err))
 	}
 	run := parsed.Selected().Target.Addr().Interface().(*runCommand)
+	if err := run.confirmSidecar(settings); err != nil {
+		return err
+	}
 	pod, err := openPodNetwork(settings)
 	if err != nil {
 		return err
@@ -73,6 +76,30 @@ func runSidecar(parser *kong.Kong) error {
 	return run.serve(cfg)
 }
 
+// confirmSidecar fails for a protection that TSAPPLIANCE_ARGS or the variables ask for in vain.
+func (c *runCommand) confirmSidecar(settings *sidecar.Settings) error {
+	selection := c.Expose.Files.Select
+	for _, flag := range []struct {
+		name    string
+		isGiven bool
+	}{
+		{"--vip", len(selection.VIP) > 0}, {"--vip-pool", selection.VIPPool != ""},
+		{"--service", selection.Service != ""}, {"--proxy-group", selection.ProxyGroup != ""},
+	} {
+		if flag.isGiven {
+			return usagef("TSAPPLIANCE_ARGS: %s: %s", flag.name, sidecar.OnlyOwnAddress)
+		}
+	}
+	outbound, err := c.Egress.outbound()
+	if err != nil {
+		return err
+	}
+	if err := settings.Confirm(outbound); err != nil {
+		return usageError{err}
+	}
+	return nil
+}
+
 // openPodNetwork returns nil unless a TUN is asked for, and can be had.
 func openPodNetwork(settings *sidecar.Settings) (*podnet.Network, error) {
 	if !settings.Kernel {
@@ -80,7 +107,10 @@ func openPodNetwork(settings *sidecar.Settings) (*podnet.Network, error) {
 	}
 	makeTUNDevice()
 	apiServer, _ := netip.ParseAddr(os.Getenv("KUBERNETES_SERVICE_HOST")) // there may be none
-	pod, err := podnet.Open(podnet.Config{ResolvConf: resolvConf, APIServer: apiServer})
+	pod, err := podnet.Open(podnet.Config{
+		ResolvConf: resolvConf, APIServer: apiServer, UsesExitNode: settings.UsesExitNode(),
+		StatefulFiltering: settings.StatefulFiltering, LeaveFirewall: settings.LeaveFirewall,
+	})
 	if err != nil {
 		return nil, settings.DoWithoutDevice(err)
 	}
@@ -111,6 +141,9 @@ func (c *runCommand) takeSidecarSettings(settings *sidecar.Settings) error {
 		c.Node.StateDir = ""
 	} else if c.Node.StateDir == "" {
 		c.Node.Ephemeral = true
+	}
+	if settings.StateInMemory && (c.Cluster.StateSecret != "" || c.Node.StateDir != "") {
+		return usagef("--state=mem: the node's keys would be stored all the same; unset TS_STATE_DIR and set TS_KUBE_SECRET empty, or remove the flag")
 	}
 
 	spec, err := settings.Spec(podAddr(settings.Kernel))

@@ -76,10 +76,11 @@ func (n *Node) keepAdvertised(ctx context.Context, client *local.Client, store i
 func (n *Node) tell(ctx context.Context, client *local.Client, store ipn.StateStore, want *Adverts, running bool) error {
 	prefs := &ipn.MaskedPrefs{
 		HostnameSet: want.Hostname != "", AdvertiseRoutesSet: true, AdvertiseServicesSet: true,
-		RouteAllSet: true, ShieldsUpSet: true, ExitNodeIDSet: true,
+		RouteAllSet: true, ShieldsUpSet: true, ExitNodeIDSet: true, ExitNodeAllowLANAccessSet: true,
 		Prefs: ipn.Prefs{
 			Hostname: want.Hostname, AdvertiseRoutes: want.Routes,
 			RouteAll: want.AcceptRoutes, ShieldsUp: want.ShieldsUp, ExitNodeID: tailcfg.StableNodeID(want.ExitNode),
+			ExitNodeAllowLANAccess: want.ExitNode != "", // or tsnet lists the host's subnets among the tailnet's routes
 		},
 	}
 	if !running {
@@ -91,6 +92,15 @@ func (n *Node) tell(ctx context.Context, client *local.Client, store ipn.StateSt
 		return err
 	}
 	current = cmp.Or(current, new(ipn.ServeConfig))
+	if want.ShieldsUp && current.IsFunnelOn() { // tsnet raises no shields while the stored config has Funnel
+		if err := n.setAside(store, current); err != nil {
+			return err
+		}
+		current = new(ipn.ServeConfig)
+		if err := client.SetServeConfig(ctx, current); err != nil {
+			return err
+		}
+	}
 	var later []string
 	for _, name := range want.Active {
 		if entry := current.Services[tailcfg.ServiceName(name)]; entry != nil && entry.Tun {

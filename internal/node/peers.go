@@ -89,6 +89,12 @@ func (n *Node) MayOpen(flow exposure.Flow) bool {
 
 // FindExitNode returns control's name for a peer that is an exit node.
 func (n *Node) FindExitNode(host exposure.Host) (string, error) {
+	if host == exposure.AnyExitNode() {
+		if inner := n.internals.Load(); inner == nil || !inner.hasSuggestedExitNode() {
+			return "", errors.New("matches no peer that control suggests as one")
+		}
+		return host.Name, nil // tsnet chooses, and chooses again when that one goes offline
+	}
 	addr := host.Addr
 	if addrs := n.AddrsOf(host.Name); len(addrs) > 0 {
 		addr = addrs[0]

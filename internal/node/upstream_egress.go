@@ -1,15 +1,21 @@
 package node
 
 import (
+	"net"
+	"net/http"
 	"net/netip"
 	"reflect"
 	"slices"
+	"time"
 
+	"tailscale.com/net/netmon"
 	"tailscale.com/net/netns"
 	"tailscale.com/net/packet"
+	"tailscale.com/net/tsaddr"
 	"tailscale.com/net/tstun"
 	"tailscale.com/tailcfg"
 	"tailscale.com/types/ipproto"
+	"tailscale.com/types/logger"
 	"tailscale.com/wgengine"
 	"tailscale.com/wgengine/filter"
 	"tailscale.com/wgengine/router"
@@ -19,7 +25,16 @@ import (
 
 // MarkSockets gives tsnet's own sockets the mark by which they get past the routes of the
 // tailnet, as tailscaled's do. It needs CAP_NET_ADMIN. Call it before any node starts.
-func MarkSockets() { netns.SetEnabled(true) }
+//
+// Keys are minted through Go's default transport, before there is any exit node to go through.
+func MarkSockets() {
+	netns.SetEnabled(true)
+	if transport, ok := http.DefaultTransport.(*http.Transport); ok {
+		const timeout = 30 * time.Second
+		dialer := net.Dialer{Timeout: timeout, Control: netns.Listener(logger.Discard, netmon.NewStatic()).Control}
+		transport.DialContext = dialer.DialContext
+	}
+}
 
 // hearOfCalls shows the engine what concerns the flows that it has opened, before the access rules do.
 func (n *Node) hearOfCalls(wrapper *tstun.Wrapper) {
@@ -96,6 +111,14 @@ func (inner *internals) dns() (string, *tailcfg.DNSConfig) {
 func (inner *internals) routeTo(addr netip.Addr) (netip.Prefix, bool) {
 	peer, ok := inner.localBackend.PeerForIP(addr)
 	return peer.Route, ok && !peer.IsSelf
+}
+
+// hasSuggestedExitNode reports whether tsnet has an exit node to choose.
+func (inner *internals) hasSuggestedExitNode() bool {
+	suggested := inner.localBackend.NodeBackend().AppendMatchingPeers(nil, func(peer tailcfg.NodeView) bool {
+		return peer.CapMap().Contains(tailcfg.NodeAttrSuggestExitNode) && tsaddr.ContainsExitRoutes(peer.AllowedIPs())
+	})
+	return len(suggested) > 0
 }
 
 func (inner *internals) admitsUDP(flow exposure.Flow) bool {

@@ -35,10 +35,14 @@ type Network struct {
 	closed atomic.Bool
 	dns    atomic.Pointer[dnsServer] // nil until the node has an IPv4 address
 
-	// The rest belongs to Apply.
-	routing    *routing
 	resolvConf resolvConf
-	target     target
+	tailnetDNS atomic.Pointer[exposure.TailnetDNS]
+	ownNames   nameSet
+
+	// The rest belongs to Apply.
+	routing  *routing
+	firewall firewall
+	target   target
 }
 
 // Open makes the TUN, or says what the host lacks.
@@ -52,8 +56,9 @@ func Open(cfg Config) (*Network, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("/dev/net/tun cannot be used: %w", err)
 	}
-	n := &Network{cfg: cfg, tun: device, resolvConf: resolvConf{path: cfg.ResolvConf}}
+	n := &Network{cfg: cfg, tun: device, resolvConf: resolvConf{path: cfg.ResolvConf}, firewall: firewall{cfg: cfg}}
 	n.plan.Store(new(exposure.Plan))
+	n.tailnetDNS.Store(new(exposure.TailnetDNS))
 	link, err := netlink.LinkByName(deviceName)
 	if err == nil {
 		n.routing, err = startRouting(link)
@@ -64,6 +69,12 @@ func Open(cfg Config) (*Network, error) {
 	n.target.link = link
 	// A process that was killed has left these. Apply says what is wrong, if either is wanted.
 	_, _ = n.resolvConf.restore(), removeTarget()
+	if err := setStatefulFilter(cfg.StatefulFiltering); err != nil && cfg.StatefulFiltering {
+		return nil, errors.Join(err, n.Close())
+	}
+	if err := n.route(n.plan.Load(), nil, n.resolvConf.resolvers()); err != nil {
+		return nil, errors.Join(err, n.Close())
+	}
 	return n, nil
 }
 
@@ -78,6 +89,7 @@ func (n *Network) Join(inner tun.Device, parts Parts) tun.Device {
 // Apply makes the host match a Plan. It does nothing that has been done, and tries again what has failed.
 func (n *Network) Apply(plan *exposure.Plan, tailnet Tailnet) (problems []exposure.Problem) {
 	n.plan.Store(plan)
+	n.tailnetDNS.Store(&tailnet.DNS)
 	note := func(field string, err error, cure string) {
 		if err != nil {
 			problems = append(problems, exposure.NewProblem(exposure.Origin{Field: field}, exposure.DeviceFailed, err.Error(), cure))
@@ -85,7 +97,9 @@ func (n *Network) Apply(plan *exposure.Plan, tailnet Tailnet) (problems []exposu
 	}
 	const checkOthers = "check what else manages this network namespace"
 	resolvers := n.resolvConf.resolvers()
-	note("TS_USERSPACE", n.routing.apply(plan.Addrs, wantedRoutes(plan, tailnet.Routes, n.kept(plan, resolvers))), checkOthers)
+	note("TS_USERSPACE", n.route(plan, tailnet.Routes, resolvers), checkOthers)
+	note("TS_USERSPACE", n.firewall.apply(wantedOpenings(plan, tailnet.Port)),
+		"accept "+deviceName+" in the host's firewall yourself, or give the container what it lacks")
 	note("TS_USERSPACE", n.serveDNS(plan.Addrs, resolvers), checkOthers)
 	var err error
 	if plan.Outbound.AcceptDNS && n.dns.Load() != nil {
@@ -97,6 +111,18 @@ func (n *Network) Apply(plan *exposure.Plan, tailnet Tailnet) (problems []exposu
 	note(plan.Outbound.TargetOrigin.Field, n.target.apply(wantedTarget(plan, tailnet.Port)),
 		"the kernel needs nftables, and for an IPv6 target the sysctl net.ipv6.conf.all.forwarding=1")
 	return problems
+}
+
+func (n *Network) route(plan *exposure.Plan, toPeers []netip.Prefix, resolvers []netip.AddrPort) error {
+	routes := routesToPeers(toPeers)
+	if n.cfg.UsesExitNode {
+		subnets, err := n.routing.ownSubnets()
+		if err != nil {
+			return err
+		}
+		addExitRoutes(routes, subnets, n.kept(plan, resolvers))
+	}
+	return n.routing.apply(plan.Addrs, routes)
 }
 
 // kept returns what an exit node must leave to the host's own network.
@@ -121,7 +147,7 @@ func (n *Network) Close() error {
 	if n.closed.Swap(true) {
 		return nil
 	}
-	errs := []error{n.resolvConf.restore(), n.serveDNS(nil, nil), n.target.apply(forwarding{}), n.routing.close()}
+	errs := []error{n.resolvConf.restore(), n.serveDNS(nil, nil), n.target.apply(forwarding{}), n.firewall.close(), n.routing.close()}
 	var device interface{ Close() error } = n.tun
 	if n.joined != nil {
 		device = n.joined

@@ -18,6 +18,12 @@ type Config struct {
 	ResolvConf string
 	// APIServer, if it is valid, is never reached through an exit node.
 	APIServer netip.Addr
+	// UsesExitNode closes the direct way to the internet from the start.
+	UsesExitNode bool
+	// StatefulFiltering keeps the host's neighbours from opening flows into the tailnet through it.
+	StatefulFiltering bool
+	// LeaveFirewall makes no opening in the host's own firewall.
+	LeaveFirewall bool
 }
 
 // Parts are the rest of the node.

@@ -85,7 +85,7 @@ func (n *Network) Screen(bufs [][]byte, sizes []int, offset int, _ *[][]byte) (k
 			n.reflect(buf[offset:], &p)
 			continue
 		}
-		if hasPorts && plan.Claims(protocol, p.Src.Port()) && slices.Contains(plan.Addrs, p.Src.Addr()) && !n.opened.note(&p) {
+		if hasPorts && claims(plan, protocol, p.Src.Port()) && slices.Contains(plan.Addrs, p.Src.Addr()) && !n.opened.note(&p) {
 			continue
 		}
 		if kept < i {
@@ -96,8 +96,14 @@ func (n *Network) Screen(bufs [][]byte, sizes []int, offset int, _ *[][]byte) (k
 	return kept
 }
 
+// claims reports whether peers are kept from opening flows to a port of the kernel. Shields
+// take every port, so that they hold before tsnet has raised its own.
+func claims(plan *exposure.Plan, protocol exposure.Protocol, port uint16) bool {
+	return plan.Outbound.ShieldsUp || plan.Claims(protocol, port)
+}
+
 // isClaimed also keeps from peers the host's sockets that are only for its own programs.
 func (n *Network) isClaimed(plan *exposure.Plan, protocol exposure.Protocol, to netip.AddrPort) bool {
 	dns := n.dns.Load()
-	return plan.Claims(protocol, to.Port()) || n.parts.Guard.Forbids(protocol, to) || dns != nil && dns.port(protocol) == to.Port()
+	return claims(plan, protocol, to.Port()) || n.parts.Guard.Forbids(protocol, to) || dns != nil && dns.port(protocol) == to.Port()
 }

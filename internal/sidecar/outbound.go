@@ -1,6 +1,7 @@
 package sidecar
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -68,13 +69,23 @@ func (s *Settings) readOutboundFlag(name, value string) (err error) {
 	case "--exit-node":
 		s.outbound.ExitNode = exposure.Host{}
 		if strings.HasPrefix(value, "auto:") {
-			s.warn(name, "an exit node is not chosen automatically, so the internet is reached directly", "name one")
+			s.outbound.ExitNode = exposure.AnyExitNode()
 		} else if value != "" {
 			s.outbound.ExitNode, err = exposure.ParseTarget(value)
 		}
 	}
 	return err
 }
+
+// Confirm takes what the flags of run add to the variables. It fails for a protection that would have no effect.
+func (s *Settings) Confirm(flags exposure.Outbound) error {
+	s.outbound.ExitNode = cmp.Or(flags.ExitNode, s.outbound.ExitNode)
+	s.hasOtherEgress = len(flags.Egress) > 0
+	return s.checkProtections()
+}
+
+// UsesExitNode reports whether the internet is to be reached through a peer.
+func (s *Settings) UsesExitNode() bool { return s.outbound.ExitNode != (exposure.Host{}) }
 
 // UseDevice says that the node's addresses are on a TUN of the pod.
 func (s *Settings) UseDevice() { s.outbound.OnDevice = true }
@@ -84,6 +95,12 @@ func (s *Settings) DoWithoutDevice(why error) error {
 	const cure = "run as root with NET_ADMIN and /dev/net/tun, as for the stock image"
 	if s.outbound.Target != (exposure.Host{}) {
 		return fmt.Errorf("%s: %w; %s", s.outbound.TargetOrigin, why, cure)
+	}
+	if s.UsesExitNode() {
+		return fmt.Errorf("--exit-node: %w, so the pod would reach the internet directly; %s", why, cure)
+	}
+	if s.StatefulFiltering {
+		return fmt.Errorf("--stateful-filtering: %w; %s", why, cure)
 	}
 	s.warn("TS_USERSPACE", why.Error()+", so the pod's programs cannot dial the tailnet, and see the pod's own address in place of each client's", cure)
 	return nil

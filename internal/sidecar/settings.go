@@ -26,6 +26,10 @@ type Settings struct {
 	AdminAddrFrom string
 	// Socket is where the tailscale command is served, if anywhere.
 	Socket string
+	// LeaveFirewall keeps our rules out of the host's own chains.
+	LeaveFirewall     bool
+	StatefulFiltering bool
+	StateInMemory     bool
 
 	env             Environment
 	destinationFrom string
@@ -33,6 +37,9 @@ type Settings struct {
 	routes   []string
 	exitNode bool
 	outbound exposure.Outbound
+	// hasOtherEgress is set if a flag of run listens for callers.
+	hasOtherEgress bool
+	deniesLAN      bool
 	// ignored names each setting that has no effect. It never holds a value.
 	ignored []exposure.Problem
 }
@@ -154,7 +161,10 @@ func (s *Settings) readProbes() {
 // flagName matches what is safe to show. Anything else may hold a key.
 var flagName = regexp.MustCompile(`^--?[a-z][a-z0-9-]*$`)
 
-var switches = []string{"--advertise-exit-node", "--shields-up", "--reset", "--accept-routes", "--accept-dns"}
+var switches = []string{
+	"--advertise-exit-node", "--shields-up", "--reset", "--accept-routes", "--accept-dns",
+	"--stateful-filtering", "--exit-node-allow-lan-access",
+}
 
 // readFlags reads those of `tailscale up` or tailscaled.
 func (s *Settings) readFlags(variable string) (err error) {
@@ -171,11 +181,12 @@ func (s *Settings) readFlags(variable string) (err error) {
 		if _, err := strconv.ParseBool(strings.ToLower(value)); err != nil && (hasValue || value != "") && slices.Contains(switches, name) {
 			return fmt.Errorf("%s: %s has a value that is not a boolean; write true or false", variable, name)
 		}
+		if name == "--exit-node" && !hasValue && value == "" {
+			return fmt.Errorf("%s: --exit-node names no node; write --exit-node=NAME, or to be one, --advertise-exit-node", variable)
+		}
 		switch name {
 		case "--advertise-tags":
-			if s.Tags, err = exposure.ParseTags(value); err != nil {
-				return fmt.Errorf("%s: %s: %w", variable, name, err)
-			}
+			s.Tags, err = exposure.ParseTags(value)
 		case "--login-server":
 			s.ControlURL = value
 		case "--hostname":
@@ -194,19 +205,24 @@ func (s *Settings) readFlags(variable string) (err error) {
 			if s.routes == nil && !isFalse(value) {
 				s.setRoutes("")
 			}
-		case "--no-logs-no-support", "--exit-node-allow-lan-access": // as it always is
+		case "--no-logs-no-support": // as it always is
+		case "--exit-node-allow-lan-access":
+			s.deniesLAN = isFalse(value)
+		case "--stateful-filtering":
+			s.StatefulFiltering = !isFalse(value)
+		case "--netfilter-mode":
+			err = s.readNetfilterMode(value)
 		case "--accept-routes", "--accept-dns", "--exit-node", "--socks5-server", "--outbound-http-proxy-listen", "--socket":
-			if err := s.readOutboundFlag(name, value); err != nil {
-				return fmt.Errorf("%s: %s: %w", variable, name, err)
-			}
+			err = s.readOutboundFlag(name, value)
 		case "--snat-subnet-routes":
 			if isFalse(value) {
 				s.ignore(name, "backends always see the appliance's address")
 			}
 		default:
-			if !isFalse(value) {
-				s.ignore(name, "")
-			}
+			err = s.readOtherFlag(name, value)
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %s: %w", variable, name, err)
 		}
 	}
 	return nil
