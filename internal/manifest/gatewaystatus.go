@@ -78,7 +78,7 @@ func (o *Object) GatewayStatus(s *Standing) *GatewayStatus {
 	case *gatewayv1.ReferenceGrant:
 	default:
 		have.Parents = parentsOf(o.Value)
-		want.Parents = o.renderParents(have.Parents, s != nil, refusalForTags(s))
+		want.Parents = o.renderParents(have.Parents, s != nil, refusalByPlan(s))
 	}
 	if equality.Semantic.DeepEqual(have, want) {
 		return nil
@@ -280,9 +280,9 @@ func sameParent(a, b gatewayv1.ParentReference) bool {
 	return a.Name == b.Name && ptr.Equal(a.Namespace, b.Namespace) && ptr.Equal(a.SectionName, b.SectionName) && ptr.Equal(a.Port, b.Port)
 }
 
-// refusalForTags says whether a route is refused for its tags, which a translation cannot know.
-func refusalForTags(s *Standing) verdict {
-	if s == nil || s.Fault == nil || s.Fault.Reason != exposure.TagsDiffer {
+// refusalByPlan says whether a route is refused for its tags or by a guard, which a translation cannot know.
+func refusalByPlan(s *Standing) verdict {
+	if s == nil || s.Fault == nil || s.Fault.Reason != exposure.TagsDiffer && s.Fault.Reason != exposure.Guarded {
 		return verdict{}
 	}
 	return verdict{string(gatewayv1.RouteReasonUnsupportedValue), Describe(*s.Fault)}
