@@ -78,7 +78,7 @@ func (o *Object) GatewayStatus(s *Standing) *GatewayStatus {
 	case *gatewayv1.ReferenceGrant:
 	default:
 		have.Parents = parentsOf(o.Value)
-		want.Parents = o.renderParents(have.Parents, s != nil, refusalByPlan(s))
+		want.Parents = o.renderParents(have.Parents, s != nil, o.planVerdict(s))
 	}
 	if equality.Semantic.DeepEqual(have, want) {
 		return nil
@@ -280,16 +280,23 @@ func sameParent(a, b gatewayv1.ParentReference) bool {
 	return a.Name == b.Name && ptr.Equal(a.Namespace, b.Namespace) && ptr.Equal(a.SectionName, b.SectionName) && ptr.Equal(a.Port, b.Port)
 }
 
-// refusalByPlan says whether a route is refused for its tags or by a guard, which a translation cannot know.
-func refusalByPlan(s *Standing) verdict {
-	if s == nil || s.Fault == nil || s.Fault.Reason != exposure.TagsDiffer && s.Fault.Reason != exposure.Guarded {
-		return verdict{}
+// planVerdict is what only the Plan knows of a route: whether its tags refuse it, or a guard all or some of it.
+func (o *Object) planVerdict(s *Standing) parentVerdict {
+	if s == nil || s.Fault == nil {
+		return parentVerdict{}
 	}
-	return verdict{string(gatewayv1.RouteReasonUnsupportedValue), Describe(*s.Fault)}
+	why := verdict{string(gatewayv1.RouteReasonUnsupportedValue), Describe(*s.Fault)}
+	switch {
+	case s.Fault.Reason == exposure.TagsDiffer, s.Fault.Reason == exposure.Guarded && o.Kind == KindTLSRoute:
+		return parentVerdict{accepted: why}
+	case s.Fault.Reason == exposure.Guarded:
+		return parentVerdict{partly: why}
+	}
+	return parentVerdict{}
 }
 
 // renderParents keeps other controllers' entries, and those that another appliance has written for a Gateway that we do not see.
-func (o *Object) renderParents(last []gatewayv1.RouteParentStatus, isServing bool, refusal verdict) []gatewayv1.RouteParentStatus {
+func (o *Object) renderParents(last []gatewayv1.RouteParentStatus, isServing bool, ofPlan parentVerdict) []gatewayv1.RouteParentStatus {
 	const most = 32
 	v, isPolicy := o.verdicts, o.Kind == KindBackendTLSPolicy
 	parents := slices.DeleteFunc(append([]gatewayv1.RouteParentStatus{}, last...), func(entry gatewayv1.RouteParentStatus) bool {
@@ -311,7 +318,7 @@ func (o *Object) renderParents(last []gatewayv1.RouteParentStatus, isServing boo
 		if isPolicy {
 			p.accepted, p.resolved = v.accepted, v.resolved
 		}
-		p.accepted = cmp.Or(p.accepted, refusal)
+		p.accepted, p.partly = cmp.Or(p.accepted, ofPlan.accepted), cmp.Or(p.partly, ofPlan.partly)
 		if !p.accepted.holds() {
 			p.partly = verdict{}
 		}
@@ -331,7 +338,7 @@ func (o *Object) renderAncestors(last []gatewayv1.PolicyAncestorStatus, isServin
 		parents = append(parents, gatewayv1.RouteParentStatus{ParentRef: entry.AncestorRef, ControllerName: entry.ControllerName, Conditions: entry.Conditions})
 	}
 	ancestors := []gatewayv1.PolicyAncestorStatus{}
-	for _, entry := range o.renderParents(parents, isServing, verdict{}) {
+	for _, entry := range o.renderParents(parents, isServing, parentVerdict{}) {
 		ancestors = append(ancestors, gatewayv1.PolicyAncestorStatus{AncestorRef: entry.ParentRef, ControllerName: entry.ControllerName, Conditions: entry.Conditions})
 	}
 	return ancestors[:min(len(ancestors), most)]
