@@ -22,12 +22,12 @@ import (
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube/group"
 	"github.com/tsappliance/tsappliance/internal/localapi"
 	"github.com/tsappliance/tsappliance/internal/node"
 	"github.com/tsappliance/tsappliance/internal/nodeset"
 	"github.com/tsappliance/tsappliance/internal/podnet"
 	"github.com/tsappliance/tsappliance/internal/quota"
-	"github.com/tsappliance/tsappliance/kubewatch"
 )
 
 // Config is fixed for the life of an Appliance.
@@ -36,7 +36,7 @@ type Config struct {
 	// Each Recorder's Report has the Problems of those before it.
 	Recorders []Recorder
 	// Group, if set, makes the appliance one of several replicas.
-	Group *kubewatch.Group
+	Group *group.Group
 	// ManageServices lets the Group's leader define Tailscale Services, with the node's OAuth client.
 	ManageServices bool
 	// ForgetAfter is how long the Group keeps a Service, and its certificate, that no object asks for.

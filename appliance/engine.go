@@ -22,9 +22,6 @@ type engine struct {
 	pod    *podnet.Network // may be nil
 }
 
-// The kernel engine finds these methods by a type assertion, which would fail in silence.
-var _ dnat.SilentTicket = (*dataplane.Ticket)(nil)
-
 func (n *nodeLoop) newEngine() (e engine, err error) {
 	limits := n.cfg.Limits
 	e.pod = n.cfg.PodNetwork

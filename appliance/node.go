@@ -72,7 +72,7 @@ func newNodeLoop(cfg Config, process *shared, log *zap.Logger, turned func()) (*
 	})
 	n.replica = newReplica(cfg, n.node)
 	n.web = serve.New(serve.Options{
-		Identify: n.node.Identify, Logger: log, Metrics: n.registry, AccessLogSwitch: &n.accessLog, HeaderTimeout: cfg.HeaderTimeout,
+		Identify: n.node.Identify, Logger: log, Metrics: n.registry, AccessLog: &n.accessLog, HeaderTimeout: cfg.HeaderTimeout,
 		MaxRequests: cfg.Limits.Flows, MaxRequestsPerClient: cfg.Limits.FlowsPerPeer, Quotas: &n.quotas, Memory: n.memory,
 		Dialer: &backend.Dialer{
 			Timeout: cfg.Limits.DialTimeout, PeerTimeout: cfg.Limits.PeerTimeout, Memory: n.memory, OnFailure: n.resolver.Suspect,

@@ -7,14 +7,14 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube/group"
 	"github.com/tsappliance/tsappliance/internal/node"
 	"github.com/tsappliance/tsappliance/internal/tsapi"
-	"github.com/tsappliance/tsappliance/kubewatch"
 )
 
 // replica is the appliance's part in a group. Without a group, it leads and shares nothing.
 type replica struct {
-	group  *kubewatch.Group
+	group  *group.Group
 	keeper *keeper
 	// registrar is nil unless the group manages its Services.
 	registrar *tsapi.Registrar

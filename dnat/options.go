@@ -42,10 +42,6 @@ type Ticket interface {
 	Count(toBackend, toClient int)
 	// Close may give the reason for which the backend was never reached.
 	Close(failure error)
-}
-
-// SilentTicket is a Ticket that wants to know when its client may be asleep.
-type SilentTicket interface {
 	// Silent says that the client has answered nothing since lastHeard, for PeerTimeout or more.
 	Silent(lastHeard time.Time)
 	// Heard undoes Silent.

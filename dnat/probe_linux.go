@@ -46,16 +46,12 @@ func (t *table) probeSides(f *flow) (out []segment) {
 func (t *table) fallAsleep(f *flow) {
 	heard := f.sides[client].heard
 	f.sleep = sleep{asleep: true, probed: t.now, settled: heard}
-	if ticket, ok := f.ticket.(SilentTicket); ok {
-		ticket.Silent(t.epoch.Add(heard))
-	}
+	f.ticket.Silent(t.epoch.Add(heard))
 }
 
 func (f *flow) wake() {
 	f.asleep, f.sides[client].probes = false, 0
-	if ticket, ok := f.ticket.(SilentTicket); ok {
-		ticket.Heard()
-	}
+	f.ticket.Heard()
 }
 
 // overslept reports whether a sleeping client's time is up.

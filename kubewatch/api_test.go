@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
@@ -30,11 +31,11 @@ type fakeAPI struct {
 	statuses map[string]string
 }
 
-func newFakeAPI(t testing.TB) (*fakeAPI, *Client) {
+func newFakeAPI(t testing.TB) (*fakeAPI, *kube.Client) {
 	f := &fakeAPI{objects: map[string]map[string]map[string]json.RawMessage{}, watchers: map[chan []byte]*http.Request{}, statuses: map[string]string{}}
 	server := httptest.NewServer(f)
 	t.Cleanup(server.Close)
-	client, err := NewClient(&rest.Config{Host: server.URL}, []string{"shop"}, Pod{})
+	client, err := kube.NewClient(&rest.Config{Host: server.URL}, []string{"shop"}, kube.Pod{})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -12,7 +12,7 @@ import (
 )
 
 func TestAFeedThatFailsProvesNothing(t *testing.T) {
-	client, err := NewClient(new(rest.Config), []string{"shop"}, Pod{})
+	client, err := kube.NewClient(new(rest.Config), []string{"shop"}, kube.Pod{})
 	if err != nil {
 		t.Fatal(err)
 	}

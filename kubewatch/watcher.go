@@ -72,8 +72,7 @@ type inputs struct {
 }
 
 // NewWatcher returns a Watcher for the selected objects and all that they name.
-func NewWatcher(from *Client, selectors []Selector, options manifest.Options, log *zap.Logger) *Watcher {
-	client := (*kube.Client)(from)
+func NewWatcher(client *kube.Client, selectors []Selector, options manifest.Options, log *zap.Logger) *Watcher {
 	options.InCluster, options.Egress.Namespace = true, client.Namespace()
 	options.DefaultTLSSecret.Namespace = cmp.Or(options.DefaultTLSSecret.Namespace, client.Namespace())
 	w := &Watcher{client: client, options: options, log: log, roots: map[manifest.Ref]manifest.Role{}, wake: make(chan struct{}, 1), news: make(chan struct{}, 1)}

@@ -12,6 +12,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
@@ -30,7 +31,7 @@ func endpoints(addrs ...string) string {
 }
 
 // watch returns a function that waits for a Spec whose Plan prints some text.
-func watch(t *testing.T, client *Client) (*Watcher, func(text string) exposure.Spec) {
+func watch(t *testing.T, client *kube.Client) (*Watcher, func(text string) exposure.Spec) {
 	return watchWith(t, client, manifest.Options{Classes: manifest.DefaultClasses()})
 }
 

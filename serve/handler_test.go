@@ -5,6 +5,7 @@ import (
 	"io"
 	"net/http"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -141,7 +142,10 @@ func TestHeaderLimits(t *testing.T) {
 }
 
 func TestAccessLogAndMetrics(t *testing.T) {
-	r := newRig(t, func(o *Options) { o.AccessLog = true })
+	r := newRig(t, func(o *Options) {
+		o.AccessLog = new(atomic.Bool)
+		o.AccessLog.Store(true)
+	})
 	r.route(rule("", "/a", startBackend(t, reporter("b"))))
 	c := r.dial(viaTailnet)
 	c.get("web", "/a/b?token=hush", "")

@@ -25,7 +25,7 @@ func (s *Server) record(x *exchange, r *http.Request) {
 		})
 	}
 	level := zap.DebugLevel
-	if s.opts.AccessLogSwitch.Load() {
+	if s.opts.AccessLog.Load() {
 		level = zap.InfoLevel
 	}
 	// The query is left out: it often holds a token.

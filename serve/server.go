@@ -52,12 +52,11 @@ type Options struct {
 	// MaxRequests and MaxRequestsPerClient bound the requests in flight.
 	MaxRequests, MaxRequestsPerClient int
 	// Quotas, if set, makes those two count the requests of other Servers too.
-	Quotas    *quota.Set
-	AccessLog bool
-	// AccessLogSwitch, if set, is read for each request in place of AccessLog.
-	AccessLogSwitch *atomic.Bool
-	Logger          *zap.Logger
-	Metrics         prometheus.Registerer
+	Quotas *quota.Set
+	// AccessLog, if set, says for each request whether it is logged.
+	AccessLog *atomic.Bool
+	Logger    *zap.Logger
+	Metrics   prometheus.Registerer
 }
 
 // Server is the HTTP side of an appliance.
@@ -95,10 +94,7 @@ func New(opts Options) *Server {
 	s := &Server{opts: opts, log: cmp.Or(opts.Logger, zap.NewNop()), failureLog: rate.Sometimes{Interval: 10 * time.Second}}
 	s.grantLog.Interval = s.failureLog.Interval
 	s.metrics, s.passwords = newMetrics(opts.Metrics), newPasswords()
-	if opts.AccessLogSwitch == nil {
-		s.opts.AccessLogSwitch = new(atomic.Bool)
-		s.opts.AccessLogSwitch.Store(opts.AccessLog)
-	}
+	s.opts.AccessLog = cmp.Or(opts.AccessLog, new(atomic.Bool))
 	s.memory = cmp.Or(opts.Memory, budget.Unlimited())
 	s.inFlight = newInFlight(opts, s.metrics.inFlight)
 	s.client = httpclient.New(opts.Dialer, s.memory)

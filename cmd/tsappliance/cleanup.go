@@ -10,10 +10,11 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/tsappliance/tsappliance/appliance"
+	"github.com/tsappliance/tsappliance/internal/kube/cleanup"
+	"github.com/tsappliance/tsappliance/internal/kube/statesecret"
 	"github.com/tsappliance/tsappliance/internal/node"
 	"github.com/tsappliance/tsappliance/internal/nodeset"
 	"github.com/tsappliance/tsappliance/internal/tsapi"
-	"github.com/tsappliance/tsappliance/kubewatch"
 )
 
 type cleanupCommand struct {
@@ -56,9 +57,9 @@ func (c *cleanupCommand) Run() error {
 	if err != nil {
 		return err
 	}
-	var pods []kubewatch.PodSelector
+	var pods []cleanup.PodSelector
 	for _, text := range c.WaitForPod {
-		selector, err := kubewatch.ParsePodSelector(text)
+		selector, err := cleanup.ParsePodSelector(text)
 		if err != nil {
 			return usagef("--wait-for-pod: %w", err)
 		}
@@ -80,9 +81,9 @@ func (c *cleanupCommand) Run() error {
 }
 
 // cleanUp goes on after a step that fails, and keeps only what another run needs to repeat that step.
-func (c *cleanupCommand) cleanUp(cfg node.Config, kube cluster, pods []kubewatch.PodSelector, log *zap.Logger) error {
+func (c *cleanupCommand) cleanUp(cfg node.Config, kube cluster, pods []cleanup.PodSelector, log *zap.Logger) error {
 	if len(pods) > 0 {
-		if err := kube.client.AwaitPods(context.Background(), pods, c.Timeout, log); err != nil {
+		if err := cleanup.AwaitPods(context.Background(), kube.client, pods, c.Timeout, log); err != nil {
 			return err
 		}
 	}
@@ -112,7 +113,7 @@ func (c *cleanupCommand) cleanUp(cfg node.Config, kube cluster, pods []kubewatch
 }
 
 // removeNodes keeps the process's own state for as long as it lists a node that could not be removed.
-func removeNodes(ctx context.Context, cfg node.Config, secret *kubewatch.StateSecret, log *zap.Logger) error {
+func removeNodes(ctx context.Context, cfg node.Config, secret *statesecret.StateSecret, log *zap.Logger) error {
 	set, err := nodeset.Open(ctx, nodeset.Config{Secret: secret}, cfg, func() {})
 	if err != nil {
 		return err
@@ -140,7 +141,7 @@ func (c *cleanupCommand) removeShared(ctx context.Context, cfg node.Config, kube
 		err = kube.watcher.ClearStatus(ctx)
 	}
 	if err == nil && c.DeleteRole != "" {
-		err = kube.client.DeleteRole(ctx, c.DeleteRole)
+		err = cleanup.DeleteRole(ctx, kube.client, c.DeleteRole)
 	}
 	if kube.group == nil {
 		return err

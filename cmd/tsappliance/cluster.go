@@ -15,6 +15,9 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
 
+	"github.com/tsappliance/tsappliance/internal/kube"
+	"github.com/tsappliance/tsappliance/internal/kube/group"
+	"github.com/tsappliance/tsappliance/internal/kube/statesecret"
 	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/node"
 	"github.com/tsappliance/tsappliance/kubewatch"
@@ -41,10 +44,10 @@ type clusterFlags struct {
 
 // cluster is what the flags ask of an API server. Any part may be nil.
 type cluster struct {
-	client  *kubewatch.Client
+	client  *kube.Client
 	watcher *kubewatch.Watcher
-	secret  *kubewatch.StateSecret
-	group   *kubewatch.Group
+	secret  *statesecret.StateSecret
+	group   *group.Group
 }
 
 // connect contacts nothing. It also settles where the node keeps its state. A proxy
@@ -88,11 +91,11 @@ func (f *clusterFlags) connect(cfg *node.Config, opts manifest.Options, inFiles 
 		c.watcher = kubewatch.NewWatcher(client, selectors, opts, log)
 	}
 	if secret != "" {
-		c.secret = kubewatch.NewStateSecret(client, secret, log)
+		c.secret = statesecret.New(client, secret, log)
 		cfg.OpenStore = c.secret.Open
 	}
 	if f.Lease != "" {
-		c.group, err = kubewatch.NewGroup(client, f.Lease, log)
+		c.group, err = group.New(client, f.Lease, log)
 	}
 	return c, err
 }
@@ -190,7 +193,7 @@ func (f *clusterFlags) restConfig() (config *rest.Config, namespace string, err 
 	return config, namespace, nil
 }
 
-func (f *clusterFlags) client() (*kubewatch.Client, error) {
+func (f *clusterFlags) client() (*kube.Client, error) {
 	if validation.IsValidLabelValue(f.Instance) != nil {
 		return nil, usagef("--instance: %q is not a label's value; use up to 63 letters, digits, hyphens and dots", f.Instance)
 	}
@@ -208,7 +211,7 @@ func (f *clusterFlags) client() (*kubewatch.Client, error) {
 			return nil, usagef("--namespace: %q is not the name of a namespace; give one, in lower case", name)
 		}
 	}
-	client, err := kubewatch.NewClient(config, namespaces, kubewatch.Pod{Name: os.Getenv("POD_NAME"), UID: os.Getenv("POD_UID")})
+	client, err := kube.NewClient(config, namespaces, kube.Pod{Name: os.Getenv("POD_NAME"), UID: os.Getenv("POD_UID")})
 	if err != nil {
 		return nil, usagef("--kubeconfig: %w; correct the file", err)
 	}

@@ -10,7 +10,6 @@ import (
 
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/kube/udpservice"
 )
 
@@ -68,7 +67,7 @@ func (f endpointFlags) apply(cfg *appliance.Config, cluster *clusterFlags) error
 	}
 	opts := udpservice.Options{WireGuardPort: cfg.Node.Port}
 	opts.HostAddr, _ = netip.ParseAddr(os.Getenv("HOST_IP")) // without one, only the public address is advertised
-	service := udpservice.New((*kube.Client)(client), f.EndpointService, opts, cfg.Logger)
+	service := udpservice.New(client, f.EndpointService, opts, cfg.Logger)
 	cfg.Recorders = append(cfg.Recorders, service)
 	cfg.Node.Endpoints = func() []exposure.Endpoint { return slices.Concat(fixed, service.Endpoints()) }
 	return nil

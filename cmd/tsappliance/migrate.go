@@ -92,8 +92,7 @@ func (c *migrateCommand) connect(ctx context.Context) (*kube.Client, error) {
 
 func (c *migrateCommand) client() (*kube.Client, error) {
 	flags := clusterFlags{Kubeconfig: c.Kubeconfig, Namespace: strings.Fields(c.Namespace)}
-	client, err := flags.client()
-	return (*kube.Client)(client), err
+	return flags.client()
 }
 
 // carryOut prints each step, and applies it if that is asked for and safe.

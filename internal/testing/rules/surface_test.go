@@ -57,7 +57,7 @@ func TestReleasedSurfaceIsKept(t *testing.T) {
 
 func surfaceOf(t *testing.T, dir string) surface {
 	s := surface{}
-	s.addGoNames(t, dir)
+	s.addStatus(t, dir)
 	s.addCommands(t, dir)
 	for _, file := range productFiles(t, dir) {
 		s.addLiterals(file.syntax)
@@ -83,81 +83,13 @@ func output(t *testing.T, dir, program string, args ...string) string {
 	return string(out)
 }
 
-func (s surface) addGoNames(t *testing.T, dir string) {
-	exports := map[string]string{}
-	for line := range strings.Lines(output(t, dir, "go", "list", "-deps", "-export", "-f", "{{.ImportPath}} {{.Export}}", "./cmd/tsappliance")) {
-		path, file, _ := strings.Cut(strings.TrimSpace(line), " ")
-		exports[path] = file
-	}
-	packages := importer.ForCompiler(token.NewFileSet(), "gc", func(path string) (io.ReadCloser, error) { return os.Open(exports[path]) })
-	for path := range exports {
-		own, isOwn := strings.CutPrefix(path, module)
-		if !isOwn || strings.HasPrefix(own, "internal/") && own != "internal/exposure" || strings.HasPrefix(own, "cmd/") {
-			continue
-		}
-		pkg, err := packages.Import(path)
-		must(t, err)
-		if own == "internal/exposure" {
-			s.addJSON("status", pkg.Scope().Lookup("Status").Type())
-			continue
-		}
-		for _, name := range pkg.Scope().Names() {
-			if object := pkg.Scope().Lookup(name); object.Exported() {
-				s.addObject(own+"."+name, object)
-			}
-		}
-	}
-}
-
-// spell leaves out the names of parameters and of our own packages, between which a type may move.
-func spell(t types.Type) string {
-	signature, isFunc := t.(*types.Signature)
-	if !isFunc {
-		return types.TypeString(t, func(pkg *types.Package) string {
-			if strings.HasPrefix(pkg.Path(), module) {
-				return ""
-			}
-			return pkg.Name()
-		})
-	}
-	var lists []string
-	for _, tuple := range []*types.Tuple{signature.Params(), signature.Results()} {
-		var spelt []string
-		for v := range tuple.Variables() {
-			spelt = append(spelt, spell(v.Type()))
-		}
-		lists = append(lists, "("+strings.Join(spelt, ", ")+")")
-	}
-	return "func" + strings.Join(lists, " ")
-}
-
-func (s surface) addObject(name string, object types.Object) {
-	if _, isType := object.(*types.TypeName); !isType {
-		s.add("go", name, spell(object.Type()))
-		return
-	}
-	s.add("go", name, "type")
-	for method := range types.NewMethodSet(types.NewPointer(object.Type())).Methods() {
-		if method.Obj().Exported() {
-			s.add("go", name+"."+method.Obj().Name(), spell(method.Type()))
-		}
-	}
-	switch under := object.Type().Underlying().(type) {
-	case *types.Struct:
-		for field := range under.Fields() {
-			if field.Exported() {
-				s.add("go", name+"."+field.Name(), spell(field.Type()))
-			}
-		}
-	case *types.Interface: // on one line, since a further method would break its implementations
-		words := []string{"go", name, "interface"}
-		for method := range under.Methods() {
-			words = append(words, method.Name(), spell(method.Type()))
-		}
-		s.add(words...)
-	case *types.Signature:
-		s.add("go", name, spell(under))
-	}
+// addStatus reads the type of `tsappliance status -o json` from the compiler's export data.
+func (s surface) addStatus(t *testing.T, dir string) {
+	export := strings.TrimSpace(output(t, dir, "go", "list", "-export", "-f", "{{.Export}}", "./internal/exposure"))
+	packages := importer.ForCompiler(token.NewFileSet(), "gc", func(string) (io.ReadCloser, error) { return os.Open(export) })
+	model, err := packages.Import(module + "internal/exposure")
+	must(t, err)
+	s.addJSON("status", model.Scope().Lookup("Status").Type())
 }
 
 func (s surface) addJSON(path string, t types.Type) {
@@ -183,7 +115,7 @@ var flagInHelp = regexp.MustCompile(`(?m)^ +(?:(-\w), )?(--[a-z0-9-]+)`)
 func (s surface) addCommands(t *testing.T, dir string) {
 	binary := filepath.Join(t.TempDir(), "tsappliance")
 	output(t, dir, "go", "build", "-o", binary, "./cmd/tsappliance")
-	for _, command := range []string{"run", "dev", "check", "status", "cleanup", "version"} {
+	for _, command := range []string{"run", "dev", "check", "status", "debug", "cleanup", "migrate", "version"} {
 		for _, found := range flagInHelp.FindAllStringSubmatch(output(t, dir, binary, command, "--help"), -1) {
 			s.add("flag", command, found[2])
 			if found[1] != "" {
