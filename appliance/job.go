@@ -11,7 +11,6 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/kube/statesecret"
 	"github.com/tsappliance/tsappliance/internal/nodeset"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -82,10 +81,10 @@ func (f *fleet) startNode(ctx context.Context, object string, spec exposure.Spec
 func (f *fleet) runNode(ctx context.Context, j *job, object string, set *nodeset.Set) error {
 	cfg := f.cfg
 	cfg.Hostname, cfg.Tags, cfg.Recorders = "", nil, nil
-	var secret *statesecret.StateSecret
-	cfg.Node, secret = set.Node(object)
-	if secret != nil {
-		cfg.Recorders = []Recorder{secret}
+	var store nodeset.Store
+	cfg.Node, store = set.Node(object)
+	if recorder, records := store.(Recorder); records {
+		cfg.Recorders = []Recorder{recorder}
 	}
 	loop, err := newNodeLoop(cfg, f.shared, j.log, f.changed)
 	if err != nil {

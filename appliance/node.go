@@ -32,7 +32,7 @@ type nodeLoop struct {
 	web      *serve.Server
 	local    *localPorts
 	egress   *egress.Server
-	guard    egress.Guard
+	guard    backend.ClosedSockets
 	replica  *replica
 	compiler exposure.Cache // belongs to the loop
 

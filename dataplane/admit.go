@@ -9,7 +9,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
-	"github.com/tsappliance/tsappliance/internal/egress"
+	"github.com/tsappliance/tsappliance/internal/dial"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -126,13 +126,13 @@ func refusalOf(v exposure.Verdict) refusal {
 // dialRefusal names the reason for which a backend could not be reached.
 func dialRefusal(err error) refusal {
 	switch {
-	case errors.Is(err, egress.ErrDenied):
+	case errors.Is(err, dial.ErrDenied):
 		return refusedDenied
-	case errors.Is(err, egress.ErrNoRoute), errors.Is(err, egress.ErrNoName):
+	case errors.Is(err, dial.ErrNoRoute), errors.Is(err, dial.ErrNoName):
 		return refusedNoRoute
-	case errors.Is(err, egress.ErrForbidden):
+	case errors.Is(err, dial.ErrForbidden):
 		return refusedForbidden
-	case errors.Is(err, egress.ErrLimit):
+	case errors.Is(err, dial.ErrLimit):
 		return refusedFlowLimit
 	case errors.Is(err, syscall.ECONNREFUSED):
 		return refusedByBackend

@@ -17,7 +17,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/contain"
-	"github.com/tsappliance/tsappliance/internal/egress"
+	"github.com/tsappliance/tsappliance/internal/dial"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -27,7 +27,7 @@ type caller struct{ *Engine }
 
 // Egress returns the way to open flows into the tailnet. A drain waits for them, but refuses
 // none: a request that is still being answered may need its database.
-func (e *Engine) Egress() egress.Stack { return caller{e} }
+func (e *Engine) Egress() dial.Stack { return caller{e} }
 
 func (e caller) Refused(proto exposure.Protocol, err error) {
 	e.refuse(protocolLabel(proto), tuple{}, dialRefusal(err), err)
@@ -59,7 +59,7 @@ func (e *Engine) chooseSourceLocked(to netip.AddrPort, isFree func(tuple) bool) 
 	const mostTries = 4096
 	first := uint16(1024)
 	if plan.Outbound.OnDevice {
-		first = egress.FirstPortOnDevice
+		first = dial.FirstPortOnDevice
 	}
 	for range mostTries {
 		e.lastPort = max(e.lastPort+1, first)
@@ -73,9 +73,9 @@ func (e *Engine) chooseSourceLocked(to netip.AddrPort, isFree func(tuple) bool) 
 
 func (r refusal) asError() error {
 	if r == refusedNoRoute {
-		return egress.ErrNoRoute
+		return dial.ErrNoRoute
 	}
-	return fmt.Errorf("%w (%s)", egress.ErrLimit, r)
+	return fmt.Errorf("%w (%s)", dial.ErrLimit, r)
 }
 
 // call is a TCP connection that the node has opened.
@@ -87,7 +87,7 @@ type call struct {
 	unfollow func() bool
 }
 
-func (e caller) DialTCP(ctx context.Context, client netip.Addr, to netip.AddrPort) (egress.Call, error) {
+func (e caller) DialTCP(ctx context.Context, client netip.Addr, to netip.AddrPort) (dial.Call, error) {
 	queue := new(waiter.Queue)
 	ep, stackErr := e.stack.NewEndpoint(tcp.ProtocolNumber, tuple{dst: to}.network(), queue)
 	if stackErr != nil {
@@ -95,7 +95,7 @@ func (e caller) DialTCP(ctx context.Context, client netip.Addr, to netip.AddrPor
 	}
 	dialling, fail := context.WithCancelCause(context.Background())
 	defer fail(nil)
-	f, why := e.placeCall(ep, client, to, func() { fail(egress.ErrDenied) })
+	f, why := e.placeCall(ep, client, to, func() { fail(dial.ErrDenied) })
 	if why != admitted {
 		ep.Close()
 		e.refuse(labelTCP, tuple{src: to}, why, nil)

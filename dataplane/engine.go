@@ -26,7 +26,6 @@ import (
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/contain"
-	"github.com/tsappliance/tsappliance/internal/egress"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/quota"
 )
@@ -53,7 +52,7 @@ type Options struct {
 	// OnHeld hears of each packet for an address that is not granted. It must not block.
 	OnHeld func()
 	// Guard, if set, has the sockets to which no flow may be sent.
-	Guard *egress.Guard
+	Guard *backend.ClosedSockets
 	// MayOpen, if set, says whether the access rules let a peer open a UDP flow. It must not block.
 	MayOpen func(exposure.Flow) bool
 }
@@ -67,7 +66,7 @@ type Engine struct {
 	peerOf    func(netip.Addr) netip.Addr
 	serveConn func(net.Conn)
 	onHeld    func()
-	guard     *egress.Guard
+	guard     *backend.ClosedSockets
 	mayOpen   func(exposure.Flow) bool
 	dialer    *backend.Dialer
 	icmpLimit *rate.Limiter
@@ -114,7 +113,7 @@ func New(opts Options) (*Engine, error) {
 	}
 	e := &Engine{
 		limits: opts.Limits, log: opts.Logger, peerOf: opts.PeerOf, serveConn: opts.ServeConn, onHeld: opts.OnHeld,
-		guard: cmp.Or(opts.Guard, new(egress.Guard)), mayOpen: opts.MayOpen,
+		guard: cmp.Or(opts.Guard, new(backend.ClosedSockets)), mayOpen: opts.MayOpen,
 		calls: map[tuple]*udpCall{}, lastPort: uint16(rand.Uint32()),
 		memory:    opts.Memory,
 		metrics:   newMetrics(opts.Metrics),

@@ -9,7 +9,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
-	"github.com/tsappliance/tsappliance/internal/egress"
+	"github.com/tsappliance/tsappliance/internal/dial"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/quota"
 )
@@ -20,7 +20,7 @@ type udpCall struct {
 	engine   *Engine
 	client   netip.Addr
 	route    *stack.Route // to the peer
-	receiver egress.Receiver
+	receiver dial.Receiver
 	expiry   *time.Timer // guarded by Engine.mu
 
 	active  atomic.Int64 // by the clock
@@ -28,7 +28,7 @@ type udpCall struct {
 	replied atomic.Bool
 }
 
-func (e caller) DialUDP(client netip.Addr, to netip.AddrPort, receiver egress.Receiver) (egress.Session, error) {
+func (e caller) DialUDP(client netip.Addr, to netip.AddrPort, receiver dial.Receiver) (dial.Session, error) {
 	c := &udpCall{engine: e.Engine, client: client, receiver: receiver}
 	c.touch()
 	e.mu.Lock()

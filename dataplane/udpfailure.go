@@ -7,7 +7,7 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/tsappliance/tsappliance/internal/egress"
+	"github.com/tsappliance/tsappliance/internal/dial"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -18,7 +18,7 @@ const maxSendTries = 3
 // sendThrough sends one datagram, and acts on the errors that the socket gives instead.
 func (e *Engine) sendThrough(m *mapping, datagram []byte, to netip.AddrPort) (err error) {
 	if e.guard.Forbids(exposure.UDP, to) { // the socket is younger than the session
-		return egress.ErrForbidden
+		return dial.ErrForbidden
 	}
 	for range maxSendTries {
 		err = m.socket.send(datagram, to)

@@ -17,7 +17,6 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/tsappliance/tsappliance/internal/kube"
-	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
 // fakeAPI lists and watches what a test puts in it, for tests that need no root.
@@ -48,7 +47,7 @@ func encode[T any](value T) json.RawMessage {
 }
 
 // put takes the object's fields apart from its kind and metadata, as JSON.
-func (f *fakeAPI) put(kind manifest.Kind, name, service, fields string) {
+func (f *fakeAPI) put(kind kube.Kind, name, service, fields string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.version++

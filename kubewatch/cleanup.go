@@ -20,7 +20,7 @@ func (w *Watcher) ClearStatus(ctx context.Context) error {
 	selected, err := w.selectedNamespaces(ctx)
 	errs := []error{err, w.deleteFronts(ctx), w.clearGatewayStatus(ctx, selected)}
 	for _, ref := range slices.SortedFunc(maps.Keys(w.roots), compareRefs) {
-		if ref != namespaces && !ref.Kind.Info().OfGatewayAPI && !ref.Kind.IsForeignPolicy() {
+		if ref != namespaces && !ref.Kind.Info().OfGatewayAPI && !ref.Kind.Info().IsForeignPolicy {
 			errs = append(errs, w.clearStatusOf(ctx, ref, selected))
 		}
 	}
@@ -32,7 +32,7 @@ func (w *Watcher) selectedNamespaces(ctx context.Context) (map[string]bool, erro
 	if w.options.NamespaceSelector == "" {
 		return selected, nil
 	}
-	feed := kube.NewFeed(w.client, namespaces, w.log, nil)
+	feed := kube.NewFeed(w.client, namespaces, manifest.Constructor(namespaces.Kind), w.log, nil)
 	feed.Labels = w.options.NamespaceSelector
 	all, _, err := feed.List(ctx)
 	if err != nil {
@@ -44,15 +44,15 @@ func (w *Watcher) selectedNamespaces(ctx context.Context) (map[string]bool, erro
 	return selected, nil
 }
 
-func (w *Watcher) clearStatusOf(ctx context.Context, root manifest.Ref, selected map[string]bool) error {
-	objects, errs, err := kube.NewFeed(w.client, root, w.log, nil).List(ctx)
+func (w *Watcher) clearStatusOf(ctx context.Context, root kube.Ref, selected map[string]bool) error {
+	objects, errs, err := kube.NewFeed(w.client, root, manifest.Constructor(root.Kind), w.log, nil).List(ctx)
 	if apierrors.IsNotFound(err) {
 		return nil // the CRD has gone, and its objects with it
 	} else if err != nil {
 		return w.notCleared(kube.Access{Ref: root, Verbs: []string{"list"}}, err)
 	}
 	for _, value := range objects {
-		o := &manifest.Object{Ref: manifest.RefOf(root.Kind, value), Role: w.roots[root], Value: value}
+		o := &manifest.Object{Ref: kube.RefOf(root.Kind, value), Role: w.roots[root], Value: value}
 		o.Unselected = w.unselected(o, selected)
 		if spec, _ := manifest.Translate([]*manifest.Object{o}, w.options); len(spec.Resources) == 0 {
 			continue

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+
+	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
 // doubt says why an object that the feeds lack may still exist, or returns "". A feed that fails
@@ -11,7 +13,7 @@ import (
 func (w *Watcher) doubt(feeds *feeds, selected map[string]bool) string {
 	for _, root := range slices.SortedFunc(maps.Keys(w.roots), compareRefs) {
 		f, asked := feeds.byRef[w.feedFor(root)]
-		if asked && f.seen.Problem.Reason != "" && (root == namespaces || root.Kind.CanBeExposed()) {
+		if asked && f.seen.Problem.Reason != "" && (root == namespaces || manifest.CanBeExposed(root.Kind)) {
 			return fmt.Sprintf("objects of the kind %s cannot be read (%s)", root.Kind, f.seen.Problem.Reason)
 		}
 	}

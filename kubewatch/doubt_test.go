@@ -28,7 +28,7 @@ func TestAFeedThatFailsProvesNothing(t *testing.T) {
 	} {
 		w := NewWatcher(client, Members(), manifest.Options{NamespaceSelector: "tailnet=true"}, zap.NewNop())
 		feeds := w.newFeeds()
-		feeds.byRef[manifest.Ref{Kind: manifest.KindIngress, Namespace: "shop"}] = &feed{
+		feeds.byRef[kube.Ref{Kind: kube.KindIngress, Namespace: "shop"}] = &feed{
 			seen: kube.FeedState{Synced: true, Problem: exposure.Problem{Reason: test.reason}},
 		}
 		if doubt := w.doubt(feeds, test.selected); (doubt != "") != test.doubted {

@@ -83,7 +83,7 @@ func (w *writer) writeEvent(ctx context.Context, p *pass, event *corev1.Event, l
 		next, err := keepEvent(ctx, w.client, event, last.count)
 		if err != nil {
 			w.log.Debug("write an Event", zap.Error(err))
-			need := kube.Access{Ref: manifest.Ref{Kind: kube.KindEvent, Namespace: event.Namespace}, Verbs: []string{"create", "patch"}}
+			need := kube.Access{Ref: kube.Ref{Kind: kube.KindEvent, Namespace: event.Namespace}, Verbs: []string{"create", "patch"}}
 			p.fail(need.Explain(err, exposure.StatusNotWritten))
 			return last
 		}
@@ -158,7 +158,7 @@ func renewEvent(ctx context.Context, c *kube.Client, event *corev1.Event, count 
 	}
 	ctx, cancel := context.WithTimeout(ctx, kube.RequestTimeout)
 	defer cancel()
-	endpoint := c.Resource(manifest.Ref{Kind: kube.KindEvent, Namespace: event.Namespace})
+	endpoint := c.Resource(kube.Ref{Kind: kube.KindEvent, Namespace: event.Namespace})
 	raw, err := endpoint.Patch(ctx, event.Name, types.MergePatchType, body, metav1.PatchOptions{FieldManager: c.Manager()})
 	if err != nil {
 		return writtenEvent{}, err
@@ -175,6 +175,6 @@ func createEvent(ctx context.Context, c *kube.Client, event *corev1.Event) error
 	}
 	ctx, cancel := context.WithTimeout(ctx, kube.RequestTimeout)
 	defer cancel()
-	_, err = c.Resource(manifest.Ref{Kind: kube.KindEvent, Namespace: event.Namespace}).Create(ctx, &unstructured.Unstructured{Object: fields}, metav1.CreateOptions{})
+	_, err = c.Resource(kube.Ref{Kind: kube.KindEvent, Namespace: event.Namespace}).Create(ctx, &unstructured.Unstructured{Object: fields}, metav1.CreateOptions{})
 	return err
 }

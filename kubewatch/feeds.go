@@ -25,10 +25,10 @@ type feeds struct {
 	wake    chan struct{}
 	running sync.WaitGroup
 
-	byRef map[manifest.Ref]*feed
-	refs  []manifest.Ref // sorted
+	byRef map[kube.Ref]*feed
+	refs  []kube.Ref // sorted
 	// backendKinds are those of which only the objects that others name matter.
-	backendKinds []manifest.Kind
+	backendKinds []kube.Kind
 	// othersChanged is set by a change of any other kind.
 	othersChanged atomic.Bool
 	polled        atomic.Int64
@@ -47,19 +47,19 @@ func (f *feed) look() kube.FeedState {
 }
 
 func (w *Watcher) newFeeds() *feeds {
-	f := &feeds{client: w.client, options: w.options, log: w.log, wake: w.wake, byRef: map[manifest.Ref]*feed{}}
-	f.backendKinds = []manifest.Kind{manifest.KindEndpointSlice}
+	f := &feeds{client: w.client, options: w.options, log: w.log, wake: w.wake, byRef: map[kube.Ref]*feed{}}
+	f.backendKinds = []kube.Kind{kube.KindEndpointSlice}
 	for root := range w.roots {
-		if root.Kind == manifest.KindService {
+		if root.Kind == kube.KindService {
 			return f
 		}
 	}
-	f.backendKinds = append(f.backendKinds, manifest.KindService)
+	f.backendKinds = append(f.backendKinds, kube.KindService)
 	return f
 }
 
 // follow makes wanted the open feeds, and reports whether it started any.
-func (f *feeds) follow(ctx context.Context, wanted map[manifest.Ref]bool) (started bool) {
+func (f *feeds) follow(ctx context.Context, wanted map[kube.Ref]bool) (started bool) {
 	for ref := range wanted {
 		if f.byRef[ref] == nil {
 			f.start(ctx, ref)
@@ -84,9 +84,9 @@ func (f *feeds) follow(ctx context.Context, wanted map[manifest.Ref]bool) (start
 	return started
 }
 
-func (f *feeds) start(ctx context.Context, ref manifest.Ref) {
+func (f *feeds) start(ctx context.Context, ref kube.Ref) {
 	ctx, stop := context.WithCancel(ctx)
-	watch := kube.NewFeed(f.client, ref, f.log, func() {
+	watch := kube.NewFeed(f.client, ref, manifest.Constructor(ref.Kind), f.log, func() {
 		if !slices.Contains(f.backendKinds, ref.Kind) {
 			f.othersChanged.Store(true)
 		}
@@ -107,8 +107,8 @@ func (f *feeds) start(ctx context.Context, ref manifest.Ref) {
 	})
 }
 
-func isPolled(ref manifest.Ref, options manifest.Options) bool {
-	return ref.Kind == manifest.KindSecret && options.AnySecret
+func isPolled(ref kube.Ref, options manifest.Options) bool {
+	return ref.Kind == kube.KindSecret && options.AnySecret
 }
 
 // pollInterval keeps all Secrets together to about four requests a second.
@@ -132,7 +132,7 @@ func (f *feeds) onlyBackendsChanged() bool {
 	return true
 }
 
-func (f *feeds) objectsOf(kind manifest.Kind) (all []metav1.Object) {
+func (f *feeds) objectsOf(kind kube.Kind) (all []metav1.Object) {
 	for _, ref := range f.refs {
 		if ref.Kind == kind && f.byRef[ref].seen.Problem.Reason != exposure.MissingPermission {
 			all = append(all, f.byRef[ref].State().Objects...)

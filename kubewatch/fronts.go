@@ -24,7 +24,7 @@ func (w *writer) writeFronts(ctx context.Context, p *pass, changes manifest.Fron
 			return
 		}
 		w.log.Debug("write for an egress Service", zap.Error(err))
-		need := kube.Access{Ref: manifest.Ref{Kind: manifest.KindService, Namespace: namespace}, Verbs: verbs}
+		need := kube.Access{Ref: kube.Ref{Kind: kube.KindService, Namespace: namespace}, Verbs: verbs}
 		p.fail(need.Explain(err, exposure.EgressNotWritten))
 	}
 	for _, ref := range changes.Delete {
@@ -40,7 +40,7 @@ func (w *writer) writeFronts(ctx context.Context, p *pass, changes manifest.Fron
 
 func (w *writer) saveFront(ctx context.Context, front *corev1.Service) error {
 	front = front.DeepCopy()
-	front.TypeMeta = kube.TypeMeta(manifest.KindService)
+	front.TypeMeta = kube.TypeMeta(kube.KindService)
 	ours := w.client.MetadataFor(front)
 	for key, value := range ours.Labels {
 		metav1.SetMetaDataLabel(&front.ObjectMeta, key, value)
@@ -48,7 +48,7 @@ func (w *writer) saveFront(ctx context.Context, front *corev1.Service) error {
 	for key, value := range ours.Annotations {
 		metav1.SetMetaDataAnnotation(&front.ObjectMeta, key, value)
 	}
-	return w.client.Save(ctx, manifest.RefOf(manifest.KindService, front), front)
+	return w.client.Save(ctx, kube.RefOf(kube.KindService, front), front)
 }
 
 // point rewrites a Service as the operator does. The API server drops what an ExternalName cannot have.
@@ -75,9 +75,9 @@ func (w *Watcher) deleteFronts(ctx context.Context) error {
 	if len(w.options.Egress.Pods) == 0 {
 		return nil
 	}
-	fronts, err := kube.List[corev1.Service](ctx, w.client, w.client.Ref(manifest.KindService, ""), w.options.Egress.FrontLabel())
+	fronts, err := kube.List[corev1.Service](ctx, w.client, w.client.Ref(kube.KindService, ""), w.options.Egress.FrontLabel())
 	for _, front := range fronts {
-		err = errors.Join(err, w.client.Remove(ctx, w.client.Ref(manifest.KindService, front.Name)))
+		err = errors.Join(err, w.client.Remove(ctx, w.client.Ref(kube.KindService, front.Name)))
 	}
 	return err
 }

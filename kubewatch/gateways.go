@@ -19,33 +19,33 @@ import (
 )
 
 // gatewayClasses is the feed of them all.
-var gatewayClasses = manifest.Ref{Kind: manifest.KindGatewayClass}
+var gatewayClasses = kube.Ref{Kind: kube.KindGatewayClass}
 
 // followGatewayAPI adds the kinds that Gateways bring with them.
 func (w *Watcher) followGatewayAPI(namespaces []string) {
-	for _, info := range manifest.Kinds() {
+	for _, info := range kube.Kinds() {
 		role := manifest.Candidate
-		if info.Kind.IsForeignPolicy() {
+		if info.Kind.Info().IsForeignPolicy {
 			role = manifest.Dependency
-		} else if !info.OfGatewayAPI || info.Kind == manifest.KindGateway || info.ClusterScoped {
+		} else if !info.OfGatewayAPI || info.Kind == kube.KindGateway || info.ClusterScoped {
 			continue
 		}
 		for _, namespace := range namespaces {
-			w.roots[manifest.Ref{Kind: info.Kind, Namespace: namespace}] = role
+			w.roots[kube.Ref{Kind: info.Kind, Namespace: namespace}] = role
 		}
 	}
 	w.roots[gatewayClasses] = manifest.Candidate
 }
 
 // doesWithout reports whether a feed of the Gateway API is one that a cluster may lack, and what to say of that.
-func doesWithout(ref manifest.Ref, state kube.FeedState) (exposure.Problem, bool) {
+func doesWithout(ref kube.Ref, state kube.FeedState) (exposure.Problem, bool) {
 	p := state.Problem
 	switch {
 	case !ref.Kind.Info().OfGatewayAPI:
 		return p, false
 	case p.Reason == exposure.ResourceNotFound:
 		p.Cure = "install the standard CRDs of Gateway API v1.6"
-		if ref.Kind != manifest.KindGateway {
+		if ref.Kind != kube.KindGateway {
 			p.Message, p.Warning = "the cluster lacks some of the Gateway API's resources at the version v1", true
 		}
 		return p, true
@@ -58,7 +58,7 @@ func doesWithout(ref manifest.Ref, state kube.FeedState) (exposure.Problem, bool
 
 // standInForPolicies returns the state by which to translate a feed of foreign policies. If that has failed, the routes that
 // its policies could restrict are refused, and nothing else waits for it.
-func standInForPolicies(ref manifest.Ref, state kube.FeedState, options *manifest.GatewayOptions) kube.FeedState {
+func standInForPolicies(ref kube.Ref, state kube.FeedState, options *manifest.GatewayOptions) kube.FeedState {
 	if state.Problem.Reason == exposure.ResourceNotFound {
 		return kube.FeedState{Objects: state.Objects, Synced: true}
 	}
@@ -110,14 +110,14 @@ func (w *Watcher) clearGatewayStatus(ctx context.Context, selected map[string]bo
 		if !root.Kind.Info().OfGatewayAPI {
 			continue
 		}
-		values, _, err := kube.NewFeed(w.client, root, w.log, nil).List(ctx)
+		values, _, err := kube.NewFeed(w.client, root, manifest.Constructor(root.Kind), w.log, nil).List(ctx)
 		if root == gatewayClasses && kube.LacksPermission(err) {
 			options.Gateways.ClassesUnread = true
 		} else if err != nil && !apierrors.IsNotFound(err) {
 			errs = append(errs, w.notCleared(kube.Access{Ref: root, Verbs: []string{"list"}}, err))
 		}
 		for _, value := range values {
-			o := &manifest.Object{Ref: manifest.RefOf(root.Kind, value), Role: w.roots[root], Value: value}
+			o := &manifest.Object{Ref: kube.RefOf(root.Kind, value), Role: w.roots[root], Value: value}
 			o.Unselected = w.unselected(o, selected)
 			objects = append(objects, o)
 		}

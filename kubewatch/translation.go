@@ -7,6 +7,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
@@ -24,7 +25,7 @@ func (t *translation) refresh(feeds *feeds, publish func(exposure.Spec)) bool {
 	if time.Since(t.made) >= reviewInterval || t.namesAChangedService(feeds) {
 		return false
 	}
-	pools, changed, ok := t.needs.Refresh(t.spec.Pools, feeds.objectsOf(manifest.KindEndpointSlice))
+	pools, changed, ok := t.needs.Refresh(t.spec.Pools, feeds.objectsOf(kube.KindEndpointSlice))
 	if changed {
 		t.spec.Pools = pools
 		publish(t.spec)
@@ -34,14 +35,14 @@ func (t *translation) refresh(feeds *feeds, publish func(exposure.Spec)) bool {
 
 // namesAChangedService passes over the Services that nothing names, which in a cluster are most.
 func (t *translation) namesAChangedService(feeds *feeds) bool {
-	before, now := map[manifest.Ref]metav1.Object{}, map[manifest.Ref]metav1.Object{}
+	before, now := map[kube.Ref]metav1.Object{}, map[kube.Ref]metav1.Object{}
 	for _, o := range t.inputs.objects {
-		if o.Kind == manifest.KindService && t.needs.Refs[o.Ref] {
+		if o.Kind == kube.KindService && t.needs.Refs[o.Ref] {
 			before[o.Ref] = o.Value
 		}
 	}
-	for _, service := range feeds.objectsOf(manifest.KindService) {
-		ref := manifest.RefOf(manifest.KindService, service)
+	for _, service := range feeds.objectsOf(kube.KindService) {
+		ref := kube.RefOf(kube.KindService, service)
 		if t.needs.Refs[ref] && now[ref] == nil {
 			now[ref] = service
 		}

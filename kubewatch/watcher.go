@@ -43,14 +43,14 @@ const (
 )
 
 // namespaces is the feed of those that a selector chooses.
-var namespaces = manifest.Ref{Kind: kube.KindNamespace}
+var namespaces = kube.Ref{Kind: kube.KindNamespace}
 
 // Watcher is a source of Specs in an API server, and records there what became of them.
 type Watcher struct {
 	client  *kube.Client
 	options manifest.Options
 	log     *zap.Logger
-	roots   map[manifest.Ref]manifest.Role
+	roots   map[kube.Ref]manifest.Role
 	wake    chan struct{}
 	// recorded is the revision of the latest Report, and news is woken by each.
 	recorded atomic.Uint64
@@ -61,7 +61,7 @@ type Watcher struct {
 	writer *writer
 	// These belong to Watch.
 	lastGood manifest.LastGood
-	assigned map[manifest.Ref]netip.Addr
+	assigned map[kube.Ref]netip.Addr
 }
 
 type inputs struct {
@@ -75,19 +75,19 @@ type inputs struct {
 func NewWatcher(client *kube.Client, selectors []Selector, options manifest.Options, log *zap.Logger) *Watcher {
 	options.InCluster, options.Egress.Namespace = true, client.Namespace()
 	options.DefaultTLSSecret.Namespace = cmp.Or(options.DefaultTLSSecret.Namespace, client.Namespace())
-	w := &Watcher{client: client, options: options, log: log, roots: map[manifest.Ref]manifest.Role{}, wake: make(chan struct{}, 1), news: make(chan struct{}, 1)}
+	w := &Watcher{client: client, options: options, log: log, roots: map[kube.Ref]manifest.Role{}, wake: make(chan struct{}, 1), news: make(chan struct{}, 1)}
 	watched := client.Namespaces()
 	if options.AllNamespaces {
 		watched = []string{metav1.NamespaceAll}
 	}
 	for _, s := range selectors {
-		if s.kind == manifest.KindGateway {
+		if s.kind == kube.KindGateway {
 			w.followGatewayAPI(watched)
 		}
 		if s.name != "" {
 			w.roots[client.Ref(s.kind, s.name)] = manifest.Named
 			continue
-		} else if s.kind == manifest.KindGateway && options.NamespaceSelector == "" {
+		} else if s.kind == kube.KindGateway && options.NamespaceSelector == "" {
 			w.options.Gateways.Namespaces = watched
 		}
 		role := manifest.Candidate
@@ -95,7 +95,7 @@ func NewWatcher(client *kube.Client, selectors []Selector, options manifest.Opti
 			role = manifest.Member
 		}
 		for _, namespace := range watched {
-			ref := manifest.Ref{Kind: s.kind, Namespace: namespace}
+			ref := kube.Ref{Kind: s.kind, Namespace: namespace}
 			w.roots[ref] = max(w.roots[ref], role)
 		}
 	}
@@ -158,14 +158,14 @@ func (w *Watcher) awaitInstalled(ctx context.Context, revision uint64) {
 }
 
 // wanted returns the feeds that cover the roots and what they need.
-func (w *Watcher) wanted(needs map[manifest.Ref]bool) (wanted map[manifest.Ref]bool, problems []exposure.Problem) {
-	wanted = map[manifest.Ref]bool{}
+func (w *Watcher) wanted(needs map[kube.Ref]bool) (wanted map[kube.Ref]bool, problems []exposure.Problem) {
+	wanted = map[kube.Ref]bool{}
 	polled, policies := 0, 0
 	for _, ref := range slices.Concat(slices.Collect(maps.Keys(w.roots)), slices.SortedFunc(maps.Keys(needs), compareRefs)) {
 		ref = w.feedFor(ref)
 		switch {
 		case wanted[ref], ref.Name != "" && validation.IsDNS1123Subdomain(ref.Name) != nil:
-		case ref.Kind.IsForeignPolicy(): // the flags bound these, and without one a route could be served open
+		case ref.Kind.Info().IsForeignPolicy: // the flags bound these, and without one a route could be served open
 			wanted[ref] = true
 			policies++
 		case isPolled(ref, w.options) && polled < maxPolled:
@@ -189,18 +189,18 @@ func tooManyNamed(limit int, cure string) exposure.Problem {
 
 // feedFor returns the widest feed that the roots give a reason for. Where all Ingresses or Services
 // are followed, so are all EndpointSlices. Across the cluster, Ingresses bring all Services too. Routes always bring both.
-func (w *Watcher) feedFor(ref manifest.Ref) manifest.Ref {
+func (w *Watcher) feedFor(ref kube.Ref) kube.Ref {
 	for _, namespace := range []string{metav1.NamespaceAll, ref.Namespace} {
-		whole := func(kind manifest.Kind) bool {
-			_, isRoot := w.roots[manifest.Ref{Kind: kind, Namespace: namespace}]
+		whole := func(kind kube.Kind) bool {
+			_, isRoot := w.roots[kube.Ref{Kind: kind, Namespace: namespace}]
 			return isRoot
 		}
 		switch {
 		case whole(ref.Kind),
-			(ref.Kind == manifest.KindEndpointSlice || ref.Kind == manifest.KindService) && whole(manifest.KindHTTPRoute),
-			ref.Kind == manifest.KindEndpointSlice && (whole(manifest.KindIngress) || whole(manifest.KindService)),
-			ref.Kind == manifest.KindService && namespace == metav1.NamespaceAll && whole(manifest.KindIngress):
-			return manifest.Ref{Kind: ref.Kind, Namespace: namespace}
+			(ref.Kind == kube.KindEndpointSlice || ref.Kind == kube.KindService) && whole(kube.KindHTTPRoute),
+			ref.Kind == kube.KindEndpointSlice && (whole(kube.KindIngress) || whole(kube.KindService)),
+			ref.Kind == kube.KindService && namespace == metav1.NamespaceAll && whole(kube.KindIngress):
+			return kube.Ref{Kind: ref.Kind, Namespace: namespace}
 		}
 	}
 	return ref
@@ -212,8 +212,8 @@ func (w *Watcher) unselected(o *manifest.Object, selected map[string]bool) bool 
 }
 
 // sliceProblems turns the lack of rights into a warning where a ClusterIP can stand in.
-func (w *Watcher) sliceProblems(refused map[manifest.Ref]exposure.Problem, needs manifest.Needs) (problems []exposure.Problem) {
-	required := map[manifest.Ref]bool{}
+func (w *Watcher) sliceProblems(refused map[kube.Ref]exposure.Problem, needs manifest.Needs) (problems []exposure.Problem) {
+	required := map[kube.Ref]bool{}
 	for ref, cannotDoWithout := range needs.Refs {
 		if len(refused) > 0 && cannotDoWithout {
 			required[w.feedFor(ref)] = true
@@ -229,7 +229,7 @@ func (w *Watcher) sliceProblems(refused map[manifest.Ref]exposure.Problem, needs
 	return problems
 }
 
-func compareRefs(a, b manifest.Ref) int {
+func compareRefs(a, b kube.Ref) int {
 	return cmp.Or(cmp.Compare(a.Kind, b.Kind), cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 }
 
@@ -239,11 +239,11 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 	options := w.options
 	options.Now, options.Gateways.Assigned = time.Now(), w.assigned
 	var problems []exposure.Problem
-	refusedSlices := map[manifest.Ref]exposure.Problem{}
-	synced, found, selected := map[manifest.Ref]bool{}, map[manifest.Ref]bool{}, map[string]bool{}
+	refusedSlices := map[kube.Ref]exposure.Problem{}
+	synced, found, selected := map[kube.Ref]bool{}, map[kube.Ref]bool{}, map[string]bool{}
 	for _, ref := range feeds.refs {
 		state := feeds.byRef[ref].look()
-		if ref.Kind.IsForeignPolicy() {
+		if ref.Kind.Info().IsForeignPolicy {
 			state = standInForPolicies(ref, state, &options.Gateways)
 		}
 		synced[ref], settled = state.Synced, settled && state.Settled()
@@ -252,7 +252,7 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 			options.Gateways.ClassesUnread = options.Gateways.ClassesUnread || ref == gatewayClasses
 			continue
 		}
-		if ref.Kind == manifest.KindEndpointSlice && state.Problem.Reason == exposure.MissingPermission {
+		if ref.Kind == kube.KindEndpointSlice && state.Problem.Reason == exposure.MissingPermission {
 			refusedSlices[ref] = state.Problem
 			continue // what it saw before would only grow stale
 		} else if state.Problem.Reason != "" {
@@ -260,7 +260,7 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 		}
 		for _, value := range state.Objects {
 			// A slice that moves between Services is in two feeds for a moment.
-			own := manifest.RefOf(ref.Kind, value)
+			own := kube.RefOf(ref.Kind, value)
 			if ref == namespaces {
 				selected[own.Name] = true
 			}

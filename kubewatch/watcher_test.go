@@ -35,7 +35,7 @@ func watch(t *testing.T, client *kube.Client) (*Watcher, func(text string) expos
 	return watchWith(t, client, manifest.Options{Classes: manifest.DefaultClasses()})
 }
 
-func watchWith(t *testing.T, client *Client, options manifest.Options) (*Watcher, func(text string) exposure.Spec) {
+func watchWith(t *testing.T, client *kube.Client, options manifest.Options) (*Watcher, func(text string) exposure.Spec) {
 	selector, err := ParseSelector("ing")
 	if err != nil {
 		t.Fatal(err)
@@ -64,50 +64,50 @@ func watchWith(t *testing.T, client *Client, options manifest.Options) (*Watcher
 
 func TestWatcherFollowsWhatObjectsName(t *testing.T) {
 	api, client := newFakeAPI(t)
-	api.put(manifest.KindIngress, "web", "", ingressTo("app"))
+	api.put(kube.KindIngress, "web", "", ingressTo("app"))
 	_, await := watch(t, client)
 	await(`there is no Service "app"`)
-	api.put(manifest.KindService, "app", "", headless)
+	api.put(kube.KindService, "app", "", headless)
 	await("NoEndpoints")
-	api.put(manifest.KindEndpointSlice, "app-1", "app", endpoints("10.0.0.1"))
+	api.put(kube.KindEndpointSlice, "app-1", "app", endpoints("10.0.0.1"))
 	before := await("-> 10.0.0.1:8080 [")
 
-	api.put(manifest.KindEndpointSlice, "app-1", "app", endpoints("10.0.0.1", "10.0.0.2"))
+	api.put(kube.KindEndpointSlice, "app-1", "app", endpoints("10.0.0.1", "10.0.0.2"))
 	if after := await("-> 10.0.0.1:8080, 10.0.0.2:8080 ["); after.Revision != before.Revision || &after.Sites[0] != &before.Sites[0] {
 		t.Error("a further endpoint had every object translated again")
 	}
-	api.put(manifest.KindEndpointSlice, "app-1", "app", endpoints())
+	api.put(kube.KindEndpointSlice, "app-1", "app", endpoints())
 	await("NoEndpoints")
 }
 
 func TestOnlyAServiceThatIsNamedCostsATranslation(t *testing.T) {
 	api, client := newFakeAPI(t)
-	api.put(manifest.KindIngress, "web", "", ingressTo("app"))
-	api.put(manifest.KindService, "app", "", headless)
-	api.put(manifest.KindEndpointSlice, "app-1", "app", endpoints("10.0.0.1"))
+	api.put(kube.KindIngress, "web", "", ingressTo("app"))
+	api.put(kube.KindService, "app", "", headless)
+	api.put(kube.KindEndpointSlice, "app-1", "app", endpoints("10.0.0.1"))
 	_, await := watchWith(t, client, manifest.Options{Classes: manifest.DefaultClasses(), AllNamespaces: true})
 	await("-> 10.0.0.1:8080 [")
-	api.put(manifest.KindEndpointSlice, "app-1", "app", endpoints("10.0.0.2"))
+	api.put(kube.KindEndpointSlice, "app-1", "app", endpoints("10.0.0.2"))
 	before := await("-> 10.0.0.2:8080 [")
 
-	api.put(manifest.KindService, "other", "", headless)
-	api.put(manifest.KindEndpointSlice, "app-1", "app", endpoints("10.0.0.3"))
+	api.put(kube.KindService, "other", "", headless)
+	api.put(kube.KindEndpointSlice, "app-1", "app", endpoints("10.0.0.3"))
 	await("-> 10.0.0.3:8080 [")
-	api.put(manifest.KindService, "app", "", `{"spec": {"type": "ExternalName", "externalName": "db.example", "ports": [{"port": 80}]}}`)
+	api.put(kube.KindService, "app", "", `{"spec": {"type": "ExternalName", "externalName": "db.example", "ports": [{"port": 80}]}}`)
 	if after := await("db.example"); after.Revision != before.Revision+1 {
 		t.Errorf("there were %d translations, want only the one for the named Service", after.Revision-before.Revision)
 	}
 
-	api.put(manifest.KindIngress, "web", "", ingressTo("later"))
+	api.put(kube.KindIngress, "web", "", ingressTo("later"))
 	await(`there is no Service "later"`)
-	api.put(manifest.KindService, "later", "", headless)
+	api.put(kube.KindService, "later", "", headless)
 	await("NoEndpoints")
 }
 
 func TestStatusIsTheOutcome(t *testing.T) {
 	api, client := newFakeAPI(t)
-	api.put(manifest.KindService, "app", "", `{"spec": {"clusterIP": "10.96.0.1", "ports": [{"port": 80}]}}`)
-	api.put(manifest.KindIngress, "web", "", ingressTo("app"))
+	api.put(kube.KindService, "app", "", `{"spec": {"clusterIP": "10.96.0.1", "ports": [{"port": 80}]}}`)
+	api.put(kube.KindIngress, "web", "", ingressTo("app"))
 	w, await := watch(t, client)
 	spec := await("10.96.0.1")
 	grants := exposure.Grants{Addrs: []netip.Addr{netip.MustParseAddr("100.64.0.1")}, FQDN: "web.tail.ts.net"}

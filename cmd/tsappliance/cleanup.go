@@ -114,7 +114,7 @@ func (c *cleanupCommand) cleanUp(cfg node.Config, kube cluster, pods []cleanup.P
 
 // removeNodes keeps the process's own state for as long as it lists a node that could not be removed.
 func removeNodes(ctx context.Context, cfg node.Config, secret *statesecret.StateSecret, log *zap.Logger) error {
-	set, err := nodeset.Open(ctx, nodeset.Config{Secret: secret}, cfg, func() {})
+	set, err := nodeset.Open(ctx, nodeset.Config{StoreOf: storesBeside(secret)}, cfg, func() {})
 	if err != nil {
 		return err
 	}

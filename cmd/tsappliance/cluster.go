@@ -20,6 +20,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/kube/statesecret"
 	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/nodeset"
 	"github.com/tsappliance/tsappliance/kubewatch"
 )
 
@@ -217,4 +218,12 @@ func (f *clusterFlags) client() (*kube.Client, error) {
 	}
 	client.Instance = f.Instance
 	return client, nil
+}
+
+// storesBeside keeps each object's node in a Secret that is named after the process's own, if it has one.
+func storesBeside(own *statesecret.StateSecret) func(name string) nodeset.Store {
+	if own == nil {
+		return nil
+	}
+	return func(name string) nodeset.Store { return own.Beside(name) }
 }

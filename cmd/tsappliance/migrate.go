@@ -15,7 +15,6 @@ import (
 	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/kube/migrate"
 	"github.com/tsappliance/tsappliance/internal/kube/statesecret"
-	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
 type migrateCommand struct {
@@ -112,8 +111,8 @@ func (c *migrateCommand) carryOut(ctx context.Context, client *kube.Client, surv
 			}
 		}
 		console.Fprintf(os.Stdout, "%s (%s) %s\n  from %s\n  to   %s\n", step.Object, cmp.Or(step.Node, "no name yet"), outcome, step.From, step.To)
-		if name, isConnector := strings.CutPrefix(step.Object, string(manifest.KindOperatorConnector)+"/"); isConnector {
-			console.Fprintf(os.Stdout, "  the appliance needs --watch %s/%s\n", manifest.KindOperatorConnector, name)
+		if name, isConnector := strings.CutPrefix(step.Object, string(kube.KindOperatorConnector)+"/"); isConnector {
+			console.Fprintf(os.Stdout, "  the appliance needs --watch %s/%s\n", kube.KindOperatorConnector, name)
 		}
 	}
 	for _, step := range survey.Steps {

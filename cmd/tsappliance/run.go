@@ -147,7 +147,7 @@ func (c *runCommand) config() (cfg appliance.Config, err error) {
 		cfg.Source, cfg.Recorders = kube.watcher.Watch, append(cfg.Recorders, kube.watcher)
 	}
 	if opts.NodePerObject {
-		cfg.PerObject = &nodeset.Config{Secret: kube.secret, ForgetAfter: c.PerObject.ForgetAfter}
+		cfg.PerObject = &nodeset.Config{StoreOf: storesBeside(kube.secret), ForgetAfter: c.PerObject.ForgetAfter}
 		cfg.Node.HasServeConfig = true // an object says all that the operator's said
 	}
 	cfg.Source, err = c.Expose.Files.Certificates.addTo(withOutbound(cfg.Source, outbound))

@@ -7,6 +7,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
@@ -70,8 +71,8 @@ func (f selectFlags) options() (opts manifest.Options, err error) {
 	return opts, nil
 }
 
-func parseSecretName(text string) (manifest.Ref, error) {
-	ref := manifest.Ref{Kind: manifest.KindSecret, Name: strings.TrimSpace(text)}
+func parseSecretName(text string) (kube.Ref, error) {
+	ref := kube.Ref{Kind: kube.KindSecret, Name: strings.TrimSpace(text)}
 	namespace, name, qualified := strings.Cut(ref.Name, "/")
 	if qualified {
 		ref.Namespace, ref.Name = namespace, name

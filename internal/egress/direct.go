@@ -14,6 +14,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/dial"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/quota"
 )
@@ -26,7 +27,7 @@ type directCall struct {
 	relaying *atomic.Int64
 }
 
-func (s *Server) dialDirectTCP(ctx context.Context, to netip.AddrPort) (Call, error) {
+func (s *Server) dialDirectTCP(ctx context.Context, to netip.AddrPort) (dial.Call, error) {
 	dialer := backend.Dialer{Timeout: s.opts.Dialer.Timeout, PeerTimeout: s.opts.Dialer.PeerTimeout, Memory: s.opts.Memory}
 	far, err := dialer.DialOne(ctx, to, false)
 	if err != nil {
@@ -87,9 +88,9 @@ type directSession struct {
 	idle   time.Duration
 }
 
-func (s *Server) dialDirectUDP(client netip.Addr, to netip.AddrPort, receiver Receiver) (Session, error) {
+func (s *Server) dialDirectUDP(client netip.Addr, to netip.AddrPort, receiver dial.Receiver) (dial.Session, error) {
 	if !s.admit(exposure.UDP, client, maxDatagram) {
-		return nil, ErrLimit
+		return nil, dial.ErrLimit
 	}
 	socket, err := backend.DialUDP(to)
 	if err != nil {
@@ -132,7 +133,7 @@ func (s *Server) admit(protocol exposure.Protocol, client netip.Addr, cost int) 
 		}
 		s.opts.Callers.Release(client)
 	}
-	s.opts.Stack.Refused(protocol, ErrLimit)
+	s.opts.Stack.Refused(protocol, dial.ErrLimit)
 	return false
 }
 

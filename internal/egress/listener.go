@@ -13,6 +13,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/dial"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -70,7 +71,7 @@ func (l *listener) open() {
 	if err := listen(); err != nil {
 		l.failure = err.Error()
 	} else if !l.use.dns {
-		l.opts.Guard.add(l.socket)
+		l.opts.Guard.Add(l.socket)
 	}
 }
 
@@ -79,7 +80,7 @@ func (l *listener) close() {
 		_ = l.opened.Close() // it holds nothing that could be delivered
 	}
 	if l.opened != nil && !l.use.dns {
-		l.opts.Guard.remove(l.socket)
+		l.opts.Guard.Remove(l.socket)
 	}
 	l.reset()
 }
@@ -153,7 +154,7 @@ func connections(ln *net.TCPListener) func(yield func(*net.TCPConn) bool) {
 func (l *listener) forward(conn *net.TCPConn) {
 	to := *l.to.Load()
 	if !to.IsValid() {
-		l.opts.Stack.Refused(exposure.TCP, ErrNoRoute)
+		l.opts.Stack.Refused(exposure.TCP, dial.ErrNoRoute)
 		reset(conn)
 		return
 	}
@@ -164,7 +165,7 @@ func (l *listener) forward(conn *net.TCPConn) {
 		return
 	}
 	reset(conn)
-	if l.flows.Err() == nil && !errors.Is(err, ErrLimit) {
+	if l.flows.Err() == nil && !errors.Is(err, dial.ErrLimit) {
 		l.opts.Dialer.Health().Failed(to, err)
 		l.logFailure(l.use.target, err)
 	}

@@ -21,7 +21,7 @@ import (
 func TestAPanicEndsOnlyItsCaller(t *testing.T) {
 	memory, callers := budget.New(1<<30), new(quota.Set).Of(quota.Callers, 10, 10)
 	s := New(Options{
-		Guard: new(Guard), Dialer: new(backend.Dialer), Memory: memory, Callers: callers,
+		Guard: new(backend.ClosedSockets), Dialer: new(backend.Dialer), Memory: memory, Callers: callers,
 		HeaderTimeout: time.Minute, Changed: func() {}, Logger: zap.NewNop(),
 	})
 	defer s.Close()

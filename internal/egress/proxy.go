@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/dial"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -143,7 +144,7 @@ func (l *listener) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func (l *listener) dialHostPort(c *caller, hostPort string) (Call, error) {
+func (l *listener) dialHostPort(c *caller, hostPort string) (dial.Call, error) {
 	target, err := exposure.ParseEndpoint(hostPort)
 	if err != nil {
 		return nil, err
@@ -174,9 +175,9 @@ func failHTTP(w http.ResponseWriter, r *http.Request, err error) {
 	switch {
 	case malformed:
 		code = http.StatusBadRequest
-	case errors.Is(err, ErrDenied), errors.Is(err, ErrForbidden):
+	case errors.Is(err, dial.ErrDenied), errors.Is(err, dial.ErrForbidden):
 		code = http.StatusForbidden
-	case errors.Is(err, ErrLimit):
+	case errors.Is(err, dial.ErrLimit):
 		code = http.StatusServiceUnavailable
 	}
 	http.Error(w, fmt.Sprintf("%s: %v", r.Host, err), code)

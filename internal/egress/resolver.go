@@ -14,6 +14,7 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/dial"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -56,9 +57,9 @@ func (s *Server) lookUp(ctx context.Context, host exposure.Host) ([]netip.Addr, 
 	}
 	slices.SortStableFunc(addrs, func(a, b netip.Addr) int { return a.BitLen() - b.BitLen() })
 	if dnsErr, ok := errors.AsType[*net.DNSError](err); err != nil && (!ok || !dnsErr.IsNotFound) {
-		return nil, fmt.Errorf("%w: %w", ErrNoName, err)
+		return nil, fmt.Errorf("%w: %w", dial.ErrNoName, err)
 	} else if len(addrs) == 0 {
-		return nil, ErrNoName
+		return nil, dial.ErrNoName
 	}
 	return addrs, nil
 }
@@ -136,19 +137,19 @@ func reversed(name string) netip.Addr {
 
 // ways are how a resolver is reached.
 type ways struct {
-	udp func(netip.AddrPort, Receiver) (Session, error)
-	tcp func(context.Context, netip.AddrPort) (Call, error)
+	udp func(netip.AddrPort, dial.Receiver) (dial.Session, error)
+	tcp func(context.Context, netip.AddrPort) (dial.Call, error)
 }
 
 func (s *Server) tailnetWays() ways {
 	return ways{
-		func(to netip.AddrPort, r Receiver) (Session, error) { return s.dialUDP(ownAddr, to, r) },
-		func(ctx context.Context, to netip.AddrPort) (Call, error) { return s.dialTCP(ctx, ownAddr, to) },
+		func(to netip.AddrPort, r dial.Receiver) (dial.Session, error) { return s.dialUDP(ownAddr, to, r) },
+		func(ctx context.Context, to netip.AddrPort) (dial.Call, error) { return s.dialTCP(ctx, ownAddr, to) },
 	}
 }
 
 func (s *Server) hostWays() ways {
-	return ways{func(to netip.AddrPort, r Receiver) (Session, error) { return s.dialDirectUDP(ownAddr, to, r) }, s.dialDirectTCP}
+	return ways{func(to netip.AddrPort, r dial.Receiver) (dial.Session, error) { return s.dialDirectUDP(ownAddr, to, r) }, s.dialDirectTCP}
 }
 
 // ask returns the answer of the first resolver that gives one.

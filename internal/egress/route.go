@@ -9,6 +9,7 @@ import (
 	"tailscale.com/net/tsaddr"
 
 	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/dial"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -32,7 +33,7 @@ func (s *Server) findTarget(target exposure.Host) exposure.Answer {
 	}
 	addrs = slices.DeleteFunc(addrs, func(addr netip.Addr) bool { return !s.onTailnet(addr) })
 	if len(addrs) == 0 {
-		return exposure.Answer{Err: ErrNoRoute.Error()}
+		return exposure.Answer{Err: dial.ErrNoRoute.Error()}
 	}
 	return exposure.Answer{Addrs: slices.CompactFunc(addrs, func(a, b netip.Addr) bool { return a.Is4() == b.Is4() })}
 }
@@ -43,7 +44,7 @@ func (s *Server) route(protocol exposure.Protocol, client netip.Addr, to netip.A
 	if !onTailnet {
 		err = s.checkDirect(protocol, client, to)
 	} else if !client.IsLoopback() && s.forwardsToLoopback(protocol, to) {
-		err = ErrForbidden
+		err = dial.ErrForbidden
 	}
 	if err != nil {
 		s.opts.Stack.Refused(protocol, err)
@@ -62,20 +63,20 @@ func (s *Server) checkDirect(protocol exposure.Protocol, client netip.Addr, to n
 	plan, addr := s.plan.Load(), to.Addr()
 	switch {
 	case tsaddr.IsTailscaleIP(addr), exposure.IsInternet(addr) && plan.Outbound.ExitNode != (exposure.Host{}):
-		return ErrNoRoute
+		return dial.ErrNoRoute
 	case addr.IsUnspecified(), addr.IsMulticast(), s.opts.Guard.Forbids(protocol, to):
-		return ErrForbidden
+		return dial.ErrForbidden
 	case client.IsLoopback():
 		return nil
 	case exposure.IsNeverRouted(addr), to.Port() == plan.AdminPort && backend.IsLocal(addr):
-		return ErrForbidden
+		return dial.ErrForbidden
 	}
 	return nil
 }
 
 // dialFor connects a proxy's caller to the first address of target that takes it. The end of
 // ctx resets the Call.
-func (s *Server) dialFor(ctx context.Context, client netip.Addr, target exposure.Endpoint) (call Call, err error) {
+func (s *Server) dialFor(ctx context.Context, client netip.Addr, target exposure.Endpoint) (call dial.Call, err error) {
 	addrs, err := s.lookUp(ctx, target.Host)
 	if err != nil {
 		s.opts.Stack.Refused(exposure.TCP, err)
@@ -87,7 +88,7 @@ func (s *Server) dialFor(ctx context.Context, client netip.Addr, target exposure
 			first = err
 		}
 		// A peer's other address would say the same, or over IPv6 nothing at all.
-		if err == nil || errors.Is(err, ErrDenied) || tsaddr.IsTailscaleIP(addr) {
+		if err == nil || errors.Is(err, dial.ErrDenied) || tsaddr.IsTailscaleIP(addr) {
 			break
 		}
 	}
@@ -101,7 +102,7 @@ func (s *Server) dialFor(ctx context.Context, client netip.Addr, target exposure
 	return nil, err
 }
 
-func (s *Server) dialTCP(ctx context.Context, client netip.Addr, to netip.AddrPort) (Call, error) {
+func (s *Server) dialTCP(ctx context.Context, client netip.Addr, to netip.AddrPort) (dial.Call, error) {
 	onTailnet, err := s.route(exposure.TCP, client, to)
 	if err != nil {
 		return nil, err
@@ -111,7 +112,7 @@ func (s *Server) dialTCP(ctx context.Context, client netip.Addr, to netip.AddrPo
 	return s.dialDirectTCP(ctx, to)
 }
 
-func (s *Server) dialUDP(client netip.Addr, to netip.AddrPort, receiver Receiver) (Session, error) {
+func (s *Server) dialUDP(client netip.Addr, to netip.AddrPort, receiver dial.Receiver) (dial.Session, error) {
 	onTailnet, err := s.route(exposure.UDP, client, to)
 	if err != nil {
 		return nil, err

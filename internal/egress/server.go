@@ -14,6 +14,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/dial"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/quota"
 	"github.com/tsappliance/tsappliance/internal/retry"
@@ -24,9 +25,9 @@ const reviewInterval = 250 * time.Millisecond
 
 // Options configure a Server. All but PodAddr are required.
 type Options struct {
-	Stack   Stack
+	Stack   dial.Stack
 	Tailnet Tailnet
-	Guard   *Guard
+	Guard   *backend.ClosedSockets
 	// Dialer is for what a proxy's caller wants outside the tailnet. Its Health hears of the targets.
 	Dialer *backend.Dialer
 	Memory *budget.Budget
@@ -78,9 +79,9 @@ func New(opts Options) *Server {
 func (s *Server) Apply(plan *exposure.Plan) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.opts.Guard.add(guarded(plan)...)
+	s.opts.Guard.Add(guarded(plan)...)
 	last := s.plan.Swap(plan)
-	defer s.opts.Guard.remove(guarded(last)...)
+	defer s.opts.Guard.Remove(guarded(last)...)
 	uses := usesOf(plan)
 	for socket, l := range s.listeners {
 		if uses[socket] != l.use {
@@ -178,4 +179,20 @@ func (s *Server) Close() {
 	s.stop()
 	s.Apply(new(exposure.Plan))
 	s.wg.Wait()
+}
+
+// guarded returns the sockets of a Plan, and the Services in front of them.
+func guarded(plan *exposure.Plan) (sockets []exposure.Socket) {
+	for _, e := range plan.Outbound.Sockets {
+		if e.Role == exposure.EgressDNS {
+			continue
+		}
+		if !e.Failed { // or it is another program's; a listener guards itself once it has it
+			sockets = append(sockets, e.Socket)
+		}
+		for _, front := range e.Fronts {
+			sockets = append(sockets, exposure.Socket{Protocol: e.Socket.Protocol, Addr: front})
+		}
+	}
+	return sockets
 }

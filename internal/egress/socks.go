@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/dial"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -45,11 +46,11 @@ func replyFor(err error) socksReply {
 	switch {
 	case errors.Is(err, errAddressKind):
 		return replyNoAddressKind
-	case errors.Is(err, ErrDenied), errors.Is(err, ErrForbidden):
+	case errors.Is(err, dial.ErrDenied), errors.Is(err, dial.ErrForbidden):
 		return replyNotAllowed
-	case errors.Is(err, ErrNoRoute), errors.Is(err, syscall.ENETUNREACH):
+	case errors.Is(err, dial.ErrNoRoute), errors.Is(err, syscall.ENETUNREACH):
 		return replyNoNetwork
-	case errors.Is(err, ErrNoName), errors.Is(err, syscall.EHOSTUNREACH), os.IsTimeout(err):
+	case errors.Is(err, dial.ErrNoName), errors.Is(err, syscall.EHOSTUNREACH), os.IsTimeout(err):
 		return replyNoHost
 	case errors.Is(err, syscall.ECONNREFUSED):
 		return replyRefused
@@ -108,7 +109,7 @@ func parseSOCKSName(name string) (exposure.Host, error) {
 	}
 	host, err := exposure.ParseHost(name)
 	if err != nil {
-		return host, ErrNoName
+		return host, dial.ErrNoName
 	}
 	return host, nil
 }
@@ -154,7 +155,7 @@ func (l *listener) serveSOCKS(c *caller) {
 	target, err := readSOCKSAddr(c.in)
 	_ = c.SetDeadline(time.Time{}) // a closed connection shows in the relay
 	switch command := head[1]; {
-	case command == commandUDP && (err == nil || errors.Is(err, ErrNoName)): // its host is not used, and some clients write "0"
+	case command == commandUDP && (err == nil || errors.Is(err, dial.ErrNoName)): // its host is not used, and some clients write "0"
 		l.associate(c, target.Port)
 	case err != nil:
 		c.reply(replyFor(err), netip.AddrPort{})
@@ -183,8 +184,8 @@ func (l *listener) associate(c *caller, port uint16) {
 		return
 	}
 	bound := exposure.Socket{Protocol: exposure.UDP, Addr: addrOf(socket.LocalAddr())}
-	l.opts.Guard.add(bound)
-	defer l.opts.Guard.remove(bound)
+	l.opts.Guard.Add(bound)
+	defer l.opts.Guard.Remove(bound)
 	c.reply(replySucceeded, bound.Addr)
 	l.wg.Go(func() {
 		defer socket.Close()
@@ -225,6 +226,6 @@ func (l *listener) startSOCKSSession(all *sessions[exposure.Endpoint], socket *n
 	to := netip.AddrPortFrom(addrs[0], target.Port)
 	head := appendSOCKSAddr([]byte{0, 0, 0}, to)
 	answer := func(datagram []byte) { _, _ = socket.WriteToUDPAddrPort(slices.Concat(head, datagram), client) } // it may be lost
-	s, _ := all.start(target, to, answer, func(r Receiver) (Session, error) { return l.dialUDP(client.Addr(), to, r) })
+	s, _ := all.start(target, to, answer, func(r dial.Receiver) (dial.Session, error) { return l.dialUDP(client.Addr(), to, r) })
 	return s
 }

@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/dial"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -19,7 +20,7 @@ type sessions[K comparable] struct {
 }
 
 type session[K comparable] struct {
-	Session
+	dial.Session
 	all     *sessions[K]
 	key     K
 	to      netip.AddrPort
@@ -43,7 +44,7 @@ func (all *sessions[K]) find(key K) *session[K] {
 }
 
 // start replaces any session with the same key. Only one goroutine may call it.
-func (all *sessions[K]) start(key K, to netip.AddrPort, receive func([]byte), dial func(Receiver) (Session, error)) (_ *session[K], err error) {
+func (all *sessions[K]) start(key K, to netip.AddrPort, receive func([]byte), dial func(dial.Receiver) (dial.Session, error)) (_ *session[K], err error) {
 	if last := all.find(key); last != nil {
 		last.Close()
 	}
@@ -96,15 +97,15 @@ func (l *listener) forwardDatagram(callers *sessions[netip.AddrPort], socket *ne
 	defer contain.Connection(nil)
 	to := *l.to.Load()
 	if !to.IsValid() {
-		l.opts.Stack.Refused(exposure.UDP, ErrNoRoute)
+		l.opts.Stack.Refused(exposure.UDP, dial.ErrNoRoute)
 		return
 	}
 	s := callers.find(from)
 	if s == nil || s.to != to {
 		answer := func(datagram []byte) { _, _ = socket.WriteToUDPAddrPort(datagram, from) } // like any datagram, it may be lost
-		s, _ = callers.start(from, to, answer, func(r Receiver) (Session, error) { return l.opts.Stack.DialUDP(from.Addr(), to, r) })
+		s, _ = callers.start(from, to, answer, func(r dial.Receiver) (dial.Session, error) { return l.opts.Stack.DialUDP(from.Addr(), to, r) })
 	}
-	if s != nil { // the Stack has counted a refusal
+	if s != nil { // the dial.Stack has counted a refusal
 		s.Send(datagram)
 	}
 }

@@ -9,7 +9,6 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
 // KeptVerbs are those needed on an object of our own.
@@ -17,9 +16,9 @@ var KeptVerbs = []string{"get", "create", "patch", "list", "watch"}
 
 // Access is what a request needs, in the terms of a Role.
 type Access struct {
-	manifest.Ref // Name is empty for all of the kind
-	Subresource  string
-	Verbs        []string
+	Ref         // Name is empty for all of the kind
+	Subresource string
+	Verbs       []string
 }
 
 func (a Access) rule() string {

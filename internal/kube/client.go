@@ -15,13 +15,11 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/rest"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
 const (
@@ -34,52 +32,6 @@ const (
 	// BatchTime spaces the work on changes that come in a burst.
 	BatchTime = 20 * time.Millisecond
 )
-
-// These kinds expose nothing, so no manifest has them.
-const (
-	KindEvent       = manifest.Kind("event")
-	KindLease       = manifest.Kind("lease")
-	KindNamespace   = manifest.KindNamespace
-	KindDeployment  = manifest.Kind("deployment")
-	KindStatefulSet = manifest.Kind("statefulset")
-	KindPod         = manifest.Kind("pod")
-	KindRole        = manifest.Kind("role")
-	KindRoleBinding = manifest.Kind("rolebinding")
-)
-
-// resource is how the API server knows a kind.
-type resource struct {
-	schema.GroupVersionResource
-	kind string
-}
-
-func newResource(apiVersion, plural, kind string) resource {
-	return resource{schema.FromAPIVersionAndKind(apiVersion, kind).GroupVersion().WithResource(plural), kind}
-}
-
-var ownResources = map[manifest.Kind]resource{
-	KindLease:       newResource("coordination.k8s.io/v1", "leases", "Lease"),
-	KindEvent:       newResource("v1", "events", "Event"),
-	KindDeployment:  newResource("apps/v1", "deployments", "Deployment"),
-	KindStatefulSet: newResource("apps/v1", "statefulsets", "StatefulSet"),
-	KindPod:         newResource("v1", "pods", "Pod"),
-	KindRole:        newResource("rbac.authorization.k8s.io/v1", "roles", "Role"),
-	KindRoleBinding: newResource("rbac.authorization.k8s.io/v1", "rolebindings", "RoleBinding"),
-}
-
-func resourceOf(kind manifest.Kind) resource {
-	if own, ok := ownResources[kind]; ok {
-		return own
-	}
-	info := kind.Info()
-	return newResource(info.Versions[0], info.Plural, info.Name)
-}
-
-// TypeMeta returns the API version and the kind as the API server spells them.
-func TypeMeta(kind manifest.Kind) metav1.TypeMeta {
-	r := resourceOf(kind)
-	return metav1.TypeMeta{APIVersion: r.GroupVersion().String(), Kind: r.kind}
-}
 
 // Pod names the pod that this process runs in. Either field may be empty.
 type Pod struct{ Name, UID string }
@@ -147,20 +99,20 @@ func (c *Client) Manager() string { return c.manager }
 func (c *Client) WriteAsGroup(name string) { c.manager = FieldManager + "-" + name }
 
 // Ref names an object in the first namespace, or one that has none.
-func (c *Client) Ref(kind manifest.Kind, name string) manifest.Ref {
+func (c *Client) Ref(kind Kind, name string) Ref {
 	if kind.Info().ClusterScoped {
-		return manifest.Ref{Kind: kind, Name: name}
+		return Ref{Kind: kind, Name: name}
 	}
-	return manifest.Ref{Kind: kind, Namespace: c.Namespace(), Name: name}
+	return Ref{Kind: kind, Namespace: c.Namespace(), Name: name}
 }
 
 // Resource reaches the objects of ref's kind and namespace.
-func (c *Client) Resource(ref manifest.Ref) dynamic.ResourceInterface {
-	return c.api.Resource(resourceOf(ref.Kind).GroupVersionResource).Namespace(ref.Namespace)
+func (c *Client) Resource(ref Ref) dynamic.ResourceInterface {
+	return c.api.Resource(resourceOf(ref.Kind)).Namespace(ref.Namespace)
 }
 
 // Get reads one object.
-func (c *Client) Get(ctx context.Context, ref manifest.Ref, into metav1.Object) error {
+func (c *Client) Get(ctx context.Context, ref Ref, into metav1.Object) error {
 	ctx, cancel := context.WithTimeout(ctx, RequestTimeout)
 	defer cancel()
 	raw, err := c.Resource(ref).Get(ctx, ref.Name, metav1.GetOptions{})
@@ -171,7 +123,7 @@ func (c *Client) Get(ctx context.Context, ref manifest.Ref, into metav1.Object) 
 }
 
 // List reads the objects of ref's kind and namespace that have some labels.
-func List[T any](ctx context.Context, c *Client, ref manifest.Ref, selector string) ([]T, error) {
+func List[T any](ctx context.Context, c *Client, ref Ref, selector string) ([]T, error) {
 	ctx, cancel := context.WithTimeout(ctx, RequestTimeout)
 	defer cancel()
 	list, err := c.Resource(ref).List(ctx, metav1.ListOptions{LabelSelector: selector})
@@ -188,7 +140,7 @@ func List[T any](ctx context.Context, c *Client, ref manifest.Ref, selector stri
 }
 
 // GetOrCreate creates by applying, which unlike a plain create a Role can limit by name.
-func (c *Client) GetOrCreate(ctx context.Context, ref manifest.Ref, into metav1.Object) error {
+func (c *Client) GetOrCreate(ctx context.Context, ref Ref, into metav1.Object) error {
 	if err := c.Get(ctx, ref, into); !apierrors.IsNotFound(err) {
 		return err
 	}
@@ -206,7 +158,7 @@ func (c *Client) GetOrCreate(ctx context.Context, ref manifest.Ref, into metav1.
 
 // Merge patches in the fields that are set. If they include a resource version, it
 // fails with a conflict unless the object still has that.
-func (c *Client) Merge(ctx context.Context, ref manifest.Ref, fields metav1.Object) error {
+func (c *Client) Merge(ctx context.Context, ref Ref, fields metav1.Object) error {
 	body, err := json.Marshal(fields)
 	if err != nil {
 		return err
@@ -215,7 +167,7 @@ func (c *Client) Merge(ctx context.Context, ref manifest.Ref, fields metav1.Obje
 }
 
 // Save creates an object, or replaces the version of it that value names.
-func (c *Client) Save(ctx context.Context, ref manifest.Ref, value metav1.Object) error {
+func (c *Client) Save(ctx context.Context, ref Ref, value metav1.Object) error {
 	fields, err := runtime.DefaultUnstructuredConverter.ToUnstructured(value)
 	if err != nil {
 		return err
@@ -232,14 +184,14 @@ func (c *Client) Save(ctx context.Context, ref manifest.Ref, value metav1.Object
 }
 
 // Delete deletes one object.
-func (c *Client) Delete(ctx context.Context, ref manifest.Ref) error {
+func (c *Client) Delete(ctx context.Context, ref Ref) error {
 	ctx, cancel := context.WithTimeout(ctx, RequestTimeout)
 	defer cancel()
 	return c.Resource(ref).Delete(ctx, ref.Name, metav1.DeleteOptions{})
 }
 
 // Remove counts an object that is gone as removed.
-func (c *Client) Remove(ctx context.Context, ref manifest.Ref) error {
+func (c *Client) Remove(ctx context.Context, ref Ref) error {
 	if err := c.Delete(ctx, ref); err != nil && !apierrors.IsNotFound(err) {
 		return errors.New(Access{Ref: ref, Verbs: []string{"delete"}}.Explain(err, exposure.StateNotSaved).String())
 	}
@@ -254,7 +206,7 @@ type applied[S comparable] struct {
 }
 
 // Apply makes the fields in status ours, and removes the other ones that were.
-func Apply[S comparable](ctx context.Context, c *Client, ref manifest.Ref, uid types.UID, status S, subresource ...string) error {
+func Apply[S comparable](ctx context.Context, c *Client, ref Ref, uid types.UID, status S, subresource ...string) error {
 	body, err := json.Marshal(applied[S]{TypeMeta(ref.Kind), metav1.ObjectMeta{Name: ref.Name, UID: uid}, status})
 	if err != nil {
 		return err
@@ -263,7 +215,7 @@ func Apply[S comparable](ctx context.Context, c *Client, ref manifest.Ref, uid t
 }
 
 // Patch writes one object. An apply takes fields from other managers.
-func (c *Client) Patch(ctx context.Context, ref manifest.Ref, kind types.PatchType, body []byte, subresource ...string) error {
+func (c *Client) Patch(ctx context.Context, ref Ref, kind types.PatchType, body []byte, subresource ...string) error {
 	ctx, cancel := context.WithTimeout(ctx, RequestTimeout)
 	defer cancel()
 	options := metav1.PatchOptions{FieldManager: c.manager}

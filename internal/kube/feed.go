@@ -21,7 +21,6 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -32,7 +31,8 @@ type Feed struct {
 	Labels string
 
 	client  *Client
-	ref     manifest.Ref
+	ref     Ref
+	create  func() metav1.Object
 	log     *zap.Logger
 	changed func()
 
@@ -46,9 +46,9 @@ type Feed struct {
 	refusedSince time.Time
 }
 
-// NewFeed contacts nothing. The Feed calls changed after each change.
-func NewFeed(client *Client, ref manifest.Ref, log *zap.Logger, changed func()) *Feed {
-	return &Feed{client: client, ref: ref, log: log, changed: changed}
+// NewFeed contacts nothing. create makes an empty value of the kind. The Feed calls changed after each change.
+func NewFeed(client *Client, ref Ref, create func() metav1.Object, log *zap.Logger, changed func()) *Feed {
+	return &Feed{client: client, ref: ref, create: create, log: log, changed: changed}
 }
 
 // FeedState is a Feed at one moment.
@@ -86,7 +86,7 @@ func (f *Feed) update(change func()) {
 // narrow asks by name where it can, so that a Role can be limited by name too.
 func (f *Feed) narrow(options metav1.ListOptions) metav1.ListOptions {
 	options.LabelSelector = f.Labels
-	if f.ref.Kind == manifest.KindEndpointSlice && f.ref.Name != "" {
+	if f.ref.Kind == KindEndpointSlice && f.ref.Name != "" {
 		options.LabelSelector = discoveryv1.LabelServiceName + "=" + f.ref.Name
 	} else if f.ref.Name != "" {
 		options.FieldSelector = fields.OneTermEqualSelector("metadata.name", f.ref.Name).String()
@@ -143,10 +143,10 @@ func (f *Feed) newReflector(ctx context.Context, resource dynamic.ResourceInterf
 
 // Run watches until ctx ends.
 func (f *Feed) Run(ctx context.Context) {
-	resource := resourceOf(f.ref.Kind).GroupVersionResource
+	resource := resourceOf(f.ref.Kind)
 	reflector := f.newReflector(ctx, f.client.Resource(f.ref))
 	for backoff := (retry.Backoff{Min: 200 * time.Millisecond, Max: 5 * time.Second}); ; {
-		if f.ref.Kind.IsForeignPolicy() {
+		if f.ref.Kind.Info().IsForeignPolicy {
 			resource = f.awaitResource(ctx, resource)
 			if ctx.Err() != nil {
 				return
@@ -176,13 +176,13 @@ func (f *Feed) note(ctx context.Context, err error) {
 	} else if err != nil {
 		f.log.Debug("watch failed", zap.Stringer("of", f.ref), zap.Error(err))
 		need := Access{Ref: f.ref, Verbs: []string{"list", "watch"}}
-		if f.ref.Kind == manifest.KindEndpointSlice {
+		if f.ref.Kind == KindEndpointSlice {
 			need.Name = ""
 		}
 		problem = need.Explain(err, exposure.APIUnreachable)
 	}
 	f.mu.Lock()
-	synced := f.synced && (!f.ref.Kind.IsForeignPolicy() || f.vouchesDespite(problem))
+	synced := f.synced && (!f.ref.Kind.Info().IsForeignPolicy || f.vouchesDespite(problem))
 	isNews := synced != f.synced || problem != f.problem
 	f.synced, f.problem = synced, problem
 	f.mu.Unlock()
@@ -196,7 +196,7 @@ func (f *Feed) convert(item any) (metav1.Object, error) {
 	if !ok {
 		return nil, fmt.Errorf("got a %T", item)
 	}
-	value := manifest.New(f.ref.Kind)
+	value := f.create()
 	err := runtime.DefaultUnstructuredConverter.FromUnstructured(raw.Object, value)
 	var ours []metav1.ManagedFieldsEntry // the rest only takes up memory
 	for _, entry := range value.GetManagedFields() {

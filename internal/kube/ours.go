@@ -10,7 +10,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
 // HasWritten reports whether an object has our label, or the API server names us among its writers.
@@ -34,7 +33,7 @@ func IsAnotherTools(object metav1.Object) bool {
 // RemoveKeys takes our keys out of a Secret that has been read. It deletes the Secret instead if that
 // would leave it empty, and it is not another tool's.
 func (c *Client) RemoveKeys(ctx context.Context, secret *corev1.Secret, isOurs func(key string) bool) (deleted bool, err error) {
-	ref, ours := manifest.RefOf(manifest.KindSecret, secret), map[string][]byte{}
+	ref, ours := RefOf(KindSecret, secret), map[string][]byte{}
 	for key := range secret.Data {
 		if isOurs(key) {
 			ours[key] = nil

@@ -10,7 +10,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -31,7 +30,7 @@ func (f *Feed) Poll(ctx context.Context, interval func() time.Duration) {
 }
 
 func (f *Feed) get(ctx context.Context) (found bool) {
-	value := manifest.New(f.ref.Kind)
+	value := f.create()
 	err := f.client.Get(ctx, f.ref, value)
 	value.SetManagedFields(nil)
 	last := f.State()
@@ -48,7 +47,7 @@ func (f *Feed) get(ctx context.Context) (found bool) {
 		}
 	default:
 		f.log.Debug("get failed", zap.Stringer("of", f.ref), zap.Error(err))
-		need := Access{Ref: manifest.Ref{Kind: f.ref.Kind, Namespace: f.ref.Namespace}, Verbs: []string{"get"}}
+		need := Access{Ref: Ref{Kind: f.ref.Kind, Namespace: f.ref.Namespace}, Verbs: []string{"get"}}
 		if problem := need.Explain(err, exposure.APIUnreachable); problem != last.Problem {
 			f.update(func() { f.problem = problem })
 		}

@@ -10,6 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 const (
@@ -49,15 +50,15 @@ const (
 )
 
 // Annotations returns the annotations that are honoured on a kind.
-func Annotations(kind Kind) []string {
+func Annotations(kind kube.Kind) []string {
 	switch kind {
-	case KindService:
+	case kube.KindService:
 		return []string{annotationExpose, annotationHostname, annotationTags, annotationProxyProtocol, annotationVIP, annotationProxyGroup, annotationSourceRanges}
-	case KindGateway:
+	case kube.KindGateway:
 		return []string{annotationHostname, annotationTags, annotationProxyGroup, annotationFunnel, annotationFunnelPaths, annotationAllow}
-	case KindHTTPRoute, KindGRPCRoute:
+	case kube.KindHTTPRoute, kube.KindGRPCRoute:
 		return []string{annotationFunnel, annotationFunnelPaths, annotationAppCaps, annotationServiceUpstream, annotationAllow, annotationTags}
-	case KindTLSRoute, KindTCPRoute, KindUDPRoute:
+	case kube.KindTLSRoute, kube.KindTCPRoute, kube.KindUDPRoute:
 		return []string{annotationServiceUpstream, annotationProxyProtocol, annotationTags}
 	}
 	return slices.Concat([]string{
@@ -143,7 +144,7 @@ func (a annotations) vet() bool {
 		prefix, name, _ := strings.Cut(plainKey(key), "/")
 		repeated := seen[plainKey(key)]
 		seen[plainKey(key)] = true
-		foreign := a.object.Kind != KindService && (otherController.MatchString(prefix) || plainlyAccessControl.MatchString(name)) ||
+		foreign := a.object.Kind != kube.KindService && (otherController.MatchString(prefix) || plainlyAccessControl.MatchString(name)) ||
 			strings.HasSuffix(name, "load-balancer-source-ranges")
 		switch value := strings.ToLower(strings.TrimSpace(all[key])); {
 		case slices.Contains(honoured, plainKey(key)) && repeated:
@@ -151,7 +152,7 @@ func (a annotations) vet() bool {
 			a.report(a.origin(key), a.reason, "the annotation is given twice, so the object is not served", "keep one of the two")
 		case slices.Contains(honoured, plainKey(key)):
 		// A misspelt funnel-paths or backend-ca-secret would open more than was meant.
-		case meantDomain(prefix) == "tsappliance.io", strings.Contains(name, "funnel") && a.object.Kind != KindService:
+		case meantDomain(prefix) == "tsappliance.io", strings.Contains(name, "funnel") && a.object.Kind != kube.KindService:
 			safe = false
 			a.report(a.origin(key), a.reason, "there is no such annotation for this kind, so the object is not served",
 				"use one of "+strings.Join(slices.DeleteFunc(slices.Clone(honoured), func(key string) bool { return !isOurKey(key) }), ", "))

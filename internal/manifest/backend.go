@@ -13,6 +13,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 const maxPort = 65535
@@ -50,7 +51,7 @@ func servicePort(svc *corev1.Service, want networkingv1.ServiceBackendPort) (cor
 }
 
 // backendService takes a Service that no file defines for a bare name in DNS.
-func (t *translator) backendService(origin exposure.Origin, ref Ref) (*corev1.Service, error) {
+func (t *translator) backendService(origin exposure.Origin, ref kube.Ref) (*corev1.Service, error) {
 	switch o := t.find(ref); {
 	case o == nil && t.InCluster:
 		return nil, exposure.Mistakef("there is no Service %q", ref.Name).Cure("create it, or correct the name")
@@ -65,7 +66,7 @@ func (t *translator) backendService(origin exposure.Origin, ref Ref) (*corev1.Se
 }
 
 // pool returns where one port of a Service leads. With toPods, that is past its ClusterIP.
-func (t *translator) pool(origin exposure.Origin, ref Ref, svc *corev1.Service, port corev1.ServicePort, toPods bool) (exposure.PoolID, error) {
+func (t *translator) pool(origin exposure.Origin, ref kube.Ref, svc *corev1.Service, port corev1.ServicePort, toPods bool) (exposure.PoolID, error) {
 	if !validPort(port.Port) {
 		return "", exposure.Mistakef("%d is not a port", port.Port).Cure("use a number from 1 to %d", maxPort)
 	}
@@ -115,7 +116,7 @@ func affinityOf(svc *corev1.Service) time.Duration {
 }
 
 // noteElsewhere warns if a Service that is not defined is so in another namespace.
-func (t *translator) noteElsewhere(origin exposure.Origin, ref Ref) {
+func (t *translator) noteElsewhere(origin exposure.Origin, ref kube.Ref) {
 	if namespace, ok := t.serviceNamespaces[ref.Name]; ok {
 		t.warn(origin, exposure.BackendGuessed,
 			fmt.Sprintf("the Service %q is in %s, not in %s, so its name in DNS is used", ref.Name, namespace, ref.Namespace),

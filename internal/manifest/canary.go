@@ -11,6 +11,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 const (
@@ -29,7 +30,7 @@ var canaryAnnotations = []string{
 
 func isCanary(o *Object) bool {
 	value, _ := annotation(o.Value, annotationCanary)
-	return o.Kind == KindIngress && strings.EqualFold(value, "true")
+	return o.Kind == kube.KindIngress && strings.EqualFold(value, "true")
 }
 
 // canaryKey is a path of an Ingress. A canary joins only one of its own namespace.

@@ -9,6 +9,7 @@ import (
 	"tailscale.com/util/mak"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // claim is a setting of the node, and the first object to have asked for it.
@@ -65,7 +66,7 @@ func (t *translator) claimTags(origin exposure.Origin, reason exposure.Reason, t
 		t.tags, t.spec.Tags = claim{strings.Join(tags, ","), origin}, tags
 	default:
 		// Even a refused Ingress keeps the name, or refusing it would rename the node.
-		isIngress := strings.HasPrefix(origin.Object, string(KindIngress)+"/")
+		isIngress := strings.HasPrefix(origin.Object, string(kube.KindIngress)+"/")
 		t.at.outvoted = !isIngress && !slices.Equal(tags, t.spec.Tags) && !slices.Equal(tags, exposure.TagSet(t.Tags))
 	}
 	return ok

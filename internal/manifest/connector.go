@@ -9,6 +9,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // Connector is the resource of both tailscale.com and tsappliance.io.
@@ -133,7 +134,7 @@ func renderConnector(o *Object, s Standing) *Status {
 		return status
 	}
 	status.Hostname, status.TailnetIPs, status.SubnetRoutes = s.Hostname, texts(s.Addrs), strings.Join(texts(s.Routes), ",")
-	if o.Kind == KindConnector { // the operator's CRD has no such field
+	if o.Kind == kube.KindConnector { // the operator's CRD has no such field
 		status.DNAT = s.DNAT
 	}
 	return status

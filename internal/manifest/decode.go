@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/manifest/decode"
 )
 
@@ -42,10 +43,10 @@ func objectOf(file string, doc decode.Document) *Object {
 	if kindName == "" {
 		return otherKind(file, doc)
 	}
-	kind := Kind(strings.ToLower(kindName))
+	kind := kube.Kind(strings.ToLower(kindName))
 	info := kind.Info()
 	o := &Object{
-		File: file, Role: Candidate, Value: info.create(), Ref: writtenRef(doc, kind),
+		File: file, Role: Candidate, Value: readers[kind].create(), Ref: writtenRef(doc, kind),
 		misspelt: !strings.EqualFold(doc.Kind, kindName), mentionsUs: mentionsUs(doc.Value),
 	}
 	faults := doc.Fill(o.Value, choices)
@@ -74,7 +75,7 @@ func objectOf(file string, doc decode.Document) *Object {
 	return o
 }
 
-func writtenRef(doc decode.Document, kind Kind) Ref {
+func writtenRef(doc decode.Document, kind kube.Kind) kube.Ref {
 	metadata := doc.At("metadata")
-	return Ref{kind, cmp.Or(metadata.At("namespace").Text(), metav1.NamespaceDefault), metadata.At("name").Text()}
+	return kube.Ref{Kind: kind, Namespace: cmp.Or(metadata.At("namespace").Text(), metav1.NamespaceDefault), Name: metadata.At("name").Text()}
 }

@@ -11,6 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 const (
@@ -36,7 +37,7 @@ type EgressOptions struct {
 }
 
 func isEgress(o *Object) bool {
-	return o.Kind == KindService && slices.ContainsFunc(slices.Collect(maps.Keys(o.Value.GetAnnotations())), func(key string) bool {
+	return o.Kind == kube.KindService && slices.ContainsFunc(slices.Collect(maps.Keys(o.Value.GetAnnotations())), func(key string) bool {
 		return strings.HasPrefix(plainKey(key), "tailscale.com/") && strings.Contains(plainKey(key), "tailnet-")
 	})
 }
@@ -290,7 +291,7 @@ func (e *egress) arrivals() (all []exposure.Egress) {
 }
 
 // hasReadyPods reports whether each of a Service's ports leads somewhere.
-func (t *translator) hasReadyPods(service Ref, ports []corev1.ServicePort) bool {
+func (t *translator) hasReadyPods(service kube.Ref, ports []corev1.ServicePort) bool {
 	all := true
 	for _, port := range ports {
 		pool := t.followEndpoints(service, port, exposure.Pool{})

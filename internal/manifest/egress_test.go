@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 var egressCluster = Options{InCluster: true, Egress: EgressOptions{Pods: map[string]string{"app": "egress"}, Namespace: "default"}}
@@ -54,7 +55,7 @@ func TestAFrontLeavesAPortThatAnotherServiceLeadsTo(t *testing.T) {
 	_, needs := Translate(objects, egressCluster)
 	front := needs.Fronts.Save[0]
 	port := front.Spec.Ports[0].TargetPort.IntVal
-	objects = append(objects, &Object{Ref: RefOf(KindService, front), Role: Candidate, Value: front})
+	objects = append(objects, &Object{Ref: kube.RefOf(kube.KindService, front), Role: Candidate, Value: front})
 	if spec, _ := Translate(objects, egressCluster); socketsOf(spec) != fmt.Sprintf("tcp/%d>prod:5432", port) {
 		t.Fatalf("the sockets are %q", socketsOf(spec))
 	}

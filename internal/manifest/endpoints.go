@@ -13,6 +13,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // Needs is what a translation depends on, besides the objects that it exposes.
@@ -20,21 +21,21 @@ type Needs struct {
 	// Refs holds the other objects that it looked for, found or not. A Ref to an
 	// EndpointSlice stands for all those of the Service with that name.
 	// It is false for one that the translation can do without.
-	Refs map[Ref]bool
+	Refs map[kube.Ref]bool
 	// Fronts are for the leader to write.
 	Fronts FrontChanges
 	// Assigned is for GatewayOptions, the next time.
-	Assigned map[Ref]netip.Addr
+	Assigned map[kube.Ref]netip.Addr
 	followed map[exposure.PoolID]*followedPool
 }
 
 func newNeeds() Needs {
-	return Needs{Refs: map[Ref]bool{}, Assigned: map[Ref]netip.Addr{}, followed: map[exposure.PoolID]*followedPool{}}
+	return Needs{Refs: map[kube.Ref]bool{}, Assigned: map[kube.Ref]netip.Addr{}, followed: map[exposure.PoolID]*followedPool{}}
 }
 
 // followedPool is one port of a Service's EndpointSlices.
 type followedPool struct {
-	service Ref
+	service kube.Ref
 	port    corev1.ServicePort
 	// base has all of the Pool but its endpoints.
 	base   exposure.Pool
@@ -43,18 +44,18 @@ type followedPool struct {
 	faulty bool
 }
 
-func serviceOf(slice metav1.Object) Ref {
-	return Ref{KindService, slice.GetNamespace(), slice.GetLabels()[discoveryv1.LabelServiceName]}
+func serviceOf(slice metav1.Object) kube.Ref {
+	return kube.Ref{Kind: kube.KindService, Namespace: slice.GetNamespace(), Name: slice.GetLabels()[discoveryv1.LabelServiceName]}
 }
 
 // followEndpoints makes the Pool of a Service's pods, once for all who name it.
-func (t *translator) followEndpoints(service Ref, port corev1.ServicePort, base exposure.Pool) exposure.PoolID {
+func (t *translator) followEndpoints(service kube.Ref, port corev1.ServicePort, base exposure.Pool) exposure.PoolID {
 	id := exposure.PoolID(fmt.Sprintf("%s:%d/%s", service, port.Port, strings.ToLower(string(protocolOf(port)))))
 	optional := base.ClusterIP != exposure.Endpoint{}
 	if optional {
 		id += exposure.PoolID(" (" + base.ClusterIP.Host.String() + ")")
 	}
-	slicesRef := Ref{KindEndpointSlice, service.Namespace, service.Name}
+	slicesRef := kube.Ref{Kind: kube.KindEndpointSlice, Namespace: service.Namespace, Name: service.Name}
 	t.needs.Refs[slicesRef] = t.needs.Refs[slicesRef] || !optional
 	if t.needs.followed[id] == nil {
 		base.Pods, base.Author = true, t.author()
@@ -71,7 +72,7 @@ func (t *translator) followEndpoints(service Ref, port corev1.ServicePort, base 
 // Refresh returns the Pools of a translation for other EndpointSlices, and whether any
 // differs. It fails if more would change than the Pools; the objects must then be translated again.
 func (n Needs) Refresh(pools exposure.Pools, all []metav1.Object) (_ exposure.Pools, changed, ok bool) {
-	byService := make(map[Ref][]metav1.Object, len(n.followed))
+	byService := make(map[kube.Ref][]metav1.Object, len(n.followed))
 	for _, slice := range all {
 		byService[serviceOf(slice)] = append(byService[serviceOf(slice)], slice)
 	}
@@ -85,7 +86,7 @@ func (n Needs) Refresh(pools exposure.Pools, all []metav1.Object) (_ exposure.Po
 		}
 		followed.slices = nil
 		for _, value := range now {
-			followed.slices = append(followed.slices, &Object{Ref: RefOf(KindEndpointSlice, value), Value: value})
+			followed.slices = append(followed.slices, &Object{Ref: kube.RefOf(kube.KindEndpointSlice, value), Value: value})
 		}
 		pool, problems := followed.read()
 		if followed.faulty || len(problems) > 0 || (len(pool.Endpoints) == 0) != (len(pools[id].Endpoints) == 0) {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/files"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/manifest/decode"
 )
 
@@ -100,15 +101,15 @@ func (s *policySpec) noteFields(path string, value json.RawMessage) {
 }
 
 // policyOf returns nil for a document that attaches to nothing. The kind is "" for one that is not in the table.
-func policyOf(file string, doc decode.Document, kind Kind) *Object {
+func policyOf(file string, doc decode.Document, kind kube.Kind) *Object {
 	attaches := func(field string) bool { return doc.Has("spec", field) }
 	if kind == "" && !slices.ContainsFunc([]string{"targetRef", "targetRefs", "targetSelectors"}, attaches) {
 		return nil
 	} else if kind == "" {
-		kind = Kind(printable(strings.ToLower(doc.Kind) + "." + apiGroup(doc.APIVersion)))
+		kind = kube.Kind(printable(strings.ToLower(doc.Kind) + "." + apiGroup(doc.APIVersion)))
 	}
 	written := writtenRef(doc, kind)
-	o := &Object{File: file, Ref: Ref{kind, printable(written.Namespace), printable(written.Name)}, Value: new(foreignPolicy)}
+	o := &Object{File: file, Ref: kube.Ref{Kind: kind, Namespace: printable(written.Namespace), Name: printable(written.Name)}, Value: new(foreignPolicy)}
 	for _, f := range doc.Fill(o.Value, nil) {
 		o.Invalid = append(o.Invalid, exposure.NewProblem(o.origin(f.Field), exposure.InvalidManifest, f.Message, f.Cure))
 	}
@@ -117,12 +118,12 @@ func policyOf(file string, doc decode.Document, kind Kind) *Object {
 
 // restricts reports whether a foreign policy may turn a caller away.
 func restricts(o *Object) bool {
-	kind, spec := o.Kind.Info().foreign, o.Value.(*foreignPolicy).Spec
+	kind, spec := foreignKinds[o.Kind], o.Value.(*foreignPolicy).Spec
 	return kind != nil && (len(o.Invalid) > 0 || spec.isBroken || kind.restricts(spec.fields))
 }
 
 // isFor reports whether a target may be of a kind. It forgives a slip, since a policy that misses protects nothing.
-func (target policyTarget) isFor(kind Kind) bool {
+func (target policyTarget) isFor(kind kube.Kind) bool {
 	if isAnotherProjects(target.Group) && !strings.HasPrefix(target.Group, "gateway.networking.") {
 		return false
 	}

@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // A front is a Service of the appliance's own that selects its pods, and maps each port of one
@@ -31,7 +32,7 @@ const (
 type FrontChanges struct {
 	// Save holds fronts to create, and with a resource version, to replace.
 	Save   []*corev1.Service
-	Delete []Ref
+	Delete []kube.Ref
 	// Point holds the egress Services that do not lead to their fronts yet.
 	Point []Pointing
 }
@@ -50,25 +51,25 @@ func (o EgressOptions) owner() string {
 	return fmt.Sprintf("%x", sum[:8])
 }
 
-func (t *translator) frontRef(o *Object) Ref {
+func (t *translator) frontRef(o *Object) kube.Ref {
 	const longest = 63 - len("ts--0123456789")
 	sum := sha256.Sum256([]byte(t.Egress.owner() + " " + o.String()))
 	stem := strings.TrimRight(o.Name[:min(len(o.Name), longest)], "-")
-	return Ref{KindService, t.Egress.Namespace, fmt.Sprintf("ts-%s-%x", stem, sum[:5])}
+	return kube.Ref{Kind: kube.KindService, Namespace: t.Egress.Namespace, Name: fmt.Sprintf("ts-%s-%x", stem, sum[:5])}
 }
 
 func (t *translator) isFront(o *Object) bool {
-	return o != nil && o.Kind == KindService && o.Namespace == t.Egress.Namespace && o.Value.GetLabels()[labelFrontOf] == t.Egress.owner()
+	return o != nil && o.Kind == kube.KindService && o.Namespace == t.Egress.Namespace && o.Value.GetLabels()[labelFrontOf] == t.Egress.owner()
 }
 
 // podPortOwners says which front, or other Service, has each port of the pods.
-type podPortOwners map[int32]Ref
+type podPortOwners map[int32]kube.Ref
 
 // planFronts keeps the front of a Service that is refused, so that a mistake does not cost its address.
 func (t *translator) planFronts(all []*Object, fronted []*egress) {
-	owners, kept := podPortOwners{}, map[Ref]bool{}
+	owners, kept := podPortOwners{}, map[kube.Ref]bool{}
 	for _, e := range slices.Concat(t.spec.Outbound.Egress, t.spec.Outbound.Closed) {
-		owners[int32(e.Socket.Addr.Port())] = Ref{}
+		owners[int32(e.Socket.Addr.Port())] = kube.Ref{}
 	}
 	for _, o := range all {
 		kept[t.frontRef(o)] = o.egress == nil || !o.egress.configured
@@ -97,7 +98,7 @@ func (t *translator) planFronts(all []*Object, fronted []*egress) {
 
 // take starts from a hash, so that a port which has just been freed is seldom given to another
 // target while some replica still has the last one there.
-func (owners podPortOwners) take(front Ref, name string) (int32, bool) {
+func (owners podPortOwners) take(front kube.Ref, name string) (int32, bool) {
 	sum := sha256.Sum256([]byte(front.Name + " " + name))
 	for i := range int32(podPorts) {
 		port := firstPodPort + (int32(binary.BigEndian.Uint16(sum[:]))+i)%podPorts
@@ -148,7 +149,7 @@ func (e *egress) planFront(owners podPortOwners) {
 	}
 }
 
-func (owners podPortOwners) has(front Ref, port int32) bool {
+func (owners podPortOwners) has(front kube.Ref, port int32) bool {
 	return owners[port] == front && port >= firstPodPort && port < firstPodPort+podPorts
 }
 
@@ -156,7 +157,7 @@ func samePort(a, b corev1.ServicePort) bool {
 	return a.Name == b.Name && a.Port == b.Port && a.Protocol == b.Protocol
 }
 
-func (e *egress) frontWith(ref Ref, have *corev1.Service, ports []corev1.ServicePort) *corev1.Service {
+func (e *egress) frontWith(ref kube.Ref, have *corev1.Service, ports []corev1.ServicePort) *corev1.Service {
 	front := have.DeepCopy()
 	front.Name, front.Namespace, front.ManagedFields = ref.Name, ref.Namespace, nil
 	metav1.SetMetaDataLabel(&front.ObjectMeta, labelFrontOf, e.Egress.owner())

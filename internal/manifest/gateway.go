@@ -11,6 +11,7 @@ import (
 	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // gateway is the translation of one Gateway.
@@ -28,7 +29,7 @@ type gateway struct {
 type gatewayListener struct {
 	gatewayv1.Listener
 	field string
-	kinds []Kind
+	kinds []kube.Kind
 	// attached counts the routes.
 	attached                       int32
 	accepted, resolved, conflicted verdict
@@ -39,13 +40,13 @@ type gatewayListener struct {
 
 var listenerKinds = map[gatewayv1.ProtocolType]struct {
 	speaks exposure.Kind
-	routes []Kind
+	routes []kube.Kind
 }{
-	gatewayv1.HTTPProtocolType:  {exposure.KindHTTP, []Kind{KindHTTPRoute, KindGRPCRoute}},
-	gatewayv1.HTTPSProtocolType: {exposure.KindHTTPS, []Kind{KindHTTPRoute, KindGRPCRoute}},
-	gatewayv1.TLSProtocolType:   {exposure.KindTLS, []Kind{KindTLSRoute}},
-	gatewayv1.TCPProtocolType:   {exposure.KindTCP, []Kind{KindTCPRoute}},
-	gatewayv1.UDPProtocolType:   {exposure.KindUDP, []Kind{KindUDPRoute}},
+	gatewayv1.HTTPProtocolType:  {exposure.KindHTTP, []kube.Kind{kube.KindHTTPRoute, kube.KindGRPCRoute}},
+	gatewayv1.HTTPSProtocolType: {exposure.KindHTTPS, []kube.Kind{kube.KindHTTPRoute, kube.KindGRPCRoute}},
+	gatewayv1.TLSProtocolType:   {exposure.KindTLS, []kube.Kind{kube.KindTLSRoute}},
+	gatewayv1.TCPProtocolType:   {exposure.KindTCP, []kube.Kind{kube.KindTCPRoute}},
+	gatewayv1.UDPProtocolType:   {exposure.KindUDP, []kube.Kind{kube.KindUDPRoute}},
 }
 
 func (t *translator) gateway(o *Object) {
@@ -127,13 +128,13 @@ func parseGatewayHost(text string) (string, error) {
 	return exposure.ParseRuleHost(text)
 }
 
-func (g *gateway) readKinds(l *gatewayListener, possible []Kind) {
+func (g *gateway) readKinds(l *gatewayListener, possible []kube.Kind) {
 	if l.AllowedRoutes == nil || len(l.AllowedRoutes.Kinds) == 0 {
 		l.kinds = possible
 		return
 	}
 	for _, asked := range l.AllowedRoutes.Kinds {
-		i := slices.IndexFunc(possible, func(kind Kind) bool { return kind.Info().Name == string(asked.Kind) })
+		i := slices.IndexFunc(possible, func(kind kube.Kind) bool { return kind.Info().Name == string(asked.Kind) })
 		if i < 0 || ptr.Deref(asked.Group, gatewayv1.GroupName) != gatewayv1.GroupName {
 			l.resolved = g.reject(l.field+".allowedRoutes.kinds", string(gatewayv1.ListenerReasonInvalidRouteKinds),
 				exposure.Mistakef("a listener for %s takes no %.60q", l.Protocol, asked.Kind).Cure("use %s", possible[0].Info().Name))
@@ -197,6 +198,6 @@ func (t *translator) selects(written *metav1.LabelSelector, namespace string) bo
 	if !slices.ContainsFunc(requirements, func(r labels.Requirement) bool { return r.Key() != corev1.LabelMetadataName }) {
 		return selector.Matches(have)
 	}
-	o := t.find(Ref{Kind: KindNamespace, Name: namespace})
+	o := t.find(kube.Ref{Kind: kube.KindNamespace, Name: namespace})
 	return o != nil && t.sound(o) && selector.Matches(labels.Merge(o.Value.GetLabels(), have))
 }

@@ -13,6 +13,7 @@ import (
 	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // verdict says why a condition does not hold. The zero value is one that does.
@@ -287,7 +288,7 @@ func (o *Object) planVerdict(s *Standing) parentVerdict {
 	}
 	why := verdict{string(gatewayv1.RouteReasonUnsupportedValue), Describe(*s.Fault)}
 	switch {
-	case s.Fault.Reason == exposure.TagsDiffer, s.Fault.Reason == exposure.Guarded && o.Kind == KindTLSRoute:
+	case s.Fault.Reason == exposure.TagsDiffer, s.Fault.Reason == exposure.Guarded && o.Kind == kube.KindTLSRoute:
 		return parentVerdict{accepted: why}
 	case s.Fault.Reason == exposure.Guarded:
 		return parentVerdict{partly: why}
@@ -298,7 +299,7 @@ func (o *Object) planVerdict(s *Standing) parentVerdict {
 // renderParents keeps other controllers' entries, and those that another appliance has written for a Gateway that we do not see.
 func (o *Object) renderParents(last []gatewayv1.RouteParentStatus, isServing bool, ofPlan parentVerdict) []gatewayv1.RouteParentStatus {
 	const most = 32
-	v, isPolicy := o.verdicts, o.Kind == KindBackendTLSPolicy
+	v, isPolicy := o.verdicts, o.Kind == kube.KindBackendTLSPolicy
 	parents := slices.DeleteFunc(append([]gatewayv1.RouteParentStatus{}, last...), func(entry gatewayv1.RouteParentStatus) bool {
 		gateway, _ := gatewayNamed(entry.ParentRef, o.Namespace)
 		isJudged := slices.ContainsFunc(v.parents, func(p parentVerdict) bool { return sameParent(p.ref, entry.ParentRef) })

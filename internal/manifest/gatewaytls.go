@@ -13,6 +13,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/keypair"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // optionCertificate, with the value tailnet, serves the certificate that the tailnet issues.
@@ -47,7 +48,7 @@ func (g *gateway) readTLS(l *gatewayListener) {
 }
 
 func (g *gateway) readSecretRef(field string, named gatewayv1.SecretObjectReference, reason string) (keypair.Parsed, verdict) {
-	ref := refTo(KindSecret, g.object, named.Namespace, named.Name)
+	ref := refTo(kube.KindSecret, g.object, named.Namespace, named.Name)
 	switch {
 	case ptr.Deref(named.Group, "") != "" || ptr.Deref(named.Kind, "Secret") != "Secret":
 		return keypair.Parsed{}, g.reject(field, reason, exposure.Mistakef("it is not a Secret").Cure("name one, of the core group"))
@@ -85,7 +86,7 @@ func (g *gateway) readClientValidation(l *gatewayListener) {
 	}
 	var all string
 	for _, named := range validation.CACertificateRefs {
-		ref := refTo(Kind(strings.ToLower(string(named.Kind))), g.object, named.Namespace, named.Name)
+		ref := refTo(kube.Kind(strings.ToLower(string(named.Kind))), g.object, named.Namespace, named.Name)
 		switch {
 		case !holdsCA(named.Group, named.Kind):
 			l.resolved = g.reject(field, string(gatewayv1.ListenerReasonInvalidCACertificateKind), errCAKind)
@@ -116,7 +117,7 @@ func holdsCA(group gatewayv1.Group, kind gatewayv1.Kind) bool {
 }
 
 // authority returns the PEM of a ConfigMap or a Secret.
-func (t *translator) authority(ref Ref) (string, error) {
+func (t *translator) authority(ref kube.Ref) (string, error) {
 	const key = "ca.crt"
 	var ca string
 	if o := t.find(ref); o != nil && t.sound(o) {
@@ -139,8 +140,8 @@ func (l *gatewayListener) passesThrough() bool {
 
 // backendPolicy returns the BackendTLSPolicy that has a port of a Service, or nil. If the Service is not defined,
 // a policy for any of its ports may be for this one.
-func (g *gateway) backendPolicy(service Ref, portName string) (winner *Object) {
-	if untargeted := g.gateways.policies[Ref{Kind: KindService, Namespace: service.Namespace}]; len(untargeted) > 0 {
+func (g *gateway) backendPolicy(service kube.Ref, portName string) (winner *Object) {
+	if untargeted := g.gateways.policies[kube.Ref{Kind: kube.KindService, Namespace: service.Namespace}]; len(untargeted) > 0 {
 		g.judgePolicy(untargeted[0], untargeted[0])
 		return untargeted[0]
 	}
@@ -197,7 +198,7 @@ func (a annotations) readBackendPolicy() {
 			v.resolved = a.reject(field, string(gatewayv1.BackendTLSPolicyReasonInvalidKind), errCAKind)
 			continue
 		}
-		ca, err := a.authority(Ref{Kind(strings.ToLower(string(named.Kind))), a.object.Namespace, string(named.Name)})
+		ca, err := a.authority(kube.Ref{Kind: kube.Kind(strings.ToLower(string(named.Kind))), Namespace: a.object.Namespace, Name: string(named.Name)})
 		settings.CA += ca
 		if err != nil {
 			v.resolved = a.reject(field, string(gatewayv1.BackendTLSPolicyReasonInvalidCACertificateRef), err)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/files"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/manifest/decode"
 )
 
@@ -36,10 +37,10 @@ func meantKind(doc decode.Document) string {
 		return ""
 	}
 	var names []string
-	for _, info := range kinds {
+	for _, info := range kube.Kinds() {
 		switch {
-		case info.foreign != nil:
-		case !info.isCommon:
+		case info.IsForeignPolicy || !isRead(info.Kind):
+		case !readers[info.Kind].isCommon:
 			names = append(names, info.Name)
 		case strings.EqualFold(doc.Kind, info.Name) && apiGroup(info.Versions[0]) == group:
 			return info.Name
@@ -52,22 +53,22 @@ func meantKind(doc decode.Document) string {
 	}
 	inSpec := func(field string) bool { return doc.Has("spec", field) }
 	inGroup := func(version string) bool { return apiGroup(version) == group }
-	for _, info := range kinds {
-		if slices.ContainsFunc(info.Versions, inGroup) && slices.ContainsFunc(info.telltales, inSpec) {
+	for _, info := range kube.Kinds() {
+		if slices.ContainsFunc(info.Versions, inGroup) && slices.ContainsFunc(readers[info.Kind].telltales, inSpec) {
 			return info.Name
 		}
 	}
 	return ""
 }
 
-func isKindsName(name string) bool { return Kind(strings.ToLower(name)).Info().Name != "" }
+func isKindsName(name string) bool { return isRead(kube.Kind(strings.ToLower(name))) }
 
 // mentionsUs reports whether a key or a text in v has the name of Tailscale or of this project.
 func mentionsUs(v decode.Value) bool { return v.Mentions("tailscale", "tsappliance") }
 
 // otherKind returns an object that holds only a Problem, if a kind that is not read may be meant for us.
 func otherKind(file string, doc decode.Document) *Object {
-	kind, spec := Kind(strings.ToLower(doc.Kind)), doc.At("spec")
+	kind, spec := kube.Kind(strings.ToLower(doc.Kind)), doc.At("spec")
 	var why, cure string
 	harmless := false
 	switch {
@@ -79,7 +80,7 @@ func otherKind(file string, doc decode.Document) *Object {
 		why, cure = "it is not supported", "leave it to the operator; of this group, only Connector is served"
 	case mentionsUs(spec.At("gatewayClassName")), mentionsUs(spec.At("ingressClassName")), asksToBeExposed(doc):
 		why, cure = "it asks for the tailnet, but its kind is not served", "use a v1 Service, an Ingress of networking.k8s.io/v1, or a Gateway of gateway.networking.k8s.io/v1"
-	case kind == KindIngress, kind == KindConnector:
+	case kind == kube.KindIngress, kind == kube.KindConnector:
 		why, cure, harmless = "it is another project's", "if it is to be served, write its apiVersion as "+kind.Info().Versions[0], true
 	case protects(doc):
 		why, cure, harmless = "its "+annotationAllow+" has no effect", "put the annotation on the Ingress, the HTTPRoute or the Gateway", true
@@ -87,7 +88,7 @@ func otherKind(file string, doc decode.Document) *Object {
 		return policyOf(file, doc, "")
 	}
 	o := &Object{File: file, Ref: writtenRef(doc, kind), Value: new(metav1.PartialObjectMetadata)}
-	o.Ref = Ref{Kind(printable(string(kind))), printable(o.Namespace), printable(o.Name)}
+	o.Ref = kube.Ref{Kind: kube.Kind(printable(string(kind))), Namespace: printable(o.Namespace), Name: printable(o.Name)}
 	p := exposure.NewProblem(o.origin("kind"), exposure.Skipped,
 		fmt.Sprintf("line %d: the kind %.60q of %.60q is skipped: %s", doc.Line("kind"), doc.Kind, doc.APIVersion, why), cure)
 	p.Warning = harmless

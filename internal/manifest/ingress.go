@@ -11,6 +11,7 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 const httpPort, httpsPort = 80, 443
@@ -184,7 +185,7 @@ func (in *ingress) resolve(origin exposure.Origin, named networkingv1.IngressBac
 	if named.Service == nil || named.Service.Name == "" {
 		return b, exposure.Mistakef("the backend is not a Service").Cure("set service.name and service.port")
 	}
-	ref := Ref{KindService, in.object.Namespace, named.Service.Name}
+	ref := kube.Ref{Kind: kube.KindService, Namespace: in.object.Namespace, Name: named.Service.Name}
 	svc, err := in.backendService(origin, ref)
 	if err != nil {
 		return b, err

@@ -9,10 +9,8 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/files"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
-
-// CanBeExposed reports whether an object of the kind can have a node or a Service.
-func (k Kind) CanBeExposed() bool { return k.Info().isOurs != nil }
 
 // takeInventory notes the objects that are there and get no node or Service, since a slip may be why.
 func (t *translator) takeInventory(objects []*Object) {
@@ -31,7 +29,7 @@ func (t *translator) takeInventory(objects []*Object) {
 		if o.unread != nil && !o.unread.Warning {
 			t.spec.Inventory.Doubt = fmt.Sprintf("%s has an object whose kind is not read", o.File)
 		}
-		if !o.Kind.CanBeExposed() || served[o.String()] || t.isWithdrawn(o) {
+		if !CanBeExposed(o.Kind) || served[o.String()] || t.isWithdrawn(o) {
 			continue
 		}
 		why := fmt.Sprintf(`%s is still there but is not served; to let go, delete it or annotate it %s: "false"`, o, annotationExpose)
@@ -56,9 +54,9 @@ func (t *translator) isWithdrawn(o *Object) bool {
 	case o.unread != nil, len(o.Invalid) > 0, t.hasTraceOfUs(o):
 		return false
 	case t.NodePerObject || t.ServicePerObject: // the class decides, and any class may be a slip
-		return o.Kind == KindService && ClassOf(o.Value) == ""
+		return o.Kind == kube.KindService && ClassOf(o.Value) == ""
 	}
-	return o.Kind != KindGateway
+	return o.Kind != kube.KindGateway
 }
 
 // hasMovedGroup reports whether o names a proxy group that no slip would make of ours.

@@ -2,8 +2,6 @@ package manifest
 
 import (
 	"reflect"
-	"slices"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -11,31 +9,17 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
 
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/manifest/decode"
 )
 
-// KindInfo is all that is known of a kind. Adding a kind is adding one to the table below.
-type KindInfo struct {
-	Kind Kind
-	// Name and Plural are as Kubernetes spells them.
-	Name, Plural string
-	// Versions are read from files, and the first from an API server. Any other is refused
-	// by name, unless it is another project's.
-	Versions      []string
-	ClusterScoped bool
-	// CommandNames stand for the kind in --watch.
-	CommandNames []string
-
-	// OfGatewayAPI marks the kinds that --watch gateway follows.
-	OfGatewayAPI bool
-
+// reader says how the objects of one kind are read.
+type reader struct {
 	create func() metav1.Object
 	// isCommon marks a kind that files hold for all sorts of reasons. A slip in its name, or a second copy, is none of our business.
 	isCommon bool
 	// telltales are fields of a spec that give the kind away, whatever a file calls it.
 	telltales []string
-	// foreign is set for another project's policy.
-	foreign *foreignKind
 	// The rest is nil for a kind that exposes nothing by itself.
 	isOurs    func(*translator, *Object) bool
 	translate func(*translator, *Object)
@@ -43,93 +27,54 @@ type KindInfo struct {
 	render    func(*Object, Standing) *Status
 }
 
-var kinds []KindInfo
+// readers has a row for each kind that is read.
+var readers map[kube.Kind]reader
 
 // The translators look kinds up, so the table cannot be a plain initial value.
 func init() {
-	connector := KindInfo{
-		Kind: KindConnector, Name: "Connector", Plural: "connectors",
-		Versions:     []string{"tsappliance.io/v1alpha1", "tailscale.com/v1alpha1"},
-		CommandNames: []string{"connector", "connectors", "connector.tsappliance.io", "connectors.tsappliance.io"},
-		create:       newValue[Connector], telltales: []string{"dnat", "subnetRouter", "exitNode"},
+	connector := reader{
+		create: kube.New[Connector], telltales: []string{"dnat", "subnetRouter", "exitNode"},
 		isOurs:    func(*translator, *Object) bool { return true },
 		translate: (*translator).connector, observe: observeConnector, render: renderConnector,
 	}
-	operators := connector
-	operators.Kind, operators.Versions, operators.ClusterScoped = KindOperatorConnector, connector.Versions[1:], true
-	operators.CommandNames = []string{"connector.tailscale.com", "connectors.tailscale.com"}
-	kinds = []KindInfo{{
-		Kind: KindIngress, Name: "Ingress", Plural: "ingresses", Versions: []string{"networking.k8s.io/v1"},
-		CommandNames: []string{"ingress", "ingresses", "ing"},
-		create:       newValue[networkingv1.Ingress], telltales: []string{"ingressClassName", "defaultBackend", "rules"},
-		isOurs: (*translator).ownsIngress, translate: (*translator).ingress, observe: observeIngress, render: renderIngress,
-	}, {
-		Kind: KindService, Name: "Service", Plural: "services", Versions: []string{"v1"},
-		CommandNames: []string{"service", "services", "svc"},
-		create:       newValue[corev1.Service], telltales: []string{"ports", "externalName"},
-		isOurs: (*translator).ownsService, translate: (*translator).service, observe: observeService, render: renderService,
-	}, {
-		Kind: KindEndpointSlice, Name: "EndpointSlice", Plural: "endpointslices", Versions: []string{"discovery.k8s.io/v1"},
-		create: newValue[discoveryv1.EndpointSlice],
-	}, {
-		Kind: KindSecret, Name: "Secret", Plural: "secrets", Versions: []string{"v1"}, create: newValue[corev1.Secret],
-	}, connector, operators, {
-		Kind: KindConfigMap, Name: "ConfigMap", Plural: "configmaps", Versions: []string{"v1"}, create: newValue[corev1.ConfigMap], isCommon: true,
-	}, {
-		Kind: KindNamespace, Name: "Namespace", Plural: "namespaces", Versions: []string{"v1"}, ClusterScoped: true,
-		create: newValue[corev1.Namespace], isCommon: true,
-	}}
-	kinds = slices.Concat(kinds, gatewayKinds(), foreignKindInfos())
-}
+	readers = map[kube.Kind]reader{
+		kube.KindIngress: {
+			create: kube.New[networkingv1.Ingress], telltales: []string{"ingressClassName", "defaultBackend", "rules"},
+			isOurs: (*translator).ownsIngress, translate: (*translator).ingress, observe: observeIngress, render: renderIngress,
+		},
+		kube.KindService: {
+			create: kube.New[corev1.Service], telltales: []string{"ports", "externalName"},
+			isOurs: (*translator).ownsService, translate: (*translator).service, observe: observeService, render: renderService,
+		},
+		kube.KindConnector:         connector,
+		kube.KindOperatorConnector: connector,
+		kube.KindGateway:           {create: kube.New[gatewayv1.Gateway], isCommon: true, isOurs: (*translator).ownsGateway, translate: (*translator).gateway},
 
-func gatewayKinds() []KindInfo {
-	of := func(name, plural string, create func() metav1.Object, older ...string) KindInfo {
-		info := KindInfo{Kind: Kind(strings.ToLower(name)), Name: name, Plural: plural, OfGatewayAPI: true, create: create, isCommon: true}
-		for _, version := range append([]string{"v1"}, older...) {
-			info.Versions = append(info.Versions, gatewayv1.GroupName+"/"+version)
-		}
-		return info
+		kube.KindEndpointSlice:    {create: kube.New[discoveryv1.EndpointSlice]},
+		kube.KindSecret:           {create: kube.New[corev1.Secret]},
+		kube.KindConfigMap:        {create: kube.New[corev1.ConfigMap], isCommon: true},
+		kube.KindNamespace:        {create: kube.New[corev1.Namespace], isCommon: true},
+		kube.KindGatewayClass:     {create: kube.New[gatewayv1.GatewayClass], isCommon: true},
+		kube.KindHTTPRoute:        {create: kube.New[gatewayv1.HTTPRoute], isCommon: true},
+		kube.KindGRPCRoute:        {create: kube.New[gatewayv1.GRPCRoute], isCommon: true},
+		kube.KindTLSRoute:         {create: kube.New[gatewayv1.TLSRoute], isCommon: true},
+		kube.KindTCPRoute:         {create: kube.New[gatewayv1.TCPRoute], isCommon: true},
+		kube.KindUDPRoute:         {create: kube.New[gatewayv1.UDPRoute], isCommon: true},
+		kube.KindReferenceGrant:   {create: kube.New[gatewayv1.ReferenceGrant], isCommon: true},
+		kube.KindBackendTLSPolicy: {create: kube.New[gatewayv1.BackendTLSPolicy], isCommon: true},
 	}
-	class := of("GatewayClass", "gatewayclasses", newValue[gatewayv1.GatewayClass], "v1beta1")
-	class.ClusterScoped = true
-	gateway := of("Gateway", "gateways", newValue[gatewayv1.Gateway], "v1beta1")
-	gateway.CommandNames, gateway.isOurs, gateway.translate = []string{"gateway", "gateways", "gtw"}, (*translator).ownsGateway, (*translator).gateway
-	return []KindInfo{
-		class, gateway,
-		of("HTTPRoute", "httproutes", newValue[gatewayv1.HTTPRoute], "v1beta1"),
-		of("GRPCRoute", "grpcroutes", newValue[gatewayv1.GRPCRoute], "v1alpha2"),
-		of("TLSRoute", "tlsroutes", newValue[gatewayv1.TLSRoute], "v1alpha3", "v1alpha2"),
-		of("TCPRoute", "tcproutes", newValue[gatewayv1.TCPRoute], "v1alpha2"),
-		of("UDPRoute", "udproutes", newValue[gatewayv1.UDPRoute], "v1alpha2"),
-		of("ReferenceGrant", "referencegrants", newValue[gatewayv1.ReferenceGrant], "v1beta1"),
-		of("BackendTLSPolicy", "backendtlspolicies", newValue[gatewayv1.BackendTLSPolicy], "v1alpha3"),
+	for kind := range foreignKinds {
+		readers[kind] = reader{create: kube.New[foreignPolicy], isCommon: true}
 	}
 }
 
-func newValue[T any, P interface {
-	*T
-	metav1.Object
-}]() metav1.Object {
-	return P(new(T))
-}
+func isRead(kind kube.Kind) bool { return readers[kind].create != nil }
 
-// Kinds returns those that are read. The caller must not change them.
-func Kinds() []KindInfo { return kinds }
+// CanBeExposed reports whether an object of the kind can have a node or a Service.
+func CanBeExposed(kind kube.Kind) bool { return readers[kind].isOurs != nil }
 
-var unknownKind KindInfo
-
-// Info is empty for a kind that is not read.
-func (k Kind) Info() *KindInfo {
-	for i := range kinds {
-		if kinds[i].Kind == k {
-			return &kinds[i]
-		}
-	}
-	return &unknownKind
-}
-
-// New returns an empty value of a kind.
-func New(kind Kind) metav1.Object { return kind.Info().create() }
+// Constructor returns the function that makes an empty value of a kind.
+func Constructor(kind kube.Kind) func() metav1.Object { return readers[kind].create }
 
 var choices = decode.Choices{
 	reflect.TypeFor[corev1.Protocol]():        {"TCP", "UDP", "SCTP"},

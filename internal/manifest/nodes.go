@@ -86,7 +86,7 @@ func WhyNoNode(o *Object, classes []string) string {
 		return "it is being deleted"
 	}
 	t := newTranslator(Options{Classes: classes, InCluster: true, NodePerObject: true, MaxNodes: 1})
-	if !o.Kind.Info().isOurs(t, o) {
+	if !readers[o.Kind].isOurs(t, o) {
 		return fmt.Sprintf("its class %q is not among those of --class", ClassOf(o.Value))
 	}
 	t.exposeOnOwnNode(o)

@@ -4,56 +4,11 @@
 package manifest
 
 import (
-	"strings"
-
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
-
-// Kind is a kind of object, in lower case.
-type Kind string
-
-// The kinds that are read.
-const (
-	KindIngress       Kind = "ingress"
-	KindService       Kind = "service"
-	KindEndpointSlice Kind = "endpointslice"
-	KindSecret        Kind = "secret"
-	KindConnector     Kind = "connector"
-	// KindOperatorConnector is the operator's, read from an API server. It has no namespace.
-	KindOperatorConnector Kind = "connector.tailscale.com"
-
-	KindGatewayClass     Kind = "gatewayclass"
-	KindGateway          Kind = "gateway"
-	KindHTTPRoute        Kind = "httproute"
-	KindGRPCRoute        Kind = "grpcroute"
-	KindTLSRoute         Kind = "tlsroute"
-	KindTCPRoute         Kind = "tcproute"
-	KindUDPRoute         Kind = "udproute"
-	KindReferenceGrant   Kind = "referencegrant"
-	KindBackendTLSPolicy Kind = "backendtlspolicy"
-	KindConfigMap        Kind = "configmap"
-	KindNamespace        Kind = "namespace"
-)
-
-// Ref names an object.
-type Ref struct {
-	Kind            Kind
-	Namespace, Name string
-}
-
-func (r Ref) String() string {
-	if r.Namespace == "" {
-		return string(r.Kind) + "/" + r.Name
-	}
-	return strings.Join([]string{string(r.Kind), r.Namespace, r.Name}, "/")
-}
-
-// RefOf names an object from an API server.
-func RefOf(kind Kind, value metav1.Object) Ref {
-	return Ref{kind, value.GetNamespace(), value.GetName()}
-}
 
 // Role says why an object is among the inputs.
 type Role uint8
@@ -72,7 +27,7 @@ const (
 
 // Object is one input of Translate.
 type Object struct {
-	Ref
+	kube.Ref
 	File string
 	Role Role
 	// Value is of the Kind's own type.

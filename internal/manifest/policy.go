@@ -16,6 +16,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/password"
 )
 
@@ -108,7 +109,7 @@ func (a annotations) readBasicAuth(policy *exposure.Policy) bool {
 	case name == "" || strings.Contains(name, "/"):
 		return a.refuse(annotationAuthSecret, exposure.Mistakef("no Secret of this namespace is named").Cure("name one"))
 	}
-	o, err := a.secret(Ref{KindSecret, a.object.Namespace, name})
+	o, err := a.secret(kube.Ref{Kind: kube.KindSecret, Namespace: a.object.Namespace, Name: name})
 	if err != nil {
 		return a.refuse(annotationAuthSecret, exposure.Mistakef("%w", err).Cure("create it, and in the chart name it in tlsSecrets"))
 	}

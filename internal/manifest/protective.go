@@ -13,6 +13,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/files"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // protectiveAnnotations are those without which an object is more open.
@@ -142,7 +143,7 @@ func (a annotations) asksToVerifyBackend(written, value string) bool {
 	if key.name == "proxysslsecret" && isSet && isOff(verify) {
 		return false // it is then only a certificate to show, and a backend that needs one says so
 	}
-	return a.object.Kind != KindIngress || a.text(annotationBackendCA) == ""
+	return a.object.Kind != kube.KindIngress || a.text(annotationBackendCA) == ""
 }
 
 // refuseUnenforced reports whether a key that is not honoured asks for a protection, and if so, adds the Problem.
@@ -242,11 +243,11 @@ func (a annotations) neighbours() (found []*Object) {
 	for _, ref := range a.services() {
 		found = append(found, a.find(ref))
 	}
-	if a.object.Kind == KindGateway {
-		found = append(found, a.byRef[Ref{Kind: KindGatewayClass, Name: ClassOf(a.object.Value)}])
+	if a.object.Kind == kube.KindGateway {
+		found = append(found, a.byRef[kube.Ref{Kind: kube.KindGatewayClass, Name: ClassOf(a.object.Value)}])
 	}
 	if !a.InCluster { // there, a Namespace is seldom read
-		found = append(found, a.byRef[Ref{Kind: KindNamespace, Name: a.object.Namespace}])
+		found = append(found, a.byRef[kube.Ref{Kind: kube.KindNamespace, Name: a.object.Namespace}])
 	}
 	return slices.DeleteFunc(found, func(o *Object) bool { return o == nil })
 }
@@ -269,16 +270,16 @@ func (a annotations) vetNeighbour(other *Object) bool {
 }
 
 // services returns, once each, those that an Ingress or a route leads to.
-func (a annotations) services() (refs []Ref) {
-	o, seen := a.object, map[Ref]bool{}
-	add := func(ref Ref) {
+func (a annotations) services() (refs []kube.Ref) {
+	o, seen := a.object, map[kube.Ref]bool{}
+	add := func(ref kube.Ref) {
 		if !seen[ref] && a.permits(o, ref) {
 			seen[ref] = true
 			refs = append(refs, ref)
 		}
 	}
 	for _, named := range routeBackends(o) {
-		add(refTo(KindService, o, named.Namespace, named.Name))
+		add(refTo(kube.KindService, o, named.Namespace, named.Name))
 	}
 	if ing, ok := o.Value.(*networkingv1.Ingress); ok {
 		backends := []networkingv1.IngressBackend{ptr.Deref(ing.Spec.DefaultBackend, networkingv1.IngressBackend{})}
@@ -289,7 +290,7 @@ func (a annotations) services() (refs []Ref) {
 		}
 		for _, b := range backends {
 			if b.Service != nil && b.Service.Name != "" {
-				add(Ref{KindService, o.Namespace, b.Service.Name})
+				add(kube.Ref{Kind: kube.KindService, Namespace: o.Namespace, Name: b.Service.Name})
 			}
 		}
 	}
@@ -299,7 +300,7 @@ func (a annotations) services() (refs []Ref) {
 // routeBackends returns the Services of a route's rules, and none for any other kind.
 func routeBackends(o *Object) []gatewayv1.BackendRef {
 	backends := routeOf(o).backends
-	if o.Kind == KindHTTPRoute || o.Kind == KindGRPCRoute {
+	if o.Kind == kube.KindHTTPRoute || o.Kind == kube.KindGRPCRoute {
 		for _, rule := range httpRules(o) {
 			for _, b := range rule.BackendRefs {
 				backends = append(backends, b.BackendRef)

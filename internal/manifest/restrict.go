@@ -12,11 +12,12 @@ import (
 	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // UnreadPolicies is a kind of foreign policy that a cluster has, and that cannot be read in a namespace. "" is every namespace.
 type UnreadPolicies struct {
-	Kind            Kind
+	Kind            kube.Kind
 	Namespace, Cure string
 }
 
@@ -30,10 +31,10 @@ type restriction struct {
 
 // restrictionIndex holds the restrictions by the namespace of their targets, and by the name if they give one.
 // The namespace "" has those that reach across namespaces.
-type restrictionIndex map[Ref][]restriction
+type restrictionIndex map[kube.Ref][]restriction
 
 func (index restrictionIndex) add(r restriction) {
-	key := Ref{Namespace: r.Namespace, Name: r.Name}
+	key := kube.Ref{Namespace: r.Namespace, Name: r.Name}
 	index[key] = append(index[key], r)
 }
 
@@ -54,7 +55,7 @@ func (t *translator) setPoliciesAside(objects []*Object) (rest []*Object) {
 	for _, unread := range t.Gateways.Unread {
 		info := unread.Kind.Info()
 		t.restrictions.add(restriction{
-			policyTarget: policyTarget{Namespace: unread.Namespace}, kind: info.foreign, cure: unread.Cure,
+			policyTarget: policyTarget{Namespace: unread.Namespace}, kind: foreignKinds[info.Kind], cure: unread.Cure,
 			message: fmt.Sprintf("the cluster's %s may restrict access to it, and cannot be read", info.Plural),
 		})
 	}
@@ -63,7 +64,7 @@ func (t *translator) setPoliciesAside(objects []*Object) (rest []*Object) {
 
 // indexRestrictions takes a policy whose targets cannot be told for one that has all of its namespace.
 func (t *translator) indexRestrictions(o *Object) {
-	kind, spec := o.Kind.Info().foreign, o.Value.(*foreignPolicy).Spec
+	kind, spec := foreignKinds[o.Kind], o.Value.(*foreignPolicy).Spec
 	r := restriction{
 		kind: kind, message: fmt.Sprintf("%s restricts access to it, and is not enforced", o),
 		cure: "restrict access with " + annotationAllow + ", in the tailnet's policy or in the backend, then take the route out of that policy's targets",
@@ -93,7 +94,7 @@ func targetsOf(o *Object) []policyTarget {
 		target := &targets[i]
 		target.Name, target.Namespace = strings.TrimSpace(target.Name), cmp.Or(strings.TrimSpace(target.Namespace), o.Namespace)
 		from := string(target.Namespaces.From)
-		isClass := target.Kind != "" && target.isFor(KindGatewayClass)
+		isClass := target.Kind != "" && target.isFor(kube.KindGatewayClass)
 		if isClass || from != "" && !strings.EqualFold(from, string(gatewayv1.NamespacesFromSame)) {
 			target.Namespace = ""
 		}
@@ -102,14 +103,14 @@ func targetsOf(o *Object) []policyTarget {
 }
 
 // restrictionsOn returns those whose target is ref. The object need not exist.
-func (t *translator) restrictionsOn(ref Ref) (found []restriction) {
+func (t *translator) restrictionsOn(ref kube.Ref) (found []restriction) {
 	if len(t.restrictions) == 0 {
 		return nil
 	}
-	keys := []Ref{{Namespace: ref.Namespace, Name: ref.Name}, {Namespace: ref.Namespace}, {Name: ref.Name}, {}}
+	keys := []kube.Ref{{Namespace: ref.Namespace, Name: ref.Name}, {Namespace: ref.Namespace}, {Name: ref.Name}, {}}
 	for _, key := range keys {
 		for _, r := range t.restrictions[key] {
-			if (ref.Kind != KindService || r.kind.onServices) && t.isTarget(r.policyTarget, ref) {
+			if (ref.Kind != kube.KindService || r.kind.onServices) && t.isTarget(r.policyTarget, ref) {
 				found = append(found, r)
 			}
 		}
@@ -118,7 +119,7 @@ func (t *translator) restrictionsOn(ref Ref) (found []restriction) {
 }
 
 // isTarget takes a target of targetsOf.
-func (t *translator) isTarget(target policyTarget, ref Ref) bool {
+func (t *translator) isTarget(target policyTarget, ref kube.Ref) bool {
 	if target.Namespace != "" && target.Namespace != ref.Namespace || target.Name != "" && target.Name != ref.Name || !target.isFor(ref.Kind) {
 		return false
 	}
@@ -140,7 +141,7 @@ func (t *translator) maySelectNamespace(written *metav1.LabelSelector, name stri
 	if written == nil || name == "" {
 		return true
 	}
-	o := t.find(Ref{Kind: KindNamespace, Name: name})
+	o := t.find(kube.Ref{Kind: kube.KindNamespace, Name: name})
 	return o == nil || len(o.Invalid) > 0 || maySelect(written, labels.Merge(o.Value.GetLabels(), labels.Set{corev1.LabelMetadataName: name}))
 }
 
@@ -149,8 +150,8 @@ func (a *attachment) checkRestrictions() {
 	if len(a.restrictions) == 0 {
 		return
 	}
-	class := Ref{Kind: KindGatewayClass, Name: ClassOf(a.gateway.object.Value)}
-	for _, ref := range append([]Ref{a.route.object.Ref, class}, a.services()...) {
+	class := kube.Ref{Kind: kube.KindGatewayClass, Name: ClassOf(a.gateway.object.Value)}
+	for _, ref := range append([]kube.Ref{a.route.object.Ref, class}, a.services()...) {
 		if found := a.restrictionsOn(ref); len(found) > 0 {
 			a.refused = cmp.Or(a.refused, a.notEnforced(found[0].message, found[0].cure))
 			return
@@ -199,12 +200,12 @@ func (t *translator) reportIdlePolicies() {
 	}
 	byName := t.servedByName()
 	for _, o := range t.foreignPolicies {
-		refuses := func(ref Ref) bool {
-			return restricts(o) && (ref.Kind.Info().OfGatewayAPI || ref.Kind == KindService && o.Kind.Info().foreign.onServices)
+		refuses := func(ref kube.Ref) bool {
+			return restricts(o) && (ref.Kind.Info().OfGatewayAPI || ref.Kind == kube.KindService && foreignKinds[o.Kind].onServices)
 		}
 		for _, target := range targetsOf(o) {
 			served := byName[target.Name]
-			if i := slices.IndexFunc(served, func(ref Ref) bool { return t.isTarget(target, ref) && !refuses(ref) }); i >= 0 {
+			if i := slices.IndexFunc(served, func(ref kube.Ref) bool { return t.isTarget(target, ref) && !refuses(ref) }); i >= 0 {
 				t.warn(o.origin("spec"), exposure.SettingIgnored, fmt.Sprintf("it targets %s, which is served without it", served[i]),
 					"if it restricts access, restrict that with "+annotationAllow+" or in the tailnet's policy; then remove it")
 				break
@@ -214,27 +215,27 @@ func (t *translator) reportIdlePolicies() {
 }
 
 // servedByName returns the objects that are exposed, their classes and their backends. The name "" has them all.
-func (t *translator) servedByName() map[string][]Ref {
+func (t *translator) servedByName() map[string][]kube.Ref {
 	exposed := map[string]bool{}
 	for _, r := range t.spec.Resources {
 		exposed[r.Object] = true
 	}
-	var served []Ref
+	var served []kube.Ref
 	for ref, o := range t.byRef {
 		if exposed[ref.String()] {
 			served = append(served, ref)
 		}
-		if exposed[ref.String()] && ref.Kind == KindGateway {
-			served = append(served, Ref{Kind: KindGatewayClass, Name: ClassOf(o.Value)})
+		if exposed[ref.String()] && ref.Kind == kube.KindGateway {
+			served = append(served, kube.Ref{Kind: kube.KindGatewayClass, Name: ClassOf(o.Value)})
 		}
 	}
 	for ref := range t.needs.Refs {
-		if ref.Kind == KindService {
+		if ref.Kind == kube.KindService {
 			served = append(served, ref)
 		}
 	}
-	slices.SortFunc(served, func(a, b Ref) int { return strings.Compare(a.String(), b.String()) })
-	byName := map[string][]Ref{}
+	slices.SortFunc(served, func(a, b kube.Ref) int { return strings.Compare(a.String(), b.String()) })
+	byName := map[string][]kube.Ref{}
 	for _, ref := range served {
 		byName[ref.Name] = append(byName[ref.Name], ref)
 	}

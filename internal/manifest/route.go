@@ -10,6 +10,7 @@ import (
 	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // route is what the five kinds have in common. It has no object for any other kind.
@@ -121,7 +122,7 @@ func (a *attachment) read() {
 		}
 	}
 	a.viaClusterIP = a.isTrue(annotationServiceUpstream)
-	isHTTP := o.Kind == KindHTTPRoute || o.Kind == KindGRPCRoute
+	isHTTP := o.Kind == kube.KindHTTPRoute || o.Kind == kube.KindGRPCRoute
 	if safe && !isHTTP && policy.Audiences != nil {
 		a.report(o.origin(""), exposure.AccessControlNotEnforced, "its Gateway has "+annotationAllow+", which holds only for requests, so the route is not served",
 			"give it a Gateway of its own, and restrict that in the tailnet's policy")
@@ -142,7 +143,7 @@ func (a *attachment) read() {
 func (a *attachment) readStream() {
 	o := a.route.object
 	a.stream = exposure.Stream{Origin: o.origin("spec.rules")}
-	if o.Kind != KindUDPRoute {
+	if o.Kind != kube.KindUDPRoute {
 		a.stream.ProxyProtocol = exposure.ProxyProtocol(a.oneOf(annotationProxyProtocol, string(exposure.ProxyV1), string(exposure.ProxyV2)))
 	}
 	for _, named := range a.backends {
@@ -252,7 +253,7 @@ func (a *attachment) backend(field string, named gatewayv1.BackendObjectReferenc
 		a.resolved = cmp.Or(a.resolved, a.reject(field, string(reason), err))
 		return exposure.Backend{}
 	}
-	ref := refTo(KindService, o, named.Namespace, named.Name)
+	ref := refTo(kube.KindService, o, named.Namespace, named.Name)
 	if ptr.Deref(named.Group, "") != "" || ptr.Deref(named.Kind, "Service") != "Service" {
 		return fail(gatewayv1.RouteReasonInvalidKind, exposure.Mistakef("the backend %.100q is not a Service", named.Name).Cure("name one, of the core group"))
 	} else if !a.permits(o, ref) {
@@ -271,7 +272,7 @@ func (a *attachment) backend(field string, named gatewayv1.BackendObjectReferenc
 	}
 	a.checkEndpoints(o.origin(field), b.Pool, svc, port)
 	policy := a.gateway.backendPolicy(ref, port.Name)
-	if o.Kind != KindHTTPRoute && o.Kind != KindGRPCRoute {
+	if o.Kind != kube.KindHTTPRoute && o.Kind != kube.KindGRPCRoute {
 		a.wantsBackendTLS = cmp.Or(a.wantsBackendTLS, policy)
 		return b
 	}
@@ -284,16 +285,16 @@ func (a *attachment) backend(field string, named gatewayv1.BackendObjectReferenc
 		b.TLS.Client = a.gateway.clientPair
 	case b.Scheme == exposure.HTTPS:
 		b.TLS = exposure.BackendTLS{ServerName: ref.Name + "." + ref.Namespace + ".svc", Client: a.gateway.clientPair}
-	case o.Kind == KindGRPCRoute:
+	case o.Kind == kube.KindGRPCRoute:
 		b.Scheme = exposure.H2C
 	}
 	b.Scheme = cmp.Or(b.Scheme, exposure.HTTP)
 	return b
 }
 
-func routePort(svc *corev1.Service, kind Kind, number int32) (corev1.ServicePort, error) {
+func routePort(svc *corev1.Service, kind kube.Kind, number int32) (corev1.ServicePort, error) {
 	want := corev1.ServicePort{Protocol: corev1.ProtocolTCP, Port: number}
-	if kind == KindUDPRoute {
+	if kind == kube.KindUDPRoute {
 		want.Protocol = corev1.ProtocolUDP
 	}
 	if i := slices.IndexFunc(svc.Spec.Ports, func(p corev1.ServicePort) bool { return p.Port == number && protocolOf(p) == want.Protocol }); i >= 0 {

@@ -9,19 +9,20 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/files"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // explainSkip says why an Ingress, a Service or a Gateway is not ours, if it may have been meant to be.
 // In a cluster most objects are someone else's, so only likely slips are named there.
 func (t *translator) explainSkip(o *Object) {
-	if o.Kind == KindGateway && !t.InCluster && (!o.mentionsUs || t.sound(o)) {
+	if o.Kind == kube.KindGateway && !t.InCluster && (!o.mentionsUs || t.sound(o)) {
 		t.warn(o.origin("spec.gatewayClassName"), exposure.Skipped, fmt.Sprintf("its class is %.60q, so it is not served", ClassOf(o.Value)),
 			"to serve it, add that to --class, which is "+strings.Join(t.Classes, ","))
 	}
-	if o.Kind != KindIngress && o.Kind != KindService || t.InCluster && HeldByOperator(o) {
+	if o.Kind != kube.KindIngress && o.Kind != kube.KindService || t.InCluster && HeldByOperator(o) {
 		return
 	}
-	if o.Kind == KindService && (o.mentionsUs || slices.ContainsFunc(o.Invalid, isAboutClass)) && !t.sound(o) {
+	if o.Kind == kube.KindService && (o.mentionsUs || slices.ContainsFunc(o.Invalid, isAboutClass)) && !t.sound(o) {
 		return // what could not be read may have made it ours
 	}
 	if t.findSlip(o) || t.InCluster {
@@ -53,7 +54,7 @@ func isAboutClass(p exposure.Problem) bool {
 
 func classField(o *Object) string {
 	const legacy = "kubernetes.io/ingress.class"
-	if o.Kind == KindService {
+	if o.Kind == kube.KindService {
 		return "spec.loadBalancerClass"
 	} else if class, _ := annotation(o.Value, legacy); class == ClassOf(o.Value) {
 		return "metadata.annotations[" + legacy + "]"
@@ -65,7 +66,7 @@ func classField(o *Object) string {
 func (t *translator) findSlip(o *Object) bool {
 	a := annotations{t, o, exposure.Skipped}
 	switches := []string{annotationProxyGroup}
-	if o.Kind == KindService {
+	if o.Kind == kube.KindService {
 		switches = append(switches, annotationExpose)
 	}
 	for _, key := range slices.Sorted(maps.Keys(o.Value.GetAnnotations())) {

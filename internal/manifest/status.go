@@ -53,14 +53,14 @@ func (s Standing) addressLike(clusterIP string) string {
 
 // ObservedStatus returns our fields as the object has them, or nil for a kind that gets none.
 func (o *Object) ObservedStatus() *Status {
-	if observe := o.Kind.Info().observe; observe != nil {
+	if observe := readers[o.Kind].observe; observe != nil {
 		return observe(o)
 	}
 	return nil
 }
 
 // DesiredStatus takes nothing from the object's own but the age of its conditions.
-func (o *Object) DesiredStatus(standing Standing) *Status { return o.Kind.Info().render(o, standing) }
+func (o *Object) DesiredStatus(standing Standing) *Status { return readers[o.Kind].render(o, standing) }
 
 func ownCondition(conditions []metav1.Condition, kind string) []metav1.Condition {
 	if c := meta.FindStatusCondition(conditions, kind); c != nil {

@@ -12,9 +12,10 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/keypair"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
-func (t *translator) secret(ref Ref) (*Object, error) {
+func (t *translator) secret(ref kube.Ref) (*Object, error) {
 	o := t.find(ref)
 	if o == nil || !t.sound(o) {
 		return nil, fmt.Errorf("the Secret %q is missing or unreadable", ref.Name)
@@ -22,7 +23,7 @@ func (t *translator) secret(ref Ref) (*Object, error) {
 	return o, nil
 }
 
-func (t *translator) keyPair(origin exposure.Origin, ref Ref) (keypair.Parsed, error) {
+func (t *translator) keyPair(origin exposure.Origin, ref kube.Ref) (keypair.Parsed, error) {
 	if ref.Name == "" {
 		return keypair.Parsed{}, errors.New("no secretName is given")
 	}
@@ -64,7 +65,9 @@ func (t *translator) readDefaultSecret() {
 	t.spec.Supplied = append(t.spec.Supplied, exposure.Supplied{Origin: origin, Pair: pair.Pair, Names: pair.Names()})
 }
 
-func (in *ingress) secretRef(name string) Ref { return Ref{KindSecret, in.object.Namespace, name} }
+func (in *ingress) secretRef(name string) kube.Ref {
+	return kube.Ref{Kind: kube.KindSecret, Namespace: in.object.Namespace, Name: name}
+}
 
 // tlsEntry adds the certificates of one entry of spec.tls, and returns its hosts.
 func (in *ingress) tlsEntry(i int, entry networkingv1.IngressTLS) (hosts []string) {

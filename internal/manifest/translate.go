@@ -13,6 +13,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/keypair"
+	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/manifest/decode"
 )
 
@@ -41,7 +42,7 @@ type Options struct {
 	// HTTPRedirect sends port 80 to HTTPS for every TLS host.
 	HTTPRedirect bool
 	// DefaultTLSSecret is for the hosts that name no Secret. It has no Name if there is none.
-	DefaultTLSSecret Ref
+	DefaultTLSSecret kube.Ref
 	// HasCertificateFiles says that hosts may get certificates from outside the objects.
 	HasCertificateFiles bool
 	Egress              EgressOptions
@@ -59,11 +60,11 @@ func DefaultClasses() []string { return []string{"tailscale", "tsappliance"} }
 type translator struct {
 	Options
 	spec              exposure.Spec
-	byRef             map[Ref]*Object
-	slices            map[Ref][]*Object // by Service
+	byRef             map[kube.Ref]*Object
+	slices            map[kube.Ref][]*Object // by Service
 	needs             Needs
 	serviceNamespaces map[string]string
-	inDNS             map[string]Ref // the Services that are reached by their bare names
+	inDNS             map[string]kube.Ref // the Services that are reached by their bare names
 	services          map[exposure.ServiceName]exposure.Origin
 	at                *destination // of the object in hand
 
@@ -76,7 +77,7 @@ type translator struct {
 	// looseKeys holds the keys of annotations and labels that have been parsed. Objects share most of them.
 	looseKeys map[string]looseKey
 
-	pairs       map[Ref]*secretPair
+	pairs       map[kube.Ref]*secretPair
 	defaultPair keypair.Parsed
 	// nodeNames has the first object to ask for each name of a node, and running counts the nodes.
 	nodeNames map[string]string
@@ -101,8 +102,8 @@ func Translate(objects []*Object, opts Options) (exposure.Spec, Needs) {
 
 func newTranslator(opts Options) *translator {
 	t := &translator{
-		Options: opts, needs: newNeeds(), serviceNamespaces: map[string]string{}, inDNS: map[string]Ref{}, byRef: map[Ref]*Object{},
-		slices: map[Ref][]*Object{}, services: map[exposure.ServiceName]exposure.Origin{}, pairs: map[Ref]*secretPair{}, nodeNames: map[string]string{},
+		Options: opts, needs: newNeeds(), serviceNamespaces: map[string]string{}, inDNS: map[string]kube.Ref{}, byRef: map[kube.Ref]*Object{},
+		slices: map[kube.Ref][]*Object{}, services: map[exposure.ServiceName]exposure.Origin{}, pairs: map[kube.Ref]*secretPair{}, nodeNames: map[string]string{},
 		canaries: map[canaryKey]*canary{},
 	}
 	t.spec.DefaultHostname = opts.ProxyGroup
@@ -147,21 +148,21 @@ func translate(objects []*Object, opts Options, hostname claim) *translator {
 }
 
 func (t *translator) expose(o *Object) {
-	if o.Kind == KindGateway {
+	if o.Kind == kube.KindGateway {
 		t.at = t.locateGateway(o)
 	} else {
 		t.at = t.locate(o)
 	}
 	t.spec.Resources = append(t.spec.Resources, exposure.Resource{Kind: string(o.Kind), Object: o.String()})
-	o.Kind.Info().translate(t, o)
+	readers[o.Kind].translate(t, o)
 	t.settle(o.Kind)
 }
 
 // exposes reports whether o is ours to expose.
 func (t *translator) exposes(o *Object) bool {
-	isOurs := o.Kind.Info().isOurs
+	isOurs := readers[o.Kind].isOurs
 	ours := isOurs != nil && (o.Role == Named || isOurs(t, o))
-	if group := groupOf(o); o.Role == Member || group != "" && t.InCluster && o.Role != Named && (o.Kind != KindGateway || group != t.ProxyGroup) {
+	if group := groupOf(o); o.Role == Member || group != "" && t.InCluster && o.Role != Named && (o.Kind != kube.KindGateway || group != t.ProxyGroup) {
 		ours = false // another appliance serves it, unless it is a member
 	}
 	// A file that was saved from a cluster is not the operator's, whatever it says.
@@ -194,7 +195,7 @@ func HeldByOperator(o *Object) bool {
 }
 
 // find returns an object that another one names, or nil.
-func (t *translator) find(ref Ref) *Object {
+func (t *translator) find(ref kube.Ref) *Object {
 	t.needs.Refs[ref] = true
 	return t.byRef[ref]
 }
@@ -212,17 +213,17 @@ func (t *translator) index(o *Object) bool {
 		t.add(*o.unread)
 		return false
 	}
-	if first := t.byRef[o.Ref]; first != nil && o.Kind.Info().isCommon && !t.mayMatter(o) {
+	if first := t.byRef[o.Ref]; first != nil && readers[o.Kind].isCommon && !t.mayMatter(o) {
 		return false
 	} else if first != nil {
 		t.report(o.origin(""), exposure.InvalidManifest, "it is defined in "+first.File+" already", "remove or rename one of the two")
 		return false
 	}
 	t.byRef[o.Ref] = o
-	if o.Kind == KindService {
+	if o.Kind == kube.KindService {
 		t.serviceNamespaces[o.Name] = o.Namespace
 	}
-	if o.Kind == KindEndpointSlice {
+	if o.Kind == kube.KindEndpointSlice {
 		service := serviceOf(o.Value)
 		service.Namespace = o.Namespace // a file may leave it out
 		t.slices[service] = append(t.slices[service], o)

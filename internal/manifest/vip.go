@@ -10,6 +10,7 @@ import (
 	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // destination is where on the tailnet one object goes, and what it puts there.
@@ -38,13 +39,13 @@ func groupOf(o *Object) string {
 }
 
 func (t *translator) isMember(o *Object) bool {
-	if o.Kind != KindIngress && o.Kind != KindService || t.ProxyGroup == "" || isEgress(o) {
+	if o.Kind != kube.KindIngress && o.Kind != kube.KindService || t.ProxyGroup == "" || isEgress(o) {
 		return false
 	}
 	group := groupOf(o)
 	_, onVIP := annotation(o.Value, annotationVIP)
 	if group == "" && t.ServicePerObject && !onVIP {
-		return o.Role == Named || o.Kind.Info().isOurs(t, o)
+		return o.Role == Named || readers[o.Kind].isOurs(t, o)
 	}
 	return group == t.ProxyGroup
 }
@@ -113,7 +114,7 @@ func serviceLabel(a annotations) (exposure.Origin, string) {
 }
 
 // settle adds what the object in hand exposes to the Spec.
-func (t *translator) settle(kind Kind) {
+func (t *translator) settle(kind kube.Kind) {
 	p := t.at
 	if !p.lost {
 		t.spec.Expose(p.part, p.vips...)
@@ -125,10 +126,10 @@ func (t *translator) settle(kind Kind) {
 	if len(p.service.Tags) == 0 && !t.IgnoreTags {
 		p.service.Tags = []string{exposure.DefaultTag}
 	}
-	if kind == KindIngress {
+	if kind == kube.KindIngress {
 		p.service.Ports = []uint16{httpsPort}
 	}
-	if kind == KindGateway {
+	if kind == kube.KindGateway {
 		p.service.Ports = tcpPortsOf(p.part.Listeners)
 	} else if slices.ContainsFunc(p.part.Listeners, func(l exposure.Listener) bool { return l.Kind == exposure.KindHTTP && l.Serves() }) {
 		p.service.Ports = append(p.service.Ports, httpPort)

@@ -12,10 +12,11 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 	api "tailscale.com/client/tailscale/v2"
 	"tailscale.com/ipn"
 
-	"github.com/tsappliance/tsappliance/internal/files"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -72,10 +73,7 @@ func (s Secret) read(variable string) (string, error) {
 		return "", fmt.Errorf("%s: %w; mount the file, or set the value itself", variable, err)
 	}
 	defer f.Close()
-	data, err := io.ReadAll(io.LimitReader(f, maxSecretFile))
-	if err == nil {
-		data, err = files.Text(data)
-	}
+	data, err := io.ReadAll(transform.NewReader(io.LimitReader(f, maxSecretFile), unicode.BOMOverride(transform.Nop)))
 	if err != nil {
 		return "", fmt.Errorf("%s: %w; name a file that holds only the value", variable, err)
 	}

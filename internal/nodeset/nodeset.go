@@ -25,7 +25,6 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/absence"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/kube/statesecret"
 	"github.com/tsappliance/tsappliance/internal/node"
 )
 
@@ -42,10 +41,18 @@ const (
 
 // Config says where the nodes are stored, and for how long.
 type Config struct {
-	// Secret is the process's own, or nil if its state is elsewhere.
-	Secret *statesecret.StateSecret
+	// StoreOf returns the Store for a node's Name. If it is nil, the nodes are kept in directories, or in memory.
+	StoreOf func(name string) Store
 	// ForgetAfter is how long a node outlasts its object, in running time.
 	ForgetAfter time.Duration
+}
+
+// Store keeps one node's state outside the file system.
+type Store interface {
+	Open(context.Context) (ipn.StateStore, error)
+	// Claim takes the state from whoever holds it, and reports whether there is any.
+	Claim(context.Context) (bool, error)
+	Delete(context.Context) error
 }
 
 // Entry is what the list says of one node.
@@ -139,14 +146,14 @@ func Name(object string) string {
 	return fmt.Sprintf("%s-%x", strings.Trim(readable[:min(len(readable), longest)], "-"), sum[:5])
 }
 
-// Node returns the Config of an object's node, and the Secret that must run beside it, if any.
-func (s *Set) Node(object string) (node.Config, *statesecret.StateSecret) {
+// Node returns the Config of an object's node, and its Store, if it has one.
+func (s *Set) Node(object string) (node.Config, Store) {
 	cfg := s.base
 	cfg.Vault, cfg.Orders, cfg.NeedsTags = account{s}, s.orders, true
-	if s.cfg.Secret != nil {
-		secret := s.cfg.Secret.Beside(Name(object))
-		cfg.OpenStore = secret.Open
-		return cfg, secret
+	if s.cfg.StoreOf != nil {
+		store := s.cfg.StoreOf(Name(object))
+		cfg.OpenStore = store.Open
+		return cfg, store
 	}
 	if !cfg.Ephemeral {
 		cfg.StateDir = filepath.Join(cfg.StateDir, subdirectory, Name(object))
@@ -180,11 +187,11 @@ func (s *Set) Update(change func(map[string]Entry)) error {
 
 // Forget takes a node that is not running off the tailnet, and deletes its state and its Entry.
 func (s *Set) Forget(ctx context.Context, object string, log *zap.Logger) error {
-	cfg, secret := s.Node(object)
+	cfg, store := s.Node(object)
 	var err error
 	switch {
-	case secret != nil:
-		err = forgetSecret(ctx, cfg, secret, log)
+	case store != nil:
+		err = forgetStore(ctx, cfg, store, log)
 	case !cfg.Ephemeral:
 		err = forgetDirectory(ctx, cfg, log)
 	}
@@ -194,15 +201,15 @@ func (s *Set) Forget(ctx context.Context, object string, log *zap.Logger) error 
 	return s.Update(func(entries map[string]Entry) { delete(entries, object) })
 }
 
-func forgetSecret(ctx context.Context, cfg node.Config, secret *statesecret.StateSecret, log *zap.Logger) error {
-	exists, err := secret.Claim(ctx)
+func forgetStore(ctx context.Context, cfg node.Config, store Store, log *zap.Logger) error {
+	exists, err := store.Claim(ctx)
 	if err != nil || !exists {
 		return err
 	}
 	if err := node.Remove(ctx, cfg, log); err != nil {
 		return err
 	}
-	return secret.Delete(ctx)
+	return store.Delete(ctx)
 }
 
 func forgetDirectory(ctx context.Context, cfg node.Config, log *zap.Logger) error {

@@ -8,6 +8,8 @@ package podnet
 import (
 	"net/netip"
 
+	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/dial"
 	"github.com/tsappliance/tsappliance/internal/egress"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
@@ -28,8 +30,8 @@ type Config struct {
 
 // Parts are the rest of the node.
 type Parts struct {
-	Stack egress.Stack
-	Guard *egress.Guard
+	Stack dial.Stack
+	Guard *backend.ClosedSockets
 	// Resolver is given the host's own resolvers.
 	Resolver func([]netip.AddrPort) egress.Answerer
 }

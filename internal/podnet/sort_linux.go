@@ -8,7 +8,7 @@ import (
 	"tailscale.com/net/tsaddr"
 	"tailscale.com/types/ipproto"
 
-	"github.com/tsappliance/tsappliance/internal/egress"
+	"github.com/tsappliance/tsappliance/internal/dial"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -64,7 +64,7 @@ func (n *Network) wayOf(plan *exposure.Plan, p *packet.Parsed) way {
 		return toEngine
 	case !hasPorts:
 		return toKernel
-	case p.Dst.Port() >= egress.FirstPortOnDevice && protocol == exposure.TCP && n.parts.Stack.Owns(exposure.Flow{Src: p.Src, Dst: p.Dst}):
+	case p.Dst.Port() >= dial.FirstPortOnDevice && protocol == exposure.TCP && n.parts.Stack.Owns(exposure.Flow{Src: p.Src, Dst: p.Dst}):
 		return toEngine
 	case !n.isClaimed(plan, protocol, p.Dst), n.opened.answers(p):
 		return toKernel

@@ -9,7 +9,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/tsappliance/tsappliance/internal/kube"
-	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
 // DeleteRole deletes the Role and the RoleBinding of this name in each namespace but
@@ -28,14 +27,14 @@ func DeleteRole(ctx context.Context, c *kube.Client, name string) error {
 }
 
 func deleteRoleIn(ctx context.Context, c *kube.Client, namespace, name string) error {
-	ref := manifest.Ref{Kind: kube.KindRoleBinding, Namespace: namespace, Name: name}
+	ref := kube.Ref{Kind: kube.KindRoleBinding, Namespace: namespace, Name: name}
 	var binding metav1.PartialObjectMetadata
 	if err := c.Get(ctx, ref, &binding); err != nil {
 		return err
 	}
 	owner := metav1.OwnerReference{APIVersion: binding.APIVersion, Kind: binding.Kind, Name: name, UID: binding.UID}
 	owned := &metav1.PartialObjectMetadata{ObjectMeta: metav1.ObjectMeta{OwnerReferences: []metav1.OwnerReference{owner}}}
-	err := c.Merge(ctx, manifest.Ref{Kind: kube.KindRole, Namespace: namespace, Name: name}, owned)
+	err := c.Merge(ctx, kube.Ref{Kind: kube.KindRole, Namespace: namespace, Name: name}, owned)
 	if err != nil && !apierrors.IsNotFound(err) {
 		return err
 	}

@@ -13,7 +13,6 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
-	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -28,7 +27,7 @@ const (
 // repeat. client-go's elector would link every typed client.
 type lease struct {
 	client *kube.Client
-	ref    manifest.Ref
+	ref    kube.Ref
 	holder string
 	log    *zap.Logger
 	wake   chan struct{}

@@ -14,7 +14,6 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
-	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -26,7 +25,7 @@ const annotationEmpty = "tsappliance.io/empty"
 // the writer's own reads, and is saved in the background.
 type sharedSecret struct {
 	client *kube.Client
-	ref    manifest.Ref
+	ref    kube.Ref
 	log    *zap.Logger
 	feed   *kube.Feed
 	// changed belongs to run.
@@ -44,10 +43,10 @@ type sharedSecret struct {
 
 func newSharedSecret(client *kube.Client, name string, log *zap.Logger) *sharedSecret {
 	s := &sharedSecret{
-		client: client, ref: client.Ref(manifest.KindSecret, name), log: log,
+		client: client, ref: client.Ref(kube.KindSecret, name), log: log,
 		changed: func() {}, wake: make(chan struct{}, 1), posted: map[string][]byte{},
 	}
-	s.feed = kube.NewFeed(client, s.ref, log, func() {
+	s.feed = kube.NewFeed(client, s.ref, kube.New[corev1.Secret], log, func() {
 		retry.Wake(s.wake)
 		s.changed()
 	})

@@ -10,7 +10,6 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/tsappliance/tsappliance/internal/kube"
-	"github.com/tsappliance/tsappliance/internal/manifest"
 )
 
 // workload has what is needed of a Deployment or a StatefulSet.
@@ -31,12 +30,12 @@ func isOperator(pod metav1.ObjectMeta, spec corev1.PodSpec) bool {
 // running finds the operator, and the proxies of the objects that move or have moved. Two
 // processes with one node key would take turns at being reachable.
 func running(ctx context.Context, client *kube.Client, namespace string, steps []Step) (names []string, err error) {
-	moving := map[manifest.Ref]bool{}
+	moving := map[kube.Ref]bool{}
 	for _, step := range steps {
 		moving[step.ref] = moving[step.ref] || step.Stays == ""
 	}
-	for _, kind := range []manifest.Kind{kube.KindDeployment, kube.KindStatefulSet} {
-		workloads, err := kube.List[workload](ctx, client, manifest.Ref{Kind: kind, Namespace: namespace}, "")
+	for _, kind := range []kube.Kind{kube.KindDeployment, kube.KindStatefulSet} {
+		workloads, err := kube.List[workload](ctx, client, kube.Ref{Kind: kind, Namespace: namespace}, "")
 		if err != nil {
 			return nil, err
 		}
@@ -46,7 +45,7 @@ func running(ctx context.Context, client *kube.Client, namespace string, steps [
 			}
 		}
 	}
-	pods, err := kube.List[corev1.Pod](ctx, client, manifest.Ref{Kind: kube.KindPod, Namespace: namespace}, "")
+	pods, err := kube.List[corev1.Pod](ctx, client, kube.Ref{Kind: kube.KindPod, Namespace: namespace}, "")
 	for _, pod := range pods {
 		ended := pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
 		if !ended && (moving[parentOf(&pod)] || isOperator(pod.ObjectMeta, pod.Spec)) {
@@ -58,14 +57,14 @@ func running(ctx context.Context, client *kube.Client, namespace string, steps [
 
 // Appliances returns the state Secret of each StatefulSet of ours that runs with --node-per-object.
 // The namespace may be empty, for all.
-func Appliances(ctx context.Context, client *kube.Client, namespace string) (secrets []manifest.Ref, err error) {
-	workloads, err := kube.List[workload](ctx, client, manifest.Ref{Kind: kube.KindStatefulSet, Namespace: namespace}, "app.kubernetes.io/name=tsappliance")
+func Appliances(ctx context.Context, client *kube.Client, namespace string) (secrets []kube.Ref, err error) {
+	workloads, err := kube.List[workload](ctx, client, kube.Ref{Kind: kube.KindStatefulSet, Namespace: namespace}, "app.kubernetes.io/name=tsappliance")
 	for _, w := range workloads {
 		for _, container := range w.Spec.Template.Spec.Containers {
 			for _, arg := range container.Args {
 				name, isState := strings.CutPrefix(arg, "--state-secret=")
 				if isState && slices.Contains(container.Args, "--node-per-object") {
-					secrets = append(secrets, manifest.Ref{Kind: manifest.KindSecret, Namespace: w.Namespace, Name: name})
+					secrets = append(secrets, kube.Ref{Kind: kube.KindSecret, Namespace: w.Namespace, Name: name})
 				}
 			}
 		}

@@ -30,8 +30,8 @@ const (
 	labelType      = "tailscale.com/parent-resource-type"
 )
 
-var parentKinds = map[string]manifest.Kind{
-	"ingress": manifest.KindIngress, "svc": manifest.KindService, "connector": manifest.KindOperatorConnector,
+var parentKinds = map[string]kube.Kind{
+	"ingress": kube.KindIngress, "svc": kube.KindService, "connector": kube.KindOperatorConnector,
 }
 
 // Options say where the operator is, and where the appliance.
@@ -53,9 +53,9 @@ type Step struct {
 	// Done is set if an earlier run has moved it.
 	Done bool
 	// From and To are the two Secrets of one that moves.
-	From, To manifest.Ref
+	From, To kube.Ref
 
-	ref    manifest.Ref
+	ref    kube.Ref
 	value  metav1.Object
 	source *corev1.Secret
 	target *statesecret.StateSecret
@@ -76,22 +76,22 @@ type Survey struct {
 
 // Look changes nothing.
 func Look(ctx context.Context, client *kube.Client, opts Options) (Survey, error) {
-	secrets, err := kube.List[corev1.Secret](ctx, client, manifest.Ref{Kind: manifest.KindSecret, Namespace: opts.OperatorNamespace}, managed)
+	secrets, err := kube.List[corev1.Secret](ctx, client, kube.Ref{Kind: kube.KindSecret, Namespace: opts.OperatorNamespace}, managed)
 	if err != nil {
 		return Survey{}, err
 	}
-	byParent := map[manifest.Ref][]*corev1.Secret{}
+	byParent := map[kube.Ref][]*corev1.Secret{}
 	for i := range secrets {
 		byParent[parentOf(&secrets[i])] = append(byParent[parentOf(&secrets[i])], &secrets[i])
 	}
 	var survey Survey
 	for _, kind := range slices.Sorted(maps.Values(parentKinds)) {
-		objects, _, err := kube.NewFeed(client, manifest.Ref{Kind: kind}, zap.NewNop(), nil).List(ctx)
+		objects, _, err := kube.NewFeed(client, kube.Ref{Kind: kind}, manifest.Constructor(kind), zap.NewNop(), nil).List(ctx)
 		if err != nil && !apierrors.IsNotFound(err) { // the Connector's CRD may be absent
 			return Survey{}, fmt.Errorf("list %s: %w", kind.Info().Plural, err)
 		}
 		for _, value := range objects {
-			o := &manifest.Object{Ref: manifest.RefOf(kind, value), Role: manifest.Candidate, Value: value}
+			o := &manifest.Object{Ref: kube.RefOf(kind, value), Role: manifest.Candidate, Value: value}
 			steps, err := stepsFor(ctx, o, byParent[o.Ref], opts)
 			if err != nil {
 				return Survey{}, err
@@ -108,26 +108,26 @@ func Look(ctx context.Context, client *kube.Client, opts Options) (Survey, error
 	return survey, err
 }
 
-func parentOf(child metav1.Object) manifest.Ref {
+func parentOf(child metav1.Object) kube.Ref {
 	labels := child.GetLabels()
-	parent := manifest.Ref{Kind: cmp.Or(parentKinds[labels[labelType]], manifest.Kind(labels[labelType])), Name: labels[labelParent]}
-	if parent.Kind == manifest.KindIngress || parent.Kind == manifest.KindService {
+	parent := kube.Ref{Kind: cmp.Or(parentKinds[labels[labelType]], kube.Kind(labels[labelType])), Name: labels[labelParent]}
+	if parent.Kind == kube.KindIngress || parent.Kind == kube.KindService {
 		parent.Namespace = labels[labelNamespace]
 	}
 	if parent.Name == "" {
-		return manifest.RefOf(manifest.KindSecret, child)
+		return kube.RefOf(kube.KindSecret, child)
 	}
 	return parent
 }
 
-func leftOver(parent manifest.Ref) Step {
+func leftOver(parent kube.Ref) Step {
 	step := Step{Object: parent.String(), Stays: "this kind is not served"}
 	switch {
 	case slices.Contains(slices.Collect(maps.Values(parentKinds)), parent.Kind):
 		step.Stays = "the object no longer exists, and only its proxy's state is left"
 	case parent.Kind == "proxygroup":
 		step.Stays = "a proxy group's replicas are not taken over; run replicas of ours with --proxy-group"
-	case parent.Kind == manifest.KindSecret:
+	case parent.Kind == kube.KindSecret:
 		step.Stays = "it belongs to no single proxy"
 	}
 	return step
@@ -145,7 +145,7 @@ func stepsFor(ctx context.Context, o *manifest.Object, secrets []*corev1.Secret,
 	}
 	slices.SortFunc(secrets, func(a, b *corev1.Secret) int { return cmp.Compare(a.Name, b.Name) })
 	step.source, step.target = secrets[0], opts.State.Beside(nodeset.Name(step.Object))
-	step.From, step.To = manifest.RefOf(manifest.KindSecret, step.source), step.target.Ref()
+	step.From, step.To = kube.RefOf(kube.KindSecret, step.source), step.target.Ref()
 	step.Node = strings.TrimSuffix(string(step.source.Data["device_fqdn"]), ".")
 	holding, err := step.target.Holds(ctx, step.source)
 	switch {

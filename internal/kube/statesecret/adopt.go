@@ -10,7 +10,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"tailscale.com/ipn"
 
-	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // Holding is how a Secret stands to another one's identity.
@@ -25,7 +25,7 @@ const (
 )
 
 // Ref names the Secret.
-func (s *StateSecret) Ref() manifest.Ref { return s.ref }
+func (s *StateSecret) Ref() kube.Ref { return s.ref }
 
 // HasIdentity reports whether the node of a state Secret has logged in.
 func HasIdentity(secret *corev1.Secret) bool {

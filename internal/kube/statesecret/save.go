@@ -49,7 +49,7 @@ func (s *StateSecret) keep(ctx context.Context, changed func()) error {
 	defer watching.Wait()
 	watchCtx, stop := context.WithCancel(ctx)
 	defer stop()
-	f := kube.NewFeed(s.client, s.ref, s.log, func() { retry.Wake(s.wake) })
+	f := kube.NewFeed(s.client, s.ref, kube.New[corev1.Secret], s.log, func() { retry.Wake(s.wake) })
 	interval := s.lookInterval
 	if !s.Unwatched {
 		interval = time.Hour

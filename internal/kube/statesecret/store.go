@@ -20,7 +20,6 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
-	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -50,7 +49,7 @@ type StateSecret struct {
 	Unwatched bool
 
 	client *kube.Client
-	ref    manifest.Ref
+	ref    kube.Ref
 	holder string // our pod's UID
 	// lookInterval is how often one that is Unwatched is read again.
 	lookInterval time.Duration
@@ -71,7 +70,7 @@ type StateSecret struct {
 // New contacts nothing.
 func New(client *kube.Client, name string, log *zap.Logger) *StateSecret {
 	return &StateSecret{
-		client: client, ref: client.Ref(manifest.KindSecret, name), holder: cmp.Or(client.Pod().UID, rand.Text()), log: log,
+		client: client, ref: client.Ref(kube.KindSecret, name), holder: cmp.Or(client.Pod().UID, rand.Text()), log: log,
 		opened: make(chan struct{}), wake: make(chan struct{}, 1), unsaved: map[string]bool{}, lookInterval: 10 * time.Second,
 	}
 }

@@ -14,7 +14,6 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
-	"github.com/tsappliance/tsappliance/internal/manifest"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -28,15 +27,15 @@ type Options struct {
 // Follower watches one Service of the pod's namespace.
 type Follower struct {
 	Options
-	ref  manifest.Ref
+	ref  kube.Ref
 	feed *kube.Feed
 	wake chan struct{}
 }
 
 // New contacts nothing.
 func New(client *kube.Client, name string, opts Options, log *zap.Logger) *Follower {
-	f := &Follower{Options: opts, ref: client.Ref(manifest.KindService, name), wake: make(chan struct{}, 1)}
-	f.feed = kube.NewFeed(client, f.ref, log, func() { retry.Wake(f.wake) })
+	f := &Follower{Options: opts, ref: client.Ref(kube.KindService, name), wake: make(chan struct{}, 1)}
+	f.feed = kube.NewFeed(client, f.ref, kube.New[corev1.Service], log, func() { retry.Wake(f.wake) })
 	return f
 }
 
