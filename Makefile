@@ -39,7 +39,7 @@ UNIT = $$($(GO) list ./... | grep -Ev '/e2e(/|$$)')
 unit: ## Run all but the end-to-end tests, under the race detector
 	CGO_ENABLED=1 $(GO) list -race -test -export $(UNIT) >/dev/null
 	CGO_ENABLED=1 $(GO) test -race -exec 'env CGO_ENABLED=0' -p 1 -timeout 20m $(UNIT)
-	$(GO) test -run Allocate ./dataplane ./serve ./internal/manifest # allocation counts need the detector off
+	$(GO) test -run Allocate ./dataplane ./serve ./internal/source/manifest # allocation counts need the detector off
 
 quick: ## Run the tests that need no root and no other program
 	$(GO) test -short $(UNIT)

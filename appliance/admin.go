@@ -20,9 +20,9 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/net/netutil"
 
+	"github.com/tsappliance/tsappliance/internal/admin/page"
 	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/page"
 )
 
 const maxAdminConns = 256

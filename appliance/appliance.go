@@ -19,15 +19,14 @@ import (
 
 	"github.com/tsappliance/tsappliance/dataplane"
 	"github.com/tsappliance/tsappliance/dnat"
-	"github.com/tsappliance/tsappliance/internal/backend"
-	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/host/podnet"
 	"github.com/tsappliance/tsappliance/internal/kube/group"
-	"github.com/tsappliance/tsappliance/internal/localapi"
-	"github.com/tsappliance/tsappliance/internal/node"
-	"github.com/tsappliance/tsappliance/internal/nodeset"
-	"github.com/tsappliance/tsappliance/internal/podnet"
-	"github.com/tsappliance/tsappliance/internal/quota"
+	"github.com/tsappliance/tsappliance/internal/tailnet/localapi"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
 )
 
 // Config is fixed for the life of an Appliance.
@@ -110,8 +109,8 @@ type Appliance struct {
 // shared is what all nodes of a process use.
 type shared struct {
 	registry  *prometheus.Registry
-	memory    *budget.Budget
-	quotas    quota.Set
+	memory    *limit.Budget
+	quotas    limit.Quotas
 	resolver  *backend.Resolver
 	health    backend.Health
 	down      atomic.Pointer[map[netip.AddrPort]string]
@@ -140,10 +139,10 @@ type nodes interface {
 func New(cfg Config) (*Appliance, error) {
 	a := &Appliance{
 		cfg: cfg, log: cmp.Or(cfg.Logger, zap.NewNop()),
-		shared: &shared{registry: prometheus.NewRegistry(), memory: budget.Unlimited()},
+		shared: &shared{registry: prometheus.NewRegistry(), memory: limit.Unlimited()},
 	}
 	if cfg.MemoryLimit > 0 {
-		a.memory = budget.New(cfg.MemoryLimit)
+		a.memory = limit.NewBudget(cfg.MemoryLimit)
 	}
 	a.down.Store(new(map[netip.AddrPort]string))
 	a.suspects.Store(new([]exposure.Suspect))

@@ -7,14 +7,14 @@ import (
 	"github.com/tailscale/wireguard-go/tun"
 	"go.uber.org/zap"
 
-	"github.com/tsappliance/tsappliance/internal/backend"
-	"github.com/tsappliance/tsappliance/internal/egress"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/localapi"
-	"github.com/tsappliance/tsappliance/internal/node"
-	"github.com/tsappliance/tsappliance/internal/podnet"
-	"github.com/tsappliance/tsappliance/internal/quota"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/egress"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/host/podnet"
 	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/internal/tailnet/localapi"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 )
 
 // hostReview is how often the host's network is compared with what it should be.
@@ -25,7 +25,7 @@ func (n *nodeLoop) newEgress() *egress.Server {
 	return egress.New(egress.Options{
 		Stack: n.engine.Egress(), Tailnet: n.node, Guard: &n.guard, Memory: n.memory,
 		Dialer:  &backend.Dialer{Timeout: limits.DialTimeout, PeerTimeout: limits.PeerTimeout, Shared: &n.health},
-		Callers: n.quotas.Of(quota.Callers, limits.Flows, limits.FlowsPerPeer), PodAddr: n.cfg.PodAddr,
+		Callers: n.quotas.Of(limit.Callers, limits.Flows, limits.FlowsPerPeer), PodAddr: n.cfg.PodAddr,
 		HeaderTimeout: n.cfg.HeaderTimeout, UDPIdleTimeout: limits.UDPIdleTimeout, Changed: n.changed, Failed: n.fail, Logger: n.log,
 	})
 }

@@ -10,9 +10,9 @@ import (
 
 	"github.com/tsappliance/tsappliance/dataplane"
 	"github.com/tsappliance/tsappliance/dnat"
-	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/podnet"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/host/podnet"
 )
 
 // engine is the userspace engine, and the kernel engine in front of it if that is asked for.

@@ -13,8 +13,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/nodeset"
 	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
 )
 
 // startLimit is how long a node that is still starting may keep the process from becoming ready.

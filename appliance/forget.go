@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/nodeset"
+	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
 )
 
 // forgetDue starts to remove the nodes whose time is up, and returns how soon it must be called again.

@@ -7,9 +7,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 )
 
 func (n *nodeLoop) loop(ctx context.Context) error {

@@ -7,7 +7,7 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/tsappliance/tsappliance/internal/page"
+	"github.com/tsappliance/tsappliance/internal/admin/page"
 )
 
 func (a *Appliance) showPage(w http.ResponseWriter, r *http.Request) {

@@ -8,8 +8,8 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube/group"
-	"github.com/tsappliance/tsappliance/internal/node"
-	"github.com/tsappliance/tsappliance/internal/tsapi"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/tsapi"
 )
 
 // replica is the appliance's part in a group. Without a group, it leads and shares nothing.

@@ -16,7 +16,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/dataplane"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 

@@ -5,10 +5,10 @@ import (
 	"slices"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/admin/page"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/node"
-	"github.com/tsappliance/tsappliance/internal/page"
 	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 )
 
 const (

@@ -5,7 +5,7 @@ import (
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
-	"github.com/tsappliance/tsappliance/internal/sender"
+	"github.com/tsappliance/tsappliance/internal/flow/sender"
 )
 
 const (

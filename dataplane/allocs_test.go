@@ -15,8 +15,8 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 	"gvisor.dev/gvisor/pkg/waiter"
 
-	"github.com/tsappliance/tsappliance/internal/backend"
-	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 func TestDeviceAllocatesNothing(t *testing.T) {
@@ -69,7 +69,7 @@ func TestCopyLoopsAllocateNothing(t *testing.T) {
 	must(t, err)
 	defer conn.Close()
 	x, s := newExchange(t, client4, linuxSYN), &source{data: make(chan []byte, 1)}
-	f := &flow{out: x.out, receiveBuffer: budget.Unlimited().Open(leastReceiveBuffer, usualReceiveBuffer)}
+	f := &flow{out: x.out, receiveBuffer: limit.Unlimited().Open(leastReceiveBuffer, usualReceiveBuffer)}
 	client := newClientEnd(f, s, new(waiter.Queue), new(silentFlows))
 	defer client.window.close()
 	server, err := newBackendEnd(conn, client)

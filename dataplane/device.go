@@ -13,7 +13,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
-	"github.com/tsappliance/tsappliance/internal/sender"
+	"github.com/tsappliance/tsappliance/internal/flow/sender"
 )
 
 // device is WireGuard's side of the link.

@@ -23,20 +23,19 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 
-	"github.com/tsappliance/tsappliance/internal/backend"
-	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/quota"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // Options configure an Engine. Only Limits is required.
 type Options struct {
 	Limits Limits
 	// Quotas, if set, makes Limits count the flows of other Engines too.
-	Quotas *quota.Set
+	Quotas *limit.Quotas
 	// Memory bounds what flows may hold. Without it, only Limits do.
-	Memory *budget.Budget
+	Memory *limit.Budget
 	Logger *zap.Logger
 	// Metrics receives the engine's collectors.
 	Metrics prometheus.Registerer
@@ -60,7 +59,7 @@ type Options struct {
 // Engine forwards what its Plan admits.
 type Engine struct {
 	limits    Limits
-	memory    *budget.Budget
+	memory    *limit.Budget
 	log       *zap.Logger
 	metrics   *metrics
 	peerOf    func(netip.Addr) netip.Addr
@@ -93,7 +92,7 @@ type Engine struct {
 	sessions  map[tuple]*session
 	mappings  mappings
 	quotas    quotas
-	evictions quota.Evictions
+	evictions limit.Evictions
 	// The rest is for the flows that the node opens.
 	calls            map[tuple]*udpCall
 	lastPort         uint16
@@ -129,7 +128,7 @@ func New(opts Options) (*Engine, error) {
 		e.log = zap.NewNop()
 	}
 	if e.memory == nil {
-		e.memory = budget.Unlimited()
+		e.memory = limit.Unlimited()
 	}
 	if e.peerOf == nil {
 		e.peerOf = func(addr netip.Addr) netip.Addr { return addr }

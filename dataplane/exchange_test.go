@@ -8,7 +8,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
-	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // linuxSYN offers an MSS of 1240, SACK, timestamps and a window scale of 7.
@@ -42,7 +42,7 @@ func (x *exchange) begin(client netip.Addr, synOptions string) {
 	x.device, _ = recordedDevice(false)
 	x.bufs, x.sizes = newBatch()
 	syn := segment{src: t.src, dst: t.dst, seq: clientFirst - 1, flags: header.TCPFlagSyn, options: synOptions}
-	x.out = newOutbound(t, x.device.link, header.ParseSynOptions(tcpOf(syn).Options(), false), new(DefaultLimits()), budget.Unlimited())
+	x.out = newOutbound(t, x.device.link, header.ParseSynOptions(tcpOf(syn).Options(), false), new(DefaultLimits()), limit.Unlimited())
 	x.device.link.outbounds.add(x.out)
 }
 

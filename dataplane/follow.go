@@ -3,7 +3,7 @@ package dataplane
 import (
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/tftp"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 // doubtAfter is how long a followed port may leave the client unanswered before it is
@@ -31,7 +31,7 @@ type follower struct {
 
 // route says where a datagram from the client goes.
 func (f *follower) route(datagram []byte, now time.Duration) (toOwn, toFollowed bool) {
-	f.awaiting = tftp.IsRequest(datagram)
+	f.awaiting = packets.IsTFTPRequest(datagram)
 	switch {
 	case f.awaiting:
 		f.isTFTP = true

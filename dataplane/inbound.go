@@ -8,7 +8,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
-	"github.com/tsappliance/tsappliance/internal/sender"
+	"github.com/tsappliance/tsappliance/internal/flow/sender"
 )
 
 // way is what becomes of a segment from a client.

@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/quota"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // MinPeerTimeout is the least value of Limits.PeerTimeout.
@@ -54,23 +54,23 @@ func (l Limits) validate() error {
 
 type quotas struct{ flows, dials, sessions, probes room }
 
-func newQuotas(l Limits, shared *quota.Set) quotas {
+func newQuotas(l Limits, shared *limit.Quotas) quotas {
 	return quotas{
-		flows:    newRoom(shared.Of(quota.Flows, l.Flows, l.FlowsPerPeer), refusedFlowLimit, refusedPeerFlowLimit),
-		dials:    newRoom(shared.Of(quota.Dials, l.PendingDials, l.PendingDialsPerPeer), refusedDialLimit, refusedPeerDialLimit),
-		sessions: newRoom(shared.Of(quota.Sessions, l.UDPSessions, l.UDPSessionsPerPeer), refusedSessionLimit, refusedPeerSessionLimit),
-		probes:   newRoom(shared.Of(quota.Pings, maxProbes, maxProbesPerPeer), refusedDialLimit, refusedPeerDialLimit),
+		flows:    newRoom(shared.Of(limit.Flows, l.Flows, l.FlowsPerPeer), refusedFlowLimit, refusedPeerFlowLimit),
+		dials:    newRoom(shared.Of(limit.Dials, l.PendingDials, l.PendingDialsPerPeer), refusedDialLimit, refusedPeerDialLimit),
+		sessions: newRoom(shared.Of(limit.Sessions, l.UDPSessions, l.UDPSessionsPerPeer), refusedSessionLimit, refusedPeerSessionLimit),
+		probes:   newRoom(shared.Of(limit.Pings, maxProbes, maxProbesPerPeer), refusedDialLimit, refusedPeerDialLimit),
 	}
 }
 
 // room is a quota, and the refusals for when it is full.
 type room struct {
-	quota    *quota.Quota
+	quota    *limit.Quota
 	refusals [3]refusal
 }
 
-func newRoom(q *quota.Quota, full, peerFull refusal) room {
-	return room{q, [...]refusal{quota.Taken: admitted, quota.Full: full, quota.ShareFull: peerFull}}
+func newRoom(q *limit.Quota, full, peerFull refusal) room {
+	return room{q, [...]refusal{limit.Taken: admitted, limit.Full: full, limit.ShareFull: peerFull}}
 }
 
 func (r *room) take(peer netip.Addr) refusal { return r.refusals[r.quota.Take(peer)] }

@@ -6,9 +6,9 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/contain"
-	"github.com/tsappliance/tsappliance/internal/tftp"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 // mappingCost is what a mapping holds apart from its receive buffer: a goroutine and the kernel's socket.
@@ -164,7 +164,7 @@ func (m *mapping) claimant(from netip.AddrPort, datagram []byte) (best *session,
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, s := range m.byHost[from.Addr()] {
-		c := s.claimTo(from.Port(), tftp.IsAnswer(datagram))
+		c := s.claimTo(from.Port(), packets.IsTFTPAnswer(datagram))
 		if best == nil || c.beats(why) {
 			best, why = s, c
 		}

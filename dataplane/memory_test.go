@@ -9,8 +9,8 @@ import (
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
-	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 func TestSmallWritesCostTheirBytes(t *testing.T) {
@@ -29,7 +29,7 @@ func TestSmallWritesCostTheirBytes(t *testing.T) {
 }
 
 func TestWindowsShrinkBeforeFlowsAreRefused(t *testing.T) {
-	memory := budget.New(64 << 20)
+	memory := limit.NewBudget(64 << 20)
 	w := newWireWithin(t, memory)
 	w.expose(forward(exposure.TCP, 80, serve(t, echo)))
 	first := w.dial(80)
@@ -121,7 +121,7 @@ func TestAGapCountsWithoutSACK(t *testing.T) {
 
 func TestASleeperGivesWayToAnyoneShortOfMemory(t *testing.T) {
 	t.Parallel()
-	memory := budget.New(256 << 20)
+	memory := limit.NewBudget(256 << 20)
 	w := newWireWithin(t, memory, sleepy)
 	first, _ := w.connect()
 	second, _ := w.connect()

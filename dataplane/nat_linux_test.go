@@ -9,8 +9,8 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
-	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 const readRequest = "\x00\x01file\x00octet\x00"
@@ -264,7 +264,7 @@ func TestRefusedSessionsMakeRoom(t *testing.T) {
 
 func TestSessionsAreChargedToTheBudget(t *testing.T) {
 	w := newWire(t)
-	memory := budget.New(8 << 20)
+	memory := limit.NewBudget(8 << 20)
 	w.engine.mu.Lock()
 	w.engine.memory = memory
 	w.engine.mu.Unlock()

@@ -8,9 +8,9 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
-	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/flow/sender"
 	"github.com/tsappliance/tsappliance/internal/retry"
-	"github.com/tsappliance/tsappliance/internal/sender"
 )
 
 const (
@@ -62,7 +62,7 @@ type outbound struct {
 	lastSeq   uint32               // the next sequence number, once there is no sender
 	furthest  uint32               // the highest sequence number at which the client has begun a segment of data
 	data      pages
-	allowance budget.Allowance
+	allowance limit.Allowance
 	closed    bool // for writing
 	// attached is set while the stack has an endpoint, whose segments must not reach the client.
 	attached bool
@@ -92,7 +92,7 @@ type watcher interface {
 	makeWay()
 }
 
-func newOutbound(t tuple, l *link, syn header.TCPSynOptions, limits *Limits, memory *budget.Budget) *outbound {
+func newOutbound(t tuple, l *link, syn header.TCPSynOptions, limits *Limits, memory *limit.Budget) *outbound {
 	return &outbound{
 		tuple: t, link: l, writable: make(chan struct{}, 1), gone: make(chan struct{}), due: sender.Never,
 		syn:       syn,

@@ -7,7 +7,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
-	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // outbounds finds a connection from its packets.
@@ -26,7 +26,7 @@ func newOutbounds() *outbounds {
 }
 
 // fitTo keeps the lingering connections to a small part of a budget, which does not count them.
-func (all *outbounds) fitTo(memory *budget.Budget) {
+func (all *outbounds) fitTo(memory *limit.Budget) {
 	const eachTakes, share, most = 1 << 10, 32, 1 << 15
 	all.mostLingering = min(memory.Size()/share/eachTakes, most)
 }

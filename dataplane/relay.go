@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/backend"
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
 )
 
 // A buffer is taken only once there is something to read, and never held through a wait.

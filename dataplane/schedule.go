@@ -5,8 +5,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/flow/sender"
 	"github.com/tsappliance/tsappliance/internal/retry"
-	"github.com/tsappliance/tsappliance/internal/sender"
 )
 
 var epoch = time.Now()

@@ -9,7 +9,7 @@ import (
 
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
-	"github.com/tsappliance/tsappliance/internal/quota"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 const (
@@ -54,7 +54,7 @@ func (s *session) idleFor() time.Duration {
 func (s *session) isSpent() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.refused || quota.IsSpent(s.sent, s.replied, s.idleFor())
+	return s.refused || limit.IsSpent(s.sent, s.replied, s.idleFor())
 }
 
 // leadsTo needs Engine.mu.

@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
 )
 
 // socketReader reads a kernel socket into a pooled buffer, which it holds only

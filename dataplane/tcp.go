@@ -11,10 +11,10 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 	"gvisor.dev/gvisor/pkg/waiter"
 
-	"github.com/tsappliance/tsappliance/internal/backend"
-	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // These are what a flow takes apart from its buffers: goroutines, the stack's endpoint and the
@@ -39,7 +39,7 @@ type flow struct {
 
 	// An offloaded flow has neither of these.
 	out           *outbound
-	receiveBuffer budget.Allowance
+	receiveBuffer limit.Allowance
 }
 
 func isSYN(t header.TCP) bool {

@@ -23,7 +23,7 @@ import (
 	"tailscale.com/types/logger"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 

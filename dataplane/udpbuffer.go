@@ -5,7 +5,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 const (
@@ -24,11 +24,11 @@ type receiveBuffer struct {
 	count  int // datagrams since the last review; it belongs to the socket's reader
 
 	mu        sync.Mutex
-	allowance budget.Allowance
+	allowance limit.Allowance
 	closed    bool
 }
 
-func newReceiveBuffer(socket *udpSocket, memory *budget.Budget) *receiveBuffer {
+func newReceiveBuffer(socket *udpSocket, memory *limit.Budget) *receiveBuffer {
 	b := &receiveBuffer{socket: socket}
 	_ = socket.raw.Control(func(fd uintptr) { // neither can fail on a new socket
 		b.usual, _ = syscall.GetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_RCVBUF)

@@ -9,9 +9,9 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
-	"github.com/tsappliance/tsappliance/internal/dial"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/quota"
+	"github.com/tsappliance/tsappliance/internal/flow/dial"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // udpCall is a UDP session that the node has opened.
@@ -94,7 +94,7 @@ func (e caller) TakeAnswer(flow exposure.Flow, packet []byte) bool {
 func (c *udpCall) touch()                 { c.active.Store(int64(clock())) }
 func (c *udpCall) idleFor() time.Duration { return clock() - time.Duration(c.active.Load()) }
 func (c *udpCall) isSpent() bool {
-	return quota.IsSpent(int(c.sent.Load()), c.replied.Load(), c.idleFor())
+	return limit.IsSpent(int(c.sent.Load()), c.replied.Load(), c.idleFor())
 }
 
 func (c *udpCall) Send(payload []byte) {

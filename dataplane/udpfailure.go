@@ -7,8 +7,8 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/tsappliance/tsappliance/internal/dial"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/dial"
 )
 
 // maxSendTries allows for the ICMP errors about earlier datagrams, each of which fails

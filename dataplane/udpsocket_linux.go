@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
-	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
 )
 
 // maxErrorsAtOnce bounds one look at a socket's error queue. If more are left, the next read fails too.

@@ -7,7 +7,7 @@ import (
 	"net/netip"
 	"syscall"
 
-	"github.com/tsappliance/tsappliance/internal/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
 )
 
 // addressing is empty, because each socket is connected to one backend. Other systems

@@ -7,8 +7,8 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
-	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 const (
@@ -28,7 +28,7 @@ type window struct {
 	out *outbound
 
 	mu        sync.Mutex
-	allowance budget.Allowance
+	allowance limit.Allowance
 	// count is what has been read from since on. It is looked at after period.
 	count         int
 	since, period time.Duration
@@ -38,7 +38,7 @@ type window struct {
 	closed bool
 }
 
-func (w *window) start(ep tcpip.Endpoint, out *outbound, allowance budget.Allowance) {
+func (w *window) start(ep tcpip.Endpoint, out *outbound, allowance limit.Allowance) {
 	w.ep, w.out, w.allowance, w.since = ep, out, allowance, clock()
 	w.resizeLocked(allowance.Size())
 }

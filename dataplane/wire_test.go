@@ -29,9 +29,9 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/transport/udp"
 	"gvisor.dev/gvisor/pkg/waiter"
 
-	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 )
 
 func TestMain(m *testing.M) {
@@ -65,10 +65,10 @@ type wire struct {
 
 func newWire(tb testing.TB, tune ...func(*Limits)) *wire {
 	tb.Helper()
-	return newWireWithin(tb, budget.Unlimited(), tune...)
+	return newWireWithin(tb, limit.Unlimited(), tune...)
 }
 
-func newWireWithin(tb testing.TB, memory *budget.Budget, tune ...func(*Limits)) *wire {
+func newWireWithin(tb testing.TB, memory *limit.Budget, tune ...func(*Limits)) *wire {
 	tb.Helper()
 	limits := DefaultLimits()
 	for _, f := range tune {

@@ -15,7 +15,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/netdev"
+	"github.com/tsappliance/tsappliance/internal/host/netdev"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 

@@ -7,7 +7,7 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/tsappliance/tsappliance/internal/netdev"
+	"github.com/tsappliance/tsappliance/internal/host/netdev"
 )
 
 // firewall holds one Ruleset. Installing the zero Ruleset leaves nothing behind.

@@ -12,7 +12,7 @@ import (
 
 	"github.com/coreos/go-iptables/iptables"
 
-	"github.com/tsappliance/tsappliance/internal/netdev"
+	"github.com/tsappliance/tsappliance/internal/host/netdev"
 )
 
 const (

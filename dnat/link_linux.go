@@ -13,7 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/tsappliance/tsappliance/internal/netdev"
+	"github.com/tsappliance/tsappliance/internal/host/netdev"
 )
 
 const (

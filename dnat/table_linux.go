@@ -12,9 +12,9 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/netdev"
-	"github.com/tsappliance/tsappliance/internal/quota"
-	"github.com/tsappliance/tsappliance/internal/tftp"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
+	"github.com/tsappliance/tsappliance/internal/host/netdev"
 )
 
 // maxFragmented bounds the fragmented packets whose way is remembered.
@@ -71,7 +71,7 @@ type table struct {
 	fragments map[fragmentKey]way
 	now       time.Duration // since epoch, as of the batch in hand
 	last      *flow         // the packets of a batch are mostly one flow's
-	evictions quota.Evictions
+	evictions limit.Evictions
 	ended     bool
 }
 
@@ -180,7 +180,7 @@ func (t *table) decide(p *packet, raw []byte) way {
 		}
 	}
 	// The answer to a TFTP request comes from another port, which conntrack would not let in.
-	needsRelay := key.udp && tftp.IsRequest(p.body[header.UDPMinimumSize:])
+	needsRelay := key.udp && packets.IsTFTPRequest(p.body[header.UDPMinimumSize:])
 	if f != nil && needsRelay {
 		t.remove(f, nil)
 		f = nil
@@ -270,7 +270,7 @@ func (t *table) evict() bool {
 		return false
 	}
 	for _, f := range t.flows {
-		if f.udp && quota.IsSpent(int(f.sides[client].packets), f.sides[server].packets > 0, f.idleFor(t.now)) {
+		if f.udp && limit.IsSpent(int(f.sides[client].packets), f.sides[server].packets > 0, f.idleFor(t.now)) {
 			t.remove(f, nil)
 		}
 	}

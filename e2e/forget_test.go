@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/nodeset"
+	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )

@@ -11,7 +11,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
-	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/source/manifest"
 )
 
 // ClearStatus removes what an appliance has written on the objects that it exposes, and the

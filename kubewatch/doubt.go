@@ -5,7 +5,7 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/source/manifest"
 )
 
 // doubt says why an object that the feeds lack may still exist, or returns "". A feed that fails

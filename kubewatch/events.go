@@ -20,7 +20,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
-	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/source/manifest"
 )
 
 // passing holds the reasons that are not worth an Event, or cannot get one.

@@ -15,7 +15,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
-	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/source/manifest"
 )
 
 // gatewayClasses is the feed of them all.

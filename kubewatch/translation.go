@@ -8,7 +8,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
-	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/source/manifest"
 )
 
 // translation is a Spec, and what it was made from.

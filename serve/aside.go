@@ -10,8 +10,8 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/web/httpclient"
 )
 
 const (

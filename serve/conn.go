@@ -9,9 +9,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/backend"
-	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/web/httpclient"
 )
 
 // resetGrace is how long data that came before a reset may take to be delivered.

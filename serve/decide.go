@@ -5,7 +5,7 @@ import (
 	"strings"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/match"
+	"github.com/tsappliance/tsappliance/internal/web/match"
 )
 
 // decide finds the route for x under this site, and the checks that x must pass.

@@ -15,8 +15,8 @@ import (
 	"golang.org/x/net/http2"
 	"golang.org/x/net/http2/hpack"
 
-	"github.com/tsappliance/tsappliance/internal/backend"
-	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // rawBackend is a backend that the test plays by hand.
@@ -128,7 +128,7 @@ func TestAnswerOutlastsAFailedUpload(t *testing.T) {
 	conn := r.inFlight.list()[0].conn
 	text := strings.Repeat("no ", 25_000) // more than the proxy's buffer
 	server.send(fmt.Sprintf("HTTP/1.1 413 Too Large\r\nContent-Length: %d\r\n\r\n%s", len(text), text))
-	sending := backend.Adopt(server.Conn.(*net.TCPConn), budget.Unlimited())
+	sending := backend.Adopt(server.Conn.(*net.TCPConn), limit.Unlimited())
 	sending.Flush(t.Context())
 	sending.Reset()
 	_, err = client.Write(make([]byte, 32<<20)) // more than the sockets hold, so some meets the reset

@@ -8,9 +8,9 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/match"
+	"github.com/tsappliance/tsappliance/internal/web/httpclient"
+	"github.com/tsappliance/tsappliance/internal/web/match"
 )
 
 func changeHeader(h http.Header, changes exposure.HeaderChanges) {

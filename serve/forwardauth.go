@@ -8,10 +8,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/match"
-	"github.com/tsappliance/tsappliance/internal/quota"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/web/httpclient"
+	"github.com/tsappliance/tsappliance/internal/web/match"
 )
 
 // spelledLike takes any punctuation for a hyphen, as isReserved does.
@@ -41,7 +41,7 @@ func (s *Server) askAuthService(site *site, x *exchange, r *http.Request, c *che
 	if service == nil || service.group == nil {
 		return refusedAuthFailed
 	}
-	if s.inFlight.room.Take(x.caller.account()) != quota.Taken {
+	if s.inFlight.room.Take(x.caller.account()) != limit.Taken {
 		return refusedRequestLimit
 	}
 	defer s.inFlight.room.Release(x.caller.account())

@@ -8,21 +8,21 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // funnelConn charges for the queues that tsnet's own stack keeps for a connection.
 type funnelConn struct {
 	net.Conn
-	in  *budget.BacklogReader
-	out *budget.Backlog
+	in  *limit.BacklogReader
+	out *limit.Backlog
 
 	// The stack reports a reset once. If a write gets it, the read sees what looks like a FIN.
 	writing  sync.Mutex
 	resetErr error
 }
 
-func newFunnelConn(conn net.Conn, memory *budget.Budget) *funnelConn {
+func newFunnelConn(conn net.Conn, memory *limit.Budget) *funnelConn {
 	return &funnelConn{Conn: conn, in: memory.Backlog(funnelBuffer).Reader(conn), out: memory.Backlog(funnelBuffer)}
 }
 

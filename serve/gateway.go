@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/match"
+	"github.com/tsappliance/tsappliance/internal/web/match"
 )
 
 // gateway is one of a Gateway's listeners.

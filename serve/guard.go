@@ -3,9 +3,9 @@ package serve
 import (
 	"slices"
 
-	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/match"
+	"github.com/tsappliance/tsappliance/internal/web/httpclient"
+	"github.com/tsappliance/tsappliance/internal/web/match"
 )
 
 // check is a policy that a request must pass: its rule's own, or a guard's.

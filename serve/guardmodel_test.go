@@ -11,7 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/source/manifest"
 )
 
 // modelPath is a path as an object writes it, and what a reader would say that it means.

@@ -9,10 +9,10 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
-	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/kubeuser"
-	"github.com/tsappliance/tsappliance/internal/match"
+	"github.com/tsappliance/tsappliance/internal/web/auth"
+	"github.com/tsappliance/tsappliance/internal/web/httpclient"
+	"github.com/tsappliance/tsappliance/internal/web/match"
 )
 
 // exchange is one request, and what was decided about it.
@@ -34,7 +34,7 @@ type exchange struct {
 	vouched     []exposure.Header
 	authCookies []string
 	// kubeUser is set for a request to the Kubernetes API.
-	kubeUser *kubeuser.User
+	kubeUser *auth.KubeUser
 	// backend and group are the chosen ones.
 	backend *exposure.Backend
 	group   *httpclient.Group

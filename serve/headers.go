@@ -8,9 +8,9 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
-	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/match"
+	"github.com/tsappliance/tsappliance/internal/web/httpclient"
+	"github.com/tsappliance/tsappliance/internal/web/match"
 )
 
 // These are the header names that no client may set, and the beginnings of more. Apps take them for

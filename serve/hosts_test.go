@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/source/manifest"
 )
 
 // app is an Ingress whose backend has its name. In spec, TO stands for that backend,

@@ -11,7 +11,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
-	"github.com/tsappliance/tsappliance/internal/quota"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -26,13 +26,13 @@ type inFlight struct {
 	all []*exchange
 	// requests leaves out the streams.
 	requests prometheus.Gauge
-	room     *quota.Quota
+	room     *limit.Quota
 	// funnelRoom is how many more Funnel may have. It starts at half of all, whatever one client may take.
 	funnelRoom int
 }
 
 func newInFlight(opts Options, requests prometheus.Gauge) inFlight {
-	room := opts.Quotas.Of(quota.Requests, opts.MaxRequests, opts.MaxRequestsPerClient)
+	room := opts.Quotas.Of(limit.Requests, opts.MaxRequests, opts.MaxRequestsPerClient)
 	return inFlight{requests: requests, room: room, funnelRoom: max(opts.MaxRequests/2, 1)}
 }
 
@@ -51,7 +51,7 @@ func (f *inFlight) add(x *exchange) bool {
 	if x.caller.via == viaFunnel && f.funnelRoom == 0 {
 		return false
 	}
-	if f.room.Take(x.caller.account()) != quota.Taken {
+	if f.room.Take(x.caller.account()) != limit.Taken {
 		return false
 	}
 	if x.caller.via == viaFunnel {

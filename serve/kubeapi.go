@@ -12,7 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/kubeuser"
+	"github.com/tsappliance/tsappliance/internal/web/auth"
 )
 
 // withNodeCaps is for a request to a VIP. The operator's proxy reads the grants at its node's own
@@ -33,14 +33,14 @@ func (s *Server) admitToKubeAPI(x *exchange, r *http.Request) refusal {
 	if x.route.Filters.KubeAPI.Impersonate && isForgedByWebPage(r) {
 		return refusedForeignPage
 	}
-	user, err := kubeuser.Of(x.who)
+	user, err := auth.KubeUserOf(x.who)
 	switch {
 	case err == nil:
 		x.kubeUser = &user
 		return admitted
-	case errors.Is(err, kubeuser.ErrRecorder):
+	case errors.Is(err, auth.ErrRecorder):
 		return refusedRecorder
-	case errors.Is(err, kubeuser.ErrBadGrant):
+	case errors.Is(err, auth.ErrBadGrant):
 		s.grantLog.Do(func() {
 			s.log.Warn("a caller of the Kubernetes API is refused; mend the grant in the tailnet's policy", zap.String("node", x.who.Node), zap.Error(err))
 		})

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/source/manifest"
 )
 
 // load serves one port of some manifests on the rig's own, and returns the Problems.

@@ -7,11 +7,11 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus/testutil"
 
-	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
-func newBudgetedRig(t *testing.T) (*rig, *budget.Budget) {
-	memory := budget.New(256 << 20)
+func newBudgetedRig(t *testing.T) (*rig, *limit.Budget) {
+	memory := limit.NewBudget(256 << 20)
 	// The rig's own cleanup comes first.
 	t.Cleanup(func() { waitFor(t, "everything to be given back", func() bool { return memory.Used() == 0 }) })
 	return newRig(t, func(o *Options) { o.Memory, o.Dialer.Memory = memory, memory }), memory

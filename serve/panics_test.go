@@ -9,9 +9,9 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus/testutil"
 
-	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 func panics() float64 { return testutil.ToFloat64(contain.Panics.WithLabelValues("connection")) }
@@ -27,7 +27,7 @@ func (t *trap) step() {
 
 func TestAPanicEndsOnlyItsConnection(t *testing.T) {
 	var inDial, inRead trap
-	memory := budget.New(1 << 30)
+	memory := limit.NewBudget(1 << 30)
 	r := newRig(t, func(o *Options) {
 		o.Memory, o.Dialer.Memory = memory, memory
 		o.Dialer.Forbids = func(exposure.Protocol, netip.AddrPort) bool {

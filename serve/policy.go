@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/password"
+	"github.com/tsappliance/tsappliance/internal/web/auth"
 )
 
 // admitsCaller checks what needs no request. Only the tailnet gives a caller an identity.
@@ -136,7 +136,7 @@ func (p *passwords) check(ctx context.Context, hash exposure.PasswordHash, given
 	case <-ctx.Done():
 		return false, false
 	}
-	if !p.isKnown(key) && !password.Matches(hash, given) {
+	if !p.isKnown(key) && !auth.PasswordMatches(hash, given) {
 		return false, true
 	}
 	p.mu.Lock()

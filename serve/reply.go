@@ -10,7 +10,7 @@ import (
 	"strings"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/match"
+	"github.com/tsappliance/tsappliance/internal/web/match"
 )
 
 // reply answers for a rule that has no backend, as `tailscale serve` does.

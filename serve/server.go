@@ -21,13 +21,12 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
-	"github.com/tsappliance/tsappliance/internal/backend"
-	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
-	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/quota"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/internal/web/httpclient"
 )
 
 const (
@@ -46,13 +45,13 @@ type Options struct {
 	Identify func(src, dst netip.Addr, caps []string) (exposure.Identity, bool)
 	Dialer   *backend.Dialer
 	// Memory, if set, is charged for connections and requests. Past it they are refused.
-	Memory *budget.Budget
+	Memory *limit.Budget
 	// HeaderTimeout bounds a TLS handshake, and the reading of a request's headers.
 	HeaderTimeout time.Duration
 	// MaxRequests and MaxRequestsPerClient bound the requests in flight.
 	MaxRequests, MaxRequestsPerClient int
 	// Quotas, if set, makes those two count the requests of other Servers too.
-	Quotas *quota.Set
+	Quotas *limit.Quotas
 	// AccessLog, if set, says for each request whether it is logged.
 	AccessLog *atomic.Bool
 	Logger    *zap.Logger
@@ -64,7 +63,7 @@ type Server struct {
 	opts    Options
 	log     *zap.Logger
 	metrics *metrics
-	memory  *budget.Budget
+	memory  *limit.Budget
 	client  *httpclient.Client
 	tls     *tls.Config
 	// failureLog spaces the lines about backends, and grantLog those about the tailnet's policy.
@@ -95,7 +94,7 @@ func New(opts Options) *Server {
 	s.grantLog.Interval = s.failureLog.Interval
 	s.metrics, s.passwords = newMetrics(opts.Metrics), newPasswords()
 	s.opts.AccessLog = cmp.Or(opts.AccessLog, new(atomic.Bool))
-	s.memory = cmp.Or(opts.Memory, budget.Unlimited())
+	s.memory = cmp.Or(opts.Memory, limit.Unlimited())
 	s.inFlight = newInFlight(opts, s.metrics.inFlight)
 	s.client = httpclient.New(opts.Dialer, s.memory)
 	s.table.Store(s.build(&exposure.Plan{}, &table{}))

@@ -9,9 +9,9 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/tsappliance/tsappliance/internal/backend/httpclient"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/match"
+	"github.com/tsappliance/tsappliance/internal/web/httpclient"
+	"github.com/tsappliance/tsappliance/internal/web/match"
 )
 
 // table is a Plan made ready for requests. It is never changed.

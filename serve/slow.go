@@ -14,8 +14,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/net/http2"
 
-	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // timedConn lies under the HTTP server and any TLS. It counts and ends a connection
@@ -128,7 +128,7 @@ func (c framedTLS) ConnectionState() tls.ConnectionState { return c.secure.Conne
 // followSecureFrames puts a framedConn between TLS and HTTP/2. net/http has no
 // place for one, so its HTTP/2 server gives way to the same code in x/net.
 // It also gives a connection its upload window.
-func followSecureFrames(server *http.Server, memory *budget.Budget) {
+func followSecureFrames(server *http.Server, memory *limit.Budget) {
 	narrow := &http.Server{
 		ErrorLog: server.ErrorLog, ConnState: server.ConnState, MaxHeaderBytes: server.MaxHeaderBytes,
 		HTTP2: http2Config(narrowUploadWindow),

@@ -6,9 +6,9 @@ import (
 	"io"
 	"sync"
 
-	"github.com/tsappliance/tsappliance/internal/backend"
-	"github.com/tsappliance/tsappliance/internal/budget"
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 type halfCloser interface {
@@ -61,7 +61,7 @@ func (s *Server) splice(ctx context.Context, client side, c *callerConn, server 
 
 // pass copies one direction, and says once that it has ended: with an error only if from
 // broke off. If to has gone, that shows where to is read, after all that it had sent.
-func pass(to halfCloser, from io.Reader, memory *budget.Budget, ended chan<- error, giveUp func()) {
+func pass(to halfCloser, from io.Reader, memory *limit.Budget, ended chan<- error, giveUp func()) {
 	charge := memory.Open(copierCost, copierCost)
 	defer charge.Close()
 	buf := memory.CopyBuffer()

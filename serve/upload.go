@@ -10,7 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/budget"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 const (
@@ -25,7 +25,7 @@ const (
 type upload struct {
 	http1 bool
 	// window is nil for HTTP/1.
-	window *budget.BacklogReader
+	window *limit.BacklogReader
 	ended  atomic.Bool
 
 	mu   sync.Mutex

@@ -5,7 +5,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/kube/apiproxy"
+	"github.com/tsappliance/tsappliance/internal/source/apiproxy"
 )
 
 // apiProxySource is for a run with --kube-api-proxy. other is the source of the other flags, if any.

@@ -9,7 +9,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/sidecar"
+	"github.com/tsappliance/tsappliance/internal/source/sidecar"
 )
 
 type checkCommand struct {

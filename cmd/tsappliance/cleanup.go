@@ -10,11 +10,11 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/tsappliance/tsappliance/appliance"
-	"github.com/tsappliance/tsappliance/internal/kube/cleanup"
-	"github.com/tsappliance/tsappliance/internal/kube/statesecret"
-	"github.com/tsappliance/tsappliance/internal/node"
-	"github.com/tsappliance/tsappliance/internal/nodeset"
-	"github.com/tsappliance/tsappliance/internal/tsapi"
+	"github.com/tsappliance/tsappliance/internal/kube/lifecycle"
+	"github.com/tsappliance/tsappliance/internal/kube/secrets"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
+	"github.com/tsappliance/tsappliance/internal/tailnet/tsapi"
 )
 
 type cleanupCommand struct {
@@ -57,9 +57,9 @@ func (c *cleanupCommand) Run() error {
 	if err != nil {
 		return err
 	}
-	var pods []cleanup.PodSelector
+	var pods []lifecycle.PodSelector
 	for _, text := range c.WaitForPod {
-		selector, err := cleanup.ParsePodSelector(text)
+		selector, err := lifecycle.ParsePodSelector(text)
 		if err != nil {
 			return usagef("--wait-for-pod: %w", err)
 		}
@@ -81,9 +81,9 @@ func (c *cleanupCommand) Run() error {
 }
 
 // cleanUp goes on after a step that fails, and keeps only what another run needs to repeat that step.
-func (c *cleanupCommand) cleanUp(cfg node.Config, kube cluster, pods []cleanup.PodSelector, log *zap.Logger) error {
+func (c *cleanupCommand) cleanUp(cfg node.Config, kube cluster, pods []lifecycle.PodSelector, log *zap.Logger) error {
 	if len(pods) > 0 {
-		if err := cleanup.AwaitPods(context.Background(), kube.client, pods, c.Timeout, log); err != nil {
+		if err := lifecycle.AwaitPods(context.Background(), kube.client, pods, c.Timeout, log); err != nil {
 			return err
 		}
 	}
@@ -113,7 +113,7 @@ func (c *cleanupCommand) cleanUp(cfg node.Config, kube cluster, pods []cleanup.P
 }
 
 // removeNodes keeps the process's own state for as long as it lists a node that could not be removed.
-func removeNodes(ctx context.Context, cfg node.Config, secret *statesecret.StateSecret, log *zap.Logger) error {
+func removeNodes(ctx context.Context, cfg node.Config, secret *secrets.State, log *zap.Logger) error {
 	set, err := nodeset.Open(ctx, nodeset.Config{StoreOf: storesBeside(secret)}, cfg, func() {})
 	if err != nil {
 		return err
@@ -141,7 +141,7 @@ func (c *cleanupCommand) removeShared(ctx context.Context, cfg node.Config, kube
 		err = kube.watcher.ClearStatus(ctx)
 	}
 	if err == nil && c.DeleteRole != "" {
-		err = cleanup.DeleteRole(ctx, kube.client, c.DeleteRole)
+		err = lifecycle.DeleteRole(ctx, kube.client, c.DeleteRole)
 	}
 	if kube.group == nil {
 		return err

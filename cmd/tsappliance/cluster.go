@@ -17,10 +17,10 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/kube/group"
-	"github.com/tsappliance/tsappliance/internal/kube/statesecret"
-	"github.com/tsappliance/tsappliance/internal/manifest"
-	"github.com/tsappliance/tsappliance/internal/node"
-	"github.com/tsappliance/tsappliance/internal/nodeset"
+	"github.com/tsappliance/tsappliance/internal/kube/secrets"
+	"github.com/tsappliance/tsappliance/internal/source/manifest"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
 	"github.com/tsappliance/tsappliance/kubewatch"
 )
 
@@ -47,7 +47,7 @@ type clusterFlags struct {
 type cluster struct {
 	client  *kube.Client
 	watcher *kubewatch.Watcher
-	secret  *statesecret.StateSecret
+	secret  *secrets.State
 	group   *group.Group
 }
 
@@ -92,7 +92,7 @@ func (f *clusterFlags) connect(cfg *node.Config, opts manifest.Options, inFiles 
 		c.watcher = kubewatch.NewWatcher(client, selectors, opts, log)
 	}
 	if secret != "" {
-		c.secret = statesecret.New(client, secret, log)
+		c.secret = secrets.NewState(client, secret, log)
 		cfg.OpenStore = c.secret.Open
 	}
 	if f.Lease != "" {
@@ -221,7 +221,7 @@ func (f *clusterFlags) client() (*kube.Client, error) {
 }
 
 // storesBeside keeps each object's node in a Secret that is named after the process's own, if it has one.
-func storesBeside(own *statesecret.StateSecret) func(name string) nodeset.Store {
+func storesBeside(own *secrets.State) func(name string) nodeset.Store {
 	if own == nil {
 		return nil
 	}

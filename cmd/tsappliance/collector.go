@@ -5,8 +5,8 @@ import (
 	"runtime/metrics"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/backend"
-	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 )
 
 const (

@@ -5,7 +5,7 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 )
 
 // takeEnv returns a variable and removes it from the environment. tsnet would

@@ -7,8 +7,8 @@ import (
 
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/files"
-	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/source/files"
+	"github.com/tsappliance/tsappliance/internal/source/manifest"
 )
 
 // exposeFlags say what to expose. run and dev share them.

@@ -18,7 +18,7 @@ import (
 	_ "golang.org/x/crypto/x509roots/fallback" // the image has no CA bundle
 
 	"github.com/tsappliance/tsappliance/internal/console"
-	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/source/manifest"
 )
 
 // version is set by the linker in release builds.

@@ -13,8 +13,8 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/kube"
-	"github.com/tsappliance/tsappliance/internal/kube/migrate"
-	"github.com/tsappliance/tsappliance/internal/kube/statesecret"
+	"github.com/tsappliance/tsappliance/internal/kube/lifecycle"
+	"github.com/tsappliance/tsappliance/internal/kube/secrets"
 )
 
 type migrateCommand struct {
@@ -43,8 +43,8 @@ func (c *migrateCommand) Run() error {
 	if err != nil {
 		return err
 	}
-	state := statesecret.New(client, c.StateSecret, zap.NewNop())
-	survey, err := migrate.Look(ctx, client, migrate.Options{OperatorNamespace: c.OperatorNamespace, State: state, Classes: c.Class})
+	state := secrets.NewState(client, c.StateSecret, zap.NewNop())
+	survey, err := lifecycle.SurveyOperator(ctx, client, lifecycle.MigrateOptions{OperatorNamespace: c.OperatorNamespace, State: state, Classes: c.Class})
 	if err != nil {
 		return fmt.Errorf("%w; use the kubeconfig of a cluster administrator", err)
 	}
@@ -78,7 +78,7 @@ func (c *migrateCommand) connect(ctx context.Context) (*kube.Client, error) {
 	if c.StateSecret != "" {
 		return client, checkSecretName(c.StateSecret)
 	}
-	found, err := migrate.Appliances(ctx, client, c.Namespace)
+	found, err := lifecycle.Appliances(ctx, client, c.Namespace)
 	if err != nil {
 		return nil, fmt.Errorf("look for the appliance: %w; give --namespace and --state-secret", err)
 	}
@@ -95,7 +95,7 @@ func (c *migrateCommand) client() (*kube.Client, error) {
 }
 
 // carryOut prints each step, and applies it if that is asked for and safe.
-func (c *migrateCommand) carryOut(ctx context.Context, client *kube.Client, survey migrate.Survey) (failed int) {
+func (c *migrateCommand) carryOut(ctx context.Context, client *kube.Client, survey lifecycle.Survey) (failed int) {
 	for _, step := range survey.Steps {
 		outcome := "would move"
 		switch {

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/appliance"
-	"github.com/tsappliance/tsappliance/internal/manifest"
+	"github.com/tsappliance/tsappliance/internal/source/manifest"
 )
 
 // mostNodes keeps the list of nodes well within one Secret.

@@ -18,10 +18,10 @@ import (
 
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/kube/apiproxy"
-	"github.com/tsappliance/tsappliance/internal/localapi"
-	"github.com/tsappliance/tsappliance/internal/node"
-	"github.com/tsappliance/tsappliance/internal/nodeset"
+	"github.com/tsappliance/tsappliance/internal/source/apiproxy"
+	"github.com/tsappliance/tsappliance/internal/tailnet/localapi"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
 )
 
 type runCommand struct {

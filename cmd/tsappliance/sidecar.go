@@ -14,9 +14,9 @@ import (
 	"tailscale.com/util/dnsname"
 
 	"github.com/tsappliance/tsappliance/appliance"
-	"github.com/tsappliance/tsappliance/internal/node"
-	"github.com/tsappliance/tsappliance/internal/podnet"
-	"github.com/tsappliance/tsappliance/internal/sidecar"
+	"github.com/tsappliance/tsappliance/internal/host/podnet"
+	"github.com/tsappliance/tsappliance/internal/source/sidecar"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 )
 
 // sidecarSocket is where status finds a sidecar, which takes no port that it is not given.

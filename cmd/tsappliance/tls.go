@@ -7,8 +7,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/files"
-	"github.com/tsappliance/tsappliance/internal/keypair"
+	"github.com/tsappliance/tsappliance/internal/source/files"
 )
 
 // certificateFlags name certificates that are in files.
@@ -23,7 +22,7 @@ func (f certificateFlags) sources() (sources []files.Source, supplied []exposure
 		return nil, nil, usagef("there are %d --tls-cert and %d --tls-key; give one key for each certificate, in the same order", len(f.TLSCert), len(f.TLSKey))
 	}
 	for i, cert := range f.TLSCert {
-		source := keypair.Files(cert, f.TLSKey[i])
+		source := files.KeyPairSource(cert, f.TLSKey[i])
 		if err := checkRereadable("--tls-cert", source.Paths); err != nil {
 			return nil, nil, err
 		}

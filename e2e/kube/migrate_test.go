@@ -18,7 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/kube/statesecret"
+	state "github.com/tsappliance/tsappliance/internal/kube/secrets"
 	"github.com/tsappliance/tsappliance/internal/testing/box"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
@@ -87,7 +87,7 @@ func (s *operatorSite) runProxy(t *testing.T, name string, withCertificate bool)
 		"--state", "kube:"+secret.Name, "--config", "/config.hujson")
 	lab.WaitFor(t, name+"'s proxy to log in", func() error {
 		saved := get[corev1.Secret](t, s.home.scope, secrets, secret.Name)
-		return differs(statesecret.HasIdentity(&saved), true)
+		return differs(state.HasIdentity(&saved), true)
 	})
 	if withCertificate {
 		c.Exec(t, "tailscale", "--socket", socket, "wait").WantExit(t, 0)

@@ -15,7 +15,7 @@ func TestDocsNameWhatTheCodeHas(t *testing.T) {
 	t.Chdir("../../..")
 	for _, c := range []struct{ page, sources, pattern string }{
 		{"reference", "*/metrics.go", `"(tsappliance_\w+)"`},
-		{"reference", "internal/manifest/annotations.go", `annotation\w+ += "(\S+)"`},
+		{"reference", "internal/source/manifest/annotations.go", `annotation\w+ += "(\S+)"`},
 		{"troubleshooting", "internal/exposure/problem.go", `Reason = "(\w+)"`},
 		{"troubleshooting", "[ds]*/*.go", `refusal = "(\w+)"`},
 	} {

@@ -114,15 +114,15 @@ var upstreamInternals = regexp.MustCompile(
 func TestOnlyTheUpstreamFilesReachIntoTsnet(t *testing.T) {
 	for _, file := range productFiles(t, root) {
 		// dev's tailnet is built from Tailscale's own test server, and the engines use unsafe for system calls.
-		if strings.HasPrefix(file.path, "internal/node/upstream") || file.pkg == "internal/dev/embedded" {
+		if strings.HasPrefix(file.path, "internal/tailnet/node/upstream") || file.pkg == "internal/dev/embedded" {
 			continue
 		}
 		for _, imported := range file.imports() {
-			if upstreamInternals.MatchString(imported) && (imported != "unsafe" || file.pkg == "internal/node") {
+			if upstreamInternals.MatchString(imported) && (imported != "unsafe" || file.pkg == "internal/tailnet/node") {
 				t.Errorf("%s imports %s", file.path, imported)
 			}
 		}
-		if file.pkg != "internal/node" {
+		if file.pkg != "internal/tailnet/node" {
 			continue
 		}
 		for node := range ast.Preorder(file.syntax) {

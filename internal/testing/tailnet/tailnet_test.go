@@ -12,7 +12,7 @@ import (
 	"tailscale.com/ipn"
 	"tailscale.com/tailcfg"
 
-	"github.com/tsappliance/tsappliance/internal/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )

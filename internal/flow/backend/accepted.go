@@ -1,0 +1,34 @@
+package backend
+
+import (
+	"context"
+	"net"
+	"time"
+
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+// Adopt makes a Conn of a connection that a listener accepted, for its bounded buffers
+// and its ways of closing. Watching for a dead peer stays with the caller.
+func Adopt(tcp *net.TCPConn, memory *limit.Budget) *Conn {
+	c := newConn(memory)
+	c.attach(tcp, 0, false)
+	return c
+}
+
+// Finish sends a FIN, and closes once the peer has acknowledged everything, or has gone,
+// or ctx ends. After a plain Close the kernel gives up on a peer that has paused reading,
+// and answers whatever that peer sends with a reset, which drops the rest.
+func (c *Conn) Finish(ctx context.Context) {
+	_ = c.CloseWrite() // a broken connection has nothing pending
+	backoff := retry.Backoff{Min: time.Millisecond, Max: 100 * time.Millisecond}
+	for {
+		pending := c.Pending()
+		c.socket.discard()
+		if !pending || !backoff.Wait(ctx) {
+			_ = c.Close() // fails only if it is closed already
+			return
+		}
+	}
+}

@@ -1,0 +1,66 @@
+package limit
+
+import "sync"
+
+// SmallBuffer is the size of a copy buffer whose stream is quiet.
+const SmallBuffer = 4 << 10
+
+// A large buffer holds as many whole segments as WireGuard can give the kernel at once.
+const largeBuffer = 51 * 1180
+
+var (
+	smallBuffers = sync.Pool{New: func() any { return new([SmallBuffer]byte) }}
+	largeBuffers = sync.Pool{New: func() any { return new([largeBuffer]byte) }}
+)
+
+// Short reports whether new buffers and windows should be small.
+func (b *Budget) Short() bool { return b.Used() > b.Size()/4 }
+
+// NearlyFull reports whether what is left should be kept for the tailnet's traffic.
+func (b *Budget) NearlyFull() bool { return b.Used() > b.Size()/4*3 }
+
+// CopyBuffer is large only while its stream is busy and memory is plentiful.
+type CopyBuffer struct {
+	budget *Budget
+	small  *[SmallBuffer]byte
+	large  *[largeBuffer]byte
+}
+
+// CopyBuffer returns a small one. The caller closes it.
+func (b *Budget) CopyBuffer() CopyBuffer {
+	b.used.Add(SmallBuffer)
+	return CopyBuffer{budget: b, small: smallBuffers.Get().(*[SmallBuffer]byte)}
+}
+
+// Bytes are valid until the next Follow.
+func (c *CopyBuffer) Bytes() []byte {
+	if c.large != nil {
+		return c.large[:]
+	}
+	return c.small[:]
+}
+
+// Follow chooses the size for the next read from that of the last.
+func (c *CopyBuffer) Follow(read int) {
+	if read < SmallBuffer/2 || c.budget.Short() {
+		c.shrink()
+	} else if c.large == nil {
+		c.large = largeBuffers.Get().(*[largeBuffer]byte)
+		c.budget.used.Add(largeBuffer)
+	}
+}
+
+func (c *CopyBuffer) shrink() {
+	if c.large != nil {
+		largeBuffers.Put(c.large)
+		c.large = nil
+		c.budget.used.Add(-largeBuffer)
+	}
+}
+
+// Close must be called once.
+func (c *CopyBuffer) Close() {
+	c.shrink()
+	smallBuffers.Put(c.small)
+	c.budget.used.Add(-SmallBuffer)
+}

@@ -1,0 +1,173 @@
+// Package secrets keeps a node's identity in a Secret, and keeps two pods from sharing
+// it. It saves in the background until its context ends.
+package secrets
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+	"tailscale.com/ipn"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
+	"github.com/tsappliance/tsappliance/internal/retry"
+)
+
+// These keys are the operator's, so either of us can take over the other's Secret.
+const (
+	keyDeviceID      = "device_id"
+	keyDeviceFQDN    = "device_fqdn"
+	keyDeviceIPs     = "device_ips"
+	keyCapVer        = "tailscale_capver"
+	keyPodUID        = "pod_uid"
+	keyHTTPSEndpoint = "https_endpoint"
+	keyAuthKey       = "authkey"
+	noHTTPS          = "no-https"
+)
+
+var (
+	// nodeKey matches the keys that are the node's. Any others are left to their owners.
+	nodeKey = regexp.MustCompile(`^(_.*|profile-.*|device_.*|tsappliance-.*|acme-account\.key\.pem|.*\..*\.(crt|key))$`)
+)
+
+// State keeps a node's state in a Secret. tsnet writes state while it holds
+// its main lock, so a write only changes memory, and Run saves it. Each save is one
+// atomic patch, which leaves a Secret that starts whenever the process is killed.
+type State struct {
+	// Unwatched, set before Run, is for a Role that allows no watch. A pod then learns
+	// that it is displaced only when it next looks.
+	Unwatched bool
+
+	client *kube.Client
+	ref    kube.Ref
+	holder string // our pod's UID
+	// lookInterval is how often one that is Unwatched is read again.
+	lookInterval time.Duration
+	isBeside     bool
+	log          *zap.Logger
+	opened       chan struct{}
+	wake         chan struct{}
+
+	mu   sync.Mutex
+	data map[string][]byte
+	// authKey is the user's, and is only read.
+	authKey []byte
+	// unsaved holds the keys that have changed since they were last saved.
+	unsaved map[string]bool
+	problem exposure.Problem
+}
+
+// NewState contacts nothing.
+func NewState(client *kube.Client, name string, log *zap.Logger) *State {
+	return &State{
+		client: client, ref: client.Ref(kube.KindSecret, name), holder: cmp.Or(client.Pod().UID, rand.Text()), log: log,
+		opened: make(chan struct{}), wake: make(chan struct{}, 1), unsaved: map[string]bool{}, lookInterval: 10 * time.Second,
+	}
+}
+
+// Beside returns the Secret that is named after s and suffix, for another node of the same process.
+// It needs no right to list or watch: a pod that takes it over takes s first.
+func (s *State) Beside(suffix string) *State {
+	const longest = 253
+	stem := s.ref.Name[:min(len(s.ref.Name), longest-len(suffix)-1)]
+	other := NewState(s.client, strings.TrimRight(stem, ".")+"-"+suffix, s.log)
+	other.holder, other.isBeside = s.holder, true
+	other.Unwatched, other.lookInterval = true, 2*time.Minute
+	return other
+}
+
+// Open waits until Run or Claim has taken the Secret, and returns it as tsnet's store.
+func (s *State) Open(ctx context.Context) (ipn.StateStore, error) {
+	select {
+	case <-s.opened:
+		return store{s}, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+// Record notes the node's name and addresses in the Secret. The appliance is not
+// ready until its identity has been saved.
+func (s *State) Record(report exposure.Report) (problems []exposure.Problem) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if plan := report.Plan; len(plan.Addrs) > 0 {
+		addrs, _ := json.Marshal(plan.Addrs) // addresses always encode
+		s.setLocked(keyDeviceID, []byte(report.NodeID))
+		s.setLocked(keyDeviceFQDN, []byte(plan.FQDN+"."))
+		s.setLocked(keyDeviceIPs, addrs)
+		var endpoint []byte
+		if plan.Certified(plan.FQDN) && slices.ContainsFunc(plan.Listeners, func(l exposure.PlannedListener) bool { return l.TLS }) {
+			endpoint = []byte(plan.FQDN)
+		} else if !report.Has(exposure.CertificatePending) {
+			endpoint = []byte(noHTTPS)
+		}
+		s.setLocked(keyHTTPSEndpoint, endpoint)
+	}
+	if s.data == nil || s.unsaved[string(ipn.CurrentProfileStateKey)] || s.unsaved[keyDeviceID] {
+		problems = append(problems, exposure.Wait("the node's identity is not in its Secret yet"))
+	}
+	// The watches report an API server that is away, but there may be none.
+	if s.problem.Reason != "" && !slices.Contains(report.Problems, s.problem) {
+		problems = append(problems, s.problem)
+	}
+	return problems
+}
+
+// setLocked removes the key if value is empty.
+func (s *State) setLocked(key string, value []byte) {
+	if bytes.Equal(s.data[key], value) {
+		return
+	}
+	if len(value) == 0 {
+		delete(s.data, key)
+	} else {
+		s.data[key] = bytes.Clone(value)
+	}
+	s.unsaved[key] = true
+	retry.Wake(s.wake)
+}
+
+// store is a State as tsnet sees it.
+type store struct{ *State }
+
+func (s store) ReadState(key ipn.StateKey) ([]byte, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	value, ok := s.data[kube.SecretKey(string(key))]
+	if key == keyAuthKey {
+		return s.authKey, nil
+	} else if !ok {
+		return nil, ipn.ErrStateNotExist
+	}
+	return bytes.Clone(value), nil
+}
+
+func (s store) WriteState(key ipn.StateKey, value []byte) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.setLocked(kube.SecretKey(string(key)), value)
+	return nil
+}
+
+// WriteTLSCertAndKey keeps a certificate from ever being saved without its key.
+func (s store) WriteTLSCertAndKey(domain string, cert, key []byte) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.setLocked(kube.SecretKey(domain+".crt"), cert)
+	s.setLocked(kube.SecretKey(domain+".key"), key)
+	return nil
+}
+
+// Format prints only the Secret's name, whatever the verb. tsnet puts its store in errors.
+func (s *State) Format(f fmt.State, _ rune) { fmt.Fprint(f, s.ref.String()) }

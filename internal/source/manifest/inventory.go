@@ -1,0 +1,114 @@
+package manifest
+
+import (
+	"bytes"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
+	"github.com/tsappliance/tsappliance/internal/source/files"
+)
+
+// takeInventory notes the objects that are there and get no node or Service, since a slip may be why.
+func (t *translator) takeInventory(objects []*Object) {
+	if !t.NodePerObject && t.ProxyGroup == "" {
+		return
+	}
+	served := map[string]bool{}
+	for _, n := range t.spec.Nodes {
+		served[n.Object] = true
+	}
+	for _, s := range t.spec.Services {
+		served[s.Origin.Object] = true
+	}
+	held := map[string]string{}
+	for _, o := range objects {
+		if o.unread != nil && !o.unread.Warning {
+			t.spec.Inventory.Doubt = fmt.Sprintf("%s has an object whose kind is not read", o.File)
+		}
+		if !CanBeExposed(o.Kind) || served[o.String()] || t.isWithdrawn(o) {
+			continue
+		}
+		why := fmt.Sprintf(`%s is still there but is not served; to let go, delete it or annotate it %s: "false"`, o, annotationExpose)
+		if t.NodePerObject {
+			held[o.String()] = why
+			continue
+		}
+		_, label := serviceLabel(annotations{t, o, exposure.Skipped})
+		if name, err := exposure.ParseServiceName(label); err == nil {
+			held[string(name)] = why
+		}
+	}
+	t.spec.Inventory.Held = held
+}
+
+// isWithdrawn reports whether an object that is not served was plainly meant not to be.
+func (t *translator) isWithdrawn(o *Object) bool {
+	expose, _ := annotation(o.Value, annotationExpose)
+	switch {
+	case o.Unselected, o.Value.GetDeletionTimestamp() != nil, strings.EqualFold(expose, "false"), t.hasMovedGroup(o):
+		return true
+	case o.unread != nil, len(o.Invalid) > 0, t.hasTraceOfUs(o):
+		return false
+	case t.NodePerObject || t.ServicePerObject: // the class decides, and any class may be a slip
+		return o.Kind == kube.KindService && ClassOf(o.Value) == ""
+	}
+	return o.Kind != kube.KindGateway
+}
+
+// hasMovedGroup reports whether o names a proxy group that no slip would make of ours.
+func (t *translator) hasMovedGroup(o *Object) bool {
+	group := groupOf(o)
+	if strings.Contains(group, t.ProxyGroup) || strings.Contains(t.ProxyGroup, group) { // also if either is empty
+		return false
+	}
+	return files.Nearest(group, []string{t.ProxyGroup}, max(2, len(t.ProxyGroup)/3)) == ""
+}
+
+// hasTraceOfUs reports whether an annotation or a label is one of ours, or may be meant as one.
+func (t *translator) hasTraceOfUs(o *Object) bool {
+	for _, pairs := range []map[string]string{o.Value.GetAnnotations(), o.Value.GetLabels()} {
+		for key := range pairs {
+			name := key[strings.LastIndex(key, "/")+1:]
+			if isOurKey(key) || strings.Contains(plainKey(key), "tailscale") || files.Nearest(name, []string{"expose", "proxy-group"}, 1) != "" {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// endsInKind matches the last line of a file that is cut within an object's kind, which no other check would notice.
+var endsInKind = regexp.MustCompile(`^kind: *\w+$`)
+
+// lacksAPart holds the reasons for which an object is refused when its end is missing.
+var lacksAPart = []exposure.Reason{
+	exposure.InvalidIngress, exposure.InvalidIngressBackend, exposure.NoValidBackends, exposure.InvalidService,
+	exposure.ConnectorInvalid, exposure.InvalidGateway, exposure.InvalidRoute,
+}
+
+// noteCutFiles doubts a Spec if one of its files parses, yet looks as if its end was lost.
+func noteCutFiles(spec *exposure.Spec, all []files.File, objects []*Object) {
+	last := map[string]*Object{}
+	for _, o := range objects {
+		last[o.File] = o
+	}
+	lacking := map[string]bool{}
+	for _, p := range spec.AllProblems() {
+		if !p.Warning && slices.Contains(lacksAPart, p.Reason) {
+			lacking[p.Object] = true
+		}
+	}
+	spec.Inventory.Unended = map[string]bool{}
+	for _, file := range all {
+		spec.Inventory.Unended[file.Path] = !bytes.HasSuffix(file.Data, []byte("\n"))
+		lastLine := file.Data[bytes.LastIndexByte(file.Data, '\n')+1:]
+		o := last[file.Path]
+		if endsInKind.Match(lastLine) || o != nil && (len(o.Invalid) > 0 || lacking[o.String()]) {
+			spec.Inventory.Doubt = file.Path + " ends in an object with a fault, so it may be cut short"
+		}
+	}
+}

@@ -1,0 +1,275 @@
+package manifest
+
+import (
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
+	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
+	"github.com/tsappliance/tsappliance/internal/source/files"
+	"github.com/tsappliance/tsappliance/internal/source/manifest/decode"
+)
+
+// Options say which objects are ours.
+type Options struct {
+	Classes []string
+	// Hostname is the name that the node is given, if any. An object that asks for it wins over older ones.
+	Hostname string
+	// ProxyGroup is the group whose members become Tailscale Services.
+	ProxyGroup string
+	// VIPs are for the objects that ask for none.
+	VIPs []exposure.VIP
+	// ServicePerObject makes a member of each Ingress and Service of our class that names no group.
+	ServicePerObject bool
+	// NodePerObject gives each object a node, up to MaxNodes. Tags are for those that ask for none.
+	NodePerObject bool
+	MaxNodes      int
+	Tags          []string
+	// IgnoreTags reads no object's tags.
+	IgnoreTags bool
+	// AllNamespaces looks for whole kinds everywhere, or in the namespaces with the labels of NamespaceSelector.
+	AllNamespaces     bool
+	NamespaceSelector string
+	// AnySecret reads Secrets by asking for each again and again, which takes no right to list or watch.
+	AnySecret bool
+	// HTTPRedirect sends port 80 to HTTPS for every TLS host.
+	HTTPRedirect bool
+	// DefaultTLSSecret is for the hosts that name no Secret. It has no Name if there is none.
+	DefaultTLSSecret kube.Ref
+	// HasCertificateFiles says that hosts may get certificates from outside the objects.
+	HasCertificateFiles bool
+	Egress              EgressOptions
+	Gateways            GatewayOptions
+	// InCluster says that the objects come from an API server. One that is missing
+	// then does not exist, and a Service's address works.
+	InCluster bool
+	// Now is the time against which certificates are checked.
+	Now time.Time
+}
+
+// DefaultClasses returns the classes that are served unless others are named.
+func DefaultClasses() []string { return []string{"tailscale", "tsappliance"} }
+
+type translator struct {
+	Options
+	spec              exposure.Spec
+	byRef             map[kube.Ref]*Object
+	slices            map[kube.Ref][]*Object // by Service
+	needs             Needs
+	serviceNamespaces map[string]string
+	inDNS             map[string]kube.Ref // the Services that are reached by their bare names
+	services          map[exposure.ServiceName]exposure.Origin
+	at                *destination // of the object in hand
+
+	gateways    gatewayIndex
+	canaries    map[canaryKey]*canary
+	allCanaries []*canary
+
+	foreignPolicies []*Object
+	restrictions    restrictionIndex
+	// looseKeys holds the keys of annotations and labels that have been parsed. Objects share most of them.
+	looseKeys map[string]looseKey
+
+	pairs       map[kube.Ref]*secretPair
+	defaultPair files.KeyPair
+	// nodeNames has the first object to ask for each name of a node, and running counts the nodes.
+	nodeNames map[string]string
+	running   int
+
+	hostname, tags claim
+	// given is the claim of the oldest object that asks for Options.Hostname.
+	given claim
+}
+
+// Translate makes the Spec for a set of objects. In a conflict the oldest wins,
+// and of those with no age, the first.
+func Translate(objects []*Object, opts Options) (exposure.Spec, Needs) {
+	t := translate(objects, opts, claim{})
+	if t.given.value != "" && t.given.value != t.hostname.value {
+		// The older object would otherwise answer for the name that this one asks for.
+		t = translate(objects, opts, t.given)
+	}
+	t.takeInventory(objects)
+	return t.spec, t.needs
+}
+
+func newTranslator(opts Options) *translator {
+	t := &translator{
+		Options: opts, needs: newNeeds(), serviceNamespaces: map[string]string{}, inDNS: map[string]kube.Ref{}, byRef: map[kube.Ref]*Object{},
+		slices: map[kube.Ref][]*Object{}, services: map[exposure.ServiceName]exposure.Origin{}, pairs: map[kube.Ref]*secretPair{}, nodeNames: map[string]string{},
+		canaries: map[canaryKey]*canary{},
+	}
+	t.spec.DefaultHostname = opts.ProxyGroup
+	t.spec.DefaultTags = []string{exposure.DefaultTag}
+	return t
+}
+
+func translate(objects []*Object, opts Options, hostname claim) *translator {
+	t := newTranslator(opts)
+	t.hostname = hostname
+	objects = slices.DeleteFunc(t.setPoliciesAside(objects), func(o *Object) bool { return !t.index(o) })
+	slices.SortStableFunc(objects, compareAge)
+	t.readDefaultSecret()
+	t.indexGatewayAPI(objects)
+	for _, o := range objects {
+		if isCanary(o) && t.exposes(o) {
+			t.noteCanary(o)
+		}
+	}
+	var carried []*Object
+	for _, o := range objects {
+		switch {
+		case isCanary(o):
+		case t.carries(o):
+			carried = append(carried, o)
+		case !t.exposes(o):
+		case t.NodePerObject:
+			t.exposeOnOwnNode(o)
+		default:
+			t.expose(o)
+		}
+	}
+	t.carryAll(carried)
+	t.reportLoneCanaries()
+	t.reportLoneRoutes(objects)
+	t.reportIdlePolicies()
+	t.spec.Hostname = t.hostname.value
+	if len(t.Tags) > 0 && !t.NodePerObject {
+		t.spec.Tags = t.Tags
+	}
+	return t
+}
+
+func (t *translator) expose(o *Object) {
+	if o.Kind == kube.KindGateway {
+		t.at = t.locateGateway(o)
+	} else {
+		t.at = t.locate(o)
+	}
+	t.spec.Resources = append(t.spec.Resources, exposure.Resource{Kind: string(o.Kind), Object: o.String()})
+	readers[o.Kind].translate(t, o)
+	t.settle(o.Kind)
+}
+
+// exposes reports whether o is ours to expose.
+func (t *translator) exposes(o *Object) bool {
+	isOurs := readers[o.Kind].isOurs
+	ours := isOurs != nil && (o.Role == Named || isOurs(t, o))
+	if group := groupOf(o); o.Role == Member || group != "" && t.InCluster && o.Role != Named && (o.Kind != kube.KindGateway || group != t.ProxyGroup) {
+		ours = false // another appliance serves it, unless it is a member
+	}
+	// A file that was saved from a cluster is not the operator's, whatever it says.
+	isOperators := t.InCluster && HeldByOperator(o)
+	if isOperators && t.NodePerObject && isOurs != nil { // whatever its class, the operator may be using a device that is stored here too
+		t.spec.Nodes = append(t.spec.Nodes, exposure.ObjectNode{Object: o.String(), Refused: true})
+	}
+	if o.Role == Dependency || o.Unselected || o.Value.GetDeletionTimestamp() != nil {
+		return false
+	}
+	if !ours && !t.isMember(o) {
+		if o.misspelt {
+			t.add(o.Invalid...)
+		} else {
+			t.explainSkip(o)
+		}
+		return false
+	}
+	if isOperators {
+		t.report(o.origin("metadata.finalizers"), exposure.ManagedByOperator, "the Tailscale operator holds this object, so it is left alone",
+			"stop the operator, then run `tsappliance migrate` or remove the finalizer")
+		return false
+	}
+	return true
+}
+
+// HeldByOperator reports whether o carries a finalizer of the Tailscale operator.
+func HeldByOperator(o *Object) bool {
+	return slices.ContainsFunc(o.Value.GetFinalizers(), func(name string) bool { return strings.HasPrefix(name, "tailscale.com/") })
+}
+
+// find returns an object that another one names, or nil.
+func (t *translator) find(ref kube.Ref) *Object {
+	t.needs.Refs[ref] = true
+	return t.byRef[ref]
+}
+
+func compareAge(a, b *Object) int {
+	x, y := a.Value.GetCreationTimestamp().Time, b.Value.GetCreationTimestamp().Time
+	if x.IsZero() || y.IsZero() {
+		return y.Compare(x) // one that has yet to be created is the youngest
+	}
+	return x.Compare(y)
+}
+
+func (t *translator) index(o *Object) bool {
+	if o.unread != nil {
+		t.add(*o.unread)
+		return false
+	}
+	if first := t.byRef[o.Ref]; first != nil && readers[o.Kind].isCommon && !t.mayMatter(o) {
+		return false
+	} else if first != nil {
+		t.report(o.origin(""), exposure.InvalidManifest, "it is defined in "+first.File+" already", "remove or rename one of the two")
+		return false
+	}
+	t.byRef[o.Ref] = o
+	if o.Kind == kube.KindService {
+		t.serviceNamespaces[o.Name] = o.Namespace
+	}
+	if o.Kind == kube.KindEndpointSlice {
+		service := serviceOf(o.Value)
+		service.Namespace = o.Namespace // a file may leave it out
+		t.slices[service] = append(t.slices[service], o)
+	}
+	return true
+}
+
+// ClassOf returns the class of an Ingress, a Service or a Gateway, or "".
+func ClassOf(object metav1.Object) string {
+	switch value := object.(type) {
+	case *networkingv1.Ingress:
+		legacy, _ := annotation(value, "kubernetes.io/ingress.class")
+		return ptr.Deref(value.Spec.IngressClassName, legacy)
+	case *corev1.Service:
+		return ptr.Deref(value.Spec.LoadBalancerClass, "")
+	case *gatewayv1.Gateway:
+		return string(value.Spec.GatewayClassName)
+	}
+	return ""
+}
+
+func (t *translator) ownsIngress(o *Object) bool {
+	class := ClassOf(o.Value)
+	return class == "" && !t.InCluster || slices.Contains(t.Classes, decode.Spelt(class, t.Classes))
+}
+
+func (t *translator) ownsService(o *Object) bool {
+	expose, annotated := annotation(o.Value, annotationExpose)
+	return slices.Contains(t.Classes, decode.Spelt(ClassOf(o.Value), t.Classes)) || annotated && !strings.EqualFold(expose, "false")
+}
+
+func (t *translator) report(origin exposure.Origin, reason exposure.Reason, message, cure string) {
+	t.add(exposure.NewProblem(origin, reason, message, cure))
+}
+
+func (t *translator) warn(origin exposure.Origin, reason exposure.Reason, message, cure string) {
+	t.add(exposure.NewProblem(origin, reason, message, cure).AsWarning())
+}
+
+func (t *translator) add(problems ...exposure.Problem) {
+	t.spec.Problems = append(t.spec.Problems, problems...)
+}
+
+// sound reports whether o was read whole, and its Problems if not. Those of an
+// object that nothing uses are never reported.
+func (t *translator) sound(o *Object) bool {
+	t.add(o.Invalid...)
+	return len(o.Invalid) == 0
+}

@@ -1,0 +1,243 @@
+// Package nodeset stores the nodes of a process that has one for each object. Each has a
+// subdirectory or a Secret of its own. The process's own state has the list of them, and the
+// ACME account that they share. It runs no node, except to log one out.
+package nodeset
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/time/rate"
+	"tailscale.com/ipn"
+
+	"github.com/tsappliance/tsappliance/internal/absence"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
+)
+
+const (
+	// listKey holds a JSON object of an Entry for each object.
+	listKey ipn.StateKey = "tsappliance-nodes"
+	// subdirectory has a directory for each node.
+	subdirectory = "nodes"
+	// orderInterval spaces the orders for certificates.
+	orderInterval = 2 * time.Second
+	// maxEntries keeps the list within one Secret. Past it, a new object waits for a node to be forgotten.
+	maxEntries = 4000
+)
+
+// Config says where the nodes are stored, and for how long.
+type Config struct {
+	// StoreOf returns the Store for a node's Name. If it is nil, the nodes are kept in directories, or in memory.
+	StoreOf func(name string) Store
+	// ForgetAfter is how long a node outlasts its object, in running time.
+	ForgetAfter time.Duration
+}
+
+// Store keeps one node's state outside the file system.
+type Store interface {
+	Open(context.Context) (ipn.StateStore, error)
+	// Claim takes the state from whoever holds it, and reports whether there is any.
+	Claim(context.Context) (bool, error)
+	Delete(context.Context) error
+}
+
+// Entry is what the list says of one node.
+type Entry struct {
+	FQDN string `json:"fqdn,omitempty"`
+	// GoneSince is zero while the object exists. It is for people to read, and decides nothing.
+	GoneSince time.Time `json:"goneSince,omitzero"`
+	// MissingFor is the running time for which the object has certainly been missing.
+	MissingFor time.Duration `json:"missingFor,omitempty"`
+	// File is the one that last had the object, if that ended with a whole line.
+	File string `json:"file,omitempty"`
+}
+
+// Set is safe for concurrent use.
+type Set struct {
+	*node.Store
+	cfg    Config
+	base   node.Config
+	orders *rate.Limiter
+	// damage is why the stored list cannot be read. It is then left as it is, and a new one is kept in memory.
+	damage error
+	ledger *absence.Ledger // belongs to Review
+
+	mu      sync.Mutex // held while the store is written
+	entries map[string]Entry
+	// unsaved is set by a change that the next Update stores.
+	unsaved bool
+}
+
+// Open may wait for the process's Secret. base is what each node is given, and names the process's own state.
+func Open(ctx context.Context, cfg Config, base node.Config, changed func()) (*Set, error) {
+	store, err := node.OpenStore(ctx, base, changed)
+	if err != nil {
+		return nil, err
+	}
+	s := &Set{Store: store, cfg: cfg, base: base, orders: rate.NewLimiter(rate.Every(orderInterval), 1)}
+	s.damage = store.Damage()
+	if text, _ := store.ReadState(listKey); len(text) > 0 && json.Unmarshal(text, &s.entries) != nil {
+		s.damage = fmt.Errorf("the state in %v is damaged: %s cannot be read; remove that key, which loses only the nodes whose objects have gone", store, listKey)
+	}
+	if s.entries == nil || s.damage != nil {
+		s.entries = map[string]Entry{}
+	}
+	missing := map[string]time.Duration{}
+	for object, entry := range s.entries {
+		missing[object] = entry.MissingFor
+	}
+	s.ledger = absence.New(cfg.ForgetAfter, missing)
+	return s, nil
+}
+
+// CheckUsable fails if the state directory holds no node, and could not take one.
+func (s *Set) CheckUsable() error {
+	if stored, _ := os.ReadDir(filepath.Join(s.base.StateDir, subdirectory)); len(stored) > 0 {
+		return nil
+	}
+	return s.Unwritable()
+}
+
+// Problems says why the stored list is behind.
+func (s *Set) Problems() []exposure.Problem {
+	if s.damage == nil {
+		return s.Store.Problems()
+	}
+	return []exposure.Problem{exposure.NewProblem(exposure.Origin{}, exposure.StateNotSaved,
+		fmt.Sprintf("the list of nodes is kept in memory: %v", s.damage), "follow the message in `tsappliance status`, and restart").AsWarning()}
+}
+
+// Enter puts an object on the list, before anything is stored for it. It reports false if the list is full.
+func (s *Set) Enter(object string) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if _, listed := s.entries[object]; !listed && len(s.entries) >= maxEntries {
+		return false
+	} else if !listed {
+		s.entries[object], s.unsaved = Entry{}, true
+	}
+	return true
+}
+
+// Format prints where the list is kept, whatever the verb.
+func (s *Set) Format(f fmt.State, _ rune) { fmt.Fprint(f, s.Store) }
+
+var unfitForNames = regexp.MustCompile(`[^a-z0-9]+`)
+
+// Name returns that of an object's directory, which also ends the name of its Secret. It is part of the stored format.
+func Name(object string) string {
+	const longest = 100
+	readable := unfitForNames.ReplaceAllLiteralString(object, "-")
+	sum := sha256.Sum256([]byte(object))
+	return fmt.Sprintf("%s-%x", strings.Trim(readable[:min(len(readable), longest)], "-"), sum[:5])
+}
+
+// Node returns the Config of an object's node, and its Store, if it has one.
+func (s *Set) Node(object string) (node.Config, Store) {
+	cfg := s.base
+	cfg.Vault, cfg.Orders, cfg.NeedsTags = account{s}, s.orders, true
+	if s.cfg.StoreOf != nil {
+		store := s.cfg.StoreOf(Name(object))
+		cfg.OpenStore = store.Open
+		return cfg, store
+	}
+	if !cfg.Ephemeral {
+		cfg.StateDir = filepath.Join(cfg.StateDir, subdirectory, Name(object))
+	}
+	return cfg, nil
+}
+
+// Entries returns a copy of the list.
+func (s *Set) Entries() map[string]Entry {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return maps.Clone(s.entries)
+}
+
+// Update changes the list, and stores it if it differs.
+func (s *Set) Update(change func(map[string]Entry)) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	before := maps.Clone(s.entries)
+	change(s.entries)
+	if !s.unsaved && maps.Equal(before, s.entries) || s.damage != nil {
+		return nil
+	}
+	s.unsaved = false
+	text, err := json.Marshal(s.entries)
+	if err != nil {
+		return err
+	}
+	return s.WriteState(listKey, text)
+}
+
+// Forget takes a node that is not running off the tailnet, and deletes its state and its Entry.
+func (s *Set) Forget(ctx context.Context, object string, log *zap.Logger) error {
+	cfg, store := s.Node(object)
+	var err error
+	switch {
+	case store != nil:
+		err = forgetStore(ctx, cfg, store, log)
+	case !cfg.Ephemeral:
+		err = forgetDirectory(ctx, cfg, log)
+	}
+	if err != nil {
+		return err
+	}
+	return s.Update(func(entries map[string]Entry) { delete(entries, object) })
+}
+
+func forgetStore(ctx context.Context, cfg node.Config, store Store, log *zap.Logger) error {
+	exists, err := store.Claim(ctx)
+	if err != nil || !exists {
+		return err
+	}
+	if err := node.Remove(ctx, cfg, log); err != nil {
+		return err
+	}
+	return store.Delete(ctx)
+}
+
+func forgetDirectory(ctx context.Context, cfg node.Config, log *zap.Logger) error {
+	if err := node.Remove(ctx, cfg, log); err != nil {
+		return err
+	}
+	_ = syscall.Rmdir(cfg.StateDir) // it stays if the user has files in it
+	return nil
+}
+
+// ForgetAll goes on after a node that cannot be removed.
+func (s *Set) ForgetAll(ctx context.Context, log *zap.Logger) error {
+	if s.damage != nil {
+		return s.damage
+	}
+	const atOnce = 2 // a logout starts tsnet, whose buffers take 40 MB
+	objects := slices.Sorted(maps.Keys(s.Entries()))
+	errs, slots := make([]error, len(objects)), make(chan struct{}, atOnce)
+	var forgetting sync.WaitGroup
+	for i, object := range objects {
+		slots <- struct{}{}
+		forgetting.Go(func() {
+			defer func() { <-slots }()
+			if err := s.Forget(ctx, object, log.With(zap.String("node", object))); err != nil {
+				errs[i] = fmt.Errorf("the node of %s: %w", object, err)
+			}
+		})
+	}
+	forgetting.Wait()
+	return errors.Join(errs...)
+}
