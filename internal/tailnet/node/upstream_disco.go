@@ -61,6 +61,7 @@ func reserveWeakKeys(conn reflect.Value) (err error) {
 	info := reflect.New(secrets.Type().Elem().Elem())
 	privateField(info.Elem(), "sharedKey").Set(reflect.ValueOf(key.NewDisco().Shared(key.NewDisco().Public())))
 	for _, weak := range weakKeys {
+		secrets.SetMapIndex(reflect.ValueOf(weak), info)
 		owners.SetMapIndex(reflect.ValueOf(weak), setOfZero(owners.Type().Elem()))
 
 		relay := reflect.New(relays.Type().Elem().Elem())
