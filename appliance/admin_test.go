@@ -12,7 +12,7 @@ import (
 func TestAdminPages(t *testing.T) {
 	t.Parallel()
 	cfg := configFor(t, startTailnet(t, tailnet.Options{}))
-	cfg.Source = Fixed(exposure.Spec{Problems: []exposure.Problem{{Reason: exposure.BackendUnresolved, Message: "db.internal", Cure: "the cure"}}})
+	cfg.Sources = []Source{Fixed(exposure.Spec{Problems: []exposure.Problem{{Reason: exposure.BackendUnresolved, Message: "db.internal", Cure: "the cure"}}})}
 	r := start(t, cfg)
 	r.awaitProblem(exposure.NothingServed)
 	const rebound = "rebound.example"

@@ -1,5 +1,5 @@
-// Package appliance wires a source of Specs to one node, or to a node for each object.
-// A node's loop compiles a Plan whenever the Spec, the tailnet or DNS changes, and
+// Package appliance wires sources of Specs to a fleet of nodes, which is often a fleet of one.
+// A node's loop compiles a Plan whenever its Spec, the tailnet or DNS changes, and
 // installs it in the node's engine. The loop does only local work; whatever can be slow is a worker.
 //
 // An [Appliance] runs until the context of [Appliance.Run] ends, then drains.
@@ -8,8 +8,7 @@ package appliance
 import (
 	"cmp"
 	"context"
-	"errors"
-	"net"
+	"fmt"
 	"net/netip"
 	"sync/atomic"
 	"time"
@@ -19,6 +18,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/dataplane"
 	"github.com/tsappliance/tsappliance/dnat"
+	"github.com/tsappliance/tsappliance/internal/admin"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
@@ -31,21 +31,25 @@ import (
 
 // Config is fixed for the life of an Appliance.
 type Config struct {
-	Source Source
-	// Each Recorder's Report has the Problems of those before it.
-	Recorders []Recorder
+	// Sources are in order of precedence.
+	Sources   []Source
+	Placement exposure.Placement
+	// Prepare, if set, may change each node's Spec before that is compiled.
+	Prepare func(exposure.Spec) exposure.Spec
+	// Recorders keep the record of the home node. Each one's Report has the Problems of those before it.
+	Recorders []Recorder[exposure.Report]
+	// StatusWriter, if set, keeps that of all nodes.
+	StatusWriter Recorder[exposure.FleetReport]
 	// Group, if set, makes the appliance one of several replicas.
 	Group *group.Group
 	// ManageServices lets the Group's leader define Tailscale Services, with the node's OAuth client.
 	ManageServices bool
-	// ForgetAfter is how long the Group keeps a Service, and its certificate, that no object asks for.
+	// ForgetAfter is how long a node, or the Group's Service, outlasts its object.
 	ForgetAfter time.Duration
-	Node        node.Config
-	// PerObject, if set, runs the Spec's Nodes. Node then says where the list of them is kept.
-	PerObject *nodeset.Config
-	// Hostname and Tags, if set, override the Spec's.
-	Hostname string
-	Tags     []string
+	// Node is the home node's. Its state also has the list of the other nodes.
+	Node node.Config
+	// StoreOf is as in nodeset.Config.
+	StoreOf func(name string) nodeset.Store
 
 	// Firewall, if set, chooses the kernel engine.
 	Firewall        dnat.Firewall
@@ -80,13 +84,13 @@ type Config struct {
 type Source func(ctx context.Context, publish func(exposure.Spec)) error
 
 // Recorder keeps a record of the appliance somewhere else, such as an API server.
-type Recorder interface {
+type Recorder[R exposure.Report | exposure.FleetReport] interface {
 	// Run works until ctx ends, and calls changed when its Problems have. An error
 	// stops the appliance at once, with no drain.
 	Run(ctx context.Context, changed func()) error
 	// Record takes the latest Report, and returns the Recorder's own Problems. One
 	// with the reason Starting keeps the appliance from becoming ready. It must not block.
-	Record(exposure.Report) []exposure.Problem
+	Record(R) []exposure.Problem
 }
 
 // Fixed returns a Source whose Spec never changes.
@@ -99,11 +103,8 @@ func Fixed(spec exposure.Spec) Source {
 
 // Appliance is a process's nodes, and all that they expose.
 type Appliance struct {
-	*shared
-	cfg   Config
-	log   *zap.Logger
-	admin []net.Listener
-	nodes nodes
+	*admin.Server
+	fleet *fleet
 }
 
 // shared is what all nodes of a process use.
@@ -115,96 +116,68 @@ type shared struct {
 	health    backend.Health
 	down      atomic.Pointer[map[netip.AddrPort]string]
 	adminPort uint16
-	// suspects are those of the whole Spec, since one node's Service may be another's ExternalName.
-	suspects  atomic.Pointer[[]exposure.Suspect]
+	// suspects are those of all Specs, since one node's Service may be another's ExternalName.
+	suspects atomic.Pointer[[]exposure.Suspect]
+	// closed holds the home node's ways into the tailnet. No node may lead a peer to one.
+	closed    backend.ClosedSockets
 	accessLog atomic.Bool
 	// tunnelBytes are counted into by every node.
-	tunnelBytes struct{ direct, relayed prometheus.Counter }
+	tunnelBytes *prometheus.CounterVec
 }
 
-// nodes is a nodeLoop, or a fleet of them.
-type nodes interface {
-	// run serves until ctx ends or a part fails for good, and then drains.
-	run(ctx context.Context) error
-	publish(exposure.Spec)
-	// refresh says that DNS or the health of backends has changed.
-	refresh()
-	skipDrain()
-	// readiness returns the latest view, as a drain changes it.
-	readiness() view
-}
-
-// New opens the admin port and sets up the engine. It stores nothing and contacts
-// nothing. The caller must call Run, which releases what New took.
+// New opens the admin port. It stores nothing and contacts nothing. The caller must call Run, which releases what New took.
 func New(cfg Config) (*Appliance, error) {
-	a := &Appliance{
-		cfg: cfg, log: cmp.Or(cfg.Logger, zap.NewNop()),
-		shared: &shared{registry: prometheus.NewRegistry(), memory: limit.Unlimited()},
-	}
+	cfg.Logger = cmp.Or(cfg.Logger, zap.NewNop())
+	process := &shared{registry: prometheus.NewRegistry(), memory: limit.Unlimited(), tunnelBytes: newTunnelBytes()}
 	if cfg.MemoryLimit > 0 {
-		a.memory = limit.NewBudget(cfg.MemoryLimit)
+		process.memory = limit.NewBudget(cfg.MemoryLimit)
 	}
-	a.down.Store(new(map[netip.AddrPort]string))
-	a.suspects.Store(new([]exposure.Suspect))
-	a.accessLog.Store(cfg.AccessLog)
-	err := a.listenAdmin()
+	process.registry.MustRegister(process.tunnelBytes)
+	process.down.Store(new(map[netip.AddrPort]string))
+	process.accessLog.Store(cfg.AccessLog)
+	f := newFleet(cfg, process)
+	server, err := admin.Listen(admin.Options{
+		Addr: cfg.AdminAddr, Socket: cfg.AdminSocket, HideMetrics: cfg.HideMetrics, Version: cfg.Version, Logger: cfg.Logger,
+		LogLevel: cfg.LogLevel, AccessLog: &process.accessLog, Registry: process.registry, Memory: process.memory, Snapshot: f.snapshot,
+	})
 	if err != nil {
 		return nil, err
 	}
-	a.adminPort = a.AdminAddr().AddrPort().Port()
+	process.adminPort = server.Addr().AddrPort().Port()
 	lookup := backend.SystemLookup
 	if cfg.PodNetwork != nil {
 		lookup = cfg.PodNetwork.Lookup
 	}
-	a.resolver = backend.NewResolver(lookup, cfg.ResolveInterval, func() { a.nodes.refresh() })
-	if cfg.PerObject != nil {
-		a.nodes = newFleet(cfg, a.shared, a.log)
-	} else {
-		a.nodes, err = newNodeLoop(cfg, a.shared, a.log, func() {})
-	}
-	if err != nil {
-		for _, ln := range a.admin {
-			err = errors.Join(err, ln.Close())
-		}
-		return nil, err
-	}
-	a.registerMetrics()
-	return a, nil
+	process.resolver = backend.NewResolver(lookup, cfg.ResolveInterval, f.refresh)
+	return &Appliance{server, f}, nil
 }
 
-// Plan returns the Plan in force. It is empty where each object has a node.
-func (a *Appliance) Plan() *exposure.Plan { return a.nodes.readiness().plan }
+// Format prints none of the credentials and keys that the appliance holds, whatever the verb.
+func (*Appliance) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[appliance]") }
+
+// Plan returns that of the home node.
+func (a *Appliance) Plan() *exposure.Plan { return a.fleet.state.Load().home().Plan }
 
 // SkipDrain cuts the handover and the drain short, whether they have begun or not.
-func (a *Appliance) SkipDrain() { a.nodes.skipDrain() }
+func (a *Appliance) SkipDrain() { a.fleet.skipDrain() }
 
 // Run serves until ctx ends or a part fails for good. It then goes unready,
 // drains, resets what is left, and leaves the tailnet.
 func (a *Appliance) Run(ctx context.Context) error {
-	ctx, failure := watchForFailure(ctx, a.SkipDrain)
+	f := a.fleet
+	ctx, f.failure = watchForFailure(ctx, f.skipDrain)
 	// The workers outlive ctx: a Spec that removes draining flows still applies.
-	workers := startWorkers(ctx, failure)
-	for _, ln := range a.admin {
-		workers.start(func(ctx context.Context) error { return a.serveAdmin(ctx, ln) })
+	workers := startWorkers(ctx, f.failure)
+	workers.start(a.Server.Run)
+	for i, source := range f.cfg.Sources {
+		workers.start(func(ctx context.Context) error { return source(ctx, func(spec exposure.Spec) { f.publish(i, spec) }) })
 	}
-	workers.start(func(ctx context.Context) error { return a.cfg.Source(ctx, a.publish) })
 	workers.start(func(ctx context.Context) error {
-		a.health.Follow(ctx, a.noteDown)
+		f.health.Follow(ctx, f.noteDown)
 		return nil
 	})
-	failure.note(a.nodes.run(ctx))
+	f.run(ctx)
 	workers.stop()
-	a.resolver.Close()
-	return failure.result()
-}
-
-func (a *Appliance) publish(spec exposure.Spec) {
-	a.suspects.Store(new(spec.Pools.Suspects(a.adminPort)))
-	a.nodes.publish(spec)
-	a.resolver.Follow(spec.Pools.Names())
-}
-
-func (a *Appliance) noteDown(down map[netip.AddrPort]string) {
-	a.down.Store(&down)
-	a.nodes.refresh()
+	f.resolver.Close()
+	return f.failure.result()
 }

@@ -186,7 +186,7 @@ func (n *nodeLoop) withdraw(ctx context.Context) {
 	n.changed()
 	ctx, cancel := context.WithTimeout(ctx, withdrawLimit)
 	defer cancel()
-	for !n.view.Load().withdrawn && retry.Sleep(ctx, time.Millisecond, nil) {
+	for !n.state.Load().withdrawn && retry.Sleep(ctx, time.Millisecond, nil) {
 	}
 	if err := n.node.AwaitWithdrawn(ctx, addrs); err != nil {
 		n.log.Info("control has not confirmed that the VIPs are withdrawn")

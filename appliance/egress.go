@@ -23,7 +23,7 @@ const hostReview = 2 * time.Second
 func (n *nodeLoop) newEgress() *egress.Server {
 	limits := n.cfg.Limits
 	return egress.New(egress.Options{
-		Stack: n.engine.Egress(), Tailnet: n.node, Guard: &n.guard, Memory: n.memory,
+		Stack: n.engine.Egress(), Tailnet: n.node, Guard: &n.closed, Memory: n.memory,
 		Dialer:  &backend.Dialer{Timeout: limits.DialTimeout, PeerTimeout: limits.PeerTimeout, Shared: &n.health},
 		Callers: n.quotas.Of(limit.Callers, limits.Flows, limits.FlowsPerPeer), PodAddr: n.cfg.PodAddr,
 		HeaderTimeout: n.cfg.HeaderTimeout, UDPIdleTimeout: limits.UDPIdleTimeout, Changed: n.changed, Failed: n.fail, Logger: n.log,
@@ -35,7 +35,7 @@ func (n *nodeLoop) device() tun.Device {
 	if n.cfg.PodNetwork == nil {
 		return n.engine.device()
 	}
-	return n.cfg.PodNetwork.Join(n.engine.device(), podnet.Parts{Stack: n.engine.Egress(), Guard: &n.guard, Resolver: n.egress.Resolver})
+	return n.cfg.PodNetwork.Join(n.engine.device(), podnet.Parts{Stack: n.engine.Egress(), Guard: &n.closed, Resolver: n.egress.Resolver})
 }
 
 func (n *nodeLoop) applyToPod(plan *exposure.Plan, state node.State) []exposure.Problem {

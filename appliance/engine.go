@@ -27,7 +27,7 @@ func (n *nodeLoop) newEngine() (e engine, err error) {
 	e.pod = n.cfg.PodNetwork
 	e.Engine, err = dataplane.New(dataplane.Options{
 		Limits: limits, Quotas: &n.quotas, Logger: n.log, Metrics: n.registry, PeerOf: n.node.PeerOf, OnDialFailure: n.resolver.Suspect,
-		ServeConn: n.web.ServeConn, OnHeld: n.onHeld, Memory: n.memory, Health: &n.health, Guard: &n.guard, MayOpen: n.node.MayOpen,
+		ServeConn: n.web.ServeConn, OnHeld: n.onHeld, Memory: n.memory, Health: &n.health, Guard: &n.closed, MayOpen: n.node.MayOpen,
 	})
 	if err != nil || n.cfg.Firewall == "" {
 		return e, err
@@ -66,11 +66,12 @@ func (e engine) sparingReserve(serve func(net.Conn)) func(net.Conn) {
 	}
 }
 
-func (e engine) describe() (name, firewall string) {
+// firewall is "" in userspace.
+func (e engine) firewall() string {
 	if e.kernel == nil {
-		return "userspace", ""
+		return ""
 	}
-	return "kernel", e.kernel.String()
+	return e.kernel.String()
 }
 
 func (e engine) device() tun.Device {

@@ -12,7 +12,6 @@ import (
 	"tailscale.com/tailcfg"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/pki"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
@@ -22,8 +21,8 @@ const day = 24 * time.Hour
 func (r *rig) awaitWell() {
 	r.t.Helper()
 	eventually(r.t, "all is well", func() bool {
-		v := r.nodes.readiness()
-		return v.ready && len(v.problems) == 0
+		v := r.fleet.snapshot()
+		return v.Ready && len(v.Problems) == 0
 	})
 }
 
@@ -53,7 +52,7 @@ func TestFlowLogsStopTheNodeOnlyWhileTheyAreOn(t *testing.T) {
 	recovers := func(r *rig) {
 		t.Helper()
 		r.awaitProblem(exposure.LogsRequired)
-		if r.nodes.readiness().ready {
+		if r.fleet.snapshot().Ready {
 			t.Error("it is ready while logs are required")
 		}
 		admin.SetFlowLogs(false)
@@ -112,7 +111,7 @@ func TestWarningsOfControlArePassedOn(t *testing.T) {
 	cfg := configFor(t, network)
 	cfg.Node.Credentials.AuthKey = "plainkey"
 	// With a route, tsnet warns on a host that does not forward.
-	cfg.Source = Fixed(exposure.Spec{Node: exposure.Node{Routes: []exposure.Route{{Prefix: netip.MustParsePrefix("192.0.2.0/24")}}}})
+	cfg.Sources = []Source{Fixed(exposure.Spec{Node: exposure.Node{Routes: []exposure.Route{{Prefix: netip.MustParsePrefix("192.0.2.0/24")}}}})}
 	r := start(t, cfg)
 	r.awaitReady()
 	node := network.Node(exposure.DefaultHostname)
@@ -124,8 +123,8 @@ func TestWarningsOfControlArePassedOn(t *testing.T) {
 		})
 	}
 	send(&tailcfg.DisplayMessage{Title: "Trial ends", Text: "plainkey\nsee https://login.example.com/a/1234"})
-	if p := r.awaitProblem(exposure.TailnetWarning); p.Message != "Trial ends: [redacted] see [redacted]" || !r.nodes.readiness().ready {
-		t.Errorf("it reports %s, and ready is %v", p, r.nodes.readiness().ready)
+	if p := r.awaitProblem(exposure.TailnetWarning); p.Message != "Trial ends: [redacted] see [redacted]" || !r.fleet.snapshot().Ready {
+		t.Errorf("it reports %s, and ready is %v", p, r.fleet.snapshot().Ready)
 	}
 	send(nil)
 	eventually(t, "the warning has gone", func() bool {
@@ -143,52 +142,11 @@ func TestKeyExpiryIsAnnounced(t *testing.T) {
 	r.awaitWell()
 	r.wantTimestamp(metric, time.Time{})
 
-	admin.SetKeyLifetime(expiryNotice + 2*time.Second) // so that only time brings the warning
-	if p := r.awaitProblem(exposure.KeyExpiring); !p.Warning || !r.nodes.readiness().ready {
-		t.Errorf("it reports %+v, and ready is %v", p, r.nodes.readiness().ready)
+	admin.SetKeyLifetime(14*day + 2*time.Second) // so that only time brings the warning
+	if p := r.awaitProblem(exposure.KeyExpiring); !p.Warning || !r.fleet.snapshot().Ready {
+		t.Errorf("it reports %+v, and ready is %v", p, r.fleet.snapshot().Ready)
 	}
 	r.wantTimestamp(metric, network.Node(exposure.DefaultHostname).KeyExpiry.Round(time.Second))
 	admin.SetKeyLifetime(180 * day)
 	r.awaitWell()
-}
-
-func TestCertificateExpiryIsAnnounced(t *testing.T) {
-	t.Parallel()
-	ca, err := pki.NewAuthority("test")
-	must(t, err)
-	now := time.Now().Truncate(time.Second)
-	issue := func(host string, life time.Duration) exposure.KeyPair {
-		cert, err := ca.Issue(now.Add(life), host)
-		must(t, err)
-		return exposure.KeyPair{Cert: string(cert.CertPEM), Key: string(cert.KeyPEM)}
-	}
-	own, issued := issue("shop", 4*day), issue("node", 90*day)
-	origin := exposure.Origin{Object: "ingress/default/shop", Field: "spec.tls[0]"}
-	var spec exposure.Spec
-	spec.Expose(exposure.Site{Certificates: []exposure.Certificate{{Origin: origin, Host: "shop", Pair: own}}})
-	plan := &exposure.Plan{
-		PlannedSite: exposure.PlannedSite{Certificates: map[string]exposure.KeyPair{"node": issued}},
-		VIPs:        []exposure.PlannedSite{{Certificates: map[string]exposure.KeyPair{"shop": own}}},
-	}
-	var e expiries
-	at := now
-	for _, want := range []string{
-		"",
-		"CertificateExpiring ingress/default/shop;",
-		"CertificateInvalid ingress/default/shop;",
-		"CertificateExpiring ;CertificateInvalid ingress/default/shop;",
-	} {
-		e = findExpiries(at, time.Time{}, spec, plan, e)
-		got := ""
-		for _, p := range e.problems {
-			got += fmt.Sprintf("%s %s;", p.Reason, p.Object)
-		}
-		if got != want || !e.own.Equal(now.Add(4*day)) || !e.tailnet.Equal(now.Add(90*day)) {
-			t.Errorf("after %v: got %q, want %q; the expiries are %v and %v", at.Sub(now), got, want, e.own, e.tailnet)
-		}
-		at = e.recheck
-	}
-	if !at.IsZero() {
-		t.Errorf("it looks again at %v", at)
-	}
 }

@@ -9,9 +9,11 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/tsappliance/tsappliance/internal/admin"
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/internal/tailnet/localapi"
 	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
 )
 
@@ -22,7 +24,7 @@ const (
 	forgetTimeout = time.Minute
 )
 
-// job runs the node of one object, or removes it. It tries again after each failure, until it is stopped.
+// job runs one node, or removes it. It tries again after each failure, until it is stopped.
 type job struct {
 	log     *zap.Logger
 	forgets bool
@@ -65,10 +67,14 @@ func (f *fleet) startJob(ctx context.Context, j *job, last *job, backoff retry.B
 }
 
 func (f *fleet) startNode(ctx context.Context, object string, spec exposure.Spec, set *nodeset.Set, last *job) *job {
-	j := &job{log: f.log.With(zap.String("node", object)), spec: spec}
+	j := &job{log: f.cfg.Logger, spec: spec}
+	if object != exposure.Home {
+		j.log = j.log.With(zap.String("node", object))
+	}
 	return f.startJob(ctx, j, last, retry.Backoff{Min: 2 * time.Second, Max: time.Minute}, func(ctx context.Context) []exposure.Problem {
 		err := contain.Node(func() error { return f.runNode(ctx, j, object, set) })
-		if err == nil {
+		if err == nil || set == nil { // a process that can have no other node ends with this one
+			f.failure.note(err)
 			return nil
 		}
 		problem := exposure.NewProblem(exposure.Origin{Object: object}, exposure.NodeFailed, err.Error(),
@@ -79,26 +85,37 @@ func (f *fleet) startNode(ctx context.Context, object string, spec exposure.Spec
 }
 
 func (f *fleet) runNode(ctx context.Context, j *job, object string, set *nodeset.Set) error {
-	cfg := f.cfg
-	cfg.Hostname, cfg.Tags, cfg.Recorders = "", nil, nil
-	var store nodeset.Store
-	cfg.Node, store = set.Node(object)
-	if recorder, records := store.(Recorder); records {
-		cfg.Recorders = []Recorder{recorder}
+	cfg := nodeConfig{Config: f.cfg}
+	if object != exposure.Home {
+		cfg = f.objectsConfig(object, set)
+		reserved := f.memory.Open(nodeCost, nodeCost)
+		defer reserved.Close()
+	} else if set != nil {
+		cfg.Node = set.Home()
 	}
 	loop, err := newNodeLoop(cfg, f.shared, j.log, f.changed)
 	if err != nil {
 		return err
 	}
-	reserved := f.memory.Open(nodeCost, nodeCost)
-	defer reserved.Close()
 	j.setLoop(loop)
 	defer j.setLoop(nil)
 	return loop.run(ctx)
 }
 
+// objectsConfig leaves out all that is the home node's.
+func (f *fleet) objectsConfig(object string, set *nodeset.Set) nodeConfig {
+	cfg := nodeConfig{Config: f.cfg}
+	cfg.Placement.Hostname, cfg.Recorders, cfg.Group, cfg.LocalAPI = "", nil, nil, localapi.Config{}
+	var store nodeset.Store
+	cfg.Node, store = set.Node(object)
+	if recorder, records := store.(Recorder[exposure.Report]); records {
+		cfg.Recorders, cfg.runsRecorders = []Recorder[exposure.Report]{recorder}, true
+	}
+	return cfg
+}
+
 func (f *fleet) startForgetting(ctx context.Context, object string, set *nodeset.Set) *job {
-	j := &job{log: f.log.With(zap.String("node", object)), forgets: true}
+	j := &job{log: f.cfg.Logger.With(zap.String("node", object)), forgets: true}
 	return f.startJob(ctx, j, nil, retry.Backoff{Min: 5 * time.Second, Max: time.Hour}, func(ctx context.Context) []exposure.Problem {
 		select {
 		case f.forgetting <- struct{}{}:
@@ -185,15 +202,13 @@ func (j *job) problems() []exposure.Problem {
 	return j.failure
 }
 
-// view shows the last failure until an attempt has got further than starting.
-func (j *job) view() *view {
+// state shows the last failure until an attempt has got further than starting.
+func (j *job) state() *nodeState {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	var latest *view
+	latest := startingState()
 	if j.loop != nil {
-		latest = j.loop.view.Load()
-	} else {
-		latest = startingView()
+		latest = j.loop.state.Load()
 	}
 	if !slices.ContainsFunc(latest.problems, isStarting) {
 		j.failure = nil
@@ -201,5 +216,6 @@ func (j *job) view() *view {
 	if j.failure == nil {
 		return latest
 	}
-	return &view{revision: j.spec.Revision, plan: &exposure.Plan{PlannedSite: exposure.PlannedSite{FQDN: j.spec.Hostname}, Hostname: j.spec.Hostname}, problems: j.failure}
+	named := &exposure.Plan{PlannedSite: exposure.PlannedSite{FQDN: j.spec.Hostname}, Hostname: j.spec.Hostname}
+	return &nodeState{Node: admin.Node{Plan: named}, revision: j.spec.Revision, problems: j.failure}
 }

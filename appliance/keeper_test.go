@@ -27,7 +27,7 @@ func TestLeadersAddUpTheTimeThatAServiceIsMissing(t *testing.T) {
 		Inventory: exposure.Inventory{Held: map[string]string{"svc:slip": "its object is there"}},
 	}
 	partial := clean
-	partial.Partial = true
+	partial.Inventory.Doubt = "some objects cannot be read"
 	group, now := new(groupInMemory), time.Now()
 	for i, term := range []struct {
 		spec exposure.Spec

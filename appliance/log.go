@@ -22,16 +22,16 @@ func logProblems(log *zap.Logger, last, next []exposure.Problem) {
 	}
 }
 
-func (n *nodeLoop) logChanges(last, next *view) {
+func (n *nodeLoop) logChanges(last, next *nodeState) {
 	logProblems(n.log, last.problems, next.problems)
-	if next.plan != last.plan && len(next.plan.Addrs) > 0 {
-		n.logPlan(last.plan, next.plan)
+	if next.Plan != last.Plan && len(next.Plan.Addrs) > 0 {
+		n.logPlan(last.Plan, next.Plan)
 	}
 	if n.cfg.Group != nil && next.leading != last.leading {
 		n.log.Info("the Lease has changed hands", zap.Bool("leader", next.leading))
 	}
-	if next.ready && !last.ready {
-		n.log.Info("ready", zap.String("fqdn", next.plan.FQDN), zap.Stringers("addresses", next.plan.Addrs))
+	if next.Ready && !last.Ready {
+		n.log.Info("ready", zap.String("fqdn", next.Plan.FQDN), zap.Stringers("addresses", next.Plan.Addrs))
 	}
 }
 

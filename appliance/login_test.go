@@ -1,7 +1,6 @@
 package appliance
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
 	"net/http"
@@ -79,7 +78,7 @@ func startKeyAPI(t *testing.T) *keyAPI {
 }
 
 func (k *keyAPI) use(cfg *Config) {
-	cfg.Tags = []string{"tag:k8s"}
+	cfg.Placement.Tags = []string{"tag:k8s"}
 	cfg.Node.Credentials = node.Credentials{ClientID: "id", ClientSecret: node.Secret(clientSecret + "?baseURL=" + k.url)}
 }
 
@@ -143,8 +142,8 @@ func TestLoginURLIsShownAtFirstAndAfterExpiry(t *testing.T) {
 	}
 	r.awaitReady()
 	expire(network)
-	if again := r.awaitProblem(exposure.NeedsLogin); again == p || r.nodes.readiness().ready {
-		t.Errorf("after expiry: %s, ready %v", again, r.nodes.readiness().ready)
+	if again := r.awaitProblem(exposure.NeedsLogin); again == p || r.fleet.snapshot().Ready {
+		t.Errorf("after expiry: %s, ready %v", again, r.fleet.snapshot().Ready)
 	}
 }
 
@@ -165,12 +164,12 @@ func TestChangedTagsDoNotCostTheIdentity(t *testing.T) {
 	t.Parallel()
 	network := startTailnet(t, tailnet.Options{})
 	cfg := configFor(t, network)
-	cfg.Tags = []string{"tag:a"}
+	cfg.Placement.Tags = []string{"tag:a"}
 	first := start(t, cfg)
 	addr := first.awaitReady()
 	must(t, first.stop())
 
-	cfg.Tags = []string{"tag:b"}
+	cfg.Placement.Tags = []string{"tag:b"}
 	second := start(t, cfg)
 	second.awaitProblem(exposure.TagsDiffer)
 	if got := second.awaitReady(); got != addr || !network.Node(exposure.DefaultHostname).KeyExpiry.IsZero() {
@@ -204,7 +203,7 @@ func TestDeletedNodeLogsInAgain(t *testing.T) {
 	keys.down.Store(true)
 	forget(network, network.Node(exposure.DefaultHostname))
 	r.awaitProblem(exposure.LoginFailed)
-	if r.nodes.readiness().ready {
+	if r.fleet.snapshot().Ready {
 		t.Error("a deleted node is ready")
 	}
 	keys.down.Store(false)
@@ -267,16 +266,7 @@ func TestOAuthSecretAsAuthKeyWaitsForTags(t *testing.T) {
 	cfg := configFor(t, startTailnet(t, tailnet.Options{Configure: requireKey}))
 	cfg.Node.Credentials.AuthKey = node.Secret(clientSecret + "?baseURL=" + keys.url)
 	specs := make(chan exposure.Spec, 1)
-	cfg.Source = func(ctx context.Context, publish func(exposure.Spec)) error {
-		for {
-			select {
-			case spec := <-specs:
-				publish(spec)
-			case <-ctx.Done():
-				return nil
-			}
-		}
-	}
+	cfg.Sources = []Source{fromChannel(specs)}
 	specs <- exposure.Spec{Node: exposure.Node{Provisional: true, DefaultTags: []string{"tag:default"}}}
 	r := start(t, cfg)
 	eventually(t, "it waits for tags", func() bool {
@@ -299,7 +289,7 @@ func TestOutageIsNoDeletion(t *testing.T) {
 	addr := r.awaitReady()
 	network.ControlGate.SetShut(true)
 	r.awaitProblem(exposure.ControlUnreachable) // by when a check has been due
-	if !r.nodes.readiness().ready {
+	if !r.fleet.snapshot().Ready {
 		t.Error("it is not ready")
 	}
 	network.ControlGate.SetShut(false)

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/admin"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
@@ -16,7 +17,7 @@ func (n *nodeLoop) loop(ctx context.Context) error {
 	defer n.local.close()
 	for {
 		var due <-chan time.Time
-		if recheck := n.view.Load().expiries.recheck; !recheck.IsZero() {
+		if recheck := n.state.Load().Expiries.Recheck; !recheck.IsZero() {
 			due = time.After(min(time.Until(recheck), time.Hour)) // the clock may be set meanwhile
 		}
 		select {
@@ -26,9 +27,9 @@ func (n *nodeLoop) loop(ctx context.Context) error {
 			return nil
 		}
 		if spec := n.spec.Load(); spec != nil {
-			last := n.view.Load()
+			last := n.state.Load()
 			next := n.turn(*spec, last)
-			n.view.Store(next)
+			n.state.Store(next)
 			n.logChanges(last, next)
 			n.turned()
 		}
@@ -37,7 +38,7 @@ func (n *nodeLoop) loop(ctx context.Context) error {
 
 // turn installs the Plan before it advertises it, so that a peer which hears of
 // a route finds it served, and records it only after both.
-func (n *nodeLoop) turn(spec exposure.Spec, last *view) *view {
+func (n *nodeLoop) turn(spec exposure.Spec, last *nodeState) *nodeState {
 	state := n.node.State()
 	if state.HeldBack {
 		spec.Sites, spec.Routes = nil, nil
@@ -45,36 +46,36 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *view) *view {
 	state.Problems = withoutRepeatedTagsProblem(state.Problems, spec)
 	names := spec.Pools.Names()
 	facts := exposure.Facts{
-		Hostname: n.cfg.Hostname, Grants: state.Grants, Issued: state.Issued, Told: state.Active, StoredRoutes: state.StoredRoutes,
+		Hostname: n.cfg.Placement.Hostname, Grants: state.Grants, Issued: state.Issued, Told: state.Active, StoredRoutes: state.StoredRoutes,
 		DNS: n.resolver.Answers(names), AdminPort: n.adminPort, Withdrawn: n.withdrawn.Load(),
 		HandingOver: n.handingOver.Load(), RoutedToPeers: n.node.RoutedToPeers(), Down: *n.down.Load(), Egress: n.egress.Facts(spec.Outbound),
 	}
 	facts.AdminAddrs = exposure.AdminAddrs(*n.suspects.Load(), facts.DNS, backend.IsLocal)
 	n.replica.inform(&facts)
-	next := &view{
-		from: n, revision: spec.Revision, plan: n.compiler.Compile(spec, facts), resources: spec.Resources,
-		leading: n.replica.leading(), withdrawn: facts.Withdrawn, lockedOut: state.LockedOut, heldBack: state.HeldBack,
+	next := &nodeState{
+		Node:     admin.Node{Plan: n.compiler.Compile(spec, facts), LockedOut: state.LockedOut, Firewall: n.engine.firewall(), Live: n},
+		revision: spec.Revision, leading: n.replica.leading(), withdrawn: facts.Withdrawn, heldBack: state.HeldBack,
 	}
-	if next.plan != last.plan {
-		n.web.Apply(next.plan)
-		n.engine.apply(next.plan)
+	if next.Plan != last.Plan {
+		n.web.Apply(next.Plan)
+		n.engine.apply(next.Plan)
 	}
-	podProblems := n.applyToPod(next.plan, state) // first, since egress may listen on the addresses that it adds
-	if next.plan != last.plan {
-		n.egress.Apply(next.plan)
+	podProblems := n.applyToPod(next.Plan, state) // first, since egress may listen on the addresses that it adds
+	if next.Plan != last.Plan {
+		n.egress.Apply(next.Plan)
 	}
-	next.problems = slices.Concat(state.Problems, n.engine.problems(), podProblems, next.plan.Problems,
-		n.local.apply(next.plan, n.draining.Load()), n.replica.register(spec, next.leading), n.traffic.Load().problems)
-	next.expiries = findExpiries(time.Now(), state.KeyExpiry, spec, next.plan, last.expiries)
-	next.problems = append(next.problems, next.expiries.problems...)
+	next.problems = slices.Concat(state.Problems, n.engine.problems(), podProblems, next.Plan.Problems,
+		n.local.apply(next.Plan, n.draining.Load()), n.replica.register(spec, next.leading), n.traffic.Load().problems)
+	next.Expiries = admin.FindExpiries(time.Now(), state.KeyExpiry, spec, next.Plan, last.Expiries)
+	next.problems = append(next.problems, next.Expiries.Problems...)
 	if !spec.Incomplete {
-		n.node.Certify(certifies(next.plan, next.leading))
-		n.node.Advertise(n.adverts(spec, next.plan, facts.Egress.ExitNode))
+		n.node.Certify(certifies(next.Plan, next.leading))
+		n.node.Advertise(n.adverts(spec, next.Plan, facts.Egress.ExitNode))
 	}
 
 	joined := len(state.Grants.Addrs) > 0
 	// Once ready, a new name or route is no reason to take the rest out of service.
-	starting := joined && !last.ready
+	starting := joined && !last.Ready
 	told := n.node.State()
 	for _, step := range []struct {
 		pending bool
@@ -84,7 +85,7 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *view) *view {
 		{!joined && !slices.ContainsFunc(state.Problems, isFault), "joining the tailnet"},
 		{starting && len(facts.DNS) < len(names), "resolving backends"},
 		{starting && !told.Advertised, "advertising"},
-		{starting && len(next.plan.VIPs) > 0 && !told.Announced, "waiting for control to tell peers how to reach this replica"},
+		{starting && len(next.Plan.VIPs) > 0 && !told.Announced, "waiting for control to tell peers how to reach this replica"},
 	} {
 		if step.pending {
 			next.problems = append(next.problems, exposure.Wait(step.what))
@@ -92,13 +93,13 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *view) *view {
 		}
 	}
 	next.problems = record(n.cfg.Recorders, exposure.Report{
-		Revision: spec.Revision, Plan: next.plan, NodeID: state.ID, Problems: next.problems,
+		Revision: spec.Revision, Plan: next.Plan, NodeID: state.ID, Problems: next.problems,
 		Incomplete: spec.Incomplete, Follower: !next.leading, Draining: n.draining.Load(),
 	})
-	next.ready = joined && !state.HeldBack && !slices.ContainsFunc(next.problems, isStarting) &&
-		(last.ready || !awaitsApproval(next.plan) && !next.plan.CannotTakeOver && next.plan.Outbound.Settled())
-	if next.ready && servesNothing(spec, next.plan) {
-		next.ready = false
+	next.Ready = joined && !state.HeldBack && !slices.ContainsFunc(next.problems, isStarting) &&
+		(last.Ready || !awaitsApproval(next.Plan) && !next.Plan.CannotTakeOver && next.Plan.Outbound.Settled())
+	if next.Ready && servesNothing(spec, next.Plan) {
+		next.Ready = false
 		next.problems = append(next.problems, nothingServed())
 	}
 	return next
@@ -138,15 +139,12 @@ func servesNothing(spec exposure.Spec, plan *exposure.Plan) bool {
 
 func (n *nodeLoop) adverts(spec exposure.Spec, plan *exposure.Plan, exitNode string) node.Adverts {
 	adverts := node.Adverts{
-		Hostname: cmp.Or(n.cfg.Hostname, spec.Hostname), DefaultHostname: plan.Hostname, Routes: plan.Prefixes(),
-		Tags: n.cfg.Tags, DefaultTags: spec.DefaultTags, Provisional: spec.Provisional,
+		Hostname: cmp.Or(n.cfg.Placement.Hostname, spec.Hostname), DefaultHostname: plan.Hostname, Routes: plan.Prefixes(),
+		Tags: spec.Tags, DefaultTags: spec.DefaultTags, Provisional: spec.Provisional,
 		AcceptRoutes: spec.Outbound.AcceptRoutes, ShieldsUp: spec.Outbound.ShieldsUp, ExitNode: exitNode,
 	}
 	if len(plan.Addrs) > 0 { // the Plan then knows the name that the node has
 		adverts.Hostname = plan.Hostname
-	}
-	if len(adverts.Tags) == 0 {
-		adverts.Tags = spec.Tags
 	}
 	for _, site := range plan.VIPs {
 		if site.VIP.Service != "" && site.State.Hosted() {

@@ -14,8 +14,10 @@ import (
 // appliance exports, and their reasons to those that the manual explains.
 func TestMonitoringNamesWhatExists(t *testing.T) {
 	cfg := configFor(t, startTailnet(t, tailnet.Options{}))
-	cfg.Source = Fixed(exposure.Spec{Incomplete: true}) // so that it has a Problem
-	families, err := start(t, cfg).registry.Gather()
+	cfg.Sources = []Source{Fixed(exposure.Spec{Incomplete: true})} // so that it has a Problem
+	r := start(t, cfg)
+	eventually(t, "the node runs", func() bool { return r.fleet.snapshot().Nodes[0].Live != nil })
+	families, err := r.fleet.registry.Gather()
 	must(t, err)
 	labels := map[string]map[string]bool{}
 	for _, f := range families {

@@ -6,11 +6,11 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"slices"
 	"sync/atomic"
 
 	"go.uber.org/zap"
 
+	"github.com/tsappliance/tsappliance/internal/admin/page"
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
@@ -20,10 +20,17 @@ import (
 	"github.com/tsappliance/tsappliance/serve"
 )
 
+// nodeConfig is the Config as one node sees it.
+type nodeConfig struct {
+	Config
+	// runsRecorders is set unless they outlast the node.
+	runsRecorders bool
+}
+
 // nodeLoop is one node, with the engine and the HTTP server that only its traffic reaches.
 type nodeLoop struct {
 	*shared
-	cfg Config
+	cfg nodeConfig
 	log *zap.Logger
 	// turned is called after each turn of the loop. It must not block.
 	turned   func()
@@ -32,7 +39,6 @@ type nodeLoop struct {
 	web      *serve.Server
 	local    *localPorts
 	egress   *egress.Server
-	guard    backend.ClosedSockets
 	replica  *replica
 	compiler exposure.Cache // belongs to the loop
 
@@ -40,7 +46,7 @@ type nodeLoop struct {
 	hurry     chan struct{}
 	failed    chan error // from the parts that were made before run
 	spec      atomic.Pointer[exposure.Spec]
-	view      atomic.Pointer[view]
+	state     atomic.Pointer[nodeState]
 	traffic   atomic.Pointer[recentTraffic]
 	draining  atomic.Bool
 	withdrawn atomic.Bool
@@ -51,14 +57,10 @@ type nodeLoop struct {
 }
 
 // newNodeLoop sets up the engine. The caller must call run, which releases it.
-func newNodeLoop(cfg Config, process *shared, log *zap.Logger, turned func()) (*nodeLoop, error) {
-	if cfg.Group != nil {
-		cfg.Node.Vault = cfg.Group
-		cfg.Recorders = slices.Concat([]Recorder{cfg.Group}, cfg.Recorders)
-	}
+func newNodeLoop(cfg nodeConfig, process *shared, log *zap.Logger, turned func()) (*nodeLoop, error) {
 	n := &nodeLoop{shared: process, cfg: cfg, log: log, turned: turned, wake: make(chan struct{}, 1), hurry: make(chan struct{}, 1)}
 	n.failed = make(chan error, 1)
-	n.view.Store(startingView())
+	n.state.Store(startingState())
 	n.traffic.Store(new(recentTraffic))
 	cfg.Node.ReadsRoutes = cfg.PodNetwork != nil
 	n.node = node.New(cfg.Node, log, node.Hooks{
@@ -70,13 +72,13 @@ func newNodeLoop(cfg Config, process *shared, log *zap.Logger, turned func()) (*
 			return n.engine.Egress().TakeAnswer(flow, packet)
 		},
 	})
-	n.replica = newReplica(cfg, n.node)
+	n.replica = newReplica(cfg.Config, n.node)
 	n.web = serve.New(serve.Options{
 		Identify: n.node.Identify, Logger: log, Metrics: n.registry, AccessLog: &n.accessLog, HeaderTimeout: cfg.HeaderTimeout,
 		MaxRequests: cfg.Limits.Flows, MaxRequestsPerClient: cfg.Limits.FlowsPerPeer, Quotas: &n.quotas, Memory: n.memory,
 		Dialer: &backend.Dialer{
 			Timeout: cfg.Limits.DialTimeout, PeerTimeout: cfg.Limits.PeerTimeout, Memory: n.memory, OnFailure: n.resolver.Suspect,
-			Shared: &n.health, Forbids: n.guard.Forbids,
+			Shared: &n.health, Forbids: n.closed.Forbids,
 		},
 	})
 	var err error
@@ -93,11 +95,14 @@ func newNodeLoop(cfg Config, process *shared, log *zap.Logger, turned func()) (*
 // Format prints none of the credentials and keys that the node holds, whatever the verb.
 func (*nodeLoop) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[node]") }
 
-func (n *nodeLoop) plan() *exposure.Plan { return n.view.Load().plan }
-func (n *nodeLoop) readiness() view      { return n.view.Load().during(n.draining.Load()) }
+func (n *nodeLoop) plan() *exposure.Plan { return n.state.Load().Plan }
 func (n *nodeLoop) skipDrain()           { retry.Wake(n.hurry) }
 func (n *nodeLoop) changed()             { retry.Wake(n.wake) }
-func (n *nodeLoop) refresh()             { n.changed() }
+
+// Peers, Metrics and Traffic are for the admin port.
+func (n *nodeLoop) Peers(ctx context.Context) ([]exposure.Peer, error) { return n.node.Peers(ctx) }
+func (n *nodeLoop) Metrics(ctx context.Context) ([]byte, error)        { return n.node.Metrics(ctx) }
+func (n *nodeLoop) Traffic() []page.Sample                             { return n.traffic.Load().samples }
 
 func (n *nodeLoop) publish(spec exposure.Spec) {
 	n.spec.Store(&spec)
@@ -136,7 +141,10 @@ func (n *nodeLoop) run(ctx context.Context) error {
 	workers.start(func(ctx context.Context) error { return n.replica.run(ctx, n.changed) })
 	workers.start(func(ctx context.Context) error { return n.node.Run(ctx, device) })
 	// Recorders stop last, so that they save what the node writes as it stops.
-	recorders := startRecorders(ctx, failure, n.cfg.Recorders, n.changed)
+	recorders := startWorkers(ctx, failure)
+	if n.cfg.runsRecorders {
+		recorders = startRecorders(ctx, failure, n.cfg.Recorders, n.changed)
+	}
 
 	<-ctx.Done()
 	// A step that panics must not spare the others, or the node's state would stay open.

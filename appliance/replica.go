@@ -60,7 +60,9 @@ func (r *replica) inform(facts *exposure.Facts) {
 		facts.Shared.Owned = nil
 	}
 	for name, pair := range r.group.Certificates() {
-		facts.Issued[name] = exposure.Issued{Pair: pair, Err: facts.Issued[name].Err}
+		issued := facts.Issued[name]
+		issued.Pair = pair
+		facts.Issued[name] = issued
 	}
 }
 

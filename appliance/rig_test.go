@@ -15,6 +15,7 @@ import (
 	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/tsappliance/tsappliance/dataplane"
+	"github.com/tsappliance/tsappliance/internal/admin"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
@@ -61,8 +62,21 @@ type rig struct {
 
 func configFor(t *testing.T, network *tailnet.Tailnet) Config {
 	return Config{
-		Source: Fixed(exposure.Spec{}), Node: node.Config{ControlURL: network.URL, StateDir: t.TempDir()},
+		Sources: []Source{Fixed(exposure.Spec{})}, Node: node.Config{ControlURL: network.URL, StateDir: t.TempDir()},
 		Limits: dataplane.DefaultLimits(), ResolveInterval: time.Second, AdminAddr: "127.0.0.1:0",
+	}
+}
+
+func fromChannel(specs <-chan exposure.Spec) Source {
+	return func(ctx context.Context, publish func(exposure.Spec)) error {
+		for {
+			select {
+			case spec := <-specs:
+				publish(spec)
+			case <-ctx.Done():
+				return nil
+			}
+		}
 	}
 }
 
@@ -91,13 +105,13 @@ func start(t *testing.T, cfg Config) *rig {
 
 func (r *rig) awaitReady() netip.Addr {
 	r.t.Helper()
-	var v view
-	eventually(r.t, "the appliance is ready", func() bool { v = r.nodes.readiness(); return v.ready })
-	return v.plan.Addrs[0]
+	var now admin.Snapshot
+	eventually(r.t, "the appliance is ready", func() bool { now = r.fleet.snapshot(); return now.Ready })
+	return now.Nodes[0].Plan.Addrs[0]
 }
 
 func (r *rig) problem(reason exposure.Reason) (exposure.Problem, bool) {
-	problems := r.nodes.readiness().problems
+	problems := r.fleet.snapshot().Problems
 	if i := slices.IndexFunc(problems, func(p exposure.Problem) bool { return p.Reason == reason }); i >= 0 {
 		return problems[i], true
 	}
@@ -113,7 +127,7 @@ func (r *rig) awaitProblem(reason exposure.Reason) (p exposure.Problem) {
 // adminPage fetches an admin page under the given Host header, or the usual one.
 func (r *rig) adminPage(path, host string) (int, string) {
 	r.t.Helper()
-	req, err := http.NewRequestWithContext(r.t.Context(), http.MethodGet, "http://"+r.AdminAddr().String()+path, nil)
+	req, err := http.NewRequestWithContext(r.t.Context(), http.MethodGet, "http://"+r.Addr().String()+path, nil)
 	must(r.t, err)
 	req.Host, req.Close = host, true
 	resp, err := http.DefaultTransport.RoundTrip(req)

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+
 	"github.com/tsappliance/tsappliance/internal/admin/page"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
@@ -27,6 +29,15 @@ type recentTraffic struct {
 	problems []exposure.Problem
 }
 
+func newTunnelBytes() *prometheus.CounterVec {
+	counters := prometheus.NewCounterVec(prometheus.CounterOpts{
+		Name: "tsappliance_tunnel_bytes_total", Help: "Bytes of WireGuard in both directions, by whether they went through DERP.",
+	}, []string{"path"})
+	counters.WithLabelValues(string(exposure.Direct))
+	counters.WithLabelValues(string(exposure.Relayed))
+	return counters
+}
+
 // followTraffic keeps the samples, the metric and the warning of a node that is mostly relayed.
 func (n *nodeLoop) followTraffic(ctx context.Context) error {
 	var before node.Traffic
@@ -35,8 +46,8 @@ func (n *nodeLoop) followTraffic(ctx context.Context) error {
 		now, last := n.node.Traffic(), n.traffic.Load()
 		sample := page.Sample{Received: now.Received - before.Received, Sent: now.Sent - before.Sent, Relayed: now.Relayed - before.Relayed}
 		before = now
-		n.tunnelBytes.direct.Add(float64(sample.Received + sample.Sent - sample.Relayed))
-		n.tunnelBytes.relayed.Add(float64(sample.Relayed))
+		n.tunnelBytes.WithLabelValues(string(exposure.Direct)).Add(float64(sample.Received + sample.Sent - sample.Relayed))
+		n.tunnelBytes.WithLabelValues(string(exposure.Relayed)).Add(float64(sample.Relayed))
 
 		next := &recentTraffic{samples: append(slices.Clip(latest(last.samples, page.Samples-1)), sample)}
 		streak++

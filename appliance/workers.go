@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 // failure collects the errors of parts that cannot go on.
@@ -55,7 +56,7 @@ func startWorkers(ctx context.Context, failure *failure) *workers {
 	return &workers{ctx: ctx, cancel: cancel, failure: failure}
 }
 
-func startRecorders(ctx context.Context, failure *failure, recorders []Recorder, changed func()) *workers {
+func startRecorders(ctx context.Context, failure *failure, recorders []Recorder[exposure.Report], changed func()) *workers {
 	w := startWorkers(ctx, failure)
 	for _, r := range recorders {
 		w.start(func(ctx context.Context) error { return r.Run(ctx, changed) })

@@ -165,7 +165,7 @@ func TestRefusals(t *testing.T) {
 		`watch: [ingress], kernel: {ipv6Forwarding: true}`: "set engine=kernel",
 
 		`watch: [ingress], nodePerObject: true, replicas: 2`:          "a node cannot be replicated",
-		`watch: [ingress], nodePerObject: true, proxyGroup: g`:        "an address of its own",
+		`watch: [ingress], nodePerObject: true, service: "svc:a"`:     "an address of its own",
 		`watch: [ingress], nodePerObject: true, hostname: a`:          "for a single node",
 		`watch: [ingress], nodePerObject: true, forgetAfter: 1d`:      "forgetAfter",
 		`watch: [ingress], servicePerObject: true`:                    "set proxyGroup",
@@ -174,7 +174,6 @@ func TestRefusals(t *testing.T) {
 		`watch: [ingress], ingressClass: {create: true, name: nginx}`: "add it to classes",
 
 		`watch: [egress], inCluster: {enabled: true}`:             "could take them",
-		`watch: [egress], nodePerObject: true`:                    "egress needs one node",
 		`watch: [egress, ingress], replicas: 2`:                   "need a shared address",
 		`watch: [ingress], egress: {dns: {enabled: true}}`:        "add egress to watch",
 		`watch: [egress], proxyGroup: a, egress: {proxyGroup: b}`: "one release for each",

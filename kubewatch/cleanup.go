@@ -18,10 +18,30 @@ import (
 // Services that it made for egress. A failure holds up no other object.
 func (w *Watcher) ClearStatus(ctx context.Context) error {
 	selected, err := w.selectedNamespaces(ctx)
-	errs := []error{err, w.deleteFronts(ctx), w.clearGatewayStatus(ctx, selected)}
-	for _, ref := range slices.SortedFunc(maps.Keys(w.roots), compareRefs) {
-		if ref != namespaces && !ref.Kind.Info().OfGatewayAPI && !ref.Kind.Info().IsForeignPolicy {
-			errs = append(errs, w.clearStatusOf(ctx, ref, selected))
+	errs := []error{err, w.deleteFronts(ctx)}
+	var objects []*manifest.Object
+	options, found := w.options, map[kube.Ref]bool{}
+	for _, root := range slices.SortedFunc(maps.Keys(w.roots), compareRefs) {
+		if w.roots[root] == manifest.Dependency {
+			continue
+		}
+		values, unread, err := kube.NewFeed(w.client, root, manifest.Constructor(root.Kind), w.log, nil).List(ctx)
+		errs = append(errs, unread...)
+		if root == gatewayClasses && kube.LacksPermission(err) {
+			options.Gateways.ClassesUnread = true
+		} else if err != nil && !apierrors.IsNotFound(err) { // a CRD may have gone, and its objects with it
+			errs = append(errs, w.notCleared(kube.Access{Ref: root, Verbs: []string{"list"}}, err))
+		}
+		objects = w.appendObjects(objects, found, root, values)
+	}
+	w.markUnselected(objects, selected)
+	_, result := manifest.Translate(objects, options)
+	for _, s := range result.Subjects {
+		if !s.Exposed && !s.IsShared() || s.Observed().Equal(s.Cleared()) {
+			continue
+		}
+		if err := patchStatus(ctx, w.client, s, s.Cleared()); err != nil {
+			errs = append(errs, w.notCleared(statusAccess(s), err))
 		}
 	}
 	return errors.Join(errs...)
@@ -42,26 +62,6 @@ func (w *Watcher) selectedNamespaces(ctx context.Context) (map[string]bool, erro
 		selected[namespace.GetName()] = true
 	}
 	return selected, nil
-}
-
-func (w *Watcher) clearStatusOf(ctx context.Context, root kube.Ref, selected map[string]bool) error {
-	objects, errs, err := kube.NewFeed(w.client, root, manifest.Constructor(root.Kind), w.log, nil).List(ctx)
-	if apierrors.IsNotFound(err) {
-		return nil // the CRD has gone, and its objects with it
-	} else if err != nil {
-		return w.notCleared(kube.Access{Ref: root, Verbs: []string{"list"}}, err)
-	}
-	for _, value := range objects {
-		o := &manifest.Object{Ref: kube.RefOf(root.Kind, value), Role: w.roots[root], Value: value}
-		o.Unselected = w.unselected(o, selected)
-		if spec, _ := manifest.Translate([]*manifest.Object{o}, w.options); len(spec.Resources) == 0 {
-			continue
-		}
-		if err := applyStatus(ctx, w.client, o, nil); err != nil {
-			errs = append(errs, w.notCleared(statusAccess(o), err))
-		}
-	}
-	return errors.Join(errs...)
 }
 
 // notCleared only warns of missing rights in a further namespace. A namespace that

@@ -104,9 +104,10 @@ func (w *writer) subjects(in *inputs) map[string]corev1.ObjectReference {
 		meta := kube.TypeMeta(o.Kind)
 		subject := corev1.ObjectReference{APIVersion: meta.APIVersion, Kind: meta.Kind, Namespace: o.Namespace, Name: o.Name, UID: o.Value.GetUID()}
 		subjects[o.String()] = subject
-		if _, have := subjects[""]; !have && in.exposed[o.String()] {
-			subjects[""] = subject
-		}
+	}
+	first := slices.IndexFunc(in.subjects, func(s *manifest.Subject) bool { return s.Exposed })
+	if _, have := subjects[""]; !have && first >= 0 {
+		subjects[""] = subjects[in.subjects[first].String()]
 	}
 	return subjects
 }

@@ -116,7 +116,7 @@ func TestEventsLastAsLongAsTheirProblems(t *testing.T) {
 					ctx, stop := context.WithCancel(t.Context())
 					w = newWriter(newTestClient(t, server), nil, zap.NewNop(), new(atomic.Pointer[inputs]))
 					go w.run(ctx, func() {})
-					w.record(report)
+					w.record(ofHome(report))
 					time.Sleep(time.Second)
 					for whole, end := time.Now(), time.Now().Add(life); time.Now().Before(end); time.Sleep(10 * time.Second) {
 						if events, _ := server.live(); events == problems {
@@ -125,14 +125,14 @@ func TestEventsLastAsLongAsTheirProblems(t *testing.T) {
 							t.Fatalf("there are %d Events for %d Problems", events, problems)
 						}
 					}
-					if got := w.record(report); len(got) > 0 {
+					if got := w.record(ofHome(report)); len(got) > 0 {
 						t.Errorf("writing Events has the Problems %v", got)
 					}
 					if life > time.Hour {
 						if _, count := server.live(); !test.createOnly && count < 25 {
 							t.Errorf("the count is %d, want it to go on across pods", count)
 						}
-						w.record(exposure.Report{Plan: report.Plan})
+						w.record(ofHome(exposure.Report{Plan: report.Plan}))
 						time.Sleep(61 * time.Minute)
 					}
 					stop()
@@ -144,4 +144,8 @@ func TestEventsLastAsLongAsTheirProblems(t *testing.T) {
 			})
 		})
 	}
+}
+
+func ofHome(report exposure.Report) exposure.FleetReport {
+	return exposure.FleetReport{Nodes: map[string]exposure.Report{exposure.Home: report}}
 }

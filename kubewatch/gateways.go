@@ -2,16 +2,6 @@ package kubewatch
 
 import (
 	"cmp"
-	"context"
-	"encoding/json"
-	"errors"
-	"maps"
-	"slices"
-
-	"go.uber.org/zap"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
@@ -68,67 +58,4 @@ func standInForPolicies(ref kube.Ref, state kube.FeedState, options *manifest.Ga
 		state.Synced = state.Problem.Reason != ""
 	}
 	return state
-}
-
-// writeGatewayStatus writes once for each version of an object. If that is stale, the watch is about to show another.
-func (w *writer) writeGatewayStatus(ctx context.Context, p *pass, o *manifest.Object, standing manifest.Standing) *lastWrite {
-	status, last := o.GatewayStatus(&standing), w.written[o.Value.GetUID()]
-	if status == nil {
-		return nil
-	} else if last != nil && last.version == o.Value.GetResourceVersion() {
-		return last
-	}
-	if err := patchGatewayStatus(ctx, w.client, o, status); err != nil && !apierrors.IsConflict(err) {
-		w.log.Debug("write status", zap.Stringer("of", o.Ref), zap.Error(err))
-		p.fail(statusAccess(o).Explain(err, exposure.StatusNotWritten))
-		return nil
-	}
-	return &lastWrite{version: o.Value.GetResourceVersion()}
-}
-
-// patchGatewayStatus names the object's version, since the lists that it replaces have others' entries too.
-func patchGatewayStatus(ctx context.Context, client *kube.Client, o *manifest.Object, status *manifest.GatewayStatus) error {
-	body, err := json.Marshal(struct {
-		Metadata metav1.ObjectMeta       `json:"metadata"`
-		Status   *manifest.GatewayStatus `json:"status"`
-	}{metav1.ObjectMeta{ResourceVersion: o.Value.GetResourceVersion()}, status})
-	if err == nil {
-		err = client.Patch(ctx, o.Ref, types.MergePatchType, body, "status")
-	}
-	if apierrors.IsNotFound(err) {
-		return nil
-	}
-	return err
-}
-
-// clearGatewayStatus translates all the kinds together, since a route is ours only by its Gateway.
-func (w *Watcher) clearGatewayStatus(ctx context.Context, selected map[string]bool) error {
-	var objects []*manifest.Object
-	var errs []error
-	options := w.options
-	for _, root := range slices.SortedFunc(maps.Keys(w.roots), compareRefs) {
-		if !root.Kind.Info().OfGatewayAPI {
-			continue
-		}
-		values, _, err := kube.NewFeed(w.client, root, manifest.Constructor(root.Kind), w.log, nil).List(ctx)
-		if root == gatewayClasses && kube.LacksPermission(err) {
-			options.Gateways.ClassesUnread = true
-		} else if err != nil && !apierrors.IsNotFound(err) {
-			errs = append(errs, w.notCleared(kube.Access{Ref: root, Verbs: []string{"list"}}, err))
-		}
-		for _, value := range values {
-			o := &manifest.Object{Ref: kube.RefOf(root.Kind, value), Role: w.roots[root], Value: value}
-			o.Unselected = w.unselected(o, selected)
-			objects = append(objects, o)
-		}
-	}
-	manifest.Translate(objects, options)
-	for _, o := range objects {
-		if status := o.GatewayStatus(nil); status != nil {
-			if err := patchGatewayStatus(ctx, w.client, o, status); err != nil {
-				errs = append(errs, w.notCleared(statusAccess(o), err))
-			}
-		}
-	}
-	return errors.Join(errs...)
 }

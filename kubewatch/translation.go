@@ -15,7 +15,7 @@ import (
 type translation struct {
 	inputs  *inputs
 	spec    exposure.Spec
-	needs   manifest.Needs
+	result  manifest.Result
 	settled bool
 	made    time.Time
 }
@@ -25,7 +25,7 @@ func (t *translation) refresh(feeds *feeds, publish func(exposure.Spec)) bool {
 	if time.Since(t.made) >= reviewInterval || t.namesAChangedService(feeds) {
 		return false
 	}
-	pools, changed, ok := t.needs.Refresh(t.spec.Pools, feeds.objectsOf(kube.KindEndpointSlice))
+	pools, changed, ok := t.result.Refresh(t.spec.Pools, feeds.objectsOf(kube.KindEndpointSlice))
 	if changed {
 		t.spec.Pools = pools
 		publish(t.spec)
@@ -37,13 +37,13 @@ func (t *translation) refresh(feeds *feeds, publish func(exposure.Spec)) bool {
 func (t *translation) namesAChangedService(feeds *feeds) bool {
 	before, now := map[kube.Ref]metav1.Object{}, map[kube.Ref]metav1.Object{}
 	for _, o := range t.inputs.objects {
-		if o.Kind == kube.KindService && t.needs.Refs[o.Ref] {
+		if o.Kind == kube.KindService && t.result.Refs[o.Ref] {
 			before[o.Ref] = o.Value
 		}
 	}
 	for _, service := range feeds.objectsOf(kube.KindService) {
 		ref := kube.RefOf(kube.KindService, service)
-		if t.needs.Refs[ref] && now[ref] == nil {
+		if t.result.Refs[ref] && now[ref] == nil {
 			now[ref] = service
 		}
 	}

@@ -11,7 +11,6 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -59,15 +58,14 @@ type Watcher struct {
 	// latest is what the newest Spec was made from.
 	latest atomic.Pointer[inputs]
 	writer *writer
-	// These belong to Watch.
+	// lastGood belongs to Watch.
 	lastGood manifest.LastGood
-	assigned map[kube.Ref]netip.Addr
 }
 
 type inputs struct {
 	revision uint64
 	objects  []*manifest.Object
-	exposed  map[string]bool
+	subjects []*manifest.Subject
 	fronts   manifest.FrontChanges
 }
 
@@ -122,7 +120,7 @@ func (w *Watcher) Watch(ctx context.Context, publish func(exposure.Spec)) error 
 		}
 		w.awaitInstalled(ctx, revision)
 		next := w.translate(feeds)
-		wanted, overflow := w.wanted(next.needs.Refs)
+		wanted, overflow := w.wanted(next.result.Refs)
 		next.spec.Problems = append(next.spec.Problems, overflow...)
 		settled := !feeds.follow(ctx, wanted) && next.settled
 		if settled {
@@ -158,10 +156,10 @@ func (w *Watcher) awaitInstalled(ctx context.Context, revision uint64) {
 }
 
 // wanted returns the feeds that cover the roots and what they need.
-func (w *Watcher) wanted(needs map[kube.Ref]bool) (wanted map[kube.Ref]bool, problems []exposure.Problem) {
+func (w *Watcher) wanted(result map[kube.Ref]bool) (wanted map[kube.Ref]bool, problems []exposure.Problem) {
 	wanted = map[kube.Ref]bool{}
 	polled, policies := 0, 0
-	for _, ref := range slices.Concat(slices.Collect(maps.Keys(w.roots)), slices.SortedFunc(maps.Keys(needs), compareRefs)) {
+	for _, ref := range slices.Concat(slices.Collect(maps.Keys(w.roots)), slices.SortedFunc(maps.Keys(result), compareRefs)) {
 		ref = w.feedFor(ref)
 		switch {
 		case wanted[ref], ref.Name != "" && validation.IsDNS1123Subdomain(ref.Name) != nil:
@@ -206,15 +204,30 @@ func (w *Watcher) feedFor(ref kube.Ref) kube.Ref {
 	return ref
 }
 
-// unselected reports whether an object is in a namespace that the selector leaves out.
-func (w *Watcher) unselected(o *manifest.Object, selected map[string]bool) bool {
-	return w.options.NamespaceSelector != "" && o.Role != manifest.Named && o.Namespace != "" && !selected[o.Namespace]
+// appendObjects adds the values of one feed, but for those that have been found already. An object may be
+// in a feed of its own too, and a slice that moves between Services is in two for a moment.
+func (w *Watcher) appendObjects(objects []*manifest.Object, found map[kube.Ref]bool, feed kube.Ref, values []metav1.Object) []*manifest.Object {
+	for _, value := range values {
+		ref := kube.RefOf(feed.Kind, value)
+		if !found[ref] {
+			found[ref] = true
+			objects = append(objects, &manifest.Object{Ref: ref, Role: max(w.roots[feed], w.roots[ref]), Value: value})
+		}
+	}
+	return objects
+}
+
+// markUnselected marks the objects of the namespaces that the selector leaves out.
+func (w *Watcher) markUnselected(objects []*manifest.Object, selected map[string]bool) {
+	for _, o := range objects {
+		o.Unselected = w.options.NamespaceSelector != "" && o.Role != manifest.Named && o.Namespace != "" && !selected[o.Namespace]
+	}
 }
 
 // sliceProblems turns the lack of rights into a warning where a ClusterIP can stand in.
-func (w *Watcher) sliceProblems(refused map[kube.Ref]exposure.Problem, needs manifest.Needs) (problems []exposure.Problem) {
+func (w *Watcher) sliceProblems(refused map[kube.Ref]exposure.Problem, result manifest.Result) (problems []exposure.Problem) {
 	required := map[kube.Ref]bool{}
-	for ref, cannotDoWithout := range needs.Refs {
+	for ref, cannotDoWithout := range result.Refs {
 		if len(refused) > 0 && cannotDoWithout {
 			required[w.feedFor(ref)] = true
 		}
@@ -235,9 +248,9 @@ func compareRefs(a, b kube.Ref) int {
 
 // translate marks the Spec incomplete if a feed of roots has never been read.
 func (w *Watcher) translate(feeds *feeds) *translation {
-	in, settled := &inputs{exposed: map[string]bool{}}, true
+	in, settled := new(inputs), true
 	options := w.options
-	options.Now, options.Gateways.Assigned = time.Now(), w.assigned
+	options.Now = time.Now()
 	var problems []exposure.Problem
 	refusedSlices := map[kube.Ref]exposure.Problem{}
 	synced, found, selected := map[kube.Ref]bool{}, map[kube.Ref]bool{}, map[string]bool{}
@@ -258,48 +271,35 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 		} else if state.Problem.Reason != "" {
 			problems = append(problems, state.Problem)
 		}
-		for _, value := range state.Objects {
-			// A slice that moves between Services is in two feeds for a moment.
-			own := kube.RefOf(ref.Kind, value)
-			if ref == namespaces {
-				selected[own.Name] = true
-			}
-			if !found[own] {
-				found[own] = true
-				in.objects = append(in.objects, &manifest.Object{Ref: own, Role: max(w.roots[ref], w.roots[own]), Value: value})
+		in.objects = w.appendObjects(in.objects, found, ref, state.Objects)
+		if ref == namespaces {
+			for _, namespace := range state.Objects {
+				selected[namespace.GetName()] = true
 			}
 		}
 	}
-	for _, o := range in.objects {
-		o.Unselected = w.unselected(o, selected)
-	}
+	w.markUnselected(in.objects, selected)
 	w.lastGood.Update(in.objects)
-	spec, needs := manifest.Translate(in.objects, options)
-	w.assigned = needs.Assigned
-	for _, r := range spec.Resources {
-		in.exposed[r.Object] = true
-	}
+	spec, result := manifest.Translate(in.objects, options)
+	spec.Inventory.Doubt = w.doubt(feeds, selected)
 	for _, ref := range slices.SortedFunc(maps.Keys(w.roots), compareRefs) {
 		if !synced[w.feedFor(ref)] {
 			// One namespace that turns us away must not keep the others from being served.
-			// Nothing is known of its Services, so none is an orphan.
 			f, asked := feeds.byRef[w.feedFor(ref)]
 			spec.Incomplete = spec.Incomplete || !asked || !f.seen.Settled() || ref.Namespace == w.client.Namespace() || ref.Namespace == ""
-			spec.Services = append(spec.Services, exposure.Service{Refused: true})
-			spec.Partial = true
+			spec.Inventory.Doubt = cmp.Or(spec.Inventory.Doubt, "some objects cannot be read")
 		} else if ref.Name != "" && !found[ref] {
 			problems = append(problems, exposure.NewProblem(exposure.Origin{Object: ref.String()}, exposure.ResourceNotFound,
 				"it does not exist", "create it, or correct --watch and --namespace"))
 		}
 	}
-	in.fronts = needs.Fronts
-	spec.Inventory.Doubt = w.doubt(feeds, selected)
+	in.subjects, in.fronts = result.Subjects, result.Fronts
 	if spec.Doubt() != "" {
 		in.fronts.Delete = nil
 	}
-	spec.Problems = slices.Concat(problems, w.sliceProblems(refusedSlices, needs), spec.Problems)
-	spec.Provisional = !spec.Serves() && len(spec.Problems) > 0 && options.ProxyGroup == ""
-	return &translation{in, spec, needs, settled, options.Now}
+	spec.Problems = slices.Concat(problems, w.sliceProblems(refusedSlices, result), spec.Problems)
+	spec.Provisional = len(spec.AllProblems()) > 0 && options.ProxyGroup == ""
+	return &translation{in, spec, result, settled, options.Now}
 }
 
 // Run writes status and Events until ctx ends. It leaves them in place then: they
@@ -310,8 +310,8 @@ func (w *Watcher) Run(ctx context.Context, changed func()) error {
 }
 
 // Record takes what became of a Spec, and returns the Problems of writing that down.
-func (w *Watcher) Record(report exposure.Report) []exposure.Problem {
-	w.recorded.Store(report.Revision)
+func (w *Watcher) Record(report exposure.FleetReport) []exposure.Problem {
+	w.recorded.Store(report.Nodes[exposure.Home].Revision)
 	retry.Wake(w.news)
 	return w.writer.record(report)
 }

@@ -42,9 +42,12 @@ func watchWith(t *testing.T, client *kube.Client, options manifest.Options) (*Wa
 	}
 	w := NewWatcher(client, []Selector{selector}, options, zap.NewNop())
 	specs := make(chan exposure.Spec, 1024)
+	assigner := exposure.Assigner{Placement: options.Placement}
 	var running sync.WaitGroup
 	t.Cleanup(running.Wait)
-	running.Go(func() { _ = w.Watch(t.Context(), func(spec exposure.Spec) { specs <- spec }) }) // neither fails
+	running.Go(func() {
+		_ = w.Watch(t.Context(), func(spec exposure.Spec) { specs <- assigner.Assign(spec).HomeSpec() })
+	}) // neither fails
 	running.Go(func() { _ = w.Run(t.Context(), func() {}) })
 	return w, func(text string) exposure.Spec {
 		t.Helper()
@@ -111,7 +114,7 @@ func TestStatusIsTheOutcome(t *testing.T) {
 	w, await := watch(t, client)
 	spec := await("10.96.0.1")
 	grants := exposure.Grants{Addrs: []netip.Addr{netip.MustParseAddr("100.64.0.1")}, FQDN: "web.tail.ts.net"}
-	w.Record(exposure.Report{Revision: spec.Revision, Plan: exposure.Compile(spec, exposure.Facts{Grants: grants})})
+	w.Record(ofHome(exposure.Report{Revision: spec.Revision, Plan: exposure.Compile(spec, exposure.Facts{Grants: grants})}))
 	const want = `"ingress":[{"ip":"100.64.0.1","hostname":"web.tail.ts.net","ports":[{"port":80,"protocol":"TCP"}]}]`
 	for deadline := time.Now().Add(time.Minute); !strings.Contains(api.status("web"), want); time.Sleep(5 * time.Millisecond) {
 		if time.Now().After(deadline) {

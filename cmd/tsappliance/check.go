@@ -9,6 +9,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/source/manifest"
 	"github.com/tsappliance/tsappliance/internal/source/sidecar"
 )
 
@@ -31,8 +32,11 @@ type checkReport struct {
 	Warnings  []exposure.Problem  `json:"warnings"`
 	// Ruleset is set for the kernel engine, in the syntax of nft.
 	Ruleset string `json:"ruleset,omitempty"`
-	// Nodes is present only where each object has one. Hostname and Tags are then empty.
+	// Nodes is present only where each object has one. Hostname and Tags are then those of the home node, if it runs.
 	Nodes []checkedNode `json:"nodes,omitzero"`
+
+	// all has the home node too.
+	all []checkedNode
 }
 
 type checkedNode struct {
@@ -43,29 +47,40 @@ type checkedNode struct {
 	exposures []exposure.Exposure
 }
 
-func tagsOf(n exposure.Node) []string { return append([]string{}, n.ExpectedTags()...) }
-
-func (r *checkReport) add(plan *exposure.Plan) {
-	for _, e := range plan.Exposures() {
-		e.State = ""
-		r.Exposures = append(r.Exposures, e)
+func newCheckReport(fleet exposure.Fleet, p exposure.Placement) checkReport {
+	r := checkReport{Tags: []string{}, Exposures: []exposure.Exposure{}, Problems: []exposure.Problem{}, Warnings: []exposure.Problem{}}
+	if p.NodePerObject {
+		r.Nodes = []checkedNode{}
 	}
-	for _, p := range plan.Problems {
+	r.addProblems(fleet.Shared.Problems)
+	for n := range fleet.Running {
+		var facts exposure.Facts
+		if n.Object == exposure.Home {
+			facts.Hostname = p.Hostname
+		}
+		plan := exposure.Compile(fleet.SpecOf(n), facts)
+		checked := checkedNode{n.Object, plan.Hostname, append([]string{}, n.ExpectedTags()...), plan.Exposures()}
+		for i := range checked.exposures {
+			checked.exposures[i].State = ""
+		}
+		r.Exposures, r.all = append(r.Exposures, checked.exposures...), append(r.all, checked)
+		r.addProblems(plan.Problems)
+		if n.Object == exposure.Home {
+			r.Hostname, r.Tags = checked.Hostname, checked.Tags
+		} else {
+			r.Nodes = append(r.Nodes, checked)
+		}
+	}
+	r.addProblems(exposure.WeeklyLimit(fleet))
+	return r
+}
+
+func (r *checkReport) addProblems(problems []exposure.Problem) {
+	for _, p := range problems {
 		if p.Warning {
 			r.Warnings = append(r.Warnings, p)
 		} else {
 			r.Problems = append(r.Problems, p)
-		}
-	}
-}
-
-func (r *checkReport) addNodes(spec exposure.Spec) {
-	r.Hostname, r.Tags, r.Nodes = "", []string{}, []checkedNode{}
-	for _, n := range spec.Nodes {
-		if !n.Refused {
-			plan := exposure.Compile(spec.Of(n), exposure.Facts{})
-			r.Nodes = append(r.Nodes, checkedNode{n.Object, n.Hostname, tagsOf(n.Node), plan.Exposures()})
-			r.add(plan)
 		}
 	}
 }
@@ -80,29 +95,25 @@ Examples:
 }
 
 func (c *checkCommand) Run() error {
-	firewall, err := c.Engine.firewall()
+	if len(c.Files.File) == 0 && c.ServeConfig == "" {
+		return usagef("there is nothing to check; add -f FILE, -f DIR, -f - or --serve-config FILE")
+	}
+	s := settings{
+		Files: c.Files, Engine: c.Engine, PerObject: c.PerObject, serveConfig: c.ServeConfig,
+		Node: nodeFlags{Hostname: strings.TrimSpace(c.Hostname), Tags: c.Tags},
+	}
+	opts, err := s.options()
+	if err := cmp.Or(err, c.PerObject.check()); err != nil {
+		return err
+	}
+	specs, err := s.loadOnce(opts)
 	if err != nil {
 		return err
 	}
-	if c.PerObject.NodePerObject && (firewall != "" || c.ServeConfig != "") {
-		return usagef("--node-per-object is for manifests in the userspace engine; leave out --engine kernel and --serve-config")
-	}
-	spec, err := c.spec()
-	if err != nil {
-		return err
-	}
-	plan := exposure.Compile(spec, exposure.Facts{Hostname: strings.ToLower(c.Hostname)})
-	report := checkReport{
-		Hostname: plan.Hostname, Tags: tagsOf(spec.Node),
-		Exposures: []exposure.Exposure{}, Problems: []exposure.Problem{}, Warnings: []exposure.Problem{},
-	}
-	report.add(plan)
-	if c.PerObject.NodePerObject {
-		report.addNodes(spec)
-	}
-	report.Warnings = append(report.Warnings, exposure.WeeklyLimit(spec)...)
-	if firewall != "" {
-		report.Ruleset = exampleRuleset(spec, plan)
+	fleet := opts.Assign(specs...)
+	report := newCheckReport(fleet, opts.Placement)
+	if c.Engine.firewall() != "" {
+		report.Ruleset = exampleRuleset(fleet.HomeSpec(), exposure.Compile(fleet.HomeSpec(), exposure.Facts{Hostname: opts.Hostname}))
 	}
 	write := printReport
 	if c.Output == "json" {
@@ -114,47 +125,29 @@ func (c *checkCommand) Run() error {
 	return errReported
 }
 
-func (c *checkCommand) spec() (spec exposure.Spec, err error) {
-	if len(c.Files.File) == 0 && c.ServeConfig == "" {
-		return spec, usagef("there is nothing to check; add -f FILE, -f DIR, -f - or --serve-config FILE")
-	} else if len(c.Files.File) > 0 && c.ServeConfig != "" {
-		return spec, usagef("-f and --serve-config exclude each other; check one at a time")
+// loadOnce leaves the faults of the files that are checked to their Spec's Problems.
+func (s *settings) loadOnce(opts manifest.Options) (specs []exposure.Spec, err error) {
+	for _, source := range s.Files.Certificates.sources() {
+		spec, err := source.load()
+		if err := cmp.Or(source.checkRereadable(), err); err != nil {
+			return nil, err
+		}
+		specs = append(specs, spec)
 	}
-	c.Files.Select.fromCommand.Hostname = c.Hostname
-	tags, err := exposure.ParseTags(strings.Join(c.Tags, ","))
-	if err != nil {
-		return spec, usagef("--tags: %w", err)
+	if s.serveConfig != "" {
+		return append(specs, loadServeConfig(s.serveConfig)), nil
 	}
-	if err := c.PerObject.applyTo(&c.Files.Select.fromCommand, tags); err != nil {
-		return spec, err
-	}
-	source, _, err := c.Files.source()
-	if err != nil {
-		return spec, err
-	}
-	_, supplied, err := c.Files.Certificates.sources()
-	if err != nil {
-		return spec, err
-	}
-	if c.ServeConfig != "" {
-		spec = c.loadServeConfig()
-	} else {
-		spec, _ = source.Load()
-	}
-	spec.Supplied = append(spec.Supplied, supplied...)
-	return spec, nil
+	spec, _ := s.manifests(opts).Load()
+	return append(specs, spec), nil
 }
 
-func (c *checkCommand) loadServeConfig() exposure.Spec {
-	source := sidecar.ServeConfig(c.ServeConfig, os.Stdin, exposure.Spec{})
+func loadServeConfig(path string) exposure.Spec {
+	source := sidecar.ServeConfig(path, os.Stdin, exposure.Spec{})
 	source.MayBeMissing = false
 	spec, _ := source.Load()
 	if !spec.Listens() && len(spec.Problems) == 0 {
-		spec.Problems = append(spec.Problems, exposure.NewProblem(exposure.Origin{File: c.ServeConfig}, exposure.NothingExposed,
+		spec.Problems = append(spec.Problems, exposure.NewProblem(exposure.Origin{File: path}, exposure.NothingExposed,
 			"the serve config is empty", "list a port under TCP, or else a sidecar only forwards each port to the pod"))
-	}
-	if c.Files.Select.HTTPRedirect {
-		spec.RedirectToHTTPS(exposure.Origin{Field: "--http-redirect"})
 	}
 	return spec
 }
@@ -171,7 +164,7 @@ func printReport(r checkReport) error {
 	}
 	if len(r.Nodes) > 0 {
 		console.Fprintf(w, "NODE\tTAGS\tFRONTEND\tBACKEND\tFROM\n")
-		for _, n := range r.Nodes {
+		for _, n := range r.all {
 			printRows(n.exposures, n.Hostname, strings.Join(n.Tags, ","))
 		}
 	} else if len(r.Exposures) > 0 {

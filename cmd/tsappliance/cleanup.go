@@ -9,7 +9,6 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/kube/lifecycle"
 	"github.com/tsappliance/tsappliance/internal/kube/secrets"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
@@ -19,7 +18,7 @@ import (
 
 type cleanupCommand struct {
 	Node nodeFlags `embed:"" group:"node"`
-	// The next three are taken so that the flags of run can be repeated.
+	// The next two are taken so that the flags of run can be repeated.
 	Endpoints  endpointFlags  `embed:"" group:"node"`
 	Engine     engineFlags    `embed:"" group:"node"`
 	PerObject  perObjectFlags `embed:"" group:"node"`
@@ -41,19 +40,21 @@ Example:
 }
 
 func (c *cleanupCommand) Run() error {
-	var cfg appliance.Config
-	if err := c.Node.apply(&cfg); err != nil {
+	s := settings{Node: c.Node, PerObject: c.PerObject, Cluster: c.Cluster, Files: fileFlags{Select: c.Select}, onlyCleans: true}
+	s.takeCredentials()
+	opts, err := s.options()
+	if err != nil {
+		return err
+	}
+	cfg, err := s.nodeConfig()
+	if err != nil {
 		return err
 	}
 	log, _, err := newLogger(c.LogLevel)
 	if err != nil {
 		return err
 	}
-	opts, err := c.Select.options()
-	if err != nil {
-		return err
-	}
-	kube, err := c.Cluster.connect(&cfg.Node, opts, false, log)
+	cluster, err := s.connect(&cfg, opts, log)
 	if err != nil {
 		return err
 	}
@@ -65,14 +66,14 @@ func (c *cleanupCommand) Run() error {
 		}
 		pods = append(pods, selector)
 	}
-	if kube.client == nil && (len(pods) > 0 || c.DeleteRole != "") {
-		kube.client, err = c.Cluster.client()
+	if cluster.client == nil && (len(pods) > 0 || c.DeleteRole != "") {
+		cluster.client, err = c.Cluster.client()
 		if err != nil {
 			return err
 		}
 	}
 	node.DisableLogUpload()
-	if err := c.cleanUp(cfg.Node, kube, pods, log); err != nil {
+	if err := c.cleanUp(cfg, cluster, pods, log); err != nil {
 		log.Error(err.Error())
 		return errReported
 	}
@@ -81,18 +82,18 @@ func (c *cleanupCommand) Run() error {
 }
 
 // cleanUp goes on after a step that fails, and keeps only what another run needs to repeat that step.
-func (c *cleanupCommand) cleanUp(cfg node.Config, kube cluster, pods []lifecycle.PodSelector, log *zap.Logger) error {
+func (c *cleanupCommand) cleanUp(cfg node.Config, cluster cluster, pods []lifecycle.PodSelector, log *zap.Logger) error {
 	if len(pods) > 0 {
-		if err := lifecycle.AwaitPods(context.Background(), kube.client, pods, c.Timeout, log); err != nil {
+		if err := lifecycle.AwaitPods(context.Background(), cluster.client, pods, c.Timeout, log); err != nil {
 			return err
 		}
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), c.Timeout)
 	defer cancel()
 	stored := !cfg.Ephemeral && node.HasStateFile(cfg.StateDir)
-	if kube.secret != nil {
+	if cluster.secret != nil {
 		// This also stops a pod that is still running, and would write status again.
-		exists, err := kube.secret.Claim(ctx)
+		exists, err := cluster.secret.Claim(ctx)
 		if err != nil {
 			return err
 		}
@@ -102,12 +103,12 @@ func (c *cleanupCommand) cleanUp(cfg node.Config, kube cluster, pods []lifecycle
 	var removing sync.WaitGroup
 	var nodeErr error
 	if stored {
-		removing.Go(func() { nodeErr = removeNodes(ctx, cfg, kube.secret, log) })
+		removing.Go(func() { nodeErr = removeNodes(ctx, cfg, cluster.secret, log) })
 	}
-	sharedErr := c.removeShared(ctx, cfg, kube, log)
+	sharedErr := c.removeShared(ctx, cfg, cluster, log)
 	removing.Wait()
-	if stored && nodeErr == nil && kube.secret != nil {
-		nodeErr = kube.secret.Delete(ctx)
+	if stored && nodeErr == nil && cluster.secret != nil {
+		nodeErr = cluster.secret.Delete(ctx)
 	}
 	return errors.Join(nodeErr, sharedErr)
 }
@@ -126,27 +127,27 @@ func removeNodes(ctx context.Context, cfg node.Config, secret *secrets.State, lo
 }
 
 // removeShared removes what belongs to no single node.
-func (c *cleanupCommand) removeShared(ctx context.Context, cfg node.Config, kube cluster, log *zap.Logger) (err error) {
-	if kube.group != nil {
-		lives, err := kube.group.Lives(ctx)
+func (c *cleanupCommand) removeShared(ctx context.Context, cfg node.Config, cluster cluster, log *zap.Logger) (err error) {
+	if cluster.group != nil {
+		lives, err := cluster.group.Lives(ctx)
 		if err != nil {
 			return err
 		}
 		if lives {
 			log.Info("other replicas are running, so status and what they share are kept")
-			kube.watcher, kube.group = nil, nil
+			cluster.watcher, cluster.group = nil, nil
 		}
 	}
-	if kube.watcher != nil {
-		err = kube.watcher.ClearStatus(ctx)
+	if cluster.watcher != nil {
+		err = cluster.watcher.ClearStatus(ctx)
 	}
 	if err == nil && c.DeleteRole != "" {
-		err = lifecycle.DeleteRole(ctx, kube.client, c.DeleteRole)
+		err = lifecycle.DeleteRole(ctx, cluster.client, c.DeleteRole)
 	}
-	if kube.group == nil {
+	if cluster.group == nil {
 		return err
 	}
-	return errors.Join(err, kube.group.Dissolve(ctx, func(owner string) error {
+	return errors.Join(err, cluster.group.Dissolve(ctx, func(owner string) error {
 		if err := tsapi.Release(ctx, node.New(cfg, log, node.Hooks{}).CallAPI, owner); err != nil {
 			return fmt.Errorf("release the group's Services: %w; supply the OAuth client that made them", err)
 		}

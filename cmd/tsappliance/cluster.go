@@ -51,11 +51,19 @@ type cluster struct {
 	group   *group.Group
 }
 
-// connect contacts nothing. It also settles where the node keeps its state. A proxy
-// group is looked for in the cluster unless it is in files.
-func (f *clusterFlags) connect(cfg *node.Config, opts manifest.Options, inFiles bool, log *zap.Logger) (c cluster, err error) {
+func (f clusterFlags) isWide() bool {
+	return f.AllNamespaces || strings.TrimSpace(f.NamespaceSelector) != ""
+}
+
+func (f clusterFlags) watchesEgress() bool {
+	return slices.ContainsFunc(f.Watch, func(text string) bool { return strings.EqualFold(strings.TrimSpace(text), kubewatch.EgressKind) })
+}
+
+// connect contacts nothing. It also settles where the node keeps its state.
+func (s *settings) connect(cfg *node.Config, opts manifest.Options, log *zap.Logger) (c cluster, err error) {
+	f := &s.Cluster
 	var selectors []kubewatch.Selector
-	if opts.ProxyGroup != "" && !inFiles {
+	if s.watchesGroup() {
 		selectors, f.Lease = kubewatch.Members(), cmp.Or(f.Lease, opts.ProxyGroup)
 	}
 	if f.Lease != "" && validation.IsDNS1123Label(f.Lease) != nil {
@@ -68,13 +76,13 @@ func (f *clusterFlags) connect(cfg *node.Config, opts manifest.Options, inFiles 
 		}
 		selectors = append(selectors, selector)
 	}
-	if err := f.widen(&opts, inFiles); err != nil {
+	if err := f.addTo(&opts); err != nil {
 		return c, err
 	}
-	if err := f.takeEgress(&opts); err != nil {
-		return c, err
+	if s.Expose.IsSet() || len(s.Files.File) > 0 {
+		opts.PoolSuffix = " in the cluster"
 	}
-	secret, err := f.stateSecret(cfg)
+	secret, err := s.stateSecret()
 	if err == nil && secret == "" && cfg.StateDir == "" && !cfg.Ephemeral {
 		cfg.StateDir, err = defaultStateDir()
 	}
@@ -101,22 +109,17 @@ func (f *clusterFlags) connect(cfg *node.Config, opts manifest.Options, inFiles 
 	return c, err
 }
 
-func isEgressKind(text string) bool {
-	return strings.EqualFold(strings.TrimSpace(text), kubewatch.EgressKind)
-}
-
-// takeEgress says which egress Services are ours, and how others are led to our pods.
-func (f *clusterFlags) takeEgress(opts *manifest.Options) error {
-	watched := slices.ContainsFunc(f.Watch, isEgressKind)
+// addTo says how far objects are looked for, and which egress Services are ours.
+func (f *clusterFlags) addTo(opts *manifest.Options) error {
+	opts.AllNamespaces, opts.NamespaceSelector, opts.AnySecret = f.isWide(), strings.TrimSpace(f.NamespaceSelector), f.AnyTLSSecret
+	if _, err := labels.Parse(opts.NamespaceSelector); err != nil {
+		return usagef("--namespace-selector: %w; write one such as tailnet=true", err)
+	}
 	pods, err := labels.ConvertSelectorToLabelsMap(f.EgressSelector)
-	switch {
-	case err != nil:
+	if err != nil {
 		return usagef("--egress-selector: %w; write one such as app=egress", err)
-	case watched && len(pods) == 0:
-		return usagef("--watch egress makes Services that lead to this appliance's pods; give their labels with --egress-selector")
-	case !watched && len(pods) > 0:
-		return usagef("--egress-selector has no Services to apply to; add --watch egress")
-	case watched:
+	}
+	if len(pods) > 0 {
 		opts.Egress = manifest.EgressOptions{Pods: pods, Group: f.Lease, Domain: clusterDomain()}
 	}
 	return nil
@@ -133,35 +136,17 @@ func clusterDomain() string {
 	return "cluster.local"
 }
 
-// widen adds the flags that reach past the named namespaces and Secrets.
-func (f *clusterFlags) widen(opts *manifest.Options, inFiles bool) error {
-	opts.NamespaceSelector, opts.AnySecret = strings.TrimSpace(f.NamespaceSelector), f.AnyTLSSecret
-	opts.AllNamespaces = f.AllNamespaces || opts.NamespaceSelector != ""
-	if _, err := labels.Parse(opts.NamespaceSelector); err != nil {
-		return usagef("--namespace-selector: %w; write one such as tailnet=true", err)
-	}
-	wholeKind := opts.ProxyGroup != "" && !inFiles || slices.ContainsFunc(f.Watch, func(text string) bool { return !strings.Contains(text, "/") })
-	switch {
-	case opts.AllNamespaces && !wholeKind:
-		return usagef("--all-namespaces and --namespace-selector need a whole kind to look for; add --watch ingress, or --proxy-group")
-	case opts.AllNamespaces && len(f.Namespace) > 1:
-		return usagef("--namespace %s has no effect beside --all-namespaces or --namespace-selector; give only the one that keeps the state", f.Namespace[1])
-	}
-	return nil
-}
-
 // stateSecret returns "" if the state is kept elsewhere.
-func (f *clusterFlags) stateSecret(cfg *node.Config) (name string, err error) {
+func (s *settings) stateSecret() (name string, err error) {
+	f := s.Cluster
 	fromEnv, isSet := os.LookupEnv("TS_KUBE_SECRET")
 	inCluster := os.Getenv("KUBERNETES_SERVICE_HOST") != "" || f.Kubeconfig != "" || len(f.Watch) > 0 || f.Lease != ""
 	switch {
-	case f.StateSecret != "" && cfg.Ephemeral:
-		return "", usagef("--state-secret %s and --ephemeral exclude each other; keep one", f.StateSecret)
-	case cfg.StateDir != "" || cfg.Ephemeral:
+	case s.Node.StateDir != "" || s.Node.Ephemeral:
 		return "", nil
 	case f.StateSecret != "" || inCluster && isSet:
 		name = cmp.Or(f.StateSecret, fromEnv)
-	case f.Lease != "": // replicas run with the same flags, and must not share a node
+	case f.Lease != "" && !s.PerObject.NodePerObject: // replicas run with the same flags, and must not share a node
 		name = os.Getenv("POD_NAME")
 		if name == "" {
 			return "", usagef("--state-secret: each replica needs its own; name one, set POD_NAME, or use --ephemeral")

@@ -8,13 +8,15 @@ import (
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/dev"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/source/flags"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 )
 
 type devCommand struct {
-	Expose exposeFlags `embed:"" group:"expose"`
-	Egress egressFlags `embed:"" group:"egress"`
-	Limits limitFlags  `embed:"" group:"limits"`
+	Expose flags.Expose `embed:"" group:"expose"`
+	Files  fileFlags    `embed:"" group:"expose"`
+	Egress flags.Egress `embed:"" group:"egress"`
+	Limits limitFlags   `embed:"" group:"limits"`
 
 	AccessLog bool     `help:"Log each HTTP request."`
 	Once      bool     `help:"Send traffic through the tunnel, verify it, report and exit."`
@@ -43,7 +45,7 @@ func (c *devCommand) Run() error {
 	if err != nil {
 		return err
 	}
-	_, _ = takeCredentials() // they are for the real tailnet, and must not be used here
+	new(settings).takeCredentials() // they are for the real tailnet, and must not be used here
 	node.Isolate()
 	ctx, stop := untilSignal(func() { os.Exit(1) })
 	defer stop()
@@ -51,17 +53,17 @@ func (c *devCommand) Run() error {
 }
 
 func (c *devCommand) config() (opts dev.Options, cfg appliance.Config, err error) {
-	opts = dev.Options{Once: c.Once, Out: os.Stdout}
-	cfg = appliance.Config{AccessLog: c.AccessLog, Version: ownVersion()}
-	cfg.Source, err = c.Expose.source()
-	outbound, egressErr := c.Egress.outbound()
-	if err == nil {
-		cfg.Source, err = c.Expose.Files.Certificates.addTo(withOutbound(cfg.Source, outbound))
-	}
-	if err := cmp.Or(err, egressErr, c.Limits.apply(&cfg), checkListenAddr("--listen", c.Listen)); err != nil {
+	s := settings{Expose: c.Expose, Files: c.Files, Egress: c.Egress}
+	selection, err := s.options()
+	if err != nil {
 		return opts, cfg, err
 	}
-	opts.Listen = c.Listen
+	opts = dev.Options{Once: c.Once, Out: os.Stdout, Listen: c.Listen, ServesSample: !c.Expose.IsSet() && !c.Egress.Listens() && len(c.Files.File) == 0}
+	cfg = appliance.Config{Placement: selection.Placement, AccessLog: c.AccessLog, Version: ownVersion()}
+	cfg.Sources, err = s.localSources(selection, exposure.Spec{})
+	if err := cmp.Or(err, c.Limits.apply(&cfg), checkListenAddr("--listen", c.Listen)); err != nil {
+		return opts, cfg, err
+	}
 	for _, text := range c.Reach {
 		dst, err := netip.ParseAddrPort(text)
 		if port, portErr := exposure.ParsePort(text); portErr == nil {

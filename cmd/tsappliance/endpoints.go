@@ -58,8 +58,6 @@ func (f endpointFlags) apply(cfg *appliance.Config, cluster *clusterFlags) error
 		return nil
 	case validation.IsDNS1123Label(f.EndpointService) != nil:
 		return usagef("--endpoint-service: %q is not the name of a Service; use up to 63 lower-case letters, digits and hyphens", f.EndpointService)
-	case cfg.Node.Port == 0:
-		return usagef("--endpoint-service needs a fixed port for the Service to lead to; add --wireguard-port 41641")
 	}
 	client, err := cluster.client()
 	if err != nil {

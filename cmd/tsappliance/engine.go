@@ -2,9 +2,9 @@ package main
 
 import (
 	"net/netip"
+	"slices"
 	"strings"
 
-	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/dnat"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
@@ -14,24 +14,28 @@ type engineFlags struct {
 	Firewall string `default:"auto" help:"For the kernel engine: auto, nftables or iptables."`
 }
 
-// firewall returns "" for the userspace engine.
-func (f engineFlags) firewall() (dnat.Firewall, error) {
-	switch firewall := dnat.Firewall(f.Firewall); {
+// check passes the zero value, which is that of a command without these flags.
+func (f engineFlags) check() error {
+	switch {
+	case f == engineFlags{}:
 	case f.Engine != "userspace" && f.Engine != "kernel":
-		return "", usagef("--engine: %q is not an engine; use userspace or kernel", f.Engine)
-	case firewall != dnat.Auto && firewall != dnat.NFTables && firewall != dnat.IPTables:
-		return "", usagef("--firewall: %q is not a firewall; use auto, nftables or iptables", f.Firewall)
-	case f.Engine == "kernel":
-		return firewall, nil
-	case firewall != dnat.Auto:
-		return "", usagef("--firewall %s is for the kernel engine; add --engine kernel", firewall)
+		return usagef("--engine: %q is not an engine; use userspace or kernel", f.Engine)
+	case !isFirewall(f.Firewall):
+		return usagef("--firewall: %q is not a firewall; use auto, nftables or iptables", f.Firewall)
 	}
-	return "", nil
+	return nil
 }
 
-func (f engineFlags) apply(cfg *appliance.Config) (err error) {
-	cfg.Firewall, err = f.firewall()
-	return err
+func isFirewall(name string) bool {
+	return slices.Contains([]dnat.Firewall{dnat.Auto, dnat.NFTables, dnat.IPTables}, dnat.Firewall(name))
+}
+
+// firewall returns "" for the userspace engine.
+func (f engineFlags) firewall() dnat.Firewall {
+	if f.Engine != "kernel" {
+		return ""
+	}
+	return dnat.Firewall(f.Firewall)
 }
 
 // exampleRuleset makes up what only the tailnet and DNS could say, and grants everything.

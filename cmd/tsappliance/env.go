@@ -17,29 +17,16 @@ func takeEnv(name string) string {
 	return value
 }
 
-func takeCredentials() (node.Credentials, error) {
-	creds := node.Credentials{
+func (s *settings) takeCredentials() {
+	s.credentials = node.Credentials{
 		AuthKey:      node.Secret(cmp.Or(takeEnv("TS_AUTHKEY"), takeEnv("TS_AUTH_KEY"))),
 		ClientID:     node.Secret(takeEnv("TS_CLIENT_ID")),
 		ClientSecret: node.Secret(takeEnv("TS_CLIENT_SECRET")),
 		IDToken:      node.Secret(takeEnv("TS_ID_TOKEN")),
 		Session:      new(node.APISession),
 	}
-	audience := takeEnv("TS_AUDIENCE")
+	s.audience = takeEnv("TS_AUDIENCE")
 	takeEnv("TS_CONTROL_URL") // the flag has it by now
-	switch variable := creds.ClientVariable(); {
-	case audience != "" && creds.IDToken == "":
-		return creds, usagef("TS_AUDIENCE: no cloud is asked for a token; mount one for that audience, and set TS_ID_TOKEN=file:PATH")
-	case creds.AuthKey != "" && (creds.ClientID != "" || variable != ""):
-		return creds, usagef("TS_AUTHKEY and an OAuth client (TS_CLIENT_ID, TS_CLIENT_SECRET, TS_ID_TOKEN) are both set; keep one")
-	case creds.ClientSecret != "" && creds.IDToken != "":
-		return creds, usagef("TS_CLIENT_SECRET and TS_ID_TOKEN are both set; keep one")
-	case creds.ClientID != "" && variable == "":
-		return creds, usagef("TS_CLIENT_ID is set without TS_CLIENT_SECRET or TS_ID_TOKEN; add one of them")
-	case creds.IDToken != "" && creds.ClientID == "":
-		return creds, usagef("TS_ID_TOKEN is set without TS_CLIENT_ID; set that to the federated identity's client ID")
-	}
-	return creds, nil
 }
 
 func defaultStateDir() (string, error) {

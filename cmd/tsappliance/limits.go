@@ -35,10 +35,12 @@ const sleepTimeout = 2 * time.Hour
 
 // AfterApply is called by kong, which alone can tell a flag that was given from its default.
 func (f *limitFlags) AfterApply(parsed *kong.Context) error {
-	f.peerTimeoutGiven = slices.ContainsFunc(parsed.Path, func(p *kong.Path) bool {
-		return p.Flag != nil && p.Flag.Name == "peer-timeout"
-	})
+	f.peerTimeoutGiven = isGiven(parsed, "peer-timeout")
 	return nil
+}
+
+func isGiven(parsed *kong.Context, flag string) bool {
+	return slices.ContainsFunc(parsed.Path, func(p *kong.Path) bool { return p.Flag != nil && p.Flag.Name == flag })
 }
 
 func limitDefaults() kong.Vars {

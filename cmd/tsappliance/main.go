@@ -40,7 +40,7 @@ Examples:
 With no arguments and a variable of the tailscale/tailscale image, such as TS_AUTHKEY, it stands in for that image.`
 
 type cli struct {
-	Run     runCommand     `cmd:"" help:"Join a tailnet and serve."`
+	Run     settings       `cmd:"" help:"Join a tailnet and serve."`
 	Dev     devCommand     `cmd:"" help:"Try it on a built-in tailnet, with no account, network or privilege."`
 	Check   checkCommand   `cmd:"" help:"Show what manifests would expose, offline. Exits 1 if they have a problem."`
 	Status  statusCommand  `cmd:"" help:"Show the state of a running appliance. Exits 1 unless it is ready."`

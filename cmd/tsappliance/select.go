@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 
@@ -23,45 +24,35 @@ type selectFlags struct {
 	HTTPRedirect     bool   `name:"http-redirect" help:"Send port 80 to HTTPS for every TLS host."`
 	DefaultTLSSecret string `name:"default-tls-secret" placeholder:"[NAMESPACE/]NAME" help:"The certificate of the TLS hosts that name no Secret."`
 	IgnoreObjectTags bool   `env:"TSAPPLIANCE_IGNORE_OBJECT_TAGS" help:"Serve each object under whatever tags its node or Service has, and not only under those that it asks for."`
-
-	// fromCommand has what the command's other flags say.
-	fromCommand manifest.Options
 }
 
-func (f selectFlags) options() (opts manifest.Options, err error) {
-	opts = f.fromCommand
-	opts.Classes, opts.Hostname = f.Class, strings.TrimSpace(opts.Hostname)
-	opts.ServicePerObject, opts.HTTPRedirect = f.ServicePerObject, f.HTTPRedirect
-	opts.IgnoreTags = f.IgnoreObjectTags
+// addressFlag returns a flag that puts exposures on another address than the node's, or "".
+func (f selectFlags) addressFlag() string {
 	switch {
-	case opts.NodePerObject && (len(f.VIP) > 0 || f.Service != "" || f.ProxyGroup != "" || f.ServicePerObject):
-		return opts, usagef("--node-per-object gives each object an address of its own; leave out --vip, --service, --proxy-group and --service-per-object")
-	case f.ServicePerObject && f.ProxyGroup == "":
-		return opts, usagef("--service-per-object needs a group to host the Services; add --proxy-group NAME")
+	case len(f.VIP) > 0:
+		return "--vip"
+	case f.VIPPool != "":
+		return "--vip-pool"
+	case f.Service != "":
+		return "--service"
+	case f.ProxyGroup != "":
+		return "--proxy-group"
+	}
+	return ""
+}
+
+// options checks the settings against each other, and reads those that say which objects are ours and where they go.
+func (s *settings) options() (opts manifest.Options, err error) {
+	if err := cmp.Or(s.Engine.check(), s.checkConflicts()); err != nil {
+		return opts, err
+	}
+	f := s.Files.Select
+	opts = manifest.Options{Classes: f.Class, ServicePerObject: f.ServicePerObject, HasCertificateFiles: len(s.Files.Certificates.TLSCert) > 0}
+	if opts.Placement, err = s.placement(); err != nil {
+		return opts, err
 	}
 	if opts.DefaultTLSSecret, err = parseSecretName(f.DefaultTLSSecret); err != nil {
 		return opts, usagef("--default-tls-secret: %w", err)
-	}
-	if f.VIPPool != "" && (opts.NodePerObject || f.ProxyGroup != "") {
-		return opts, usagef("--vip-pool is not used where each Gateway gets a node or a Tailscale Service; leave it out")
-	} else if f.VIPPool != "" {
-		if opts.Gateways.Pool, err = manifest.ParseVIPPool(f.VIPPool); err != nil {
-			return opts, usagef("--vip-pool: %w", err)
-		}
-	}
-	if len(f.VIP) > 0 {
-		if opts.VIPs, err = exposure.ParseVIPs(strings.Join(f.VIP, ",")); err != nil {
-			return opts, usagef("--vip: %w", err)
-		}
-	}
-	if f.Service != "" {
-		name, err := exposure.ParseServiceName(f.Service)
-		if err != nil {
-			return opts, usagef("--service: %w", err)
-		} else if len(f.VIP) > 0 {
-			return opts, usagef("--service %s and --vip exclude each other; keep one", name)
-		}
-		opts.VIPs = []exposure.VIP{{Service: name}}
 	}
 	if f.ProxyGroup != "" {
 		if opts.ProxyGroup, err = exposure.ParseHostname(f.ProxyGroup); err != nil {
@@ -69,6 +60,40 @@ func (f selectFlags) options() (opts manifest.Options, err error) {
 		}
 	}
 	return opts, nil
+}
+
+func (s *settings) placement() (p exposure.Placement, err error) {
+	f := s.Files.Select
+	p = exposure.Placement{
+		IgnoreTags: f.IgnoreObjectTags, NodePerObject: s.PerObject.NodePerObject, MaxNodes: s.PerObject.MaxNodes,
+		KeepsHome: s.Socket != "" || f.ProxyGroup != "", HTTPRedirect: f.HTTPRedirect,
+	}
+	if s.Node.Hostname != "" {
+		if p.Hostname, err = exposure.ParseHostname(s.Node.Hostname); err != nil {
+			return p, usagef("--hostname: %w", err)
+		}
+	}
+	if p.Tags, err = exposure.ParseTags(strings.Join(s.Node.Tags, ",")); err != nil {
+		return p, usagef("--tags: %w", err)
+	}
+	if f.VIPPool != "" {
+		if p.VIPPool, err = manifest.ParseVIPPool(f.VIPPool); err != nil {
+			return p, usagef("--vip-pool: %w", err)
+		}
+	}
+	if len(f.VIP) > 0 {
+		if p.VIPs, err = exposure.ParseVIPs(strings.Join(f.VIP, ",")); err != nil {
+			return p, usagef("--vip: %w", err)
+		}
+	}
+	if f.Service != "" {
+		name, err := exposure.ParseServiceName(f.Service)
+		if err != nil {
+			return p, usagef("--service: %w", err)
+		}
+		p.VIPs = []exposure.VIP{{Service: name}}
+	}
+	return p, nil
 }
 
 func parseSecretName(text string) (kube.Ref, error) {

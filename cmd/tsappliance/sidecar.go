@@ -6,14 +6,13 @@ import (
 	"net/netip"
 	"os"
 	"runtime"
-	"slices"
 	"strings"
+	"time"
 
 	"github.com/alecthomas/kong"
 	"golang.org/x/sys/unix"
 	"tailscale.com/util/dnsname"
 
-	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/host/podnet"
 	"github.com/tsappliance/tsappliance/internal/source/sidecar"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
@@ -31,137 +30,108 @@ func sidecarSocket() string {
 func environment() sidecar.Environment { return sidecar.NewEnvironment(os.Environ()) }
 
 func runSidecar(parser *kong.Kong) error {
-	settings, err := sidecar.Read(environment())
+	s, stopLimit, err := readSidecar(parser)
 	if err != nil {
-		return usageError{err}
-	}
-	if settings.AdminAddr != "" {
-		if err := checkListenAddr(settings.AdminAddrFrom, settings.AdminAddr); err != nil {
-			return err
-		}
-	}
-	if settings.AuthKey != "" {
-		_ = os.Setenv("TS_AUTHKEY", settings.AuthKey) // a word of the environment is a valid value
-	}
-	args := append([]string{"run"}, strings.Fields(os.Getenv("TSAPPLIANCE_ARGS"))...)
-	parsed, err := parser.Parse(args)
-	if err != nil {
-		return usagef("TSAPPLIANCE_ARGS: %w", explain(args, err))
-	}
-	run := parsed.Selected().Target.Addr().Interface().(*runCommand)
-	if err := run.confirmSidecar(settings); err != nil {
 		return err
 	}
-	pod, err := openPodNetwork(settings)
+	opts, err := s.options()
+	if err != nil {
+		return err
+	}
+	outbound, err := s.Egress.Outbound()
+	if err := cmp.Or(err, s.sidecar.Confirm(outbound)); err != nil {
+		return usageError{err}
+	}
+	pod, err := openPodNetwork(s.sidecar)
 	if err != nil {
 		return err
 	} else if pod != nil {
 		defer pod.Close() // the appliance has closed it, if it ever ran
 	}
-	if err := run.takeSidecarSettings(settings); err != nil {
-		return err
-	}
-	run.stopLimit = run.Limits.fitToDocker(func(flag string) bool {
-		return slices.ContainsFunc(parsed.Path, func(p *kong.Path) bool { return p.Flag != nil && p.Flag.Name == flag })
-	})
-	cfg, err := run.config()
+	spec, err := s.sidecar.Spec(podAddr(s.sidecar.Kernel))
 	if err != nil {
-		return err
-	}
-	cfg.AdminSocket, cfg.HideMetrics, cfg.Node.Credentials.StockKeys = sidecarSocket(), !settings.Metrics, true
-	cfg.Node.HasServeConfig, cfg.PodNetwork = settings.ServeConfig != "", pod
-	if settings.AdminAddr == "" && run.AdminAddr == defaultAdminAddr {
-		cfg.AdminAddr = ""
-	}
-	return run.serve(cfg)
-}
-
-// confirmSidecar fails for a protection that TSAPPLIANCE_ARGS or the variables ask for in vain.
-func (c *runCommand) confirmSidecar(settings *sidecar.Settings) error {
-	selection := c.Expose.Files.Select
-	for _, flag := range []struct {
-		name    string
-		isGiven bool
-	}{
-		{"--vip", len(selection.VIP) > 0}, {"--vip-pool", selection.VIPPool != ""},
-		{"--service", selection.Service != ""}, {"--proxy-group", selection.ProxyGroup != ""},
-	} {
-		if flag.isGiven {
-			return usagef("TSAPPLIANCE_ARGS: %s: %s", flag.name, sidecar.OnlyOwnAddress)
-		}
-	}
-	outbound, err := c.Egress.outbound()
-	if err != nil {
-		return err
-	}
-	if err := settings.Confirm(outbound); err != nil {
 		return usageError{err}
 	}
-	return nil
-}
-
-// openPodNetwork returns nil unless a TUN is asked for, and can be had.
-func openPodNetwork(settings *sidecar.Settings) (*podnet.Network, error) {
-	if !settings.Kernel {
-		return nil, nil
+	// Traffic for the pod itself needs no engine with a TUN, and is relayed without one.
+	if s.sidecar.Kernel && (s.sidecar.Destination != "" || len(spec.Routes) > 0) {
+		s.Engine = engineFlags{"kernel", cmp.Or(s.sidecar.Firewall, s.Engine.Firewall)}
 	}
-	makeTUNDevice()
-	apiServer, _ := netip.ParseAddr(os.Getenv("KUBERNETES_SERVICE_HOST")) // there may be none
-	pod, err := podnet.Open(podnet.Config{
-		ResolvConf: resolvConf, APIServer: apiServer, UsesExitNode: settings.UsesExitNode(),
-		StatefulFiltering: settings.StatefulFiltering, LeaveFirewall: settings.LeaveFirewall,
-	})
+	if !isFirewall(s.Engine.Firewall) {
+		return usagef("TS_DEBUG_FIREWALL_MODE: %q is not a firewall; use auto, nftables or iptables", s.Engine.Firewall)
+	}
+	cfg, err := s.config(opts, spec)
 	if err != nil {
-		return nil, settings.DoWithoutDevice(err)
+		return err
 	}
-	settings.UseDevice()
-	node.MarkSockets()
-	return pod, nil
+	cfg.AdminSocket, cfg.HideMetrics = sidecarSocket(), !s.sidecar.Metrics
+	cfg.Node.HasServeConfig, cfg.PodNetwork = s.sidecar.ServeConfig != "", pod
+	if s.sidecar.AdminAddr == "" && s.AdminAddr == defaultAdminAddr {
+		cfg.AdminAddr = ""
+	}
+	return s.serve(cfg, stopLimit)
 }
 
-func (c *runCommand) takeSidecarSettings(settings *sidecar.Settings) error {
-	own, _ := os.Hostname() // without one, the usual default will do
-	c.Node.Hostname = dnsname.SanitizeHostname(cmp.Or(settings.Hostname, strings.TrimSpace(c.Node.Hostname), own))
-	c.Node.ControlURL, c.Node.WireguardPort = cmp.Or(settings.ControlURL, c.Node.ControlURL), cmp.Or(settings.Port, c.Node.WireguardPort)
-	c.Socket = cmp.Or(settings.Socket, c.Socket)
-	c.Node.Tags, c.AdminAddr = append(c.Node.Tags, settings.Tags...), cmp.Or(settings.AdminAddr, c.AdminAddr)
-	for _, variable := range []string{"TS_CLIENT_SECRET", "TS_ID_TOKEN"} {
-		if environment().Setting(variable) != "" && len(c.Node.Tags) == 0 {
-			return usagef("%s: an OAuth client can only add tagged nodes; add --advertise-tags=tag:NAME to TS_EXTRA_ARGS", variable)
+// readSidecar returns the flags of TSAPPLIANCE_ARGS with the variables over them, and the bound on the time of a stop.
+func readSidecar(parser *kong.Kong) (s *settings, stopLimit time.Duration, err error) {
+	variables, err := sidecar.Read(environment())
+	if err != nil {
+		return nil, 0, usageError{err}
+	}
+	if variables.AdminAddr != "" {
+		if err := checkListenAddr(variables.AdminAddrFrom, variables.AdminAddr); err != nil {
+			return nil, 0, err
 		}
 	}
+	args := append([]string{"run"}, strings.Fields(os.Getenv("TSAPPLIANCE_ARGS"))...)
+	parsed, err := parser.Parse(args)
+	if err != nil {
+		return nil, 0, usagef("TSAPPLIANCE_ARGS: %w", explain(args, err))
+	}
+	s = parsed.Selected().Target.Addr().Interface().(*settings)
+	s.takeCredentials()
+	s.takeVariables(variables)
+	return s, s.Limits.fitToDocker(func(flag string) bool { return isGiven(parsed, flag) }), nil
+}
+
+func (s *settings) takeVariables(v *sidecar.Settings) {
+	s.sidecar = v
+	s.credentials.AuthKey, s.credentials.StockKeys = cmp.Or(node.Secret(v.AuthKey), s.credentials.AuthKey), true
+	own, _ := os.Hostname() // without one, the usual default will do
+	s.Node.Hostname = dnsname.SanitizeHostname(cmp.Or(v.Hostname, strings.TrimSpace(s.Node.Hostname), own))
+	s.Node.ControlURL, s.Node.WireguardPort = cmp.Or(v.ControlURL, s.Node.ControlURL), cmp.Or(v.Port, s.Node.WireguardPort)
+	s.Node.Tags = append(s.Node.Tags, v.Tags...)
+	s.Socket, s.AdminAddr = cmp.Or(v.Socket, s.Socket), cmp.Or(v.AdminAddr, s.AdminAddr)
 
 	// The Secret wins over the directory, and with neither the node is ephemeral.
 	secret, isSet := os.LookupEnv("TS_KUBE_SECRET")
 	if !isSet && os.Getenv("KUBERNETES_SERVICE_HOST") != "" {
 		secret = "tailscale"
 	}
-	c.Cluster.StateSecret = cmp.Or(c.Cluster.StateSecret, secret)
-	if c.Cluster.StateSecret != "" {
-		c.Node.StateDir = ""
-	} else if c.Node.StateDir == "" {
-		c.Node.Ephemeral = true
+	s.Cluster.StateSecret = cmp.Or(s.Cluster.StateSecret, secret)
+	if s.Cluster.StateSecret != "" {
+		s.Node.StateDir = ""
+	} else if s.Node.StateDir == "" {
+		s.Node.Ephemeral = true
 	}
-	if settings.StateInMemory && (c.Cluster.StateSecret != "" || c.Node.StateDir != "") {
-		return usagef("--state=mem: the node's keys would be stored all the same; unset TS_STATE_DIR and set TS_KUBE_SECRET empty, or remove the flag")
-	}
+}
 
-	spec, err := settings.Spec(podAddr(settings.Kernel))
+// openPodNetwork returns nil unless a TUN is asked for, and can be had.
+func openPodNetwork(variables *sidecar.Settings) (*podnet.Network, error) {
+	if !variables.Kernel {
+		return nil, nil
+	}
+	makeTUNDevice()
+	apiServer, _ := netip.ParseAddr(os.Getenv("KUBERNETES_SERVICE_HOST")) // there may be none
+	pod, err := podnet.Open(podnet.Config{
+		ResolvConf: resolvConf, APIServer: apiServer, UsesExitNode: variables.UsesExitNode(),
+		StatefulFiltering: variables.StatefulFiltering, LeaveFirewall: variables.LeaveFirewall,
+	})
 	if err != nil {
-		return usageError{err}
+		return nil, variables.DoWithoutDevice(err)
 	}
-	// Traffic for the pod itself needs no engine with a TUN, and is relayed without one.
-	if settings.Kernel && (settings.Destination != "" || len(spec.Routes) > 0) {
-		c.Engine = engineFlags{"kernel", cmp.Or(settings.Firewall, c.Engine.Firewall)}
-		if _, err := c.Engine.firewall(); err != nil && settings.Firewall != "" {
-			return usagef("TS_DEBUG_FIREWALL_MODE: %q is not a firewall; use auto, nftables or iptables", settings.Firewall)
-		}
-	}
-	c.sidecar = appliance.Fixed(spec)
-	if settings.ServeConfig != "" && !settings.ShieldsUp {
-		c.sidecar, err = follow("TS_SERVE_CONFIG", sidecar.ServeConfig(settings.ServeConfig, os.Stdin, spec))
-	}
-	return err
+	variables.UseDevice()
+	node.MarkSockets()
+	return pod, nil
 }
 
 // podAddr is where the node's other ports lead. With a TUN, stock Tailscale does not reach

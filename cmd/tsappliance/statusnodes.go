@@ -12,46 +12,67 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-// statusOfNode returns the status that one object's node would have alone.
+func homeNode(s exposure.Status) exposure.NodeStatus {
+	return exposure.NodeStatus{Object: exposure.Home, Hostname: s.Hostname, FQDN: s.FQDN, Addresses: s.Addresses, Ready: s.Ready, Peers: s.Peers}
+}
+
+// nodesOfObjects returns a function that gives exposure.Home for what has no node of its own.
+func nodesOfObjects(s exposure.Status) func(exposure.Origin) string {
+	nodes := map[string]string{}
+	for _, n := range s.Nodes {
+		nodes[n.Object] = n.Object
+	}
+	return func(origin exposure.Origin) string { return nodes[origin.Object] }
+}
+
+// statusOfNode returns the status that one node would have alone.
 func statusOfNode(all exposure.Status, name string) (exposure.Status, error) {
-	i := slices.IndexFunc(all.Nodes, func(n exposure.NodeStatus) bool { return n.Object == name || n.FQDN == name || n.Hostname == name })
-	if i < 0 {
+	nodes, nodeOf := append(slices.Clip(all.Nodes), homeNode(all)), nodesOfObjects(all)
+	i := slices.IndexFunc(nodes, func(n exposure.NodeStatus) bool { return n.Object == name || n.FQDN == name || n.Hostname == name })
+	if i < 0 || all.Nodes == nil {
 		return all, fmt.Errorf("--node: no object has the node %q; `tsappliance status` lists them, if it runs with --node-per-object", name)
 	}
-	node, one := all.Nodes[i], all
-	one.Nodes, one.VIPs = nil, []exposure.VIPStatus{}
+	node, one := nodes[i], all
+	one.Nodes = nil
+	if node.Object != exposure.Home {
+		one.VIPs, one.Leader = []exposure.VIPStatus{}, nil
+	}
 	one.Ready, one.Hostname, one.FQDN, one.Addresses, one.Peers = node.Ready, node.Hostname, node.FQDN, node.Addresses, node.Peers
-	one.Exposures = slices.DeleteFunc(one.Exposures, func(e exposure.Exposure) bool { return e.Origin.Object != node.Object })
-	one.Problems = slices.DeleteFunc(one.Problems, func(p exposure.Problem) bool { return p.Object != node.Object && p.Object != "" })
+	one.Exposures = slices.DeleteFunc(one.Exposures, func(e exposure.Exposure) bool { return nodeOf(e.Origin) != node.Object })
+	one.Problems = slices.DeleteFunc(one.Problems, func(p exposure.Problem) bool { return nodeOf(p.Origin) != node.Object && p.Object != "" })
 	return one, nil
 }
 
 // printNodes gives each node one line.
 func printNodes(out io.Writer, s exposure.Status) error {
-	lacks := map[string]string{} // by object
+	nodeOf, lacks := nodesOfObjects(s), map[string]string{}
 	for _, e := range s.Exposures {
 		if e.State != exposure.Serving {
-			lacks[e.Origin.Object] = string(e.State)
+			lacks[nodeOf(e.Origin)] = string(e.State)
 		}
 	}
 	for _, p := range slices.Backward(s.Problems) {
-		if !p.Warning {
+		if !p.Warning && (p.Object == "" || nodeOf(p.Origin) != exposure.Home) {
 			lacks[p.Object] = string(p.Reason)
 		}
 	}
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	console.Fprintf(w, "Ready:\t%s\n", yesOrNo(s.Ready))
-	if len(s.Nodes) > 0 {
+	nodes := s.Nodes
+	if s.Hostname != "" {
+		nodes = slices.Insert(nodes, 0, homeNode(s))
+	}
+	if len(nodes) > 0 {
 		console.Fprintf(w, "\nNODE\tADDRESS\tOBJECT\tSTATE\n")
 	}
-	for _, n := range s.Nodes {
+	for _, n := range nodes {
 		state := cmp.Or(lacks[n.Object], string(exposure.Serving))
 		if !n.ForgetAt.IsZero() {
 			state = "gone, and kept until " + n.ForgetAt.UTC().Format(time.RFC3339)
 		} else if n.Kept != "" {
 			state = "kept: " + n.Kept
 		}
-		console.Fprintf(w, "%s\t%s\t%s\t%s\n", cmp.Or(n.FQDN, n.Hostname, "-"), cmp.Or(joinAddrs(n.Addresses[:min(1, len(n.Addresses))]), "-"), n.Object, state)
+		console.Fprintf(w, "%s\t%s\t%s\t%s\n", cmp.Or(n.FQDN, n.Hostname, "-"), cmp.Or(joinAddrs(n.Addresses[:min(1, len(n.Addresses))]), "-"), cmp.Or(n.Object, "(home)"), state)
 	}
 	if err := w.Flush(); err != nil {
 		return err

@@ -89,6 +89,9 @@ func TestNodePerObjectAcrossNamespaces(t *testing.T) {
 	}
 	blog.patch(t, ingresses, "wiki", "metadata: {annotations: {tailscale.com/tags: tag:other}}")
 	blog.waitEvent(t, "wiki", exposure.TagsDiffer)
+	blog.waitNoAddress(t, "wiki")
+	blog.patch(t, ingresses, "wiki", "metadata: {annotations: {tailscale.com/tags: null}}")
+	blog.waitShows(t, "wiki", addrs[wiki])
 
 	s.sibling(t, "out", "")
 	outside.waitNoAddress(t, "hidden")

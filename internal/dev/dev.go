@@ -30,6 +30,8 @@ const startTimeout = time.Minute
 
 // Options configure Run.
 type Options struct {
+	// ServesSample is set if nothing else is exposed.
+	ServesSample bool
 	// Listen is the first local address.
 	Listen string
 	// Reach lists further TCP destinations. One without an address is on the node.
@@ -48,15 +50,15 @@ type demo struct {
 	status    exposure.Status
 }
 
-// Run serves cfg.Source, or the built-in sample if that is nil.
+// Run serves cfg.Sources, or the built-in sample.
 func Run(ctx context.Context, opts Options, cfg appliance.Config) (err error) {
 	d := &demo{Options: opts}
-	if cfg.Source == nil {
+	if opts.ServesSample {
 		if d.sample, err = startSample(); err != nil {
 			return err
 		}
 		defer d.sample.close()
-		cfg.Source = appliance.Fixed(d.sample.spec())
+		cfg.Sources, cfg.Placement = []appliance.Source{appliance.Fixed(d.sample.spec())}, exposure.Placement{}
 	}
 	if d.ca, err = newAuthority(); err != nil {
 		return err
@@ -69,7 +71,7 @@ func Run(ctx context.Context, opts Options, cfg appliance.Config) (err error) {
 	defer func() { err = errors.Join(err, network.Close()) }()
 
 	cfg.Node = node.Config{ControlURL: network.URL, Ephemeral: true, Issuer: d.ca.issue}
-	cfg.Source = d.remember(cfg.Source, network)
+	cfg.Prepare = func(spec exposure.Spec) exposure.Spec { return d.prepare(spec, network) }
 	// The usual port comes first, so that a plain `tsappliance status` finds it.
 	for _, cfg.AdminAddr = range []string{"127.0.0.1:9002", "127.0.0.1:0"} {
 		if d.appliance, err = appliance.New(cfg); err == nil {
@@ -95,19 +97,16 @@ func Run(ctx context.Context, opts Options, cfg appliance.Config) (err error) {
 	return err
 }
 
-func (d *demo) remember(source appliance.Source, network *embedded.Tailnet) appliance.Source {
-	return func(ctx context.Context, publish func(exposure.Spec)) error {
-		return source(ctx, func(spec exposure.Spec) {
-			spec = d.ca.fillIn(spec)
-			d.spec.Store(&spec)
-			for _, site := range exposure.Compile(spec, exposure.Facts{}).VIPs {
-				if name := site.VIP.Service; name != "" {
-					network.DefineService(tailcfg.ServiceName(name))
-				}
-			}
-			publish(spec)
-		})
+// prepare makes up the certificates that the node's Spec lacks, and defines its Services.
+func (d *demo) prepare(spec exposure.Spec, network *embedded.Tailnet) exposure.Spec {
+	spec = d.ca.fillIn(spec)
+	d.spec.Store(&spec)
+	for _, site := range exposure.Compile(spec, exposure.Facts{}).VIPs {
+		if name := site.VIP.Service; name != "" {
+			network.DefineService(tailcfg.ServiceName(name))
+		}
 	}
+	return spec
 }
 
 func (d *demo) run(ctx context.Context, network *embedded.Tailnet) (err error) {

@@ -110,7 +110,7 @@ func (d *demo) serveLocally(ctx context.Context) error {
 		open(ln, func() { _ = proxy.Serve(ln) })
 		console.Fprintf(w, "  curl --socks5 %s http://%s/\t# any address and port that is exposed\n", dialable(ln.Addr()), d.exampleHost())
 	}
-	console.Fprintf(w, "\nIts page is at http://%[1]s/\nFor its status:  tsappliance status --admin-addr %[1]s\nStop with Ctrl-C.\n", d.appliance.AdminAddr())
+	console.Fprintf(w, "\nIts page is at http://%[1]s/\nFor its status:  tsappliance status --admin-addr %[1]s\nStop with Ctrl-C.\n", d.appliance.Addr())
 	if err := w.Flush(); err != nil {
 		return err
 	}

@@ -16,7 +16,7 @@ func (s Spec) Doubt() string {
 	switch {
 	case s.Inventory.Doubt != "":
 		return s.Inventory.Doubt
-	case s.Incomplete || s.Partial:
+	case s.Incomplete:
 		return "some objects cannot be read"
 	}
 	for _, p := range s.AllProblems() {
@@ -24,9 +24,9 @@ func (s Spec) Doubt() string {
 			return p.File + " has a fault"
 		}
 	}
-	for _, service := range s.Services {
-		if service.Name == "" {
-			return "the name that " + service.Origin.Object + " asks for cannot be read"
+	for _, o := range s.Objects {
+		if service := o.Address.Service; service != nil && service.Name == "" {
+			return "the name that " + o.Origin.Object + " asks for cannot be read"
 		}
 	}
 	return ""

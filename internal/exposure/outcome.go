@@ -22,6 +22,8 @@ type Outcome struct {
 	ExitNode bool
 	// Fault is its first Problem that is no warning. Only a Report fills it in.
 	Fault *Problem
+	// Node is the one that it is on. Only a FleetReport fills it in.
+	Node string
 }
 
 // VIPOutcome has the fields of a PlannedSite that say where an object is.
@@ -44,6 +46,27 @@ func (r Report) Outcomes() map[string]Outcome {
 		}
 	}
 	return outcomes
+}
+
+// Outcomes returns those of all nodes. An object that joins others, as a route does, has that of a node where it has a fault, if any.
+func (r FleetReport) Outcomes() map[string]Outcome {
+	all := r.Nodes[Home].Outcomes()
+	for _, key := range slices.Sorted(maps.Keys(r.Nodes)) {
+		if key == Home {
+			continue
+		}
+		own := r.Nodes[key].Outcomes()
+		for object, outcome := range own {
+			if _, hasNode := r.Nodes[object]; !hasNode && all[object].Fault == nil {
+				outcome.Node = key
+				all[object] = outcome
+			}
+		}
+		outcome := own[key]
+		outcome.Node = key
+		all[key] = outcome
+	}
+	return all
 }
 
 func (o *Outcome) accept(site *PlannedSite) {

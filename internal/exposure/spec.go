@@ -1,5 +1,5 @@
 // Package exposure is the model that every other package shares. A [Spec] says
-// what to expose, [Compile] joins it with what the tailnet grants and what DNS
+// what to expose, [Placement.Assign] divides that among nodes, [Compile] joins one node's part with what the tailnet grants and what DNS
 // answers, and the resulting [Plan] is all that an engine may admit.
 //
 // The package does no I/O and starts no goroutines. Its values are never
@@ -32,12 +32,14 @@ const (
 // DefaultHostname names a node that nothing else has named.
 const DefaultHostname = "tsappliance"
 
-// Spec is what the user wants exposed.
+// Spec is what the user wants exposed. A source makes one, with its Objects. [Placement.Assign] makes
+// one for each node of those of all sources, and only such a one is compiled.
 type Spec struct {
+	// Node has, from a source, what the admin's own settings put on the home node.
 	Node
-	// Nodes stand in place of Node where each object has one of its own.
-	Nodes []ObjectNode
-	Pools Pools
+	// Objects are oldest first.
+	Objects []Object
+	Pools   Pools
 	// Supplied certificates serve each host that they cover and that has no other.
 	Supplied []Supplied
 	// Services are those that a proxy group defines.
@@ -49,8 +51,6 @@ type Spec struct {
 	Revision uint64
 	// Incomplete is set until the source has seen enough to say anything.
 	Incomplete bool
-	// Partial is set while some objects cannot be seen. One that is missing may then still exist.
-	Partial bool
 	// Inventory tells an object that has gone from one that only seems to have.
 	Inventory Inventory
 	// Problems are those that the source found while it made the Spec.
@@ -118,6 +118,11 @@ func (n Node) HasListener(meets func(Listener) bool) bool {
 
 // Listens reports whether any port is asked for.
 func (n Node) Listens() bool { return n.HasListener(func(Listener) bool { return true }) }
+
+// Serves reports whether the node has a route, egress, or a Listener that does more than deny.
+func (n Node) Serves() bool {
+	return len(n.Routes) > 0 || n.Outbound.Uses() || n.HasListener(Listener.Serves)
+}
 
 // Kind is what a Listener speaks.
 type Kind string

@@ -3,6 +3,7 @@ package exposure
 import (
 	"net/netip"
 	"slices"
+	"time"
 )
 
 // Status is what a running appliance reports. Its JSON form is a public format.
@@ -21,7 +22,7 @@ type Status struct {
 	Exposures []Exposure  `json:"exposures"`
 	Peers     []Peer      `json:"peers"`
 	Problems  []Problem   `json:"problems"`
-	// Nodes is present only where each object has one. The name and the addresses above are then empty.
+	// Nodes is present only where each object has one. The name and the addresses above are those of the home node, if it runs.
 	Nodes []NodeStatus `json:"nodes,omitzero"`
 }
 
@@ -34,7 +35,21 @@ type VIPStatus struct {
 	State     State        `json:"state"`
 }
 
-// Report is what became of a Spec. It is for those who record that elsewhere.
+// NodeStatus describes the node of one object.
+type NodeStatus struct {
+	Object    string       `json:"object"`
+	Hostname  string       `json:"hostname"`
+	FQDN      string       `json:"fqdn"`
+	Addresses []netip.Addr `json:"addresses"`
+	Ready     bool         `json:"ready"`
+	Peers     []Peer       `json:"peers"`
+	// ForgetAt is set once the object has gone. The node is removed then, if all runs well meanwhile.
+	ForgetAt time.Time `json:"forgetAt,omitzero"`
+	// Kept is set instead while the object only seems to have gone, and says why.
+	Kept string `json:"kept,omitempty"`
+}
+
+// Report is what became of one node's Spec. It is for those who record that elsewhere.
 type Report struct {
 	Revision uint64
 	Plan     *Plan
@@ -47,10 +62,6 @@ type Report struct {
 	Follower bool
 	// Draining is set from SIGTERM on. What was recorded until then still holds.
 	Draining bool
-	// Nodes is nil unless each object has a node. It then has their Reports, by object, and Plan is empty.
-	Nodes map[string]Report
-	// StoredNames has the FQDN of each object's node, running or not.
-	StoredNames map[string]string
 }
 
 // Has reports whether there is a Problem with one of the reasons.

@@ -9,13 +9,11 @@ import (
 // WeeklyCertificates is how many new certificates a tailnet gets in a week. Renewals do not count.
 const WeeklyCertificates = 50
 
-// WeeklyLimit returns a warning if the Spec's nodes and Services want more certificates than that.
-func WeeklyLimit(spec Spec) []Problem {
-	wanted := certificatesWanted(spec)
-	for _, n := range spec.Nodes {
-		if !n.Refused {
-			wanted += certificatesWanted(spec.Of(n))
-		}
+// WeeklyLimit returns a warning if the Fleet's nodes and Services want more certificates than that.
+func WeeklyLimit(fleet Fleet) []Problem {
+	wanted := 0
+	for n := range fleet.Running {
+		wanted += certificatesWanted(fleet.SpecOf(n))
 	}
 	if wanted <= WeeklyCertificates {
 		return nil

@@ -8,10 +8,13 @@
 {{- if or .Values.vips .Values.vipPool .Values.service .Values.proxyGroup .Values.annotatedVIPs }}true{{ end -}}
 {{- end }}
 
-{{/* The Lease's name, which also begins the shared Secrets'. Empty with no shared address and no egress. */}}
+{{/* The Lease's name, which also begins the shared Secrets'. Empty with no shared address and no egress. With a node for each object, only a group has one. */}}
 {{- define "tsappliance.lease" -}}
-{{- if or (include "tsappliance.sharesAddress" .) (include "tsappliance.egress" .) -}}
-{{- .Values.proxyGroup | default (dig "proxyGroup" "" (.Values.egress | default dict)) | default (include "tsappliance.fullname" .) -}}
+{{- $group := .Values.proxyGroup | default (dig "proxyGroup" "" (.Values.egress | default dict)) -}}
+{{- if .Values.nodePerObject -}}
+{{- $group -}}
+{{- else if or (include "tsappliance.sharesAddress" .) (include "tsappliance.egress" .) -}}
+{{- $group | default (include "tsappliance.fullname" .) -}}
 {{- end -}}
 {{- end }}
 

@@ -64,17 +64,17 @@
 {{- fail "egress.proxyGroup: a release is one group, and proxyGroup names another; install one release for each" }}
 {{- end }}
 {{- if .Values.nodePerObject }}
-{{- if include "tsappliance.egress" . }}
-{{- fail "watch: egress needs one node, and with nodePerObject each object has its own; install another release for it" }}
-{{- end }}
 {{- if include "tsappliance.several" . }}
 {{- fail "replicas: a node cannot be replicated, so nodePerObject runs in one pod; for replicas, set proxyGroup and servicePerObject instead" }}
 {{- end }}
-{{- if or (include "tsappliance.lease" .) .Values.servicePerObject }}
-{{- fail "nodePerObject gives each object an address of its own; unset vips, vipPool, service, proxyGroup, servicePerObject and annotatedVIPs" }}
+{{- if and (or .Values.vips .Values.service) (not .Values.extraArgs) }}
+{{- fail "nodePerObject gives each object an address of its own, so vips and service have nothing to serve; add a flag such as --tcp to extraArgs, or unset them" }}
 {{- end }}
-{{- if or .Values.hostname (eq .Values.engine "kernel") .Values.inCluster.enabled }}
-{{- fail "hostname, engine=kernel and inCluster.enabled are for a single node; unset them, or nodePerObject" }}
+{{- if and .Values.hostname (not (or .Values.proxyGroup .Values.vipPool .Values.extraArgs (include "tsappliance.egress" .))) }}
+{{- fail "hostname is for a single node, and with nodePerObject each object names its own; unset it" }}
+{{- end }}
+{{- if or (eq .Values.engine "kernel") .Values.inCluster.enabled }}
+{{- fail "engine=kernel and inCluster.enabled are for a single node; unset them, or nodePerObject" }}
 {{- end }}
 {{- end }}
 {{- if and .Values.servicePerObject (not .Values.proxyGroup) }}

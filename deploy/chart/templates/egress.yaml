@@ -20,7 +20,9 @@ spec:
     # None of these leads to the tailnet.
     - ports:
         - {protocol: TCP, port: 9002}
+        {{- if not .Values.nodePerObject }}
         - {protocol: UDP, port: {{ include "tsappliance.wireguardPort" . }}}
+        {{- end }}
         {{- if include "tsappliance.egressDNS" . }}
         - {protocol: UDP, port: 1053}
         - {protocol: TCP, port: 1053}

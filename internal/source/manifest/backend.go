@@ -140,7 +140,9 @@ func (t *translator) fixedPool(host string, port int32) (exposure.PoolID, error)
 	if err != nil {
 		return "", err
 	}
-	return t.spec.Pools.AddBy(t.author(), exposure.Endpoint{Host: parsed, Port: uint16(port)}), nil
+	endpoint := exposure.Endpoint{Host: parsed, Port: uint16(port)}
+	pool := exposure.Pool{Endpoints: []exposure.Endpoint{endpoint}, Author: t.author()}
+	return t.spec.Pools.Set(exposure.PoolID(endpoint.String())+t.PoolSuffix, pool), nil
 }
 
 func (t *translator) checkEndpoints(origin exposure.Origin, id exposure.PoolID, svc *corev1.Service, port corev1.ServicePort) {

@@ -47,7 +47,7 @@ type canary struct {
 
 // noteCanary comes before the Ingresses that it joins. It exposes nothing by itself.
 func (t *translator) noteCanary(o *Object) {
-	t.spec.Resources = append(t.spec.Resources, exposure.Resource{Kind: string(o.Kind), Object: o.String()})
+	t.noteExposed(o, string(o.Kind))
 	a := annotations{t, o, exposure.InvalidIngress}
 	if !t.sound(o) || !a.vet() {
 		return

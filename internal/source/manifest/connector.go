@@ -60,13 +60,13 @@ func (t *translator) connector(o *Object) {
 	c := o.Value.(*Connector)
 	spec := c.Spec
 	a := annotations{t, o, reason}
-	if !t.sound(o) || !a.vetPlainObject() || !t.validRoles(o, spec) || !t.claimTags(o.origin("spec.tags"), reason, strings.Join(spec.Tags, ",")) {
+	if !t.sound(o) || !a.vetPlainObject() || !t.validRoles(o, spec) || !t.askForTags(o.origin("spec.tags"), reason, strings.Join(spec.Tags, ",")) {
 		return
 	}
 	if spec.Hostname != "" {
-		t.claimHostname(o.origin("spec.hostname"), reason, spec.Hostname)
+		t.askForName(o.origin("spec.hostname"), reason, spec.Hostname)
 	} else if spec.HostnamePrefix != "" {
-		t.claimHostname(o.origin("spec.hostnamePrefix"), reason, spec.HostnamePrefix+"-0")
+		t.askForName(o.origin("spec.hostnamePrefix"), reason, spec.HostnamePrefix+"-0")
 	}
 	for _, key := range slices.Sorted(maps.Keys(c.Annotations)) {
 		if isOurKey(key) && plainKey(key) != annotationVIP && plainKey(key) != annotationProxyGroup {
@@ -74,7 +74,7 @@ func (t *translator) connector(o *Object) {
 				"use the fields of its spec; of the annotations, it takes "+annotationVIP)
 		}
 	}
-	t.suggestHostname(o.Name, "connector")
+	t.suggestName(o.Name, "connector")
 	if spec.Replicas > 1 || spec.ProxyClass != "" || spec.Tailnet != "" {
 		t.warn(o.origin("spec"), exposure.AnnotationIgnored, "replicas, proxyClass and tailnet have no effect here",
 			"set them on the appliance's own pod")
@@ -83,7 +83,7 @@ func (t *translator) connector(o *Object) {
 		t.forwardAll(o.origin("spec.dnat[0]"), reason, spec.DNAT[0], "")
 	}
 	if spec.ExitNode {
-		t.spec.Routes = append(t.spec.Routes, exposure.ExitRoutes(o.origin("spec.exitNode"))...)
+		t.at.Routes = append(t.at.Routes, exposure.ExitRoutes(o.origin("spec.exitNode"))...)
 	}
 	if spec.SubnetRouter == nil {
 		return
@@ -93,7 +93,7 @@ func (t *translator) connector(o *Object) {
 		if prefix, err := exposure.ParseRoute(strings.TrimSpace(text)); err != nil {
 			t.add(exposure.ProblemFrom(origin, reason, err))
 		} else {
-			t.spec.Routes = append(t.spec.Routes, exposure.Route{Origin: origin, Prefix: prefix})
+			t.at.Routes = append(t.at.Routes, exposure.Route{Origin: origin, Prefix: prefix})
 		}
 	}
 }
@@ -120,7 +120,7 @@ func (t *translator) validRoles(o *Object, spec ConnectorSpec) bool {
 
 var connectorReadiness = readiness{"ConnectorReady", "ConnectorCreated", "ConnectorCreating"}
 
-func observeConnector(o *Object) *Status {
+func observeConnector(o *Subject) *Status {
 	c := o.Value.(*Connector).Status
 	return &Status{
 		DNAT: c.DNAT, SubnetRoutes: c.SubnetRoutes, IsExitNode: &c.IsExitNode, Hostname: c.Hostname, TailnetIPs: c.TailnetIPs,
@@ -128,7 +128,7 @@ func observeConnector(o *Object) *Status {
 	}
 }
 
-func renderConnector(o *Object, s Standing) *Status {
+func renderConnector(o *Subject, s *Standing) *Status {
 	status := &Status{IsExitNode: new(s.live() && s.ExitNode), Conditions: connectorReadiness.conditions(o, s)}
 	if !s.live() {
 		return status

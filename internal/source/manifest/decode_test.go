@@ -26,7 +26,7 @@ spec:
 
 func load(text string) string {
 	spec, _ := Files([]string{"-"}, strings.NewReader(text), Options{Classes: DefaultClasses()}).Load()
-	return describe(spec, planFor(spec, true))
+	return describe(atHome(spec), planFor(atHome(spec), true))
 }
 
 func TestFilesAsPeopleSaveThem(t *testing.T) {

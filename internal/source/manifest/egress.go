@@ -44,7 +44,7 @@ func isEgress(o *Object) bool {
 
 // carries reports whether o is an egress Service of ours.
 func (t *translator) carries(o *Object) bool {
-	if !isEgress(o) || t.NodePerObject {
+	if !isEgress(o) {
 		return false
 	} else if !t.InCluster {
 		return true
@@ -91,9 +91,11 @@ func (t *translator) readEgress(o *Object) *egress {
 			"stop the operator, then remove the finalizer")
 		return nil
 	}
-	t.spec.Resources = append(t.spec.Resources, exposure.Resource{Kind: "egress", Object: o.String()})
-	t.at, o.egress = new(destination), &egressState{grouped: groupOf(o) != ""}
-	if !t.sound(o) || !e.vetPlainObject() || !e.vetSourceRanges() || !e.readTarget() || !e.readPorts() || !t.claimTags(e.origin(annotationTags), e.reason, e.text(annotationTags)) {
+	t.begin(o, "egress")
+	defer t.finish(o.Kind)
+	t.at.StaysHome = true
+	t.subject(o).egress = &egressState{grouped: groupOf(o) != ""}
+	if !t.sound(o) || !e.vetPlainObject() || !e.vetSourceRanges() || !e.readTarget() || !e.readPorts() || !t.askForTags(e.origin(annotationTags), e.reason, e.text(annotationTags)) {
 		return nil
 	}
 	honoured := append(EgressAnnotations(), annotationTags, annotationProxyGroup)
@@ -102,7 +104,7 @@ func (t *translator) readEgress(o *Object) *egress {
 			t.warn(e.origin(key), exposure.AnnotationIgnored, "this annotation has no effect on an egress Service", "check its spelling, or remove it")
 		}
 	}
-	o.egress.valid = true
+	t.subject(o).egress.valid = true
 	return e
 }
 
@@ -232,8 +234,8 @@ func (e *egress) listenOnTargetPorts() {
 			e.listen(i, netip.AddrPortFrom(netip.Addr{}, port), e.service)
 		}
 	}
-	e.object.egress.configured = true
-	e.object.egress.reached = e.hasReadyPods(e.object.Ref, e.service.Spec.Ports)
+	e.subject(e.object).egress.configured = true
+	e.subject(e.object).egress.reached = e.hasReadyPods(e.object.Ref, e.service.Spec.Ports)
 }
 
 // closeRefusedPorts keeps the sockets that callers of a Service arrive at from all others, even if that Service is

@@ -52,17 +52,17 @@ func TestAFrontLeavesAPortThatAnotherServiceLeadsTo(t *testing.T) {
 	objects, err := Decode("", []byte(`{apiVersion: v1, kind: Service, metadata: {name: production, annotations: {tailscale.com/tailnet-fqdn: prod}},
   spec: {type: ExternalName, externalName: placeholder, ports: [{port: 5432}]}}`))
 	must(t, err)
-	_, needs := Translate(objects, egressCluster)
+	_, needs := translateHome(objects, egressCluster)
 	front := needs.Fronts.Save[0]
 	port := front.Spec.Ports[0].TargetPort.IntVal
 	objects = append(objects, &Object{Ref: kube.RefOf(kube.KindService, front), Role: Candidate, Value: front})
-	if spec, _ := Translate(objects, egressCluster); socketsOf(spec) != fmt.Sprintf("tcp/%d>prod:5432", port) {
+	if spec, _ := translateHome(objects, egressCluster); socketsOf(spec) != fmt.Sprintf("tcp/%d>prod:5432", port) {
 		t.Fatalf("the sockets are %q", socketsOf(spec))
 	}
 
 	staging, err := Decode("", []byte(egressService("staging", "tailscale.com/tailnet-fqdn: stage", fmt.Sprintf("{port: 5432, targetPort: %d}", port))))
 	must(t, err)
-	spec, needs := Translate(append(objects, staging...), egressCluster)
+	spec, needs := translateHome(append(objects, staging...), egressCluster)
 	if socketsOf(spec) != "" || len(needs.Fronts.Save) != 1 || needs.Fronts.Save[0].Spec.Ports[0].TargetPort.IntVal == port {
 		t.Errorf("the sockets are %q, and the fronts to save %v; want none, and one on another port", socketsOf(spec), needs.Fronts.Save)
 	}

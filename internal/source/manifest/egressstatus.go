@@ -23,7 +23,7 @@ type egressState struct {
 	configured, reached bool
 }
 
-func observeEgress(o *Object) *Status {
+func observeEgress(o *Subject) *Status {
 	status := new(Status)
 	for _, kind := range []string{conditionProxyReady, conditionValid, conditionConfigured, conditionReady} {
 		status.Conditions = append(status.Conditions, ownCondition(o.Value.(*corev1.Service).Status.Conditions, kind)...)
@@ -32,7 +32,7 @@ func observeEgress(o *Object) *Status {
 }
 
 // renderEgress never says that the target answers.
-func renderEgress(o *Object, s Standing) *Status {
+func renderEgress(o *Subject, s *Standing) *Status {
 	state := o.egress
 	message, ready := "callers are carried to the tailnet", false
 	switch {

@@ -3,7 +3,6 @@ package manifest
 import (
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
 	"strings"
 
@@ -16,21 +15,17 @@ import (
 	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
-// Needs is what a translation depends on, besides the objects that it exposes.
-type Needs struct {
-	// Refs holds the other objects that it looked for, found or not. A Ref to an
+// Result is what a translation gives beside its Spec.
+type Result struct {
+	// Subjects are the objects whose status may be ours to write, in the order in which they were given.
+	Subjects []*Subject
+	// Refs holds the other objects that the translation looked for, found or not. A Ref to an
 	// EndpointSlice stands for all those of the Service with that name.
 	// It is false for one that the translation can do without.
 	Refs map[kube.Ref]bool
 	// Fronts are for the leader to write.
-	Fronts FrontChanges
-	// Assigned is for GatewayOptions, the next time.
-	Assigned map[kube.Ref]netip.Addr
+	Fronts   FrontChanges
 	followed map[exposure.PoolID]*followedPool
-}
-
-func newNeeds() Needs {
-	return Needs{Refs: map[kube.Ref]bool{}, Assigned: map[kube.Ref]netip.Addr{}, followed: map[exposure.PoolID]*followedPool{}}
 }
 
 // followedPool is one port of a Service's EndpointSlices.
@@ -55,14 +50,15 @@ func (t *translator) followEndpoints(service kube.Ref, port corev1.ServicePort, 
 	if optional {
 		id += exposure.PoolID(" (" + base.ClusterIP.Host.String() + ")")
 	}
+	id += t.PoolSuffix
 	slicesRef := kube.Ref{Kind: kube.KindEndpointSlice, Namespace: service.Namespace, Name: service.Name}
-	t.needs.Refs[slicesRef] = t.needs.Refs[slicesRef] || !optional
-	if t.needs.followed[id] == nil {
+	t.result.Refs[slicesRef] = t.result.Refs[slicesRef] || !optional
+	if t.result.followed[id] == nil {
 		base.Pods, base.Author = true, t.author()
 		followed := &followedPool{service: service, port: port, base: base, slices: t.slices[service]}
 		pool, problems := followed.read()
 		followed.faulty = len(problems) > 0
-		t.needs.followed[id] = followed
+		t.result.followed[id] = followed
 		t.spec.Pools.Set(id, pool)
 		t.add(problems...)
 	}
@@ -71,7 +67,7 @@ func (t *translator) followEndpoints(service kube.Ref, port corev1.ServicePort, 
 
 // Refresh returns the Pools of a translation for other EndpointSlices, and whether any
 // differs. It fails if more would change than the Pools; the objects must then be translated again.
-func (n Needs) Refresh(pools exposure.Pools, all []metav1.Object) (_ exposure.Pools, changed, ok bool) {
+func (n Result) Refresh(pools exposure.Pools, all []metav1.Object) (_ exposure.Pools, changed, ok bool) {
 	byService := make(map[kube.Ref][]metav1.Object, len(n.followed))
 	for _, slice := range all {
 		byService[serviceOf(slice)] = append(byService[serviceOf(slice)], slice)

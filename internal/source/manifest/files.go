@@ -34,12 +34,11 @@ func Files(paths []string, stdin io.Reader, opts Options) files.Source {
 		}
 		now := opts
 		now.Now = time.Now()
-		spec, needs := Translate(objects, now)
-		opts.Gateways.Assigned = needs.Assigned
+		spec, _ := Translate(objects, now)
 		spec.Problems = append(spec.Problems, misplaced...)
 		noteCutFiles(&spec, all, objects)
-		explained := slices.ContainsFunc(spec.Problems, func(p exposure.Problem) bool { return !p.Warning })
-		if !spec.Listens() && len(spec.Routes)+len(spec.Nodes)+len(spec.Outbound.Egress) == 0 && !explained {
+		explained := slices.ContainsFunc(spec.AllProblems(), func(p exposure.Problem) bool { return !p.Warning })
+		if !spec.Exposes() && !explained {
 			spec.Problems = append(spec.Problems, exposure.NewProblem(exposure.Origin{File: strings.Join(paths, ", ")}, exposure.NothingExposed,
 				fmt.Sprintf("none of the %d objects is one to expose", len(objects)),
 				"add a Connector, or an Ingress, Service or Gateway of the class "+strings.Join(opts.Classes, " or ")+"; --class names others"))

@@ -36,13 +36,13 @@ var everyRoute = gatewayObject("Gateway", "name: edge, labels: {tier: edge}", `g
 
 const allRoutes = "admin:80 both:81 both:83 dns:53 ends:9443 far:84 pass:8443 rpc:82 ssh:22"
 
-func translateText(t *testing.T, text string, opts Options) (exposure.Spec, []*Object) {
+func translateText(t *testing.T, text string, opts Options) (exposure.Spec, []*Subject) {
 	t.Helper()
 	objects, err := Decode("all.yaml", []byte(text))
 	must(t, err)
 	opts.Classes = DefaultClasses()
-	spec, _ := Translate(objects, opts)
-	return spec, objects
+	spec, result := translateHome(objects, opts)
+	return spec, result.Subjects
 }
 
 // closedIn lists, as NAME:PORT, the objects whose rules deny or whose streams lead nowhere.
@@ -151,9 +151,9 @@ func TestForeignPoliciesRefuseWhatTheyRestrict(t *testing.T) {
 
 func TestStatusOfARestrictedRoute(t *testing.T) {
 	_, objects := translateText(t, everyRoute+securityPolicy("targetRef: {kind: Gateway, name: edge, sectionName: alt}"), Options{})
-	both := objects[slices.IndexFunc(objects, func(o *Object) bool { return o.Name == "both" })]
+	both := objects[slices.IndexFunc(objects, func(o *Subject) bool { return o.Name == "both" })]
 	var got []string
-	for _, parent := range both.GatewayStatus(new(Standing)).Parents {
+	for _, parent := range both.Desired(Standing{}).Parents {
 		got = append(got, fmt.Sprint(*parent.ParentRef.SectionName, " ", parent.Conditions[0].Status, " ", parent.Conditions[0].Reason))
 	}
 	if want := []string{"alt False AccessControlNotEnforced", "more True Accepted"}; !slices.Equal(got, want) {

@@ -72,7 +72,7 @@ func (t *translator) planFronts(all []*Object, fronted []*egress) {
 		owners[int32(e.Socket.Addr.Port())] = kube.Ref{}
 	}
 	for _, o := range all {
-		kept[t.frontRef(o)] = o.egress == nil || !o.egress.configured
+		kept[t.frontRef(o)] = t.subject(o).egress == nil || !t.subject(o).egress.configured
 	}
 	var fronts []*Object
 	for _, o := range t.byRef {
@@ -88,7 +88,7 @@ func (t *translator) planFronts(all []*Object, fronted []*egress) {
 			}
 		}
 		if !kept[front.Ref] {
-			t.needs.Fronts.Delete = append(t.needs.Fronts.Delete, front.Ref)
+			t.result.Fronts.Delete = append(t.result.Fronts.Delete, front.Ref)
 		}
 	}
 	for _, e := range fronted {
@@ -137,15 +137,15 @@ func (e *egress) planFront(owners podPortOwners) {
 	upToDate := have.Spec.Type == corev1.ServiceTypeClusterIP && maps.Equal(have.Spec.Selector, e.Egress.Pods) &&
 		slices.EqualFunc(have.Spec.Ports, ports, func(a, b corev1.ServicePort) bool { return samePort(a, b) && a.TargetPort == b.TargetPort })
 	if !upToDate {
-		e.needs.Fronts.Save = append(e.needs.Fronts.Save, e.frontWith(ref, have, ports))
+		e.result.Fronts.Save = append(e.result.Fronts.Save, e.frontWith(ref, have, ports))
 		return
 	}
 	name := fmt.Sprintf("%s.%s.svc.%s", ref.Name, ref.Namespace, e.Egress.Domain)
-	state := e.object.egress
+	state := e.subject(e.object).egress
 	state.configured = e.service.Spec.Type == corev1.ServiceTypeExternalName && e.service.Spec.ExternalName == name
 	state.reached = e.hasReadyPods(ref, ports)
 	if !state.configured {
-		e.needs.Fronts.Point = append(e.needs.Fronts.Point, Pointing{e.object, name})
+		e.result.Fronts.Point = append(e.result.Fronts.Point, Pointing{e.object, name})
 	}
 }
 

@@ -51,16 +51,17 @@ var listenerKinds = map[gatewayv1.ProtocolType]struct {
 
 func (t *translator) gateway(o *Object) {
 	g := &gateway{annotations: annotations{t, o, exposure.InvalidGateway}, spec: &o.Value.(*gatewayv1.Gateway).Spec}
-	if o.verdicts.accepted.holds() {
-		o.verdicts.accepted = g.vetSpec()
+	v := t.subject(o).verdicts
+	if v.accepted.holds() {
+		v.accepted = g.vetSpec()
 	}
 	hasAddress := !t.at.lost
-	t.at.lost = t.at.lost || !o.verdicts.accepted.holds()
-	if name, ok := g.lookup(annotationHostname); ok && t.at.service == nil {
-		t.claimHostname(g.origin(annotationHostname), g.reason, name)
+	t.at.lost = t.at.lost || !v.accepted.holds()
+	if name, ok := g.lookup(annotationHostname); ok && t.at.Address.Service == nil {
+		t.askForName(g.origin(annotationHostname), g.reason, name)
 	}
-	t.suggestHostname(o.Namespace, o.Name, "gateway")
-	g.funnel, o.verdicts.resolved = g.readFunnel(), g.readClientCertificate()
+	t.suggestName(o.Namespace, o.Name, "gateway")
+	g.funnel, v.resolved = g.readFunnel(), g.readClientCertificate()
 	for i, spec := range g.spec.Listeners {
 		g.listeners = append(g.listeners, g.readListener(fmt.Sprintf("spec.listeners[%d]", i), spec))
 	}
@@ -79,12 +80,12 @@ func (t *translator) gateway(o *Object) {
 			t.at.part.Listeners = append(t.at.part.Listeners, l.served)
 		}
 	}
-	o.verdicts.isOurs, o.verdicts.listeners, o.verdicts.vips = true, g.listeners, t.at.vips
+	v.listeners = g.listeners
 }
 
 func (g *gateway) vetSpec() verdict {
 	switch {
-	case !g.sound(g.object) || !g.vet() || !g.readAudience(&g.policy) || !g.claimTags(g.origin(annotationTags), g.reason, g.text(annotationTags)):
+	case !g.sound(g.object) || !g.vet() || !g.readAudience(&g.policy) || !g.askForTags(g.origin(annotationTags), g.reason, g.text(annotationTags)):
 		return verdict{string(gatewayv1.GatewayReasonInvalid), Describe(g.translator.spec.Problems[len(g.translator.spec.Problems)-1])}
 	case g.spec.Infrastructure != nil && g.spec.Infrastructure.ParametersRef != nil:
 		return g.reject("spec.infrastructure.parametersRef", string(gatewayv1.GatewayReasonInvalidParameters),

@@ -16,82 +16,39 @@ func namesAddress(g *gatewayv1.Gateway) bool {
 	return slices.ContainsFunc(g.Spec.Addresses, func(a gatewayv1.GatewaySpecAddress) bool { return a.Value != "" })
 }
 
-// reserveAddresses keeps for each Gateway what it has, before any gets a new one. Its status is the record that replicas share.
-func (t *translator) reserveAddresses(gateways []*Object) {
-	reserve := func(addr netip.Addr, o *Object) {
-		if _, taken := t.gateways.holders[exposure.VIP{Addr: addr}]; !taken && addr.IsValid() {
-			t.gateways.holders[exposure.VIP{Addr: addr}] = o.Ref
-		}
-	}
-	var waiting []*Object
-	for _, o := range gateways {
-		g := o.Value.(*gatewayv1.Gateway)
-		for _, named := range g.Spec.Addresses {
-			addr, _ := netip.ParseAddr(named.Value)
-			reserve(addr, o)
-		}
-		if namesAddress(g) {
-			continue
-		}
-		var shown netip.Addr
-		if len(g.Status.Addresses) > 0 {
-			shown, _ = netip.ParseAddr(g.Status.Addresses[0].Value)
-		}
-		if t.Gateways.Pool.Contains(shown) {
-			reserve(shown, o)
-		} else {
-			waiting = append(waiting, o)
-		}
-	}
-	for _, o := range waiting {
-		reserve(t.Gateways.Assigned[o.Ref], o)
-	}
-}
-
-// locateGateway gives o an address that no other Gateway has.
-func (t *translator) locateGateway(o *Object) *destination {
+// gatewayAddress asks for one that no other Gateway has.
+func (t *translator) gatewayAddress(o *Object) exposure.Address {
 	g := o.Value.(*gatewayv1.Gateway)
 	a := annotations{t, o, exposure.InvalidGateway}
-	lose := func(verdict *verdict, reason gatewayv1.GatewayConditionReason, err error) *destination {
+	refuse := func(verdict *verdict, reason gatewayv1.GatewayConditionReason, err error) exposure.Address {
 		*verdict = a.reject("spec.addresses", string(reason), err)
-		return &destination{lost: true}
+		return exposure.Address{Unusable: true}
 	}
 	for _, named := range g.Spec.Addresses {
-		if kind := ptr.Deref(named.Type, gatewayv1.IPAddressType); kind != gatewayv1.IPAddressType && (kind != gatewayv1.NamedAddressType || !strings.HasPrefix(named.Value, "svc:")) {
-			return lose(&o.verdicts.accepted, gatewayv1.GatewayReasonUnsupportedAddress,
+		kind := ptr.Deref(named.Type, gatewayv1.IPAddressType)
+		if kind != gatewayv1.IPAddressType && (kind != gatewayv1.NamedAddressType || !strings.HasPrefix(named.Value, "svc:")) {
+			return refuse(&t.subject(o).verdicts.accepted, gatewayv1.GatewayReasonUnsupportedAddress,
 				exposure.Mistakef("an address of the type %.100q cannot be had", kind).Cure("use an IPAddress, or a NamedAddress such as svc:web"))
 		}
 	}
+	vips, err := namedAddresses(g)
 	switch group := groupOf(o); {
 	case group != "" && group != t.ProxyGroup:
-		return lose(&o.verdicts.programmed, gatewayv1.GatewayReasonAddressNotAssigned,
+		return refuse(&t.subject(o).verdicts.programmed, gatewayv1.GatewayReasonAddressNotAssigned,
 			exposure.Mistakef("it belongs to the proxy group %.63q", group).Cure("run with that as --proxy-group, or remove the annotation"))
-	case namesAddress(g):
-		vips, err := t.namedAddresses(o, g)
-		if err != nil {
-			return lose(&o.verdicts.programmed, gatewayv1.GatewayReasonAddressNotUsable, err)
-		}
-		return &destination{vips: vips}
-	case t.NodePerObject:
-		return new(destination)
-	case t.ProxyGroup != "":
-		return t.locateMember(a)
-	case t.Gateways.Pool.IsValid():
-		vip, err := t.takeFromPool(o)
-		if err != nil {
-			return lose(&o.verdicts.programmed, gatewayv1.GatewayReasonAddressNotAssigned, err)
-		}
-		return &destination{vips: []exposure.VIP{vip}}
+	case err != nil:
+		return refuse(&t.subject(o).verdicts.programmed, gatewayv1.GatewayReasonAddressNotUsable, err)
+	case len(vips) == 0 && t.ProxyGroup != "" && (group != "" || t.ServicePerObject || !t.NodePerObject):
+		return a.ownService()
 	}
-	if holder, taken := t.gateways.holders[exposure.VIP{}]; taken {
-		return lose(&o.verdicts.programmed, gatewayv1.GatewayReasonAddressNotAssigned, exposure.Mistakef("%s has the appliance's own address", holder).
-			Cure("give it one with spec.addresses, --vip-pool, --node-per-object or --proxy-group"))
+	address := exposure.Address{Origin: o.origin("spec.addresses"), VIPs: vips, Exclusive: true}
+	if len(g.Status.Addresses) > 0 { // its status is the record that replicas share
+		address.Recorded, _ = netip.ParseAddr(g.Status.Addresses[0].Value)
 	}
-	t.gateways.holders[exposure.VIP{}] = o.Ref
-	return &destination{vips: t.VIPs}
+	return address
 }
 
-func (t *translator) namedAddresses(o *Object, g *gatewayv1.Gateway) (vips []exposure.VIP, err error) {
+func namedAddresses(g *gatewayv1.Gateway) (vips []exposure.VIP, err error) {
 	for _, named := range g.Spec.Addresses {
 		var parsed []exposure.VIP
 		if strings.HasPrefix(named.Value, "svc:") {
@@ -103,42 +60,9 @@ func (t *translator) namedAddresses(o *Object, g *gatewayv1.Gateway) (vips []exp
 		if err != nil {
 			return nil, err
 		}
-		for _, vip := range parsed {
-			if holder, taken := t.gateways.holders[vip]; taken && holder != o.Ref {
-				return nil, exposure.Mistakef("%s is the address of %s", vip, holder).Cure("choose another")
-			} else if !slices.Contains(vips, vip) {
-				t.gateways.holders[vip], vips = o.Ref, append(vips, vip)
-			}
-		}
+		vips = append(vips, slices.DeleteFunc(parsed, func(vip exposure.VIP) bool { return slices.Contains(vips, vip) })...)
 	}
-	if len(vips) > maxVIPs {
-		return nil, exposure.Mistakef("%d addresses are past the limit of %d", len(vips), maxVIPs).Cure("give fewer")
-	}
-	return vips, nil
-}
-
-func (t *translator) takeFromPool(o *Object) (exposure.VIP, error) {
-	pool := t.Gateways.Pool
-	for vip, holder := range t.gateways.holders {
-		if holder == o.Ref && pool.Contains(vip.Addr) {
-			t.needs.Assigned[o.Ref] = vip.Addr
-			return vip, nil
-		}
-	}
-	addr := pool.Addr()
-	if pool.Bits() < addr.BitLen()-1 {
-		addr = addr.Next() // the first stands for the network, to many people
-	}
-	for ; pool.Contains(addr); addr = addr.Next() {
-		vip := exposure.VIP{Addr: addr}
-		_, taken := t.gateways.holders[vip]
-		_, reserved := exposure.ParseVIPs(addr.String())
-		if !taken && reserved == nil && !slices.Contains(t.VIPs, vip) && !slices.ContainsFunc(t.spec.Sites, func(s exposure.Site) bool { return s.VIP == vip }) {
-			t.gateways.holders[vip], t.needs.Assigned[o.Ref] = o.Ref, addr
-			return vip, nil
-		}
-	}
-	return exposure.VIP{}, exposure.Mistakef("every address of %s is taken", pool).Cure("widen --vip-pool")
+	return vips, checkCount(vips)
 }
 
 // ParseVIPPool reads the range from which Gateways get their addresses.

@@ -2,7 +2,6 @@ package manifest
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
 
 	"k8s.io/utils/ptr"
@@ -16,12 +15,8 @@ import (
 // GatewayController is the controllerName of our GatewayClasses.
 const GatewayController = "tsappliance.io/gateway"
 
-// GatewayOptions say where Gateways get their addresses, and how much of a cluster is seen.
+// GatewayOptions say how much of a cluster is seen.
 type GatewayOptions struct {
-	// Pool has the addresses of those that ask for none. It may be invalid.
-	Pool netip.Prefix
-	// Assigned holds the addresses that the last translation took from it.
-	Assigned map[kube.Ref]netip.Addr
 	// ClassesUnread makes Classes stand in for the GatewayClasses of a cluster.
 	ClassesUnread bool
 	// Namespaces are those of which every Gateway is seen. "" stands for all.
@@ -35,26 +30,21 @@ type gatewayIndex struct {
 	routes   map[kube.Ref][]*Object // by Gateway
 	grants   map[string][]*Object   // by namespace
 	policies map[kube.Ref][]*Object // by Service; one with no Name has those whose targets cannot be read
-	// holders has the Gateway of each address. The zero VIP is the node's.
-	holders map[exposure.VIP]kube.Ref
 }
 
 func (t *translator) indexGatewayAPI(objects []*Object) {
-	index := gatewayIndex{routes: map[kube.Ref][]*Object{}, grants: map[string][]*Object{}, policies: map[kube.Ref][]*Object{}, holders: map[exposure.VIP]kube.Ref{}}
+	index := gatewayIndex{routes: map[kube.Ref][]*Object{}, grants: map[string][]*Object{}, policies: map[kube.Ref][]*Object{}}
 	add := func(to map[kube.Ref][]*Object, key kube.Ref, o *Object) {
 		if list := to[key]; len(list) == 0 || list[len(list)-1] != o {
 			to[key] = append(list, o)
 		}
 	}
-	var gateways []*Object
 	for _, o := range objects {
 		if !o.Kind.Info().OfGatewayAPI || o.Unselected && o.Kind != kube.KindGatewayClass {
 			continue
 		}
-		o.verdicts = &verdicts{seen: t.Gateways.Namespaces}
+		t.subject(o).verdicts = &verdicts{seen: t.Gateways.Namespaces}
 		switch value := o.Value.(type) {
-		case *gatewayv1.Gateway:
-			gateways = append(gateways, o)
 		case *gatewayv1.ReferenceGrant:
 			index.grants[o.Namespace] = append(index.grants[o.Namespace], o)
 		case *gatewayv1.BackendTLSPolicy:
@@ -74,7 +64,6 @@ func (t *translator) indexGatewayAPI(objects []*Object) {
 		}
 	}
 	t.gateways = index
-	t.reserveAddresses(slices.DeleteFunc(gateways, func(o *Object) bool { return !t.ownsGateway(o) }))
 }
 
 func gatewayNamed(parent gatewayv1.ParentReference, namespace string) (kube.Ref, bool) {
@@ -106,7 +95,7 @@ func (t *translator) reportLoneRoutes(objects []*Object) {
 	}
 	for _, o := range objects {
 		r := routeOf(o)
-		if r.object == nil || len(o.verdicts.parents) > 0 {
+		if r.object == nil || len(t.subject(o).verdicts.parents) > 0 {
 			continue
 		}
 		if len(r.parents) == 0 && t.sound(o) {

@@ -6,14 +6,11 @@ import (
 	"net/netip"
 	"slices"
 
-	"k8s.io/apimachinery/pkg/api/equality"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/utils/ptr"
 	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // verdict says why a condition does not hold. The zero value is one that does.
@@ -30,10 +27,10 @@ func (a annotations) reject(field, reason string, err error) verdict {
 
 // verdicts are what a translation has found of one object of the Gateway API.
 type verdicts struct {
-	isOurs, isInsecure             bool
+	// isJudged is set for a policy once it has been read.
+	isJudged, isInsecure           bool
 	accepted, programmed, resolved verdict
 	listeners                      []*gatewayListener
-	vips                           []exposure.VIP
 	// parents are a route's Gateways, or a policy's.
 	parents    []parentVerdict
 	backendTLS exposure.BackendTLS
@@ -46,54 +43,13 @@ type parentVerdict struct {
 	accepted, resolved, partly verdict
 }
 
-// GatewayStatus holds the fields that we write, of any kind of the Gateway API. A list that is set replaces the object's.
-type GatewayStatus struct {
-	Conditions        []metav1.Condition               `json:"conditions,omitzero"`
-	SupportedFeatures []gatewayv1.SupportedFeature     `json:"supportedFeatures,omitzero"`
-	Addresses         []gatewayv1.GatewayStatusAddress `json:"addresses,omitzero"`
-	Listeners         []gatewayv1.ListenerStatus       `json:"listeners,omitzero"`
-	Parents           []gatewayv1.RouteParentStatus    `json:"parents,omitzero"`
-	Ancestors         []gatewayv1.PolicyAncestorStatus `json:"ancestors,omitzero"`
-}
-
-// GatewayStatus returns nil if the object's status is as it should be, or is not ours to write.
-// Without a Standing, it takes away what we have written.
-func (o *Object) GatewayStatus(s *Standing) *GatewayStatus {
-	if o.verdicts == nil {
-		return nil
-	}
-	var have, want GatewayStatus
-	switch value := o.Value.(type) {
-	case *gatewayv1.GatewayClass:
-		if value.Spec.ControllerName == GatewayController && s != nil {
-			have = GatewayStatus{Conditions: value.Status.Conditions, SupportedFeatures: value.Status.SupportedFeatures}
-			want = renderClass(value)
-		}
-	case *gatewayv1.Gateway:
-		if o.verdicts.isOurs {
-			have = GatewayStatus{Conditions: value.Status.Conditions, Addresses: value.Status.Addresses, Listeners: value.Status.Listeners}
-			want = o.renderGateway(value.Status, s)
-		}
-	case *gatewayv1.BackendTLSPolicy:
-		have.Ancestors, want.Ancestors = value.Status.Ancestors, o.renderAncestors(value.Status.Ancestors, s != nil)
-	case *gatewayv1.ReferenceGrant:
-	default:
-		have.Parents = parentsOf(o.Value)
-		want.Parents = o.renderParents(have.Parents, s != nil, o.planVerdict(s))
-	}
-	if equality.Semantic.DeepEqual(have, want) {
-		return nil
-	}
-	return &want
-}
-
 // conditions takes from the last ones their ages, and those that others have written.
 type conditions struct {
 	list       []metav1.Condition
 	generation int64
 }
 
-func (o *Object) conditionsAfter(last []metav1.Condition) *conditions {
+func (o *Subject) conditionsAfter(last []metav1.Condition) *conditions {
 	return &conditions{slices.Clone(last), o.Value.GetGeneration()}
 }
 
@@ -136,12 +92,25 @@ var supportedFeatures = []gatewayv1.FeatureName{
 	"ReferenceGrant", "TCPRoute", "TLSRoute", "TLSRouteModeMixed", "TLSRouteModeTerminate", "UDPRoute",
 }
 
-func renderClass(class *gatewayv1.GatewayClass) (status GatewayStatus) {
+func observeClass(o *Subject) *Status {
+	class := o.Value.(*gatewayv1.GatewayClass)
+	if class.Spec.ControllerName != GatewayController {
+		return nil
+	}
+	return &Status{Conditions: class.Status.Conditions, SupportedFeatures: class.Status.SupportedFeatures}
+}
+
+// renderClass leaves the status of a class as it is at an uninstall, since other appliances may serve it.
+func renderClass(o *Subject, s *Standing) *Status {
+	if s == nil {
+		return observeClass(o)
+	}
+	class, status := o.Value.(*gatewayv1.GatewayClass), new(Status)
 	var v verdict
 	if class.Spec.ParametersRef != nil {
 		v = verdict{string(gatewayv1.GatewayClassReasonInvalidParameters), "spec.parametersRef: no parameters are read; remove the field"}
 	}
-	c := &conditions{slices.Clone(class.Status.Conditions), class.Generation}
+	c := o.conditionsAfter(class.Status.Conditions)
 	c.affirm(accepted, v)
 	status.Conditions = c.list
 	for _, name := range supportedFeatures {
@@ -152,9 +121,18 @@ func renderClass(class *gatewayv1.GatewayClass) (status GatewayStatus) {
 
 func (l *gatewayListener) isValid() bool { return l.accepted.holds() && !l.isClosed }
 
-func (o *Object) renderGateway(last gatewayv1.GatewayStatus, s *Standing) GatewayStatus {
+func observeGateway(o *Subject) *Status {
+	if !o.Exposed {
+		return nil
+	}
+	last := o.Value.(*gatewayv1.Gateway).Status
+	return &Status{Conditions: last.Conditions, Addresses: last.Addresses, Listeners: last.Listeners}
+}
+
+func renderGateway(o *Subject, s *Standing) *Status {
+	last := o.Value.(*gatewayv1.Gateway).Status
 	v, c := o.verdicts, o.conditionsAfter(last.Conditions)
-	status := GatewayStatus{Addresses: []gatewayv1.GatewayStatusAddress{}, Listeners: []gatewayv1.ListenerStatus{}}
+	status := &Status{Addresses: []gatewayv1.GatewayStatusAddress{}, Listeners: []gatewayv1.ListenerStatus{}}
 	if s == nil {
 		for _, kind := range []string{accepted, programmed} {
 			c.put(kind, metav1.ConditionUnknown, verdict{string(gatewayv1.GatewayReasonPending), "the appliance has been removed"})
@@ -189,18 +167,20 @@ func (o *Object) renderGateway(last gatewayv1.GatewayStatus, s *Standing) Gatewa
 		insecure = verdict{string(gatewayv1.GatewayReasonConfigurationChanged), "clients without a valid certificate are served"}
 	}
 	c.flag(string(gatewayv1.GatewayConditionInsecureFrontendValidationMode), insecure)
-	status.Conditions, status.Addresses = c.list, append(status.Addresses, v.addresses(s)...)
+	status.Conditions, status.Addresses = c.list, append(status.Addresses, shownAddresses(s)...)
 	return status
 }
 
 // reach says whether clients get to a Gateway.
-func (o *Object) reach(s *Standing) verdict {
+func (o *Subject) reach(s *Standing) verdict {
 	v := o.verdicts
 	switch {
 	case !v.accepted.holds():
 		return verdict{string(gatewayv1.GatewayReasonInvalid), v.accepted.message}
 	case !v.programmed.holds():
 		return v.programmed
+	case s.Fault != nil && len(s.Assigned) == 0 && namesAddress(o.Value.(*gatewayv1.Gateway)):
+		return verdict{string(gatewayv1.GatewayReasonAddressNotUsable), Describe(*s.Fault)}
 	case !slices.ContainsFunc(v.listeners, (*gatewayListener).isValid):
 		return verdict{string(gatewayv1.GatewayReasonInvalid), "none of its listeners can be served"}
 	case s.live():
@@ -213,10 +193,10 @@ func (o *Object) reach(s *Standing) verdict {
 	return verdict{string(gatewayv1.GatewayReasonPending), "no replica serves it yet"}
 }
 
-// addresses shows a plain one as soon as it is chosen, since replicas read the choice there.
-func (v *verdicts) addresses(s *Standing) (shown []gatewayv1.GatewayStatusAddress) {
+// shownAddresses shows a plain one as soon as it is chosen, since replicas read the choice there.
+func shownAddresses(s *Standing) (shown []gatewayv1.GatewayStatusAddress) {
 	var addrs []netip.Addr
-	for _, vip := range v.vips {
+	for _, vip := range s.Assigned {
 		if vip.Addr.IsValid() {
 			addrs = append(addrs, vip.Addr)
 		}
@@ -236,7 +216,7 @@ func (v *verdicts) addresses(s *Standing) (shown []gatewayv1.GatewayStatusAddres
 	return shown[:min(len(shown), most)]
 }
 
-func (o *Object) renderListener(l *gatewayListener, all []gatewayv1.ListenerStatus, reached verdict, s *Standing) gatewayv1.ListenerStatus {
+func (o *Subject) renderListener(l *gatewayListener, all []gatewayv1.ListenerStatus, reached verdict, s *Standing) gatewayv1.ListenerStatus {
 	c := o.conditionsAfter(nil)
 	if i := slices.IndexFunc(all, func(last gatewayv1.ListenerStatus) bool { return last.Name == l.Name }); i >= 0 {
 		c = o.conditionsAfter(all[i].Conditions)
@@ -259,88 +239,4 @@ func (o *Object) renderListener(l *gatewayListener, all []gatewayv1.ListenerStat
 		status.SupportedKinds = append(status.SupportedKinds, gatewayv1.RouteGroupKind{Group: new(gatewayv1.Group(gatewayv1.GroupName)), Kind: gatewayv1.Kind(kind.Info().Name)})
 	}
 	return status
-}
-
-func parentsOf(value metav1.Object) []gatewayv1.RouteParentStatus {
-	switch r := value.(type) {
-	case *gatewayv1.HTTPRoute:
-		return r.Status.Parents
-	case *gatewayv1.GRPCRoute:
-		return r.Status.Parents
-	case *gatewayv1.TLSRoute:
-		return r.Status.Parents
-	case *gatewayv1.TCPRoute:
-		return r.Status.Parents
-	case *gatewayv1.UDPRoute:
-		return r.Status.Parents
-	}
-	return nil
-}
-
-func sameParent(a, b gatewayv1.ParentReference) bool {
-	return a.Name == b.Name && ptr.Equal(a.Namespace, b.Namespace) && ptr.Equal(a.SectionName, b.SectionName) && ptr.Equal(a.Port, b.Port)
-}
-
-// planVerdict is what only the Plan knows of a route: whether its tags refuse it, or a guard all or some of it.
-func (o *Object) planVerdict(s *Standing) parentVerdict {
-	if s == nil || s.Fault == nil {
-		return parentVerdict{}
-	}
-	why := verdict{string(gatewayv1.RouteReasonUnsupportedValue), Describe(*s.Fault)}
-	switch {
-	case s.Fault.Reason == exposure.TagsDiffer, s.Fault.Reason == exposure.Guarded && o.Kind == kube.KindTLSRoute:
-		return parentVerdict{accepted: why}
-	case s.Fault.Reason == exposure.Guarded:
-		return parentVerdict{partly: why}
-	}
-	return parentVerdict{}
-}
-
-// renderParents keeps other controllers' entries, and those that another appliance has written for a Gateway that we do not see.
-func (o *Object) renderParents(last []gatewayv1.RouteParentStatus, isServing bool, ofPlan parentVerdict) []gatewayv1.RouteParentStatus {
-	const most = 32
-	v, isPolicy := o.verdicts, o.Kind == kube.KindBackendTLSPolicy
-	parents := slices.DeleteFunc(append([]gatewayv1.RouteParentStatus{}, last...), func(entry gatewayv1.RouteParentStatus) bool {
-		gateway, _ := gatewayNamed(entry.ParentRef, o.Namespace)
-		isJudged := slices.ContainsFunc(v.parents, func(p parentVerdict) bool { return sameParent(p.ref, entry.ParentRef) })
-		isNamed := isPolicy || slices.ContainsFunc(routeOf(o).parents, func(ref gatewayv1.ParentReference) bool { return sameParent(ref, entry.ParentRef) })
-		isSeen := slices.Contains(v.seen, "") || slices.Contains(v.seen, gateway.Namespace)
-		return entry.ControllerName == GatewayController && (isJudged && !isServing || !isJudged && (isSeen || !isNamed))
-	})
-	for _, p := range v.parents {
-		i := slices.IndexFunc(parents, func(entry gatewayv1.RouteParentStatus) bool {
-			return entry.ControllerName == GatewayController && sameParent(entry.ParentRef, p.ref)
-		})
-		if !isServing || i < 0 && len(parents) >= most {
-			continue
-		} else if i < 0 {
-			i, parents = len(parents), append(parents, gatewayv1.RouteParentStatus{ParentRef: p.ref, ControllerName: GatewayController})
-		}
-		if isPolicy {
-			p.accepted, p.resolved = v.accepted, v.resolved
-		}
-		p.accepted, p.partly = cmp.Or(p.accepted, ofPlan.accepted), cmp.Or(p.partly, ofPlan.partly)
-		if !p.accepted.holds() {
-			p.partly = verdict{}
-		}
-		c := o.conditionsAfter(parents[i].Conditions)
-		c.affirm(accepted, p.accepted)
-		c.affirm(resolvedRefs, p.resolved)
-		c.flag(string(gatewayv1.RouteConditionPartiallyInvalid), p.partly)
-		parents[i].Conditions = c.list
-	}
-	return parents
-}
-
-func (o *Object) renderAncestors(last []gatewayv1.PolicyAncestorStatus, isServing bool) []gatewayv1.PolicyAncestorStatus {
-	const most = 16
-	var parents []gatewayv1.RouteParentStatus
-	for _, entry := range last {
-		parents = append(parents, gatewayv1.RouteParentStatus{ParentRef: entry.AncestorRef, ControllerName: entry.ControllerName, Conditions: entry.Conditions})
-	}
-	ancestors := []gatewayv1.PolicyAncestorStatus{}
-	for _, entry := range o.renderParents(parents, isServing, parentVerdict{}) {
-		ancestors = append(ancestors, gatewayv1.PolicyAncestorStatus{AncestorRef: entry.ParentRef, ControllerName: entry.ControllerName, Conditions: entry.Conditions})
-	}
-	return ancestors[:min(len(ancestors), most)]
 }

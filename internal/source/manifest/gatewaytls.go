@@ -104,7 +104,7 @@ func (g *gateway) readClientValidation(l *gatewayListener) {
 	case all == "":
 		l.isClosed, l.accepted = true, verdict{string(gatewayv1.ListenerReasonNoValidCACertificate), "no authority for clients' certificates can be read"}
 	case validation.Mode == gatewayv1.AllowInsecureFallback:
-		g.object.verdicts.isInsecure, l.served.Gateway.AsksForCertificate = true, true
+		g.subject(g.object).verdicts.isInsecure, l.served.Gateway.AsksForCertificate = true, true
 	default:
 		l.served.Gateway.ClientCA = all
 	}
@@ -165,9 +165,9 @@ func (g *gateway) backendPolicy(service kube.Ref, portName string) (winner *Obje
 
 // judgePolicy reads a policy once, and notes that it concerns the Gateway.
 func (g *gateway) judgePolicy(o, oldest *Object) {
-	a, v := annotations{g.translator, o, exposure.InvalidPolicy}, o.verdicts
-	if !v.isOurs {
-		v.isOurs = true
+	a, v := annotations{g.translator, o, exposure.InvalidPolicy}, g.subject(o).verdicts
+	if !v.isJudged {
+		v.isJudged = true
 		a.readBackendPolicy()
 	}
 	if o != oldest && v.accepted.holds() {
@@ -185,7 +185,7 @@ func (g *gateway) judgePolicy(o, oldest *Object) {
 // readBackendPolicy leaves the settings empty unless they can be used.
 func (a annotations) readBackendPolicy() {
 	const field = "spec.validation"
-	v, spec := a.object.verdicts, a.object.Value.(*gatewayv1.BackendTLSPolicy).Spec
+	v, spec := a.subject(a.object).verdicts, a.object.Value.(*gatewayv1.BackendTLSPolicy).Spec
 	validation := spec.Validation
 	settings := exposure.BackendTLS{
 		ServerName: string(validation.Hostname), Public: ptr.Deref(validation.WellKnownCACertificates, "") == gatewayv1.WellKnownCACertificatesSystem,

@@ -14,9 +14,7 @@ import (
 
 // keepGuards holds at the address of the object in hand, even if nothing of that object is served.
 func (t *translator) keepGuards(guards []exposure.Guard) {
-	if len(guards) > 0 {
-		t.spec.Expose(exposure.Site{Guards: guards}, t.at.vips...)
-	}
+	t.at.Site.Guards = append(t.at.Site.Guards, guards...)
 }
 
 // isRestricted reports whether the Ingress's rules leave guards.

@@ -21,8 +21,6 @@ type ingress struct {
 	annotations
 	// refused is set if it must not be served. Its rules then answer 403.
 	refused bool
-	// nameless is set if it asked for a name that the node does not have.
-	nameless bool
 
 	certificates []exposure.Certificate
 	secureHosts  []string
@@ -43,8 +41,9 @@ type ingress struct {
 
 func (t *translator) ingress(o *Object) {
 	in := &ingress{annotations: annotations{t, o, exposure.InvalidIngress}}
+	t.at.Name.IsHost = true
 	ing := in.asTheOperatorReads(o.Value.(*networkingv1.Ingress))
-	in.refused = !t.sound(o) || !in.vet() || !t.claimTags(in.origin(annotationTags), in.reason, in.text(annotationTags))
+	in.refused = !t.sound(o) || !in.vet() || !t.askForTags(in.origin(annotationTags), in.reason, in.text(annotationTags))
 	in.readAnnotations()
 	var enforced bool
 	in.policy, enforced = in.readPolicy()
@@ -62,7 +61,7 @@ func (t *translator) ingress(o *Object) {
 		in.refused = !in.mayPassThrough()
 	}
 	if in.isTrue(annotationPassthrough) && !in.refused {
-		t.suggestHostname(o.Namespace, o.Name, "ingress")
+		t.suggestName(o.Namespace, o.Name, "ingress")
 		in.passThrough(ing)
 		return
 	}
@@ -76,7 +75,7 @@ func (t *translator) ingress(o *Object) {
 		return
 	}
 	rules := in.rules(ing)
-	t.suggestHostname(o.Namespace, o.Name, "ingress")
+	t.suggestName(o.Namespace, o.Name, "ingress")
 	for _, r := range append(in.appRootRules(rules), rules...) {
 		in.listen(r)
 	}
@@ -209,7 +208,7 @@ func (in *ingress) resolve(origin exposure.Origin, named networkingv1.IngressBac
 	return b, nil
 }
 
-func observeIngress(o *Object) *Status {
+func observeIngress(o *Subject) *Status {
 	balancer := newLoadBalancer()
 	for _, e := range o.Value.(*networkingv1.Ingress).Status.LoadBalancer.Ingress {
 		entry := corev1.LoadBalancerIngress{IP: e.IP, Hostname: e.Hostname}
@@ -221,7 +220,7 @@ func observeIngress(o *Object) *Status {
 	return &Status{LoadBalancer: balancer}
 }
 
-func renderIngress(_ *Object, s Standing) *Status {
+func renderIngress(_ *Subject, s *Standing) *Status {
 	if !s.live() {
 		return &Status{LoadBalancer: newLoadBalancer()}
 	}

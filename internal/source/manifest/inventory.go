@@ -17,24 +17,23 @@ func (t *translator) takeInventory(objects []*Object) {
 	if !t.NodePerObject && t.ProxyGroup == "" {
 		return
 	}
-	served := map[string]bool{}
-	for _, n := range t.spec.Nodes {
-		served[n.Object] = true
-	}
-	for _, s := range t.spec.Services {
-		served[s.Origin.Object] = true
+	hasNode, hasService := map[string]bool{}, map[string]bool{}
+	for _, o := range t.spec.Objects {
+		hasNode[o.Origin.Object], hasService[o.Origin.Object] = t.GivesNode(o), o.Address.Service != nil
 	}
 	held := map[string]string{}
 	for _, o := range objects {
 		if o.unread != nil && !o.unread.Warning {
 			t.spec.Inventory.Doubt = fmt.Sprintf("%s has an object whose kind is not read", o.File)
 		}
-		if !CanBeExposed(o.Kind) || served[o.String()] || t.isWithdrawn(o) {
+		if !CanBeExposed(o.Kind) || hasService[o.String()] {
 			continue
 		}
 		why := fmt.Sprintf(`%s is still there but is not served; to let go, delete it or annotate it %s: "false"`, o, annotationExpose)
-		if t.NodePerObject {
+		if t.NodePerObject && !hasNode[o.String()] && !t.isWithdrawn(o, true) {
 			held[o.String()] = why
+		}
+		if t.ProxyGroup == "" || t.isWithdrawn(o, t.ServicePerObject) {
 			continue
 		}
 		_, label := serviceLabel(annotations{t, o, exposure.Skipped})
@@ -45,15 +44,15 @@ func (t *translator) takeInventory(objects []*Object) {
 	t.spec.Inventory.Held = held
 }
 
-// isWithdrawn reports whether an object that is not served was plainly meant not to be.
-func (t *translator) isWithdrawn(o *Object) bool {
+// isWithdrawn reports whether an object that is not served was plainly meant not to be. With byClass, its class alone would have it served.
+func (t *translator) isWithdrawn(o *Object, byClass bool) bool {
 	expose, _ := annotation(o.Value, annotationExpose)
 	switch {
 	case o.Unselected, o.Value.GetDeletionTimestamp() != nil, strings.EqualFold(expose, "false"), t.hasMovedGroup(o):
 		return true
 	case o.unread != nil, len(o.Invalid) > 0, t.hasTraceOfUs(o):
 		return false
-	case t.NodePerObject || t.ServicePerObject: // the class decides, and any class may be a slip
+	case byClass: // any class may be a typo
 		return o.Kind == kube.KindService && ClassOf(o.Value) == ""
 	}
 	return o.Kind != kube.KindGateway

@@ -20,11 +20,13 @@ type reader struct {
 	isCommon bool
 	// telltales are fields of a spec that give the kind away, whatever a file calls it.
 	telltales []string
-	// The rest is nil for a kind that exposes nothing by itself.
+	// These two are nil for a kind that exposes nothing by itself.
 	isOurs    func(*translator, *Object) bool
 	translate func(*translator, *Object)
-	observe   func(*Object) *Status
-	render    func(*Object, Standing) *Status
+	// observe returns our fields as the object has them, or nil if it gets none. Both are nil for a kind without a status.
+	observe func(*Subject) *Status
+	// render gets no Standing if it is to take our entries out of a status that others write too.
+	render func(*Subject, *Standing) *Status
 }
 
 // readers has a row for each kind that is read.
@@ -48,20 +50,23 @@ func init() {
 		},
 		kube.KindConnector:         connector,
 		kube.KindOperatorConnector: connector,
-		kube.KindGateway:           {create: kube.New[gatewayv1.Gateway], isCommon: true, isOurs: (*translator).ownsGateway, translate: (*translator).gateway},
+		kube.KindGateway: {
+			create: kube.New[gatewayv1.Gateway], isCommon: true,
+			isOurs: (*translator).ownsGateway, translate: (*translator).gateway, observe: observeGateway, render: renderGateway,
+		},
 
 		kube.KindEndpointSlice:    {create: kube.New[discoveryv1.EndpointSlice]},
 		kube.KindSecret:           {create: kube.New[corev1.Secret]},
 		kube.KindConfigMap:        {create: kube.New[corev1.ConfigMap], isCommon: true},
 		kube.KindNamespace:        {create: kube.New[corev1.Namespace], isCommon: true},
-		kube.KindGatewayClass:     {create: kube.New[gatewayv1.GatewayClass], isCommon: true},
-		kube.KindHTTPRoute:        {create: kube.New[gatewayv1.HTTPRoute], isCommon: true},
-		kube.KindGRPCRoute:        {create: kube.New[gatewayv1.GRPCRoute], isCommon: true},
-		kube.KindTLSRoute:         {create: kube.New[gatewayv1.TLSRoute], isCommon: true},
-		kube.KindTCPRoute:         {create: kube.New[gatewayv1.TCPRoute], isCommon: true},
-		kube.KindUDPRoute:         {create: kube.New[gatewayv1.UDPRoute], isCommon: true},
+		kube.KindGatewayClass:     {create: kube.New[gatewayv1.GatewayClass], isCommon: true, observe: observeClass, render: renderClass},
+		kube.KindHTTPRoute:        {create: kube.New[gatewayv1.HTTPRoute], isCommon: true, observe: observeRoute, render: renderRoute},
+		kube.KindGRPCRoute:        {create: kube.New[gatewayv1.GRPCRoute], isCommon: true, observe: observeRoute, render: renderRoute},
+		kube.KindTLSRoute:         {create: kube.New[gatewayv1.TLSRoute], isCommon: true, observe: observeRoute, render: renderRoute},
+		kube.KindTCPRoute:         {create: kube.New[gatewayv1.TCPRoute], isCommon: true, observe: observeRoute, render: renderRoute},
+		kube.KindUDPRoute:         {create: kube.New[gatewayv1.UDPRoute], isCommon: true, observe: observeRoute, render: renderRoute},
 		kube.KindReferenceGrant:   {create: kube.New[gatewayv1.ReferenceGrant], isCommon: true},
-		kube.KindBackendTLSPolicy: {create: kube.New[gatewayv1.BackendTLSPolicy], isCommon: true},
+		kube.KindBackendTLSPolicy: {create: kube.New[gatewayv1.BackendTLSPolicy], isCommon: true, observe: observeBackendPolicy, render: renderBackendPolicy},
 	}
 	for kind := range foreignKinds {
 		readers[kind] = reader{create: kube.New[foreignPolicy], isCommon: true}

@@ -38,10 +38,6 @@ type Object struct {
 	Unselected bool
 	// pair is what a Secret holds, if LastGood has read that.
 	pair *secretPair
-	// egress is set by a translation that carries the object into the tailnet.
-	egress *egressState
-	// verdicts is set by a translation, for a kind of the Gateway API.
-	verdicts *verdicts
 	// unread is set for a kind that is not read. Value is then empty.
 	unread *exposure.Problem
 	// misspelt is set if the file has another kind than Kind, and mentionsUs if its text names Tailscale.

@@ -28,7 +28,6 @@ func (in *ingress) listen(r ingressRule) {
 
 	plain := exposure.Listener{Port: httpPort, Kind: exposure.KindHTTP, Implied: r.implied}
 	switch {
-	case in.isLostName(r.Host): // over TLS, the lack of a certificate keeps it closed
 	case in.plainToo || in.refused:
 		// Were it served, it would leave other hosts on port 80 to others.
 		plain.Implied = plain.Implied || secure && !in.plainToo && r.Host == ""
@@ -61,16 +60,6 @@ func (in *ingress) addRule(l exposure.Listener, r exposure.Rule) {
 	}
 	l.Rules = []exposure.Rule{r}
 	in.at.part.Listeners = append(listeners, l)
-}
-
-// isLostName reports whether host is the name that the Ingress asked for and the node does not have.
-func (in *ingress) isLostName(host string) bool {
-	if !in.nameless {
-		return false
-	}
-	label, isTailnet := exposure.TailnetLabel(host)
-	asked, _ := exposure.TailnetLabel(in.secureHosts[0])
-	return isTailnet && label == asked
 }
 
 // isSecure reports whether a rule's host is one that the Ingress wants on HTTPS.

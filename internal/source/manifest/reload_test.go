@@ -22,7 +22,9 @@ func watch(t *testing.T, path string) func(backend, problem string) {
 	specs := make(chan exposure.Spec, 16)
 	ctx, cancel := context.WithCancel(t.Context())
 	var wg sync.WaitGroup
-	wg.Go(func() { _ = Files([]string{path}, nil, Options{}).Watch(ctx, func(s exposure.Spec) { specs <- s }) })
+	wg.Go(func() {
+		_ = Files([]string{path}, nil, Options{}).Watch(ctx, func(s exposure.Spec) { specs <- atHome(s) })
+	})
 	t.Cleanup(func() { cancel(); wg.Wait() })
 	return func(backend, problem string) {
 		t.Helper()

@@ -216,20 +216,16 @@ func (t *translator) reportIdlePolicies() {
 
 // servedByName returns the objects that are exposed, their classes and their backends. The name "" has them all.
 func (t *translator) servedByName() map[string][]kube.Ref {
-	exposed := map[string]bool{}
-	for _, r := range t.spec.Resources {
-		exposed[r.Object] = true
-	}
 	var served []kube.Ref
 	for ref, o := range t.byRef {
-		if exposed[ref.String()] {
+		if t.isExposed(o) {
 			served = append(served, ref)
 		}
-		if exposed[ref.String()] && ref.Kind == kube.KindGateway {
+		if t.isExposed(o) && ref.Kind == kube.KindGateway {
 			served = append(served, kube.Ref{Kind: kube.KindGatewayClass, Name: ClassOf(o.Value)})
 		}
 	}
-	for ref := range t.needs.Refs {
+	for ref := range t.result.Refs {
 		if ref.Kind == kube.KindService {
 			served = append(served, ref)
 		}

@@ -70,8 +70,8 @@ func (g *gateway) attach(r route) {
 	o := r.object
 	a := &attachment{annotations: annotations{g.translator, o, exposure.InvalidRoute}, route: r, gateway: g}
 	a.read()
-	if len(o.verdicts.parents) == 0 {
-		g.translator.spec.Resources = append(g.translator.spec.Resources, exposure.Resource{Kind: string(o.Kind), Object: o.String()})
+	if len(g.subject(o).verdicts.parents) == 0 {
+		g.noteExposed(o, string(o.Kind))
 	}
 	var taken []*gatewayListener
 	for i, parent := range r.parents {
@@ -99,7 +99,7 @@ func (g *gateway) attach(r route) {
 		} else if len(refusals) > 0 {
 			v.partly = refusals[0]
 		}
-		o.verdicts.parents = append(o.verdicts.parents, v)
+		g.subject(o).verdicts.parents = append(g.subject(o).verdicts.parents, v)
 	}
 	if len(taken) == 0 {
 		a.keepUnattached()
@@ -278,10 +278,10 @@ func (a *attachment) backend(field string, named gatewayv1.BackendObjectReferenc
 	}
 	b.Scheme, _ = schemeNamed(ptr.Deref(port.AppProtocol, ""))
 	switch {
-	case policy != nil && policy.verdicts.backendTLS.ServerName == "":
+	case policy != nil && a.subject(policy).verdicts.backendTLS.ServerName == "":
 		return exposure.Backend{}
 	case policy != nil:
-		b.Scheme, b.TLS = exposure.HTTPS, policy.verdicts.backendTLS
+		b.Scheme, b.TLS = exposure.HTTPS, a.subject(policy).verdicts.backendTLS
 		b.TLS.Client = a.gateway.clientPair
 	case b.Scheme == exposure.HTTPS:
 		b.TLS = exposure.BackendTLS{ServerName: ref.Name + "." + ref.Namespace + ".svc", Client: a.gateway.clientPair}

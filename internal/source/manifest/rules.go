@@ -60,13 +60,11 @@ func countRules(ing *networkingv1.Ingress, secureHosts int) (count int) {
 }
 
 // bind repeats a rule that has no host under the Ingress's own hosts, where another
-// Ingress's rules would otherwise hide it. An Ingress that was denied its name keeps
-// only those: on the node's name it would take over the winner's requests.
-func (in *ingress) bind(r exposure.Rule, hosts []string) (rules []ingressRule) {
+// Ingress's rules would otherwise hide it.
+func (in *ingress) bind(r exposure.Rule, hosts []string) []ingressRule {
+	rules := []ingressRule{{Rule: r}}
 	if r.Host != "" {
-		return []ingressRule{{Rule: r}}
-	} else if !in.nameless {
-		rules = append(rules, ingressRule{Rule: r})
+		return rules
 	}
 	for _, r.Host = range slices.Compact(slices.Sorted(slices.Values(hosts))) {
 		rules = append(rules, ingressRule{r, true})

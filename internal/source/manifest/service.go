@@ -13,7 +13,7 @@ import (
 func (t *translator) service(o *Object) {
 	svc := o.Value.(*corev1.Service)
 	a := annotations{t, o, exposure.InvalidService}
-	if !t.sound(o) || !a.vet() || !a.isExposeValid() || !t.claimTags(a.origin(annotationTags), a.reason, a.text(annotationTags)) {
+	if !t.sound(o) || !a.vet() || !a.isExposeValid() || !t.askForTags(a.origin(annotationTags), a.reason, a.text(annotationTags)) {
 		return
 	}
 	allowed, enforced := a.readServiceRanges(svc)
@@ -21,10 +21,10 @@ func (t *translator) service(o *Object) {
 		return
 	}
 	defer t.at.admitOnly(allowed)
-	if name, ok := a.lookup(annotationHostname); ok && t.at.service == nil {
-		t.claimHostname(a.origin(annotationHostname), a.reason, name)
+	if name, ok := a.lookup(annotationHostname); ok && t.at.Address.Service == nil {
+		t.askForName(a.origin(annotationHostname), a.reason, name)
 	}
-	t.suggestHostname(o.Namespace, o.Name)
+	t.suggestName(o.Namespace, o.Name)
 	proxy := exposure.ProxyProtocol(a.oneOf(annotationProxyProtocol, string(exposure.ProxyV1), string(exposure.ProxyV2)))
 
 	// This is how the operator's users expose a host outside the cluster.
@@ -48,7 +48,7 @@ func (t *translator) service(o *Object) {
 			continue
 		}
 		// Another cluster may host the same Service, and should then get its traffic.
-		if t.at.service != nil && t.InCluster && !isExternal(svc) {
+		if t.at.Address.Service != nil && t.InCluster && !isExternal(svc) {
 			if pods := t.followEndpoints(o.Ref, port, exposure.Pool{Affinity: affinityOf(svc)}); len(t.spec.Pools[pods].Endpoints) == 0 {
 				pool = pods
 			}
@@ -71,8 +71,8 @@ func (a annotations) readServiceRanges(svc *corev1.Service) (allowed []netip.Pre
 	return allowed, err == nil
 }
 
-func (p *destination) admitOnly(sources []netip.Prefix) {
-	for _, l := range p.part.Listeners {
+func (d *draft) admitOnly(sources []netip.Prefix) {
+	for _, l := range d.part.Listeners {
 		l.Streams[0].Allow = sources
 	}
 }
@@ -96,7 +96,7 @@ var serviceReadiness = readiness{"tsappliance.io/Ready", "Exposed", "Pending"}
 // holdsAddress reports whether the API server lets svc's status hold an address.
 func holdsAddress(svc *corev1.Service) bool { return svc.Spec.Type == corev1.ServiceTypeLoadBalancer }
 
-func observeService(o *Object) *Status {
+func observeService(o *Subject) *Status {
 	if o.egress != nil {
 		return observeEgress(o)
 	}
@@ -108,7 +108,7 @@ func observeService(o *Object) *Status {
 	return status
 }
 
-func renderService(o *Object, s Standing) *Status {
+func renderService(o *Subject, s *Standing) *Status {
 	if o.egress != nil {
 		return renderEgress(o, s)
 	}

@@ -84,7 +84,7 @@ func TestASlipInAReloadDropsNothing(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	done := make(chan error)
 	go func() {
-		done <- Files([]string{path}, nil, Options{Classes: DefaultClasses()}).Watch(ctx, func(s exposure.Spec) { specs <- s })
+		done <- Files([]string{path}, nil, Options{Classes: DefaultClasses()}).Watch(ctx, func(s exposure.Spec) { specs <- atHome(s) })
 	}()
 	defer func() {
 		cancel()
@@ -138,7 +138,7 @@ func TestInAClusterOnlySlipsAreNamed(t *testing.T) {
 	for class, want := range map[string]int{"tailscal": 1, "tailscale-b": 0, "nginx": 0, "tailscale": 0} {
 		objects, err := Decode("", []byte(strings.Replace(live, "Name: tailscale", "Name: "+class, 1)))
 		must(t, err)
-		spec, _ := Translate(objects, Options{Classes: DefaultClasses(), InCluster: true})
+		spec, _ := translateHome(objects, Options{Classes: DefaultClasses(), InCluster: true})
 		if got := strings.Count(fmt.Sprint(spec.Problems), "Skipped: "); got != want {
 			t.Errorf("the class %s gives %v", class, spec.Problems)
 		}

@@ -8,6 +8,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/conversion"
+	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
@@ -21,6 +23,81 @@ type Status struct {
 	Hostname     string             `json:"hostname,omitempty"`
 	TailnetIPs   []string           `json:"tailnetIPs,omitempty"`
 	Conditions   []metav1.Condition `json:"conditions,omitempty"`
+
+	// These are of the Gateway API. A list that is set replaces the object's.
+	SupportedFeatures []gatewayv1.SupportedFeature     `json:"supportedFeatures,omitzero"`
+	Addresses         []gatewayv1.GatewayStatusAddress `json:"addresses,omitzero"`
+	Listeners         []gatewayv1.ListenerStatus       `json:"listeners,omitzero"`
+	Parents           []gatewayv1.RouteParentStatus    `json:"parents,omitzero"`
+	Ancestors         []gatewayv1.PolicyAncestorStatus `json:"ancestors,omitzero"`
+}
+
+var exceptForTimes = conversion.EqualitiesOrDie(func(_, _ metav1.Time) bool { return true })
+
+// Equal ignores when a condition changed. Either may be nil.
+func (s *Status) Equal(other *Status) bool { return exceptForTimes.DeepEqual(s, other) }
+
+// HasEntry reports whether some address of the load balancer meets a condition.
+func (s *Status) HasEntry(meets func(hostname string, addr netip.Addr) bool) bool {
+	return s.LoadBalancer != nil && slices.ContainsFunc(s.LoadBalancer.Ingress, func(e corev1.LoadBalancerIngress) bool {
+		addr, _ := netip.ParseAddr(e.IP)
+		return meets(e.Hostname, addr)
+	})
+}
+
+// Subject is an object that has a status, and what a translation has found of it.
+type Subject struct {
+	*Object
+	// Exposed is set if it is ours to serve, whether that succeeds or not.
+	Exposed bool
+	// egress is set for a Service that is carried into the tailnet, and verdicts for a kind of the Gateway API.
+	egress   *egressState
+	verdicts *verdicts
+}
+
+func (t *translator) subject(o *Object) *Subject {
+	if t.subjects[o] == nil {
+		t.subjects[o] = &Subject{Object: o}
+	}
+	return t.subjects[o]
+}
+
+// noteExposed counts an object among the Spec's Resources.
+func (t *translator) noteExposed(o *Object, kind string) {
+	t.subject(o).Exposed = true
+	t.spec.Resources = append(t.spec.Resources, exposure.Resource{Kind: kind, Object: o.String()})
+}
+
+func (t *translator) isExposed(o *Object) bool { return t.subjects[o] != nil && t.subjects[o].Exposed }
+
+func (t *translator) listSubjects(objects []*Object) {
+	for _, o := range objects {
+		if readers[o.Kind].observe == nil || o.Role == Dependency || t.InCluster && HeldByOperator(o) {
+			continue
+		}
+		s := t.subject(o)
+		isUnselected := s.IsShared() && s.verdicts == nil
+		if !isUnselected && s.Observed() != nil {
+			t.result.Subjects = append(t.result.Subjects, s)
+		}
+	}
+}
+
+// IsShared reports whether other controllers have entries in the lists of its status. Desired keeps those.
+func (s *Subject) IsShared() bool { return s.Kind.Info().OfGatewayAPI }
+
+// Observed returns our fields as the object has them.
+func (s *Subject) Observed() *Status { return readers[s.Kind].observe(s) }
+
+// Desired takes from the object's own status only others' entries, and the age of its conditions.
+func (s *Subject) Desired(standing Standing) *Status { return readers[s.Kind].render(s, &standing) }
+
+// Cleared returns the status without what we have written. That is nil unless it is shared.
+func (s *Subject) Cleared() *Status {
+	if !s.IsShared() {
+		return nil
+	}
+	return readers[s.Kind].render(s, nil)
 }
 
 // LoadBalancer writes an empty list rather than none, which also clears what some
@@ -41,6 +118,30 @@ type Standing struct {
 	// Addrs are those at which the object is served. On a VIP, every replica finds the same.
 	Addrs  []netip.Addr
 	Joined bool
+	// Assigned are the VIPs that it has been given, served or not.
+	Assigned []exposure.VIP
+}
+
+// Standing finds the addresses at which a node's Plan serves the object.
+func (s *Subject) Standing(plan *exposure.Plan, outcome exposure.Outcome, assigned []exposure.VIP) Standing {
+	standing := Standing{Outcome: outcome, Name: plan.FQDN, Hostname: plan.FQDN, Addrs: plan.Addrs, Joined: len(plan.Addrs) > 0, Assigned: assigned}
+	if len(outcome.VIPs) == 0 {
+		return standing
+	}
+	standing.Name, standing.Hostname, standing.Addrs = outcome.VIPs[0].VIP.String(), "", nil
+	for _, vip := range outcome.VIPs {
+		if vip.VIP.Service != "" {
+			standing.Hostname = vip.FQDN
+		}
+		// A Service whose backends are away is not advertised, but keeps its address.
+		shown := s.Observed().HasEntry(func(_ string, addr netip.Addr) bool { return slices.Contains(vip.Addrs, addr) })
+		if vip.State.Granted() && shown {
+			standing.Addrs = append(standing.Addrs, vip.Addrs...)
+		} else {
+			standing.Addrs = append(standing.Addrs, vip.Published...)
+		}
+	}
+	return standing
 }
 
 func (s Standing) live() bool { return s.Accepted && len(s.Addrs) > 0 }
@@ -50,17 +151,6 @@ func (s Standing) addressLike(clusterIP string) string {
 	like, _ := netip.ParseAddr(clusterIP)
 	return s.Addrs[max(0, slices.IndexFunc(s.Addrs, func(a netip.Addr) bool { return a.Is6() == like.Is6() }))].String()
 }
-
-// ObservedStatus returns our fields as the object has them, or nil for a kind that gets none.
-func (o *Object) ObservedStatus() *Status {
-	if observe := readers[o.Kind].observe; observe != nil {
-		return observe(o)
-	}
-	return nil
-}
-
-// DesiredStatus takes nothing from the object's own but the age of its conditions.
-func (o *Object) DesiredStatus(standing Standing) *Status { return readers[o.Kind].render(o, standing) }
 
 func ownCondition(conditions []metav1.Condition, kind string) []metav1.Condition {
 	if c := meta.FindStatusCondition(conditions, kind); c != nil {
@@ -72,7 +162,7 @@ func ownCondition(conditions []metav1.Condition, kind string) []metav1.Condition
 // readiness names a kind's condition, and its reasons for when nothing is wrong.
 type readiness struct{ kind, ready, pending string }
 
-func (r readiness) conditions(o *Object, s Standing) []metav1.Condition {
+func (r readiness) conditions(o *Subject, s *Standing) []metav1.Condition {
 	c := metav1.Condition{Type: r.kind, Status: metav1.ConditionFalse, ObservedGeneration: o.Value.GetGeneration()}
 	switch {
 	case s.Fault != nil:
@@ -87,7 +177,7 @@ func (r readiness) conditions(o *Object, s Standing) []metav1.Condition {
 		c.Status, c.Reason, c.Message = metav1.ConditionTrue, r.ready, "on the tailnet"
 	}
 	c.Message = s.Name + ": " + c.Message
-	conditions := o.ObservedStatus().Conditions
+	conditions := o.Observed().Conditions
 	meta.SetStatusCondition(&conditions, c)
 	return conditions
 }

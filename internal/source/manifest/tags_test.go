@@ -65,7 +65,7 @@ spec: {tags: ["tag:b", "tag:secret"], subnetRouter: {advertiseRoutes: [` + secre
 }
 
 // translateBesideAnOpenIngress adds the backends too.
-func translateBesideAnOpenIngress(t *testing.T, yaml string, opts Options) exposure.Spec {
+func translateBesideAnOpenIngress(t *testing.T, yaml string, opts Options) exposure.Fleet {
 	t.Helper()
 	objects, err := Decode("test", []byte(strings.Join([]string{
 		yaml, taggedIngress("open", "", "a.example.com", "/", "open"),
@@ -75,21 +75,20 @@ func translateBesideAnOpenIngress(t *testing.T, yaml string, opts Options) expos
 	must(t, err)
 	opts.Classes, opts.MaxNodes = DefaultClasses(), 10
 	spec, _ := Translate(objects, opts)
-	return spec
+	return opts.Assign(spec)
 }
 
-// plansUnder compiles each node of spec on a tailnet that gives these tags to the nodes, and those to the Services.
-func plansUnder(spec exposure.Spec, nodeTags, serviceTags []string) (plans []*exposure.Plan) {
+// plansUnder compiles each node on a tailnet that gives these tags to the nodes, and those to the Services.
+func plansUnder(fleet exposure.Fleet, nodeTags, serviceTags []string) (plans []*exposure.Plan) {
 	facts := exposure.Facts{
 		Grants: exposure.Grants{Addrs: []netip.Addr{netip.MustParseAddr("100.64.0.1")}, FQDN: "node.tail.ts.net", Tags: nodeTags},
 		Shared: exposure.Shared{Owned: map[exposure.ServiceName]bool{}, Tags: map[exposure.ServiceName][]string{}},
 	}
-	for _, s := range spec.Services {
+	for _, s := range fleet.Shared.Services {
 		facts.Shared.Owned[s.Name], facts.Shared.Tags[s.Name] = true, serviceTags
 	}
-	plans = append(plans, exposure.Compile(spec, facts))
-	for _, n := range spec.Nodes {
-		plans = append(plans, exposure.Compile(spec.Of(n), facts))
+	for n := range fleet.Running {
+		plans = append(plans, exposure.Compile(fleet.SpecOf(n), facts))
 	}
 	return plans
 }
@@ -123,18 +122,15 @@ func TestEveryKindIsServedOnlyUnderItsTags(t *testing.T) {
 	asked := []string{"tag:secret", "tag:b"}
 	for place, opts := range map[string]Options{
 		"a shared node":   {},
-		"--tags":          {Tags: []string{"tag:web"}},
-		"a plain VIP":     {VIPs: []exposure.VIP{{Addr: netip.MustParseAddr("100.64.200.1")}}},
-		"its own node":    {NodePerObject: true},
+		"--tags":          {Placement: exposure.Placement{Tags: []string{"tag:web"}}},
+		"a plain VIP":     {Placement: exposure.Placement{VIPs: []exposure.VIP{{Addr: netip.MustParseAddr("100.64.200.1")}}}},
+		"its own node":    {Placement: exposure.Placement{NodePerObject: true}},
 		"its own Service": {ProxyGroup: "edge", ServicePerObject: true},
 	} {
 		for _, kind := range taggedKinds {
-			if kind.name == "egress" && opts.NodePerObject {
-				continue
-			}
 			t.Run(kind.name+" on "+place, func(t *testing.T) {
 				// The tags that do not count are always the opposite of those that do.
-				under := func(spec exposure.Spec, counting, other []string) seenOf {
+				under := func(spec exposure.Fleet, counting, other []string) seenOf {
 					if opts.ProxyGroup != "" && !kind.sharesOnly {
 						counting, other = other, counting
 					}
@@ -196,7 +192,7 @@ func TestAServiceWhoseTagsAreUnknownServesNoObjectThatAsks(t *testing.T) {
 		"before the API has shown any": {exposure.Shared{Owned: owned, Tags: map[exposure.ServiceName][]string{}}, false},
 		"led by an earlier release":    {exposure.Shared{Owned: owned}, true},
 	} {
-		plan := exposure.Compile(spec, exposure.Facts{Grants: grants, Shared: c.shared})
+		plan := exposure.Compile(spec.HomeSpec(), exposure.Facts{Grants: grants, Shared: c.shared})
 		if got := see([]*exposure.Plan{plan}, "ingress/default/it"); got.reached != c.served || got.refused == c.served {
 			t.Errorf("%s: %+v", name, got)
 		}
@@ -206,7 +202,7 @@ func TestAServiceWhoseTagsAreUnknownServesNoObjectThatAsks(t *testing.T) {
 func TestCallersInTheClusterWaitForTheTags(t *testing.T) {
 	yaml := taggedIngress("it", asksForTags+", "+annotationInCluster+`: "true"`, "a.example.com", "/admin", "secret")
 	spec := translateBesideAnOpenIngress(t, yaml, Options{})
-	before, after := exposure.Compile(spec, exposure.Facts{}), plansUnder(spec, []string{"tag:b", "tag:secret"}, nil)[0]
+	before, after := exposure.Compile(spec.HomeSpec(), exposure.Facts{}), plansUnder(spec, []string{"tag:b", "tag:secret"}, nil)[0]
 	if before.Listener(httpPort).InCluster || !after.Listener(httpPort).InCluster {
 		t.Error("callers in the cluster must be served once the node has its tags, and not before")
 	}
@@ -225,7 +221,7 @@ func TestARefusedRoutesFlowsEnd(t *testing.T) {
 func TestNewTagsCountOnlyWithTheirAccessRules(t *testing.T) {
 	spec := translateBesideAnOpenIngress(t, taggedKinds[0].yaml, Options{})
 	grants := exposure.Grants{Addrs: []netip.Addr{netip.MustParseAddr("100.64.0.1")}, Tags: []string{"tag:b", "tag:secret"}, AwaitsRules: true}
-	if got := see([]*exposure.Plan{exposure.Compile(spec, exposure.Facts{Grants: grants})}, "ingress/default/it"); got.reached || !got.othersServed {
+	if got := see([]*exposure.Plan{exposure.Compile(spec.HomeSpec(), exposure.Facts{Grants: grants})}, "ingress/default/it"); got.reached || !got.othersServed {
 		t.Errorf("%+v", got)
 	}
 }

@@ -83,10 +83,9 @@ func (in *ingress) tlsEntry(i int, entry networkingv1.IngressTLS) (hosts []strin
 			continue
 		}
 		label, isTailnet := exposure.TailnetLabel(host)
-		namesNode := isTailnet && (len(in.at.vips) == 0 || pairErr != nil) || in.NodePerObject && label != "*"
+		namesNode := isTailnet && (!in.isOnVIP() || pairErr != nil) || in.GivesNode(in.at.Object) && label != "*"
 		if namesNode && i == 0 && j == 0 {
-			// Even a refused Ingress keeps the name, or refusing it would rename the node.
-			in.nameless = !in.claimHostname(origin, in.reason, label)
+			in.askForName(origin, in.reason, label)
 		}
 		hosts = append(hosts, host)
 	}

@@ -20,27 +20,19 @@ import (
 // Options say which objects are ours.
 type Options struct {
 	Classes []string
-	// Hostname is the name that the node is given, if any. An object that asks for it wins over older ones.
-	Hostname string
+	// Placement is the one that will assign the objects. Some ask for other things where they get a node.
+	exposure.Placement
 	// ProxyGroup is the group whose members become Tailscale Services.
 	ProxyGroup string
-	// VIPs are for the objects that ask for none.
-	VIPs []exposure.VIP
 	// ServicePerObject makes a member of each Ingress and Service of our class that names no group.
 	ServicePerObject bool
-	// NodePerObject gives each object a node, up to MaxNodes. Tags are for those that ask for none.
-	NodePerObject bool
-	MaxNodes      int
-	Tags          []string
-	// IgnoreTags reads no object's tags.
-	IgnoreTags bool
+	// PoolSuffix ends the ID of each Pool, to keep it apart from those of other sources.
+	PoolSuffix exposure.PoolID
 	// AllNamespaces looks for whole kinds everywhere, or in the namespaces with the labels of NamespaceSelector.
 	AllNamespaces     bool
 	NamespaceSelector string
 	// AnySecret reads Secrets by asking for each again and again, which takes no right to list or watch.
 	AnySecret bool
-	// HTTPRedirect sends port 80 to HTTPS for every TLS host.
-	HTTPRedirect bool
 	// DefaultTLSSecret is for the hosts that name no Secret. It has no Name if there is none.
 	DefaultTLSSecret kube.Ref
 	// HasCertificateFiles says that hosts may get certificates from outside the objects.
@@ -62,11 +54,11 @@ type translator struct {
 	spec              exposure.Spec
 	byRef             map[kube.Ref]*Object
 	slices            map[kube.Ref][]*Object // by Service
-	needs             Needs
+	result            Result
+	subjects          map[*Object]*Subject
 	serviceNamespaces map[string]string
 	inDNS             map[string]kube.Ref // the Services that are reached by their bare names
-	services          map[exposure.ServiceName]exposure.Origin
-	at                *destination // of the object in hand
+	at                *draft              // of the object in hand
 
 	gateways    gatewayIndex
 	canaries    map[canaryKey]*canary
@@ -79,42 +71,23 @@ type translator struct {
 
 	pairs       map[kube.Ref]*secretPair
 	defaultPair files.KeyPair
-	// nodeNames has the first object to ask for each name of a node, and running counts the nodes.
-	nodeNames map[string]string
-	running   int
-
-	hostname, tags claim
-	// given is the claim of the oldest object that asks for Options.Hostname.
-	given claim
-}
-
-// Translate makes the Spec for a set of objects. In a conflict the oldest wins,
-// and of those with no age, the first.
-func Translate(objects []*Object, opts Options) (exposure.Spec, Needs) {
-	t := translate(objects, opts, claim{})
-	if t.given.value != "" && t.given.value != t.hostname.value {
-		// The older object would otherwise answer for the name that this one asks for.
-		t = translate(objects, opts, t.given)
-	}
-	t.takeInventory(objects)
-	return t.spec, t.needs
 }
 
 func newTranslator(opts Options) *translator {
 	t := &translator{
-		Options: opts, needs: newNeeds(), serviceNamespaces: map[string]string{}, inDNS: map[string]kube.Ref{}, byRef: map[kube.Ref]*Object{},
-		slices: map[kube.Ref][]*Object{}, services: map[exposure.ServiceName]exposure.Origin{}, pairs: map[kube.Ref]*secretPair{}, nodeNames: map[string]string{},
-		canaries: map[canaryKey]*canary{},
+		Options: opts, subjects: map[*Object]*Subject{}, serviceNamespaces: map[string]string{}, inDNS: map[string]kube.Ref{},
+		byRef: map[kube.Ref]*Object{}, slices: map[kube.Ref][]*Object{}, pairs: map[kube.Ref]*secretPair{}, canaries: map[canaryKey]*canary{},
 	}
+	t.result = Result{Refs: map[kube.Ref]bool{}, followed: map[exposure.PoolID]*followedPool{}}
 	t.spec.DefaultHostname = opts.ProxyGroup
 	t.spec.DefaultTags = []string{exposure.DefaultTag}
 	return t
 }
 
-func translate(objects []*Object, opts Options, hostname claim) *translator {
+// Translate makes the Spec for a set of objects. It lists the oldest first, and those with no age in their own order.
+func Translate(all []*Object, opts Options) (exposure.Spec, Result) {
 	t := newTranslator(opts)
-	t.hostname = hostname
-	objects = slices.DeleteFunc(t.setPoliciesAside(objects), func(o *Object) bool { return !t.index(o) })
+	objects := slices.DeleteFunc(t.setPoliciesAside(all), func(o *Object) bool { return !t.index(o) })
 	slices.SortStableFunc(objects, compareAge)
 	t.readDefaultSecret()
 	t.indexGatewayAPI(objects)
@@ -129,10 +102,7 @@ func translate(objects []*Object, opts Options, hostname claim) *translator {
 		case isCanary(o):
 		case t.carries(o):
 			carried = append(carried, o)
-		case !t.exposes(o):
-		case t.NodePerObject:
-			t.exposeOnOwnNode(o)
-		default:
+		case t.exposes(o):
 			t.expose(o)
 		}
 	}
@@ -140,22 +110,21 @@ func translate(objects []*Object, opts Options, hostname claim) *translator {
 	t.reportLoneCanaries()
 	t.reportLoneRoutes(objects)
 	t.reportIdlePolicies()
-	t.spec.Hostname = t.hostname.value
-	if len(t.Tags) > 0 && !t.NodePerObject {
-		t.spec.Tags = t.Tags
-	}
-	return t
+	t.takeInventory(all)
+	t.listSubjects(all)
+	return t.spec, t.result
 }
 
 func (t *translator) expose(o *Object) {
+	t.begin(o, string(o.Kind))
 	if o.Kind == kube.KindGateway {
-		t.at = t.locateGateway(o)
+		t.at.Address = t.gatewayAddress(o)
 	} else {
-		t.at = t.locate(o)
+		t.at.Address = t.addressOf(o)
 	}
-	t.spec.Resources = append(t.spec.Resources, exposure.Resource{Kind: string(o.Kind), Object: o.String()})
+	t.at.lost = t.at.Address.Unusable
 	readers[o.Kind].translate(t, o)
-	t.settle(o.Kind)
+	t.finish(o.Kind)
 }
 
 // exposes reports whether o is ours to expose.
@@ -168,7 +137,7 @@ func (t *translator) exposes(o *Object) bool {
 	// A file that was saved from a cluster is not the operator's, whatever it says.
 	isOperators := t.InCluster && HeldByOperator(o)
 	if isOperators && t.NodePerObject && isOurs != nil { // whatever its class, the operator may be using a device that is stored here too
-		t.spec.Nodes = append(t.spec.Nodes, exposure.ObjectNode{Object: o.String(), Refused: true})
+		t.spec.Objects = append(t.spec.Objects, exposure.Object{Origin: o.origin("")})
 	}
 	if o.Role == Dependency || o.Unselected || o.Value.GetDeletionTimestamp() != nil {
 		return false
@@ -196,7 +165,7 @@ func HeldByOperator(o *Object) bool {
 
 // find returns an object that another one names, or nil.
 func (t *translator) find(ref kube.Ref) *Object {
-	t.needs.Refs[ref] = true
+	t.result.Refs[ref] = true
 	return t.byRef[ref]
 }
 

@@ -31,6 +31,14 @@ func must(t testing.TB, err error) {
 	}
 }
 
+func atHome(spec exposure.Spec) exposure.Spec { return exposure.Placement{}.Assign(spec).HomeSpec() }
+
+// translateHome returns the Spec of the home node.
+func translateHome(objects []*Object, opts Options) (exposure.Spec, Result) {
+	spec, result := Translate(objects, opts)
+	return opts.Assign(spec).HomeSpec(), result
+}
+
 // planFor compiles spec on a tailnet that grants all that is asked.
 func planFor(spec exposure.Spec, https bool) *exposure.Plan {
 	offline := exposure.Compile(spec, exposure.Facts{})
@@ -110,7 +118,7 @@ func TestGolden(t *testing.T) {
 			if strings.HasPrefix(string(archive.Comment), "group") {
 				group = "edge"
 			}
-			spec, _ := Translate(objects, Options{Classes: DefaultClasses(), ProxyGroup: group, Now: time.Now()})
+			spec, _ := translateHome(objects, Options{Classes: DefaultClasses(), ProxyGroup: group, Now: time.Now()})
 			got := describe(spec, planFor(spec, !strings.HasPrefix(string(archive.Comment), "no-https")))
 			if *update {
 				archive.Files = append(archive.Files, txtar.File{Name: "plan", Data: []byte(got)})
@@ -135,7 +143,7 @@ func FuzzDecode(f *testing.F) {
 		if err != nil {
 			return
 		}
-		spec, _ := Translate(objects, Options{Classes: DefaultClasses()})
+		spec, _ := translateHome(objects, Options{Classes: DefaultClasses()})
 		for _, p := range planFor(spec, true).Problems {
 			if p.Message == "" || p.Cure == "" {
 				t.Errorf("a Problem lacks its message or cure: %+v", p)
@@ -147,7 +155,7 @@ func FuzzDecode(f *testing.F) {
 func rulesOf(t *testing.T, yaml, fqdn string) (rules []string) {
 	objects, err := Decode("test", []byte("apiVersion: networking.k8s.io/v1\nkind: Ingress\nmetadata: {name: web}\n"+yaml))
 	must(t, err)
-	spec, _ := Translate(objects, Options{})
+	spec, _ := translateHome(objects, Options{})
 	grants := exposure.Grants{Addrs: []netip.Addr{netip.MustParseAddr("100.64.0.1")}, FQDN: fqdn}
 	for _, l := range exposure.Compile(spec, exposure.Facts{Grants: grants}).Listeners {
 		for _, r := range l.Rules {

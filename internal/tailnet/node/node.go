@@ -37,7 +37,9 @@ type Config struct {
 	// uses the directory only as a last resort for scratch files.
 	StateDir string
 	// OpenStore, if set, gives the store to use instead of StateDir. It may wait.
-	OpenStore   func(context.Context) (ipn.StateStore, error)
+	OpenStore func(context.Context) (ipn.StateStore, error)
+	// Opened, if set, is that place, which someone else keeps open.
+	Opened      *Store
 	Ephemeral   bool
 	Port        uint16
 	Credentials Credentials
@@ -172,7 +174,7 @@ func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 // Run joins the tailnet through device, once Advertise has given it a name.
 // It fails only for what no retry can mend.
 func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
-	state, err := openState(ctx, n.cfg, n.hooks.Changed)
+	state, err := openStateToRun(ctx, n.cfg, n.hooks.Changed)
 	if err != nil {
 		return ignoreIfDone(ctx, err)
 	}

@@ -40,7 +40,7 @@ func (c Config) usesStateDir() bool { return !c.Ephemeral && c.OpenStore == nil 
 
 func openState(ctx context.Context, cfg Config, changed func()) (_ *state, err error) {
 	if cfg.usesStateDir() {
-		return openStateDir(cfg.StateDir, changed)
+		return lockStateDir(cfg.StateDir, changed)
 	}
 	s := &state{store: new(mem.Store)}
 	if cfg.OpenStore != nil {
@@ -54,12 +54,17 @@ func openState(ctx context.Context, cfg Config, changed func()) (_ *state, err e
 	return s, err
 }
 
-// openStateDir puts up with a directory that cannot be written only if it holds an
+// openStateToRun puts up with a directory that cannot be written only if it holds an
 // identity. Otherwise each start would add a node to the tailnet.
-func openStateDir(dir string, changed func()) (*state, error) {
-	s, err := lockStateDir(dir, changed)
-	if err != nil {
-		return nil, err
+func openStateToRun(ctx context.Context, cfg Config, changed func()) (s *state, err error) {
+	if cfg.Opened != nil {
+		s = new(*cfg.Opened.state)
+		s.close = func() error { return nil }
+	} else {
+		s, err = openState(ctx, cfg, changed)
+	}
+	if err != nil || s.file == nil {
+		return s, err
 	}
 	if _, known := s.identity(); s.file.unreadable != nil {
 		return nil, errors.Join(s.file.unreadable, s.close())

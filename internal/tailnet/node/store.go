@@ -17,13 +17,8 @@ type Store struct {
 
 // OpenStore opens the place that cfg names, even a directory whose state is damaged or cannot be
 // written. It may wait. The Store calls changed when its Problems may have.
-func OpenStore(ctx context.Context, cfg Config, changed func()) (_ *Store, err error) {
-	var opened *state
-	if cfg.usesStateDir() {
-		opened, err = lockStateDir(cfg.StateDir, changed)
-	} else {
-		opened, err = openState(ctx, cfg, changed)
-	}
+func OpenStore(ctx context.Context, cfg Config, changed func()) (*Store, error) {
+	opened, err := openState(ctx, cfg, changed)
 	if err != nil {
 		return nil, err
 	}

@@ -8,7 +8,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-// Fate is what becomes of a stored node that the Spec lacks.
+// Fate is what becomes of a stored node that the Fleet lacks.
 type Fate struct {
 	// Kept, unless it is empty, says why the node's time does not run.
 	Kept string
@@ -18,23 +18,23 @@ type Fate struct {
 	Due bool
 }
 
-// Review compares the list with a Spec, and returns the Fate of each node that the Spec lacks. It
+// Review compares the list with a Fleet, and returns the Fate of each node that the Fleet lacks. It
 // must be called again within next, and by one goroutine only. The results hold in spite of an error.
-func (s *Set) Review(now time.Time, spec *exposure.Spec) (fates map[string]Fate, next time.Duration, err error) {
-	inSpec := make(map[string]string, len(spec.Nodes))
-	for _, n := range spec.Nodes {
-		inSpec[n.Object] = n.File
+func (s *Set) Review(now time.Time, fleet *exposure.Fleet) (fates map[string]Fate, next time.Duration, err error) {
+	inFleet := make(map[string]string, len(fleet.Nodes))
+	for _, n := range fleet.Nodes {
+		inFleet[n.Object] = n.File
 	}
-	doubt := spec.Doubt()
+	inventory := fleet.Shared.Inventory
 	fates = map[string]Fate{}
 	err = s.Update(func(entries map[string]Entry) {
 		certain := map[string]bool{}
 		for object, entry := range entries {
-			if _, found := inSpec[object]; found {
+			if _, found := inFleet[object]; found {
 				continue
 			}
-			held := spec.Inventory.Held[object]
-			fates[object] = Fate{Kept: cmp.Or(held, doubt, entry.cutFile(spec))}
+			held := inventory.Held[object]
+			fates[object] = Fate{Kept: cmp.Or(held, inventory.Doubt, entry.cutFile(inventory))}
 			if held == "" {
 				certain[object] = fates[object].Kept == ""
 			}
@@ -48,9 +48,9 @@ func (s *Set) Review(now time.Time, spec *exposure.Spec) (fates map[string]Fate,
 			} else if counts && entry.GoneSince.IsZero() {
 				entry.GoneSince = now.UTC().Round(time.Millisecond)
 			}
-			if file, found := inSpec[object]; found && doubt == "" {
+			if file, found := inFleet[object]; found && inventory.Doubt == "" {
 				entry.File = file
-				if spec.Inventory.Unended[file] {
+				if inventory.Unended[file] {
 					entry.File = ""
 				}
 			}
@@ -67,8 +67,8 @@ func (s *Set) Review(now time.Time, spec *exposure.Spec) (fates map[string]Fate,
 }
 
 // cutFile says so if the file that had the object has lost the end of its last line too.
-func (e Entry) cutFile(spec *exposure.Spec) string {
-	if !spec.Inventory.Unended[e.File] {
+func (e Entry) cutFile(inventory exposure.Inventory) string {
+	if !inventory.Unended[e.File] {
 		return ""
 	}
 	return e.File + " now ends within a line, so it may be cut short; if it is whole, end it with a newline"

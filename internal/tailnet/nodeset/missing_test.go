@@ -58,18 +58,19 @@ func open(t *testing.T, dir string) *Set {
 	return set
 }
 
-func load(path string) *exposure.Spec {
-	spec, _ := manifest.Files([]string{path}, nil, manifest.Options{Classes: manifest.DefaultClasses(), NodePerObject: true, MaxNodes: 10}).Load()
-	return &spec
+func load(path string) *exposure.Fleet {
+	opts := manifest.Options{Classes: manifest.DefaultClasses(), Placement: exposure.Placement{NodePerObject: true, MaxNodes: 10}}
+	spec, _ := manifest.Files([]string{path}, nil, opts).Load()
+	return new(opts.Assign(spec))
 }
 
-// run reviews a Spec for as often as the Set asks, and returns the last Fates.
-func run(t *testing.T, set *Set, spec *exposure.Spec, span time.Duration) (fates map[string]Fate) {
+// run reviews a Fleet for as often as the Set asks, and returns the last Fates.
+func run(t *testing.T, set *Set, fleet *exposure.Fleet, span time.Duration) (fates map[string]Fate) {
 	t.Helper()
 	for now, end := time.Now(), time.Now().Add(span); !now.After(end); {
 		var next time.Duration
 		var err error
-		fates, next, err = set.Review(now, spec)
+		fates, next, err = set.Review(now, fleet)
 		must(t, err)
 		now = now.Add(next)
 	}
@@ -166,7 +167,7 @@ func TestOnlyRunningTimeCountsAcrossRestarts(t *testing.T) {
 	must(t, os.WriteFile(filepath.Join(dir, "tailscaled.state"), text, 0o600))
 	for i, due := range []bool{false, false, true} {
 		set := open(t, dir)
-		fate := run(t, set, new(exposure.Spec), forgetAfter*2/5)[web]
+		fate := run(t, set, new(exposure.Fleet), forgetAfter*2/5)[web]
 		if fate.Due != due || set.Entries()[web].FQDN != "web.example.ts.net" {
 			t.Errorf("after run %d the fate is %+v, and the entry %+v", i+1, fate, set.Entries()[web])
 		}

@@ -146,6 +146,16 @@ func Name(object string) string {
 	return fmt.Sprintf("%s-%x", strings.Trim(readable[:min(len(readable), longest)], "-"), sum[:5])
 }
 
+// Home returns the Config of the home node, which shares its state with the list.
+func (s *Set) Home() node.Config {
+	cfg := s.base
+	cfg.Opened, cfg.Orders = s.Store, s.orders
+	if cfg.Vault == nil {
+		cfg.Vault = account{s}
+	}
+	return cfg
+}
+
 // Node returns the Config of an object's node, and its Store, if it has one.
 func (s *Set) Node(object string) (node.Config, Store) {
 	cfg := s.base

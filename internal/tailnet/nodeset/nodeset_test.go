@@ -37,7 +37,7 @@ func TestAFullListTakesNoMoreAndForgetsNoSooner(t *testing.T) {
 	if set.Enter("more") || !set.Enter("0") {
 		t.Error("a full list must take the objects that it has, and no others")
 	}
-	fates, _, err := set.Review(time.Now(), new(exposure.Spec))
+	fates, _, err := set.Review(time.Now(), new(exposure.Fleet))
 	must(t, err)
 	maps.DeleteFunc(fates, func(_ string, fate Fate) bool { return !fate.Due })
 	if len(fates) > 0 {

@@ -1,7 +1,6 @@
 package manifest
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 
@@ -10,48 +9,10 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-// exposeOnOwnNode translates o as if it were the only object.
-func (t *translator) exposeOnOwnNode(o *Object) {
-	before := len(t.spec.Problems)
-	t.expose(o)
-	own := exposure.ObjectNode{Node: t.spec.Node, Object: o.String(), File: o.File}
-	own.Hostname = cmp.Or(t.hostname.value, own.DefaultHostname)
-	if len(own.Tags) == 0 {
-		own.Tags = t.Tags
-	}
-	t.spec.Node = exposure.Node{DefaultTags: own.DefaultTags}
-	t.hostname, t.tags = claim{}, claim{}
-
-	own.Refused = !own.Serves()
-	if !own.Refused && t.running >= t.MaxNodes {
-		own.Refused = true
-		t.report(o.origin(""), exposure.NodeLimit, fmt.Sprintf("it gets no node, since older objects have reached the limit of %d", t.MaxNodes),
-			"raise --max-nodes and the pod's memory, or give some objects to another appliance")
-	}
-	if !own.Refused {
-		t.running++
-		t.noteNodeName(o, own.Hostname)
-		own.Problems = slices.Clone(t.spec.Problems[before:])
-		t.spec.Problems = t.spec.Problems[:before]
-	}
-	t.spec.Nodes = append(t.spec.Nodes, own)
-}
-
-func (t *translator) noteNodeName(o *Object, name string) {
-	first, taken := t.nodeNames[name]
-	if !taken {
-		t.nodeNames[name] = o.String()
-		return
-	}
-	t.warn(o.origin(""), exposure.IdentityConflict,
-		fmt.Sprintf("%s asks for the hostname %q too, so control adds a suffix to one of the two nodes", first, name),
-		"give each a name of its own, or join the two objects")
-}
-
 // asTheOperatorReads returns ing with its first TLS host cut to one label, if nothing could
 // certify all of it. The operator does so with any host, and serves it under the node's name.
 func (in *ingress) asTheOperatorReads(ing *networkingv1.Ingress) *networkingv1.Ingress {
-	if !in.NodePerObject || in.DefaultTLSSecret.Name != "" || in.HasCertificateFiles || len(ing.Spec.TLS) == 0 || len(ing.Spec.TLS[0].Hosts) == 0 {
+	if !in.GivesNode(in.at.Object) || in.DefaultTLSSecret.Name != "" || in.HasCertificateFiles || len(ing.Spec.TLS) == 0 || len(ing.Spec.TLS[0].Hosts) == 0 {
 		return ing
 	}
 	written, secretName := ing.Spec.TLS[0].Hosts[0], ing.Spec.TLS[0].SecretName
@@ -85,13 +46,14 @@ func WhyNoNode(o *Object, classes []string) string {
 	case o.Value.GetDeletionTimestamp() != nil:
 		return "it is being deleted"
 	}
-	t := newTranslator(Options{Classes: classes, InCluster: true, NodePerObject: true, MaxNodes: 1})
+	t := newTranslator(Options{Classes: classes, InCluster: true, Placement: exposure.Placement{NodePerObject: true}})
 	if !readers[o.Kind].isOurs(t, o) {
 		return fmt.Sprintf("its class %q is not among those of --class", ClassOf(o.Value))
 	}
-	t.exposeOnOwnNode(o)
-	if i := slices.IndexFunc(t.spec.Problems, func(p exposure.Problem) bool { return !p.Warning }); t.spec.Nodes[0].Refused && i >= 0 {
-		return Describe(t.spec.Problems[i])
+	t.expose(o)
+	asked := t.spec.Objects[0]
+	if i := slices.IndexFunc(asked.Problems, func(p exposure.Problem) bool { return !p.Warning }); !asked.Serves() && i >= 0 {
+		return Describe(asked.Problems[i])
 	}
 	return ""
 }

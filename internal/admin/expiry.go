@@ -1,4 +1,4 @@
-package appliance
+package admin
 
 import (
 	"cmp"
@@ -15,21 +15,21 @@ import (
 // expiryNotice is how long before an expiry the warning starts.
 const expiryNotice = 14 * 24 * time.Hour
 
-// expiries is when the node's key and the served certificates end, as of one moment.
-type expiries struct {
+// Expiries is when the node's key and the served certificates end, as of one moment.
+type Expiries struct {
 	// key is zero if it never expires. tailnet and own are those of the first
 	// certificate to expire, and zero if there is none.
 	key, tailnet, own time.Time
-	problems          []exposure.Problem
-	// recheck is when time alone changes the problems. It is zero if it never does.
-	recheck time.Time
+	Problems          []exposure.Problem
+	// Recheck is when time alone changes the Problems. It is zero if it never does.
+	Recheck time.Time
 	// leaves spares the next turn the parsing. A certificate that cannot be read is nil.
 	leaves map[string]*x509.Certificate
 }
 
-// findExpiries looks at what plan serves. key is when the node's key expires.
-func findExpiries(now, key time.Time, spec exposure.Spec, plan *exposure.Plan, last expiries) expiries {
-	e := expiries{key: key, leaves: map[string]*x509.Certificate{}}
+// FindExpiries looks at what plan serves. key is when the node's key expires.
+func FindExpiries(now, key time.Time, spec exposure.Spec, plan *exposure.Plan, last Expiries) Expiries {
+	e := Expiries{key: key, leaves: map[string]*x509.Certificate{}}
 	if !key.IsZero() && len(plan.Addrs) > 0 && e.reached(now, key.Add(-expiryNotice)) {
 		e.warn(exposure.Origin{}, exposure.KeyExpiring, "the node's key expires at "+formatTime(key),
 			"disable key expiry for this device, or tag it; otherwise it needs valid credentials to log in again")
@@ -64,7 +64,7 @@ func findExpiries(now, key time.Time, spec exposure.Spec, plan *exposure.Plan, l
 }
 
 // newLeaf returns nil for a certificate that has been seen already, or cannot be read.
-func (e *expiries) newLeaf(pair exposure.KeyPair, last expiries) *x509.Certificate {
+func (e *Expiries) newLeaf(pair exposure.KeyPair, last Expiries) *x509.Certificate {
 	if _, seen := e.leaves[pair.Cert]; seen {
 		return nil
 	}
@@ -76,7 +76,7 @@ func (e *expiries) newLeaf(pair exposure.KeyPair, last expiries) *x509.Certifica
 	return leaf
 }
 
-func (e *expiries) addGateways(now time.Time, gateways []exposure.PlannedGateway, last expiries, known []exposure.Problem) {
+func (e *Expiries) addGateways(now time.Time, gateways []exposure.PlannedGateway, last Expiries, known []exposure.Problem) {
 	for _, g := range gateways {
 		for _, pair := range g.Pairs {
 			if leaf := e.newLeaf(pair, last); leaf != nil {
@@ -86,7 +86,7 @@ func (e *expiries) addGateways(now time.Time, gateways []exposure.PlannedGateway
 	}
 }
 
-func (e *expiries) addOwn(now time.Time, host string, leaf *x509.Certificate, origin exposure.Origin, known []exposure.Problem) {
+func (e *Expiries) addOwn(now time.Time, host string, leaf *x509.Certificate, origin exposure.Origin, known []exposure.Problem) {
 	e.own = earliest(e.own, leaf.NotAfter)
 	// A source says that a certificate has expired only if it had when the source read it.
 	reported := slices.ContainsFunc(known, func(p exposure.Problem) bool {
@@ -97,12 +97,12 @@ func (e *expiries) addOwn(now time.Time, host string, leaf *x509.Certificate, or
 	case !e.reached(now, leaf.NotAfter):
 		e.warn(origin, exposure.CertificateExpiring, expiresAt(host, leaf), "renew it, and replace it in its Secret or its files")
 	case !reported:
-		e.problems = append(e.problems, exposure.NewProblem(origin, exposure.CertificateInvalid,
+		e.Problems = append(e.Problems, exposure.NewProblem(origin, exposure.CertificateInvalid,
 			fmt.Sprintf("the certificate for %s expired at %s", host, formatTime(leaf.NotAfter)), "renew it"))
 	}
 }
 
-func (e *expiries) addIssued(now time.Time, host string, leaf *x509.Certificate) {
+func (e *Expiries) addIssued(now time.Time, host string, leaf *x509.Certificate) {
 	e.tailnet = earliest(e.tailnet, leaf.NotAfter)
 	if e.reached(now, warnFrom(leaf)) {
 		e.warn(exposure.Origin{}, exposure.CertificateExpiring, expiresAt(host, leaf),
@@ -111,16 +111,16 @@ func (e *expiries) addIssued(now time.Time, host string, leaf *x509.Certificate)
 }
 
 // reached reports whether it is past moment. If not, the outcome is good only until then.
-func (e *expiries) reached(now, moment time.Time) bool {
+func (e *Expiries) reached(now, moment time.Time) bool {
 	if now.Before(moment) {
-		e.recheck = earliest(e.recheck, moment)
+		e.Recheck = earliest(e.Recheck, moment)
 		return false
 	}
 	return true
 }
 
-func (e *expiries) warn(origin exposure.Origin, reason exposure.Reason, message, cure string) {
-	e.problems = append(e.problems, exposure.NewProblem(origin, reason, message, cure).AsWarning())
+func (e *Expiries) warn(origin exposure.Origin, reason exposure.Reason, message, cure string) {
+	e.Problems = append(e.Problems, exposure.NewProblem(origin, reason, message, cure).AsWarning())
 }
 
 // warnFrom leaves a short-lived certificate in peace until its renewal is overdue.
@@ -136,8 +136,8 @@ func expiresAt(host string, leaf *x509.Certificate) string {
 func formatTime(t time.Time) string { return t.UTC().Format(time.RFC3339) }
 
 // orEarlier returns the first expiry of each sort, and no Problems.
-func (e expiries) orEarlier(other expiries) expiries {
-	return expiries{key: earliest(e.key, other.key), tailnet: earliest(e.tailnet, other.tailnet), own: earliest(e.own, other.own)}
+func (e Expiries) orEarlier(other Expiries) Expiries {
+	return Expiries{key: earliest(e.key, other.key), tailnet: earliest(e.tailnet, other.tailnet), own: earliest(e.own, other.own)}
 }
 
 // earliest takes the zero time to mean never.

@@ -1,4 +1,4 @@
-package appliance
+package admin
 
 import (
 	"encoding/json"
@@ -10,14 +10,14 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-func (a *Appliance) showLogging(w http.ResponseWriter, _ *http.Request) {
+func (s *Server) showLogging(w http.ResponseWriter, _ *http.Request) {
 	w.Header().Set("Content-Type", "application/json")
-	now := exposure.Logging{Level: a.log.Level().String(), AccessLog: new(a.accessLog.Load())}
+	now := exposure.Logging{Level: s.opts.Logger.Level().String(), AccessLog: new(s.opts.AccessLog.Load())}
 	_ = json.NewEncoder(w).Encode(now) // fails only if the caller has gone
 }
 
 // changeLogging answers PATCH, which no browser sends to another site without first asking.
-func (a *Appliance) changeLogging(w http.ResponseWriter, r *http.Request) {
+func (s *Server) changeLogging(w http.ResponseWriter, r *http.Request) {
 	var change exposure.Logging
 	decoder := json.NewDecoder(http.MaxBytesReader(w, r.Body, 1<<10))
 	decoder.DisallowUnknownFields()
@@ -28,21 +28,21 @@ func (a *Appliance) changeLogging(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	if change.Level == "" {
-		level = a.log.Level()
+		level = s.opts.Logger.Level()
 	}
 	if change.Level == "" && change.AccessLog != nil && *change.AccessLog {
 		level = min(level, zapcore.InfoLevel) // which is that of its lines
 	}
-	if level != a.log.Level() && a.cfg.LogLevel == nil {
+	if level != s.opts.Logger.Level() && s.opts.LogLevel == nil {
 		http.Error(w, "the program that runs this appliance has fixed its log level", http.StatusConflict)
 		return
 	}
 	if change.AccessLog != nil {
-		a.accessLog.Store(*change.AccessLog)
+		s.opts.AccessLog.Store(*change.AccessLog)
 	}
-	a.log.Warn("the logging is changed until the next start", zap.Stringer("logLevel", level), zap.Bool("accessLog", a.accessLog.Load()))
-	if a.cfg.LogLevel != nil {
-		a.cfg.LogLevel.SetLevel(level)
+	s.opts.Logger.Warn("the logging is changed until the next start", zap.Stringer("logLevel", level), zap.Bool("accessLog", s.opts.AccessLog.Load()))
+	if s.opts.LogLevel != nil {
+		s.opts.LogLevel.SetLevel(level)
 	}
-	a.showLogging(w, r)
+	s.showLogging(w, r)
 }

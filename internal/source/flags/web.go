@@ -1,4 +1,4 @@
-package main
+package flags
 
 import (
 	"fmt"
@@ -9,17 +9,11 @@ import (
 )
 
 // addRules adds what --http and --https expose.
-func (f *exposeFlags) addRules(site *exposure.Site, pools *exposure.Pools) error {
+func (f Expose) addRules(site *exposure.Site, pools *exposure.Pools, hasCertificates bool) error {
 	caps, err := exposure.ParseAppCaps(strings.Join(f.AcceptAppCaps, ","))
-	switch {
-	case err != nil:
-		return usagef("--accept-app-caps: %w", err)
-	case len(caps) > 0 && len(f.HTTP)+len(f.HTTPS) == 0:
-		return usagef("--accept-app-caps has no backend to apply to; add --http or --https, or in a manifest use the annotation")
-	case f.Funnel && len(f.HTTPS) == 0:
-		return usagef("--funnel has nothing to publish; add --https 443=URL, or in a manifest use the annotation")
+	if err != nil {
+		return fmt.Errorf("--accept-app-caps: %w", err)
 	}
-	hasOwn := len(f.Files.Certificates.TLSCert) > 0
 	for i, text := range slices.Concat(f.HTTP, f.HTTPS) {
 		secure, kind := i >= len(f.HTTP), exposure.KindHTTP
 		if secure {
@@ -32,18 +26,18 @@ func (f *exposeFlags) addRules(site *exposure.Site, pools *exposure.Pools) error
 		origin := exposure.Origin{Field: fmt.Sprintf("--%s %d", kind, port)}
 		backend, err := parseBackend(rest, pools)
 		if err != nil {
-			return usagef("%s: %w", origin, err)
+			return fmt.Errorf("%s: %w", origin, err)
 		}
 		rule := exposure.Rule{
 			Origin: origin, Match: exposure.Match{Kind: exposure.Prefix, Path: "/"},
 			Filters: exposure.Filters{AppCaps: caps}, Action: exposure.ProxyTo(backend),
 		}
 		if secure {
-			site.Certificates = append(site.Certificates, exposure.Certificate{Origin: origin, Host: exposure.NodeHost, Implied: hasOwn && !f.Funnel})
+			site.Certificates = append(site.Certificates, exposure.Certificate{Origin: origin, Host: exposure.NodeHost, Implied: hasCertificates && !f.Funnel})
 		}
 		if secure && f.Funnel {
 			if port != 443 && port != 8443 && port != 10000 {
-				return usagef("--funnel: port %d cannot be published; use 443, 8443 or 10000", port)
+				return fmt.Errorf("--funnel: port %d cannot be published; use 443, 8443 or 10000", port)
 			}
 			rule.Reach.Funnel = []string{"/"}
 		}
@@ -66,16 +60,4 @@ func parseBackend(text string, pools *exposure.Pools) (exposure.Backend, error) 
 	}
 	endpoint, err := exposure.ParseEndpoint(u.HostPort)
 	return u.Backend(pools.Add(endpoint)), err
-}
-
-func (f *exposeFlags) addRedirect(spec *exposure.Spec) error {
-	if !f.Files.Select.HTTPRedirect || !spec.Listens() {
-		return nil
-	}
-	before := len(spec.Sites[0].Listeners)
-	spec.RedirectToHTTPS(exposure.Origin{Field: "--http-redirect"})
-	if len(spec.Sites[0].Listeners) == before {
-		return usagef("--http-redirect sends port 80 to port 443; add --https 443=URL, and give port 80 to no other flag")
-	}
-	return nil
 }

@@ -1,17 +1,14 @@
-package main
+package flags
 
 import (
-	"cmp"
-	"context"
-	"slices"
+	"fmt"
 	"strings"
 
-	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-// egressFlags lead from this host into the tailnet. They go with any source. run and dev share them.
-type egressFlags struct {
+// Egress leads from this host into the tailnet.
+type Egress struct {
 	Egress       []string `placeholder:"[ADDR:]PORT=TARGET:PORT" sep:"none" help:"Carry a local TCP port to a peer, a Service or a routed address. On loopback, unless ADDR is given. Repeatable."`
 	EgressUDP    []string `name:"egress-udp" placeholder:"[ADDR:]PORT=TARGET:PORT" sep:"none" help:"The same for UDP."`
 	SOCKS5       string   `name:"socks5" placeholder:"[ADDR:]PORT" help:"Serve a SOCKS5 proxy into the tailnet."`
@@ -21,8 +18,16 @@ type egressFlags struct {
 	UseExitNode  string   `placeholder:"NAME|IP" help:"Send what the proxies' callers want from the internet through this peer."`
 }
 
-// outbound fails on anything that would be a Problem: flags cannot be mended live.
-func (f egressFlags) outbound() (out exposure.Outbound, err error) {
+// Listens reports whether a socket is asked for.
+func (f Egress) Listens() bool {
+	return len(f.Egress)+len(f.EgressUDP) > 0 || strings.TrimSpace(f.SOCKS5+f.HTTPProxy+f.EgressDNS) != ""
+}
+
+// IsSet reports whether any of the flags is given.
+func (f Egress) IsSet() bool { return f.Listens() || f.AcceptRoutes || f.UseExitNode != "" }
+
+// Outbound is for the home node.
+func (f Egress) Outbound() (out exposure.Outbound, err error) {
 	out.AcceptRoutes = f.AcceptRoutes
 	for _, flag := range []struct {
 		name     string
@@ -40,7 +45,7 @@ func (f egressFlags) outbound() (out exposure.Outbound, err error) {
 		for _, text := range flag.values {
 			e, err := parseEgress(text, flag.role)
 			if err != nil {
-				return out, usagef("%s %s: %w", flag.name, text, err)
+				return out, fmt.Errorf("%s %s: %w", flag.name, text, err)
 			}
 			e.Origin.Field, e.Socket.Protocol = flag.name+" "+e.Socket.Address(), flag.protocol
 			out.Egress = append(out.Egress, e)
@@ -48,11 +53,11 @@ func (f egressFlags) outbound() (out exposure.Outbound, err error) {
 	}
 	if f.UseExitNode != "" {
 		if out.ExitNode, err = exposure.ParseTarget(f.UseExitNode); err != nil {
-			return out, usagef("--use-exit-node: %w", err)
+			return out, fmt.Errorf("--use-exit-node: %w", err)
 		}
 	}
 	if problems := exposure.Compile(exposure.Spec{Node: exposure.Node{Outbound: out}}, exposure.Facts{}).Problems; len(problems) > 0 {
-		return out, usagef("%s: %s; give each another port or address", problems[0].Origin, problems[0].Message)
+		return out, fmt.Errorf("%s: %s; give each another port or address", problems[0].Origin, problems[0].Message)
 	}
 	return out, nil
 }
@@ -72,31 +77,4 @@ func parseEgress(text string, role exposure.EgressRole) (e exposure.Egress, err 
 	}
 	e.Socket.Addr, err = exposure.ParseSocketAddr(text)
 	return e, err
-}
-
-// withOutbound returns source with out in each of its Specs. source may be nil, and is then
-// left so unless out listens somewhere.
-func withOutbound(source appliance.Source, out exposure.Outbound) appliance.Source {
-	if source == nil && len(out.Egress) > 0 {
-		source = appliance.Fixed(exposure.Spec{})
-	}
-	if source == nil || !asksForOutbound(out) {
-		return source
-	}
-	return func(ctx context.Context, publish func(exposure.Spec)) error {
-		return source(ctx, func(spec exposure.Spec) {
-			own := &spec.Outbound
-			own.Egress = slices.Concat(out.Egress, own.Egress)
-			own.AcceptRoutes, own.ExitNode = own.AcceptRoutes || out.AcceptRoutes, cmp.Or(out.ExitNode, own.ExitNode)
-			if err := spec.CheckExitNodes(); err != nil {
-				spec.Problems = append(slices.Clip(spec.Problems), exposure.ProblemFrom(exposure.Origin{}, exposure.ExitNodeUnavailable, err))
-				spec.Routes = slices.DeleteFunc(slices.Clone(spec.Routes), func(r exposure.Route) bool { return r.Prefix.Bits() == 0 })
-			}
-			publish(spec)
-		})
-	}
-}
-
-func asksForOutbound(out exposure.Outbound) bool {
-	return len(out.Egress) > 0 || out.AcceptRoutes || out.ExitNode != (exposure.Host{})
 }

@@ -1,4 +1,4 @@
-package appliance
+package admin
 
 import (
 	"bytes"
@@ -39,60 +39,54 @@ var (
 		"When the first of the served certificates expires, or 0 if there are none.", []string{"source"}, nil)
 )
 
-func (a *Appliance) registerMetrics() {
-	tunnelBytes := prometheus.NewCounterVec(prometheus.CounterOpts{
-		Name: "tsappliance_tunnel_bytes_total", Help: "Bytes of WireGuard in both directions, by whether they went through DERP.",
-	}, []string{"path"})
-	a.tunnelBytes.direct = tunnelBytes.WithLabelValues(string(exposure.Direct))
-	a.tunnelBytes.relayed = tunnelBytes.WithLabelValues(string(exposure.Relayed))
-	a.registry.MustRegister(
-		tunnelBytes,
+func (s *Server) registerMetrics() {
+	s.opts.Registry.MustRegister(
 		contain.Panics,
 		collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
-		prometheus.CollectorFunc(a.collect),
+		prometheus.CollectorFunc(s.collect),
 	)
 }
 
-func (a *Appliance) collect(out chan<- prometheus.Metric) {
-	v := a.nodes.readiness()
-	out <- flag(readyDesc, v.ready)
-	out <- flag(leaderDesc, v.leading)
+func (s *Server) collect(out chan<- prometheus.Metric) {
+	now := s.opts.Snapshot()
+	out <- flag(readyDesc, now.Ready)
+	out <- flag(leaderDesc, now.Leader == nil || *now.Leader)
 	states := map[exposure.State]float64{exposure.Serving: 0}
 	var plans []*exposure.Plan
-	var first expiries
-	for object, node := range v.eachNode {
-		plans = append(plans, node.plan)
-		first = first.orEarlier(node.expiries)
-		for _, vip := range node.plan.VIPStatuses() {
+	var first Expiries
+	for _, node := range now.Nodes {
+		plans = append(plans, node.Plan)
+		first = first.orEarlier(node.Expiries)
+		for _, vip := range node.Plan.VIPStatuses() {
 			states[vip.State]++
 		}
-		if object != "" {
-			out <- flag(nodeReadyDesc, node.ready, object)
+		if node.Object != exposure.Home {
+			out <- flag(nodeReadyDesc, node.Ready, node.Object)
 		}
 	}
 	for state, count := range states {
 		out <- prometheus.MustNewConstMetric(vipsDesc, prometheus.GaugeValue, count, string(state))
 	}
-	out <- prometheus.MustNewConstMetric(buildDesc, prometheus.GaugeValue, 1, a.cfg.Version)
-	out <- prometheus.MustNewConstMetric(budgetDesc, prometheus.GaugeValue, float64(a.memory.Size()))
-	out <- prometheus.MustNewConstMetric(budgetUsedDesc, prometheus.GaugeValue, float64(a.memory.Used()))
+	out <- prometheus.MustNewConstMetric(buildDesc, prometheus.GaugeValue, 1, s.opts.Version)
+	out <- prometheus.MustNewConstMetric(budgetDesc, prometheus.GaugeValue, float64(s.opts.Memory.Size()))
+	out <- prometheus.MustNewConstMetric(budgetUsedDesc, prometheus.GaugeValue, float64(s.opts.Memory.Used()))
 	counts := map[exposure.Reason]float64{}
-	for _, p := range v.allProblems() {
+	for _, p := range now.Problems {
 		counts[p.Reason]++
 	}
 	for reason, count := range counts {
 		out <- prometheus.MustNewConstMetric(problemsDesc, prometheus.GaugeValue, count, string(reason))
 	}
 	kinds := map[string]float64{"ingress": 0, "service": 0, "connector": 0}
-	for _, r := range v.resources {
+	for _, r := range now.Resources {
 		kinds[r.Kind]++
 	}
 	for kind, count := range kinds {
 		out <- prometheus.MustNewConstMetric(resourcesDesc, prometheus.GaugeValue, count, kind)
 	}
 	collectRoles(out, plans)
-	collectEndpoints(out, plans, *a.down.Load())
+	collectEndpoints(out, plans, now.Down)
 	out <- timestamp(keyExpiryDesc, first.key)
 	out <- timestamp(certificateExpiryDesc, first.tailnet, "tailnet")
 	out <- timestamp(certificateExpiryDesc, first.own, "own")
@@ -165,19 +159,18 @@ func (all roles) add(plan *exposure.Plan) {
 }
 
 // gatherNodes reads tsnet's metrics. Those of an object's node get that object as the label node.
-func (a *Appliance) gatherNodes() (all []*dto.MetricFamily, err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
+func (s *Server) gatherNodes() (all []*dto.MetricFamily, err error) {
+	ctx, cancel := context.WithTimeout(context.Background(), askTimeout)
 	defer cancel()
-	v := a.nodes.readiness()
-	for object, node := range v.eachNode {
-		if node.from == nil {
+	for _, node := range s.opts.Snapshot().Nodes {
+		if node.Live == nil {
 			continue
 		}
-		families, nodeErr := node.from.gather(ctx)
+		families, nodeErr := gather(ctx, node.Live)
 		err = cmp.Or(err, nodeErr)
 		for _, family := range families {
-			if object != "" {
-				addLabel(family, "node", object)
+			if node.Object != exposure.Home {
+				addLabel(family, "node", node.Object)
 			}
 			all = append(all, family)
 		}
@@ -186,8 +179,8 @@ func (a *Appliance) gatherNodes() (all []*dto.MetricFamily, err error) {
 }
 
 // gather parses tsnet's metrics, which it offers only as text.
-func (n *nodeLoop) gather(ctx context.Context) (map[string]*dto.MetricFamily, error) {
-	text, err := n.node.Metrics(ctx)
+func gather(ctx context.Context, node Live) (map[string]*dto.MetricFamily, error) {
+	text, err := node.Metrics(ctx)
 	if err != nil {
 		return nil, err
 	}

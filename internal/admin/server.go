@@ -1,95 +1,127 @@
-package appliance
+// Package admin serves the admin port: probes, status as JSON, metrics, the page, and the switches of the log.
+// It only reads the [Snapshot] that it is given. A [Server] runs until the context of [Server.Run] ends.
+package admin
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"net/http/pprof"
 	"net/netip"
 	"net/url"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"go.uber.org/zap"
 	"golang.org/x/net/netutil"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/tsappliance/tsappliance/internal/admin/page"
 	"github.com/tsappliance/tsappliance/internal/console"
-	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
-const maxAdminConns = 256
+const maxConns = 256
 
-func (a *Appliance) listenAdmin() error {
-	if a.cfg.AdminAddr != "" {
-		ln, err := net.Listen("tcp", a.cfg.AdminAddr)
-		if err != nil {
-			return fmt.Errorf("--admin-addr: %w; choose another address", err)
-		}
-		a.admin = append(a.admin, ln)
-	}
-	if a.cfg.AdminSocket == "" {
-		return nil
-	}
-	if ln, err := net.Listen("unix", a.cfg.AdminSocket); err != nil {
-		a.log.Warn("`tsappliance status` will not find this appliance", zap.Error(err))
-	} else {
-		a.admin = append(a.admin, ln)
-	}
-	return nil
+// Options configure a Server.
+type Options struct {
+	// Addr may be empty if Socket, the name of a Unix socket, is not.
+	Addr, Socket string
+	// HideMetrics keeps them to loopback.
+	HideMetrics bool
+	Version     string
+	Logger      *zap.Logger
+	// LogLevel, if set, is the Logger's, and may be changed.
+	LogLevel  *zap.AtomicLevel
+	AccessLog *atomic.Bool
+	Registry  *prometheus.Registry
+	Memory    *limit.Budget
+	// Snapshot returns the latest. It must not block.
+	Snapshot func() Snapshot
 }
 
-// AdminAddr returns the address of the admin port. Its port is 0 if there is none.
-func (a *Appliance) AdminAddr() *net.TCPAddr {
-	if a.cfg.AdminAddr == "" {
+// Server is the admin port of a process.
+type Server struct {
+	opts      Options
+	listeners []net.Listener
+}
+
+// Listen opens the port. The caller must call Run, which closes it.
+func Listen(opts Options) (*Server, error) {
+	s := &Server{opts: opts}
+	if opts.Addr != "" {
+		ln, err := net.Listen("tcp", opts.Addr)
+		if err != nil {
+			return nil, fmt.Errorf("--admin-addr: %w; choose another address", err)
+		}
+		s.listeners = append(s.listeners, ln)
+	}
+	s.registerMetrics()
+	if opts.Socket == "" {
+		return s, nil
+	}
+	if ln, err := net.Listen("unix", opts.Socket); err != nil {
+		opts.Logger.Warn("`tsappliance status` will not find this appliance", zap.Error(err))
+	} else {
+		s.listeners = append(s.listeners, ln)
+	}
+	return s, nil
+}
+
+// Addr returns the address of the admin port. Its port is 0 if there is none.
+func (s *Server) Addr() *net.TCPAddr {
+	if s.opts.Addr == "" {
 		return new(net.TCPAddr)
 	}
-	return a.admin[0].Addr().(*net.TCPAddr)
+	return s.listeners[0].Addr().(*net.TCPAddr)
 }
 
-func (a *Appliance) serveAdmin(ctx context.Context, ln net.Listener) error {
-	errorLog, err := zap.NewStdLogAt(a.log, zap.DebugLevel)
+// Run serves until ctx ends.
+func (s *Server) Run(ctx context.Context) error {
+	errorLog, err := zap.NewStdLogAt(s.opts.Logger, zap.DebugLevel)
 	if err != nil {
 		return err
 	}
 	server := &http.Server{
-		Handler: a.adminHandler(), ErrorLog: errorLog, MaxHeaderBytes: 16 << 10,
+		Handler: s.handler(), ErrorLog: errorLog, MaxHeaderBytes: 16 << 10,
 		// pprof extends the write deadline by the length of a profile.
 		ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute,
 	}
-	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
-	a.log.Info("admin listening", zap.Stringer("addr", ln.Addr()))
-	if err := server.Serve(netutil.LimitListener(ln, maxAdminConns)); !errors.Is(err, http.ErrServerClosed) {
+	serving, ctx := errgroup.WithContext(ctx)
+	context.AfterFunc(ctx, func() { _ = server.Close() })
+	for _, ln := range s.listeners {
+		s.opts.Logger.Info("admin listening", zap.Stringer("addr", ln.Addr()))
+		serving.Go(func() error { return server.Serve(netutil.LimitListener(ln, maxConns)) })
+	}
+	if err := serving.Wait(); err != nil && !errors.Is(err, http.ErrServerClosed) {
 		return fmt.Errorf("serve the admin port: %w", err)
 	}
 	return nil
 }
 
-func (a *Appliance) adminHandler() http.Handler {
+func (s *Server) handler() http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /livez", func(w http.ResponseWriter, _ *http.Request) { reply(w, true, "ok") })
-	mux.HandleFunc("GET /healthz", a.healthz)
-	mux.HandleFunc("GET /readyz", a.readyz)
+	mux.HandleFunc("GET /healthz", s.healthz)
+	mux.HandleFunc("GET /readyz", s.readyz)
 	metrics := promhttp.HandlerFor(
-		prometheus.Gatherers{a.registry, prometheus.GathererFunc(a.gatherNodes)},
+		prometheus.Gatherers{s.opts.Registry, prometheus.GathererFunc(s.gatherNodes)},
 		promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError},
 	)
-	if a.cfg.HideMetrics {
+	if s.opts.HideMetrics {
 		metrics = loopbackOnly(metrics.ServeHTTP)
 	}
 	mux.Handle("GET /metrics", metrics)
-	mux.Handle("GET /status", loopbackOnly(a.status))
-	mux.Handle("GET /{$}", byLoopbackName(a.showPage))
+	mux.Handle("GET /status", loopbackOnly(s.status))
+	mux.Handle("GET /{$}", byLoopbackName(s.showPage))
 	mux.Handle("GET "+page.AssetPrefix, byLoopbackName(page.ServeAsset))
-	mux.Handle("GET /debug/logging", loopbackOnly(a.showLogging))
-	mux.Handle("PATCH /debug/logging", loopbackOnly(a.changeLogging))
+	mux.Handle("GET /debug/logging", loopbackOnly(s.showLogging))
+	mux.Handle("PATCH /debug/logging", loopbackOnly(s.changeLogging))
 	mux.Handle("/debug/pprof/", loopbackOnly(pprof.Index))
 	mux.Handle("/debug/pprof/profile", loopbackOnly(pprof.Profile))
 	mux.Handle("/debug/pprof/symbol", loopbackOnly(pprof.Symbol))
@@ -108,53 +140,27 @@ func reply(w http.ResponseWriter, ok bool, lines ...string) {
 	}
 }
 
-func (a *Appliance) healthz(w http.ResponseWriter, _ *http.Request) {
-	if v := a.nodes.readiness(); !v.hasAddress() {
+func (s *Server) healthz(w http.ResponseWriter, _ *http.Request) {
+	if !s.opts.Snapshot().hasAddress() {
 		reply(w, false, "no tailnet address")
 		return
 	}
 	reply(w, true, "ok")
 }
 
-func (a *Appliance) readyz(w http.ResponseWriter, r *http.Request) {
-	v := a.nodes.readiness()
+func (s *Server) readyz(w http.ResponseWriter, r *http.Request) {
+	now := s.opts.Snapshot()
 	lines := []string{"ok"}
-	if !v.ready {
+	if !now.Ready {
 		lines[0] = "not ready"
 	}
-	for _, p := range v.allProblems() {
+	for _, p := range now.Problems {
 		if !fromLoopback(r) {
 			p = p.Public()
 		}
 		lines = append(lines, p.String())
 	}
-	reply(w, v.ready, lines...)
-}
-
-func (a *Appliance) status(w http.ResponseWriter, r *http.Request) {
-	ctx, cancel := context.WithTimeout(r.Context(), 2*time.Second)
-	defer cancel()
-	w.Header().Set("Content-Type", "application/json")
-	writeStatus(console.JSON{To: w}, a.Status(ctx))
-}
-
-// writeStatus encodes one exposure at a time. Many may share a long list of endpoints, and the
-// whole text would then take far more memory than the Plan. Writes fail only if the caller has gone.
-func writeStatus(w io.Writer, status exposure.Status) {
-	const key = `"exposures":[`
-	exposures := status.Exposures
-	status.Exposures = []exposure.Exposure{}
-	text, _ := json.Marshal(status)
-	before, after, _ := bytes.Cut(text, []byte(key))
-	fmt.Fprintf(w, "%s%s", before, key)
-	encoder := json.NewEncoder(w)
-	for i, e := range exposures {
-		if i > 0 {
-			fmt.Fprint(w, ",")
-		}
-		_ = encoder.Encode(e)
-	}
-	fmt.Fprintf(w, "%s\n", after)
+	reply(w, now.Ready, lines...)
 }
 
 func loopbackOnly(h http.HandlerFunc) http.Handler {

@@ -1,4 +1,4 @@
-package main
+package flags
 
 import (
 	"cmp"
@@ -22,7 +22,7 @@ func parseForwards(flag, text string, proto exposure.Protocol) ([]forward, error
 	if ports, target, ok := strings.Cut(text, "="); ok && strings.Index(ports, "-") > 0 {
 		forwards, err := parseRange(ports, target)
 		if err != nil {
-			return nil, usagef("%s %s: %w", flag, text, err)
+			return nil, fmt.Errorf("%s %s: %w", flag, text, err)
 		}
 		return forwards, nil
 	}
@@ -36,7 +36,7 @@ func parseForwards(flag, text string, proto exposure.Protocol) ([]forward, error
 	}
 	endpoint, err := parse(target)
 	if err != nil {
-		return nil, usagef("%s %s: %w", flag, text, err)
+		return nil, fmt.Errorf("%s %s: %w", flag, text, err)
 	}
 	return []forward{{port, endpoint}}, nil
 }

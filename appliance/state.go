@@ -1,0 +1,89 @@
+package appliance
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/tsappliance/tsappliance/internal/admin"
+	"github.com/tsappliance/tsappliance/internal/exposure"
+)
+
+// nodeState is the outcome of one turn of a node's loop. It is never changed.
+type nodeState struct {
+	admin.Node
+	revision           uint64
+	leading, withdrawn bool
+	// heldBack is set while it serves nothing for want of its tags.
+	heldBack bool
+	problems []exposure.Problem
+}
+
+func startingState() *nodeState {
+	return &nodeState{Node: admin.Node{Plan: new(exposure.Plan)}, problems: []exposure.Problem{exposure.Wait("starting")}}
+}
+
+// fleetState is the outcome of one turn of the fleet's loop. It is never changed.
+type fleetState struct {
+	ready bool
+	// nodes is by object.
+	nodes map[string]*nodeState
+	gone  []exposure.NodeStatus
+	// problems are those that no node has.
+	problems  []exposure.Problem
+	resources []exposure.Resource
+}
+
+// home returns an idle state if that node does not run.
+func (s *fleetState) home() *nodeState {
+	if home := s.nodes[exposure.Home]; home != nil {
+		return home
+	}
+	return &nodeState{Node: admin.Node{Plan: new(exposure.Plan)}, leading: true}
+}
+
+// snapshot returns the latest state, as a drain changes it.
+func (f *fleet) snapshot() admin.Snapshot {
+	state, draining := f.state.Load(), f.draining.Load()
+	now := admin.Snapshot{
+		Ready: state.ready && !draining, Engine: "userspace", NodePerObject: f.cfg.Placement.NodePerObject,
+		Gone: state.gone, Problems: slices.Concat(state.home().problems, state.problems), Resources: state.resources, Down: *f.down.Load(),
+	}
+	if f.cfg.Firewall != "" {
+		now.Engine = "kernel"
+	}
+	if f.cfg.Group != nil {
+		now.Leader = new(state.nodes[exposure.Home] != nil && state.home().leading)
+	}
+	if draining {
+		now.Problems = append(now.Problems, exposure.NewProblem(exposure.Origin{}, exposure.Draining, "shutting down", "wait for the open flows to end"))
+	}
+	for _, object := range slices.Sorted(maps.Keys(state.nodes)) {
+		node := state.nodes[object].Node
+		node.Object = object
+		if object == exposure.Home {
+			node.Ready = node.Ready && !draining
+		} else {
+			now.Problems = append(now.Problems, exposure.About(object, state.nodes[object].problems)...)
+		}
+		now.Nodes = append(now.Nodes, node)
+	}
+	return now
+}
+
+func goneNode(object, fqdn string) exposure.NodeStatus {
+	return exposure.NodeStatus{Object: object, FQDN: fqdn, Addresses: []netip.Addr{}, Peers: []exposure.Peer{}}
+}
+
+func isFault(p exposure.Problem) bool { return !p.Warning }
+
+func isStarting(p exposure.Problem) bool { return p.Reason == exposure.Starting }
+
+// record gives each Recorder the Report with the Problems of those before it, and returns them all.
+func record(recorders []Recorder[exposure.Report], report exposure.Report) []exposure.Problem {
+	for _, r := range recorders {
+		report.Problems = slices.Clip(report.Problems)
+		report.Problems = append(report.Problems, r.Record(report)...)
+	}
+	return slices.Clip(report.Problems)
+}

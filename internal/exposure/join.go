@@ -1,0 +1,81 @@
+package exposure
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+)
+
+// joinSpecs makes one Spec of several, and changes none of them. It has no Objects until each source is complete.
+func joinSpecs(specs []Spec) Spec {
+	all := Spec{Pools: joinPools(specs), Inventory: Inventory{Held: map[string]string{}, Unended: map[string]bool{}}}
+	for _, s := range specs {
+		all.join(s.Node)
+		all.Objects = append(all.Objects, s.Objects...)
+		all.Supplied = append(all.Supplied, s.Supplied...)
+		all.Resources = append(all.Resources, s.Resources...)
+		all.Problems = append(all.Problems, s.Problems...)
+		all.Revision += s.Revision
+		all.Incomplete = all.Incomplete || s.Incomplete
+		all.Inventory.Doubt = cmp.Or(all.Inventory.Doubt, s.Doubt())
+		maps.Copy(all.Inventory.Held, s.Inventory.Held)
+		maps.Copy(all.Inventory.Unended, s.Inventory.Unended)
+	}
+	if all.Incomplete {
+		all.Objects = nil
+	}
+	all.dropFilesCopies()
+	return all
+}
+
+func (n *Node) join(other Node) {
+	n.Hostname, n.DefaultHostname = cmp.Or(n.Hostname, other.Hostname), cmp.Or(n.DefaultHostname, other.DefaultHostname)
+	n.Tags, n.DefaultTags = TagSet(slices.Concat(n.Tags, other.Tags)), TagSet(slices.Concat(n.DefaultTags, other.DefaultTags))
+	n.Provisional, n.KeepRoutes = n.Provisional || other.Provisional, n.KeepRoutes || other.KeepRoutes
+	for _, site := range other.Sites {
+		n.Expose(site, site.VIP)
+	}
+	n.Routes = append(n.Routes, other.Routes...)
+
+	out, more := &n.Outbound, other.Outbound
+	out.Egress, out.Closed = append(out.Egress, more.Egress...), append(out.Closed, more.Closed...)
+	out.AcceptRoutes, out.AcceptDNS = out.AcceptRoutes || more.AcceptRoutes, out.AcceptDNS || more.AcceptDNS
+	out.OnDevice, out.ShieldsUp = out.OnDevice || more.OnDevice, out.ShieldsUp || more.ShieldsUp
+	out.ExitNode = cmp.Or(out.ExitNode, more.ExitNode)
+	out.Target, out.TargetOrigin = cmp.Or(out.Target, more.Target), cmp.Or(out.TargetOrigin, more.TargetOrigin)
+}
+
+// joinPools gives a Pool that several Specs have the least trusted of its authors.
+func joinPools(specs []Spec) (all Pools) {
+	for _, s := range specs {
+		if len(all) == 0 {
+			all = s.Pools
+			continue
+		} else if len(s.Pools) > 0 {
+			all = maps.Clone(all)
+		}
+		for id, pool := range s.Pools {
+			pool.Author = max(pool.Author, all[id].Author)
+			all[id] = pool
+		}
+	}
+	return all
+}
+
+// dropFilesCopies leaves out a file's Object if the cluster has one of its name. They would share one node and one status.
+func (s *Spec) dropFilesCopies() {
+	inCluster := map[string]bool{}
+	for _, o := range s.Objects {
+		if o.Origin.File == "" {
+			inCluster[o.Origin.Object] = true
+		}
+	}
+	s.Objects = slices.DeleteFunc(s.Objects, func(o Object) bool {
+		isCopy := o.Origin.File != "" && inCluster[o.Origin.Object]
+		if isCopy {
+			s.Problems = append(s.Problems, NewProblem(Origin{File: o.Origin.File}, InvalidManifest,
+				o.Origin.Object+" is in the cluster too, and that one is served", "remove or rename one of the two"))
+		}
+		return isCopy
+	})
+}

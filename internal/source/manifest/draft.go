@@ -1,0 +1,87 @@
+package manifest
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
+)
+
+// draft is what one object asks for, while it is translated.
+type draft struct {
+	exposure.Object
+	// part becomes its Site, unless lost is set. Only the guards in the Site hold then.
+	part exposure.Site
+	lost bool
+	// firstProblem is the place of its first in the Spec's Problems.
+	firstProblem int
+}
+
+func (t *translator) begin(o *Object, kind string) {
+	t.at = &draft{Object: exposure.Object{Origin: o.origin("")}, firstProblem: len(t.spec.Problems)}
+	t.noteExposed(o, kind)
+}
+
+// finish adds the object in hand to the Spec, with the Problems that were found meanwhile.
+func (t *translator) finish(kind kube.Kind) {
+	d := t.at
+	if !d.lost {
+		d.part.Guards = append(d.Site.Guards, d.part.Guards...)
+		d.Site = d.part
+	}
+	if d.Address.Service != nil {
+		d.Address.Service.Ports = servicePorts(kind, d.part.Listeners)
+	}
+	d.Problems = slices.Clone(t.spec.Problems[d.firstProblem:])
+	t.spec.Problems = t.spec.Problems[:d.firstProblem]
+	t.spec.Objects = append(t.spec.Objects, d.Object)
+}
+
+func (t *translator) askForName(origin exposure.Origin, reason exposure.Reason, text string) {
+	name, err := exposure.ParseHostname(strings.TrimSpace(text))
+	if err != nil {
+		t.add(exposure.ProblemFrom(origin, reason, err))
+		t.at.Name.IsUnreadable = true
+	} else if !t.at.lost {
+		t.at.Name.Label, t.at.Name.Origin = name, origin
+	}
+}
+
+// suggestName names the node after the object in hand, if nothing does so on purpose.
+func (t *translator) suggestName(parts ...string) {
+	t.at.Name.Default, _ = exposure.ParseHostname(joinLabel(parts...)) // one that is no name suggests none
+}
+
+func joinLabel(parts ...string) string {
+	const maxLabel = 63
+	name := strings.ReplaceAll(strings.Join(parts, "-"), ".", "-")
+	return strings.Trim(name[:min(len(name), maxLabel)], "-")
+}
+
+// askForTags notes the tags of the object in hand, and reports whether they can be read.
+func (t *translator) askForTags(origin exposure.Origin, reason exposure.Reason, text string) bool {
+	return t.noteTags(exposure.AskedTags{Origin: origin}, reason, text)
+}
+
+// joinsUnderTags notes the tags of a route or a canary that joins the object in hand. It reports whether they can be read.
+func (a annotations) joinsUnderTags() bool {
+	return a.noteTags(exposure.AskedTags{Origin: a.origin(annotationTags), Joins: true}, a.reason, a.text(annotationTags))
+}
+
+func (t *translator) noteTags(asked exposure.AskedTags, reason exposure.Reason, text string) bool {
+	if t.IgnoreTags {
+		return true
+	}
+	tags, err := exposure.ParseTags(text)
+	if err != nil {
+		t.add(exposure.ProblemFrom(asked.Origin, reason, err))
+		return false
+	}
+	isNoted := func(other exposure.AskedTags) bool { return other.Origin == asked.Origin }
+	if len(tags) > 0 && !t.at.lost && !slices.ContainsFunc(t.at.Tags, isNoted) {
+		asked.Tags = exposure.TagSet(tags)
+		t.at.Tags = append(t.at.Tags, asked)
+	}
+	return true
+}
