@@ -6,33 +6,32 @@ import (
 	"slices"
 	"syscall"
 
-	"gvisor.dev/gvisor/pkg/tcpip/header"
-
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/flow/dial"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 // screen decides which packets the stack sees.
-func (e *Engine) screen(p ipPacket) bool {
+func (e *Engine) screen(p packets.IP) bool {
 	switch {
-	case !p.valid():
+	case !p.Valid():
 		e.refuse(labelOther, tuple{}, refusedMalformed, nil)
 		return false
-	case p.isSegment():
-		if isSYN(p.transport()) {
-			e.makeWayFor(p.tuple())
-			if e.plan.Load().Lookup(exposure.TCP, p.tuple().flow()).Action == exposure.Hold {
+	case p.IsSegment():
+		if isSYN(p.Transport()) {
+			e.makeWayFor(tupleIn(&p))
+			if e.plan.Load().Lookup(exposure.TCP, tupleIn(&p).flow()).Action == exposure.Hold {
 				e.held.keep(p)
 			}
 		}
 		return true
-	case p.proto == header.TCPProtocolNumber, p.proto == header.UDPProtocolNumber:
+	case p.IsTCP(), p.IsUDP():
 		return true
-	case p.proto == header.ICMPv4ProtocolNumber && p.is4(), p.proto == header.ICMPv6ProtocolNumber && !p.is4():
+	case p.IsICMP():
 		return e.screenICMP(p)
 	default:
-		e.refuse(labelOther, p.tuple(), refusedNotExposed, nil)
+		e.refuse(labelOther, tupleIn(&p), refusedNotExposed, nil)
 		return false
 	}
 }

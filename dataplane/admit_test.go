@@ -13,6 +13,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 var loopback = netip.MustParseAddr("127.0.0.1")
@@ -116,7 +117,7 @@ func TestFlowLimits(t *testing.T) {
 func TestUnfinishedHandshakes(t *testing.T) {
 	w := newWire(t, func(l *Limits) { l.PendingDialsPerPeer, l.DialTimeout = 2, 2*time.Second })
 	w.expose(forward(exposure.TCP, 80, serve(t, echo)))
-	w.setDrop(func(p ipPacket) bool { return p.tuple().dst.Addr() == client4 })
+	w.setDrop(func(p packets.IP) bool { return tupleIn(&p).dst.Addr() == client4 })
 	for port := range uint16(3) {
 		syn := segment{src: netip.AddrPortFrom(client4, 1000+port), dst: netip.AddrPortFrom(node4, 80), flags: header.TCPFlagSyn}
 		_, err := w.engine.Device().Write([][]byte{syn.encode(), syn.encode()}, wireOffset)

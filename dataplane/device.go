@@ -13,6 +13,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 	"github.com/tsappliance/tsappliance/internal/flow/sender"
 )
 
@@ -20,7 +21,7 @@ import (
 type device struct {
 	link *link
 	// screen sees the first packet of each run, and says whether it may go on.
-	screen    func(ipPacket) bool
+	screen    func(packets.IP) bool
 	events    chan tun.Event
 	closed    chan struct{}
 	closeOnce sync.Once
@@ -32,7 +33,7 @@ type device struct {
 	timerAt time.Duration
 }
 
-func newDevice(l *link, screen func(ipPacket) bool) *device {
+func newDevice(l *link, screen func(packets.IP) bool) *device {
 	d := &device{link: l, screen: screen, events: make(chan tun.Event), closed: make(chan struct{})}
 	d.timer, d.timerAt = time.NewTimer(sender.Never), sender.Never
 	return d
@@ -55,25 +56,28 @@ func (d *device) writeRun(packet []byte, rest [][]byte, offset int) (joined int)
 			o.end(resetting)
 		}
 	})
-	first := parseIP(packet)
+	first := packets.Parse(packet)
+	if !first.Intact() {
+		first = packets.IP{}
+	}
 	if !d.screen(first) {
 		return 0
 	}
-	if first.isSegment() {
-		o = d.link.outbounds.find(first.tuple())
+	if first.IsSegment() {
+		o = d.link.outbounds.find(tupleIn(&first))
 	}
 	way := asItIs
 	if o != nil {
-		way = o.receive(clock(), first.transport())
+		way = o.receive(clock(), first.Transport())
 	}
 	if way == consumed {
 		return 0
 	}
 	view, joined := join(first, rest, offset)
 	if way == translated {
-		o.deliver(view, first.headerLen)
+		o.deliver(view, first.HeaderLen)
 	} else {
-		d.link.deliver(first.network(), packetOf(view))
+		d.link.deliver(first.Network(), packetOf(view))
 	}
 	return joined
 }

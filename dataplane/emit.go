@@ -7,10 +7,9 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 	"github.com/tsappliance/tsappliance/internal/flow/sender"
 )
-
-const hopLimit = 64
 
 // emit is a connection's turn. It adds what is due to b, which has room for one packet at least.
 func (o *outbound) emit(now time.Duration, b *batch) {
@@ -122,16 +121,11 @@ func (o *outbound) emitBurst(now time.Duration, b *batch) {
 	o.wakeWriterLocked(now)
 }
 
-func (t tuple) ipHeaderLen() int {
-	if t.dst.Addr().Is4() {
-		return header.IPv4MinimumSize
-	}
-	return header.IPv6MinimumSize
-}
+func (t tuple) ipHeaderLen() int { return packets.HeaderLen(t.dst.Addr().Is4()) }
 
 // writeHeaders writes all that the segments of a burst have in common, and returns its length.
 func (o *outbound) writeHeaders(now time.Duration, out []byte, r *report, sack []byte) int {
-	ipLen := o.writeIPHeader(out)
+	ipLen := packets.WriteHeader(out, header.TCPProtocolNumber, o.dst.Addr(), o.src.Addr())
 	t := header.TCP(out[ipLen:])
 	size := header.TCPMinimumSize
 	if o.syn.TS {
@@ -148,30 +142,11 @@ func (o *outbound) writeHeaders(now time.Duration, out []byte, r *report, sack [
 	return ipLen + size
 }
 
-func (o *outbound) writeIPHeader(out []byte) int {
-	return writeIPHeader(out, tuple{src: o.dst, dst: o.src})
-}
-
-// writeIPHeader begins a TCP packet from t.src to t.dst, and leaves its length to setLength.
-func writeIPHeader(out []byte, t tuple) int {
-	src, dst := stackAddr(t.src.Addr()), stackAddr(t.dst.Addr())
-	if t.dst.Addr().Is4() {
-		header.IPv4(out).Encode(&header.IPv4Fields{
-			Flags: header.IPv4FlagDontFragment, TTL: hopLimit, Protocol: uint8(header.TCPProtocolNumber), SrcAddr: src, DstAddr: dst,
-		})
-	} else {
-		header.IPv6(out).Encode(&header.IPv6Fields{
-			HopLimit: hopLimit, TransportProtocol: header.TCPProtocolNumber, SrcAddr: src, DstAddr: dst,
-		})
-	}
-	return t.ipHeaderLen()
-}
-
 // seal completes a packet whose headers and payload are in place.
 func (o *outbound) seal(packet []byte, seq uint32, flags header.TCPFlags) {
-	setLength(packet)
+	packets.SetLength(packet)
 	t := header.TCP(packet[o.ipHeaderLen():])
 	t.SetSequenceNumber(seq)
 	t.SetFlags(uint8(flags | header.TCPFlagAck))
-	setChecksum(packet, t)
+	packets.SetTCPChecksum(packet, t)
 }

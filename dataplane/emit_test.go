@@ -10,6 +10,8 @@ import (
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"pgregory.net/rapid"
+
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 // However a stream is written and the device is read, the packets are what gVisor's own encoder makes of it.
@@ -125,11 +127,11 @@ func TestANarrowPathGetsSmallerSegments(t *testing.T) {
 	const narrow = 1000
 	w := newWire(t)
 	client, server := w.connect()
-	w.setDrop(func(p ipPacket) bool {
-		if len(p.data) <= narrow {
+	w.setDrop(func(p packets.IP) bool {
+		if len(p.Data) <= narrow {
 			return false
 		}
-		message := header.ICMPv4(slices.Concat(make([]byte, header.ICMPv4MinimumSize), p.data[:28]))
+		message := header.ICMPv4(slices.Concat(make([]byte, header.ICMPv4MinimumSize), p.Data[:28]))
 		message.SetType(header.ICMPv4DstUnreachable)
 		message.SetCode(header.ICMPv4FragmentationNeeded)
 		message.SetMTU(narrow)
@@ -137,7 +139,7 @@ func TestANarrowPathGetsSmallerSegments(t *testing.T) {
 		header.IPv4(packet).Encode(&header.IPv4Fields{
 			TTL: 64, Protocol: uint8(header.ICMPv4ProtocolNumber), SrcAddr: stackAddr(other4), DstAddr: stackAddr(node4),
 		})
-		setLength(packet)
+		packets.SetLength(packet)
 		_, _ = w.engine.Device().Write([][]byte{packet}, 0)
 		return true
 	})

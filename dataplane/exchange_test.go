@@ -9,6 +9,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 // linuxSYN offers an MSS of 1240, SACK, timestamps and a window scale of 7.
@@ -58,7 +59,10 @@ func newExchange(tb fataler, client netip.Addr, synOptions string) *exchange {
 	return x
 }
 
-func tcpOf(s segment) header.TCP { return parseIP(s.encode()[wireOffset:]).transport() }
+func tcpOf(s segment) header.TCP {
+	p := packets.Parse(s.encode()[wireOffset:])
+	return p.TCP()
+}
 
 // fromStack fills in the addresses and the ACK flag.
 func (x *exchange) fromStack(now time.Duration, s segment) (absorbed bool) {
@@ -68,7 +72,7 @@ func (x *exchange) fromStack(now time.Duration, s segment) (absorbed bool) {
 
 func (x *exchange) acknowledge(number uint32) {
 	x.ack.SetAckNumber(number)
-	setChecksum(x.batch[0][wireOffset:], x.ack)
+	packets.SetTCPChecksum(x.batch[0][wireOffset:], x.ack)
 	_, _ = x.device.Write(x.batch, wireOffset)
 }
 

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 // hairpinQueue bounds the packets that wait to come back.
@@ -47,7 +48,7 @@ func (h *hairpin) takeFrom(b *batch) {
 	b.n = 0
 	for i := range filled {
 		packet := b.bufs[i][b.offset:][:b.sizes[i]]
-		if !isOwn(plan, tupleIn(packet, 0, 0).dst.Addr()) {
+		if _, dst := packets.Addrs(packet); !isOwn(plan, dst) {
 			b.keep(copy(b.next(), packet))
 			continue
 		}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 const (
@@ -30,32 +31,32 @@ type heldSYN struct {
 
 func (s heldSYN) expired() bool { return time.Since(s.at) > heldFor }
 
-func (h *heldSYNs) keep(p ipPacket) {
+func (h *heldSYNs) keep(p packets.IP) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.syns == nil || len(h.syns) >= maxHeld {
 		h.syns = map[tuple]heldSYN{}
 	}
-	h.syns[p.tuple()] = heldSYN{bytes.Clone(p.data[:min(len(p.data), mtu)]), time.Now()}
+	h.syns[tupleIn(&p)] = heldSYN{bytes.Clone(p.Data[:min(len(p.Data), mtu)]), time.Now()}
 }
 
 // release delivers those that plan admits.
 func (h *heldSYNs) release(plan *exposure.Plan, l *link) {
-	due, packets := h.take(plan)
+	due, syns := h.take(plan)
 	for i, t := range due {
-		contain.Run(func() { l.deliver(t.network(), newPacket(packets[i], 0)) }, nil)
+		contain.Run(func() { l.deliver(t.network(), newPacket(syns[i], 0)) }, nil)
 	}
 }
 
-func (h *heldSYNs) take(plan *exposure.Plan) (due []tuple, packets [][]byte) {
+func (h *heldSYNs) take(plan *exposure.Plan) (due []tuple, syns [][]byte) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	maps.DeleteFunc(h.syns, func(t tuple, s heldSYN) bool {
 		admitted := plan.Lookup(exposure.TCP, t.flow()).Admitted()
 		if admitted && !s.expired() {
-			due, packets = append(due, t), append(packets, s.packet)
+			due, syns = append(due, t), append(syns, s.packet)
 		}
 		return admitted || s.expired()
 	})
-	return due, packets
+	return due, syns
 }

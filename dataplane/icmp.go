@@ -13,6 +13,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 const (
@@ -23,23 +24,22 @@ const (
 
 // screenICMP lets through errors, which the stack matches to its connections,
 // and the echo requests that deserve an answer.
-func (e *Engine) screenICMP(p ipPacket) bool {
-	t := p.tuple()
+func (e *Engine) screenICMP(p packets.IP) bool {
+	t := tupleIn(&p)
 	verdict := e.plan.Load().LookupPing(t.dst.Addr())
 	why := refusalOf(verdict)
-	message := p.transport()
+	message := p.Transport()
 	switch {
 	case why != admitted:
-	case p.later:
+	case p.Later:
 		return true // it is of no use without the first fragment
 	case len(message) < header.ICMPv4MinimumSize:
 		why = refusedMalformed
-	case p.is4() && header.ICMPv4(message).Type() == header.ICMPv4DstUnreachable,
-		!p.is4() && header.ICMPv6(message).Type().IsErrorType():
+	case p.Is4() && header.ICMPv4(message).Type() == header.ICMPv4DstUnreachable,
+		!p.Is4() && header.ICMPv6(message).Type().IsErrorType():
 		e.noteTooLarge(p)
 		return true
-	case p.is4() && header.ICMPv4(message).Type() != header.ICMPv4Echo,
-		!p.is4() && header.ICMPv6(message).Type() != header.ICMPv6EchoRequest:
+	case !p.IsEchoRequest():
 		why = refusedNotExposed
 	case verdict.Action == exposure.Pass:
 		why = e.probe(p, verdict)
@@ -55,27 +55,21 @@ func (e *Engine) screenICMP(p ipPacket) bool {
 
 // noteTooLarge follows a router behind the client that cannot pass our segments whole. IPv6
 // promises our MTU everywhere.
-func (e *Engine) noteTooLarge(p ipPacket) {
-	const quotedLen = 8 // the ports and the sequence number
-	message := header.ICMPv4(p.transport())
-	quote := header.IPv4(message.Payload())
-	if !p.is4() || message.Code() != header.ICMPv4FragmentationNeeded || len(quote) < header.IPv4MinimumSize+quotedLen {
+func (e *Engine) noteTooLarge(p packets.IP) {
+	quote := p.Quoted()
+	if !p.Is4() || !p.IsTooBig() || !quote.IsTCP() {
 		return
 	}
-	if header.IPVersion(quote) != header.IPv4Version || quote.TransportProtocol() != header.TCPProtocolNumber {
-		return
-	}
-	t := header.TCP(quote[header.IPv4MinimumSize:])
-	ours := tupleIn(quote, t.SourcePort(), t.DestinationPort())
-	if o := e.link.outbounds.find(tuple{src: ours.dst, dst: ours.src}); o != nil {
-		o.narrow(t.SequenceNumber(), int(message.MTU()))
+	ours, theirs := quote.Ends()
+	if o := e.link.outbounds.find(tuple{src: theirs, dst: ours}); o != nil {
+		o.narrow(quote.TCP().SequenceNumber(), int(header.ICMPv4(p.Transport()).MTU()))
 	}
 }
 
 // probe holds an echo request for a routed host until that host shows life.
 // Answering at once would make every address in the route look alive.
-func (e *Engine) probe(p ipPacket, verdict exposure.Verdict) refusal {
-	t := p.tuple()
+func (e *Engine) probe(p packets.IP, verdict exposure.Verdict) refusal {
+	t := tupleIn(&p)
 	peer := e.peerOf(t.src.Addr())
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -85,7 +79,7 @@ func (e *Engine) probe(p ipPacket, verdict exposure.Verdict) refusal {
 	if why := e.quotas.probes.take(peer); why != admitted {
 		return why
 	}
-	request := bytes.Clone(p.data)
+	request := bytes.Clone(p.Data)
 	e.wg.Go(func() {
 		ctx, cancel := context.WithTimeout(e.ctx, 3*time.Second)
 		defer cancel()
@@ -126,25 +120,18 @@ func (e *Engine) sendPortUnreachable(t tuple) {
 		return
 	}
 	// The message quotes the datagram's headers, which the client matches to a socket.
-	src, dst := stackAddr(t.src.Addr()), stackAddr(t.dst.Addr())
-	var message []byte
+	message := make([]byte, header.ICMPv4MinimumSize+t.ipHeaderLen()+header.UDPMinimumSize)
 	if t.dst.Addr().Is4() {
-		message = make([]byte, header.ICMPv4MinimumSize+header.IPv4MinimumSize+header.UDPMinimumSize)
 		header.ICMPv4(message).SetType(header.ICMPv4DstUnreachable)
 		header.ICMPv4(message).SetCode(header.ICMPv4PortUnreachable)
-		header.IPv4(message[header.ICMPv4MinimumSize:]).Encode(&header.IPv4Fields{
-			TTL: 64, Protocol: uint8(header.UDPProtocolNumber), SrcAddr: src, DstAddr: dst,
-		})
 	} else {
-		message = make([]byte, header.ICMPv6MinimumSize+header.IPv6MinimumSize+header.UDPMinimumSize)
 		header.ICMPv6(message).SetType(header.ICMPv6DstUnreachable)
 		header.ICMPv6(message).SetCode(header.ICMPv6PortUnreachable)
-		header.IPv6(message[header.ICMPv6MinimumSize:]).Encode(&header.IPv6Fields{
-			HopLimit: 64, TransportProtocol: header.UDPProtocolNumber, SrcAddr: src, DstAddr: dst,
-		})
 	}
-	setLength(message[header.ICMPv4MinimumSize:])
-	header.UDP(message[len(message)-header.UDPMinimumSize:]).Encode(&header.UDPFields{
+	quote := message[header.ICMPv4MinimumSize:]
+	ipLen := packets.WriteHeader(quote, header.UDPProtocolNumber, t.src.Addr(), t.dst.Addr())
+	packets.SetLength(quote)
+	header.UDP(quote[ipLen:]).Encode(&header.UDPFields{
 		SrcPort: t.src.Port(), DstPort: t.dst.Port(), Length: header.UDPMinimumSize,
 	})
 	e.sendICMP(t, message)

@@ -5,6 +5,8 @@ import (
 
 	"gvisor.dev/gvisor/pkg/buffer"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
+
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 // join copies first into a view, followed by the payloads of as many leading
@@ -13,13 +15,13 @@ import (
 //
 // Packets are never reordered. The TCP checksum of a joined packet is stale,
 // but that of each part has been verified.
-func join(first ipPacket, rest [][]byte, offset int) (*buffer.View, int) {
+func join(first packets.IP, rest [][]byte, offset int) (*buffer.View, int) {
 	if !carriesPlainData(first) {
-		return buffer.NewViewWithData(first.data), 0
+		return buffer.NewViewWithData(first.Data), 0
 	}
-	t := header.TCP(first.transport())
-	headerLen := first.headerLen + int(t.DataOffset())
-	size, flags, n := len(first.data), t.Flags(), 0
+	t := first.TCP()
+	headerLen := first.HeaderLen + int(t.DataOffset())
+	size, flags, n := len(first.Data), t.Flags(), 0
 	for _, buf := range rest {
 		next := buf[offset:]
 		seq := t.SequenceNumber() + uint32(size-headerLen)
@@ -27,41 +29,41 @@ func join(first ipPacket, rest [][]byte, offset int) (*buffer.View, int) {
 			break
 		}
 		size += len(next) - headerLen
-		flags |= header.TCP(next[first.headerLen:]).Flags()
+		flags |= header.TCP(next[first.HeaderLen:]).Flags()
 		n++
 	}
 	if n == 0 {
-		return buffer.NewViewWithData(first.data), 0
+		return buffer.NewViewWithData(first.Data), 0
 	}
 	view := buffer.NewViewSize(size)
 	joined := view.AsSlice()
-	at := copy(joined, first.data)
+	at := copy(joined, first.Data)
 	for _, buf := range rest[:n] {
 		at += copy(joined[at:], buf[offset+headerLen:])
 	}
-	header.TCP(joined[first.headerLen:]).SetFlags(uint8(flags))
-	setLength(joined)
+	header.TCP(joined[first.HeaderLen:]).SetFlags(uint8(flags))
+	packets.SetLength(joined)
 	return view, n
 }
 
 // carriesPlainData reports whether p is a data segment that means nothing else.
-func carriesPlainData(p ipPacket) bool {
-	if !p.isSegment() || p.is4() && p.headerLen != header.IPv4MinimumSize {
+func carriesPlainData(p packets.IP) bool {
+	if !p.IsSegment() || p.Is4() && p.HeaderLen != header.IPv4MinimumSize {
 		return false
 	}
-	t := header.TCP(p.transport())
+	t := p.TCP()
 	return t.Flags()&^header.TCPFlagPsh == header.TCPFlagAck && len(t) > int(t.DataOffset())
 }
 
 // continues reports whether next is an intact segment that starts at seq, and
 // whose headers say what first's do. Checksums come last: they cost the most.
-func continues(first ipPacket, headerLen int, seq uint32, next []byte) bool {
+func continues(first packets.IP, headerLen int, seq uint32, next []byte) bool {
 	if len(next) <= headerLen {
 		return false
 	}
-	a, ipLen := first.data, first.headerLen
+	a, ipLen := first.Data, first.HeaderLen
 	same := func(from, to int) bool { return bytes.Equal(a[from:to], next[from:to]) }
-	if first.is4() {
+	if first.Is4() {
 		// All but the length, ID and checksum.
 		if !same(0, 2) || !same(6, 10) || !same(12, ipLen) {
 			return false
@@ -74,6 +76,6 @@ func continues(first ipPacket, headerLen int, seq uint32, next []byte) bool {
 		header.TCP(next[ipLen:]).SequenceNumber() != seq {
 		return false
 	}
-	p := parseIP(next)
-	return len(p.data) == len(next) && carriesPlainData(p)
+	p := packets.Parse(next)
+	return len(p.Data) == len(next) && carriesPlainData(p) && p.Intact()
 }

@@ -94,7 +94,7 @@ func (r *recorder) DeliverNetworkPacket(_ tcpip.NetworkProtocolNumber, pkt *stac
 func recordedDevice(keep bool) (*device, *recorder) {
 	l, r := newLink(), &recorder{keep: keep}
 	l.Attach(r)
-	return newDevice(l, ipPacket.valid), r
+	return newDevice(l, isValid), r
 }
 
 // drawBatch draws runs of segments that continue each other, each run broken by

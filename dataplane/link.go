@@ -9,11 +9,12 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
+
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 const (
-	// mtu is what every Tailscale peer uses.
-	mtu = 1280
+	mtu = packets.MTU
 	// maxPacket is the largest IP packet that joining makes.
 	maxPacket = 1<<16 - 1
 	// linkQueue bounds the packets that wait for the tunnel.

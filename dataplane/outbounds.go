@@ -1,6 +1,7 @@
 package dataplane
 
 import (
+	"net/netip"
 	"sync"
 	"sync/atomic"
 
@@ -8,6 +9,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 // outbounds finds a connection from its packets.
@@ -58,14 +60,14 @@ func (all *outbounds) absorb(pkt *stack.PacketBuffer) bool {
 	if pkt.TransportProtocolNumber != header.TCPProtocolNumber || len(t) < header.TCPMinimumSize {
 		return false
 	}
-	back := tupleIn(pkt.NetworkHeader().Slice(), t.SourcePort(), t.DestinationPort())
-	o := all.find(tuple{src: back.dst, dst: back.src})
+	ours, theirs := packets.Addrs(pkt.NetworkHeader().Slice())
+	o := all.find(tuple{src: netip.AddrPortFrom(theirs, t.DestinationPort()), dst: netip.AddrPortFrom(ours, t.SourcePort())})
 	if o == nil {
 		return false
 	}
 	absorbed := o.fromStack(clock(), t)
 	if !absorbed && t.Flags().Contains(header.TCPFlagSyn) {
-		setChecksum(pkt.NetworkHeader().Slice(), t)
+		packets.SetTCPChecksum(pkt.NetworkHeader().Slice(), t)
 	}
 	return absorbed
 }

@@ -21,6 +21,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 func randomBytes(n int) []byte {
@@ -40,7 +41,7 @@ func TestBytesSurviveLoss(t *testing.T) {
 			w.expose(forward(exposure.TCP, 80, serve(t, echo)))
 			var mu sync.Mutex
 			dice := rand.New(rand.NewPCG(1, 2))
-			w.setDrop(func(ipPacket) bool {
+			w.setDrop(func(packets.IP) bool {
 				mu.Lock()
 				defer mu.Unlock()
 				return dice.IntN(1000) < lossPerMille
@@ -120,8 +121,8 @@ func TestResetNeverBecomesFIN(t *testing.T) {
 		}
 	}
 	var fins atomic.Int32
-	w.setDrop(func(p ipPacket) bool {
-		if p.isSegment() && header.TCP(p.transport()).Flags().Contains(header.TCPFlagFin) {
+	w.setDrop(func(p packets.IP) bool {
+		if p.IsSegment() && p.TCP().Flags().Contains(header.TCPFlagFin) {
 			fins.Add(1)
 		}
 		return false
@@ -190,7 +191,7 @@ func TestDeadPeerIsReapedAndPausedOneIsNot(t *testing.T) {
 	for _, unacknowledged := range []string{"", "data"} {
 		dead, deadServer := w.connect()
 		port := uint16(dead.LocalAddr().(*net.TCPAddr).Port)
-		w.setDrop(func(p ipPacket) bool { return p.tuple().src.Port() == port })
+		w.setDrop(func(p packets.IP) bool { return tupleIn(&p).src.Port() == port })
 		_, err := io.WriteString(deadServer, unacknowledged)
 		must(t, err)
 		if _, err := io.ReadAll(deadServer); !isReset(err) {
@@ -208,10 +209,10 @@ func TestSYNReopensTimeWait(t *testing.T) {
 	w := newWire(t)
 	w.expose(forward(exposure.TCP, 80, serve(t, func(*net.TCPConn) {})))
 	var syns, resets atomic.Int32
-	w.setDrop(func(p ipPacket) bool {
-		if isSYN(p.transport()) {
+	w.setDrop(func(p packets.IP) bool {
+		if isSYN(p.Transport()) {
 			syns.Add(1)
-		} else if header.TCP(p.transport()).Flags().Contains(header.TCPFlagRst) {
+		} else if p.TCP().Flags().Contains(header.TCPFlagRst) {
 			resets.Add(1)
 		}
 		return false
@@ -267,11 +268,11 @@ func TestDrain(t *testing.T) {
 	// Both ends have closed, but the client has not been given everything.
 	must(t, client.CloseWrite())
 	var lost atomic.Int32
-	w.setDrop(func(p ipPacket) bool {
-		if len(p.data) > 100 {
+	w.setDrop(func(p packets.IP) bool {
+		if len(p.Data) > 100 {
 			lost.Add(1)
 		}
-		return len(p.data) > 100
+		return len(p.Data) > 100
 	})
 	payload := randomBytes(5000)
 	_, err := io.ReadAll(server)

@@ -12,6 +12,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 func sleepy(l *Limits) { l.PeerTimeout, l.SleepTimeout = MinPeerTimeout, time.Hour }
@@ -23,8 +24,8 @@ func (w *wire) putToSleep(clients ...*clientConn) {
 		w.outbound(c) // the handshake must be over
 		ports = append(ports, uint16(c.LocalAddr().(*net.TCPAddr).Port))
 	}
-	w.setDrop(func(p ipPacket) bool {
-		return slices.Contains(ports, p.tuple().src.Port()) || slices.Contains(ports, p.tuple().dst.Port())
+	w.setDrop(func(p packets.IP) bool {
+		return slices.Contains(ports, tupleIn(&p).src.Port()) || slices.Contains(ports, tupleIn(&p).dst.Port())
 	})
 	eventually(w.tb, "they are silent", func() bool { return w.engine.silence.count() == len(clients) })
 }

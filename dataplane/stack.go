@@ -14,6 +14,8 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/transport/icmp"
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 	"gvisor.dev/gvisor/pkg/tcpip/transport/udp"
+
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 const nicID tcpip.NICID = 1
@@ -75,6 +77,11 @@ func tupleOf(id stack.TransportEndpointID) tuple {
 		src: netip.AddrPortFrom(netipAddr(id.RemoteAddress), id.RemotePort),
 		dst: netip.AddrPortFrom(netipAddr(id.LocalAddress), id.LocalPort),
 	}
+}
+
+func tupleIn(p *packets.IP) tuple {
+	src, dst := p.Ends()
+	return tuple{src, dst}
 }
 
 func (t tuple) id() stack.TransportEndpointID {

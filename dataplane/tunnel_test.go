@@ -61,7 +61,7 @@ func runNode(ctx context.Context, name, controlURL, dir string, device tun.Devic
 func startTunnelClient(b *testing.B, network *tailnet.Tailnet) *wire {
 	l := newLink()
 	w := &wire{tb: b, client: newClientStack(b, l)}
-	n, run := runNode(b.Context(), "client", network.URL, b.TempDir(), newDevice(l, ipPacket.valid))
+	n, run := runNode(b.Context(), "client", network.URL, b.TempDir(), newDevice(l, isValid))
 	stopped := make(chan error, 1)
 	go func() { stopped <- run() }()
 	b.Cleanup(func() {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 // onUDP gets every datagram, reassembled. A session has no endpoint in the
@@ -67,7 +68,7 @@ func udpPayload(pkt *stack.PacketBuffer, buf *copyBuffer) ([]byte, bool) {
 	payload.copyTo(datagram[header.UDPMinimumSize:])
 	unsummed := h.Checksum() == 0 && pkt.NetworkProtocolNumber == header.IPv4ProtocolNumber
 	return datagram[header.UDPMinimumSize:],
-		unsummed || transportSum(pkt.NetworkHeader().Slice(), header.UDPProtocolNumber, datagram) == 0xffff
+		unsummed || packets.TransportSum(pkt.NetworkHeader().Slice(), header.UDPProtocolNumber, datagram) == 0xffff
 }
 
 func (e *Engine) sessionFor(t tuple) (*session, refusal, error) {

@@ -10,8 +10,9 @@ import (
 	"testing"
 	"time"
 
-	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
+
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 // outlastGrace lets any timer fire that would cut a stream short. No event shows that none has been set.
@@ -24,7 +25,7 @@ func TestADownloadOutlivesItsClosedBackend(t *testing.T) {
 			t.Parallel()
 			w := newWire(t)
 			client, server := w.connect()
-			w.setDrop(func(p ipPacket) bool { return len(p.data) > 100 })
+			w.setDrop(func(p packets.IP) bool { return len(p.Data) > 100 })
 			payload := randomBytes(20000)
 			_, err := server.Write(payload)
 			must(t, errors.Join(err, server.CloseWrite()))
@@ -69,7 +70,7 @@ func TestAnUploadOutlivesItsClosedClient(t *testing.T) {
 			must(t, client.CloseWrite())
 			eventually(t, "the FIN is acknowledged", func() bool { return tcp.EndpointState(client.ep.State()) == tcp.StateFinWait2 })
 			if how == "the client falls silent" {
-				w.setDrop(func(ipPacket) bool { return true })
+				w.setDrop(func(packets.IP) bool { return true })
 			} else {
 				client.ep.Abort()
 			}
@@ -91,11 +92,11 @@ func TestALostWindowUpdateIsAskedForAgain(t *testing.T) {
 	w := newWire(t)
 	client, server := w.connect()
 	var closed, lost atomic.Bool
-	w.setDrop(func(p ipPacket) bool {
-		if p.tuple().src.Addr() != client4 {
+	w.setDrop(func(p packets.IP) bool {
+		if tupleIn(&p).src.Addr() != client4 {
 			return false
 		}
-		if header.TCP(p.transport()).WindowSize() == 0 {
+		if p.TCP().WindowSize() == 0 {
 			closed.Store(true)
 			return false
 		}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 const (
@@ -153,7 +154,8 @@ func (o *outbound) askForWindow() {
 		return
 	}
 	packet := make([]byte, o.ipHeaderLen()+header.TCPMinimumSize+1)
-	header.TCP(packet[writeIPHeader(packet, o.tuple):]).Encode(&header.TCPFields{
+	ipLen := packets.WriteHeader(packet, header.TCPProtocolNumber, o.src.Addr(), o.dst.Addr())
+	header.TCP(packet[ipLen:]).Encode(&header.TCPFields{
 		SrcPort: o.src.Port(), DstPort: o.dst.Port(), AckNum: o.first, DataOffset: header.TCPMinimumSize,
 	})
 	o.seal(packet, seq, 0)

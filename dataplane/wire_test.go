@@ -31,6 +31,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 )
 
@@ -60,7 +61,7 @@ type wire struct {
 	engine *Engine
 	client *stack.Stack
 	// drop, if set, sees each packet in either direction and says whether it is lost.
-	drop atomic.Pointer[func(ipPacket) bool]
+	drop atomic.Pointer[func(packets.IP) bool]
 }
 
 func newWire(tb testing.TB, tune ...func(*Limits)) *wire {
@@ -85,7 +86,7 @@ func newWireWithin(tb testing.TB, memory *limit.Budget, tune ...func(*Limits)) *
 	}
 	clientLink := newLink()
 	w := &wire{tb: tb, engine: engine, client: newClientStack(tb, clientLink)}
-	clientDevice := newDevice(clientLink, ipPacket.valid)
+	clientDevice := newDevice(clientLink, isValid)
 	var pumps sync.WaitGroup
 	pumps.Go(func() { w.pump(engine.Device(), clientDevice) })
 	pumps.Go(func() { w.pump(clientDevice, engine.Device()) })
@@ -160,7 +161,7 @@ func (w *wire) pump(from, to tun.Device) {
 		batch = batch[:0]
 		for i := range n {
 			pkt := bufs[i][:wireOffset+sizes[i]]
-			if drop := w.drop.Load(); drop == nil || !(*drop)(parseIP(pkt[wireOffset:])) {
+			if drop := w.drop.Load(); drop == nil || !(*drop)(packets.Parse(pkt[wireOffset:])) {
 				batch = append(batch, pkt)
 			}
 		}
@@ -168,7 +169,7 @@ func (w *wire) pump(from, to tun.Device) {
 	}
 }
 
-func (w *wire) setDrop(drop func(ipPacket) bool) { w.drop.Store(&drop) }
+func (w *wire) setDrop(drop func(packets.IP) bool) { w.drop.Store(&drop) }
 
 // forwarded is a port of the node, and where it leads.
 type forwarded struct {
@@ -368,3 +369,5 @@ func (w *wire) fillUpload(c *clientConn) (sent []byte) {
 	}
 	return sent
 }
+
+func isValid(p packets.IP) bool { return p.Valid() }

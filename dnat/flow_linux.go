@@ -8,6 +8,8 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/seqnum"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
+	"github.com/tsappliance/tsappliance/internal/host/netdev"
 )
 
 type side uint8
@@ -77,14 +79,14 @@ func (f *flow) saw(from side, p *packet, now time.Duration) {
 	s.heard = now
 	s.packets++
 	if f.udp {
-		s.bytes += max(0, int(header.UDP(p.body).Length())-header.UDPMinimumSize)
+		s.bytes += max(0, int(header.UDP(p.Transport()).Length())-header.UDPMinimumSize)
 		f.prolonged = false
 		return
 	}
 	if f.asleep && from == client {
 		f.wake()
 	}
-	f.sawSegment(from, header.TCP(p.body), now)
+	f.sawSegment(from, p.TCP(), now)
 }
 
 // segment is forged for one side, in the name of the other.
@@ -98,7 +100,8 @@ func (f *flow) forge(to side, seq seqnum.Value, flags header.TCPFlags) segment {
 	if to == client {
 		from, dst = dst, from
 	}
-	return segment{to, forge(from, dst, header.TCPFields{SeqNum: uint32(seq), AckNum: uint32(other.ack), Flags: flags | header.TCPFlagAck, WindowSize: other.window})}
+	fields := header.TCPFields{SeqNum: uint32(seq), AckNum: uint32(other.ack), Flags: flags | header.TCPFlagAck, WindowSize: other.window}
+	return segment{to, packets.Segment(netdev.Headroom, from, dst, fields)}
 }
 
 // probe is a keep-alive. A side that lives answers it with an ACK, which the other ignores.

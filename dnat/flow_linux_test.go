@@ -10,6 +10,8 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
+	"github.com/tsappliance/tsappliance/internal/host/netdev"
 )
 
 const syn, ack, fin, rst = header.TCPFlagSyn, header.TCPFlagAck, header.TCPFlagFin, header.TCPFlagRst
@@ -64,7 +66,7 @@ type message struct {
 // pass shows the table a segment, and reports whether it goes on to the other side.
 func (r *rig) pass(m message) bool {
 	from, to := ends[0][1-m.from], ends[0][m.from]
-	raw := forge(from, to, header.TCPFields{SeqNum: m.seq, AckNum: m.ack, Flags: m.flags})[headroom:]
+	raw := packets.Segment(netdev.Headroom, from, to, header.TCPFields{SeqNum: m.seq, AckNum: m.ack, Flags: m.flags})[netdev.Headroom:]
 	raw = append(raw, make([]byte, m.size)...)
 	header.IPv4(raw).SetTotalLength(uint16(len(raw)))
 	var p packet

@@ -6,10 +6,12 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
+	"github.com/tsappliance/tsappliance/internal/host/netdev"
 )
 
 func (r *rig) sortSYN() (kernel, relay [][]byte) {
-	return r.Sort([][]byte{forge(ends[0][1-client], ends[0][client], header.TCPFields{Flags: syn})}, headroom)
+	return r.Sort([][]byte{packets.Segment(netdev.Headroom, ends[0][1-client], ends[0][client], header.TCPFields{Flags: syn})}, netdev.Headroom)
 }
 
 func TestAPanicOverAPacketDropsOnlyThat(t *testing.T) {

@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
+
+	"github.com/tsappliance/tsappliance/internal/host/netdev"
 )
 
 // sleeper is an idle connection, of which each side may answer its probes or not.
@@ -24,7 +26,7 @@ func newSleeper(sleepTimeout time.Duration) *sleeper {
 func (s *sleeper) sweepAll(probing bool) {
 	for _, f := range s.flows {
 		for _, out := range s.sweep(f, probing) {
-			if header.TCP(header.IPv4(out.data[headroom:]).Payload()).Flags().Contains(rst) {
+			if header.TCP(header.IPv4(out.data[netdev.Headroom:]).Payload()).Flags().Contains(rst) {
 				s.resets[out.to]++
 				continue
 			}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/host/netdev"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -35,12 +36,12 @@ func (t *table) visit(do func(*flow) []segment) (sent bool) {
 func (t *table) send(segments []segment) {
 	for _, s := range segments {
 		if s.to == server {
-			_, _ = t.device.Kernel.Write([][]byte{s.data}, headroom) // like any packet, it may be lost
+			_, _ = t.device.Kernel.Write([][]byte{s.data}, netdev.Headroom) // like any packet, it may be lost
 		}
 	}
 	for _, s := range segments {
 		if s.to == client {
-			t.device.ToPeer(s.data[headroom:])
+			t.device.ToPeer(s.data[netdev.Headroom:])
 		}
 	}
 }

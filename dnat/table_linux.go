@@ -129,11 +129,7 @@ func (t *table) Sort(bufs [][]byte, offset int) (kernel, relay [][]byte) {
 
 // forgetFlowOf follows a panic over a packet from one side. The relay resets what the client sends next.
 func (t *table) forgetFlowOf(p *packet, from side) {
-	key := flowKey{exposure.Flow{Src: p.src, Dst: p.dst}, p.isUDP()}
-	if from == server {
-		key.Src, key.Dst = p.dst, p.src
-	}
-	if f := t.flows[key]; f != nil {
+	if f := t.flows[p.key(from)]; f != nil {
 		t.remove(f, nil)
 	}
 }
@@ -144,11 +140,12 @@ func (t *table) wayOf(p *packet, raw []byte) (w way) {
 	if !p.parse(raw) {
 		return toRelay
 	}
-	if !p.fragment {
+	if !p.Fragment {
 		return t.decide(p, raw)
 	}
-	key := fragmentKey{p.src.Addr(), p.dst.Addr(), p.id}
-	if !p.later {
+	id, _, _ := p.Place()
+	key := fragmentKey{p.Src.Addr(), p.Dst.Addr(), id}
+	if !p.Later {
 		if len(t.fragments) >= maxFragmented {
 			clear(t.fragments)
 		}
@@ -161,15 +158,15 @@ func (t *table) wayOf(p *packet, raw []byte) (w way) {
 }
 
 func (t *table) decide(p *packet, raw []byte) way {
-	key := flowKey{exposure.Flow{Src: p.src, Dst: p.dst}, p.isUDP()}
-	if !p.isTCP() && !p.isUDP() {
-		return t.decideOther(p, key.Flow)
+	key := p.key(client)
+	if !p.IsTCP() && !p.IsUDP() {
+		return t.decideOther(p)
 	}
 	f := t.find(key)
-	opens := key.udp || header.TCP(p.body).Flags()&(header.TCPFlagSyn|header.TCPFlagAck|header.TCPFlagRst) == header.TCPFlagSyn
+	opens := key.udp || p.TCP().Flags()&(header.TCPFlagSyn|header.TCPFlagAck|header.TCPFlagRst) == header.TCPFlagSyn
 	if f != nil && opens && !key.udp {
 		// A late copy of the SYN must not open the connection again once it is over.
-		repeated := (f.ticket != nil || f.established) && f.firstSeq == header.TCP(p.body).SequenceNumber()
+		repeated := (f.ticket != nil || f.established) && f.firstSeq == p.TCP().SequenceNumber()
 		if !repeated {
 			t.remove(f, nil)
 			f = nil
@@ -180,7 +177,7 @@ func (t *table) decide(p *packet, raw []byte) way {
 		}
 	}
 	// The answer to a TFTP request comes from another port, which conntrack would not let in.
-	needsRelay := key.udp && packets.IsTFTPRequest(p.body[header.UDPMinimumSize:])
+	needsRelay := key.udp && packets.IsTFTPRequest(p.Transport()[header.UDPMinimumSize:])
 	if f != nil && needsRelay {
 		t.remove(f, nil)
 		f = nil
@@ -204,14 +201,15 @@ func (t *table) decide(p *packet, raw []byte) way {
 
 // decideOther enters nothing in the table. An ICMP error follows its flow. Pings are the
 // relay's, which bounds them; each would otherwise cost a conntrack entry.
-func (t *table) decideOther(p *packet, flow exposure.Flow) way {
+func (t *table) decideOther(p *packet) way {
+	flow := p.Flow
 	lookup := func(plan *exposure.Plan) exposure.Verdict { return plan.LookupOther(flow) }
 	switch r := t.route(lookup, flow); {
 	case r.forbidden:
 		return 0
-	case p.isICMP() && !p.isEchoRequest() && t.quoted(p, client) != nil:
+	case p.IsICMP() && !p.IsEchoRequest() && t.quoted(p, client) != nil:
 		return toKernel
-	case len(r.targets) == 0 || p.isICMP():
+	case len(r.targets) == 0 || p.IsICMP():
 		return toRelay
 	}
 	t.datagrams.Store(true)
@@ -220,22 +218,9 @@ func (t *table) decideOther(p *packet, flow exposure.Flow) way {
 
 // quoted returns the flow that an ICMP error from one side is about, or nil.
 func (t *table) quoted(p *packet, from side) *flow {
-	const messageHeader, ports = 8, 4
-	quote, ipLen, protoAt, addrLen := p.body[min(messageHeader, len(p.body)):], header.IPv6MinimumSize, 6, header.IPv6AddressSize
-	if p.dst.Addr().Is4() {
-		ipLen, protoAt, addrLen = header.IPv4MinimumSize, 9, header.IPv4AddressSize
-	}
-	if len(quote) < ipLen+ports {
-		return nil
-	}
-	src, _ := netip.AddrFromSlice(quote[ipLen-2*addrLen : ipLen-addrLen])
-	dst, _ := netip.AddrFromSlice(quote[ipLen-addrLen : ipLen])
-	h := header.UDP(quote[ipLen:])
-	flow := exposure.Flow{Src: netip.AddrPortFrom(src, h.SourcePort()), Dst: netip.AddrPortFrom(dst, h.DestinationPort())}
-	if from == client { // it quotes what it was sent
-		flow.Src, flow.Dst = flow.Dst, flow.Src
-	}
-	return t.flows[flowKey{flow, quote[protoAt] == syscall.IPPROTO_UDP}]
+	quote := packet{IP: p.Quoted()}
+	quote.Src, quote.Dst = quote.Ends()
+	return t.flows[quote.key(1-from)] // a side quotes what it was sent
 }
 
 func (t *table) open(key flowKey, r routing, p *packet, raw []byte) *flow {
@@ -254,7 +239,7 @@ func (t *table) open(key flowKey, r routing, p *packet, raw []byte) *flow {
 		t.datagrams.Store(true)
 		f.ticket.Open()
 	} else {
-		f.firstSeq = header.TCP(p.body).SequenceNumber()
+		f.firstSeq = p.TCP().SequenceNumber()
 	}
 	if r.hasSpare && !key.udp {
 		f.syn = bytes.Clone(raw)
@@ -307,28 +292,28 @@ func (t *table) Screen(bufs [][]byte, sizes []int, offset int, pieces *[][]byte)
 // passesWhole parses raw into p, and is Screen for that one packet.
 func (t *table) passesWhole(p *packet, raw []byte, pieces *[][]byte) bool {
 	defer contain.Connection(func() { t.forgetFlowOf(p, server) })
-	if !p.parse(raw) || p.dst.Addr().IsMulticast() || !p.later && !t.answers(p) {
+	if !p.parse(raw) || p.Dst.Addr().IsMulticast() || !p.Later && !t.answers(p) {
 		return false
 	}
-	if len(raw) > tunnelMTU {
-		*pieces = append(*pieces, fragment(raw)...)
+	if len(raw) > packets.MTU {
+		*pieces = append(*pieces, p.Split()...)
 	}
-	return len(raw) <= tunnelMTU
+	return len(raw) <= packets.MTU
 }
 
 func (t *table) answers(p *packet) bool {
-	if p.isUnreachable() {
+	if p.IsUnreachable() {
 		if f := t.quoted(p, server); f != nil && f.dialling() {
 			return t.failed(f, syscall.EHOSTUNREACH)
 		}
 	}
-	if !p.isTCP() && !p.isUDP() {
+	if !p.IsTCP() && !p.IsUDP() {
 		return true
 	}
-	f := t.find(flowKey{exposure.Flow{Src: p.dst, Dst: p.src}, p.isUDP()})
+	f := t.find(p.key(server))
 	if f == nil {
 		return false
-	} else if f.dialling() && header.TCP(p.body).Flags().Contains(header.TCPFlagRst) {
+	} else if f.dialling() && p.TCP().Flags().Contains(header.TCPFlagRst) {
 		return t.failed(f, syscall.ECONNREFUSED)
 	}
 	f.saw(server, p, t.now)

@@ -9,13 +9,15 @@ import (
 
 	"github.com/tailscale/wireguard-go/tun"
 	"golang.org/x/sys/unix"
+
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 // outQueue bounds the packets that wait for the tunnel and did not come from the TUN.
 const outQueue = 512
 
-// tunnelMTU is what every Tailscale peer uses.
-const tunnelMTU = 1280
+// Headroom is what a TUN needs before a packet that is written to it.
+const Headroom = 16
 
 // Sorter says where packets go.
 type Sorter interface {
@@ -138,7 +140,7 @@ func (d *Joined) ToPeer(packet []byte) {
 func (d *Joined) Pump() {
 	bufs, sizes := make([][]byte, d.Inner.BatchSize()), make([]int, d.Inner.BatchSize())
 	for i := range bufs {
-		bufs[i] = make([]byte, tunnelMTU)
+		bufs[i] = make([]byte, packets.MTU)
 	}
 	for {
 		n, err := d.Inner.Read(bufs, sizes, 0)
@@ -173,5 +175,5 @@ func (d *Joined) DisableUDPGRO()           { d.Kernel.DisableUDPGRO() }
 func (d *Joined) Events() <-chan tun.Event { return d.events }
 func (d *Joined) BatchSize() int           { return d.Kernel.BatchSize() }
 func (*Joined) File() *os.File             { return nil }
-func (*Joined) MTU() (int, error)          { return tunnelMTU, nil }
+func (*Joined) MTU() (int, error)          { return packets.MTU, nil }
 func (d *Joined) Name() (string, error)    { return d.Kernel.Name() }

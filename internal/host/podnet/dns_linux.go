@@ -10,11 +10,11 @@ import (
 	"sync"
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
-	"tailscale.com/net/packet"
-	"tailscale.com/types/ipproto"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/egress"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
+	"github.com/tsappliance/tsappliance/internal/host/netdev"
 )
 
 const dnsPort = 53
@@ -71,23 +71,21 @@ func (n *Network) serveDNS(addrs []netip.Addr, resolvers []netip.AddrPort) error
 
 // reflect gives the kernel back a packet for 100.100.100.100 as one from there. A question for
 // port 53 goes to the server's port, and its answer comes from port 53.
-func (n *Network) reflect(raw []byte, p *packet.Parsed) {
-	const headroom = 16 // for the TUN
-	protocol, hasPorts := protocolOf(p)
+func (n *Network) reflect(p *packets.IP, flow kernelFlow) {
 	d := n.dns.Load()
-	if d == nil || !hasPorts || p.Src.Addr() != d.addr {
+	if d == nil || !p.HasPorts() || flow.local.Addr() != d.addr {
 		return
 	}
-	buf := append(make([]byte, headroom, headroom+len(raw)), raw...)
-	ip := header.IPv4(buf[headroom:])
+	buf := append(make([]byte, netdev.Headroom, netdev.Headroom+len(p.Data)), p.Data...)
+	ip := header.IPv4(buf[netdev.Headroom:])
 	var ports header.ChecksummableTransport = header.TCP(ip.Payload())
-	if p.IPProto == ipproto.UDP {
+	if p.IsUDP() {
 		ports = header.UDP(ip.Payload())
 	}
 	switch {
-	case p.Dst.Port() == dnsPort:
-		ports.SetDestinationPortWithChecksumUpdate(d.port(protocol))
-	case p.Src.Port() == d.port(protocol):
+	case flow.peer.Port() == dnsPort:
+		ports.SetDestinationPortWithChecksumUpdate(d.port(flow.protocol))
+	case flow.local.Port() == d.port(flow.protocol):
 		ports.SetSourcePortWithChecksumUpdate(dnsPort)
 	default:
 		return
@@ -95,5 +93,5 @@ func (n *Network) reflect(raw []byte, p *packet.Parsed) {
 	source := ip.SourceAddress()
 	ip.SetSourceAddress(ip.DestinationAddress())
 	ip.SetDestinationAddress(source)
-	_, _ = n.tun.Write([][]byte{buf}, headroom) // like any packet, it may be lost
+	_, _ = n.tun.Write([][]byte{buf}, netdev.Headroom) // like any packet, it may be lost
 }

@@ -6,8 +6,9 @@ import (
 	"sync"
 	"time"
 
-	"tailscale.com/net/packet"
-	"tailscale.com/types/ipproto"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 const (
@@ -17,12 +18,12 @@ const (
 )
 
 type kernelFlow struct {
-	protocol    ipproto.Proto
+	protocol    exposure.Protocol
 	local, peer netip.AddrPort
 }
 
-// kernelFlows are those that the host's programs have on a port that the Plan claims, as every
-// port is with a destination. The zero value is ready to use.
+// kernelFlows are those that the host's programs have on a reserved port, which with a
+// destination is every port. The zero value is ready to use.
 type kernelFlows struct {
 	mu    sync.Mutex
 	flows map[kernelFlow]*flowState
@@ -38,16 +39,19 @@ func (s *flowState) isOver(now time.Time) bool {
 	return now.Sub(s.seen) > openFor || s.closing && now.Sub(s.seen) > closingFor
 }
 
-func (s *flowState) see(p *packet.Parsed) {
+func (s *flowState) see(protocol exposure.Protocol, flags header.TCPFlags) {
 	s.seen = time.Now()
-	s.closing = s.closing && !p.IsTCPSyn() || p.IPProto == ipproto.UDP || p.TCPFlags&(packet.TCPFin|packet.TCPRst) != 0
+	s.closing = s.closing && !opens(flags) || protocol == exposure.UDP || flags.Intersects(header.TCPFlagFin|header.TCPFlagRst)
+}
+
+func opens(flags header.TCPFlags) bool {
+	return flags&(header.TCPFlagSyn|header.TCPFlagAck) == header.TCPFlagSyn
 }
 
 // note takes a packet from the kernel, and reports whether there is room for its flow.
-func (k *kernelFlows) note(p *packet.Parsed) bool {
+func (k *kernelFlows) note(flow kernelFlow, flags header.TCPFlags) bool {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	flow := kernelFlow{p.IPProto, p.Src, p.Dst}
 	if k.flows[flow] == nil {
 		k.sweepLocked()
 		if len(k.flows) >= maxKernelFlows {
@@ -55,7 +59,7 @@ func (k *kernelFlows) note(p *packet.Parsed) bool {
 		}
 		k.flows[flow] = new(flowState)
 	}
-	k.flows[flow].see(p)
+	k.flows[flow].see(flow.protocol, flags)
 	return true
 }
 
@@ -71,15 +75,14 @@ func (k *kernelFlows) sweepLocked() {
 }
 
 // answers reports whether a packet from a peer belongs to one of the flows.
-func (k *kernelFlows) answers(p *packet.Parsed) bool {
+func (k *kernelFlows) answers(flow kernelFlow, flags header.TCPFlags) bool {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	flow := kernelFlow{p.IPProto, p.Dst, p.Src}
 	state := k.flows[flow]
-	if state == nil || state.isOver(time.Now()) || p.IPProto == ipproto.TCP && p.IsTCPSyn() {
+	if state == nil || state.isOver(time.Now()) || opens(flags) {
 		delete(k.flows, flow)
 		return false
 	}
-	state.see(p)
+	state.see(flow.protocol, flags)
 	return true
 }

@@ -14,14 +14,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 	"github.com/tsappliance/tsappliance/internal/host/netdev"
 )
 
-// These are tailscaled's, which users' scripts and firewalls name.
-const (
-	deviceName = "tailscale0"
-	deviceMTU  = 1280
-)
+// deviceName is tailscaled's, which users' scripts and firewalls name.
+const deviceName = "tailscale0"
 
 // Network is the TUN, and all that leads to it.
 type Network struct {
@@ -50,7 +48,7 @@ func Open(cfg Config) (*Network, error) {
 	if !netdev.HasNetAdmin() {
 		return nil, errors.New("the process lacks CAP_NET_ADMIN")
 	}
-	device, err := tun.CreateTUN(deviceName, deviceMTU)
+	device, err := tun.CreateTUN(deviceName, packets.MTU)
 	if errors.Is(err, unix.EBUSY) {
 		return nil, fmt.Errorf("another program has %s", deviceName)
 	} else if err != nil {

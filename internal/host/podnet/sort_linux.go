@@ -4,12 +4,12 @@ import (
 	"net/netip"
 	"slices"
 
-	"tailscale.com/net/packet"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"tailscale.com/net/tsaddr"
-	"tailscale.com/types/ipproto"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/dial"
+	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 // way is where a packet from a peer goes.
@@ -20,26 +20,34 @@ const (
 	toEngine
 )
 
-func protocolOf(p *packet.Parsed) (_ exposure.Protocol, hasPorts bool) {
-	if p.IPProto == ipproto.UDP {
-		return exposure.UDP, true
+func protocolOf(p *packets.IP) exposure.Protocol {
+	if p.IsUDP() {
+		return exposure.UDP
 	}
-	return exposure.TCP, p.IPProto == ipproto.TCP
+	return exposure.TCP
+}
+
+// flagsOf returns none unless the packet begins a TCP segment.
+func flagsOf(p *packets.IP) header.TCPFlags {
+	if !p.IsTCP() || !p.HasPorts() {
+		return 0
+	}
+	return p.TCP().Flags()
 }
 
 // Sort divides packets from peers. The kernel gets none but those for the node's own addresses.
 func (n *Network) Sort(bufs [][]byte, offset int) (kernel, engine [][]byte) {
 	plan := n.plan.Load()
 	kernel = bufs[:0]
-	var p packet.Parsed
 	var last kernelFlow
 	var lastWay way
 	for _, buf := range bufs {
-		p.Decode(buf[offset:])
-		flow := kernelFlow{p.IPProto, p.Dst, p.Src}
+		p := packets.Parse(buf[offset:])
+		peer, local := p.Ends()
+		flow := kernelFlow{protocolOf(&p), local, peer}
 		// The packets of a batch are mostly one flow's.
-		if flow != last || p.IPProto != ipproto.TCP || p.TCPFlags&^packet.TCPPsh != packet.TCPAck || lastWay == 0 {
-			last, lastWay = flow, n.wayOf(plan, &p)
+		if flow != last || flagsOf(&p)&^header.TCPFlagPsh != header.TCPFlagAck || lastWay == 0 {
+			last, lastWay = flow, n.wayOf(plan, &p, flow)
 		}
 		if lastWay&toEngine != 0 {
 			engine = append(engine, buf)
@@ -51,22 +59,21 @@ func (n *Network) Sort(bufs [][]byte, offset int) (kernel, engine [][]byte) {
 	return kernel, engine
 }
 
-func (n *Network) wayOf(plan *exposure.Plan, p *packet.Parsed) way {
-	protocol, hasPorts := protocolOf(p)
+func (n *Network) wayOf(plan *exposure.Plan, p *packets.IP, flow kernelFlow) way {
 	switch {
-	case p.Src.Addr() == tsaddr.TailscaleServiceIP():
+	case flow.peer.Addr() == tsaddr.TailscaleServiceIP():
 		return 0 // an exit node could pass for the host's own DNS questions
-	case !slices.Contains(plan.Addrs, p.Dst.Addr()):
+	case !slices.Contains(plan.Addrs, flow.local.Addr()):
 		return toEngine
-	case p.IPProto == ipproto.Fragment, p.IsError():
+	case p.Later, p.IsError():
 		return toKernel | toEngine // only the one that has the rest of it can use it
-	case !hasPorts && p.IPProto != ipproto.ICMPv4 && p.IPProto != ipproto.ICMPv6 && plan.Whole() != nil:
+	case !p.HasPorts() && !p.IsICMP() && plan.Whole() != nil:
 		return toEngine
-	case !hasPorts:
+	case !p.HasPorts():
 		return toKernel
-	case p.Dst.Port() >= dial.FirstPortOnDevice && protocol == exposure.TCP && n.parts.Stack.Owns(exposure.Flow{Src: p.Src, Dst: p.Dst}):
+	case flow.local.Port() >= dial.FirstPortOnDevice && p.IsTCP() && n.parts.Stack.Owns(exposure.Flow{Src: flow.peer, Dst: flow.local}):
 		return toEngine
-	case !n.isClaimed(plan, protocol, p.Dst), n.opened.answers(p):
+	case !n.isClosedToPeers(plan, flow.protocol, flow.local), n.opened.answers(flow, flagsOf(p)):
 		return toKernel
 	}
 	return toEngine
@@ -76,16 +83,17 @@ func (n *Network) wayOf(plan *exposure.Plan, p *packet.Parsed) way {
 // whose answers would otherwise be the engine's.
 func (n *Network) Screen(bufs [][]byte, sizes []int, offset int, _ *[][]byte) (kept int) {
 	plan := n.plan.Load()
-	var p packet.Parsed
 	for i, size := range sizes {
 		buf := bufs[i][:offset+size]
-		p.Decode(buf[offset:])
-		protocol, hasPorts := protocolOf(&p)
-		if p.Dst.Addr() == tsaddr.TailscaleServiceIP() && !p.IsEchoRequest() {
-			n.reflect(buf[offset:], &p)
+		p := packets.Parse(buf[offset:])
+		local, peer := p.Ends()
+		flow := kernelFlow{protocolOf(&p), local, peer}
+		if peer.Addr() == tsaddr.TailscaleServiceIP() && !p.IsEchoRequest() {
+			n.reflect(&p, flow)
 			continue
 		}
-		if hasPorts && claims(plan, protocol, p.Src.Port()) && slices.Contains(plan.Addrs, p.Src.Addr()) && !n.opened.note(&p) {
+		needsNote := p.HasPorts() && isReserved(plan, flow.protocol, local.Port()) && slices.Contains(plan.Addrs, local.Addr())
+		if needsNote && !n.opened.note(flow, flagsOf(&p)) {
 			continue
 		}
 		if kept < i {
@@ -96,14 +104,14 @@ func (n *Network) Screen(bufs [][]byte, sizes []int, offset int, _ *[][]byte) (k
 	return kept
 }
 
-// claims reports whether peers are kept from opening flows to a port of the kernel. Shields
+// isReserved reports whether peers are kept from opening flows to a port of the kernel. Shields
 // take every port, so that they hold before tsnet has raised its own.
-func claims(plan *exposure.Plan, protocol exposure.Protocol, port uint16) bool {
+func isReserved(plan *exposure.Plan, protocol exposure.Protocol, port uint16) bool {
 	return plan.Outbound.ShieldsUp || plan.Claims(protocol, port)
 }
 
-// isClaimed also keeps from peers the host's sockets that are only for its own programs.
-func (n *Network) isClaimed(plan *exposure.Plan, protocol exposure.Protocol, to netip.AddrPort) bool {
+// isClosedToPeers also keeps from peers the host's sockets that are only for its own programs.
+func (n *Network) isClosedToPeers(plan *exposure.Plan, protocol exposure.Protocol, to netip.AddrPort) bool {
 	dns := n.dns.Load()
-	return claims(plan, protocol, to.Port()) || n.parts.Guard.Forbids(protocol, to) || dns != nil && dns.port(protocol) == to.Port()
+	return isReserved(plan, protocol, to.Port()) || n.parts.Guard.Forbids(protocol, to) || dns != nil && dns.port(protocol) == to.Port()
 }
