@@ -15,6 +15,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/host/firewall"
 	"github.com/tsappliance/tsappliance/internal/host/netdev"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -36,7 +37,7 @@ type setting struct {
 type Engine struct {
 	opts     Options
 	link     *link
-	firewall firewall
+	firewall installer
 	web      *web
 	device   *netdev.Joined
 	flows    *table
@@ -129,7 +130,7 @@ func (e *Engine) targets(lookup func(*exposure.Plan) exposure.Verdict, dst expos
 	return r
 }
 
-func (e *Engine) keepInstalled(ctx context.Context, rules Ruleset) {
+func (e *Engine) keepInstalled(ctx context.Context, rules firewall.Ruleset) {
 	var stale bool
 	for checked := time.Now(); retry.Sleep(ctx, checkInterval, e.wake); retry.Wake(e.synced) {
 		// Rules that cannot be looked at are still there, and their flows have nowhere else to go.
@@ -141,19 +142,19 @@ func (e *Engine) keepInstalled(ctx context.Context, rules Ruleset) {
 		var err error
 		if time.Since(checked) >= checkInterval {
 			checked, err = time.Now(), e.link.configure()
-			if rules.chains != nil && !e.firewall.intact() {
+			if rules.Chains != nil && !e.firewall.Intact() {
 				e.opts.Logger.Warn("something has changed the firewall rules; restoring them")
-				rules = Ruleset{}
+				rules = noRules
 				e.installed.Store(&setting{new(exposure.Plan), next.host})
 			}
 		}
 		want := Compile(next.plan, next.host)
-		changed := !want.equal(rules)
+		changed := !want.Equal(rules)
 		if err == nil && changed {
-			err = e.firewall.install(want)
+			err = e.firewall.Install(want)
 		}
 		if err != nil {
-			rules, next.plan = Ruleset{}, new(exposure.Plan)
+			rules, next.plan = noRules, new(exposure.Plan)
 		} else {
 			rules = want
 		}
@@ -223,5 +224,5 @@ func (e *Engine) Close() error {
 	_ = e.device.Close() // the TUN's own error is the link's to report
 	e.workers.Wait()
 	e.web.close()
-	return errors.Join(e.link.close(), e.firewall.install(Ruleset{}), forgetConnections(func(connection) bool { return true }))
+	return errors.Join(e.link.close(), e.firewall.Install(noRules), forgetConnections(func(connection) bool { return true }))
 }

@@ -7,50 +7,51 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/tsappliance/tsappliance/internal/host/netdev"
+	"github.com/tsappliance/tsappliance/internal/host/firewall"
 )
 
-// firewall holds one Ruleset. Installing the zero Ruleset leaves nothing behind.
-type firewall interface {
-	install(Ruleset) error
-	// intact reports whether what was installed is still there.
-	intact() bool
+// installer holds one Ruleset.
+type installer interface {
+	Install(firewall.Ruleset) error
+	// Intact reports whether what was installed is still there.
+	Intact() bool
 	String() string
 }
 
-// opened is a firewall whose packets also get through the host's own. The Ruleset still
+// opened is an installer whose packets also get through the host's own. The Ruleset still
 // decides which of them pass.
-type opened struct{ firewall }
+type opened struct{ installer }
 
 func keepOpenings(open bool) error {
-	openings := netdev.Openings{Device: deviceName, IsEngines: true}
+	openings := firewall.Openings{Device: deviceName, IsEngines: true}
 	if !open {
 		return openings.Keep()
 	}
-	return openings.Keep(netdev.Opening{Hook: netdev.Input}, netdev.Opening{Hook: netdev.Forward}, netdev.Opening{Hook: netdev.Forward, Outward: true})
+	return openings.Keep(firewall.Opening{Hook: firewall.Input}, firewall.Opening{Hook: firewall.Forward},
+		firewall.Opening{Hook: firewall.Forward, Outward: true})
 }
 
-func (o opened) install(r Ruleset) error {
-	err := o.firewall.install(r)
-	return errors.Join(err, keepOpenings(err == nil && len(r.chains) > 0))
+func (o opened) Install(r firewall.Ruleset) error {
+	err := o.installer.Install(r)
+	return errors.Join(err, keepOpenings(err == nil && len(r.Chains) > 0))
 }
 
-// intact puts back the openings that a reload has removed. Open flows need not end for that.
-func (o opened) intact() bool { return o.firewall.intact() && keepOpenings(true) == nil }
+// Intact puts back the openings that a reload has removed. Open flows need not end for that.
+func (o opened) Intact() bool { return o.installer.Intact() && keepOpenings(true) == nil }
 
 // openFirewall finds out what the host supports by installing rules.
-func openFirewall(choice Firewall, l *link, rules Ruleset, log *zap.Logger) (firewall, error) {
+func openFirewall(choice Firewall, l *link, rules firewall.Ruleset, log *zap.Logger) (installer, error) {
 	if l.inherited { // the killed process may have used another one
-		_ = new(nft).install(Ruleset{})
-		if x, err := newXTables("iptables", l.hasIPv6()); err == nil {
-			_ = x.install(Ruleset{})
+		_ = new(firewall.NFTables).Install(noRules)
+		if x, err := firewall.NewIPTables("iptables", l.hasIPv6()); err == nil {
+			_ = x.Install(noRules)
 		}
 	}
 	why := "--firewall asks for it"
 	var nftErr error
 	if choice != IPTables {
-		n := new(nft)
-		nftErr = n.install(rules)
+		n := new(firewall.NFTables)
+		nftErr = n.Install(rules)
 		if nftErr == nil {
 			if choice == Auto {
 				why = "the kernel accepts its rules, and it needs no program"
@@ -64,13 +65,13 @@ func openFirewall(choice Firewall, l *link, rules Ruleset, log *zap.Logger) (fir
 	}
 	var failures error
 	for _, program := range []string{"iptables", "iptables-legacy"} {
-		x, err := newXTables(program, l.hasIPv6())
+		x, err := firewall.NewIPTables(program, l.hasIPv6())
 		if err == nil {
-			if err = x.install(rules); err == nil {
+			if err = x.Install(rules); err == nil {
 				log.Info("using "+program, zap.String("why", why))
 				return opened{x}, nil
 			}
-			_ = x.install(Ruleset{})
+			_ = x.Install(noRules)
 		}
 		if failures == nil || !errors.Is(err, exec.ErrNotFound) {
 			failures = errors.Join(failures, err)

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/host/firewall"
 )
 
 const (
@@ -12,159 +13,56 @@ const (
 	deviceName = "tsappliance0"
 	// mark is set on the connections that came from the tailnet, and on their packets.
 	// It is what routes a reply back, so no address range needs to belong to the TUN.
-	mark = 0x2000
-	// tunnelMTU is what every Tailscale peer uses.
-	tunnelMTU = 1280
+	mark = firewall.Mark
 )
 
-type family uint8
+type rule = firewall.Rule
 
-const (
-	bothFamilies family = iota
-	ipv4
-	ipv6
-)
+// noRules leaves nothing behind when it is installed.
+var noRules = firewall.Ruleset{Table: tableName}
 
-func familyOf(addr netip.Addr) family {
-	if addr.Is4() {
-		return ipv4
-	}
-	return ipv6
-}
-
-// mss is the largest segment that fits the tunnel.
-func (f family) mss() uint16 {
-	if f == ipv4 {
-		return tunnelMTU - 40
-	}
-	return tunnelMTU - 60
-}
-
-type action uint8
-
-const (
-	accept action = iota
-	drop
-	markConnection
-	markPacket
-	clampMSS
-	translate
-	masquerade
-)
-
-// rule matches the packets that meet every field which is set.
-type rule struct {
-	family         family
-	fromTUN, toTUN bool
-	dst            netip.Prefix
-	proto          exposure.Protocol
-	// morePorts is how many that follow port match too.
-	port, morePorts uint16
-	// These are about the packet's connection.
-	marked, translated, established bool
-	// oneIn matches that share of the packets, at random.
-	oneIn uint32
-
-	action action
-	to     netip.AddrPort // for translate; port 0 keeps the packet's
-}
-
-type hook string
-
-const (
-	prerouting  hook = "prerouting"
-	input       hook = "input"
-	forward     hook = "forward"
-	output      hook = "output"
-	postrouting hook = "postrouting"
-)
-
-// stage is a chain's place within its hook, named as the table of iptables.
-type stage string
-
-const (
-	mangle stage = "mangle"
-	nat    stage = "nat"
-	filter stage = "filter"
-)
-
-type chain struct {
-	stage stage
-	hook  hook
-	rules []rule
-}
-
-func (c chain) name() string { return string(c.stage) + "-" + string(c.hook) }
-
-// nftType returns the type and priority that nftables has for the chain's stage.
-func (c chain) nftType() (kind string, priority int32) {
-	switch {
-	case c.stage == nat && c.hook == prerouting:
-		return "nat", -100
-	case c.stage == nat:
-		return "nat", 100
-	case c.stage == mangle && c.hook == output:
-		return "route", -150
-	case c.stage == mangle:
-		return "filter", -150
-	}
-	return "filter", 0
-}
-
-// Ruleset is all that the firewall must hold for a Plan. It touches only packets that
-// come from the TUN, go to it, or answer one that came from it.
-type Ruleset struct{ chains []chain }
-
-func (r Ruleset) equal(other Ruleset) bool {
-	return slices.EqualFunc(r.chains, other.chains, func(a, b chain) bool { return slices.Equal(a.rules, b.rules) })
-}
-
-// Compile returns the Ruleset for a Plan.
-func Compile(plan *exposure.Plan, host Host) Ruleset {
+// Compile returns all that the firewall must hold for a Plan. The rules touch only packets
+// that come from the TUN, go to it, or answer one that came from it.
+func Compile(plan *exposure.Plan, host Host) firewall.Ruleset {
 	clamp := func(r rule) []rule {
-		r.proto, r.action = exposure.TCP, clampMSS
+		r.Proto, r.Action = exposure.TCP, firewall.ClampMSS
 		v4, v6 := r, r
-		v4.family, v6.family = ipv4, ipv6
+		v4.Family, v6.Family = firewall.IPv4, firewall.IPv6
 		return []rule{v4, v6}
 	}
 	var web []rule
 	for _, listener := range host.Web {
-		web = append(web, rule{fromTUN: true, dst: single(listener.Addr()), proto: exposure.TCP, port: listener.Port(), translated: true})
+		dst := firewall.Only(listener.Addr())
+		web = append(web, rule{In: deviceName, Dst: dst, Proto: exposure.TCP, Port: listener.Port(), Translated: true})
 	}
-	remark := rule{marked: true, action: markPacket}
-	answers := []rule{{toTUN: true, marked: true, established: true}, {toTUN: true, action: drop}}
-	r := Ruleset{[]chain{
-		{mangle, prerouting, append(clamp(rule{fromTUN: true}), rule{fromTUN: true, action: markConnection}, remark)},
-		{mangle, output, []rule{remark}},
-		{mangle, postrouting, clamp(rule{toTUN: true})},
-		{nat, prerouting, translations(plan, host)},
-		{nat, postrouting, []rule{{marked: true, action: masquerade}}},
-		{filter, input, append(web, rule{fromTUN: true, translated: true, established: true}, rule{fromTUN: true, action: drop})},
-		{filter, forward, slices.Concat(answers, []rule{{fromTUN: true, translated: true}}, routes(plan), []rule{{fromTUN: true, action: drop}})},
+	remark := rule{Marked: true, Action: firewall.MarkPacket}
+	answers := []rule{{Out: deviceName, Marked: true, Established: true}, {Out: deviceName, Action: firewall.Drop}}
+	fromTUN, dropFromTUN := rule{In: deviceName}, rule{In: deviceName, Action: firewall.Drop}
+	marks := []rule{{In: deviceName, Action: firewall.MarkConnection}, remark}
+	toHost := append(web, rule{In: deviceName, Translated: true, Established: true}, dropFromTUN)
+	forwarded := slices.Concat(answers, []rule{{In: deviceName, Translated: true}}, routes(plan), []rule{dropFromTUN})
+	return firewall.Ruleset{Table: tableName, Chains: []firewall.Chain{
+		{Stage: firewall.Mangle, Hook: firewall.Prerouting, Rules: append(clamp(fromTUN), marks...)},
+		{Stage: firewall.Mangle, Hook: firewall.Output, Rules: []rule{remark}},
+		{Stage: firewall.Mangle, Hook: firewall.Postrouting, Rules: clamp(rule{Out: deviceName})},
+		{Stage: firewall.NAT, Hook: firewall.Prerouting, Rules: translations(plan, host)},
+		{Stage: firewall.NAT, Hook: firewall.Postrouting, Rules: []rule{{Marked: true, Action: firewall.Masquerade}}},
+		{Stage: firewall.Filter, Hook: firewall.Input, Rules: toHost},
+		{Stage: firewall.Filter, Hook: firewall.Forward, Rules: forwarded},
 	}}
-	for _, c := range r.chains {
-		for i, rule := range c.rules {
-			if rule.dst.IsValid() {
-				c.rules[i].family = familyOf(rule.dst.Addr())
-			}
-		}
-	}
-	return r
 }
-
-func single(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }
 
 func translations(plan *exposure.Plan, host Host) (rules []rule) {
 	// With no backend, the rule keeps a wider one from taking what is the relay's.
 	spread := func(r rule, backends []netip.AddrPort) {
-		r.fromTUN = true
+		r.In = deviceName
 		if len(backends) == 0 {
 			rules = append(rules, r)
 		}
 		for i, backend := range backends {
-			r.action, r.to, r.oneIn = translate, backend, uint32(len(backends)-i)
-			if r.oneIn == 1 {
-				r.oneIn = 0
+			r.Action, r.To, r.OneIn = firewall.Translate, backend, uint32(len(backends)-i)
+			if r.OneIn == 1 {
+				r.OneIn = 0
 			}
 			rules = append(rules, r)
 		}
@@ -175,18 +73,18 @@ func translations(plan *exposure.Plan, host Host) (rules []rule) {
 				continue
 			}
 			for _, l := range site.Listeners {
-				if r := (rule{dst: single(addr), proto: exposure.TCP, port: l.Port}); l.Open {
+				if r := (rule{Dst: firewall.Only(addr), Proto: exposure.TCP, Port: l.Port}); l.Open {
 					spread(r, host.web(addr))
 				} else {
 					spread(r, nil)
 				}
 			}
 			for _, run := range slices.Backward(site.Runs()) { // a protocol's wildcard is its first
-				r := rule{dst: single(addr), proto: run.Protocol, port: run.Port, morePorts: run.LastPort - run.Port}
+				r := rule{Dst: firewall.Only(addr), Proto: run.Protocol, Port: run.Port, MorePorts: run.LastPort - run.Port}
 				spread(r, host.backends(run.PlannedStream, plan.PoolOf(run.PlannedStream), addr))
 			}
 			if whole := site.Whole(); whole != nil {
-				spread(rule{dst: single(addr)}, host.backends(whole, plan.PoolOf(whole), addr))
+				spread(rule{Dst: firewall.Only(addr)}, host.backends(whole, plan.PoolOf(whole), addr))
 			}
 		}
 	}
@@ -195,9 +93,9 @@ func translations(plan *exposure.Plan, host Host) (rules []rule) {
 
 // routes follows Plan.Lookup: Sites, then what is never routed, then the longest prefix.
 func routes(plan *exposure.Plan) (rules []rule) {
-	add := func(a action, prefixes ...netip.Prefix) {
+	add := func(a firewall.Action, prefixes ...netip.Prefix) {
 		for _, p := range prefixes {
-			rules = append(rules, rule{fromTUN: true, dst: p, action: a})
+			rules = append(rules, rule{In: deviceName, Dst: p, Action: a})
 		}
 	}
 	granted := func(addr netip.Addr) bool {
@@ -209,16 +107,16 @@ func routes(plan *exposure.Plan) (rules []rule) {
 	for _, site := range plan.Sites() {
 		for _, addr := range site.Addrs {
 			if granted(addr) {
-				add(drop, single(addr))
+				add(firewall.Drop, firewall.Only(addr))
 			}
 		}
 	}
-	add(drop, exposure.NeverRouted()...)
+	add(firewall.Drop, exposure.NeverRouted()...)
 	var exits, held []netip.Prefix
 	for _, r := range plan.Routes {
 		switch {
 		case r.Prefix.Bits() > 0 && r.Granted:
-			add(accept, r.Prefix)
+			add(firewall.Accept, r.Prefix)
 		case r.Prefix.Bits() > 0:
 			held = append(held, r.Prefix)
 		case r.Granted:
@@ -226,8 +124,8 @@ func routes(plan *exposure.Plan) (rules []rule) {
 		}
 	}
 	if len(exits) > 0 {
-		add(drop, append(held, exposure.NotInternet()...)...)
-		add(accept, exits...)
+		add(firewall.Drop, append(held, exposure.NotInternet()...)...)
+		add(firewall.Accept, exits...)
 	}
 	return rules
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/packets"
+	"github.com/tsappliance/tsappliance/internal/host/firewall"
 	"github.com/tsappliance/tsappliance/internal/host/netdev"
 )
 
@@ -39,7 +40,7 @@ type Network struct {
 
 	// The rest belongs to Apply.
 	routing  *routing
-	firewall firewall
+	firewall hostFirewall
 	target   target
 }
 
@@ -54,7 +55,7 @@ func Open(cfg Config) (*Network, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("/dev/net/tun cannot be used: %w", err)
 	}
-	n := &Network{cfg: cfg, tun: device, resolvConf: resolvConf{path: cfg.ResolvConf}, firewall: firewall{cfg: cfg}}
+	n := &Network{cfg: cfg, tun: device, resolvConf: resolvConf{path: cfg.ResolvConf}, firewall: hostFirewall{cfg: cfg}}
 	n.plan.Store(new(exposure.Plan))
 	n.tailnetDNS.Store(new(exposure.TailnetDNS))
 	link, err := netlink.LinkByName(deviceName)
@@ -66,8 +67,8 @@ func Open(cfg Config) (*Network, error) {
 	}
 	n.target.link = link
 	// A process that was killed has left these. Apply says what is wrong, if either is wanted.
-	_, _ = n.resolvConf.restore(), removeTarget()
-	if err := setStatefulFilter(cfg.StatefulFiltering); err != nil && cfg.StatefulFiltering {
+	_, _ = n.resolvConf.restore(), new(firewall.NFTables).Install(noTarget)
+	if err := n.firewall.setStatefulFilter(cfg.StatefulFiltering); err != nil && cfg.StatefulFiltering {
 		return nil, errors.Join(err, n.Close())
 	}
 	if err := n.route(n.plan.Load(), nil, n.resolvConf.resolvers()); err != nil {
@@ -106,7 +107,7 @@ func (n *Network) Apply(plan *exposure.Plan, tailnet Tailnet) (problems []exposu
 		err = n.resolvConf.restore()
 	}
 	note("TS_ACCEPT_DNS", err, "let the container write "+n.cfg.ResolvConf+", or name 100.100.100.100 in the pod's own DNS settings")
-	note(plan.Outbound.TargetOrigin.Field, n.target.apply(wantedTarget(plan, tailnet.Port)),
+	note(plan.Outbound.TargetOrigin.Field, n.target.apply(plan, tailnet.Port),
 		"the kernel needs nftables, and for an IPv6 target the sysctl net.ipv6.conf.all.forwarding=1")
 	return problems
 }
@@ -145,7 +146,7 @@ func (n *Network) Close() error {
 	if n.closed.Swap(true) {
 		return nil
 	}
-	errs := []error{n.resolvConf.restore(), n.serveDNS(nil, nil), n.target.apply(forwarding{}), n.firewall.close(), n.routing.close()}
+	errs := []error{n.resolvConf.restore(), n.serveDNS(nil, nil), n.target.apply(new(exposure.Plan), 0), n.firewall.close(), n.routing.close()}
 	var device interface{ Close() error } = n.tun
 	if n.joined != nil {
 		device = n.joined

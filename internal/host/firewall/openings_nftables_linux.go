@@ -1,7 +1,6 @@
-package netdev
+package firewall
 
 import (
-	"encoding/binary"
 	"fmt"
 	"slices"
 	"strings"
@@ -77,31 +76,14 @@ func (o Openings) keepInChain(conn *nftables.Conn, chain *nftables.Chain, all []
 		}
 	}
 	for _, opening := range missing {
+		// These are expressions that iptables-nft can read back. Any other would break it for the whole table.
+		comment := o.comment(opening)
 		conn.InsertRule(&nftables.Rule{
-			Table: chain.Table, Chain: chain, Exprs: o.expressions(opening),
-			UserData: userdata.AppendString(nil, userdata.TypeComment, o.comment(opening)),
+			Table: chain.Table, Chain: chain, UserData: userdata.AppendString(nil, userdata.TypeComment, comment),
+			Exprs: append(nftMatch(o.rule(comment)), &expr.Counter{}, &expr.Verdict{Kind: expr.VerdictAccept}),
 		})
 	}
 	return conn.Flush()
-}
-
-// expressions are of the kinds that iptables-nft can read back. Any other would break it for the whole table.
-func (o Openings) expressions(opening Opening) []expr.Any {
-	equals := func(data []byte) expr.Any { return &expr.Cmp{Op: expr.CmpOpEq, Register: 1, Data: data} }
-	accept := []expr.Any{&expr.Counter{}, &expr.Verdict{Kind: expr.VerdictAccept}}
-	if opening.UDPPort != 0 {
-		const portAt, portSize = 2, 2
-		return append([]expr.Any{
-			&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1}, equals([]byte{unix.IPPROTO_UDP}),
-			&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: portAt, Len: portSize},
-			equals(binary.BigEndian.AppendUint16(nil, opening.UDPPort)),
-		}, accept...)
-	}
-	key := expr.MetaKeyIIFNAME
-	if opening.Outward {
-		key = expr.MetaKeyOIFNAME
-	}
-	return append([]expr.Any{&expr.Meta{Key: key, Register: 1}, equals([]byte(o.Device + "\x00"))}, accept...)
 }
 
 // isNamedIn reports whether someone else's rule in the table names the device.
@@ -111,7 +93,7 @@ func (o Openings) isNamedIn(conn *nftables.Conn, table *nftables.Table, chains [
 		return ok && compared.Op == expr.CmpOpEq && unix.ByteSliceToString(compared.Data) == o.Device
 	}
 	for _, chain := range chains {
-		if chain.Table.Name != table.Name || chain.Table.Family != table.Family || strings.HasPrefix(chain.Name, EngineChains) {
+		if chain.Table.Name != table.Name || chain.Table.Family != table.Family || strings.HasPrefix(chain.Name, chainPrefix) {
 			continue
 		}
 		rules, _ := conn.GetRules(table, chain) // one that has gone names nothing
@@ -144,7 +126,7 @@ func commentOf(rule *nftables.Rule) string {
 func leadsToEngine(rule *nftables.Rule) bool {
 	return slices.ContainsFunc(rule.Exprs, func(e expr.Any) bool {
 		verdict, ok := e.(*expr.Verdict)
-		return ok && strings.HasPrefix(verdict.Chain, EngineChains)
+		return ok && strings.HasPrefix(verdict.Chain, chainPrefix)
 	})
 }
 

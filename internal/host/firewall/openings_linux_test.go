@@ -1,20 +1,20 @@
-package netdev_test
+package firewall_test
 
 import (
 	"strings"
 	"testing"
 
-	"github.com/tsappliance/tsappliance/internal/host/netdev"
+	"github.com/tsappliance/tsappliance/internal/host/firewall"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
-var wanted = []netdev.Opening{
-	{Hook: netdev.Input}, {Hook: netdev.Input, UDPPort: 41641}, {Hook: netdev.Forward}, {Hook: netdev.Forward, Outward: true},
+var wanted = []firewall.Opening{
+	{Hook: firewall.Input}, {Hook: firewall.Input, UDPPort: 41641}, {Hook: firewall.Forward}, {Hook: firewall.Forward, Outward: true},
 }
 
-func keep(t *testing.T, h *lab.Host, openings ...netdev.Opening) {
+func keep(t *testing.T, h *lab.Host, openings ...firewall.Opening) {
 	t.Helper()
-	lab.Must(t, "keep the openings", h.Do(func() error { return netdev.Openings{Device: "tun9"}.Keep(openings...) }))
+	lab.Must(t, "keep the openings", h.Do(func() error { return firewall.Openings{Device: "tun9"}.Keep(openings...) }))
 }
 
 func TestOpeningsInIPTables(t *testing.T) {
@@ -29,6 +29,7 @@ func TestOpeningsInIPTables(t *testing.T) {
 			"names the device": {"$p -P INPUT DROP; $p -N user; $p -A user -i tun9 -p tcp --dport 22 -j ACCEPT", 0},
 		} {
 			t.Run(program+"/"+name, func(t *testing.T) {
+				t.Parallel()
 				h := lab.NewHost(t, "host")
 				run := func(script string) string { return h.Command(t, "sh", "-ec", "p="+program+"; "+script) }
 				found := run(c.rules + "; $p -S")

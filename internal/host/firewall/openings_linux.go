@@ -1,25 +1,17 @@
-package netdev
+package firewall
 
 import (
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
-)
 
-// EngineChains begins the names of the kernel engine's own chains in iptables.
-const EngineChains = "TSAPPLIANCE-"
-
-// Hook is where a firewall sees packets, named as the chain of iptables.
-type Hook string
-
-// The hooks in which a host's firewall may need an Opening.
-const (
-	Input   Hook = "INPUT"
-	Forward Hook = "FORWARD"
+	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 // Opening accepts the packets that come from a device.
 type Opening struct {
+	// Hook is Input or Forward.
 	Hook Hook
 	// Outward takes the packets that go to the device instead.
 	Outward bool
@@ -63,6 +55,18 @@ func (o Openings) comment(opening Opening) string {
 		what = "out"
 	}
 	return o.commentPrefix() + what
+}
+
+// rule returns the Opening that has a comment of ours.
+func (o Openings) rule(comment string) Rule {
+	what := strings.TrimPrefix(comment, o.commentPrefix())
+	if port, err := strconv.ParseUint(strings.TrimPrefix(what, "udp-"), 10, 16); err == nil {
+		return Rule{Proto: exposure.UDP, Port: uint16(port)}
+	}
+	if what == "out" {
+		return Rule{Out: o.Device}
+	}
+	return Rule{In: o.Device}
 }
 
 func (o Openings) owns(comment string) bool { return strings.HasPrefix(comment, o.commentPrefix()) }

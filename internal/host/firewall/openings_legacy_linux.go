@@ -1,4 +1,4 @@
-package netdev
+package firewall
 
 import (
 	"bytes"
@@ -17,7 +17,8 @@ import (
 )
 
 // legacyFamily is where one family of iptables-legacy keeps its rules, and how it lays one out.
-// They are read from the kernel, which needs no program and only CAP_NET_ADMIN.
+// They are read from the kernel, which needs only CAP_NET_ADMIN. go-iptables would need the
+// program, so without that a chain that drops could not be told from one that accepts.
 type legacyFamily struct {
 	program, tableNames string
 	protocol            iptables.Protocol
@@ -67,7 +68,7 @@ func (o Openings) keepInLegacy(family legacyFamily, wanted []Opening) error {
 		return fmt.Errorf("read the rules of %s-legacy: %w", family.program, err)
 	}
 	isNamed := slices.ContainsFunc(table.rules, func(r legacyRule) bool {
-		return !o.owns(r.comment) && !strings.HasPrefix(r.chain, EngineChains) && slices.Contains(r.devices, o.Device)
+		return !o.owns(r.comment) && !strings.HasPrefix(r.chain, chainPrefix) && slices.Contains(r.devices, o.Device)
 	})
 	for _, hook := range []Hook{Input, Forward} {
 		found := o.legacyChain(table, hook)
@@ -80,7 +81,7 @@ func (o Openings) keepInLegacy(family legacyFamily, wanted []Opening) error {
 		}
 		if err := o.changeLegacy(family, found, missing, stale); err != nil {
 			return fmt.Errorf("chain %s of %s-legacy drops by default, and to open it needs that program, as in the compat image, "+
-				"CAP_NET_RAW and a writable /run; or else add rules there that accept the device: %w", hook, family.program, err)
+				"CAP_NET_RAW and a writable /run; or else add rules there that accept the device: %w", hook.builtIn(), family.program, err)
 		}
 	}
 	return nil
@@ -101,7 +102,7 @@ func (o Openings) legacyChain(table legacyTable, hook Hook) hostChain {
 			found.ours = append(found.ours, rule.comment)
 		}
 		i, exists := slices.BinarySearchFunc(table.rules, rule.jumpsTo, func(r legacyRule, offset int) int { return r.offset - offset })
-		found.hasEngine = found.hasEngine || exists && strings.HasPrefix(table.rules[i].chain, EngineChains)
+		found.hasEngine = found.hasEngine || exists && strings.HasPrefix(table.rules[i].chain, chainPrefix)
 	}
 	return found
 }
@@ -117,24 +118,17 @@ func (o Openings) changeLegacy(family legacyFamily, chain hostChain, missing []O
 		return err
 	}
 	for _, i := range stale {
-		err = errors.Join(err, client.Delete(filterTable, string(chain.hook), o.arguments(chain.ours[i])...))
+		err = errors.Join(err, client.Delete(filterTable, chain.hook.builtIn(), o.arguments(chain.ours[i])...))
 	}
 	for _, opening := range missing {
-		err = errors.Join(err, client.Insert(filterTable, string(chain.hook), 1, o.arguments(o.comment(opening))...))
+		err = errors.Join(err, client.Insert(filterTable, chain.hook.builtIn(), 1, o.arguments(o.comment(opening))...))
 	}
 	return err
 }
 
 // arguments returns the rule that has a comment of ours.
 func (o Openings) arguments(comment string) []string {
-	what := strings.TrimPrefix(comment, o.commentPrefix())
-	condition := []string{"-i", o.Device}
-	if port, isPort := strings.CutPrefix(what, "udp-"); isPort {
-		condition = []string{"-p", "udp", "--dport", port}
-	} else if what == "out" {
-		condition = []string{"-o", o.Device}
-	}
-	return append(condition, "-m", "comment", "--comment", comment, "-j", "ACCEPT")
+	return append(iptablesArgs(o.rule(comment)), "-m", "comment", "--comment", comment)
 }
 
 // findProgram takes the plain name only if that is not the variant for nftables.
