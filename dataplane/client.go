@@ -13,11 +13,9 @@ import (
 	"gvisor.dev/gvisor/pkg/waiter"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
-
-// resetGrace is how long data that came before a reset, and no FIN, may take to be delivered.
-const resetGrace = 2 * time.Second
 
 var (
 	errClientGone  = fmt.Errorf("the client has gone or stopped answering: %w", syscall.ECONNRESET)
@@ -139,10 +137,10 @@ func (c *clientEnd) discard() bool {
 	return err == nil || errors.Is(err, errNothingRead)
 }
 
-// flushAndReset gives the client resetGrace to take what has been written. A reset
+// flushAndReset gives the client backend.ResetGrace to take what has been written. A reset
 // discards whatever is still queued, and that is often the server's reason for hanging up.
 func (c *clientEnd) flushAndReset() {
-	timeout := time.AfterFunc(resetGrace, contain.Func(c.reset, nil))
+	timeout := time.AfterFunc(backend.ResetGrace, contain.Func(c.reset, nil))
 	defer timeout.Stop()
 	_ = c.out.await(needFlush) // if it has gone, there is nothing to wait for
 	c.reset()

@@ -24,7 +24,7 @@ func takeBuffer() *copyBuffer { return copyBuffers.Get().(*copyBuffer) }
 // passes as a FIN and a reset as a reset. Cancelling f resets both.
 //
 // What a side sent before its FIN is delivered for as long as the other side lives, whatever
-// becomes of the sender. What came before a bare reset gets resetGrace.
+// becomes of the sender. What came before a bare reset gets backend.ResetGrace.
 func relay(f *flow, client *clientEnd, conn *backend.Conn, m *protocolMetrics) {
 	resetBoth := func() {
 		conn.Reset()
@@ -43,7 +43,7 @@ func relay(f *flow, client *clientEnd, conn *backend.Conn, m *protocolMetrics) {
 	}
 	client.onBreak(func() {
 		if !client.receivedFIN() {
-			_ = conn.SetWriteDeadline(time.Now().Add(resetGrace)) // fails only once conn is closed
+			_ = conn.SetWriteDeadline(time.Now().Add(backend.ResetGrace)) // fails only once conn is closed
 		}
 	})
 
@@ -73,12 +73,12 @@ func relayUp(ctx context.Context, client *clientEnd, server *backendEnd, m *prot
 		client.passedOn.Store(true)
 		return true
 	case backendErr == nil:
-		grace, cancel := context.WithTimeout(ctx, resetGrace)
+		grace, cancel := context.WithTimeout(ctx, backend.ResetGrace)
 		defer cancel()
 		server.conn.Flush(grace)
 		return false
 	case !errors.Is(backendErr, syscall.EPIPE) && !server.conn.SawFIN(): // EPIPE is a reset after a FIN
-		time.AfterFunc(resetGrace, contain.Func(client.reset, nil))
+		time.AfterFunc(backend.ResetGrace, contain.Func(client.reset, nil))
 	}
 	// A client that cannot finish its writing may never come to read.
 	client.passedOn.Store(true)

@@ -12,11 +12,12 @@ import (
 
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
 
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
 // outlastGrace lets any timer fire that would cut a stream short. No event shows that none has been set.
-func outlastGrace() { time.Sleep(resetGrace + resetGrace/4) }
+func outlastGrace() { time.Sleep(backend.ResetGrace + backend.ResetGrace/4) }
 
 func TestADownloadOutlivesItsClosedBackend(t *testing.T) {
 	t.Parallel()
@@ -42,7 +43,7 @@ func TestADownloadOutlivesItsClosedBackend(t *testing.T) {
 				for range 3 {
 					_, err = client.Write([]byte("ping"))
 					must(t, err)
-					time.Sleep(resetGrace / 20) // so that each is a write of its own
+					time.Sleep(backend.ResetGrace / 20) // so that each is a write of its own
 				}
 			}
 			outlastGrace()

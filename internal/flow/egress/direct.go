@@ -1,12 +1,12 @@
 package egress
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"io"
 	"net"
 	"net/netip"
-	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -41,45 +41,21 @@ func (c directCall) Relay(conn *net.TCPConn, early []byte) {
 	c.relaying.Add(1)
 	defer c.relaying.Add(-1)
 	near := backend.Adopt(conn, c.memory)
-	resetBoth := func() {
-		near.Reset()
-		c.far.Reset()
+	stream := backend.Splice{
+		Client: prefixed{near, io.MultiReader(bytes.NewReader(early), near)}, Server: c.far, Conn: c.far, Memory: c.memory,
+		CloseClient: func() { near.Finish(c.ctx) },
+		ResetClient: func() { near.ResetSoon(c.ctx) },
 	}
-	defer contain.Connection(resetBoth)
-	defer context.AfterFunc(c.ctx, contain.Func(resetBoth, nil))()
-	_, _ = c.far.Write(early) // a broken connection shows in the read
-	var up sync.WaitGroup
-	up.Go(func() { c.pass(c.far, near, resetBoth) })
-	c.pass(near, c.far, resetBoth)
-	up.Wait()
-	near.Finish(c.ctx)
-	c.far.Finish(c.ctx)
+	_ = stream.Run(c.ctx) // both sides have been told by a reset
 }
 
-// pass copies one way, and passes on a FIN as a FIN and a reset as a reset.
-func (c directCall) pass(to, from *backend.Conn, resetBoth func()) {
-	const resetGrace = 2 * time.Second
-	defer contain.Connection(resetBoth)
-	buf := c.memory.CopyBuffer()
-	defer buf.Close()
-	for {
-		n, err := from.Read(buf.Bytes())
-		if _, writeErr := to.Write(buf.Bytes()[:n]); writeErr != nil {
-			return // the other way finds out why, after all that was sent
-		}
-		if errors.Is(err, io.EOF) {
-			_ = to.CloseWrite() // a broken connection shows in its read
-			return
-		} else if err != nil {
-			grace, cancel := context.WithTimeout(c.ctx, resetGrace)
-			to.Flush(grace)
-			cancel()
-			resetBoth()
-			return
-		}
-		buf.Follow(n)
-	}
+// prefixed is a connection that is read through in.
+type prefixed struct {
+	backend.Side
+	in io.Reader
 }
+
+func (p prefixed) Read(b []byte) (int, error) { return p.in.Read(b) }
 
 // directSession is a proxy's UDP traffic with something that is not on the tailnet.
 type directSession struct {

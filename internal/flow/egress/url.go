@@ -12,11 +12,9 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
-
-// standstill is how long a target may be silent once its caller has closed, and so may have gone.
-const standstill = 30 * time.Second
 
 // serveURL gives each request a connection of its own, so that no caller gets another's.
 func (l *listener) serveURL(w http.ResponseWriter, r *http.Request, c *caller) {
@@ -53,13 +51,13 @@ func (l *listener) serveURL(w http.ResponseWriter, r *http.Request, c *caller) {
 // watchedAnswer tells whether an answer is still moving.
 type watchedAnswer struct {
 	http.ResponseWriter
-	moved atomic.Bool
+	writes atomic.Int64
 	// waiting is set while a slow caller may be holding the answer up, and after an upgrade.
 	waiting atomic.Bool
 }
 
 func (a *watchedAnswer) WriteHeader(code int) {
-	a.moved.Store(true)
+	a.writes.Add(1)
 	a.ResponseWriter.WriteHeader(code)
 }
 
@@ -70,7 +68,7 @@ func (a *watchedAnswer) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 }
 
 func (a *watchedAnswer) Write(p []byte) (int, error) {
-	a.moved.Store(true)
+	a.writes.Add(1)
 	a.waiting.Store(true)
 	defer a.waiting.Store(false)
 	return a.ResponseWriter.Write(p)
@@ -85,11 +83,11 @@ func (a *watchedAnswer) FlushError() error {
 
 func (a *watchedAnswer) Unwrap() http.ResponseWriter { return a.ResponseWriter }
 
-// awaitStandstill returns once the target has sent nothing for a whole standstill, or when ctx ends.
+// awaitStandstill returns once the target has sent nothing for too long, or when ctx ends.
 func (a *watchedAnswer) awaitStandstill(ctx context.Context) {
-	for retry.Sleep(ctx, standstill, nil) {
-		moved := a.moved.Swap(false)
-		if !moved && !a.waiting.Load() {
+	var standstill limit.Standstill
+	for retry.Sleep(ctx, time.Second, nil) {
+		if standstill.Observe(time.Now(), a.writes.Load(), a.waiting.Load()) > limit.AbandonAfter {
 			return
 		}
 	}
