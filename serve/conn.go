@@ -14,9 +14,6 @@ import (
 	"github.com/tsappliance/tsappliance/internal/web/httpclient"
 )
 
-// resetGrace is how long data that came before a reset may take to be delivered.
-const resetGrace = 2 * time.Second
-
 // via is the way by which a caller came.
 type via string
 
@@ -160,7 +157,7 @@ func (c *callerConn) reset() {
 	if lingering, ok := c.accepted.(interface{ SetLinger(int) error }); ok && !c.closed.Load() {
 		_ = lingering.SetLinger(0) // fails only if it is closed already
 	}
-	c.end(func() { resetSoon(c.server.ctx, c.socket) })
+	c.end(func() { c.socket.ResetSoon(c.server.ctx) })
 }
 
 // end returns at once. closeSocket is for the kernel's connections, and may wait.
@@ -192,13 +189,6 @@ func (c *callerConn) release() {
 	if c.count != nil {
 		c.count.Add(-1)
 	}
-}
-
-func resetSoon(ctx context.Context, conn *backend.Conn) {
-	grace, cancel := context.WithTimeout(ctx, resetGrace)
-	defer cancel()
-	conn.Flush(grace)
-	conn.Reset()
 }
 
 type callerKey struct{}

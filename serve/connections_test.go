@@ -21,6 +21,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // startRaw calls answer for each request, with its number on its connection. The connection ends if that returns false.
@@ -316,7 +317,7 @@ func TestAnUploadIsGivenUpSomeTimeAfterItsClient(t *testing.T) {
 	must(t, client.Close())
 	x, now := r.inFlight.list()[0], time.Now()
 	waitFor(t, "the upload to be given up", func() bool {
-		now = now.Add(abandonAfter)
+		now = now.Add(limit.AbandonAfter)
 		x.followClient(now)
 		return len(r.inFlight.list()) == 0
 	})

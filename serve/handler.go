@@ -3,13 +3,13 @@ package serve
 import (
 	"context"
 	"net/http"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 	"github.com/tsappliance/tsappliance/internal/web/auth"
 	"github.com/tsappliance/tsappliance/internal/web/httpclient"
 	"github.com/tsappliance/tsappliance/internal/web/match"
@@ -52,10 +52,7 @@ type exchange struct {
 	// failure is why the backend gave no answer.
 	failure error
 
-	// following guards the next two, which are for followClient.
-	following    sync.Mutex
-	stillSince   time.Time
-	lastProgress int64
+	standstill limit.Standstill
 	// slot belongs to inFlight.
 	slot int
 }

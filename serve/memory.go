@@ -10,7 +10,6 @@ const (
 	requestCost = 16 << 10
 	// uploadCost is the goroutine that sends a request's body, and what HTTP/2 keeps of it.
 	uploadCost = 32 << 10
-	copierCost = 4 << 10
 	// funnelBuffer is what tsnet's own stack may queue each way. It cannot be set.
 	funnelBuffer = 1 << 20
 

@@ -13,12 +13,8 @@ import (
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
-const (
-	// bodyGrace is how long the rest of an upload may pause, once it has been answered.
-	bodyGrace = 2 * time.Second
-	// abandonAfter is how long a request may stand still once its client has finished or gone.
-	abandonAfter = 30 * time.Second
-)
+// bodyGrace is how long the rest of an upload may pause, once it has been answered.
+const bodyGrace = 2 * time.Second
 
 // upload is a request's body. If the client has sent all of it, the backend gets all of
 // it, though the client may have gone by then. Closing it is left to the server.
@@ -128,17 +124,11 @@ func (x *exchange) followClient(now time.Time) {
 	// The kernel forgets a FIN at a reset, but still gives what came before it.
 	cut := http1 && over && !finished && x.conn.socket == nil && x.upload.unfinished()
 	gone := over || !http1 && cancelled
-	progress := x.call.Progress()
-	x.following.Lock()
-	defer x.following.Unlock()
+	still := x.standstill.Observe(now, x.call.Progress(), x.writing.Load())
 	switch {
-	case cut, gone && (x.upload == nil || x.call.Delivered()):
+	case cut, gone && (x.upload == nil || x.call.Delivered()), still > limit.AbandonAfter:
 		x.call.Abort(errClientGone)
-	case x.stillSince.IsZero() || progress != x.lastProgress || x.writing.Load():
-		x.stillSince, x.lastProgress = now, progress
-	case now.Sub(x.stillSince) > abandonAfter:
-		x.call.Abort(errClientGone)
-	case http1:
+	case still > 0 && http1:
 		x.call.CloseWrite()
 	}
 }
