@@ -53,7 +53,7 @@ func openLink() (l *link, err error) {
 	if l.handle, err = netlink.LinkByName(deviceName); err == nil {
 		// Without a link-local address, the kernel sends nothing of its own on it.
 		_ = netlink.LinkSetIP6AddrGenMode(l.handle, 1)
-		if netlink.AddrAdd(l.handle, netlinkAddr(linkAddr6)) == nil { // containers often have IPv6 off
+		if netlink.AddrAdd(l.handle, netdev.LinkAddr(linkAddr6)) == nil { // containers often have IPv6 off
 			l.addrs = append(l.addrs, linkAddr6)
 		}
 		rules, _ := netlink.RuleList(unix.AF_INET)
@@ -105,14 +105,6 @@ func addrOf(ip net.IP) netip.Addr {
 	return addr.Unmap()
 }
 
-func ipNet(addr netip.Addr, bits int) *net.IPNet {
-	return &net.IPNet{IP: netip.PrefixFrom(addr, bits).Masked().Addr().AsSlice(), Mask: net.CIDRMask(bits, addr.BitLen())}
-}
-
-func netlinkAddr(addr netip.Addr) *netlink.Addr {
-	return &netlink.Addr{IPNet: ipNet(addr, addr.BitLen()), Flags: unix.IFA_F_NODAD | unix.IFA_F_NOPREFIXROUTE}
-}
-
 // policyRules route nothing from the TUN that the firewall has not marked, so flushing
 // that opens nothing. Only marked packets find the way to it.
 func policyRules(addr netip.Addr) (rules []*netlink.Rule) {
@@ -134,8 +126,8 @@ func policyRules(addr netip.Addr) (rules []*netlink.Rule) {
 func (l *link) configure() error {
 	errs := []error{netlink.LinkSetUp(l.handle), l.forwarding.TurnOnIPv4(l.handle)}
 	for _, addr := range l.addrs {
-		errs = append(errs, netlink.AddrAdd(l.handle, netlinkAddr(addr)),
-			netlink.RouteAdd(&netlink.Route{LinkIndex: l.handle.Attrs().Index, Dst: ipNet(addr, 0), Table: routeTable}))
+		errs = append(errs, netlink.AddrAdd(l.handle, netdev.LinkAddr(addr)),
+			netlink.RouteAdd(&netlink.Route{LinkIndex: l.handle.Attrs().Index, Dst: netdev.IPNet(netip.PrefixFrom(addr, 0)), Table: routeTable}))
 		for _, rule := range policyRules(addr) {
 			errs = append(errs, netlink.RuleAdd(rule))
 		}

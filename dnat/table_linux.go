@@ -20,13 +20,8 @@ import (
 // maxFragmented bounds the fragmented packets whose way is remembered.
 const maxFragmented = 4096
 
-// way is where a packet from a peer goes.
-type way uint8
-
-const (
-	toKernel way = 1 << iota
-	toRelay
-)
+// The relay is the inner device.
+const toKernel, toRelay = netdev.ToKernel, netdev.ToInner
 
 // routing is the kernel's answer for a new flow.
 type routing struct {
@@ -68,7 +63,7 @@ type table struct {
 
 	mu        sync.Mutex
 	flows     map[flowKey]*flow
-	fragments map[fragmentKey]way
+	fragments map[fragmentKey]netdev.Way
 	now       time.Duration // since epoch, as of the batch in hand
 	last      *flow         // the packets of a batch are mostly one flow's
 	evictions limit.Evictions
@@ -76,7 +71,7 @@ type table struct {
 }
 
 func newTable(opts *Options, d *netdev.Joined, route func(func(*exposure.Plan) exposure.Verdict, exposure.Flow) routing) *table {
-	return &table{opts: opts, device: d, route: route, epoch: time.Now(), flows: map[flowKey]*flow{}, fragments: map[fragmentKey]way{}}
+	return &table{opts: opts, device: d, route: route, epoch: time.Now(), flows: map[flowKey]*flow{}, fragments: map[fragmentKey]netdev.Way{}}
 }
 
 func (t *table) sawDatagrams() bool { return t.datagrams.Load() }
@@ -114,17 +109,7 @@ func (t *table) Sort(bufs [][]byte, offset int) (kernel, relay [][]byte) {
 	t.lock()
 	defer t.unlock()
 	var p packet
-	kernel = bufs[:0]
-	for _, buf := range bufs {
-		w := t.wayOf(&p, buf[offset:])
-		if w&toRelay != 0 {
-			relay = append(relay, buf)
-		}
-		if w&toKernel != 0 {
-			kernel = append(kernel, buf)
-		}
-	}
-	return kernel, relay
+	return netdev.Divide(bufs, offset, func(raw []byte) netdev.Way { return t.wayOf(&p, raw) })
 }
 
 // forgetFlowOf follows a panic over a packet from one side. The relay resets what the client sends next.
@@ -135,7 +120,7 @@ func (t *table) forgetFlowOf(p *packet, from side) {
 }
 
 // wayOf parses raw into p.
-func (t *table) wayOf(p *packet, raw []byte) (w way) {
+func (t *table) wayOf(p *packet, raw []byte) (w netdev.Way) {
 	defer contain.Connection(func() { t.forgetFlowOf(p, client) })
 	if !p.parse(raw) {
 		return toRelay
@@ -157,7 +142,7 @@ func (t *table) wayOf(p *packet, raw []byte) (w way) {
 	return toKernel | toRelay // it is of no use without the first, which has yet to come
 }
 
-func (t *table) decide(p *packet, raw []byte) way {
+func (t *table) decide(p *packet, raw []byte) netdev.Way {
 	key := p.key(client)
 	if !p.IsTCP() && !p.IsUDP() {
 		return t.decideOther(p)
@@ -201,7 +186,7 @@ func (t *table) decide(p *packet, raw []byte) way {
 
 // decideOther enters nothing in the table. An ICMP error follows its flow. Pings are the
 // relay's, which bounds them; each would otherwise cost a conntrack entry.
-func (t *table) decideOther(p *packet) way {
+func (t *table) decideOther(p *packet) netdev.Way {
 	flow := p.Flow
 	lookup := func(plan *exposure.Plan) exposure.Verdict { return plan.LookupOther(flow) }
 	switch r := t.route(lookup, flow); {
@@ -275,18 +260,7 @@ func (t *table) Screen(bufs [][]byte, sizes []int, offset int, pieces *[][]byte)
 	t.lock()
 	defer t.unlock()
 	var p packet
-	for i, size := range sizes {
-		raw := bufs[i][offset : offset+size]
-		switch {
-		case !t.passesWhole(&p, raw, pieces):
-		case kept < i:
-			sizes[kept] = copy(bufs[kept][offset:], raw)
-			fallthrough
-		default:
-			kept++
-		}
-	}
-	return kept
+	return netdev.Keep(bufs, sizes, offset, func(raw []byte) bool { return t.passesWhole(&p, raw, pieces) })
 }
 
 // passesWhole parses raw into p, and is Screen for that one packet.

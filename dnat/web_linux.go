@@ -9,11 +9,11 @@ import (
 	"net/netip"
 	"sync"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
 )
 
 // web is the kernel listeners to which the firewall sends every HTTP port of every Site.
@@ -59,17 +59,13 @@ func (w *web) close() {
 }
 
 func acceptAll(ln *net.TCPListener, serve func(net.Conn)) {
-	for {
-		conn, err := ln.AcceptTCP()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		} else if err != nil {
-			time.Sleep(50 * time.Millisecond) // out of descriptors, most likely
-		} else if frontend, err := originalDestination(conn); err != nil {
+	for conn := range backend.Accepted(ln) {
+		frontend, err := originalDestination(conn)
+		if err != nil {
 			_ = conn.Close()
-		} else {
-			contain.Run(func() { serve(dialledConn{conn, net.TCPAddrFromAddrPort(frontend)}) }, func() { _ = conn.Close() })
+			continue
 		}
+		contain.Run(func() { serve(dialledConn{conn, net.TCPAddrFromAddrPort(frontend)}) }, func() { _ = conn.Close() })
 	}
 }
 

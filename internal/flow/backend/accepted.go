@@ -2,6 +2,8 @@ package backend
 
 import (
 	"context"
+	"errors"
+	"iter"
 	"net"
 	"time"
 
@@ -29,6 +31,23 @@ func (c *Conn) Finish(ctx context.Context) {
 		if !pending || !backoff.Wait(ctx) {
 			_ = c.Close() // fails only if it is closed already
 			return
+		}
+	}
+}
+
+// Accepted yields the connections of a listener until that closes.
+func Accepted(ln *net.TCPListener) iter.Seq[*net.TCPConn] {
+	return func(yield func(*net.TCPConn) bool) {
+		for {
+			conn, err := ln.AcceptTCP()
+			switch {
+			case errors.Is(err, net.ErrClosed):
+				return
+			case err != nil:
+				time.Sleep(50 * time.Millisecond) // out of descriptors, most likely
+			case !yield(conn):
+				return
+			}
 		}
 	}
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
 )
 
 const (
@@ -117,7 +118,7 @@ func ServeDNSStreams(ctx context.Context, ln *net.TCPListener, answer Answerer) 
 	var answering sync.WaitGroup
 	defer answering.Wait()
 	slots := make(chan struct{}, maxQuestions)
-	for conn := range connections(ln) {
+	for conn := range backend.Accepted(ln) {
 		if len(slots) == cap(slots) {
 			reset(conn)
 			continue

@@ -7,7 +7,6 @@ import (
 	"net"
 	"net/netip"
 	"sync/atomic"
-	"time"
 
 	"go.uber.org/zap"
 
@@ -124,7 +123,7 @@ func (l *listener) listenUDP() error {
 
 // accept returns when ln closes.
 func (l *listener) accept(ln *net.TCPListener, serve func(*net.TCPConn)) {
-	for conn := range connections(ln) {
+	for conn := range backend.Accepted(ln) {
 		raw, _ := conn.SyscallConn() // fails only for a nil connection
 		if err := backend.CheckReserve(raw); err != nil {
 			l.opts.Stack.Refused(exposure.TCP, err)
@@ -132,22 +131,6 @@ func (l *listener) accept(ln *net.TCPListener, serve func(*net.TCPConn)) {
 			continue
 		}
 		l.wg.Go(contain.Func(func() { serve(conn) }, func() { reset(conn) }))
-	}
-}
-
-func connections(ln *net.TCPListener) func(yield func(*net.TCPConn) bool) {
-	return func(yield func(*net.TCPConn) bool) {
-		for {
-			conn, err := ln.AcceptTCP()
-			switch {
-			case errors.Is(err, net.ErrClosed):
-				return
-			case err != nil:
-				time.Sleep(50 * time.Millisecond) // out of descriptors, most likely
-			case !yield(conn):
-				return
-			}
-		}
 	}
 }
 

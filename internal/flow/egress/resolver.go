@@ -24,8 +24,9 @@ const askAgainAfter, askTimeout = time.Second, 3 * time.Second
 // ownAddr is the client in whose name the node asks a resolver.
 var ownAddr = netip.IPv6Loopback()
 
-// resolversFor returns those of the longest suffix of name that the tailnet has a say in.
-func resolversFor(dns exposure.TailnetDNS, name string) (resolvers []netip.AddrPort, isTailnets bool) {
+// ResolversFor returns those of the longest suffix of name that the tailnet has a say in. name is
+// in lower case, with no final dot.
+func ResolversFor(dns exposure.TailnetDNS, name string) (resolvers []netip.AddrPort, isTailnets bool) {
 	for found := true; found; _, name, found = strings.Cut(name, ".") {
 		if resolvers, routed := dns.Routes[name]; routed || name == dns.Domain {
 			return resolvers, true
@@ -47,7 +48,7 @@ func (s *Server) lookUp(ctx context.Context, host exposure.Host) ([]netip.Addr, 
 	defer cancel()
 	var addrs []netip.Addr
 	var err error
-	if resolvers, isTailnets := resolversFor(s.opts.Tailnet.DNS(), name); isTailnets {
+	if resolvers, isTailnets := ResolversFor(s.opts.Tailnet.DNS(), name); isTailnets {
 		addrs, err = s.askForAddrs(ctx, resolvers, name)
 	} else {
 		addrs, err = backend.SystemLookup(ctx, "ip", host.Name)
@@ -106,7 +107,7 @@ func (s *Server) Resolver(hosts []netip.AddrPort) Answerer {
 			return q.reply(dnsmessage.RCodeSuccess, false, &dnsmessage.PTRResource{PTR: name})
 		}
 		dns, ways := s.opts.Tailnet.DNS(), s.tailnetWays()
-		resolvers, isTailnets := resolversFor(dns, q.name)
+		resolvers, isTailnets := ResolversFor(dns, q.name)
 		switch {
 		case isTailnets && len(resolvers) == 0:
 			return q.replyWith(nil)

@@ -3,6 +3,7 @@ package netdev
 import (
 	"errors"
 	"net"
+	"net/netip"
 	"os"
 	"slices"
 	"strings"
@@ -98,6 +99,16 @@ func (c deviceConf) set(value uint32) error {
 	request.AddData(spec)
 	_, err := request.Execute(unix.NETLINK_ROUTE, 0)
 	return err
+}
+
+// IPNet returns a prefix as netlink takes it.
+func IPNet(p netip.Prefix) *net.IPNet {
+	return &net.IPNet{IP: p.Masked().Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), p.Addr().BitLen())}
+}
+
+// LinkAddr returns an address for a TUN, which can be used at once and brings no route with it.
+func LinkAddr(addr netip.Addr) *netlink.Addr {
+	return &netlink.Addr{IPNet: IPNet(netip.PrefixFrom(addr, addr.BitLen())), Flags: unix.IFA_F_NODAD | unix.IFA_F_NOPREFIXROUTE}
 }
 
 // HasNetAdmin reports whether the process has CAP_NET_ADMIN.

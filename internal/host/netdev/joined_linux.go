@@ -19,11 +19,50 @@ const outQueue = 512
 // Headroom is what a TUN needs before a packet that is written to it.
 const Headroom = 16
 
+// Way is where a packet from a peer goes: to one device, to both or to neither.
+type Way uint8
+
+// The two devices.
+const (
+	ToKernel Way = 1 << iota
+	ToInner
+)
+
+// Divide is the work of a Sorter's Sort, given the Way of each packet.
+func Divide(bufs [][]byte, offset int, wayOf func(packet []byte) Way) (kernel, inner [][]byte) {
+	kernel = bufs[:0]
+	for _, buf := range bufs {
+		way := wayOf(buf[offset:])
+		if way&ToInner != 0 {
+			inner = append(inner, buf)
+		}
+		if way&ToKernel != 0 {
+			kernel = append(kernel, buf)
+		}
+	}
+	return kernel, inner
+}
+
+// Keep is the work of a Sorter's Screen, given whether each packet passes.
+func Keep(bufs [][]byte, sizes []int, offset int, passes func(packet []byte) bool) (kept int) {
+	for i, size := range sizes {
+		packet := bufs[i][offset : offset+size]
+		if !passes(packet) {
+			continue
+		}
+		if kept < i {
+			sizes[kept] = copy(bufs[kept][offset:], packet)
+		}
+		kept++
+	}
+	return kept
+}
+
 // Sorter says where packets go.
 type Sorter interface {
 	// Sort divides packets from peers. kernel may share its array with bufs.
 	Sort(bufs [][]byte, offset int) (kernel, inner [][]byte)
-	// Screen moves to the front those packets from the kernel that peers are to get, and returns
+	// Screen moves to the start those packets from the kernel that peers are to get, and returns
 	// how many. It may add others to pieces.
 	Screen(bufs [][]byte, sizes []int, offset int, pieces *[][]byte) int
 }

@@ -11,8 +11,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/egress"
 )
 
 const (
@@ -25,7 +25,8 @@ const (
 // that the host had are still asked first, since only they know the names of its neighbours.
 func (n *Network) Lookup(ctx context.Context, family, name string) ([]netip.Addr, error) {
 	own := ownResolver{servers: n.resolvConf.resolvers()}
-	if !n.plan.Load().Outbound.AcceptDNS || len(own.servers) == 0 || isTailnets(*n.tailnetDNS.Load(), name) || isInHostsFile(ctx, name) {
+	_, isTailnets := egress.ResolversFor(*n.tailnetDNS.Load(), strings.ToLower(strings.TrimSuffix(name, ".")))
+	if !n.plan.Load().Outbound.AcceptDNS || len(own.servers) == 0 || isTailnets || isInHostsFile(ctx, name) {
 		return backend.SystemLookup(ctx, family, name)
 	}
 	_, original := n.resolvConf.read()
@@ -43,17 +44,6 @@ func (n *Network) Lookup(ctx context.Context, family, name string) ([]netip.Addr
 		return nil, err
 	}
 	return backend.SystemLookup(ctx, family, name)
-}
-
-// isTailnets reports whether a name is under MagicDNS's domain, or under one of split DNS.
-func isTailnets(dns exposure.TailnetDNS, name string) bool {
-	name = strings.ToLower(strings.TrimSuffix(name, "."))
-	for more := true; more; _, name, more = strings.Cut(name, ".") {
-		if _, routed := dns.Routes[name]; routed || name == dns.Domain {
-			return true
-		}
-	}
-	return false
 }
 
 func isInHostsFile(ctx context.Context, name string) bool {

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/host/netdev"
 )
 
 // These are tailscaled's. tsnet gives its own sockets the mark.
@@ -97,7 +98,7 @@ func startRouting(link netlink.Link) (*routing, error) {
 	if err := netlink.LinkSetUp(link); err != nil {
 		return nil, err
 	}
-	probe := linkAddr(netip.MustParseAddr("fd7a:115c:a1e0::"))
+	probe := netdev.LinkAddr(netip.MustParseAddr("fd7a:115c:a1e0::"))
 	r.hasIPv6 = netlink.AddrAdd(link, probe) == nil && netlink.AddrDel(link, probe) == nil
 	if rules, _ := netlink.RuleList(unix.AF_INET6); r.hasIPv6 || len(rules) > 0 { // a kernel without IPv6 has none
 		r.families = append(r.families, unix.AF_INET6)
@@ -165,16 +166,8 @@ func prefixOf(network *net.IPNet) netip.Prefix {
 	return netip.PrefixFrom(addr, bits).Masked()
 }
 
-func ipNet(p netip.Prefix) *net.IPNet {
-	return &net.IPNet{IP: p.Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), p.Addr().BitLen())}
-}
-
-func linkAddr(addr netip.Addr) *netlink.Addr {
-	return &netlink.Addr{IPNet: ipNet(netip.PrefixFrom(addr, addr.BitLen())), Flags: unix.IFA_F_NODAD | unix.IFA_F_NOPREFIXROUTE}
-}
-
 func (r *routing) netlinkRoute(of route) *netlink.Route {
-	converted := &netlink.Route{Dst: ipNet(of.prefix), Table: routeTable, Type: int(of.kind)}
+	converted := &netlink.Route{Dst: netdev.IPNet(of.prefix), Table: routeTable, Type: int(of.kind)}
 	if of.kind == toTUN {
 		converted.LinkIndex = r.link.Attrs().Index
 	}
@@ -221,13 +214,13 @@ func (r *routing) apply(addrs []netip.Addr, routes map[route]bool) error {
 func (r *routing) setAddrs(addrs []netip.Addr) (errs []error) {
 	for _, addr := range addrs {
 		if !r.addrs[addr] && (addr.Is4() || r.hasIPv6) {
-			err := netlink.AddrReplace(r.link, linkAddr(addr))
+			err := netlink.AddrReplace(r.link, netdev.LinkAddr(addr))
 			r.addrs[addr], errs = err == nil, append(errs, err)
 		}
 	}
 	for addr := range r.addrs {
 		if len(addrs) > 0 && !slices.Contains(addrs, addr) {
-			_ = netlink.AddrDel(r.link, linkAddr(addr)) // it may have gone
+			_ = netlink.AddrDel(r.link, netdev.LinkAddr(addr)) // it may have gone
 			delete(r.addrs, addr)
 		}
 	}

@@ -10,15 +10,11 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/dial"
 	"github.com/tsappliance/tsappliance/internal/flow/packets"
+	"github.com/tsappliance/tsappliance/internal/host/netdev"
 )
 
-// way is where a packet from a peer goes.
-type way uint8
-
-const (
-	toKernel way = 1 << iota
-	toEngine
-)
+// The engine is the inner device.
+const toKernel, toEngine = netdev.ToKernel, netdev.ToInner
 
 func protocolOf(p *packets.IP) exposure.Protocol {
 	if p.IsUDP() {
@@ -38,28 +34,21 @@ func flagsOf(p *packets.IP) header.TCPFlags {
 // Sort divides packets from peers. The kernel gets none but those for the node's own addresses.
 func (n *Network) Sort(bufs [][]byte, offset int) (kernel, engine [][]byte) {
 	plan := n.plan.Load()
-	kernel = bufs[:0]
 	var last kernelFlow
-	var lastWay way
-	for _, buf := range bufs {
-		p := packets.Parse(buf[offset:])
+	var lastWay netdev.Way
+	return netdev.Divide(bufs, offset, func(raw []byte) netdev.Way {
+		p := packets.Parse(raw)
 		peer, local := p.Ends()
 		flow := kernelFlow{protocolOf(&p), local, peer}
 		// The packets of a batch are mostly one flow's.
 		if flow != last || flagsOf(&p)&^header.TCPFlagPsh != header.TCPFlagAck || lastWay == 0 {
 			last, lastWay = flow, n.wayOf(plan, &p, flow)
 		}
-		if lastWay&toEngine != 0 {
-			engine = append(engine, buf)
-		}
-		if lastWay&toKernel != 0 {
-			kernel = append(kernel, buf)
-		}
-	}
-	return kernel, engine
+		return lastWay
+	})
 }
 
-func (n *Network) wayOf(plan *exposure.Plan, p *packets.IP, flow kernelFlow) way {
+func (n *Network) wayOf(plan *exposure.Plan, p *packets.IP, flow kernelFlow) netdev.Way {
 	switch {
 	case flow.peer.Addr() == tsaddr.TailscaleServiceIP():
 		return 0 // an exit node could pass for the host's own DNS questions
@@ -83,25 +72,17 @@ func (n *Network) wayOf(plan *exposure.Plan, p *packets.IP, flow kernelFlow) way
 // whose answers would otherwise be the engine's.
 func (n *Network) Screen(bufs [][]byte, sizes []int, offset int, _ *[][]byte) (kept int) {
 	plan := n.plan.Load()
-	for i, size := range sizes {
-		buf := bufs[i][:offset+size]
-		p := packets.Parse(buf[offset:])
+	return netdev.Keep(bufs, sizes, offset, func(raw []byte) bool {
+		p := packets.Parse(raw)
 		local, peer := p.Ends()
 		flow := kernelFlow{protocolOf(&p), local, peer}
 		if peer.Addr() == tsaddr.TailscaleServiceIP() && !p.IsEchoRequest() {
 			n.reflect(&p, flow)
-			continue
+			return false
 		}
 		needsNote := p.HasPorts() && isReserved(plan, flow.protocol, local.Port()) && slices.Contains(plan.Addrs, local.Addr())
-		if needsNote && !n.opened.note(flow, flagsOf(&p)) {
-			continue
-		}
-		if kept < i {
-			sizes[kept] = copy(bufs[kept][offset:], buf[offset:])
-		}
-		kept++
-	}
-	return kept
+		return !needsNote || n.opened.note(flow, flagsOf(&p))
+	})
 }
 
 // isReserved reports whether peers are kept from opening flows to a port of the kernel. Shields
