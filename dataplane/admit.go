@@ -36,8 +36,7 @@ func (e *Engine) screen(p packets.IP) bool {
 	}
 }
 
-// admit decides a new flow and returns the addresses that may serve it. The
-// caller holds e.mu.
+// admit decides a new flow and returns the addresses that may serve it. e.mu must be held.
 func (e *Engine) admit(proto exposure.Protocol, t tuple) (exposure.Verdict, []netip.AddrPort, refusal) {
 	plan, dst := e.plan.Load(), t.dst
 	verdict := plan.Lookup(proto, t.flow())

@@ -21,26 +21,26 @@ import (
 	"github.com/tsappliance/tsappliance/internal/flow/dial"
 )
 
-// caller opens flows from the node's own address. To the rest of the package, the peer that
+// egressStack opens flows from the node's own address. To the rest of the package, the peer that
 // is called is a client, and the program on the host is its backend.
-type caller struct{ *Engine }
+type egressStack struct{ *Engine }
 
 // Egress returns the way to open flows into the tailnet. A drain waits for them, but refuses
 // none: a request that is still being answered may need its database.
-func (e *Engine) Egress() dial.Stack { return caller{e} }
+func (e *Engine) Egress() dial.Stack { return egressStack{e} }
 
-func (e caller) Refused(proto exposure.Protocol, err error) {
+func (e egressStack) Refused(proto exposure.Protocol, err error) {
 	e.refuse(protocolLabel(proto), tuple{}, dialRefusal(err), err)
 }
 
-func (e caller) Owns(flow exposure.Flow) bool {
-	return e.link.outbounds.find(tuple{flow.Src, flow.Dst}) != nil
+func (e egressStack) Owns(flow exposure.Flow) bool {
+	return e.link.sendHalves.find(tuple{flow.Src, flow.Dst}) != nil
 }
 
-func (e caller) Denied(flow exposure.Flow) {
+func (e egressStack) Denied(flow exposure.Flow) {
 	defer contain.Connection(nil)
-	if o := e.link.outbounds.find(tuple{src: flow.Dst, dst: flow.Src}); o != nil && o.onDenied != nil {
-		o.onDenied()
+	if h := e.link.sendHalves.find(tuple{src: flow.Dst, dst: flow.Src}); h != nil && h.onDenied != nil {
+		h.onDenied()
 	}
 }
 
@@ -87,7 +87,7 @@ type call struct {
 	unfollow func() bool
 }
 
-func (e caller) DialTCP(ctx context.Context, client netip.Addr, to netip.AddrPort) (dial.Call, error) {
+func (e egressStack) DialTCP(ctx context.Context, client netip.Addr, to netip.AddrPort) (dial.Call, error) {
 	queue := new(waiter.Queue)
 	ep, stackErr := e.stack.NewEndpoint(tcp.ProtocolNumber, tuple{dst: to}.network(), queue)
 	if stackErr != nil {
@@ -123,7 +123,7 @@ func (e caller) DialTCP(ctx context.Context, client netip.Addr, to netip.AddrPor
 func (e *Engine) placeCall(ep tcpip.Endpoint, client netip.Addr, to netip.AddrPort, onDenied func()) (*flow, refusal) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	t, why := e.chooseSourceLocked(to, func(t tuple) bool { return e.link.outbounds.find(t) == nil && ep.Bind(fullAddress(t.dst)) == nil })
+	t, why := e.chooseSourceLocked(to, func(t tuple) bool { return e.link.sendHalves.find(t) == nil && ep.Bind(fullAddress(t.dst)) == nil })
 	f := &flow{tuple: t, peer: client, dialled: true}
 	if why == admitted {
 		why = e.takeFlowLocked(f, relayedFlowCost)
@@ -134,9 +134,9 @@ func (e *Engine) placeCall(ep tcpip.Endpoint, client netip.Addr, to netip.AddrPo
 	awake := e.limits
 	awake.SleepTimeout = 0 // a server does not sleep, and its callers want to hear that it has gone
 	f.receiveBuffer = e.memory.Open(leastReceiveBuffer, usualReceiveBuffer)
-	f.out = newOutbound(t, e.link, header.TCPSynOptions{MSS: header.TCPDefaultMSS}, &awake, e.memory)
+	f.out = newSendHalf(t, e.link, header.TCPSynOptions{MSS: header.TCPDefaultMSS}, &awake, e.memory)
 	f.out.onDenied = onDenied
-	e.link.outbounds.add(f.out)
+	e.link.sendHalves.add(f.out)
 	e.enterLocked(f)
 	return f, admitted
 }

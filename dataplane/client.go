@@ -22,12 +22,12 @@ var (
 	errNothingRead = errors.New("there is nothing to read yet")
 )
 
-// clientEnd is our end of a client's connection. It reads from the stack and writes to an
-// outbound. One goroutine may read while another writes. It lets either wait without holding
+// clientEnd is our end of a client's connection. It reads from the stack and writes to a
+// sendHalf. One goroutine may read while another writes. It lets either wait without holding
 // a buffer, and never takes a reset for EOF.
 type clientEnd struct {
 	ep       tcpip.Endpoint
-	out      *outbound
+	out      *sendHalf
 	queue    *waiter.Queue
 	entry    waiter.Entry
 	readable chan struct{}

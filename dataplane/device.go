@@ -50,10 +50,10 @@ func (d *device) Write(bufs [][]byte, offset int) (int, error) {
 
 // writeRun takes one packet, and returns how many of those that follow it has joined to that.
 func (d *device) writeRun(packet []byte, rest [][]byte, offset int) (joined int) {
-	var o *outbound
+	var h *sendHalf
 	defer contain.Connection(func() {
-		if o != nil {
-			o.end(resetting)
+		if h != nil {
+			h.end(resetting)
 		}
 	})
 	first := packets.Parse(packet)
@@ -64,18 +64,18 @@ func (d *device) writeRun(packet []byte, rest [][]byte, offset int) (joined int)
 		return 0
 	}
 	if first.IsSegment() {
-		o = d.link.outbounds.find(tupleIn(&first))
+		h = d.link.sendHalves.find(tupleIn(&first))
 	}
 	way := asItIs
-	if o != nil {
-		way = o.receive(clock(), first.Transport())
+	if h != nil {
+		way = h.receive(clock(), first.Transport())
 	}
 	if way == consumed {
 		return 0
 	}
 	view, joined := join(first, rest, offset)
 	if way == translated {
-		o.deliver(view, first.HeaderLen)
+		h.deliver(view, first.HeaderLen)
 	} else {
 		d.link.deliver(first.Network(), packetOf(view))
 	}
@@ -122,14 +122,14 @@ func (d *device) Read(bufs [][]byte, sizes []int, offset int) (int, error) {
 		} else if filled {
 			continue
 		}
-		if at := d.link.outbounds.schedule.sleep(); at < d.timerAt {
+		if at := d.link.sendHalves.schedule.sleep(); at < d.timerAt {
 			d.timer.Reset(at - clock())
 			d.timerAt = at
 		}
 		select {
 		case pkt := <-d.link.out:
 			b.add(pkt)
-		case <-d.link.outbounds.schedule.wake:
+		case <-d.link.sendHalves.schedule.wake:
 		case <-d.timer.C:
 			d.timerAt = sender.Never
 		case <-d.closed:
@@ -144,11 +144,11 @@ func (d *device) fill(b *batch) {
 	// Cut in two, a burst would reach the client's kernel as two packets.
 	for b.n == 0 || b.room() >= sender.MaxBurst {
 		now := clock()
-		o := d.link.outbounds.schedule.take(now)
-		if o == nil {
+		h := d.link.sendHalves.schedule.take(now)
+		if h == nil {
 			break
 		}
-		o.emit(now, b)
+		h.emit(now, b)
 	}
 	d.takeQueued(b, b.room())
 }

@@ -1,8 +1,8 @@
-// Package dataplane is the userspace engine. It is a [tun.Device] in front of a
+// Package dataplane is the userspace engine. It is a [tun.Device] that leads to a
 // gVisor network stack, and relays the TCP connections and UDP sessions that a
 // Plan admits to ordinary sockets. It needs no privilege.
 //
-// The tunnel, its access rules and the making of Plans belong to the caller.
+// The tunnel, its access rules and the making of Plans belong to others.
 // An [Engine] runs from [New] until [Engine.Close].
 package dataplane
 
@@ -137,7 +137,7 @@ func New(opts Options) (*Engine, error) {
 		Timeout: e.limits.DialTimeout, PeerTimeout: e.limits.PeerTimeout,
 		Memory: e.memory, OnFailure: opts.OnDialFailure, Shared: opts.Health,
 	}
-	e.link.outbounds.fitTo(e.memory)
+	e.link.sendHalves.fitTo(e.memory)
 	e.plan.Store(&exposure.Plan{})
 	e.device = newDevice(e.link, e.screen)
 	if err := e.startStack(); err != nil {

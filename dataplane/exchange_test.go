@@ -18,11 +18,11 @@ const linuxSYN = "\x02\x04\x04\xd8\x04\x02\x08\x0aAAAA\x00\x00\x00\x00\x01\x03\x
 // These lie close to the end of the sequence space, so that every test crosses it.
 var ourFirst, clientFirst uint32 = 1<<32 - 3000, 1<<32 - 100
 
-// exchange plays both the stack and the client to one outbound.
+// exchange plays both the stack and the client to one sendHalf.
 type exchange struct {
 	tb     fataler
 	device *device
-	out    *outbound
+	out    *sendHalf
 	bufs   [][]byte
 	sizes  []int
 	// ack is the client's next packet, and batch holds it for Write.
@@ -43,8 +43,8 @@ func (x *exchange) begin(client netip.Addr, synOptions string) {
 	x.device, _ = recordedDevice(false)
 	x.bufs, x.sizes = newBatch()
 	syn := segment{src: t.src, dst: t.dst, seq: clientFirst - 1, flags: header.TCPFlagSyn, options: synOptions}
-	x.out = newOutbound(t, x.device.link, header.ParseSynOptions(tcpOf(syn).Options(), false), new(DefaultLimits()), limit.Unlimited())
-	x.device.link.outbounds.add(x.out)
+	x.out = newSendHalf(t, x.device.link, header.ParseSynOptions(tcpOf(syn).Options(), false), new(DefaultLimits()), limit.Unlimited())
+	x.device.link.sendHalves.add(x.out)
 }
 
 func newExchange(tb fataler, client netip.Addr, synOptions string) *exchange {

@@ -61,8 +61,8 @@ func (e *Engine) noteTooLarge(p packets.IP) {
 		return
 	}
 	ours, theirs := quote.Ends()
-	if o := e.link.outbounds.find(tuple{src: theirs, dst: ours}); o != nil {
-		o.narrow(quote.TCP().SequenceNumber(), int(header.ICMPv4(p.Transport()).MTU()))
+	if h := e.link.sendHalves.find(tuple{src: theirs, dst: ours}); h != nil {
+		h.narrow(quote.TCP().SequenceNumber(), int(header.ICMPv4(p.Transport()).MTU()))
 	}
 }
 

@@ -27,13 +27,13 @@ type link struct {
 	closed     chan struct{}
 	closeOnce  sync.Once
 	dispatcher atomic.Pointer[stack.NetworkDispatcher]
-	outbounds  *outbounds
+	sendHalves *sendHalves
 	// sent is set once anything has been queued.
 	sent atomic.Bool
 }
 
 func newLink() *link {
-	return &link{out: make(chan *stack.PacketBuffer, linkQueue), closed: make(chan struct{}), outbounds: newOutbounds()}
+	return &link{out: make(chan *stack.PacketBuffer, linkQueue), closed: make(chan struct{}), sendHalves: newSendHalves()}
 }
 
 func newPacket(data []byte, headroom int) *stack.PacketBuffer {
@@ -52,7 +52,7 @@ func (l *link) deliver(network tcpip.NetworkProtocolNumber, pkt *stack.PacketBuf
 func (l *link) WritePackets(pkts stack.PacketBufferList) (int, tcpip.Error) {
 	l.sent.Store(true)
 	for i, pkt := range pkts.AsSlice() {
-		if l.outbounds.absorb(pkt) {
+		if l.sendHalves.absorb(pkt) {
 			continue
 		}
 		select {
@@ -78,7 +78,7 @@ func (l *link) full() bool { return len(l.out) == cap(l.out) }
 // not say when it has sent them, so the last ones get a moment more.
 func (l *link) flush() {
 	for waiting := l.sent.Load(); waiting; {
-		waiting = len(l.out) > 0 || l.outbounds.schedule.isDue()
+		waiting = len(l.out) > 0 || l.sendHalves.schedule.isDue()
 		select {
 		case <-time.After(25 * time.Millisecond):
 		case <-l.closed:

@@ -33,44 +33,44 @@ func (l *liveness) deadline() time.Duration {
 	}
 }
 
-func (o *outbound) noteOwedLocked(now time.Duration) {
-	if o.sender.Flushed() {
-		o.liveness.owed = now
+func (h *sendHalf) noteOwedLocked(now time.Duration) {
+	if h.sender.Flushed() {
+		h.liveness.owed = now
 	}
 }
 
-func (o *outbound) noteHeardLocked(now time.Duration) {
-	l := &o.liveness
-	if l.isSilent() && o.watcher != nil {
-		o.watcher.heard()
+func (h *sendHalf) noteHeardLocked(now time.Duration) {
+	l := &h.liveness
+	if l.isSilent() && h.watcher != nil {
+		h.watcher.heard()
 	}
 	if l.probes > 0 {
-		o.sender.Wake(now)
+		h.sender.Wake(now)
 	}
 	l.heard, l.probes = now, 0
 }
 
-func (o *outbound) checkLivenessLocked(now time.Duration, b *batch) {
-	l := &o.liveness
+func (h *sendHalf) checkLivenessLocked(now time.Duration, b *batch) {
+	l := &h.liveness
 	if now < l.deadline() || b.room() == 0 {
 		return
 	}
 	l.probed = now
 	l.probes++
-	overslept := now-l.heard >= l.limits.SleepTimeout || !o.sender.Flushed() && now-max(l.heard, l.owed) >= owedTimeout
+	overslept := now-l.heard >= l.limits.SleepTimeout || !h.sender.Flushed() && now-max(l.heard, l.owed) >= owedTimeout
 	if l.isSilent() && overslept {
-		o.endLocked(now, resetting)
+		h.endLocked(now, resetting)
 		return
 	}
-	if l.isSilent() && o.watcher != nil {
-		o.watcher.silent(l.heard)
+	if l.isSilent() && h.watcher != nil {
+		h.watcher.silent(l.heard)
 	}
-	o.emitProbe(now, b)
+	h.emitProbe(now, b)
 }
 
 // wasProbed reports whether the last thing that the client could have been answering was a probe.
-func (o *outbound) wasProbed() bool {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.liveness.probes > 0
+func (h *sendHalf) wasProbed() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.liveness.probes > 0
 }

@@ -41,7 +41,7 @@ func newMappings() mappings {
 	return mappings{byClient: map[netip.AddrPort][]*mapping{}, ports: map[uint16]int{}}
 }
 
-// preferKnownHosts moves to the front the hosts that a client already talks to, so that a
+// preferKnownHosts puts first the hosts that a client already talks to, so that a
 // protocol with several ports finds one host behind all of them.
 func (ms *mappings) preferKnownHosts(client netip.AddrPort, backends []netip.AddrPort) {
 	known := 0
@@ -158,13 +158,13 @@ func (m *mapping) sessionOf(addr netip.AddrPort) *session {
 	return m.byBackend[addr]
 }
 
-// claimant returns the session that best explains a datagram from a port that is no
+// likeliestSession returns the session that best explains a datagram from a port that is no
 // session's backend. It returns nil for a host that the client has not sent to.
-func (m *mapping) claimant(from netip.AddrPort, datagram []byte) (best *session, why claim) {
+func (m *mapping) likeliestSession(from netip.AddrPort, datagram []byte) (best *session, why evidence) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, s := range m.byHost[from.Addr()] {
-		c := s.claimTo(from.Port(), packets.IsTFTPAnswer(datagram))
+		c := s.evidenceFor(from.Port(), packets.IsTFTPAnswer(datagram))
 		if best == nil || c.beats(why) {
 			best, why = s, c
 		}

@@ -45,7 +45,7 @@ func TestWindowsShrinkBeforeFlowsAreRefused(t *testing.T) {
 	if w.refused(labelTCP, refusedMemory) != 1 || memory.Used() > memory.Size() {
 		t.Fatalf("after %d flows, %d of %d bytes are in use and none was refused for it", flows, memory.Used(), memory.Size())
 	}
-	if wide, narrow := w.outbound(first).offeredWindow(), w.outbound(last).offeredWindow(); narrow > wide/4 {
+	if wide, narrow := w.sendHalf(first).offeredWindow(), w.sendHalf(last).offeredWindow(); narrow > wide/4 {
 		t.Errorf("the first was offered %d bytes, and the last %d", wide, narrow)
 	}
 	payload := randomBytes(1 << 20)
@@ -70,11 +70,11 @@ func TestAnIdleConnectionGivesItsWindowBack(t *testing.T) {
 		}
 	})))
 	client := w.dial(80)
-	o := w.outbound(client)
+	h := w.sendHalf(client)
 	widest := func() int {
-		o.mu.Lock()
-		defer o.mu.Unlock()
-		return o.acks.widest
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		return h.acks.widest
 	}
 	var sent bytes.Buffer
 	send := func(size int) error {
@@ -83,9 +83,9 @@ func TestAnIdleConnectionGivesItsWindowBack(t *testing.T) {
 	}
 	// A long round trip makes it grow however busy the machine is.
 	eventually(t, "the window grows", func() bool {
-		o.mu.Lock()
-		o.stamps.rtt, o.stamps.measured = readerDelay*10, clock()
-		o.mu.Unlock()
+		h.mu.Lock()
+		h.stamps.rtt, h.stamps.measured = readerDelay*10, clock()
+		h.mu.Unlock()
 		must(t, send(256<<10))
 		return widest() > usualReceiveBuffer
 	})
@@ -95,7 +95,7 @@ func TestAnIdleConnectionGivesItsWindowBack(t *testing.T) {
 	paused.Store(true)
 	written := make(chan error)
 	go func() { written <- send(8 << 20) }()
-	eventually(t, "the window closes", func() bool { return o.offeredWindow() == 0 })
+	eventually(t, "the window closes", func() bool { return h.offeredWindow() == 0 })
 	close(resumed)
 	must(t, <-written)
 	must(t, client.CloseWrite())

@@ -21,7 +21,7 @@ type Ticket struct {
 	open    bool
 }
 
-// Offload admits a flow that the caller will carry, as if the engine did: it counts
+// Offload admits a flow that the kernel will carry, as if the engine did: it counts
 // against the limits and in the metrics, and a drain waits for it. The engine calls end,
 // on a goroutine of its own, when it would reset a TCP flow.
 //
@@ -122,10 +122,10 @@ func (e *Engine) Carries(proto exposure.Protocol, key exposure.Flow) bool {
 	return e.pending[t] != nil || e.endpointIn(tcp.StateEstablished, t) != nil
 }
 
-// Forbid counts a packet that the caller has dropped for its destination.
+// Forbid counts a packet that the kernel engine has dropped for its destination.
 func (e *Engine) Forbid(proto exposure.Protocol, key exposure.Flow) {
 	e.refuse(protocolLabel(proto), tuple{key.Src, key.Dst}, refusedForbidden, nil)
 }
 
-// NoSocket counts a connection that the caller has closed for want of descriptors.
+// NoSocket counts a connection that was closed elsewhere for want of descriptors.
 func (e *Engine) NoSocket(err error) { e.refuse(labelTCP, tuple{}, refusedNoSocket, err) }

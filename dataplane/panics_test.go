@@ -135,7 +135,7 @@ func TestAnObjectsFlowNeverReachesTheAdminPort(t *testing.T) {
 		pool.Author = exposure.ByFile
 		spec.Pools[id] = pool
 	}
-	// The client chooses the port, and this one stands for a Service in front of the admin port.
+	// The client chooses the port, and this one stands for a Service that leads to the admin port.
 	w.engine.Apply(exposure.Compile(spec, exposure.Facts{
 		Grants: exposure.Grants{Addrs: []netip.Addr{node4}}, AdminPort: deadPort(t).Port(), AdminAddrs: []netip.AddrPort{admin},
 	}))

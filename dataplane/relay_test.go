@@ -226,7 +226,7 @@ func TestSYNReopensTimeWait(t *testing.T) {
 		must(t, err)
 		must(t, c.Close())
 		eventually(t, "only TIME-WAIT is left", func() bool {
-			return w.engine.link.outbounds.lingering.Load() == 1 && tcp.EndpointState(c.ep.State()) == tcp.StateClose
+			return w.engine.link.sendHalves.lingering.Load() == 1 && tcp.EndpointState(c.ep.State()) == tcp.StateClose
 		})
 	}
 	if syns.Load() != rounds || resets.Load() != 0 {

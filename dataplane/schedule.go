@@ -33,15 +33,15 @@ type turn struct {
 
 func newSchedule() *schedule { return &schedule{wake: make(chan struct{}, 1)} }
 
-// place gives o its one turn.
-func (s *schedule) place(o *outbound, at time.Duration) {
+// place gives h its one turn.
+func (s *schedule) place(h *sendHalf, at time.Duration) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	o.turn.at = at
-	if o.turn.index == 0 {
-		heap.Push(&s.turns, o)
+	h.turn.at = at
+	if h.turn.index == 0 {
+		heap.Push(&s.turns, h)
 	} else {
-		heap.Fix(&s.turns, o.turn.index-1)
+		heap.Fix(&s.turns, h.turn.index-1)
 	}
 	if at < s.asleepUntil {
 		s.asleepUntil = 0
@@ -50,14 +50,14 @@ func (s *schedule) place(o *outbound, at time.Duration) {
 }
 
 // take returns the connection that has been due for longest, or nil.
-func (s *schedule) take(now time.Duration) *outbound {
+func (s *schedule) take(now time.Duration) *sendHalf {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.asleepUntil = 0
 	if s.turns.first() > now {
 		return nil
 	}
-	return heap.Pop(&s.turns).(*outbound)
+	return heap.Pop(&s.turns).(*sendHalf)
 }
 
 // sleep returns when the next turn is. wake tells of any earlier one that is placed from now on.
@@ -75,7 +75,7 @@ func (s *schedule) isDue() bool {
 }
 
 // turns is a heap.
-type turns []*outbound
+type turns []*sendHalf
 
 func (t turns) first() time.Duration {
 	if len(t) == 0 {
@@ -93,16 +93,16 @@ func (t turns) Swap(i, j int) {
 }
 
 func (t *turns) Push(x any) {
-	o := x.(*outbound)
-	*t = append(*t, o)
-	o.turn.index = len(*t)
+	h := x.(*sendHalf)
+	*t = append(*t, h)
+	h.turn.index = len(*t)
 }
 
 func (t *turns) Pop() any {
 	last := len(*t) - 1
-	o := (*t)[last]
+	h := (*t)[last]
 	(*t)[last] = nil
 	*t = (*t)[:last]
-	o.turn.index = 0
-	return o
+	h.turn.index = 0
+	return h
 }

@@ -60,9 +60,9 @@ func (s *session) isSpent() bool {
 // leadsTo needs Engine.mu.
 func (s *session) leadsTo(addrs []netip.AddrPort) bool { return slices.Contains(addrs, s.backend) }
 
-// outbound notes a datagram from the client, and says where it goes. One of the two
+// noteSent notes a datagram from the client, and says where it goes. One of the two
 // addresses may be zero.
-func (s *session) outbound(datagram []byte) (m *mapping, own, followed netip.AddrPort) {
+func (s *session) noteSent(datagram []byte) (m *mapping, own, followed netip.AddrPort) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.sent++
@@ -103,7 +103,7 @@ func (s *session) takeLastLocked() (datagram []byte, ok bool) {
 	}
 	datagram = s.last
 	s.last, s.resend = nil, false
-	s.sent-- // outbound will count it again
+	s.sent-- // noteSent will count it again
 	return datagram, true
 }
 
@@ -118,22 +118,22 @@ func (s *session) unfollow(closed netip.AddrPort) (datagram []byte, resend bool)
 	return s.takeLastLocked()
 }
 
-// claim is how well a session explains a datagram from another port of its backend's host.
-type claim struct {
+// evidence is how well a session explains a datagram from another port of its backend's host.
+type evidence struct {
 	follows, awaitsTFTP, vetted bool
 	sentAt                      time.Time
 }
 
-func (s *session) claimTo(port uint16, isTFTPAnswer bool) claim {
+func (s *session) evidenceFor(port uint16, isTFTPAnswer bool) evidence {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return claim{
+	return evidence{
 		follows: s.follower.port == port, awaitsTFTP: s.follower.awaiting && isTFTPAnswer, vetted: s.vetted == port,
 		sentAt: s.started.Add(s.sentAt),
 	}
 }
 
-func (c claim) beats(other claim) bool {
+func (c evidence) beats(other evidence) bool {
 	switch {
 	case c.follows != other.follows:
 		return c.follows

@@ -21,7 +21,7 @@ func sleepy(l *Limits) { l.PeerTimeout, l.SleepTimeout = MinPeerTimeout, time.Ho
 func (w *wire) putToSleep(clients ...*clientConn) {
 	var ports []uint16
 	for _, c := range clients {
-		w.outbound(c) // the handshake must be over
+		w.sendHalf(c) // the handshake must be over
 		ports = append(ports, uint16(c.LocalAddr().(*net.TCPAddr).Port))
 	}
 	w.setDrop(func(p packets.IP) bool {

@@ -33,7 +33,7 @@ func newSocketReader(raw syscall.RawConn, from, to int) *socketReader {
 	return r
 }
 
-// read waits for data. Unless it fails, the caller returns the buffer to the pool.
+// read waits for data. Unless it fails, the buffer must be returned to the pool.
 func (r *socketReader) read() (*copyBuffer, int, error) {
 	if err := r.raw.Read(r.try); err != nil {
 		return nil, 0, err

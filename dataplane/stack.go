@@ -112,7 +112,7 @@ func stackAddr(a netip.Addr) tcpip.Address {
 	return tcpip.AddrFrom16(a.As16())
 }
 
-// routeTo returns the route back to t's client. The caller releases it.
+// routeTo returns the route back to t's client. It must be released.
 func (e *Engine) routeTo(t tuple) (*stack.Route, bool) {
 	route, err := e.stack.FindRoute(nicID, stackAddr(t.dst.Addr()), stackAddr(t.src.Addr()), t.network(), false)
 	return route, err == nil

@@ -38,7 +38,7 @@ type flow struct {
 	dialled bool
 
 	// An offloaded flow has neither of these.
-	out           *outbound
+	out           *sendHalf
 	receiveBuffer limit.Allowance
 }
 
@@ -92,8 +92,8 @@ func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {
 	if !e.forwarderFor(f.receiveBuffer.Size()).HandlePacket(t.id(), pkt) {
 		return refusedMalformed
 	}
-	f.out = newOutbound(t, e.link, header.ParseSynOptions(syn.Options(), false), &e.limits, e.memory)
-	e.link.outbounds.add(f.out)
+	f.out = newSendHalf(t, e.link, header.ParseSynOptions(syn.Options(), false), &e.limits, e.memory)
+	e.link.sendHalves.add(f.out)
 	if verdict.Stream != nil {
 		f.proxy = verdict.Stream.ProxyProtocol
 	}
@@ -307,7 +307,7 @@ func (e *Engine) endpointIn(state tcp.EndpointState, t tuple) *tcp.Endpoint {
 
 // makeWayFor lets a SYN reopen the tuple of a connection that is over, whose flow has yet to end.
 func (e *Engine) makeWayFor(t tuple) {
-	if o := e.link.outbounds.find(t); o != nil {
-		o.makeWay()
+	if h := e.link.sendHalves.find(t); h != nil {
+		h.makeWay()
 	}
 }

@@ -45,7 +45,7 @@ func (e *Engine) onUDP(id stack.TransportEndpointID, pkt *stack.PacketBuffer) bo
 }
 
 func (e *Engine) toBackend(s *session, datagram []byte) (err error) {
-	m, own, followed := s.outbound(datagram)
+	m, own, followed := s.noteSent(datagram)
 	if followed.IsValid() {
 		err = e.sendThrough(m, datagram, followed)
 	}

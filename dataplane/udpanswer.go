@@ -61,8 +61,8 @@ func (e *Engine) toClient(m *mapping, from netip.AddrPort, datagram []byte) {
 func (e *Engine) filterDatagram(m *mapping, from netip.AddrPort, payload []byte) (*session, uint16) {
 	s := m.sessionOf(from)
 	if s == nil {
-		var why claim
-		s, why = m.claimant(from, payload)
+		var why evidence
+		s, why = m.likeliestSession(from, payload)
 		if s == nil || from.Port() == 0 || !why.vetted && !e.vet(s, from) {
 			return nil, 0
 		}

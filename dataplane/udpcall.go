@@ -28,7 +28,7 @@ type udpCall struct {
 	replied atomic.Bool
 }
 
-func (e caller) DialUDP(client netip.Addr, to netip.AddrPort, receiver dial.Receiver) (dial.Session, error) {
+func (e egressStack) DialUDP(client netip.Addr, to netip.AddrPort, receiver dial.Receiver) (dial.Session, error) {
 	c := &udpCall{engine: e.Engine, client: client, receiver: receiver}
 	c.touch()
 	e.mu.Lock()
@@ -83,7 +83,7 @@ func (e *Engine) findCall(t tuple) *udpCall {
 }
 
 // TakeAnswer spares an answer the tunnel's filter, which remembers only the last 512 flows.
-func (e caller) TakeAnswer(flow exposure.Flow, packet []byte) bool {
+func (e egressStack) TakeAnswer(flow exposure.Flow, packet []byte) bool {
 	if e.findCall(tuple{flow.Src, flow.Dst}) == nil {
 		return false
 	}
@@ -147,5 +147,5 @@ func (c *udpCall) endLocked() {
 	c.route.Release()
 	c.vacateLocked()
 	e.metrics.udp.open.Dec()
-	go contain.Run(c.receiver.Ended, nil) // its caller may hold a lock of its own while it waits for ours
+	go contain.Run(c.receiver.Ended, nil) // the receiver may hold a lock of its own while it waits for ours
 }

@@ -53,7 +53,7 @@ func (e *Engine) onUndelivered(m *mapping, u undelivered) {
 		e.failOver(s, u)
 		return
 	}
-	s, _ := m.claimant(u.to, nil)
+	s, _ := m.likeliestSession(u.to, nil)
 	if s == nil || u.transient {
 		return
 	}

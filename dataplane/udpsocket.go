@@ -54,7 +54,7 @@ func newUDPSocket(conn *net.UDPConn, first netip.AddrPort) (*udpSocket, error) {
 }
 
 // read waits for a datagram, and returns a buffer with room for a UDP header and then its
-// n bytes. Unless it fails, the caller returns the buffer to the pool.
+// n bytes. Unless it fails, the buffer must be returned to the pool.
 func (s *udpSocket) read() (buf *copyBuffer, n int, from netip.AddrPort, err error) {
 	if err := s.raw.Read(s.tryRead); err != nil {
 		return nil, 0, from, err

@@ -30,11 +30,11 @@ func TestADownloadOutlivesItsClosedBackend(t *testing.T) {
 			payload := randomBytes(20000)
 			_, err := server.Write(payload)
 			must(t, errors.Join(err, server.CloseWrite()))
-			o := w.outbound(client)
+			h := w.sendHalf(client)
 			eventually(t, "the relay has the FIN", func() bool {
-				o.mu.Lock()
-				defer o.mu.Unlock()
-				return o.closed
+				h.mu.Lock()
+				defer h.mu.Unlock()
+				return h.closed
 			})
 			if how == "the backend resets" {
 				reset(server)
@@ -66,7 +66,7 @@ func TestAnUploadOutlivesItsClosedClient(t *testing.T) {
 			t.Parallel()
 			w := newWire(t, func(l *Limits) { l.PeerTimeout = MinPeerTimeout })
 			client, server := w.connect()
-			o := w.outbound(client)
+			h := w.sendHalf(client)
 			payload := w.fillUpload(client)
 			must(t, client.CloseWrite())
 			eventually(t, "the FIN is acknowledged", func() bool { return tcp.EndpointState(client.ep.State()) == tcp.StateFinWait2 })
@@ -75,7 +75,7 @@ func TestAnUploadOutlivesItsClosedClient(t *testing.T) {
 			} else {
 				client.ep.Abort()
 			}
-			<-o.gone
+			<-h.gone
 			outlastGrace()
 			if how == "the backend writes first" {
 				_, err := server.Write(randomBytes(16 << 20))

@@ -26,7 +26,7 @@ const (
 // window sizes a connection's receive buffer from the rate at which it is read, within the budget.
 type window struct {
 	ep  tcpip.Endpoint
-	out *outbound
+	out *sendHalf
 
 	mu        sync.Mutex
 	allowance limit.Allowance
@@ -39,7 +39,7 @@ type window struct {
 	closed bool
 }
 
-func (w *window) start(ep tcpip.Endpoint, out *outbound, allowance limit.Allowance) {
+func (w *window) start(ep tcpip.Endpoint, out *sendHalf, allowance limit.Allowance) {
 	w.ep, w.out, w.allowance, w.since = ep, out, allowance, clock()
 	w.resizeLocked(allowance.Size())
 }
@@ -120,44 +120,44 @@ func (w *window) close() {
 	}
 }
 
-func (o *outbound) limitWindow(bytes int) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.acks.widest = bytes
+func (h *sendHalf) limitWindow(bytes int) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.acks.widest = bytes
 }
 
-func (o *outbound) offeredWindow() int {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return int(o.acks.latest.window) << o.acks.scale
+func (h *sendHalf) offeredWindow() int {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return int(h.acks.latest.window) << h.acks.scale
 }
 
 // uploadPath returns the round trip that the client's data sees, and whether some of it is missing.
-func (o *outbound) uploadPath() (rtt time.Duration, hasGap bool) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	rtt = o.stamps.rtt
-	if rtt == 0 && o.sender != nil {
-		rtt = o.sender.RTT()
+func (h *sendHalf) uploadPath() (rtt time.Duration, hasGap bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	rtt = h.stamps.rtt
+	if rtt == 0 && h.sender != nil {
+		rtt = h.sender.RTT()
 	}
-	return rtt, int32(o.furthest-o.acks.latest.number) > 0
+	return rtt, int32(h.furthest-h.acks.latest.number) > 0
 }
 
 // askForWindow gives the stack a byte that it already has, which it answers with its window.
-func (o *outbound) askForWindow() {
-	o.mu.Lock()
-	ask := o.state == established && !o.acks.asked
-	seq := o.acks.latest.number - 1
-	o.acks.asked = true
-	o.mu.Unlock()
+func (h *sendHalf) askForWindow() {
+	h.mu.Lock()
+	ask := h.state == established && !h.acks.asked
+	seq := h.acks.latest.number - 1
+	h.acks.asked = true
+	h.mu.Unlock()
 	if !ask {
 		return
 	}
-	packet := make([]byte, o.ipHeaderLen()+header.TCPMinimumSize+1)
-	ipLen := packets.WriteHeader(packet, header.TCPProtocolNumber, o.src.Addr(), o.dst.Addr())
+	packet := make([]byte, h.ipHeaderLen()+header.TCPMinimumSize+1)
+	ipLen := packets.WriteHeader(packet, header.TCPProtocolNumber, h.src.Addr(), h.dst.Addr())
 	header.TCP(packet[ipLen:]).Encode(&header.TCPFields{
-		SrcPort: o.src.Port(), DstPort: o.dst.Port(), AckNum: o.first, DataOffset: header.TCPMinimumSize,
+		SrcPort: h.src.Port(), DstPort: h.dst.Port(), AckNum: h.first, DataOffset: header.TCPMinimumSize,
 	})
-	o.seal(packet, seq, 0)
-	o.link.deliver(o.network(), newPacket(packet, 0))
+	h.seal(packet, seq, 0)
+	h.link.deliver(h.network(), newPacket(packet, 0))
 }

@@ -337,15 +337,15 @@ func reset(conn *net.TCPConn) {
 	_ = conn.Close()
 }
 
-// outbound returns the engine's sending side of c.
-func (w *wire) outbound(c *clientConn) *outbound {
+// sendHalf returns the engine's sending side of c.
+func (w *wire) sendHalf(c *clientConn) *sendHalf {
 	w.tb.Helper()
 	t := tuple{netip.MustParseAddrPort(c.LocalAddr().String()), netip.MustParseAddrPort(c.RemoteAddr().String())}
 	eventually(w.tb, "the engine has the connection open", func() bool {
-		o := w.engine.link.outbounds.find(t)
-		return o != nil && o.dropped.Load() != nil
+		h := w.engine.link.sendHalves.find(t)
+		return h != nil && h.dropped.Load() != nil
 	})
-	return w.engine.link.outbounds.find(t)
+	return w.engine.link.sendHalves.find(t)
 }
 
 // fillUpload sends until the engine has acknowledged a good deal that the backend, which must
@@ -353,11 +353,11 @@ func (w *wire) outbound(c *clientConn) *outbound {
 func (w *wire) fillUpload(c *clientConn) (sent []byte) {
 	w.tb.Helper()
 	const held = 32 << 10
-	o, all := w.outbound(c), randomBytes(16<<20)
+	h, all := w.sendHalf(c), randomBytes(16<<20)
 	received := func() uint32 {
-		o.mu.Lock()
-		defer o.mu.Unlock()
-		return o.acks.latest.number
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		return h.acks.latest.number
 	}
 	first, before := received(), counted(w.engine.metrics.tcp.toBackend)
 	for len(sent)-(counted(w.engine.metrics.tcp.toBackend)-before) < held {

@@ -32,7 +32,7 @@ func (t *table) visit(do func(*flow) []segment) (sent bool) {
 	return len(out) > 0
 }
 
-// send may wait for the tunnel, so the caller must not hold the lock.
+// send may wait for the tunnel, so the lock must not be held.
 func (t *table) send(segments []segment) {
 	for _, s := range segments {
 		if s.to == server {

@@ -12,7 +12,7 @@ import (
 )
 
 // Adopt makes a Conn of a connection that a listener accepted, for its bounded buffers
-// and its ways of closing. Watching for a dead peer stays with the caller.
+// and its ways of closing. It does not watch for a dead peer.
 func Adopt(tcp *net.TCPConn, memory *limit.Budget) *Conn {
 	c := newConn(memory)
 	c.attach(tcp, 0, false)

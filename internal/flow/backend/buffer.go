@@ -102,7 +102,7 @@ func (b *buffer) attach(s socket, rtt time.Duration) {
 	b.socket.setBuffer(b.direction, max(b.allowance.Size(), b.floor))
 }
 
-// note records that n bytes have passed through. The caller holds mu.
+// note records that n bytes have passed through. mu must be held.
 func (b *buffer) note(n int) {
 	if b.closed || n <= 0 {
 		return
@@ -169,7 +169,7 @@ func (b *buffer) resize(size int) {
 }
 
 // reclaim takes back what an idle connection gave up, before the peer sends into the
-// window that it still has. The caller holds mu.
+// window that it still has. mu must be held.
 func (b *buffer) reclaim() {
 	if b.lent > 0 && !b.closed {
 		b.resize(max(b.allowance.Permit(b.lent, time.Now()), b.allowance.Size()))
@@ -244,7 +244,7 @@ func (b *buffer) shrinkReceiving(target int) {
 	}
 }
 
-// close gives the Allowance back. The caller holds mu.
+// close gives the Allowance back. mu must be held.
 func (b *buffer) close() {
 	b.closed = true
 	kernelMemory.Add(-int64(b.allowance.Size()))

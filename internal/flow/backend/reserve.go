@@ -13,7 +13,7 @@ import (
 const reservedDescriptors = 32
 
 // CheckReserve returns EMFILE if a new socket has taken one of the reserved descriptors.
-// The caller must then close it. The kernel gives out the lowest number that is
+// The socket must then be closed. The kernel gives out the lowest number that is
 // free, so the reserve is the highest, and nothing needs counting.
 func CheckReserve(raw syscall.RawConn) (err error) {
 	var limit syscall.Rlimit

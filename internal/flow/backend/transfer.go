@@ -39,7 +39,7 @@ func (c *Conn) prepareSend() int {
 	return c.out.allowance.Size() / 2
 }
 
-// Send stands for syscall.Write on c's descriptor, for a caller that waits by itself
+// Send stands for syscall.Write on c's descriptor, for a writer that waits by itself
 // through SyscallConn. It may take only part of p though there is room for more.
 func (c *Conn) Send(fd uintptr, p []byte) (int, error) {
 	packet := c.prepareSend()

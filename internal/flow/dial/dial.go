@@ -44,7 +44,7 @@ type Stack interface {
 type Call interface {
 	// Relay sends early, then carries both ways until the connection is over. It closes conn.
 	Relay(conn *net.TCPConn, early []byte)
-	// Conn gives the connection to the caller.
+	// Conn hands over the connection itself.
 	Conn() net.Conn
 }
 

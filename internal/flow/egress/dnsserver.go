@@ -162,15 +162,15 @@ func (s *Server) answerForTargets(_ context.Context, q Question) []byte {
 	var addrs []netip.Addr
 	for _, e := range s.plan.Load().Outbound.Sockets {
 		if name := e.Target.Host.Name; name != "" && (name == q.name || name == short) && (addrs == nil || e.Target.Port == httpsPort) {
-			addrs = s.addrsInFrontOf(e.Egress)
+			addrs = s.addrsLeadingTo(e.Egress)
 		}
 	}
 	return q.replyWith(addrs)
 }
 
-func (s *Server) addrsInFrontOf(e exposure.Egress) (addrs []netip.Addr) {
-	for _, front := range e.Fronts {
-		addrs = append(addrs, front.Addr())
+func (s *Server) addrsLeadingTo(e exposure.Egress) (addrs []netip.Addr) {
+	for _, clusterIP := range e.Fronts {
+		addrs = append(addrs, clusterIP.Addr())
 	}
 	switch {
 	case len(addrs) > 0:

@@ -19,8 +19,8 @@ import (
 	"github.com/tsappliance/tsappliance/internal/flow/dial"
 )
 
-// callerCost is what a connection to a proxy holds, apart from its flow.
-const callerCost = 16 << 10
+// proxyConnCost is what a connection to a proxy holds, apart from its flow.
+const proxyConnCost = 16 << 10
 
 // serveProxies tells SOCKS5 from HTTP by a connection's first byte. It returns when ln closes.
 func (l *listener) serveProxies(ln *net.TCPListener) {
@@ -29,12 +29,12 @@ func (l *listener) serveProxies(ln *net.TCPListener) {
 	defer web.server.Close()
 	l.accept(ln, func(conn *net.TCPConn) {
 		client := addrOf(conn.RemoteAddr()).Addr()
-		if !l.admit(exposure.TCP, client, callerCost) {
+		if !l.admit(exposure.TCP, client, proxyConnCost) {
 			reset(conn)
 			return
 		}
-		defer l.release(client, callerCost)
-		c := &caller{TCPConn: conn, in: bufio.NewReaderSize(conn, 512), closed: make(chan struct{})}
+		defer l.release(client, proxyConnCost)
+		c := &proxyConn{TCPConn: conn, in: bufio.NewReaderSize(conn, 512), closed: make(chan struct{})}
 		defer c.Close()
 		defer context.AfterFunc(l.flows, func() { reset(conn) })()
 		_ = conn.SetDeadline(time.Now().Add(l.opts.HeaderTimeout)) // a closed connection shows in the read
@@ -50,8 +50,8 @@ func (l *listener) serveProxies(ln *net.TCPListener) {
 	})
 }
 
-// caller is a connection to a proxy.
-type caller struct {
+// proxyConn is a connection to a proxy.
+type proxyConn struct {
 	*net.TCPConn
 	in       *bufio.Reader
 	closing  sync.Once
@@ -59,7 +59,7 @@ type caller struct {
 	wasReset atomic.Bool
 }
 
-func (c *caller) Read(p []byte) (int, error) {
+func (c *proxyConn) Read(p []byte) (int, error) {
 	n, err := c.in.Read(p)
 	if errors.Is(err, syscall.ECONNRESET) {
 		c.wasReset.Store(true)
@@ -67,7 +67,7 @@ func (c *caller) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func (c *caller) Close() error {
+func (c *proxyConn) Close() error {
 	c.closing.Do(func() { close(c.closed) })
 	return c.TCPConn.Close()
 }
@@ -80,32 +80,32 @@ func unread(r *bufio.Reader) []byte {
 
 // httpProxy is an HTTP server, and the listener through which callers reach it.
 type httpProxy struct {
-	server  *http.Server
-	addr    net.Addr
-	callers chan *caller
-	ctx     context.Context
-	stop    context.CancelFunc
+	server *http.Server
+	addr   net.Addr
+	conns  chan *proxyConn
+	ctx    context.Context
+	stop   context.CancelFunc
 }
 
 func (l *listener) newHTTPProxy(addr net.Addr) *httpProxy {
-	p := &httpProxy{addr: addr, callers: make(chan *caller)}
+	p := &httpProxy{addr: addr, conns: make(chan *proxyConn)}
 	p.ctx, p.stop = context.WithCancel(l.flows)
 	p.server = &http.Server{
 		Handler: http.HandlerFunc(l.serveHTTP), ErrorLog: log.New(io.Discard, "", 0),
 		ReadHeaderTimeout: l.opts.HeaderTimeout, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
-			return context.WithValue(ctx, callerKey{}, conn)
+			return context.WithValue(ctx, proxyConnKey{}, conn)
 		},
 	}
 	return p
 }
 
-type callerKey struct{}
+type proxyConnKey struct{}
 
 // serve returns once c is closed.
-func (p *httpProxy) serve(ctx context.Context, c *caller) {
+func (p *httpProxy) serve(ctx context.Context, c *proxyConn) {
 	select {
-	case p.callers <- c:
+	case p.conns <- c:
 	case <-p.ctx.Done():
 		return
 	}
@@ -117,7 +117,7 @@ func (p *httpProxy) serve(ctx context.Context, c *caller) {
 
 func (p *httpProxy) Accept() (net.Conn, error) {
 	select {
-	case c := <-p.callers:
+	case c := <-p.conns:
 		return c, nil
 	case <-p.ctx.Done():
 		return nil, net.ErrClosed
@@ -133,7 +133,7 @@ func (p *httpProxy) Close() error {
 
 func (l *listener) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	defer contain.Request()
-	c := r.Context().Value(callerKey{}).(*caller)
+	c := r.Context().Value(proxyConnKey{}).(*proxyConn)
 	switch {
 	case r.Method == http.MethodConnect:
 		l.serveConnect(w, r, c)
@@ -144,7 +144,7 @@ func (l *listener) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func (l *listener) dialHostPort(c *caller, hostPort string) (dial.Call, error) {
+func (l *listener) dialHostPort(c *proxyConn, hostPort string) (dial.Call, error) {
 	target, err := exposure.ParseEndpoint(hostPort)
 	if err != nil {
 		return nil, err
@@ -152,7 +152,7 @@ func (l *listener) dialHostPort(c *caller, hostPort string) (dial.Call, error) {
 	return l.dialFor(l.flows, addrOf(c.RemoteAddr()).Addr(), target)
 }
 
-func (l *listener) serveConnect(w http.ResponseWriter, r *http.Request, c *caller) {
+func (l *listener) serveConnect(w http.ResponseWriter, r *http.Request, c *proxyConn) {
 	call, err := l.dialHostPort(c, r.Host)
 	if err != nil {
 		w.Header().Set("Connection", "close") // what follows the request is not HTTP

@@ -13,7 +13,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/flow/dial"
 )
 
-// onTailnet reports whether the tailnet carries the flows to addr. An exit node claims every
+// onTailnet reports whether the tailnet carries the flows to addr. An exit node has a route to every
 // address, but gets only those of the internet.
 func (s *Server) onTailnet(addr netip.Addr) bool {
 	if site := s.plan.Load().SiteAt(addr); site != nil && site.State.Granted() {

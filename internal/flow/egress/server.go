@@ -180,7 +180,7 @@ func (s *Server) Close() {
 	s.wg.Wait()
 }
 
-// guarded returns the sockets of a Plan, and the Services in front of them.
+// guarded returns the sockets of a Plan, and the ClusterIP Services that lead to them.
 func guarded(plan *exposure.Plan) (sockets []exposure.Socket) {
 	for _, e := range plan.Outbound.Sockets {
 		if e.Role == exposure.EgressDNS {
@@ -189,8 +189,8 @@ func guarded(plan *exposure.Plan) (sockets []exposure.Socket) {
 		if !e.Failed { // or it is another program's; a listener guards itself once it has it
 			sockets = append(sockets, e.Socket)
 		}
-		for _, front := range e.Fronts {
-			sockets = append(sockets, exposure.Socket{Protocol: e.Socket.Protocol, Addr: front})
+		for _, clusterIP := range e.Fronts {
+			sockets = append(sockets, exposure.Socket{Protocol: e.Socket.Protocol, Addr: clusterIP})
 		}
 	}
 	return sockets

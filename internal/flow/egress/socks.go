@@ -123,7 +123,7 @@ func appendSOCKSAddr(b []byte, addr netip.AddrPort) []byte {
 	return binary.BigEndian.AppendUint16(b, addr.Port())
 }
 
-func (c *caller) reply(code socksReply, bound netip.AddrPort) {
+func (c *proxyConn) reply(code socksReply, bound netip.AddrPort) {
 	if !bound.IsValid() {
 		bound = netip.AddrPortFrom(netip.IPv4Unspecified(), 0)
 	}
@@ -131,7 +131,7 @@ func (c *caller) reply(code socksReply, bound netip.AddrPort) {
 }
 
 // greet asks for no password, as stock Tailscale does.
-func (c *caller) greet() bool {
+func (c *proxyConn) greet() bool {
 	_, _ = c.in.Discard(1) // the version, which has been seen
 	methods, err := readCounted(c.in)
 	method := byte(methodUnacceptable)
@@ -144,7 +144,7 @@ func (c *caller) greet() bool {
 	return err == nil && method == methodNone
 }
 
-func (l *listener) serveSOCKS(c *caller) {
+func (l *listener) serveSOCKS(c *proxyConn) {
 	if !c.greet() {
 		return
 	}
@@ -166,7 +166,7 @@ func (l *listener) serveSOCKS(c *caller) {
 	}
 }
 
-func (l *listener) connectSOCKS(c *caller, target exposure.Endpoint) {
+func (l *listener) connectSOCKS(c *proxyConn, target exposure.Endpoint) {
 	call, err := l.dialFor(l.flows, addrOf(c.RemoteAddr()).Addr(), target)
 	if err != nil {
 		c.reply(replyFor(err), netip.AddrPort{})
@@ -177,7 +177,7 @@ func (l *listener) connectSOCKS(c *caller, target exposure.Endpoint) {
 }
 
 // associate carries one port's datagrams for as long as c is open. With port 0, that is the first to send.
-func (l *listener) associate(c *caller, port uint16) {
+func (l *listener) associate(c *proxyConn, port uint16) {
 	socket, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(addrOf(c.LocalAddr()).Addr(), 0)))
 	if err != nil {
 		c.reply(replyFailed, netip.AddrPort{})

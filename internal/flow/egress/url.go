@@ -17,7 +17,7 @@ import (
 )
 
 // serveURL gives each request a connection of its own, so that no caller gets another's.
-func (l *listener) serveURL(w http.ResponseWriter, r *http.Request, c *caller) {
+func (l *listener) serveURL(w http.ResponseWriter, r *http.Request, c *proxyConn) {
 	transport := &http.Transport{
 		DisableKeepAlives: true, DisableCompression: true, TLSHandshakeTimeout: l.opts.Dialer.Timeout,
 		DialContext: func(_ context.Context, _, hostPort string) (_ net.Conn, err error) {

@@ -61,8 +61,8 @@ func (b *Budget) Size() int64 { return b.size }
 // Used is how many of them are held or promised.
 func (b *Budget) Used() int64 { return b.used.Load() }
 
-// Admit takes what a new flow costs apart from its buffers, if there is room. The caller
-// later gives the same cost to Leave.
+// Admit takes what a new flow costs apart from its buffers, if there is room. The same
+// cost must later be given to Leave.
 func (b *Budget) Admit(cost int) bool {
 	used := b.used.Add(int64(cost))
 	if used > b.size-b.size/keptForGrowth && !b.makeRoom(cost) {

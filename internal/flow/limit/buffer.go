@@ -26,7 +26,7 @@ type CopyBuffer struct {
 	large  *[largeBuffer]byte
 }
 
-// CopyBuffer returns a small one. The caller closes it.
+// CopyBuffer returns a small one, which must be closed.
 func (b *Budget) CopyBuffer() CopyBuffer {
 	b.used.Add(SmallBuffer)
 	return CopyBuffer{budget: b, small: smallBuffers.Get().(*[SmallBuffer]byte)}

@@ -2,11 +2,11 @@
 // losses by time (RACK-TLP, RFC 8985), models the path as BBR does (draft-ietf-ccwg-bbr-07),
 // and paces.
 //
-// It has no I/O, no clock and no data. The caller keeps the bytes, and names them by their
+// It has no I/O, no clock and no data. Its owner keeps the bytes, and names them by their
 // offset in the stream; a FIN takes one offset. Every time is a duration since a moment of
-// the caller's choice. The caller reports writes and acknowledgements, and calls
+// the owner's choice. The owner reports writes and acknowledgements, and calls
 // [Sender.Next] whenever [Sender.Deadline] has come. How long a silent peer is waited for
-// is the caller's decision too.
+// is the owner's decision too.
 package sender
 
 import (

@@ -5,19 +5,19 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 )
 
-// viewCursor walks the chain of buffers behind a packet without allocating.
-type viewCursor struct {
+// payloadCursor walks the chain of buffers behind a packet without allocating.
+type payloadCursor struct {
 	view *buffer.View
 	at   int // may lie beyond view
 }
 
-func payloadOf(pkt *stack.PacketBuffer) viewCursor {
+func payloadOf(pkt *stack.PacketBuffer) payloadCursor {
 	views, start := pkt.AsViewList()
-	return viewCursor{views.Front(), start + pkt.Size() - pkt.Data().Size()}
+	return payloadCursor{views.Front(), start + pkt.Size() - pkt.Data().Size()}
 }
 
 // copyTo fills out, which must not be longer than what is left.
-func (c *viewCursor) copyTo(out []byte) {
+func (c *payloadCursor) copyTo(out []byte) {
 	for len(out) > 0 {
 		if c.at >= c.view.Size() {
 			c.at -= c.view.Size()

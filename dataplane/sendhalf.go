@@ -34,12 +34,12 @@ const (
 	ended
 )
 
-// outbound is all that a TCP connection sends. The stack does the handshake and receives,
+// sendHalf is all that a TCP connection sends. The stack does the handshake and receives,
 // and believes that it never sends a byte: the client's acknowledgements stop here, and the
 // stack's own leave from here, with this side's sequence numbers.
 //
 // Its lock is taken inside the endpoint's, so nothing here may call the endpoint.
-type outbound struct {
+type sendHalf struct {
 	tuple
 	link     *link
 	turn     turn
@@ -92,8 +92,8 @@ type watcher interface {
 	makeWay()
 }
 
-func newOutbound(t tuple, l *link, syn header.TCPSynOptions, limits *Limits, memory *limit.Budget) *outbound {
-	return &outbound{
+func newSendHalf(t tuple, l *link, syn header.TCPSynOptions, limits *Limits, memory *limit.Budget) *sendHalf {
+	return &sendHalf{
 		tuple: t, link: l, writable: make(chan struct{}, 1), gone: make(chan struct{}), due: sender.Never,
 		syn:       syn,
 		allowance: memory.Open(leastSendBuffer, usualSendBuffer),
@@ -103,45 +103,45 @@ func newOutbound(t tuple, l *link, syn header.TCPSynOptions, limits *Limits, mem
 }
 
 // establishLocked starts the sender.
-func (o *outbound) establishLocked(now, rtt time.Duration, window int) {
-	mss := min(int(o.syn.MSS), mtu-o.ipHeaderLen()-header.TCPMinimumSize)
-	if o.syn.TS {
+func (h *sendHalf) establishLocked(now, rtt time.Duration, window int) {
+	mss := min(int(h.syn.MSS), mtu-h.ipHeaderLen()-header.TCPMinimumSize)
+	if h.syn.TS {
 		mss -= timestampsLen
 	}
-	o.state, o.liveness.heard = established, now
-	o.sender = sender.New(now, sender.Config{
-		MSS: mss, SACK: o.syn.SACKPermitted, Window: window, RTT: rtt, MaxBackoff: o.liveness.interval(), Seed: uint64(o.first),
+	h.state, h.liveness.heard = established, now
+	h.sender = sender.New(now, sender.Config{
+		MSS: mss, SACK: h.syn.SACKPermitted, Window: window, RTT: rtt, MaxBackoff: h.liveness.interval(), Seed: uint64(h.first),
 	})
-	o.rescheduleLocked(now)
+	h.rescheduleLocked(now)
 }
 
 // open follows the stack's end of the handshake.
-func (o *outbound) open(w watcher, dropped *tcpip.StatCounter) {
-	o.dropped.Store(dropped)
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.watcher, o.attached = w, true
-	if o.state == handshaking { // its last segment came in fragments; a probe will show the window
+func (h *sendHalf) open(w watcher, dropped *tcpip.StatCounter) {
+	h.dropped.Store(dropped)
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.watcher, h.attached = w, true
+	if h.state == handshaking { // its last segment came in fragments; a probe will show the window
 		now := clock()
-		o.establishLocked(now, now-o.synAckAt, 0)
+		h.establishLocked(now, now-h.synAckAt, 0)
 	}
 }
 
 // rescheduleLocked only ever brings the turn forward. One that comes early costs little.
-func (o *outbound) rescheduleLocked(now time.Duration) {
-	at := max(o.deadlineLocked(), now)
-	if at < o.due {
-		o.due = at
-		o.link.outbounds.schedule.place(o, at)
+func (h *sendHalf) rescheduleLocked(now time.Duration) {
+	at := max(h.deadlineLocked(), now)
+	if at < h.due {
+		h.due = at
+		h.link.sendHalves.schedule.place(h, at)
 	}
 }
 
-func (o *outbound) deadlineLocked() time.Duration {
-	switch o.state {
+func (h *sendHalf) deadlineLocked() time.Duration {
+	switch h.state {
 	case established:
-		return min(o.acks.deadline(), o.sender.Deadline(), o.liveness.deadline())
+		return min(h.acks.deadline(), h.sender.Deadline(), h.liveness.deadline())
 	case lingering:
-		return min(o.acks.deadline(), o.liveness.heard+timeWait)
+		return min(h.acks.deadline(), h.liveness.heard+timeWait)
 	case resetting:
 		return 0
 	default:
@@ -150,13 +150,13 @@ func (o *outbound) deadlineLocked() time.Duration {
 }
 
 // roomLocked returns how much more the buffer should take, or 0 if that is too little to be worth a turn.
-func (o *outbound) roomLocked(now time.Duration) int {
-	has, wants := o.sender.Backlog()
+func (h *sendHalf) roomLocked(now time.Duration) int {
+	has, wants := h.sender.Backlog()
 	if has > wants/2 {
 		return 0
 	}
-	held := int(o.data.end - o.sender.Acked())
-	limit := o.allowance.Permit(min(held+wants-has, maxSendBuffer), epoch.Add(now))
+	held := int(h.data.end - h.sender.Acked())
+	limit := h.allowance.Permit(min(held+wants-has, maxSendBuffer), epoch.Add(now))
 	room := limit - held
 	if room < min(wants, limit)/4 {
 		return 0
@@ -165,189 +165,189 @@ func (o *outbound) roomLocked(now time.Duration) int {
 }
 
 // room never returns less than a page, for a writer that has been told to go ahead.
-func (o *outbound) room() int {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.state != established {
+func (h *sendHalf) room() int {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.state != established {
 		return pageSize
 	}
-	return max(o.roomLocked(clock()), pageSize)
+	return max(h.roomLocked(clock()), pageSize)
 }
 
 // ask reports whether what the writer needs is there. If not, writable will tell of a change.
-func (o *outbound) ask(what need) (bool, error) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.state != established {
+func (h *sendHalf) ask(what need) (bool, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.state != established {
 		return false, errClientGone
 	}
-	o.awaited = what
-	return o.satisfyLocked(clock()), nil
+	h.awaited = what
+	return h.satisfyLocked(clock()), nil
 }
 
-func (o *outbound) satisfyLocked(now time.Duration) bool {
-	ready := o.awaited == needRoom && o.roomLocked(now) > 0 || o.awaited == needFlush && o.sender.Flushed()
+func (h *sendHalf) satisfyLocked(now time.Duration) bool {
+	ready := h.awaited == needRoom && h.roomLocked(now) > 0 || h.awaited == needFlush && h.sender.Flushed()
 	if ready {
-		o.awaited = needNothing
+		h.awaited = needNothing
 	}
 	return ready
 }
 
-func (o *outbound) wakeWriterLocked(now time.Duration) {
-	if o.satisfyLocked(now) {
-		retry.Wake(o.writable)
+func (h *sendHalf) wakeWriterLocked(now time.Duration) {
+	if h.satisfyLocked(now) {
+		retry.Wake(h.writable)
 	}
 }
 
 // await waits for as long as the client lives.
-func (o *outbound) await(what need) error {
+func (h *sendHalf) await(what need) error {
 	for {
-		ready, err := o.ask(what)
+		ready, err := h.ask(what)
 		if ready || err != nil {
 			return err
 		}
 		select {
-		case <-o.writable:
-		case <-o.gone:
+		case <-h.writable:
+		case <-h.gone:
 		}
 	}
 }
 
 // add queues all of b. The writer keeps to room.
-func (o *outbound) add(b []byte) error {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.state != established || o.closed {
+func (h *sendHalf) add(b []byte) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.state != established || h.closed {
 		return errClientGone
 	}
-	o.addLocked(clock(), b)
+	h.addLocked(clock(), b)
 	return nil
 }
 
 // offer queues as much of b as there is room for. If that is none, writable will tell of a change.
-func (o *outbound) offer(b []byte) (int, error) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.state != established || o.closed {
+func (h *sendHalf) offer(b []byte) (int, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.state != established || h.closed {
 		return 0, errClientGone
 	}
 	now := clock()
-	n := min(o.roomLocked(now), len(b))
+	n := min(h.roomLocked(now), len(b))
 	if n == 0 {
-		o.awaited = needRoom
+		h.awaited = needRoom
 		return 0, nil
 	}
-	o.addLocked(now, b[:n])
+	h.addLocked(now, b[:n])
 	return n, nil
 }
 
-func (o *outbound) addLocked(now time.Duration, b []byte) {
-	o.noteOwedLocked(now)
-	o.data.add(b)
-	o.allowance.Set(o.data.memory())
-	o.sender.Write(now, len(b))
-	o.rescheduleLocked(now)
+func (h *sendHalf) addLocked(now time.Duration, b []byte) {
+	h.noteOwedLocked(now)
+	h.data.add(b)
+	h.allowance.Set(h.data.memory())
+	h.sender.Write(now, len(b))
+	h.rescheduleLocked(now)
 }
 
-func (o *outbound) closeWrite() {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.state != established || o.closed {
+func (h *sendHalf) closeWrite() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.state != established || h.closed {
 		return
 	}
 	now := clock()
-	o.noteOwedLocked(now)
-	o.closed = true
-	o.sender.Close(now)
-	o.rescheduleLocked(now)
+	h.noteOwedLocked(now)
+	h.closed = true
+	h.sender.Close(now)
+	h.rescheduleLocked(now)
 }
 
 // finished reports whether the client has acknowledged everything, and the FIN.
-func (o *outbound) finished() bool {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.finishedLocked()
+func (h *sendHalf) finished() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.finishedLocked()
 }
 
-func (o *outbound) finishedLocked() bool {
-	return o.state == established && o.closed && o.sender.Flushed()
+func (h *sendHalf) finishedLocked() bool {
+	return h.state == established && h.closed && h.sender.Flushed()
 }
 
-func (o *outbound) makeWay() {
-	o.mu.Lock()
-	w := o.watcher
-	o.mu.Unlock()
+func (h *sendHalf) makeWay() {
+	h.mu.Lock()
+	w := h.watcher
+	h.mu.Unlock()
 	if w != nil {
 		w.makeWay()
 	}
 }
 
 // end stops the sending for good, unless it has been. then is lingering, resetting or ended.
-func (o *outbound) end(then connState) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.endLocked(clock(), then)
+func (h *sendHalf) end(then connState) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.endLocked(clock(), then)
 }
 
-func (o *outbound) endLocked(now time.Duration, then connState) {
-	switch o.state {
+func (h *sendHalf) endLocked(now time.Duration, then connState) {
+	switch h.state {
 	case handshaking:
 		then = ended
 	case established:
-		o.lastSeq = o.nextSeq()
+		h.lastSeq = h.nextSeq()
 	default:
 		return
 	}
-	if then != lingering && o.watcher != nil {
-		o.watcher.broken()
+	if then != lingering && h.watcher != nil {
+		h.watcher.broken()
 	}
-	o.data.release(o.data.end)
-	o.allowance.Close()
-	o.state, o.sender, o.watcher, o.liveness.heard = then, nil, nil, now
-	o.dropped.Store(nil)
-	close(o.gone)
-	retry.Wake(o.writable)
+	h.data.release(h.data.end)
+	h.allowance.Close()
+	h.state, h.sender, h.watcher, h.liveness.heard = then, nil, nil, now
+	h.dropped.Store(nil)
+	close(h.gone)
+	retry.Wake(h.writable)
 	if then == lingering {
-		o.link.outbounds.lingering.Add(1)
+		h.link.sendHalves.lingering.Add(1)
 	}
-	o.leaveTableLocked()
+	h.leaveTableLocked()
 	// A turn now sends what is owed, and takes the connection out of the schedule.
-	o.due = now
-	o.link.outbounds.schedule.place(o, now)
+	h.due = now
+	h.link.sendHalves.schedule.place(h, now)
 }
 
 // forgetLocked follows lingering or resetting. The stack answers any later segment with a reset.
-func (o *outbound) forgetLocked() {
-	if o.state == lingering {
-		o.link.outbounds.lingering.Add(-1)
+func (h *sendHalf) forgetLocked() {
+	if h.state == lingering {
+		h.link.sendHalves.lingering.Add(-1)
 	}
-	o.state = ended
-	o.leaveTableLocked()
+	h.state = ended
+	h.leaveTableLocked()
 }
 
 // detach follows the end of the stack's endpoint.
-func (o *outbound) detach() {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.attached = false
-	o.leaveTableLocked()
+func (h *sendHalf) detach() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.attached = false
+	h.leaveTableLocked()
 }
 
-func (o *outbound) leaveTableLocked() {
-	if o.state == ended && !o.attached {
-		o.link.outbounds.remove(o)
+func (h *sendHalf) leaveTableLocked() {
+	if h.state == ended && !h.attached {
+		h.link.sendHalves.remove(h)
 	}
 }
 
 // narrow follows an ICMP message about a segment of ours that was too large for the path.
-func (o *outbound) narrow(seq uint32, pathMTU int) {
+func (h *sendHalf) narrow(seq uint32, pathMTU int) {
 	const leastMTU = 576
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.state != established || pathMTU < leastMTU {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.state != established || pathMTU < leastMTU {
 		return
 	}
-	if offset := o.offsetOf(seq); o.sender.Acked() <= offset && offset < o.sender.Sent() {
-		o.sender.LowerMSS(pathMTU - o.ipHeaderLen() - header.TCPMinimumSize - timestampsLen)
+	if offset := h.offsetOf(seq); h.sender.Acked() <= offset && offset < h.sender.Sent() {
+		h.sender.LowerMSS(pathMTU - h.ipHeaderLen() - header.TCPMinimumSize - timestampsLen)
 	}
 }
