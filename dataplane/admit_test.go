@@ -63,6 +63,7 @@ func TestRefusalsAreResetAndCounted(t *testing.T) {
 }
 
 func TestUngrantedRouteIsSilent(t *testing.T) {
+	t.Parallel()
 	w := newWire(t)
 	dst := netip.MustParseAddrPort("192.0.2.7:80")
 	w.engine.Apply(exposure.Compile(exposure.Spec{Node: exposure.Node{Routes: []exposure.Route{{Prefix: netip.PrefixFrom(dst.Addr(), 32)}}}}, exposure.Facts{}))
@@ -115,6 +116,7 @@ func TestFlowLimits(t *testing.T) {
 // A client that sends SYNs and never finishes a handshake holds only its own
 // share of the dial table, and only until the timeout.
 func TestUnfinishedHandshakes(t *testing.T) {
+	t.Parallel()
 	w := newWire(t, func(l *Limits) { l.PendingDialsPerPeer, l.DialTimeout = 2, 2*time.Second })
 	w.expose(forward(exposure.TCP, 80, serve(t, echo)))
 	w.setDrop(func(p packets.IP) bool { return tupleIn(&p).dst.Addr() == client4 })

@@ -263,6 +263,7 @@ func TestRefusedSessionsMakeRoom(t *testing.T) {
 }
 
 func TestSessionsAreChargedToTheBudget(t *testing.T) {
+	t.Parallel()
 	w := newWire(t)
 	memory := limit.NewBudget(8 << 20)
 	w.engine.mu.Lock()

@@ -35,6 +35,7 @@ func isReset(err error) bool {
 }
 
 func TestBytesSurviveLoss(t *testing.T) {
+	t.Parallel()
 	for _, lossPerMille := range []int{0, 10} {
 		t.Run(fmt.Sprint(lossPerMille), func(t *testing.T) {
 			w := newWire(t)
@@ -158,6 +159,7 @@ func TestResetAfterHalfClose(t *testing.T) {
 }
 
 func TestResetEndsAFlowThatIsBlockedBothWays(t *testing.T) {
+	t.Parallel()
 	for _, resets := range []string{"client", "server"} {
 		t.Run(resets, func(t *testing.T) {
 			t.Parallel()
@@ -305,6 +307,7 @@ func TestCloseResetsBothEnds(t *testing.T) {
 
 // The client has been told that it all arrived, though the backend is not reading yet.
 func TestQueuedUploadIsDelivered(t *testing.T) {
+	t.Parallel()
 	if runtime.GOOS != "linux" {
 		t.Skip("only Linux shows a socket's send queue")
 	}

@@ -159,6 +159,7 @@ func TestUDPFollowsThePlan(t *testing.T) {
 }
 
 func TestOnlyIdleSessionsExpire(t *testing.T) {
+	t.Parallel()
 	w := newWire(t, func(l *Limits) { l.UDPIdleTimeout = time.Second })
 	backend, _ := serveUDP(t, "")
 	w.expose(forward(exposure.UDP, 53, backend))

@@ -3,6 +3,7 @@ package dataplane
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"net"
@@ -39,6 +40,10 @@ func TestMain(m *testing.M) {
 	node.Isolate()
 	if order := os.Getenv(proxyOrderVar); order != "" {
 		runProxy(order)
+	}
+	// The parallel tests mostly wait for timers, so far more of them fit than there are CPUs.
+	if err := flag.Set("test.parallel", "32"); err != nil {
+		panic(err)
 	}
 	goleak.VerifyTestMain(m)
 }

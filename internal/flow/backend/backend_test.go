@@ -3,6 +3,7 @@ package backend
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"net"
@@ -19,7 +20,13 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	// The parallel tests mostly wait for timers, so far more of them fit than there are CPUs.
+	if err := flag.Set("test.parallel", "32"); err != nil {
+		panic(err)
+	}
+	goleak.VerifyTestMain(m)
+}
 
 func TestResolver(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {

@@ -89,6 +89,7 @@ func needTuningControl(t *testing.T) {
 }
 
 func TestStalledConnHoldsNoMoreThanItIsChargedFor(t *testing.T) {
+	t.Parallel()
 	needTuningControl(t)
 	for name, before := range map[string]int{"from the start": 0, "after running fast": 64 << 20} {
 		t.Run(name, func(t *testing.T) {
@@ -115,6 +116,7 @@ func TestStalledConnHoldsNoMoreThanItIsChargedFor(t *testing.T) {
 }
 
 func TestIdleConnGivesBackWhatItGrew(t *testing.T) {
+	t.Parallel()
 	needTuningControl(t)
 	memory := crowdedBudget()
 	near, far := connect(t, &Dialer{Memory: memory})

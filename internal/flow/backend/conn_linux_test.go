@@ -17,6 +17,7 @@ func must(t testing.TB, err error) {
 }
 
 func TestPausedBackendIsKept(t *testing.T) {
+	t.Parallel()
 	for name, c := range map[string]struct{ halfClosed, dropping bool }{
 		"open": {}, "half closed": {halfClosed: true}, "dropping what it had offered to take": {dropping: true},
 	} {
@@ -54,6 +55,7 @@ func TestPausedBackendIsKept(t *testing.T) {
 }
 
 func TestForgottenOnlyAfterTheKeepAliveIdleTime(t *testing.T) {
+	t.Parallel()
 	near, far := connect(t, &Dialer{PeerTimeout: 2 * time.Second})
 	waitFor(t, "the idle time", near.Forgotten)
 	transfer(t, far, near, 1)
@@ -75,6 +77,7 @@ func TestResetThatAWriteMetIsNoEOF(t *testing.T) {
 }
 
 func TestFinishDeliversToAPeerThatKeepsTalking(t *testing.T) {
+	t.Parallel()
 	near, far := connect(t, &Dialer{})
 	fill(near)
 	finished := make(chan struct{})

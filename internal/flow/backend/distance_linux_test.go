@@ -83,6 +83,7 @@ func connectDistant(t testing.TB, h *lab.Host, memory *limit.Budget) (near *Conn
 }
 
 func TestBuffersForADistantBackendGrowPastTheSettableSize(t *testing.T) {
+	t.Parallel()
 	needTuningControl(t)
 	memory := crowdedBudget()
 	near, far := connectDistant(t, newDistantHost(t, 40*time.Millisecond), memory)
