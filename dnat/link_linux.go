@@ -126,8 +126,8 @@ func policyRules(addr netip.Addr) (rules []*netlink.Rule) {
 func (l *link) configure() error {
 	errs := []error{netlink.LinkSetUp(l.handle), l.forwarding.TurnOnIPv4(l.handle)}
 	for _, addr := range l.addrs {
-		errs = append(errs, netlink.AddrAdd(l.handle, netdev.LinkAddr(addr)),
-			netlink.RouteAdd(&netlink.Route{LinkIndex: l.handle.Attrs().Index, Dst: netdev.IPNet(netip.PrefixFrom(addr, 0)), Table: routeTable}))
+		route := &netlink.Route{LinkIndex: l.handle.Attrs().Index, Dst: netdev.IPNet(netip.PrefixFrom(addr, 0)), Table: routeTable}
+		errs = append(errs, netlink.AddrAdd(l.handle, netdev.LinkAddr(addr)), netlink.RouteAdd(route))
 		for _, rule := range policyRules(addr) {
 			errs = append(errs, netlink.RuleAdd(rule))
 		}

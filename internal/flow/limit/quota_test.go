@@ -55,7 +55,8 @@ func TestNodesShareAQuota(t *testing.T) {
 		t.Errorf("%d of 50 were taken", taken.Load())
 	}
 	var none *Quotas
-	if shared.Of(Dials, 1, 1).Take(alice) != Taken || none.Of(Flows, 1, 1) == none.Of(Flows, 1, 1) {
+	own := none.Of(Flows, 1, 1)
+	if shared.Of(Dials, 1, 1).Take(alice) != Taken || none.Of(Flows, 1, 1) == own {
 		t.Error("two resources share a Quota, or a nil Quotas shares one")
 	}
 }
