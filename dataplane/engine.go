@@ -27,6 +27,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
 // Options configure an Engine. Only Limits is required.
@@ -167,7 +168,7 @@ func (e *Engine) Apply(plan *exposure.Plan) {
 	for _, s := range e.sessions {
 		verdict := plan.Lookup(exposure.UDP, s.flow())
 		if !s.leadsTo(candidates(verdict, s.dst)) {
-			e.endSessionLocked(s)
+			s.endLocked()
 		}
 	}
 }
@@ -200,16 +201,12 @@ func (e *Engine) Drain(ctx context.Context) error {
 	e.mu.Lock()
 	e.draining = true
 	e.mu.Unlock()
-	tick := time.NewTicker(20 * time.Millisecond)
-	defer tick.Stop()
 	for {
 		e.silence.endServed()
 		if !e.busy() {
 			return nil
 		}
-		select {
-		case <-tick.C:
-		case <-ctx.Done():
+		if !retry.Sleep(ctx, 20*time.Millisecond, nil) {
 			return ctx.Err()
 		}
 	}
@@ -251,7 +248,7 @@ func (e *Engine) endSessions() {
 	defer e.mu.Unlock()
 	e.draining, e.closed = true, true
 	for _, s := range e.sessions {
-		contain.Run(func() { e.endSessionLocked(s) }, nil)
+		contain.Run(s.endLocked, nil)
 	}
 	for _, c := range e.calls {
 		contain.Run(c.endLocked, nil)

@@ -75,3 +75,13 @@ func newRoom(q *limit.Quota, full, peerFull refusal) room {
 
 func (r *room) take(peer netip.Addr) refusal { return r.refusals[r.quota.Take(peer)] }
 func (r *room) release(peer netip.Addr)      { r.quota.Release(peer) }
+
+// takeWith also takes cost from memory, or takes neither.
+func (r *room) takeWith(peer netip.Addr, memory *limit.Budget, cost int) refusal {
+	why := r.take(peer)
+	if why == admitted && !memory.Admit(cost) {
+		r.release(peer)
+		return refusedMemory
+	}
+	return why
+}

@@ -83,7 +83,7 @@ func (e *Engine) endMapping(m *mapping) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for _, s := range m.byBackend {
-		e.endSessionLocked(s)
+		s.endLocked()
 	}
 }
 

@@ -4,10 +4,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
-
-	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
@@ -21,12 +18,7 @@ const (
 
 // session is one client's UDP traffic to one frontend.
 type session struct {
-	tuple
-	peer    netip.Addr
-	route   *stack.Route // to the client
-	started time.Time
-	active  atomic.Int64 // when it last carried a datagram, as time since started
-	expiry  *time.Timer  // guarded by Engine.mu
+	udpFlow
 
 	// mu guards the rest. Changing the first three takes Engine.mu as well, so either will do to read them.
 	mu      sync.Mutex
@@ -39,16 +31,10 @@ type session struct {
 	replied  bool
 	refused  bool // no address took the client's latest datagram
 	sent     int
-	sentAt   time.Duration // since started
+	sentAt   time.Duration // by the clock
 	// last is the latest datagram. resend is set while that may need sending elsewhere.
 	last   []byte
 	resend bool
-}
-
-func (s *session) touch() { s.active.Store(int64(time.Since(s.started))) }
-
-func (s *session) idleFor() time.Duration {
-	return time.Since(s.started) - time.Duration(s.active.Load())
 }
 
 func (s *session) isSpent() bool {
@@ -121,7 +107,7 @@ func (s *session) unfollow(closed netip.AddrPort) (datagram []byte, resend bool)
 // evidence is how well a session explains a datagram from another port of its backend's host.
 type evidence struct {
 	follows, awaitsTFTP, vetted bool
-	sentAt                      time.Time
+	sentAt                      time.Duration
 }
 
 func (s *session) evidenceFor(port uint16, isTFTPAnswer bool) evidence {
@@ -129,7 +115,7 @@ func (s *session) evidenceFor(port uint16, isTFTPAnswer bool) evidence {
 	defer s.mu.Unlock()
 	return evidence{
 		follows: s.follower.port == port, awaitsTFTP: s.follower.awaiting && isTFTPAnswer, vetted: s.vetted == port,
-		sentAt: s.started.Add(s.sentAt),
+		sentAt: s.sentAt,
 	}
 }
 
@@ -140,6 +126,6 @@ func (c evidence) beats(other evidence) bool {
 	case c.awaitsTFTP != other.awaitsTFTP:
 		return c.awaitsTFTP
 	default:
-		return c.sentAt.After(other.sentAt)
+		return c.sentAt > other.sentAt
 	}
 }

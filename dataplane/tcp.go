@@ -109,7 +109,12 @@ func (e *Engine) takeFlowLocked(f *flow, cost int) refusal {
 	if why != admitted {
 		return why
 	}
-	for why = e.takeRoomLocked(f, cost); why != admitted; why = e.takeRoomLocked(f, cost) {
+	for {
+		why = e.quotas.flows.takeWith(f.peer, e.memory, cost)
+		if why == admitted {
+			f.cost = cost
+			return admitted
+		}
 		var owner netip.Addr
 		if why == refusedPeerFlowLimit {
 			owner = f.peer
@@ -122,20 +127,6 @@ func (e *Engine) takeFlowLocked(f *flow, cost int) refusal {
 		evicted.cancel()
 		e.releaseFlowLocked(evicted)
 	}
-	return admitted
-}
-
-func (e *Engine) takeRoomLocked(f *flow, cost int) refusal {
-	why := e.quotas.flows.take(f.peer)
-	if why != admitted {
-		return why
-	}
-	if !e.memory.Admit(cost) {
-		e.quotas.flows.release(f.peer)
-		return refusedMemory
-	}
-	f.cost = cost
-	return admitted
 }
 
 func (e *Engine) releaseFlowLocked(f *flow) {

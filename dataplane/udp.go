@@ -3,12 +3,10 @@ package dataplane
 import (
 	"errors"
 	"net/netip"
-	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
-	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
@@ -97,7 +95,7 @@ func (e *Engine) startSessionLocked(t tuple, peer netip.Addr) (*session, refusal
 	}
 	backends = e.dialer.Order(verdict.Pool, backends, t.src.Addr())
 	e.mappings.preferKnownHosts(t.src, backends)
-	s := &session{tuple: t, peer: peer, started: time.Now()}
+	s := &session{udpFlow: udpFlow{tuple: t, engine: e, peer: peer}}
 	why, err := e.placeLocked(s, backends)
 	if why != admitted && e.evictLocked() {
 		why, err = e.placeLocked(s, backends)
@@ -106,47 +104,26 @@ func (e *Engine) startSessionLocked(t tuple, peer netip.Addr) (*session, refusal
 		return nil, why, err
 	}
 	e.sessions[t] = s
-	e.metrics.udp.total.Inc()
-	e.metrics.udp.open.Inc()
-	s.expiry = time.AfterFunc(e.limits.UDPIdleTimeout, contain.Func(func() { e.expire(s) }, nil))
+	s.openLocked(s)
 	return s, admitted, nil
 }
 
 // placeLocked takes all that a new session needs, or nothing.
 func (e *Engine) placeLocked(s *session, backends []netip.AddrPort) (refusal, error) {
-	why := e.quotas.sessions.take(s.peer)
-	if why != admitted {
+	if why := s.takeLocked(); why == refusedNoRoute {
+		return refusedMalformed, nil // its source cannot be answered
+	} else if why != admitted {
 		return why, nil
-	}
-	if !e.memory.Admit(sessionCost) {
-		e.quotas.sessions.release(s.peer)
-		return refusedMemory, nil
-	}
-	var ok bool
-	s.route, ok = e.routeTo(s.tuple)
-	if !ok {
-		e.vacateLocked(s)
-		return refusedMalformed, nil
 	}
 	err := e.attachLocked(s, backends)
 	if err == nil {
 		return admitted, nil
 	}
-	e.vacateLocked(s)
+	s.vacateLocked()
 	if errors.Is(err, errNoMemory) {
 		return refusedMemory, nil
 	}
 	return dialRefusal(err), err
-}
-
-// vacateLocked gives back what placeLocked took.
-func (e *Engine) vacateLocked(s *session) {
-	e.detachLocked(s)
-	if s.route != nil {
-		s.route.Release()
-	}
-	e.memory.Leave(sessionCost)
-	e.quotas.sessions.release(s.peer)
 }
 
 // evictLocked ends the sessions that are spent or were refused. It reports whether it looked.
@@ -156,7 +133,7 @@ func (e *Engine) evictLocked() bool {
 	}
 	for _, s := range e.sessions {
 		if s.isSpent() {
-			e.endSessionLocked(s)
+			s.endLocked()
 		}
 	}
 	for _, c := range e.calls {
@@ -167,23 +144,10 @@ func (e *Engine) evictLocked() bool {
 	return true
 }
 
-func (e *Engine) endSessionLocked(s *session) {
-	if e.sessions[s.tuple] != s {
-		return
+func (s *session) endLocked() {
+	if s.isOpenLocked() {
+		delete(s.engine.sessions, s.tuple)
+		s.engine.detachLocked(s)
+		s.closeLocked()
 	}
-	delete(e.sessions, s.tuple)
-	s.expiry.Stop()
-	e.metrics.udp.open.Dec()
-	e.vacateLocked(s)
-}
-
-func (e *Engine) expire(s *session) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	left := e.limits.UDPIdleTimeout - s.idleFor()
-	if left > 0 && e.sessions[s.tuple] == s {
-		s.expiry.Reset(left)
-		return
-	}
-	e.endSessionLocked(s)
 }

@@ -3,10 +3,8 @@ package dataplane
 import (
 	"net/netip"
 	"sync/atomic"
-	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
-	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -16,21 +14,14 @@ import (
 
 // udpCall is a UDP session that the node has opened.
 type udpCall struct {
-	tuple
-	engine   *Engine
-	client   netip.Addr
-	route    *stack.Route // to the peer
+	udpFlow
 	receiver dial.Receiver
-	expiry   *time.Timer // guarded by Engine.mu
-
-	active  atomic.Int64 // by the clock
-	sent    atomic.Int32
-	replied atomic.Bool
+	sent     atomic.Int32
+	replied  atomic.Bool
 }
 
 func (e egressStack) DialUDP(client netip.Addr, to netip.AddrPort, receiver dial.Receiver) (dial.Session, error) {
-	c := &udpCall{engine: e.Engine, client: client, receiver: receiver}
-	c.touch()
+	c := &udpCall{udpFlow: udpFlow{engine: e.Engine, peer: client}, receiver: receiver}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	why := c.placeLocked(to)
@@ -42,9 +33,7 @@ func (e egressStack) DialUDP(client netip.Addr, to netip.AddrPort, receiver dial
 		return nil, why.asError()
 	}
 	e.calls[c.tuple], e.hasSentDatagrams = c, true
-	e.metrics.udp.total.Inc()
-	e.metrics.udp.open.Inc()
-	c.expiry = time.AfterFunc(e.limits.UDPIdleTimeout, contain.Func(c.expire, nil))
+	c.openLocked(c)
 	return c, nil
 }
 
@@ -52,28 +41,10 @@ func (e egressStack) DialUDP(client netip.Addr, to netip.AddrPort, receiver dial
 func (c *udpCall) placeLocked(to netip.AddrPort) (why refusal) {
 	e := c.engine
 	c.tuple, why = e.chooseSourceLocked(to, func(t tuple) bool { return e.calls[t] == nil && e.sessions[t] == nil })
-	if why == admitted {
-		why = e.quotas.sessions.take(c.client)
-	}
 	if why != admitted {
 		return why
 	}
-	if !e.memory.Admit(sessionCost) {
-		e.quotas.sessions.release(c.client)
-		return refusedMemory
-	}
-	var routed bool
-	c.route, routed = e.routeTo(c.tuple)
-	if !routed {
-		c.vacateLocked()
-		return refusedNoRoute
-	}
-	return admitted
-}
-
-func (c *udpCall) vacateLocked() {
-	c.engine.memory.Leave(sessionCost)
-	c.engine.quotas.sessions.release(c.client)
+	return c.takeLocked()
 }
 
 func (e *Engine) findCall(t tuple) *udpCall {
@@ -91,8 +62,6 @@ func (e egressStack) TakeAnswer(flow exposure.Flow, packet []byte) bool {
 	return true
 }
 
-func (c *udpCall) touch()                 { c.active.Store(int64(clock())) }
-func (c *udpCall) idleFor() time.Duration { return clock() - time.Duration(c.active.Load()) }
 func (c *udpCall) isSpent() bool {
 	return limit.IsSpent(int(c.sent.Load()), c.replied.Load(), c.idleFor())
 }
@@ -121,16 +90,6 @@ func (c *udpCall) receive(payload []byte) {
 	c.receiver.Receive(payload)
 }
 
-func (c *udpCall) expire() {
-	c.engine.mu.Lock()
-	defer c.engine.mu.Unlock()
-	if left := c.engine.limits.UDPIdleTimeout - c.idleFor(); left > 0 && c.engine.calls[c.tuple] == c {
-		c.expiry.Reset(left)
-		return
-	}
-	c.endLocked()
-}
-
 func (c *udpCall) Close() {
 	c.engine.mu.Lock()
 	defer c.engine.mu.Unlock()
@@ -138,14 +97,10 @@ func (c *udpCall) Close() {
 }
 
 func (c *udpCall) endLocked() {
-	e := c.engine
-	if e.calls[c.tuple] != c {
+	if !c.isOpenLocked() {
 		return
 	}
-	delete(e.calls, c.tuple)
-	c.expiry.Stop()
-	c.route.Release()
-	c.vacateLocked()
-	e.metrics.udp.open.Dec()
+	delete(c.engine.calls, c.tuple)
+	c.closeLocked()
 	go contain.Run(c.receiver.Ended, nil) // the receiver may hold a lock of its own while it waits for ours
 }

@@ -95,7 +95,7 @@ func (e *Engine) failOver(s *session, u undelivered) {
 func (e *Engine) moveLocked(s *session) bool {
 	_, allowed, why := e.admit(exposure.UDP, s.tuple)
 	if why != admitted {
-		e.endSessionLocked(s)
+		s.endLocked()
 		return false
 	}
 	others := slices.DeleteFunc(allowed, func(addr netip.AddrPort) bool { return addr == s.backend })
