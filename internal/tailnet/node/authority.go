@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/internal/tailnet/tsapi"
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 )
 
 var authorityLimits = retry.Limits{Server: "the certificate authority", Default: time.Minute, Growth: time.Hour, Max: 7 * 24 * time.Hour}
@@ -17,6 +19,22 @@ var authorityPause = retry.NewPause(authorityLimits)
 
 // pollPatience is the longest pause that an order waits out once it has been placed.
 const pollPatience = time.Minute
+
+// tsnet's ACME client, and the API client's requests for a token, use http.DefaultClient and take no other.
+func init() { http.DefaultClient.Transport = defaultTransport{} }
+
+// defaultTransport makes those two obey Retry-After, and leaves other requests as they are.
+type defaultTransport struct{}
+
+func (defaultTransport) RoundTrip(r *http.Request) (*http.Response, error) {
+	switch {
+	case upstream.IsForAuthority(r):
+		return authorityTransport{authorityPause, http.DefaultTransport}.RoundTrip(r)
+	case upstream.IsForToken(r):
+		return tsapi.PausingTransport{}.RoundTrip(r)
+	}
+	return http.DefaultTransport.RoundTrip(r)
+}
 
 // authorityTransport makes a refusal end the order at once. tsnet's ACME client would
 // sleep on it in silence until the order timed out, and tell no other order of it.

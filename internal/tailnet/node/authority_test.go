@@ -117,6 +117,7 @@ func TestAllNodesWaitOutOneRefusalOfTheAuthority(t *testing.T) {
 }
 
 func TestAllNodesWaitOutOneRefusalOfTheAPI(t *testing.T) {
+	t.Parallel()
 	const idToken = "e30.eyJleHAiOjk5OTk5OTk5OTl9.x" // it expires in 2286
 	for name, c := range map[string]struct {
 		refused     string

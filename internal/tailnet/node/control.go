@@ -16,16 +16,16 @@ func (n *Node) watchControl(ctx context.Context) {
 	warned := warnings{redact: n.secrets.redact}
 	for heard := time.Now(); retry.Sleep(ctx, time.Second, n.controlChanged); {
 		s := n.latest()
-		if inner.hearsControl() {
+		if inner.HearsControl() {
 			n.deleted.Store(false)
 		}
-		if inner.hearsControl() || s.stopped { // a stopped node is not listening
+		if inner.HearsControl() || s.Stopped { // a stopped node is not listening
 			heard = time.Now()
 		}
 		offline, deleted := time.Since(heard) > quietFor, n.deleted.Load()
-		problems := warned.lasting(inner.health(), time.Now())
+		problems := warned.lasting(inner.Health(), time.Now())
 		if s.offline != offline || s.deleted != deleted || !slices.Equal(s.warnings, problems) {
-			n.changeView(func(s *view) { s.offline, s.deleted, s.warnings = offline, deleted, problems })
+			n.changeSeen(func(s *observed) { s.offline, s.deleted, s.warnings = offline, deleted, problems })
 		}
 	}
 }
@@ -39,9 +39,9 @@ func (n *Node) checkMembership(ctx context.Context) {
 	for {
 		select {
 		case <-time.After(backoff.Next()):
-			inner.sendUpdate()
+			inner.SendUpdate()
 		case <-n.updateRefused:
-			inner.pollAfresh()
+			inner.PollAfresh()
 		case <-ctx.Done():
 			return
 		}

@@ -192,7 +192,7 @@ func (n *Node) authKey(ctx context.Context, controlURL string) (string, error) {
 // the caller must look again whether the node needs a key, and for which tags.
 func (n *Node) waitOut(ctx context.Context, pause retry.PausedError) error {
 	err := fmt.Errorf("%w: %w", errMint, pause)
-	n.changeView(func(s *view) { s.noKey, s.apiPause = err.Error(), pause })
+	n.changeSeen(func(s *observed) { s.noKey, s.apiPause = err.Error(), pause })
 	retry.Sleep(ctx, pause.Left, nil)
 	return err
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 )
 
 const (
@@ -30,18 +31,18 @@ func (n *Node) keepEndpointsAdvertised(ctx context.Context) {
 	inner := n.internals.Load()
 	finder := endpointFinder{lookup: net.DefaultResolver.LookupNetIP}
 	for again := true; again; again = retry.Sleep(ctx, time.Second, nil) {
-		addrs, problems := finder.find(ctx, n.cfg.Endpoints(), inner.natReport(ctx))
+		addrs, problems := finder.find(ctx, n.cfg.Endpoints(), inner.NATReport(ctx))
 		last := n.latest()
-		if last.running() && last.port != n.cfg.Port {
+		if last.running() && last.Port != n.cfg.Port {
 			problems = append(problems, endpointProblem(fmt.Sprintf("WireGuard could not have UDP port %d, to which the endpoints lead", n.cfg.Port),
 				"free the port and restart, or choose another with --wireguard-port"))
 		}
 		if !slices.Equal(addrs, last.endpoints) {
 			n.log.Info("advertising endpoints", zap.Stringers("endpoints", addrs), zap.Uint16("wireguardPort", n.cfg.Port))
-			inner.setEndpoints(addrs)
+			inner.SetEndpoints(addrs)
 		}
 		if !slices.Equal(addrs, last.endpoints) || !slices.Equal(problems, last.endpointProblems) {
-			n.changeView(func(s *view) { s.endpoints, s.endpointProblems = addrs, problems })
+			n.changeSeen(func(s *observed) { s.endpoints, s.endpointProblems = addrs, problems })
 		}
 	}
 }
@@ -65,8 +66,8 @@ type resolvedName struct {
 	asked  time.Time
 }
 
-func (f *endpointFinder) find(ctx context.Context, wanted []exposure.Endpoint, nat natReport) (found []netip.AddrPort, problems []exposure.Problem) {
-	f.public = cmp.Or(nat.public, f.public)
+func (f *endpointFinder) find(ctx context.Context, wanted []exposure.Endpoint, nat upstream.NATReport) (found []netip.AddrPort, problems []exposure.Problem) {
+	f.public = cmp.Or(nat.Public, f.public)
 	names := map[string]resolvedName{}
 	for _, e := range wanted {
 		addrs := []netip.Addr{e.Host.Addr}
@@ -78,7 +79,7 @@ func (f *endpointFinder) find(ctx context.Context, wanted []exposure.Endpoint, n
 			}
 		} else if !e.Host.Addr.IsValid() {
 			addrs = []netip.Addr{f.public}
-			if nat.tried && !f.public.IsValid() {
+			if nat.Tried && !f.public.IsValid() {
 				problems = append(problems, endpointProblem(fmt.Sprintf("STUN finds no public IPv4 address for the endpoint on port %d", e.Port),
 					"allow UDP out to the relays, or name the address in --advertise-endpoint"))
 			}

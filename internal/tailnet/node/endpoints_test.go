@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 )
 
 func TestEndpointsFollowTheirNamesAndThePublicAddress(t *testing.T) {
@@ -27,7 +28,7 @@ func TestEndpointsFollowTheirNamesAndThePublicAddress(t *testing.T) {
 		var public netip.Addr
 		expect := func(want string, wantProblems int) {
 			t.Helper()
-			found, problems := finder.find(t.Context(), wanted, natReport{public: public})
+			found, problems := finder.find(t.Context(), wanted, upstream.NATReport{Public: public})
 			if fmt.Sprint(found) != want || len(problems) != wantProblems {
 				t.Errorf("found %v, with the Problems %v; want %s, with %d", found, problems, want, wantProblems)
 			}
@@ -46,14 +47,14 @@ func TestEndpointsFollowTheirNamesAndThePublicAddress(t *testing.T) {
 func TestThePublicEndpointWhenSTUNFails(t *testing.T) {
 	var finder endpointFinder
 	for _, step := range []struct {
-		nat      natReport
+		nat      upstream.NATReport
 		want     string
 		problems int
 	}{
-		{natReport{}, "[]", 0},
-		{natReport{tried: true}, "[]", 1},
-		{natReport{tried: true, public: netip.MustParseAddr("192.0.2.3")}, "[192.0.2.3:3]", 0},
-		{natReport{tried: true}, "[192.0.2.3:3]", 0},
+		{upstream.NATReport{}, "[]", 0},
+		{upstream.NATReport{Tried: true}, "[]", 1},
+		{upstream.NATReport{Tried: true, Public: netip.MustParseAddr("192.0.2.3")}, "[192.0.2.3:3]", 0},
+		{upstream.NATReport{Tried: true}, "[192.0.2.3:3]", 0},
 	} {
 		found, problems := finder.find(t.Context(), []exposure.Endpoint{{Port: 3}}, step.nat)
 		if fmt.Sprint(found) != step.want || len(problems) != step.problems {

@@ -35,7 +35,7 @@ func (n *Node) followUngranted(ctx context.Context) {
 		if time.Since(since) > calmAfter {
 			backoff.Reset()
 		}
-		n.internals.Load().pollAfresh()
+		n.internals.Load().PollAfresh()
 		if !backoff.Wait(ctx) {
 			return
 		}
@@ -60,9 +60,9 @@ func (n *Node) awaitAnnounced(ctx context.Context, client *local.Client) {
 		if len(endpoints) == 0 {
 			pathsSince = time.Now()
 		}
-		known := controlKnowsPaths(n.internals.Load().self(), endpoints, time.Since(pathsSince))
+		known := controlKnowsPaths(n.internals.Load().Self(), endpoints, time.Since(pathsSince))
 		if known || time.Since(runningSince) > limit {
-			n.changeView(func(s *view) { s.announced = true })
+			n.changeSeen(func(s *observed) { s.announced = true })
 			return
 		}
 	}
@@ -112,7 +112,7 @@ func (n *Node) peerRoutes() []netip.Prefix {
 		return nil
 	}
 	var routes []netip.Prefix
-	for _, peer := range inner.onlinePeers() {
+	for _, peer := range inner.OnlinePeers() {
 		for _, route := range peer.AllowedIPs().All() {
 			// A peer whose own address it is does not route it: that VIP is a mistake.
 			if offered[route] && !views.SliceContains(peer.Addresses(), route) {
@@ -132,7 +132,7 @@ func (n *Node) followPrimaries(ctx context.Context) {
 		before := routingIn(n.latest().grants)
 		elsewhere := n.RoutedToPeers()
 		if now := n.routing(elsewhere); !now.equal(before) {
-			n.changeView(func(s *view) {
+			n.changeSeen(func(s *observed) {
 				if routingIn(s.grants).equal(before) { // or else the watch has seen something newer
 					now.putIn(&s.grants)
 				}
@@ -153,13 +153,13 @@ func (n *Node) AwaitWithdrawn(ctx context.Context, addrs []netip.Addr) error {
 	inner := n.internals.Load()
 	isVIP := func(p netip.Prefix) bool { return p.IsSingleIP() && slices.Contains(addrs, p.Addr()) }
 	for ticks := 1; inner != nil && retry.Sleep(ctx, tick, nil); ticks++ {
-		self := inner.self()
+		self := inner.Self()
 		offered := self.Valid() && self.Hostinfo().Valid() && self.Hostinfo().RoutableIPs().ContainsFunc(isVIP)
 		if !self.Valid() || n.State().Advertised && !offered && !self.AllowedIPs().ContainsFunc(isVIP) {
 			return nil
 		}
 		if ticks%pollEvery == 0 {
-			inner.pollAfresh()
+			inner.PollAfresh()
 		}
 	}
 	return ctx.Err()

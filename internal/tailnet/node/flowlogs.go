@@ -31,14 +31,14 @@ func (n *Node) resume(ctx context.Context, client *local.Client) {
 	var askAt time.Time
 	for retry.Sleep(ctx, tick, nil) {
 		switch s := n.latest(); {
-		case !s.stopped:
+		case !s.Stopped:
 			return
-		case !s.logsRequired:
-			n.internals.Load().forgetLogsRequired()
+		case !s.LogsRequired:
+			n.internals.Load().ForgetLogsRequired()
 			_, err := client.EditPrefs(ctx, &ipn.MaskedPrefs{WantRunningSet: true, Prefs: ipn.Prefs{WantRunning: true}})
 			n.log.Debug("started tsnet again", zap.Error(err))
 		case time.Now().After(askAt):
-			n.internals.Load().pollWhileStopped()
+			n.internals.Load().PollWhileStopped()
 			askAt = time.Now().Add(backoff.Next())
 		}
 	}

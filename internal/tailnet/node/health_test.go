@@ -1,7 +1,6 @@
 package node
 
 import (
-	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -39,21 +38,6 @@ func TestOnlyLastingWarningsAreReported(t *testing.T) {
 		got := w.lasting(step.state, now)
 		if len(got) != step.want || len(got) > 0 && len(got[0].Message) > maxWarningLength+3 {
 			t.Errorf("step %d: got %v, want %d short problems", i, got, step.want)
-		}
-	}
-}
-
-func TestOnlyControlsOwnAnswerMeansDeleted(t *testing.T) {
-	for text, want := range map[string]bool{
-		"PollNetMap: initial fetch failed 404: node not found":       true,
-		"PollNetMap: initial fetch failed 400: node not found":       true,
-		"PollNetMap: initial fetch failed 500: node not found":       false,
-		"PollNetMap: initial fetch failed 404: 404 page not found":   false,
-		"fetch control key: 404: the balancer's node not found page": false,
-		"PollNetMap: dial tcp: connection refused":                   false,
-	} {
-		if got := saysUnknown(pollFailed, "Received error: %v", []any{errors.New(text)}); got != want {
-			t.Errorf("%s: got %v", text, got)
 		}
 	}
 }

@@ -18,7 +18,7 @@ func (n *Node) Identify(src, dst netip.Addr, caps []string) (who exposure.Identi
 	if inner == nil {
 		return who, false
 	}
-	peer, ok := inner.peer(src)
+	peer, ok := inner.Peer(src)
 	if !ok || peer.Expired() {
 		return who, false
 	}
@@ -31,11 +31,11 @@ func (n *Node) Identify(src, dst netip.Addr, caps []string) (who exposure.Identi
 	}
 	if peer.IsTagged() {
 		who.Tags = strings.Join(peer.Tags().AsSlice(), ",")
-	} else if user, ok := inner.user(peer.User()); ok {
+	} else if user, ok := inner.User(peer.User()); ok {
 		who.Login, who.Name, who.Picture = user.LoginName(), user.DisplayName(), user.ProfilePicURL()
 	}
 	if len(caps) > 0 {
-		who.Caps = selectCaps(inner.caps(src, dst), caps)
+		who.Caps = selectCaps(inner.Caps(src, dst), caps)
 	}
 	return who, true
 }
@@ -58,7 +58,7 @@ func selectCaps(granted tailcfg.PeerCapMap, names []string) string {
 // behind, or src if there is none.
 func (n *Node) PeerOf(src netip.Addr) netip.Addr {
 	if inner := n.internals.Load(); inner != nil {
-		if peer, ok := inner.peer(src); ok && peer.Addresses().Len() > 0 {
+		if peer, ok := inner.Peer(src); ok && peer.Addresses().Len() > 0 {
 			return peer.Addresses().At(0).Addr()
 		}
 	}

@@ -19,16 +19,16 @@ func loginBackoff() retry.Backoff { return retry.Backoff{Min: 2 * time.Second, M
 func (n *Node) firstKey(ctx context.Context) (string, error) {
 	// A minted key fixes the node's tags for good.
 	for a := n.adverts(); a.Provisional && len(a.Tags) == 0 && n.cfg.Credentials.HasOAuth(); a = n.adverts() {
-		n.changeView(func(s *view) { s.awaitingTags = true })
+		n.changeSeen(func(s *observed) { s.awaitingTags = true })
 		if !retry.Sleep(ctx, time.Minute, n.advertsChanged) {
 			return "", nil
 		}
 	}
-	n.changeView(func(s *view) { s.awaitingTags = false })
+	n.changeSeen(func(s *observed) { s.awaitingTags = false })
 	for backoff := loginBackoff(); ; {
 		key, err := n.authKey(ctx, n.cfg.ControlURL)
 		if !errors.Is(err, errMint) {
-			n.changeView(func(s *view) { s.noKey = "" })
+			n.changeSeen(func(s *observed) { s.noKey = "" })
 			return key, err
 		}
 		n.reject(err)
@@ -39,7 +39,7 @@ func (n *Node) firstKey(ctx context.Context) (string, error) {
 }
 
 func (n *Node) reject(err error) {
-	n.changeView(func(s *view) { s.noKey = n.secrets.redact(err.Error()) })
+	n.changeSeen(func(s *observed) { s.noKey = n.secrets.redact(err.Error()) })
 }
 
 // keepLoggedIn offers the credentials whenever control asks for a login. offered
@@ -49,7 +49,7 @@ func (n *Node) keepLoggedIn(ctx context.Context, client *local.Client, offered b
 	droppedTags := false
 	for {
 		select {
-		case <-n.viewChanged:
+		case <-n.seenChanged:
 		case <-ctx.Done():
 			return
 		}
@@ -90,13 +90,13 @@ func (n *Node) hasHostedControl() bool {
 	return controlURL == "" || ipn.IsLoginServerSynonym(strings.TrimRight(controlURL, "/"))
 }
 
-func (n *Node) latest() view {
+func (n *Node) latest() observed {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return n.view
+	return n.seen
 }
 
-func (n *Node) needsLogin(s view, offered bool) bool {
+func (n *Node) needsLogin(s observed, offered bool) bool {
 	row := loginTable[s.loginState()]
 	switch {
 	case n.cfg.Credentials.empty():
@@ -131,11 +131,11 @@ var loginTable = [...]struct{ withoutCredentials, withKeyUnused, withKeyOffered 
 	expired:      {withoutCredentials: true, withKeyUnused: true, withKeyOffered: true},
 }
 
-func (s view) loginState() loginState {
+func (s observed) loginState() loginState {
 	asked := s.backend == ipn.NeedsLogin.String()
 	switch {
 	// Flow logs stop tsnet in whatever state it is.
-	case !s.deleted && (s.stopped || !asked && s.backend != ipn.NoState.String()):
+	case !s.deleted && (s.Stopped || !asked && s.backend != ipn.NoState.String()):
 		return loggedIn
 	case s.authURL != "":
 		return showingURL
@@ -165,7 +165,7 @@ func (n *Node) login(ctx context.Context, client *local.Client) error {
 	case len(tags) > 0:
 		prefs.AdvertiseTags = tags
 	}
-	n.changeView(func(s *view) { s.noKey = "" })
+	n.changeSeen(func(s *observed) { s.noKey = "" })
 	// tsnet would go on with an abandoned call, and start a control client after Close.
 	ctx = context.WithoutCancel(ctx)
 	if err := client.Start(ctx, ipn.Options{AuthKey: key, UpdatePrefs: prefs}); err != nil {

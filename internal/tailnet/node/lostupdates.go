@@ -2,14 +2,13 @@ package node
 
 import (
 	"context"
-	"net/netip"
 	"sync"
 	"time"
 
 	"tailscale.com/ipn"
-	"tailscale.com/types/key"
 
 	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 )
 
 // headscale 0.28 loses updates while many nodes change at once, and never repeats them. A node
@@ -23,26 +22,20 @@ const (
 	maxCallers    = 256
 )
 
-// caller is a peer that starts a WireGuard session, or an address that the access rules refuse.
-type caller struct {
-	peer key.NodePublic
-	addr netip.Addr
-}
-
 // repeatedCalls notices a caller that gets nowhere, and so calls again.
 type repeatedCalls struct {
 	noticed chan struct{}
 
 	mu      sync.Mutex
-	first   map[caller]time.Time
+	first   map[upstream.Source]time.Time
 	cleared time.Time
 }
 
 func newRepeatedCalls() *repeatedCalls {
-	return &repeatedCalls{noticed: make(chan struct{}, 1), first: map[caller]time.Time{}}
+	return &repeatedCalls{noticed: make(chan struct{}, 1), first: map[upstream.Source]time.Time{}}
 }
 
-func (r *repeatedCalls) note(from caller, now time.Time) {
+func (r *repeatedCalls) note(from upstream.Source, now time.Time) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if now.Sub(r.cleared) > time.Minute {
@@ -80,7 +73,7 @@ func (n *Node) followRepeatedCalls(ctx context.Context, controlURL string) {
 			backoff.Reset()
 		}
 		n.log.Debug("a peer keeps calling in vain; asking control for the whole network map")
-		n.internals.Load().pollAfresh()
+		n.internals.Load().PollAfresh()
 		if !backoff.Wait(ctx) {
 			return
 		}

@@ -9,28 +9,27 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"tailscale.com/tailcfg"
-	"tailscale.com/types/logger"
-	"tailscale.com/wgengine/filter"
 
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
-func (n *Node) answers(from *Node) bool {
+func (n testNode) answers(from testNode) bool {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
-	result, err := from.internals.Load().localBackend.Ping(ctx, n.State().Grants.Addrs[0], tailcfg.PingTSMP, 0)
+	result, err := from.client.Load().Ping(ctx, n.State().Grants.Addrs[0], tailcfg.PingTSMP)
 	return err == nil && result.Err == ""
 }
 
-func (n *Node) knows(peer *Node) bool {
-	_, known := n.internals.Load().peer(peer.State().Grants.Addrs[0])
+func (n testNode) knows(peer testNode) bool {
+	_, known := n.internals.Load().Peer(peer.State().Grants.Addrs[0])
 	return known
 }
 
 // joinUnannounced adds a node of which control does not tell server.
-func joinUnannounced(t *testing.T, network *tailnet.Tailnet, server *Node) *Node {
+func joinUnannounced(t *testing.T, network *tailnet.Tailnet, server testNode) testNode {
 	awaitCondition(t, "control knows the node's relay", func() bool { return network.Node("pinned").HomeDERP != 0 })
-	awaitCondition(t, "control is heard", server.internals.Load().hearsControl)
+	awaitCondition(t, "control is heard", server.internals.Load().HearsControl)
 	network.SilenceOpenStreams()
 	newcomer := joinNode(t, network, "newcomer")
 	if server.knows(newcomer) {
@@ -40,17 +39,20 @@ func joinUnannounced(t *testing.T, network *tailnet.Tailnet, server *Node) *Node
 }
 
 func TestAPeerWhoseArrivalControlLostIsStillServed(t *testing.T) {
+	t.Parallel()
 	server, network := startNode(t)
 	newcomer := joinUnannounced(t, network, server)
 	awaitCondition(t, "the newcomer gets an answer", func() bool { return server.answers(newcomer) })
 }
 
 func TestRepeatedRefusalsMakeTheNodeAskControlAgain(t *testing.T) {
+	t.Parallel()
 	server, network := startNode(t)
 	client := joinNode(t, network, "client")
 	awaitCondition(t, "the client gets an answer", func() bool { return server.answers(client) })
+	server.Advertise(Adverts{Hostname: "pinned", ShieldsUp: true})
+	awaitCondition(t, "the shields are up", func() bool { return network.Node("pinned").Hostinfo.ShieldsUp() })
 	newcomer := joinUnannounced(t, network, server)
-	server.internals.Load().localBackend.Sys().Tun.Get().SetFilter(filter.NewAllowNone(logger.Discard, nil))
 
 	syn := make([]byte, header.IPv4MinimumSize+header.TCPMinimumSize)
 	header.IPv4(syn).Encode(&header.IPv4Fields{
@@ -59,17 +61,16 @@ func TestRepeatedRefusalsMakeTheNodeAskControlAgain(t *testing.T) {
 	})
 	header.TCP(syn[header.IPv4MinimumSize:]).Encode(&header.TCPFields{SrcPort: 40000, DstPort: 80, DataOffset: header.TCPMinimumSize, Flags: header.TCPFlagSyn})
 	awaitCondition(t, "the node has a new map", func() bool {
-		if err := client.internals.Load().localBackend.Sys().Tun.Get().InjectOutbound(syn); err != nil {
-			t.Fatal(err)
-		}
+		client.device.Outbound <- syn
 		return server.knows(newcomer)
 	})
 }
 
 func TestOnlyACallerThatKeepsTryingIsNoticed(t *testing.T) {
-	one, other := caller{addr: netip.MustParseAddr("100.64.0.1")}, caller{addr: netip.MustParseAddr("100.64.0.2")}
+	t.Parallel()
+	one, other := upstream.Source{Addr: netip.MustParseAddr("100.64.0.1")}, upstream.Source{Addr: netip.MustParseAddr("100.64.0.2")}
 	for name, c := range map[string]struct {
-		second caller
+		second upstream.Source
 		after  time.Duration
 		want   bool
 	}{

@@ -14,7 +14,6 @@ import (
 	"net/http"
 	"net/netip"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -28,6 +27,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 )
 
 // Config is what a Node needs for its whole life.
@@ -134,19 +134,18 @@ type Node struct {
 	certs     *certificates
 	secrets   redactor
 	client    atomic.Pointer[local.Client] // nil while tsnet is not running
-	internals atomic.Pointer[internals]
+	internals atomic.Pointer[upstream.Internals]
 	file      atomic.Pointer[fileStore] // nil unless the state is in a directory
 	routes    atomic.Pointer[[]netip.Prefix]
 
 	advertsChanged chan struct{}
-	viewChanged    chan struct{}
+	seenChanged    chan struct{}
 	controlChanged chan struct{}
 	ungranted      chan struct{}
 	calls          *repeatedCalls
 	stopped        chan struct{}
 	updateRefused  chan struct{}
 	tagsChanged    chan struct{}
-	budgeted       chan struct{} // closed once WireGuard's readers may take their buffers
 	hadTags        chan struct{}
 	retagged       chan struct{}
 	deleted        atomic.Bool
@@ -156,7 +155,7 @@ type Node struct {
 	mu         sync.Mutex
 	want, told *Adverts
 	advertErr  string
-	view       view
+	seen       observed
 }
 
 // New returns a Node that has not started.
@@ -164,9 +163,9 @@ func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 	return &Node{
 		cfg: cfg, log: log, hooks: hooks, session: cmp.Or(cfg.Credentials.Session, new(APISession)),
 		certs:          &certificates{changed: hooks.Changed, wake: make(chan struct{}, 1), issued: map[string]exposure.Issued{}},
-		advertsChanged: make(chan struct{}, 1), viewChanged: make(chan struct{}, 1), controlChanged: make(chan struct{}, 1),
+		advertsChanged: make(chan struct{}, 1), seenChanged: make(chan struct{}, 1), controlChanged: make(chan struct{}, 1),
 		ungranted: make(chan struct{}, 1), stopped: make(chan struct{}, 1), updateRefused: make(chan struct{}, 1),
-		tagsChanged: make(chan struct{}, 1), budgeted: make(chan struct{}), hadTags: make(chan struct{}),
+		tagsChanged: make(chan struct{}, 1), hadTags: make(chan struct{}),
 		calls: newRepeatedCalls(), retagged: make(chan struct{}, 1),
 	}
 }
@@ -195,7 +194,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	}
 	var key string
 	stored, known := state.identity()
-	n.changeView(func(s *view) { s.storedRoutes = stored.AdvertiseRoutes })
+	n.changeSeen(func(s *observed) { s.storedRoutes = stored.AdvertiseRoutes })
 	if fromStore, _ := state.store.ReadState(authKeyKey); n.cfg.Credentials.empty() {
 		n.cfg.Credentials.AuthKey = Secret(fromStore)
 	}
@@ -258,14 +257,16 @@ func (n *Node) start(state *state, stored *ipn.Prefs, key string, device tun.Dev
 	}
 	n.controlURL.Store(&server.ControlURL)
 	if n.cfg.Vault != nil {
-		keepCertificatesInStore()
-		renewWithAnyAccount()
+		upstream.KeepCertificatesInStore()
+		upstream.RenewWithAnyAccount()
 		server.Store = vaultStore{state.store, n}
 	}
 	if device != nil {
-		server.Tun = n.own(device)
-	} else {
-		close(n.budgeted)
+		var stateDir string
+		if state.file != nil {
+			stateDir = state.file.dir
+		}
+		upstream.Attach(server, device, stateDir, n.upstreamHooks(), n.log)
 	}
 	client, err := server.LocalClient()
 	if err != nil {
@@ -276,29 +277,49 @@ func (n *Node) start(state *state, stored *ipn.Prefs, key string, device tun.Dev
 	return server, &local.Client{Dial: client.Dial, Transport: transport}, nil
 }
 
+func (n *Node) upstreamHooks() upstream.Hooks {
+	hooks := upstream.Hooks{
+		Started: n.internals.Store,
+		Attempt: func(from upstream.Source) { n.calls.note(from, time.Now()) },
+		PollRefused: func() {
+			n.deleted.Store(true)
+			retry.Wake(n.controlChanged)
+		},
+		UpdateRefused: func() { retry.Wake(n.updateRefused) },
+		Funnel:        n.hooks.Funnel, Denied: n.hooks.Denied, TakeAnswer: n.hooks.TakeAnswer,
+	}
+	if n.cfg.ReadsRoutes {
+		hooks.Routes = func(routes []netip.Prefix) {
+			n.routes.Store(&routes)
+			n.hooks.Changed()
+		}
+	}
+	return hooks
+}
+
 // State returns the node's present state.
 func (n *Node) State() State {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	state := State{ID: n.view.id, Issued: n.certs.snapshot(), Problems: n.view.problems(), Advertised: n.want != nil && n.told == n.want}
-	state.StoredRoutes = n.view.storedRoutes
-	state.LockedOut, state.KeyExpiry = n.view.lockedOut(), n.view.keyExpiry
-	state.Announced, state.Port = n.view.announced, n.view.port
+	state := State{ID: n.seen.id, Issued: n.certs.snapshot(), Problems: n.seen.problems(), Advertised: n.want != nil && n.told == n.want}
+	state.StoredRoutes = n.seen.storedRoutes
+	state.LockedOut, state.KeyExpiry = n.seen.lockedOut(), n.seen.keyExpiry
+	state.Announced, state.Port = n.seen.announced, n.seen.Port
 	if routes := n.routes.Load(); routes != nil {
 		state.Routes = *routes
 	}
 	if n.told != nil {
 		state.Active = n.told.Active
 	}
-	if n.view.running() {
-		state.Grants = n.view.grants
-		state.Grants.Tags, state.Grants.AwaitsRules = n.view.tags, n.view.retaggings.awaitRules()
-		state.HeldBack = n.view.tagsPending
-		if n.view.lacksAnyOf(n.want.Tags) {
-			state.Problems = append(state.Problems, n.view.tagsProblem(n.want.Tags))
+	if n.seen.running() {
+		state.Grants = n.seen.grants
+		state.Grants.Tags, state.Grants.AwaitsRules = n.seen.tags, n.seen.retaggings.awaitRules()
+		state.HeldBack = n.seen.tagsPending
+		if n.seen.lacksAnyOf(n.want.Tags) {
+			state.Problems = append(state.Problems, n.seen.tagsProblem(n.want.Tags))
 		}
 	}
-	state.Problems = slices.Concat(state.Problems, n.view.warnings, n.view.endpointProblems, n.file.Load().problems())
+	state.Problems = slices.Concat(state.Problems, n.seen.warnings, n.seen.endpointProblems, n.file.Load().problems())
 	if n.advertErr != "" {
 		state.Problems = append(state.Problems, exposure.Problem{
 			Reason: exposure.AdvertiseFailed, Message: n.advertErr, Cure: "check that the state store can be written",
@@ -328,17 +349,6 @@ func (n *Node) DialLocalAPI(ctx context.Context, network, addr string) (net.Conn
 
 // logf is tsnet's log, which is chatty and of use only for debugging.
 func (n *Node) logf(format string, args ...any) {
-	if strings.Contains(format, receiverStarts) {
-		n.awaitBudget()
-	}
-	// tsnet may hold its lock here.
-	if saysUnknown(pollFailed, format, args) {
-		n.deleted.Store(true)
-		retry.Wake(n.controlChanged)
-	}
-	if saysUnknown(updateFailed, format, args) {
-		retry.Wake(n.updateRefused)
-	}
 	if n.log.Core().Enabled(zap.DebugLevel) {
 		n.log.Named("tsnet").Debug(n.secrets.redact(fmt.Sprintf(format, args...)))
 	}

@@ -23,12 +23,12 @@ func (n *Node) AddrsOf(name string) (addrs []netip.Addr) {
 	if inner == nil {
 		return nil
 	}
-	if peer, ok := inner.named(name); ok {
+	if peer, ok := inner.Named(name); ok {
 		for _, prefix := range peer.Addresses().All() {
 			addrs = append(addrs, prefix.Addr())
 		}
 	}
-	domain, dns := inner.dns()
+	domain, dns := inner.DNS()
 	isNode := len(addrs) > 0
 	for _, record := range dns.ExtraRecords {
 		short, _ := strings.CutSuffix(plainName(record.Name), "."+domain)
@@ -61,7 +61,7 @@ func (n *Node) nodeAt(addr netip.Addr) (tailcfg.NodeView, bool) {
 	if inner == nil || !addr.IsValid() {
 		return tailcfg.NodeView{}, false
 	}
-	peer, ok := inner.peer(addr)
+	peer, ok := inner.Peer(addr)
 	return peer, ok && peer.Addresses().ContainsFunc(func(p netip.Prefix) bool { return p.Addr() == addr })
 }
 
@@ -76,7 +76,7 @@ func (n *Node) NameOf(addr netip.Addr) string {
 // RouteTo returns the route by which a peer gets the packets for addr.
 func (n *Node) RouteTo(addr netip.Addr) (netip.Prefix, bool) {
 	if inner := n.internals.Load(); inner != nil {
-		return inner.routeTo(addr)
+		return inner.RouteTo(addr)
 	}
 	return netip.Prefix{}, false
 }
@@ -84,13 +84,13 @@ func (n *Node) RouteTo(addr netip.Addr) (netip.Prefix, bool) {
 // MayOpen reports whether the access rules let a peer open a UDP flow.
 func (n *Node) MayOpen(flow exposure.Flow) bool {
 	inner := n.internals.Load()
-	return inner != nil && inner.admitsUDP(flow)
+	return inner != nil && inner.AdmitsUDP(flow)
 }
 
 // FindExitNode returns control's name for a peer that is an exit node.
 func (n *Node) FindExitNode(host exposure.Host) (string, error) {
 	if host == exposure.AnyExitNode() {
-		if inner := n.internals.Load(); inner == nil || !inner.hasSuggestedExitNode() {
+		if inner := n.internals.Load(); inner == nil || !inner.HasSuggestedExitNode() {
 			return "", errors.New("matches no peer that control suggests as one")
 		}
 		return host.Name, nil // tsnet chooses, and chooses again when that one goes offline
@@ -115,7 +115,7 @@ func (n *Node) DNS() exposure.TailnetDNS {
 	if inner == nil {
 		return exposure.TailnetDNS{}
 	}
-	domain, config := inner.dns()
+	domain, config := inner.DNS()
 	dns := exposure.TailnetDNS{Domain: domain, Routes: map[string][]netip.AddrPort{}, Resolvers: resolverAddrs(config.Resolvers)}
 	for _, name := range config.Domains {
 		dns.Search = append(dns.Search, plainName(name))

@@ -38,7 +38,7 @@ func routingIn(grants exposure.Grants) routing {
 // routing takes the peers that route the same from RoutedToPeers.
 func (n *Node) routing(routedToPeers []netip.Prefix) routing {
 	inner := n.internals.Load()
-	return readRouting(inner.self(), inner.accessRules, n.adverts().Routes, routedToPeers)
+	return readRouting(inner.Self(), inner.AccessRules, n.adverts().Routes, routedToPeers)
 }
 
 type accessRules = views.Slice[tailcfg.FilterRule]

@@ -16,11 +16,11 @@ import (
 // An auth key may bring other tags, under which other access rules would apply.
 const tagsPendingKey ipn.StateKey = "tsappliance-tags-pending"
 
-func (s view) lacksAnyOf(tags []string) bool {
+func (s observed) lacksAnyOf(tags []string) bool {
 	return slices.ContainsFunc(tags, func(tag string) bool { return !slices.Contains(s.tags, tag) })
 }
 
-func (s view) tagsProblem(want []string) exposure.Problem {
+func (s observed) tagsProblem(want []string) exposure.Problem {
 	message := fmt.Sprintf("the node has the tags %v, not %v", s.tags, want)
 	if s.tagsPending {
 		return exposure.NewProblem(exposure.Origin{}, exposure.TagsDiffer, message+", so it serves nothing",
@@ -40,14 +40,14 @@ func (n *Node) loadTagsPending(store ipn.StateStore, isNew bool) error {
 		}
 	}
 	pending, _ := store.ReadState(tagsPendingKey)
-	n.changeView(func(s *view) { s.tagsPending = len(pending) > 0 })
+	n.changeSeen(func(s *observed) { s.tagsPending = len(pending) > 0 })
 	return nil
 }
 
 // noteTagsLocked ends the wait for tags. After it, Compile alone keeps an object from tags that it did not ask for.
 func (n *Node) noteTagsLocked() {
-	if n.view.tagsPending && n.view.running() && !n.view.lacksAnyOf(n.want.Tags) && !n.view.retaggings.awaitRules() {
-		n.view.tagsPending = false
+	if n.seen.tagsPending && n.seen.running() && !n.seen.lacksAnyOf(n.want.Tags) && !n.seen.retaggings.awaitRules() {
+		n.seen.tagsPending = false
 		close(n.hadTags)
 	}
 }
@@ -70,8 +70,8 @@ type retaggings struct {
 // awaitRules reports whether the node may still have the access rules of its former tags.
 func (r retaggings) awaitRules() bool { return r.ruled != r.seen }
 
-// noteRetagging takes the view after a notification, and as it was before.
-func (n *Node) noteRetagging(s *view, before view, notify *ipn.Notify) {
+// noteRetagging takes what is observed after a notification, and what was before.
+func (n *Node) noteRetagging(s *observed, before observed, notify *ipn.Notify) {
 	if notify.SelfChange != nil {
 		s.retaggings.ruled = s.retaggings.polled
 	}
@@ -94,8 +94,8 @@ func (n *Node) followRetaggings(ctx context.Context) {
 		if n.hooks.Draining != nil && n.hooks.Draining() {
 			return // a poll could overtake the withdrawal of its VIPs
 		}
-		n.internals.Load().pollAfresh()
-		n.changeView(func(s *view) { s.retaggings.polled = counts.seen })
+		n.internals.Load().PollAfresh()
+		n.changeSeen(func(s *observed) { s.retaggings.polled = counts.seen })
 		wait = backoff.Next()
 	}
 }

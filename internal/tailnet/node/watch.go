@@ -17,10 +17,11 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 )
 
-// view is the latest that has been seen of tsnet.
-type view struct {
+// observed is the latest that has been seen of tsnet.
+type observed struct {
 	backend      string // an ipn.State, as tsnet's status spells it
 	grants       exposure.Grants
 	id           string
@@ -45,7 +46,7 @@ type view struct {
 	// tagsPending is set until a new node with Config.NeedsTags has had its tags.
 	tagsPending bool
 	retaggings  retaggings
-	standing
+	upstream.Details
 	keyExpiry time.Time
 	warnings  []exposure.Problem
 	// endpoints are those of Config.Endpoints that peers are told of.
@@ -56,21 +57,21 @@ type view struct {
 }
 
 // running is false whenever the tailnet lets the node carry nothing, even if tsnet says otherwise.
-func (s view) running() bool {
-	return s.backend == ipn.Running.String() && !s.deleted && !s.logsRequired && !s.lockedOut()
+func (s observed) running() bool {
+	return s.backend == ipn.Running.String() && !s.deleted && !s.LogsRequired && !s.lockedOut()
 }
 
-func (s view) lockedOut() bool {
-	return s.signCommand != "" && !s.deleted && (s.backend == ipn.Running.String() || s.backend == ipn.Starting.String())
+func (s observed) lockedOut() bool {
+	return s.SignCommand != "" && !s.deleted && (s.backend == ipn.Running.String() || s.backend == ipn.Starting.String())
 }
 
 // expired reports whether the node had an identity that now needs a login. A tsnet
 // that has stopped itself may say so of a good one.
-func (s view) expired() bool {
-	return s.deleted || s.backend == ipn.NeedsLogin.String() && s.grants.FQDN != "" && !s.stopped
+func (s observed) expired() bool {
+	return s.deleted || s.backend == ipn.NeedsLogin.String() && s.grants.FQDN != "" && !s.Stopped
 }
 
-func (s view) problems() []exposure.Problem {
+func (s observed) problems() []exposure.Problem {
 	one := func(reason exposure.Reason, message, cure string) []exposure.Problem {
 		return []exposure.Problem{{Reason: reason, Message: message, Cure: cure}}
 	}
@@ -83,12 +84,12 @@ func (s view) problems() []exposure.Problem {
 			"the DERP relay does not answer; only peers that have a direct path keep working", "check DNS and the way out of this network").AsWarning()}
 	case running:
 		return nil
-	case s.logsRequired && !s.deleted:
+	case s.LogsRequired && !s.deleted:
 		return one(exposure.LogsRequired, "this tailnet has network flow logs on, and stops nodes that upload no logs",
 			"add --upload-logs, or turn flow logs off")
 	case s.lockedOut():
 		return one(exposure.LockedOut, "tailnet lock is on and this node is not signed, so its peers ignore it",
-			"on a signing node, run: "+s.signCommand)
+			"on a signing node, run: "+s.SignCommand)
 	case s.backend == ipn.NeedsMachineAuth.String():
 		return one(exposure.NeedsApproval, "the tailnet has not approved this device", "approve it in the admin console, or use a pre-approved key")
 	case strings.HasSuffix(s.noKey, s.apiPause.Error()):
@@ -130,36 +131,36 @@ func (n *Node) watchOnce(ctx context.Context, client *local.Client) error {
 		if err != nil {
 			return err
 		}
-		wasStopped := n.internals.Load().isStopped()
+		wasStopped := n.internals.Load().IsStopped()
 		status, err := client.StatusWithoutPeers(ctx)
 		if err != nil {
 			return err
 		}
-		standing := n.internals.Load().standing(status.TailscaleIPs)
-		standing.stopped = standing.stopped || wasStopped // the status may be of that time, and the start brings news of its own
+		details := n.internals.Load().Details(status.TailscaleIPs)
+		details.Stopped = details.Stopped || wasStopped // the status may be of that time, and the start brings news of its own
 		routes := n.routing(n.peerRoutes())
-		n.changeView(func(s *view) {
+		n.changeSeen(func(s *observed) {
 			before := *s
-			s.standing = standing
+			s.Details = details
 			n.update(s, &notify, status)
 			routes.putIn(&s.grants)
 			n.noteRetagging(s, before, &notify)
 		})
-		if standing.stopped {
+		if details.Stopped {
 			retry.Wake(n.stopped)
 		}
 	}
 }
 
-func (n *Node) changeView(change func(*view)) {
+func (n *Node) changeSeen(change func(*observed)) {
 	defer n.hooks.Changed()
-	defer retry.Wake(n.viewChanged)
+	defer retry.Wake(n.seenChanged)
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	wasRunning := n.view.running()
-	change(&n.view)
+	wasRunning := n.seen.running()
+	change(&n.seen)
 	n.noteTagsLocked()
-	if n.view.running() && !wasRunning {
+	if n.seen.running() && !wasRunning {
 		n.told = nil
 		retry.Wake(n.advertsChanged)
 	}
@@ -177,9 +178,9 @@ func hostedServices(caps tailcfg.NodeCapMap) map[exposure.ServiceName][]netip.Ad
 	return values[0]
 }
 
-func (n *Node) update(s *view, notify *ipn.Notify, status *ipnstate.Status) {
+func (n *Node) update(s *observed, notify *ipn.Notify, status *ipnstate.Status) {
 	s.backend, s.authURL = status.BackendState, status.AuthURL
-	s.grants = exposure.Grants{Addrs: status.TailscaleIPs, CertDomains: status.CertDomains, PeerAPIPorts: s.peerAPIPorts}
+	s.grants = exposure.Grants{Addrs: status.TailscaleIPs, CertDomains: status.CertDomains, PeerAPIPorts: s.PeerAPIPorts}
 	s.keyExpiry = time.Time{}
 	if self := status.Self; self != nil {
 		s.grants.FQDN = strings.ToLower(strings.TrimSuffix(self.DNSName, "."))
@@ -201,7 +202,7 @@ func (n *Node) update(s *view, notify *ipn.Notify, status *ipnstate.Status) {
 		s.grants.Services = hostedServices(self.CapMap)
 	}
 	switch message := notify.ErrMessage; {
-	case message == nil || saysLogsRequired(*message):
+	case message == nil || upstream.SaysLogsRequired(*message):
 	case n.mendsByDroppingTags(*message):
 		s.tagsRefused = true
 	default:

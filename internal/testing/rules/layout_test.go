@@ -111,23 +111,22 @@ func TestOnlyTheCommandReadsTheEnvironmentOrExits(t *testing.T) {
 var upstreamInternals = regexp.MustCompile(
 	`^(unsafe|tailscale\.com/(wgengine|control|envknob|logtail|hostinfo|tsd|ipn/(ipnlocal|ipnext)|net/(tstun|netns|netmon|tsdial|dns))(/.*)?)$`)
 
-func TestOnlyTheUpstreamFilesReachIntoTsnet(t *testing.T) {
+func TestOnlyPackageUpstreamReachesIntoTsnet(t *testing.T) {
 	for _, file := range productFiles(t, root) {
-		// dev's tailnet is built from Tailscale's own test server, and the engines use unsafe for system calls.
-		if strings.HasPrefix(file.path, "internal/tailnet/node/upstream") || file.pkg == "internal/dev/embedded" {
+		// dev's tailnet is built from Tailscale's own test server.
+		if file.pkg == "internal/tailnet/upstream" || file.pkg == "internal/dev/embedded" {
 			continue
 		}
+		// The engines use unsafe for system calls, and files have a Sys too.
+		nearTsnet := strings.HasPrefix(file.pkg, "internal/tailnet/")
 		for _, imported := range file.imports() {
-			if upstreamInternals.MatchString(imported) && (imported != "unsafe" || file.pkg == "internal/tailnet/node") {
+			if upstreamInternals.MatchString(imported) && (imported != "unsafe" || nearTsnet) {
 				t.Errorf("%s imports %s", file.path, imported)
 			}
 		}
-		if file.pkg != "internal/tailnet/node" {
-			continue
-		}
 		for node := range ast.Preorder(file.syntax) {
-			if selector, ok := node.(*ast.SelectorExpr); ok && slices.Contains([]string{"Sys", "localBackend"}, selector.Sel.Name) {
-				t.Errorf("%s uses %s", file.positions.Position(node.Pos()), selector.Sel.Name)
+			if selector, ok := node.(*ast.SelectorExpr); ok && nearTsnet && selector.Sel.Name == "Sys" {
+				t.Errorf("%s uses Sys", file.positions.Position(node.Pos()))
 			}
 		}
 	}

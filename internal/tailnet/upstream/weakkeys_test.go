@@ -1,4 +1,4 @@
-package node
+package upstream
 
 import (
 	"bytes"
@@ -135,7 +135,8 @@ func (p *discoPeer) oddMessages() (messages [][]byte) {
 
 // Without the guard, this ends the test's process.
 func TestNoDiscoMessageEndsTheProcess(t *testing.T) {
-	n, network := startNode(t)
+	t.Parallel()
+	n, network := startNode(t, Hooks{})
 	plain, err := network.Join(t.Context(), "plain")
 	if err != nil {
 		t.Fatal(err)
@@ -146,7 +147,7 @@ func TestNoDiscoMessageEndsTheProcess(t *testing.T) {
 		}
 	})
 	awaitCondition(t, "the node has a relay", func() bool { return network.Node("pinned").HomeDERP != 0 })
-	ours, theirs := n.internals.Load().localBackend.MagicConn(), plain.Server.Sys().MagicSock.Get()
+	ours, theirs := n.backend.MagicConn(), plain.Server.Sys().MagicSock.Get()
 	// A node with no device of ours, as in dev and in a logout, is guarded too.
 	for name, conns := range map[string][2]*magicsock.Conn{"pinned": {theirs, ours}, "plain": {ours, theirs}} {
 		t.Run(name, func(t *testing.T) {
@@ -163,21 +164,22 @@ func TestNoDiscoMessageEndsTheProcess(t *testing.T) {
 
 // Without the guard, this too ends the test's process.
 func TestNoKeyOfAPeersOwnEndsTheProcess(t *testing.T) {
-	n, network := startNode(t)
-	inner := n.internals.Load()
-	conn := inner.localBackend.MagicConn()
+	t.Parallel()
+	n, network := startNode(t, Hooks{})
+	inner := &n.Internals
+	conn := inner.backend.MagicConn()
 	network.Control.AddFakeNode()
 	peers := network.Control.AllNodes()
-	peer := peers[slices.IndexFunc(peers, func(p *tailcfg.Node) bool { return p.Key != inner.self().Key() })]
+	peer := peers[slices.IndexFunc(peers, func(p *tailcfg.Node) bool { return p.Key != inner.Self().Key() })]
 	peer.HomeDERP, peer.Hostinfo = 1, new(tailcfg.Hostinfo).View()
 	// Each comes twice, since tsnet forgets the keys that no peer has any more.
 	for _, weak := range slices.Concat(weakKeys[1:], weakKeys[1:]) {
 		peer.DiscoKey = weak
 		network.Control.UpdateNode(peer)
 		awaitCondition(t, "the node has heard of the key from control", func() bool {
-			return slices.ContainsFunc(inner.onlinePeers(), func(p tailcfg.NodeView) bool { return p.DiscoKey() == weak })
+			return slices.ContainsFunc(inner.OnlinePeers(), func(p tailcfg.NodeView) bool { return p.DiscoKey() == weak })
 		})
-		inner.localBackend.Status() // waits for tsnet to finish with that map
+		inner.backend.Status() // waits for tsnet to finish with that map
 		conn.Ping(peer.View(), new(ipnstate.PingResult), 0, func(*ipnstate.PingResult) {})
 		for _, throughTunnel := range weakKeys {
 			conn.HandleDiscoKeyAdvertisement(peer.View(), packet.TSMPDiscoKeyAdvertisement{Key: throughTunnel})

@@ -1,0 +1,87 @@
+package node
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/tailscale/wireguard-go/tun/tuntest"
+	"go.uber.org/zap"
+
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
+	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
+)
+
+func awaitCondition(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(time.Minute); !holds(); time.Sleep(5 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatal("gave up waiting until", what)
+		}
+	}
+}
+
+type testNode struct {
+	*Node
+	device *tuntest.ChannelTUN
+}
+
+// startNode runs a node on a tailnet of its own.
+func startNode(t *testing.T) (testNode, *tailnet.Tailnet) {
+	upstream.Isolate()
+	network, err := tailnet.Start(tailnet.Options{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := network.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	return joinNode(t, network, "pinned"), network
+}
+
+// joinNode runs a node on a device that drops every packet.
+func joinNode(t *testing.T, network *tailnet.Tailnet, hostname string) testNode {
+	n := New(Config{ControlURL: network.URL, StateDir: t.TempDir()}, zap.NewNop(), Hooks{Changed: func() {}})
+	n.Advertise(Adverts{Hostname: hostname})
+	ctx, stop := context.WithCancel(context.Background())
+	done := make(chan error)
+	device := tuntest.NewChannelTUN()
+	go func() { done <- n.Run(ctx, device.TUN()) }()
+	go func() {
+		for {
+			select {
+			case <-device.Inbound:
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
+	t.Cleanup(func() {
+		stop()
+		if err := <-done; err != nil {
+			t.Error(err)
+		}
+	})
+	awaitCondition(t, "the node has joined", func() bool { return len(n.State().Grants.Addrs) > 0 })
+	return testNode{n, device}
+}
+
+// Only a refused update and a refused poll show this, and tsnet only logs them.
+func TestAQuietDeletionIsNoticed(t *testing.T) {
+	t.Parallel()
+	n, network := startNode(t)
+	inner := n.internals.Load()
+	awaitCondition(t, "control is heard", inner.HearsControl)
+	if ports := n.State().Grants.PeerAPIPorts; len(ports) == 0 || !inner.Self().Valid() {
+		t.Errorf("the node does not know itself, or its peer API: %v", ports)
+	}
+	first := network.Node("pinned").Key
+	tailnet.NewAdmin(network).DeleteQuietly(first)
+	inner.SendUpdate()
+	awaitCondition(t, "the deletion is noticed", func() bool {
+		self := inner.Self()
+		return n.latest().deleted || self.Valid() && self.Key() != first
+	})
+}
