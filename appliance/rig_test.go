@@ -18,11 +18,12 @@ import (
 	"github.com/tsappliance/tsappliance/internal/admin"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 func TestMain(m *testing.M) {
-	node.Isolate()
+	upstream.Isolate()
 	goleak.VerifyTestMain(m)
 }
 

@@ -33,11 +33,11 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
 	"github.com/tsappliance/tsappliance/internal/flow/packets"
-	"github.com/tsappliance/tsappliance/internal/tailnet/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 )
 
 func TestMain(m *testing.M) {
-	node.Isolate()
+	upstream.Isolate()
 	if order := os.Getenv(proxyOrderVar); order != "" {
 		runProxy(order)
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
 	"github.com/tsappliance/tsappliance/internal/tailnet/tsapi"
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 )
 
 type cleanupCommand struct {
@@ -72,7 +73,7 @@ func (c *cleanupCommand) Run() error {
 			return err
 		}
 	}
-	node.DisableLogUpload()
+	upstream.DisableLogUpload()
 	if err := c.cleanUp(cfg, cluster, pods, log); err != nil {
 		log.Error(err.Error())
 		return errReported

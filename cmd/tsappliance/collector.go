@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
-	"github.com/tsappliance/tsappliance/internal/tailnet/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 )
 
 const (
@@ -49,11 +49,11 @@ func (c *collector) start() {
 func (c *collector) adjust() {
 	var unused int64
 	if c.manyNodes {
-		unused = max(node.BufferMemory()-oneNodesBuffers, 0)
-		c.adjustPercent(percentFor(c.gogc, liveHeap(), node.BufferMemory()))
+		unused = max(upstream.BufferMemory()-oneNodesBuffers, 0)
+		c.adjustPercent(percentFor(c.gogc, liveHeap(), upstream.BufferMemory()))
 		c.giveBackAfterStarts()
 	} else {
-		c.adjustPercent(percentAlone(c.gogc, liveHeap(), node.BufferMemory()))
+		c.adjustPercent(percentAlone(c.gogc, liveHeap(), upstream.BufferMemory()))
 	}
 	limit := c.asked
 	if c.limit > 0 {
@@ -95,7 +95,7 @@ func percentAllowing(garbage int64, gogc int, live int64) int {
 // giveBackAfterStarts returns the garbage of starting nodes to the kernel. The runtime would
 // keep it, as it is small beside the heap that it counts.
 func (c *collector) giveBackAfterStarts() {
-	buffers := node.BufferMemory()
+	buffers := upstream.BufferMemory()
 	quiet := buffers == c.buffers
 	c.buffers = buffers
 	if quiet && max(buffers-c.settled, c.settled-buffers) > 2*oneNodesBuffers {

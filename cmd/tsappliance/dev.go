@@ -9,7 +9,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/dev"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/source/flags"
-	"github.com/tsappliance/tsappliance/internal/tailnet/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 )
 
 type devCommand struct {
@@ -46,7 +46,7 @@ func (c *devCommand) Run() error {
 		return err
 	}
 	new(settings).takeCredentials() // they are for the real tailnet, and must not be used here
-	node.Isolate()
+	upstream.Isolate()
 	ctx, stop := untilSignal(func() { os.Exit(1) })
 	defer stop()
 	return dev.Run(ctx, opts, cfg)

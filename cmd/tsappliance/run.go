@@ -15,7 +15,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/source/manifest"
 	"github.com/tsappliance/tsappliance/internal/tailnet/localapi"
-	"github.com/tsappliance/tsappliance/internal/tailnet/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 )
 
 func (*settings) Help() string {
@@ -90,7 +90,7 @@ func (s *settings) config(opts manifest.Options, sidecarSpec exposure.Spec) (cfg
 // serve bounds the time from the signal to the exit by stopLimit, unless that is zero.
 func (s *settings) serve(cfg appliance.Config, stopLimit time.Duration) error {
 	if !s.Node.UploadLogs {
-		node.DisableLogUpload()
+		upstream.DisableLogUpload()
 	}
 	warnOfFileLimit(cfg)
 	limit, stopFollowing := followMemoryLimit(cfg.Placement.NodePerObject)

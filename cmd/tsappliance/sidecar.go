@@ -16,6 +16,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/host/podnet"
 	"github.com/tsappliance/tsappliance/internal/source/sidecar"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 )
 
 // sidecarSocket is where status finds a sidecar, which takes no port that it is not given.
@@ -130,7 +131,7 @@ func openPodNetwork(variables *sidecar.Settings) (*podnet.Network, error) {
 		return nil, variables.DoWithoutDevice(err)
 	}
 	variables.UseDevice()
-	node.MarkSockets()
+	upstream.MarkSockets()
 	return pod, nil
 }
 

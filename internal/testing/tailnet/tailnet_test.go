@@ -12,14 +12,14 @@ import (
 	"tailscale.com/ipn"
 	"tailscale.com/tailcfg"
 
-	"github.com/tsappliance/tsappliance/internal/tailnet/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
 func join(t *testing.T, opts tailnet.Options) (*tailnet.Tailnet, *local.Client) {
 	t.Helper()
-	node.Isolate()
+	upstream.Isolate()
 	network, err := tailnet.Start(opts)
 	lab.Must(t, "start the tailnet", err)
 	t.Cleanup(func() { lab.Must(t, "close the tailnet", network.Close()) })

@@ -13,7 +13,7 @@ import (
 	"tailscale.com/ipn"
 	"tailscale.com/tailcfg"
 
-	"github.com/tsappliance/tsappliance/internal/tailnet/node"
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
@@ -21,7 +21,7 @@ import (
 // Tailscale's own API client and node are the judges of the stand-ins.
 func TestServiceReachesItsHost(t *testing.T) {
 	const name = "svc:web"
-	node.Isolate()
+	upstream.Isolate()
 	ctx, cancel := context.WithTimeout(t.Context(), 2*lab.Patience)
 	defer cancel()
 	tn, err := tailnet.Start(lab.Approving(tailnet.Options{}))
