@@ -33,6 +33,7 @@ func withOwnAuthorityPause(t *testing.T) {
 
 // This is tsnet's own ACME client, set up as tsnet does it.
 func TestARefusalEndsNewOrdersAndNotThoseUnderWay(t *testing.T) {
+	t.Parallel() // no other parallel test orders a certificate
 	withOwnAuthorityPause(t)
 	var orders, polls atomic.Int32
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -119,6 +120,9 @@ func TestAllNodesWaitOutOneRefusalOfTheAuthority(t *testing.T) {
 func TestAllNodesWaitOutOneRefusalOfTheAPI(t *testing.T) {
 	t.Parallel()
 	const idToken = "e30.eyJleHAiOjk5OTk5OTk5OTl9.x" // it expires in 2286
+	// The cases only wait, so they all run at once, however few CPUs there are.
+	var cases sync.WaitGroup
+	defer cases.Wait()
 	for name, c := range map[string]struct {
 		refused     string
 		status      int
@@ -128,8 +132,7 @@ func TestAllNodesWaitOutOneRefusalOfTheAPI(t *testing.T) {
 		"token":    {"/token", http.StatusTooManyRequests, Credentials{ClientSecret: "hush"}},
 		"exchange": {"/token-exchange", http.StatusServiceUnavailable, Credentials{ClientID: "id", IDToken: idToken}},
 	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
+		test := func(t *testing.T) {
 			const pause = 3 * time.Second
 			var refusedAt atomic.Pointer[time.Time]
 			server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -166,6 +169,7 @@ func TestAllNodesWaitOutOneRefusalOfTheAPI(t *testing.T) {
 					t.Errorf("%v does not say until when", problems[0])
 				}
 			}
-		})
+		}
+		cases.Go(func() { t.Run(name, test) })
 	}
 }

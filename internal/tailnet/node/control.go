@@ -34,16 +34,8 @@ func (n *Node) watchControl(ctx context.Context) {
 // the poll of a deleted node open, and objects only to its next request. That objection
 // changes nothing by itself: the node counts as deleted once a new poll is refused too.
 func (n *Node) checkMembership(ctx context.Context) {
-	inner := n.internals.Load()
 	backoff := retry.Backoff{Min: 10 * time.Second, Max: time.Minute}
-	for {
-		select {
-		case <-time.After(backoff.Next()):
-			inner.SendUpdate()
-		case <-n.updateRefused:
-			inner.PollAfresh()
-		case <-ctx.Done():
-			return
-		}
+	for backoff.Wait(ctx) {
+		n.internals.Load().SendUpdate()
 	}
 }

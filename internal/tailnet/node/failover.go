@@ -13,39 +13,6 @@ import (
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
-// When a router withdraws a route, headscale 0.28 tells its peers who has the route
-// now, but tells neither the old holder nor the new. Only a fresh poll shows that.
-
-// NoteUngranted says that a packet came for an address which the node has not been granted.
-// It does not block.
-func (n *Node) NoteUngranted() { retry.Wake(n.ungranted) }
-
-// followUngranted takes such a packet as a sign that its sender knows more than we do.
-// It grants nothing: only control's answer does.
-func (n *Node) followUngranted(ctx context.Context) {
-	const calmAfter = 10 * time.Second
-	backoff := retry.Backoff{Min: 300 * time.Millisecond, Max: calmAfter / 2}
-	for {
-		since := time.Now()
-		select {
-		case <-n.ungranted:
-		case <-ctx.Done():
-			return
-		}
-		if time.Since(since) > calmAfter {
-			backoff.Reset()
-		}
-		n.internals.Load().PollAfresh()
-		if !backoff.Wait(ctx) {
-			return
-		}
-		select {
-		case <-n.ungranted: // it may be older than the answer
-		default:
-		}
-	}
-}
-
 // awaitAnnounced waits until control knows this process's relay and an endpoint of it. A peer
 // that is sent here sooner loses its handshake, and WireGuard tries again only after five seconds.
 func (n *Node) awaitAnnounced(ctx context.Context, client *local.Client) {

@@ -10,6 +10,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 	"tailscale.com/tailcfg"
 
+	"github.com/tsappliance/tsappliance/internal/retry"
 	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
@@ -42,6 +43,8 @@ func TestAPeerWhoseArrivalControlLostIsStillServed(t *testing.T) {
 	t.Parallel()
 	server, network := startNode(t)
 	newcomer := joinUnannounced(t, network, server)
+	awaitCondition(t, "the node has a new map", func() bool { return server.answers(newcomer) || server.knows(newcomer) })
+	newcomer.answers(server) // this handshake spares the wait of five seconds for the newcomer's next
 	awaitCondition(t, "the newcomer gets an answer", func() bool { return server.answers(newcomer) })
 }
 
@@ -66,7 +69,7 @@ func TestRepeatedRefusalsMakeTheNodeAskControlAgain(t *testing.T) {
 	})
 }
 
-func TestOnlyACallerThatKeepsTryingIsNoticed(t *testing.T) {
+func TestOnlyASourceThatKeepsTryingIsNoticed(t *testing.T) {
 	t.Parallel()
 	one, other := upstream.Source{Addr: netip.MustParseAddr("100.64.0.1")}, upstream.Source{Addr: netip.MustParseAddr("100.64.0.2")}
 	for name, c := range map[string]struct {
@@ -77,13 +80,30 @@ func TestOnlyACallerThatKeepsTryingIsNoticed(t *testing.T) {
 		"a retry":                            {one, 5 * time.Second, true},
 		"while the update may be on its way": {one, time.Second, false},
 		"WireGuard's next session":           {one, 2 * time.Minute, false},
-		"another caller":                     {other, 5 * time.Second, false},
+		"another source":                     {other, 5 * time.Second, false},
 	} {
-		calls, now := newRepeatedCalls(), time.Now()
+		calls, now := newAttempts(), time.Now()
 		calls.note(one, now)
 		calls.note(c.second, now.Add(c.after))
-		if got := len(calls.noticed) > 0; got != c.want {
+		if got := len(calls.repeated.raised) > 0; got != c.want {
 			t.Errorf("%s: noticed is %t", name, got)
+		}
+	}
+}
+
+func TestEachSignMutesTheNextForLongerUntilThereIsCalm(t *testing.T) {
+	s, start := newSign(retry.Backoff{Min: 10 * time.Second, Max: time.Minute}, time.Minute), time.Now()
+	for _, step := range []struct {
+		second int
+		want   bool
+	}{{0, true}, {7, false}, {10, true}, {25, false}, {30, true}, {61, false}, {200, true}, {210, true}} {
+		s.raise(start.Add(time.Duration(step.second) * time.Second))
+		got := len(s.raised) > 0
+		if got {
+			<-s.raised
+		}
+		if got != step.want {
+			t.Errorf("in second %d: raised is %t", step.second, got)
 		}
 	}
 }

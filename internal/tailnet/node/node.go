@@ -141,8 +141,8 @@ type Node struct {
 	advertsChanged chan struct{}
 	seenChanged    chan struct{}
 	controlChanged chan struct{}
-	ungranted      chan struct{}
-	calls          *repeatedCalls
+	ungranted      *sign
+	attempts       *attempts
 	stopped        chan struct{}
 	updateRefused  chan struct{}
 	tagsChanged    chan struct{}
@@ -164,9 +164,10 @@ func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 		cfg: cfg, log: log, hooks: hooks, session: cmp.Or(cfg.Credentials.Session, new(APISession)),
 		certs:          &certificates{changed: hooks.Changed, wake: make(chan struct{}, 1), issued: map[string]exposure.Issued{}},
 		advertsChanged: make(chan struct{}, 1), seenChanged: make(chan struct{}, 1), controlChanged: make(chan struct{}, 1),
-		ungranted: make(chan struct{}, 1), stopped: make(chan struct{}, 1), updateRefused: make(chan struct{}, 1),
+		stopped: make(chan struct{}, 1), updateRefused: make(chan struct{}, 1),
 		tagsChanged: make(chan struct{}, 1), hadTags: make(chan struct{}),
-		calls: newRepeatedCalls(), retagged: make(chan struct{}, 1),
+		attempts: newAttempts(), retagged: make(chan struct{}, 1),
+		ungranted: newSign(retry.Backoff{Min: 300 * time.Millisecond, Max: 5 * time.Second}, 10*time.Second),
 	}
 }
 
@@ -222,11 +223,9 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	workers.Go(func() { state.file.keepSaved(ctx) })
 	workers.Go(func() { n.watchControl(ctx) })
 	workers.Go(func() { n.storeThatItHadTags(ctx, state.store) })
-	workers.Go(func() { n.followRetaggings(ctx) })
 	workers.Go(func() { n.checkMembership(ctx) })
 	workers.Go(func() { n.resumeAfterFlowLogs(ctx, client) })
-	workers.Go(func() { n.followUngranted(ctx) })
-	workers.Go(func() { n.followRepeatedCalls(ctx, server.ControlURL) })
+	workers.Go(func() { n.recoverLostUpdates(ctx) })
 	workers.Go(func() { n.followPrimaries(ctx) })
 	workers.Go(func() { n.awaitAnnounced(ctx, client) })
 	workers.Go(func() { n.keepEndpointsAdvertised(ctx) })
@@ -280,7 +279,7 @@ func (n *Node) start(state *state, stored *ipn.Prefs, key string, device tun.Dev
 func (n *Node) upstreamHooks() upstream.Hooks {
 	hooks := upstream.Hooks{
 		Started: n.internals.Store,
-		Attempt: func(from upstream.Source) { n.calls.note(from, time.Now()) },
+		Attempt: func(from upstream.Source) { n.attempts.note(from, time.Now()) },
 		PollRefused: func() {
 			n.deleted.Store(true)
 			retry.Wake(n.controlChanged)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"time"
 
 	"tailscale.com/ipn"
 
@@ -79,23 +78,5 @@ func (n *Node) noteRetagging(s *observed, before observed, notify *ipn.Notify) {
 	if changed && !n.hasHostedControl() {
 		s.retaggings.seen++
 		retry.Wake(n.retagged)
-	}
-}
-
-func (n *Node) followRetaggings(ctx context.Context) {
-	backoff := retry.Backoff{Min: 2 * time.Second, Max: time.Minute}
-	for wait := time.Hour; retry.Sleep(ctx, wait, n.retagged); {
-		counts := n.latest().retaggings
-		if !counts.awaitRules() {
-			wait = time.Hour
-			backoff.Reset()
-			continue
-		}
-		if n.hooks.Draining != nil && n.hooks.Draining() {
-			return // a poll could overtake the withdrawal of its VIPs
-		}
-		n.internals.Load().PollAfresh()
-		n.changeSeen(func(s *observed) { s.retaggings.polled = counts.seen })
-		wait = backoff.Next()
 	}
 }
