@@ -13,6 +13,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/host/memory"
 	"github.com/tsappliance/tsappliance/internal/source/manifest"
 	"github.com/tsappliance/tsappliance/internal/tailnet/localapi"
 	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
@@ -93,7 +94,7 @@ func (s *settings) serve(cfg appliance.Config, stopLimit time.Duration) error {
 		upstream.DisableLogUpload()
 	}
 	warnOfFileLimit(cfg)
-	limit, stopFollowing := followMemoryLimit(cfg.Placement.NodePerObject)
+	limit, stopFollowing := memory.Follow(os.Getenv("GOMEMLIMIT"), cfg.Placement.NodePerObject)
 	defer stopFollowing()
 	cfg.MemoryLimit = limit
 	a, err := appliance.New(cfg)
