@@ -35,6 +35,11 @@ func LacksPermission(err error) bool {
 	return apierrors.IsForbidden(err) && strings.Contains(err.Error(), " cannot ")
 }
 
+// AsError is Explain for a command that ends with the failure.
+func (a Access) AsError(err error, otherwise exposure.Reason) error {
+	return errors.New(a.Explain(err, otherwise).String())
+}
+
 // Explain turns the failure of a request into a Problem. otherwise is the reason
 // for one that the server understood and turned down.
 func (a Access) Explain(err error, otherwise exposure.Reason) exposure.Problem {

@@ -6,7 +6,6 @@ package kube
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net/http"
 	"time"
@@ -27,8 +26,6 @@ const (
 	FieldManager = "tsappliance"
 	// RequestTimeout bounds each request but a watch.
 	RequestTimeout = 15 * time.Second
-	// FinalSaveTimeout bounds a save at shutdown.
-	FinalSaveTimeout = 3 * time.Second
 	// BatchTime spaces the work on changes that come in a burst.
 	BatchTime = 20 * time.Millisecond
 )
@@ -193,7 +190,7 @@ func (c *Client) Delete(ctx context.Context, ref Ref) error {
 // Remove counts an object that is gone as removed.
 func (c *Client) Remove(ctx context.Context, ref Ref) error {
 	if err := c.Delete(ctx, ref); err != nil && !apierrors.IsNotFound(err) {
-		return errors.New(Access{Ref: ref, Verbs: []string{"delete"}}.Explain(err, exposure.StateNotSaved).String())
+		return Access{Ref: ref, Verbs: []string{"delete"}}.AsError(err, exposure.StateNotSaved)
 	}
 	return nil
 }

@@ -2,7 +2,6 @@ package kube
 
 import (
 	"context"
-	"errors"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
@@ -45,7 +44,7 @@ func (c *Client) RemoveKeys(ctx context.Context, secret *corev1.Secret, isOurs f
 		return false, nil
 	}
 	if err := c.Merge(ctx, ref, &corev1.Secret{Data: ours}); err != nil && !apierrors.IsNotFound(err) {
-		return false, errors.New(Access{Ref: ref, Verbs: []string{"patch"}}.Explain(err, exposure.StateNotSaved).String())
+		return false, Access{Ref: ref, Verbs: []string{"patch"}}.AsError(err, exposure.StateNotSaved)
 	}
 	return false, nil
 }

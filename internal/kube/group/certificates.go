@@ -11,7 +11,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
@@ -28,7 +27,7 @@ func (g *Group) Account() ([]byte, error) {
 			return data[keyAccount], nil
 		}
 	}
-	return nil, errors.New("the replicas' ACME account is not in " + g.shared.ref.String() + " yet")
+	return nil, errors.New("the replicas' ACME account is not in " + g.shared.Ref.String() + " yet")
 }
 
 func (g *Group) shard(name string) *sharedSecret {
@@ -46,9 +45,9 @@ func (g *Group) ReadCertificate(name string) (exposure.KeyPair, error) {
 	if data, _ := s.read(); len(data[name+".crt"]) > 0 {
 		return pairIn(data, name), nil
 	}
-	var secret corev1.Secret
-	if err := g.client.Get(context.Background(), s.ref, &secret); err != nil && !apierrors.IsNotFound(err) {
-		return exposure.KeyPair{}, errors.New(s.explain(err).String())
+	secret, err := s.Fetch(context.Background())
+	if err != nil {
+		return exposure.KeyPair{}, err
 	}
 	return pairIn(secret.Data, name), nil
 }

@@ -3,7 +3,6 @@ package group
 import (
 	"context"
 	"errors"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -31,7 +30,7 @@ func (g *Group) Lives(ctx context.Context) (bool, error) {
 		}
 	}
 	if err != nil && !apierrors.IsNotFound(err) {
-		return false, errors.New(kube.Access{Ref: g.lease.ref, Verbs: []string{"get"}}.Explain(err, exposure.APIUnreachable).String())
+		return false, kube.Access{Ref: g.lease.ref, Verbs: []string{"get"}}.AsError(err, exposure.APIUnreachable)
 	}
 	return false, ctx.Err()
 }
@@ -40,7 +39,7 @@ func (g *Group) Lives(ctx context.Context) (bool, error) {
 // calls release with the group's name in owner references, if it has one, since that is then lost.
 // If release fails, only the Secret with that name is kept.
 func (g *Group) Dissolve(ctx context.Context, release func(owner string) error) error {
-	shared, err := g.shared.fetch(ctx)
+	shared, err := g.shared.Fetch(ctx)
 	if err != nil {
 		return err
 	}
@@ -49,11 +48,11 @@ func (g *Group) Dissolve(ctx context.Context, release func(owner string) error) 
 		(strings.HasPrefix(owner, g.client.Manager()+"-") || g.client.HasWritten(shared))
 	errs := []error{g.removeLease(ctx)}
 	for _, s := range g.shards {
-		secret, err := s.fetch(ctx)
+		secret, err := s.Fetch(ctx)
 		if err == nil {
 			// The first release labelled nothing, and a restored backup names no writers.
 			ours := g.client.HasWritten(secret) || founded && len(secret.Data) > 0
-			err = s.remove(ctx, secret, ours, func(key string) bool { return g.isCertificate(s, key) })
+			err = g.removeSecret(ctx, secret, ours, func(key string) bool { return g.isCertificate(s, key) })
 		}
 		errs = append(errs, err)
 	}
@@ -62,28 +61,16 @@ func (g *Group) Dissolve(ctx context.Context, release func(owner string) error) 
 			return errors.Join(append(errs, err)...)
 		}
 	}
-	return errors.Join(append(errs, g.shared.remove(ctx, shared, founded, sharedKey.MatchString))...)
+	return errors.Join(append(errs, g.removeSecret(ctx, shared, founded, isSharedKey))...)
 }
 
-// sharedKey matches the keys that replicas put into the shared Secret.
-var sharedKey = regexp.MustCompile(`^(owner-id|acme-account\.key\.pem|services|service-tags|missing-for|serves\..*)$`)
-
-// fetch asks the API server. A Secret that does not exist has no name.
-func (s *sharedSecret) fetch(ctx context.Context) (*corev1.Secret, error) {
-	secret := new(corev1.Secret)
-	if err := s.client.Get(ctx, s.ref, secret); err != nil && !apierrors.IsNotFound(err) {
-		return nil, errors.New(s.explain(err).String())
-	}
-	return secret, nil
-}
-
-func (s *sharedSecret) remove(ctx context.Context, secret *corev1.Secret, written bool, isOurs func(key string) bool) (err error) {
+func (g *Group) removeSecret(ctx context.Context, secret *corev1.Secret, written bool, isOurs func(key string) bool) (err error) {
 	deleted := secret.Name == ""
-	if !deleted && written && !s.client.IsAnotherInstances(secret) {
-		deleted, err = s.client.RemoveKeys(ctx, secret, isOurs)
+	if !deleted && written && !g.client.IsAnotherInstances(secret) {
+		deleted, err = g.client.RemoveKeys(ctx, secret, isOurs)
 	}
 	if err == nil && !deleted {
-		s.log.Warn("the Secret stays, since it holds what is not this group's", zap.Stringer("secret", s.ref))
+		g.log.Warn("the Secret stays, since it holds what is not this group's", zap.Stringer("secret", kube.RefOf(kube.KindSecret, secret)))
 	}
 	return err
 }
@@ -93,13 +80,13 @@ func (g *Group) removeLease(ctx context.Context) error {
 	if err := g.client.Get(ctx, g.lease.ref, &lease); apierrors.IsNotFound(err) {
 		return nil
 	} else if err != nil {
-		return errors.New(kube.Access{Ref: g.lease.ref, Verbs: []string{"get"}}.Explain(err, exposure.APIUnreachable).String())
+		return kube.Access{Ref: g.lease.ref, Verbs: []string{"get"}}.AsError(err, exposure.APIUnreachable)
 	}
 	heldByOthers := slices.ContainsFunc(lease.ManagedFields, func(entry metav1.ManagedFieldsEntry) bool {
 		return entry.Manager != g.client.Manager() && entry.FieldsV1 != nil && strings.Contains(entry.FieldsV1.String(), "f:holderIdentity")
 	})
 	if heldByOthers || !g.client.HasWritten(&lease) || g.client.IsAnotherInstances(&lease) || kube.IsAnotherTools(&lease) {
-		g.lease.log.Warn("the Lease stays, since it is not this group's", zap.Stringer("lease", g.lease.ref))
+		g.log.Warn("the Lease stays, since it is not this group's", zap.Stringer("lease", g.lease.ref))
 		return nil
 	}
 	return g.client.Remove(ctx, g.lease.ref)

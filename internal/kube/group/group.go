@@ -32,9 +32,17 @@ const (
 	keyServices = "services"
 	// keyServiceTags is written with keyServices. Earlier releases wrote only that one.
 	keyServiceTags = "service-tags"
+	// keyMissing holds, in nanoseconds, how long leaders have found each Service without an object.
+	keyMissing = "missing-for"
 	// keyServes is followed by a pod's name.
 	keyServes = "serves."
 )
+
+// isSharedKey reports whether replicas put key into the shared Secret.
+func isSharedKey(key string) bool {
+	fixed := []string{keyOwner, keyAccount, keyServices, keyServiceTags, keyMissing}
+	return slices.Contains(fixed, key) || strings.HasPrefix(key, keyServes)
+}
 
 const (
 	// A replica repeats what it serves every restateAfter. One that has not for
@@ -50,8 +58,8 @@ type serves struct {
 	VIPs map[exposure.VIP][]netip.Addr `json:"vips"`
 }
 
-// claim is a serves key of the shared Secret, and when this replica saw it change.
-type claim struct {
+// sighting is a serves key of the shared Secret, and when this replica saw it change.
+type sighting struct {
 	text  []byte
 	vips  map[exposure.VIP][]netip.Addr
 	since time.Time
@@ -60,15 +68,16 @@ type claim struct {
 // Group is the replicas that share a Lease, and the Secrets that are named after it.
 type Group struct {
 	client *kube.Client
+	log    *zap.Logger
 	self   string // our key in the shared Secret
 	lease  *lease
 	shared *sharedSecret
 	shards [certificateShards]*sharedSecret
 
-	mu       sync.Mutex
-	expiries map[string]time.Time // of certificates, by their PEM
-	claims   map[string]claim
-	due      []exposure.ServiceName // those whose certificates may be pruned
+	mu        sync.Mutex
+	expiries  map[string]time.Time // of certificates, by their PEM
+	sightings map[string]sighting
+	due       []exposure.ServiceName // those whose certificates may be pruned
 }
 
 // New contacts nothing. It makes client write as the group.
@@ -79,9 +88,13 @@ func New(client *kube.Client, name string, log *zap.Logger) (*Group, error) {
 	}
 	client.WriteAsGroup(name)
 	pod := cmp.Or(client.Pod().Name, rand.Text())
-	g := &Group{client: client, self: keyServes + kube.SecretKey(pod), shared: newSharedSecret(client, name+"-shared", log), lease: &lease{
-		client: client, ref: client.Ref(kube.KindLease, name), holder: pod + "_" + cmp.Or(client.Pod().UID, rand.Text()), log: log, wake: make(chan struct{}, 1),
-	}}
+	g := &Group{
+		client: client, log: log, self: keyServes + kube.SecretKey(pod), shared: newSharedSecret(client, name+"-shared", log),
+		lease: &lease{
+			client: client, ref: client.Ref(kube.KindLease, name), log: log, wake: make(chan struct{}, 1),
+			holder: pod + "_" + cmp.Or(client.Pod().UID, rand.Text()),
+		},
+	}
 	g.shared.founding = map[string][]byte{keyOwner: []byte(client.Manager() + "-" + rand.Text()), keyAccount: account}
 	for i := range g.shards {
 		g.shards[i] = newSharedSecret(client, fmt.Sprint(name, "-certs-", i), log)
@@ -98,7 +111,10 @@ func (g *Group) Run(ctx context.Context, changed func()) error {
 	var running sync.WaitGroup
 	running.Go(func() { g.lease.run(ctx, changed) })
 	for _, s := range g.secrets() {
-		running.Go(func() { s.run(ctx, changed) })
+		running.Go(func() {
+			_ = s.Run(ctx, changed, s.save) // no replica displaces another
+			s.SaveLast(ctx, s.save, "what this replica had to share was not saved")
+		})
 	}
 	for retry.Sleep(ctx, restateAfter/2, nil) {
 		changed() // words and certificates expire
@@ -138,27 +154,27 @@ func (g *Group) Shared() exposure.Shared {
 }
 
 // observe returns what each replica serves, by its key. The caller must not change it.
-func (g *Group) observe() map[string]claim {
+func (g *Group) observe() map[string]sighting {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	data, _ := g.shared.read()
-	claims := map[string]claim{}
+	sightings := map[string]sighting{}
 	for key, text := range data {
 		if !strings.HasPrefix(key, keyServes) {
 			continue
 		}
-		seen, known := g.claims[key]
+		seen, known := g.sightings[key]
 		if !known || !bytes.Equal(seen.text, text) {
-			seen = claim{text: text, since: time.Now()}
+			seen = sighting{text: text, since: time.Now()}
 			var word serves
 			if json.Unmarshal(text, &word) == nil {
 				seen.vips = word.VIPs
 			}
 		}
-		claims[key] = seen
+		sightings[key] = seen
 	}
-	g.claims = claims
-	return claims
+	g.sightings = sightings
+	return sightings
 }
 
 // ShareServices tells the replicas which Services are the group's, and which tags they have.
@@ -175,8 +191,9 @@ func (g *Group) ShareServices(owned map[exposure.ServiceName]bool, tags map[expo
 func (g *Group) Record(report exposure.Report) (problems []exposure.Problem) {
 	synced := true
 	for _, s := range g.secrets() {
-		synced = synced && s.feed.State().Synced
-		problems = append(problems, s.problems()...)
+		synced = synced && s.Feed.State().Synced
+		write, watch := s.Problems()
+		problems = append(problems, watch, write)
 	}
 	fit := synced && len(report.Plan.Addrs) > 0 && !report.Draining && !report.Incomplete
 	problems = append(problems, g.lease.stand(fit && !report.Has(exposure.ControlUnreachable)))
@@ -203,13 +220,13 @@ func (g *Group) state(report exposure.Report) {
 			word.VIPs[site.VIP] = site.Addrs
 		}
 	}
-	claims := g.observe()
-	last := claims[g.self]
+	sightings := g.observe()
+	last := sightings[g.self]
 	if len(word.VIPs)+len(last.vips) == 0 || reflect.DeepEqual(word.VIPs, last.vips) && time.Since(last.since) < restateAfter {
 		return
 	}
 	changes := map[string][]byte{}
-	for key, seen := range claims {
+	for key, seen := range sightings {
 		if time.Since(seen.since) > forgetAfter {
 			changes[key] = nil
 		}

@@ -2,6 +2,7 @@ package group
 
 import (
 	"encoding/json"
+	"fmt"
 	"net/netip"
 	"testing"
 	"testing/synctest"
@@ -37,7 +38,7 @@ func newIdleGroup(t *testing.T) *Group {
 // show does what the watch would.
 func (s *sharedSecret) show(data map[string][]byte) {
 	fields, _ := runtime.DefaultUnstructuredConverter.ToUnstructured(&corev1.Secret{Data: data})
-	_ = s.feed.Replace([]any{&unstructured.Unstructured{Object: fields}}, "")
+	_ = s.Feed.Replace([]any{&unstructured.Unstructured{Object: fields}}, "")
 }
 
 func servesAt(t *testing.T, at time.Time) []byte {
@@ -104,7 +105,7 @@ func TestLeaderWithAFastClockKeepsWantedCertificates(t *testing.T) {
 		t.Fatal(err)
 	}
 	g := newIdleGroup(t)
-	g.lease.standing, g.lease.renewed = true, time.Now()
+	g.lease.candidate, g.lease.renewed = true, time.Now()
 	g.shard(name).show(map[string][]byte{name + ".crt": cert.CertPEM, name + ".key": cert.KeyPEM})
 	for _, test := range []struct {
 		wanted  []string
@@ -116,6 +117,15 @@ func TestLeaderWithAFastClockKeepsWantedCertificates(t *testing.T) {
 		g.prune(test.wanted)
 		if got := len(g.shard(name).posted); got != test.removed {
 			t.Errorf("with %v wanted, %d keys are removed, want %d", test.wanted, got, test.removed)
+		}
+	}
+}
+
+func TestAGroupPrintsNoKey(t *testing.T) {
+	g := newIdleGroup(t)
+	for _, verb := range []string{"%v", "%+v", "%#v", "%s", "%d"} {
+		if got := fmt.Sprintf(verb, g); got != "[group of replicas]" {
+			t.Errorf("%s gives %s", verb, got)
 		}
 	}
 }

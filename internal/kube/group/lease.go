@@ -32,10 +32,10 @@ type lease struct {
 	log    *zap.Logger
 	wake   chan struct{}
 
-	mu       sync.Mutex
-	standing bool
-	renewed  time.Time
-	problem  exposure.Problem
+	mu        sync.Mutex
+	candidate bool
+	renewed   time.Time
+	problem   exposure.Problem
 
 	// These belong to run. A Lease expires by our own clock, which needs no other to agree.
 	version string
@@ -44,30 +44,30 @@ type lease struct {
 }
 
 // stand says whether this replica is fit to lead.
-func (l *lease) stand(standing bool) exposure.Problem {
+func (l *lease) stand(candidate bool) exposure.Problem {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.standing != standing {
-		l.standing = standing
+	if l.candidate != candidate {
+		l.candidate = candidate
 		retry.Wake(l.wake)
 	}
 	return l.problem
 }
 
-func (l *lease) state() (standing, leading bool) {
+func (l *lease) state() (candidate, leading bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.standing, l.standing && time.Since(l.renewed) < leaseTrust
+	return l.candidate, l.candidate && time.Since(l.renewed) < leaseTrust
 }
 
 func (l *lease) run(ctx context.Context, changed func()) {
 	for led := false; retry.Sleep(ctx, leaseRound, l.wake); {
-		standing, _ := l.state()
-		if !standing && !l.held {
+		candidate, _ := l.state()
+		if !candidate && !l.held {
 			continue
 		}
 		began := time.Now()
-		err := l.round(ctx, standing)
+		err := l.round(ctx, candidate)
 		var problem exposure.Problem
 		if err != nil && !apierrors.IsConflict(err) && ctx.Err() == nil {
 			l.log.Debug("write the Lease", zap.Error(err))
@@ -93,7 +93,7 @@ func (l *lease) run(ctx context.Context, changed func()) {
 }
 
 // round takes, renews or releases the Lease.
-func (l *lease) round(ctx context.Context, standing bool) error {
+func (l *lease) round(ctx context.Context, candidate bool) error {
 	ctx, cancel := context.WithTimeout(ctx, 2*leaseRound)
 	defer cancel()
 	var have coordinationv1.Lease
@@ -107,17 +107,17 @@ func (l *lease) round(ctx context.Context, standing bool) error {
 	spec := coordinationv1.LeaseSpec{HolderIdentity: &l.holder, RenewTime: &now, LeaseDurationSeconds: new(int32(leaseDuration.Seconds()))}
 	l.held = holder == l.holder
 	switch {
-	case l.held && !standing:
+	case l.held && !candidate:
 		spec.HolderIdentity = new("")
 	case l.held:
-	case !standing || holder != "" && time.Since(l.seenAt) < leaseDuration:
+	case !candidate || holder != "" && time.Since(l.seenAt) < leaseDuration:
 		return nil
 	default:
 		spec.AcquireTime, spec.LeaseTransitions = &now, new(ptr.Deref(have.Spec.LeaseTransitions, -1)+1)
 	}
 	err := l.client.Merge(ctx, l.ref, &coordinationv1.Lease{ObjectMeta: l.client.MetadataFor(&have), Spec: spec})
 	if err == nil {
-		l.held = standing
+		l.held = candidate
 	}
 	return err
 }

@@ -9,9 +9,6 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-// keyMissing holds, in nanoseconds, how long leaders have found each Service without an object.
-const keyMissing = "missing-for"
-
 // Missing returns the times that a leader last shared. Those that cannot be read start from zero.
 func (g *Group) Missing() (times map[string]time.Duration) {
 	data, _ := g.shared.read()

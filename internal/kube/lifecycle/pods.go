@@ -2,7 +2,6 @@ package lifecycle
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -88,7 +87,7 @@ func runningPods(ctx context.Context, c *kube.Client, selector PodSelector) (run
 	}
 	list, err := c.Resource(ref).List(ctx, options)
 	if err != nil {
-		return nil, errors.New(kube.Access{Ref: ref, Verbs: []string{"list"}}.Explain(err, exposure.APIUnreachable).String())
+		return nil, kube.Access{Ref: ref, Verbs: []string{"list"}}.AsError(err, exposure.APIUnreachable)
 	}
 	for _, pod := range list.Items {
 		phase, _, _ := unstructured.NestedString(pod.Object, "status", "phase") // a pod with none has yet to run

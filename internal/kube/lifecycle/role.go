@@ -38,5 +38,5 @@ func deleteRoleIn(ctx context.Context, c *kube.Client, namespace, name string) e
 	if err != nil && !apierrors.IsNotFound(err) {
 		return err
 	}
-	return c.Resource(ref).Delete(ctx, name, metav1.DeleteOptions{})
+	return c.Delete(ctx, ref)
 }

@@ -25,7 +25,7 @@ const (
 )
 
 // Ref names the Secret.
-func (s *State) Ref() kube.Ref { return s.ref }
+func (s *State) Ref() kube.Ref { return s.saver.Ref }
 
 // HasIdentity reports whether the node of a state Secret has logged in.
 func HasIdentity(secret *corev1.Secret) bool {
@@ -36,8 +36,8 @@ func HasIdentity(secret *corev1.Secret) bool {
 // Holds says how the Secret stands to the identity in source.
 func (s *State) Holds(ctx context.Context, source *corev1.Secret) (Holding, error) {
 	var own corev1.Secret
-	if err := s.client.Get(ctx, s.ref, &own); err != nil && !apierrors.IsNotFound(err) {
-		return HoldsNone, fmt.Errorf("read %s: %w", s.ref, err)
+	if err := s.client.Get(ctx, s.Ref(), &own); err != nil && !apierrors.IsNotFound(err) {
+		return HoldsNone, fmt.Errorf("read %s: %w", s.Ref(), err)
 	}
 	return holding(&own, source), nil
 }
@@ -57,20 +57,20 @@ func holding(own, source *corev1.Secret) Holding {
 
 // CopyFrom gives the Secret the identity and the certificates in source. It overwrites none that is in use.
 func (s *State) CopyFrom(ctx context.Context, source *corev1.Secret) error {
-	own, err := s.getOrCreate(ctx)
+	own, err := s.saver.GetOrCreate(ctx)
 	if err != nil {
-		return fmt.Errorf("create %s: %w", s.ref, err)
+		return fmt.Errorf("create %s: %w", s.Ref(), err)
 	}
 	switch holding(own, source) {
 	case HoldsSame:
 		return nil
 	case HoldsAnother:
-		return fmt.Errorf("%s holds another node", s.ref)
+		return fmt.Errorf("%s holds another node", s.Ref())
 	}
 	data := maps.Clone(source.Data)
 	maps.DeleteFunc(data, func(key string, _ []byte) bool { return !nodeKey.MatchString(key) })
-	if err := s.patch(ctx, own, data, nil); err != nil {
-		return fmt.Errorf("write %s: %w", s.ref, err)
+	if err := s.saver.Patch(ctx, own, data, nil); err != nil {
+		return fmt.Errorf("write %s: %w", s.Ref(), err)
 	}
 	return nil
 }

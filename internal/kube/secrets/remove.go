@@ -2,14 +2,12 @@ package secrets
 
 import (
 	"context"
-	"errors"
 	"regexp"
 	"slices"
 	"strings"
 
 	"go.uber.org/zap"
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"tailscale.com/ipn"
 )
 
@@ -25,16 +23,16 @@ var (
 
 // readOurs returns nil unless the Secret exists, and either holds a node or has been claimed by a pod of ours.
 func (s *State) readOurs(ctx context.Context) (*corev1.Secret, error) {
-	secret := new(corev1.Secret)
-	if err := s.client.Get(ctx, s.ref, secret); err != nil && !apierrors.IsNotFound(err) {
-		return nil, errors.New(s.explain(err).String())
+	secret, err := s.saver.Fetch(ctx)
+	if err != nil {
+		return nil, err
 	}
 	holdsNode := len(secret.Data[string(ipn.MachineKeyStateKey)]) > 0
 	if holdsNode || s.client.HasWritten(secret) && (len(secret.Data) == 0 || len(secret.Data[keyPodUID]) > 0) || len(secret.Data[keyNodeList]) > 0 {
 		return secret, nil
 	}
 	if secret.Name != "" {
-		s.log.Warn("the Secret holds no node, so it is left alone", zap.Stringer("secret", s.ref))
+		s.log.Warn("the Secret holds no node, so it is left alone", zap.Stringer("secret", s.Ref()))
 	}
 	return nil, nil //nolint:nilnil // there is none
 }
@@ -47,7 +45,7 @@ func (s *State) Claim(ctx context.Context) (ours bool, err error) {
 		return false, err
 	}
 	if err := s.claim(ctx); err != nil {
-		return false, errors.New(s.explain(err).String())
+		return false, s.saver.need.AsError(err, s.saver.reason)
 	}
 	return true, nil
 }
@@ -65,7 +63,7 @@ func (s *State) Delete(ctx context.Context) error {
 		return isCertificate || stateKey.MatchString(key) || slices.Contains(claimKeys, key)
 	})
 	if err == nil && !deleted {
-		s.log.Info("the Secret is not ours alone, so only the node's keys are removed", zap.Stringer("secret", s.ref))
+		s.log.Info("the Secret is not ours alone, so only the node's keys are removed", zap.Stringer("secret", s.Ref()))
 	}
 	return err
 }

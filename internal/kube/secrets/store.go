@@ -1,5 +1,5 @@
-// Package secrets keeps a node's identity in a Secret, and keeps two pods from sharing
-// it. It saves in the background until its context ends.
+// Package secrets saves Secrets in the background. A [State] keeps a node's identity in one, and keeps
+// two pods from sharing it. Both it and a [Saver] work until the context of their Run ends.
 package secrets
 
 import (
@@ -20,7 +20,6 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
-	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
 // These keys are the operator's, so either of us can take over the other's Secret.
@@ -35,10 +34,8 @@ const (
 	noHTTPS          = "no-https"
 )
 
-var (
-	// nodeKey matches the keys that are the node's. Any others are left to their owners.
-	nodeKey = regexp.MustCompile(`^(_.*|profile-.*|device_.*|tsappliance-.*|acme-account\.key\.pem|.*\..*\.(crt|key))$`)
-)
+// nodeKey matches the keys that are the node's. Any others are left to their owners.
+var nodeKey = regexp.MustCompile(`^(_.*|profile-.*|device_.*|tsappliance-.*|acme-account\.key\.pem|.*\..*\.(crt|key))$`)
 
 // State keeps a node's state in a Secret. tsnet writes state while it holds
 // its main lock, so a write only changes memory, and Run saves it. Each save is one
@@ -49,14 +46,12 @@ type State struct {
 	Unwatched bool
 
 	client *kube.Client
-	ref    kube.Ref
+	saver  *Saver
 	holder string // our pod's UID
-	// lookInterval is how often one that is Unwatched is read again.
-	lookInterval time.Duration
-	isBeside     bool
-	log          *zap.Logger
-	opened       chan struct{}
-	wake         chan struct{}
+	log    *zap.Logger
+	opened chan struct{}
+	// looked is when the Secret was last asked for. It belongs to Run.
+	looked time.Time
 
 	mu   sync.Mutex
 	data map[string][]byte
@@ -64,14 +59,13 @@ type State struct {
 	authKey []byte
 	// unsaved holds the keys that have changed since they were last saved.
 	unsaved map[string]bool
-	problem exposure.Problem
 }
 
 // NewState contacts nothing.
 func NewState(client *kube.Client, name string, log *zap.Logger) *State {
 	return &State{
-		client: client, ref: client.Ref(kube.KindSecret, name), holder: cmp.Or(client.Pod().UID, rand.Text()), log: log,
-		opened: make(chan struct{}), wake: make(chan struct{}, 1), unsaved: map[string]bool{}, lookInterval: 10 * time.Second,
+		client: client, saver: NewSaver(client, name, exposure.StateNotSaved, log), log: log,
+		holder: cmp.Or(client.Pod().UID, rand.Text()), opened: make(chan struct{}), unsaved: map[string]bool{},
 	}
 }
 
@@ -79,10 +73,11 @@ func NewState(client *kube.Client, name string, log *zap.Logger) *State {
 // It needs no right to list or watch: a pod that takes it over takes s first.
 func (s *State) Beside(suffix string) *State {
 	const longest = 253
-	stem := s.ref.Name[:min(len(s.ref.Name), longest-len(suffix)-1)]
+	stem := s.Ref().Name[:min(len(s.Ref().Name), longest-len(suffix)-1)]
 	other := NewState(s.client, strings.TrimRight(stem, ".")+"-"+suffix, s.log)
-	other.holder, other.isBeside = s.holder, true
-	other.Unwatched, other.lookInterval = true, 2*time.Minute
+	other.holder, other.saver.pollEvery = s.holder, 2*time.Minute
+	// No Role can name a Secret for each object that is to come.
+	other.saver.need.Name, other.saver.need.Verbs = "", []string{"get", "create", "patch", "delete"}
 	return other
 }
 
@@ -118,8 +113,8 @@ func (s *State) Record(report exposure.Report) (problems []exposure.Problem) {
 		problems = append(problems, exposure.Wait("the node's identity is not in its Secret yet"))
 	}
 	// The watches report an API server that is away, but there may be none.
-	if s.problem.Reason != "" && !slices.Contains(report.Problems, s.problem) {
-		problems = append(problems, s.problem)
+	if problem := cmp.Or(s.saver.Problems()); problem.Reason != "" && !slices.Contains(report.Problems, problem) {
+		problems = append(problems, problem)
 	}
 	return problems
 }
@@ -135,7 +130,7 @@ func (s *State) setLocked(key string, value []byte) {
 		s.data[key] = bytes.Clone(value)
 	}
 	s.unsaved[key] = true
-	retry.Wake(s.wake)
+	s.saver.Wake()
 }
 
 // store is a State as tsnet sees it.
@@ -170,4 +165,4 @@ func (s store) WriteTLSCertAndKey(domain string, cert, key []byte) error {
 }
 
 // Format prints only the Secret's name, whatever the verb. tsnet puts its store in errors.
-func (s *State) Format(f fmt.State, _ rune) { fmt.Fprint(f, s.ref.String()) }
+func (s *State) Format(f fmt.State, _ rune) { fmt.Fprint(f, s.Ref().String()) }
