@@ -93,7 +93,7 @@ func (n *Node) tell(ctx context.Context, client *local.Client, store ipn.StateSt
 	}
 	current = cmp.Or(current, new(ipn.ServeConfig))
 	if want.ShieldsUp && current.IsFunnelOn() { // tsnet raises no shields while the stored config has Funnel
-		if err := n.setAside(store, current); err != nil {
+		if err := n.backUpStockConfig(store, current); err != nil {
 			return err
 		}
 		current = new(ipn.ServeConfig)
@@ -110,7 +110,7 @@ func (n *Node) tell(ctx context.Context, client *local.Client, store ipn.StateSt
 		}
 	}
 	if _, err = client.EditPrefs(ctx, prefs); err == nil {
-		err = n.setAside(store, current)
+		err = n.backUpStockConfig(store, current)
 	}
 	if err == nil {
 		err = replaceServeConfig(ctx, client, current, want)
@@ -122,10 +122,10 @@ func (n *Node) tell(ctx context.Context, client *local.Client, store ipn.StateSt
 	return err
 }
 
-const setAsideKey ipn.StateKey = "stock-serve-config"
+const stockConfigKey ipn.StateKey = "stock-serve-config"
 
-// setAside keeps a copy of what `tailscale serve` stored, which may exist nowhere else.
-func (n *Node) setAside(store ipn.StateStore, config *ipn.ServeConfig) error {
+// backUpStockConfig keeps a copy of what `tailscale serve` stored, which may exist nowhere else.
+func (n *Node) backUpStockConfig(store ipn.StateStore, config *ipn.ServeConfig) error {
 	stock := len(config.TCP) > 0 || len(config.Web) > 0
 	for _, entry := range config.Services {
 		stock = stock || entry != nil && !entry.Tun
@@ -135,13 +135,13 @@ func (n *Node) setAside(store ipn.StateStore, config *ipn.ServeConfig) error {
 	}
 	if !n.cfg.HasServeConfig {
 		n.log.Warn("the serve config that tailscaled stored is not served; give it as TS_SERVE_CONFIG, or as flags",
-			zap.String("savedInStateAs", string(setAsideKey)))
+			zap.String("savedInStateAs", string(stockConfigKey)))
 	}
 	data, err := json.Marshal(config)
 	if err != nil {
 		return err
 	}
-	return store.WriteState(setAsideKey, data)
+	return store.WriteState(stockConfigKey, data)
 }
 
 // replaceServeConfig keeps nothing of the current one. One left by stock tailscaled

@@ -83,7 +83,7 @@ func (c Credentials) HasOAuth() bool {
 	return c.ClientVariable() != "" || strings.HasPrefix(key, oauthSecretPrefix)
 }
 
-// CallAPI is a [tsapi.Caller] with the node's OAuth client.
+// CallAPI is a [tsapi.CallFunc] with the node's OAuth client.
 func (n *Node) CallAPI(ctx context.Context, call func(context.Context, *api.Client) error) error {
 	controlURL := n.cfg.ControlURL
 	if inUse := n.controlURL.Load(); inUse != nil {

@@ -15,7 +15,6 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 	api "tailscale.com/client/tailscale/v2"
-	"tailscale.com/ipn"
 
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
@@ -127,7 +126,7 @@ func (n *Node) credentials(controlURL string) (authKey string, access *apiAccess
 
 // setOptions reads the query that Tailscale's tools accept after an OAuth secret.
 func (a *apiAccess) setOptions(options, base string) (ok bool) {
-	if base == "" || ipn.IsLoginServerSynonym(base) {
+	if isHosted(base) {
 		base = "https://api.tailscale.com"
 	}
 	query, err := url.ParseQuery(options)

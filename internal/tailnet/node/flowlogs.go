@@ -14,13 +14,8 @@ import (
 // resumeAfterFlowLogs starts tsnet again once the tailnet no longer requires logs. tsnet
 // stops itself when it hears that it does, and from then on does not listen to control.
 func (n *Node) resumeAfterFlowLogs(ctx context.Context, client *local.Client) {
-	for {
-		select {
-		case <-n.stopped:
-			n.resume(ctx, client)
-		case <-ctx.Done():
-			return
-		}
+	for retry.Sleep(ctx, time.Hour, n.stopped) {
+		n.resume(ctx, client)
 	}
 }
 

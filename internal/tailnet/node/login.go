@@ -86,7 +86,10 @@ func (n *Node) mendsByDroppingTags(refusal string) bool {
 
 // hasHostedControl reports whether control is Tailscale's own service. tsnet must have started.
 func (n *Node) hasHostedControl() bool {
-	controlURL := *n.controlURL.Load()
+	return isHosted(*n.controlURL.Load())
+}
+
+func isHosted(controlURL string) bool {
 	return controlURL == "" || ipn.IsLoginServerSynonym(strings.TrimRight(controlURL, "/"))
 }
 

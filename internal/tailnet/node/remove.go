@@ -73,7 +73,7 @@ func (n *Node) leaveTailnet(ctx context.Context, state *state) error {
 // controlServer gives the ways to write one server's URL the same text. It leaves out a password.
 func controlServer(text string) string {
 	text = strings.TrimRight(text, "/")
-	if text == "" || ipn.IsLoginServerSynonym(text) {
+	if isHosted(text) {
 		return ipn.DefaultControlURL
 	}
 	u, err := url.Parse(text)

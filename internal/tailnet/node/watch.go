@@ -183,7 +183,7 @@ func (n *Node) update(s *observed, notify *ipn.Notify, status *ipnstate.Status) 
 	s.grants = exposure.Grants{Addrs: status.TailscaleIPs, CertDomains: status.CertDomains, PeerAPIPorts: s.PeerAPIPorts}
 	s.keyExpiry = time.Time{}
 	if self := status.Self; self != nil {
-		s.grants.FQDN = strings.ToLower(strings.TrimSuffix(self.DNSName, "."))
+		s.grants.FQDN = plainName(self.DNSName)
 		if s.running() { // otherwise they are kept, for the next login
 			s.tags = nil
 		}

@@ -37,7 +37,7 @@ type Goal struct {
 
 // Registrar creates, updates and deletes Services.
 type Registrar struct {
-	call Caller
+	call CallFunc
 	wake chan struct{}
 
 	mu       sync.Mutex
@@ -48,7 +48,7 @@ type Registrar struct {
 }
 
 // NewRegistrar contacts nothing.
-func NewRegistrar(call Caller) *Registrar {
+func NewRegistrar(call CallFunc) *Registrar {
 	return &Registrar{call: call, wake: make(chan struct{}, 1)}
 }
 
@@ -120,7 +120,7 @@ func (r *Registrar) Run(ctx context.Context, learnt func(Learnt)) {
 }
 
 // Release takes owner off every Service, and deletes those that had no other.
-func Release(ctx context.Context, call Caller, owner string) error {
+func Release(ctx context.Context, call CallFunc, owner string) error {
 	p := &pass{call: call, Goal: Goal{Owner: owner}, releasesAll: true, outdated: func() bool { return false }}
 	err := retry.WaitOut(ctx, func() error { return p.run(ctx) })
 	if err == nil && len(p.problems) > 0 {
@@ -132,7 +132,7 @@ func Release(ctx context.Context, call Caller, owner string) error {
 // pass is one comparison of all Services.
 type pass struct {
 	Goal
-	call     Caller
+	call     CallFunc
 	outdated func() bool
 	// releasesAll stands for a Release that names every Service.
 	releasesAll bool

@@ -18,7 +18,7 @@ import (
 	standin "github.com/tsappliance/tsappliance/internal/testing/tsapi"
 )
 
-func newStandIn(t *testing.T) (*standin.Server, Caller) {
+func newStandIn(t *testing.T) (*standin.Server, CallFunc) {
 	network, err := tailnet.Start(tailnet.Options{})
 	if err != nil {
 		t.Fatal(err)

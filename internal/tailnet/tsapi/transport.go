@@ -30,8 +30,8 @@ func pauseOf(host string) *retry.Pause {
 	return pause.(*retry.Pause)
 }
 
-// Caller runs one call with a client, within a deadline.
-type Caller func(context.Context, func(context.Context, *api.Client) error) error
+// CallFunc runs one call with a client, within a deadline.
+type CallFunc func(context.Context, func(context.Context, *api.Client) error) error
 
 // unavailableError is an answer that says nothing about the request.
 type unavailableError struct {
