@@ -95,3 +95,13 @@ func create(template *x509.Certificate, parent *tls.Certificate) (Certificate, e
 	c.TLS, err = tls.X509KeyPair(c.CertPEM, c.KeyPEM)
 	return c, err
 }
+
+// NewAccountKey returns the key of a new ACME account, in PEM.
+func NewAccountKey() ([]byte, error) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return nil, err
+	}
+	der, err := x509.MarshalECPrivateKey(key)
+	return pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: der}), err
+}

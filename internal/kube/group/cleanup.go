@@ -70,7 +70,8 @@ func (g *Group) removeSecret(ctx context.Context, secret *corev1.Secret, written
 		deleted, err = g.client.RemoveKeys(ctx, secret, isOurs)
 	}
 	if err == nil && !deleted {
-		g.log.Warn("the Secret stays, since it holds what is not this group's", zap.Stringer("secret", kube.RefOf(kube.KindSecret, secret)))
+		g.log.Warn("the Secret stays, since it holds what is not this group's",
+			zap.Stringer("secret", kube.RefOf(kube.KindSecret, secret)))
 	}
 	return err
 }

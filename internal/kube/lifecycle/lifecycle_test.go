@@ -96,7 +96,7 @@ func TestAProxysIdentityIsCopiedBeforeItsObjectIsReleased(t *testing.T) {
 
 	survey, err := SurveyOperator(t.Context(), client, opts)
 	must(t, err)
-	if len(survey.Steps) != 1 || !survey.Steps[0].Moves() || api.Count("patch") > 0 {
+	if len(survey.Steps) != 1 || survey.Steps[0].Stays != "" || survey.Steps[0].Done || api.Count("patch") > 0 {
 		t.Fatalf("the survey has the steps %v, after %d writes", survey.Steps, api.Count("patch"))
 	}
 	if want := []string{"statefulset/ts-db", "pod/operator-1"}; !slices.Equal(survey.Running, want) {

@@ -65,9 +65,6 @@ type Step struct {
 // Format prints no key, whatever the verb.
 func (s Step) Format(f fmt.State, _ rune) { fmt.Fprint(f, s.Object) }
 
-// Moves reports whether there is something to do.
-func (s Step) Moves() bool { return s.Stays == "" && !s.Done }
-
 // Survey is what a migration would do.
 type Survey struct {
 	Steps []Step

@@ -14,7 +14,6 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
-	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
 // Options describe the pod.
@@ -27,33 +26,23 @@ type Options struct {
 // Follower watches one Service of the pod's namespace.
 type Follower struct {
 	Options
-	ref  kube.Ref
-	feed *kube.Feed
-	wake chan struct{}
+	ref     kube.Ref
+	feed    *kube.Feed
+	changed func() // set by Run, before the watch starts
 }
 
 // New contacts nothing.
 func New(client *kube.Client, name string, opts Options, log *zap.Logger) *Follower {
-	f := &Follower{Options: opts, ref: client.Ref(kube.KindService, name), wake: make(chan struct{}, 1)}
-	f.feed = kube.NewFeed(client, f.ref, kube.New[corev1.Service], log, func() { retry.Wake(f.wake) })
+	f := &Follower{Options: opts, ref: client.Ref(kube.KindService, name)}
+	f.feed = kube.NewFeed(client, f.ref, kube.New[corev1.Service], log, func() { f.changed() })
 	return f
 }
 
 // Run calls changed whenever the Problems may have changed.
 func (f *Follower) Run(ctx context.Context, changed func()) error {
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		f.feed.Run(ctx)
-	}()
-	for {
-		select {
-		case <-f.wake:
-			changed()
-		case <-done:
-			return nil
-		}
-	}
+	f.changed = changed
+	f.feed.Run(ctx)
+	return nil
 }
 
 // Endpoints returns those of the Service as it was last seen.

@@ -42,12 +42,7 @@ func (n *Node) adverts() *Adverts {
 
 func (n *Node) keepAdvertised(ctx context.Context, client *local.Client, store ipn.StateStore) {
 	backoff := retry.Backoff{Min: time.Second, Max: 30 * time.Second}
-	for {
-		select {
-		case <-n.advertsChanged:
-		case <-ctx.Done():
-			return
-		}
+	for woken(ctx, n.advertsChanged) {
 		want := n.adverts()
 		running := n.latest().running()
 		err := n.tell(ctx, client, store, want, running)

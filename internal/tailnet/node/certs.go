@@ -78,12 +78,7 @@ func (c *certificates) run(ctx context.Context, issue Issuer, space orderSpacer)
 		defer cancel()
 		return issue(ctx, name, minValidity)
 	}
-	for {
-		select {
-		case <-c.wake:
-		case <-ctx.Done():
-			return
-		}
+	for woken(ctx, c.wake) {
 		c.mu.Lock()
 		for name, stop := range running {
 			if !slices.Contains(c.wanted, name) {

@@ -14,7 +14,7 @@ import (
 // resumeAfterFlowLogs starts tsnet again once the tailnet no longer requires logs. tsnet
 // stops itself when it hears that it does, and from then on does not listen to control.
 func (n *Node) resumeAfterFlowLogs(ctx context.Context, client *local.Client) {
-	for retry.Sleep(ctx, time.Hour, n.stopped) {
+	for woken(ctx, n.stopped) {
 		n.resume(ctx, client)
 	}
 }

@@ -15,14 +15,11 @@ import (
 // belongs to no live peer.
 func (n *Node) Identify(src, dst netip.Addr, caps []string) (who exposure.Identity, ok bool) {
 	inner := n.internals.Load()
-	if inner == nil {
-		return who, false
-	}
 	peer, ok := inner.Peer(src)
 	if !ok || peer.Expired() {
 		return who, false
 	}
-	if !peer.Addresses().ContainsFunc(func(p netip.Prefix) bool { return p.Addr() == src }) {
+	if !hasAddress(peer, src) {
 		return who, true // a host behind a subnet router is not that router
 	}
 	who.Node = strings.TrimSuffix(peer.Name(), ".")
@@ -57,10 +54,8 @@ func selectCaps(granted tailcfg.PeerCapMap, names []string) string {
 // PeerOf returns the first address of the peer that src belongs to or lies
 // behind, or src if there is none.
 func (n *Node) PeerOf(src netip.Addr) netip.Addr {
-	if inner := n.internals.Load(); inner != nil {
-		if peer, ok := inner.Peer(src); ok && peer.Addresses().Len() > 0 {
-			return peer.Addresses().At(0).Addr()
-		}
+	if peer, ok := n.internals.Load().Peer(src); ok && peer.Addresses().Len() > 0 {
+		return peer.Addresses().At(0).Addr()
 	}
 	return src
 }

@@ -47,12 +47,7 @@ func (n *Node) reject(err error) {
 func (n *Node) keepLoggedIn(ctx context.Context, client *local.Client, offered bool) {
 	backoff := loginBackoff()
 	droppedTags := false
-	for {
-		select {
-		case <-n.seenChanged:
-		case <-ctx.Done():
-			return
-		}
+	for woken(ctx, n.seenChanged) {
 		s := n.latest()
 		if s.running() {
 			offered = false

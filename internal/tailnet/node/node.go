@@ -187,12 +187,10 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 			zap.String("file", fmt.Sprint(state.file)))
 	}
 	n.file.Store(state.file)
-	select {
-	case <-n.advertsChanged:
-		retry.Wake(n.advertsChanged)
-	case <-ctx.Done():
+	if !woken(ctx, n.advertsChanged) {
 		return nil
 	}
+	retry.Wake(n.advertsChanged)
 	var key string
 	stored, known := state.identity()
 	n.changeSeen(func(s *observed) { s.storedRoutes = stored.AdvertiseRoutes })

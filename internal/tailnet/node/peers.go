@@ -57,12 +57,12 @@ func viaName(label string) (netip.Addr, bool) {
 
 // nodeAt leaves out a node that only routes addr.
 func (n *Node) nodeAt(addr netip.Addr) (tailcfg.NodeView, bool) {
-	inner := n.internals.Load()
-	if inner == nil || !addr.IsValid() {
-		return tailcfg.NodeView{}, false
-	}
-	peer, ok := inner.Peer(addr)
-	return peer, ok && peer.Addresses().ContainsFunc(func(p netip.Prefix) bool { return p.Addr() == addr })
+	peer, ok := n.internals.Load().Peer(addr)
+	return peer, ok && hasAddress(peer, addr)
+}
+
+func hasAddress(peer tailcfg.NodeView, addr netip.Addr) bool {
+	return peer.Addresses().ContainsFunc(func(p netip.Prefix) bool { return p.Addr() == addr })
 }
 
 // NameOf returns the full name of the node that has addr, or "".

@@ -52,10 +52,8 @@ func (n *Node) noteTagsLocked() {
 }
 
 func (n *Node) storeThatItHadTags(ctx context.Context, store ipn.StateStore) {
-	select {
-	case <-n.hadTags:
+	if woken(ctx, n.hadTags) {
 		_ = store.WriteState(tagsPendingKey, nil) // the next start would only look at the tags again
-	case <-ctx.Done():
 	}
 }
 

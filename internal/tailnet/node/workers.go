@@ -15,3 +15,13 @@ type workers struct {
 
 func (w *workers) Go(work func()) { w.running.Go(contain.Worker(w.ctx, work)) }
 func (w *workers) Wait()          { w.running.Wait() }
+
+// woken waits for wake, and reports whether that came before the end of ctx.
+func woken(ctx context.Context, wake <-chan struct{}) bool {
+	select {
+	case <-wake:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

@@ -30,8 +30,11 @@ type Internals struct {
 }
 
 // Peer returns the node that has or routes src. Unlike WhoIs, it does not take tsnet's main lock,
-// which is held while the state store is written. Nor do User and Caps.
+// which is held while the state store is written. Nor do User and Caps. A nil Internals has no peers.
 func (inner *Internals) Peer(src netip.Addr) (tailcfg.NodeView, bool) {
+	if inner == nil || !src.IsValid() {
+		return tailcfg.NodeView{}, false
+	}
 	peer, ok := inner.backend.PeerForIP(src)
 	return peer.Node, ok
 }
@@ -140,7 +143,9 @@ func (inner *Internals) AccessRules() (rules views.Slice[tailcfg.FilterRule]) {
 
 // OnlinePeers leaves out the peers that control says are offline.
 func (inner *Internals) OnlinePeers() []tailcfg.NodeView {
-	return inner.backend.NodeBackend().AppendMatchingPeers(nil, func(peer tailcfg.NodeView) bool { return peer.Online().GetOr(true) })
+	return inner.backend.NodeBackend().AppendMatchingPeers(nil, func(peer tailcfg.NodeView) bool {
+		return peer.Online().GetOr(true)
+	})
 }
 
 // nameIndex is tsnet's table of the nodes, by their short and their full names.
