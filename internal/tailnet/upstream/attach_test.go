@@ -19,10 +19,15 @@ import (
 	"go.uber.org/zap/zaptest/observer"
 	"tailscale.com/hostinfo"
 	"tailscale.com/ipn/store/mem"
+	"tailscale.com/net/packet"
+	"tailscale.com/net/tstun"
 	"tailscale.com/tsnet"
+	"tailscale.com/types/ipproto"
 	"tailscale.com/types/logger"
 	"tailscale.com/util/cloudenv"
+	"tailscale.com/wgengine/filter"
 
+	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
 
@@ -212,5 +217,16 @@ func TestUpstreamStillHasTheSettingsAndTextsThatWeUse(t *testing.T) {
 		if err := exec.Command("grep", "-rqF", "--include=*.go", text, dir).Run(); err != nil {
 			t.Errorf("%s does not have %s: %v", dir, text, err)
 		}
+	}
+}
+
+// tsnet parses packets into the same value again and again, and leaves the flags of the last TCP segment in it.
+func TestADatagramAfterASYNStillReachesItsHook(t *testing.T) {
+	ext := &extension{hooks: Hooks{TakeAnswer: func(exposure.Flow, []byte) bool { return true }}}
+	wrapper := new(tstun.Wrapper)
+	ext.watchInbound(wrapper)
+	datagram := &packet.Parsed{IPProto: ipproto.UDP, TCPFlags: packet.TCPSyn}
+	if got := wrapper.PreFilterPacketInboundFromWireGuard(datagram, wrapper); got != filter.DropSilently {
+		t.Errorf("the answer is not taken: %v", got)
 	}
 }

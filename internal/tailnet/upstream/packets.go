@@ -53,7 +53,7 @@ func (ext *extension) watchInbound(wrapper *tstun.Wrapper) {
 	hooks, next := ext.hooks, wrapper.PreFilterPacketInboundFromWireGuard
 	wrapper.PreFilterPacketInboundFromWireGuard = func(p *packet.Parsed, w *tstun.Wrapper) filter.Response {
 		switch {
-		case p.IsTCPSyn():
+		case p.IPProto == ipproto.TCP && p.IsTCPSyn(): // another packet has the flags of an earlier one
 			if rules := w.GetFilter(); rules != nil && rules.RunIn(p, 0) != filter.Accept && !ext.isPeerAPI(p.Dst) {
 				hooks.Attempt(Source{Addr: p.Src.Addr()})
 			}
