@@ -21,7 +21,7 @@ var weakKeys = func() (keys []key.DiscoPublic) {
 		var weak key.DiscoPublic
 		_ = weak.UnmarshalText([]byte("discokey:" + text)) // a test reads each
 		keys = append(keys, weak)
-		raw := weak.Raw32()
+		raw := weak.AppendTo(nil)
 		raw[31] |= 0x80 // X25519 ignores this bit
 		_ = weak.UnmarshalText(fmt.Appendf(nil, "discokey:%x", raw))
 		keys = append(keys, weak)
