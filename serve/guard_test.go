@@ -32,6 +32,11 @@ func TestGuards(t *testing.T) {
 	onListener := func(name, route string) string {
 		return strings.Replace(route, "{name: edge}", "{name: edge, sectionName: "+name+"}", 1)
 	}
+	const otherTags = "tailscale.com/tags: tag:secret"
+	taggedGateway := strings.Replace(plainGateway, "{name: edge}", "{name: edge, annotations: {"+otherTags+"}}", 1)
+	withHost := func(host, route string) string {
+		return strings.Replace(route, "spec: {", "spec: {hostnames: ['"+host+"'], ", 1)
+	}
 	withoutCertificate := strings.Replace(plainGateway, "port: 80}", "port: 80}, {name: https, protocol: HTTPS, port: 443, tls: {certificateRefs: [{name: none}]}}", 1)
 	for name, c := range map[string]struct {
 		docs           []string
@@ -72,6 +77,19 @@ func TestGuards(t *testing.T) {
 		"a route's query": {[]string{
 			plainGateway, openRoute, httpRoute("debug", allowCI, routeToApp+"matches: [{queryParams: [{name: mode, value: debug}]}]"),
 		}, "/?mode=debug /?mode=plain&mode=debug", "/?mode=plain"},
+		"a kept guard, beside a route with other tags": {[]string{
+			plainGateway, openRoute, onListener("htpp", adminRoute), httpRoute("other", otherTags, routeToApp+"matches: [{path: {value: /other}}]"),
+		}, "/admin /other", "/x"},
+		"an Ingress with other tags":        {[]string{open, ingress("login", "/wp-login", "app", onlyCI, "tailscale.com/tags=tag:secret")}, "/wp-login.php", "/x"},
+		"a younger Gateway with other tags": {[]string{open, taggedGateway, withHost(appHost, adminRoute)}, "/admin", "/x"},
+		"a wildcard under a Gateway with other tags": {[]string{
+			open, strings.Replace(taggedGateway, "port: 80", "port: 8080", 1), withHost("*.com", adminRoute),
+		}, "/admin", "/x"},
+		"a canary that joins nothing":               {[]string{open, ingress("new", "/admin", "app", onlyCI, "canary=true")}, "/admin /Admin.php", "/x"},
+		"one with a pattern":                        {[]string{open, ingress("new", "/(admin|api)", "app", onlyCI, "canary=true")}, "/admin", ""},
+		"one that is refused":                       {[]string{open, ingress("new", "/admin", "app", "auth-snippet=x", "canary=true")}, "/admin", "/x"},
+		"one with no policy":                        {[]string{open, ingress("new", "/admin", "app", "canary=true")}, "", "/admin"},
+		"a refused canary that has a main":          {[]string{open, ingress("new", "/", "app", "auth-snippet=x", "canary=true")}, "", "/x"},
 		"a route whose listener has no certificate": {[]string{withoutCertificate, openRoute, onListener("https", adminRoute)}, "/admin", "/x"},
 		"a route whose listener is misspelt":        {[]string{plainGateway, openRoute, onListener("htpp", adminRoute)}, "/admin", "/x"},
 		"a route that its Gateway does not allow": {[]string{
@@ -134,7 +152,7 @@ func TestOnlyARuleForTheLoginIsAskedAboutOne(t *testing.T) {
 	app := r.service("app", reporter("app"))
 	auth := r.service("auth", func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusUnauthorized) })
 	open, admin := ingress("open", "/", "app"), ingress("admin", "/admin", "app", "auth-url=https://$host/oauth2/auth")
-	service := ingress("login", "/oauth2", "auth")
+	service, styles := ingress("login", "/oauth2", "auth"), ingress("styles", `/oauth2/.*\.css`, "app", "use-regex=true")
 	for name, c := range map[string]struct {
 		docs []string
 		want int
@@ -145,6 +163,10 @@ func TestOnlyARuleForTheLoginIsAskedAboutOne(t *testing.T) {
 		"another namespace's":       {[]string{inTheirs(app), inTheirs(ingress("login", "/oauth2", "app"))}, http.StatusInternalServerError},
 		"another host's":            {[]string{strings.Replace(ingress("login", "/oauth2", "app"), appHost, "other.test", 1)}, http.StatusInternalServerError},
 		"one that is refused":       {[]string{ingress("wide", "/oauth2", "app"), ingress("login", "/oauth2/auth", "auth", "auth-snippet=x")}, http.StatusInternalServerError},
+		"a pattern for other paths": {[]string{styles}, http.StatusInternalServerError},
+		"a path in another case":    {[]string{ingress("login", "/OAuth2", "app")}, http.StatusInternalServerError},
+		"one beside that pattern":   {[]string{service, styles}, http.StatusUnauthorized},
+		"a pattern that matches":    {[]string{ingress("login", "/oauth2/.*", "auth", "use-regex=true")}, http.StatusUnauthorized},
 		"one on this port":          {[]string{service}, http.StatusUnauthorized},
 		"one beside a long pattern": {[]string{service, ingress("all", "/?(.*|longer)", "app", "use-regex=true")}, http.StatusUnauthorized},
 	} {
@@ -168,5 +190,35 @@ func TestANewGuardEndsAStreamUnderAnotherRule(t *testing.T) {
 	r.load(80, app, open, withTLS(ingress("admin", "/admin", "app", onlyCI)))
 	if _, err := body.Read(make([]byte, 1)); err == nil || strings.Contains(err.Error(), "timeout") {
 		t.Errorf("the stream gives %v", err)
+	}
+}
+
+func TestAFilterThatIsNotKnownClosesItsPlace(t *testing.T) {
+	r := newRig(t)
+	app := r.service("app", reporter("app"))
+	const extension = "filters: [{type: ExtensionRef, extensionRef: {group: a.io, kind: Login, name: b}}]"
+	const matches = `matches: [{path: {value: /admin}}, {path: {type: RegularExpression, value: '/.*\.key'}}]`
+	open := httpRoute("open", "", routeToApp)
+	json := httpRoute("json", "", routeToApp+`matches: [{path: {type: RegularExpression, value: '/.*\.json'}}]`)
+	for _, rule := range []string{
+		routeToApp + extension,
+		routeToApp + "filters: [{type: ExternalAuth, externalAuth: {protocol: HTTP, backendRef: {name: app, port: 80}, http: {}}}]",
+		"backendRefs: [{name: app, port: 80, " + extension + "}]",
+	} {
+		problems := r.load(80, app, plainGateway, open, json, httpRoute("admin", "", rule+", "+matches))
+		for path, want := range map[string]int{"/admin": 500, "/a.key": 500, "/Admin": 403, "/admin/x.json": 403, "/x.json": 200} {
+			if got := r.ask(viaTailnet, "GET "+path, ""); got.code != want {
+				t.Errorf("with %s, %s gets %d, want %d; the Problems are %s", rule, path, got.code, want, problems)
+			}
+		}
+	}
+}
+
+func TestNoTLSPassesThroughUnderAGuardedWildcard(t *testing.T) {
+	r := newRig(t)
+	admin := strings.Replace(ingress("admin", "/admin", "app", onlyCI), appHost, "'*.example.com'", 1)
+	problems := r.load(443, r.service("app", reporter("app")), admin, ingress("tls", "/", "app", "ssl-passthrough=true"))
+	if plan := r.table.Load().plan; !strings.Contains(problems, "Guarded") || strings.Contains(plan.String(), "tls/") {
+		t.Errorf("the Plan is:\n%s", plan)
 	}
 }

@@ -34,15 +34,19 @@ var modelPaths = []modelPath{
 	{"/admin/pub/.*", "pattern", "RegularExpression", "/admin/pub/", `^/admin/pub/`},
 }
 
+// lonePath is that of a canary with no Ingress to join.
+var lonePath = modelPath{"/api", "Prefix", "", "/api", `^/api(/|$)`}
+
 // modelObject is one Ingress or route, with one rule.
 type modelObject struct {
 	name, namespace, kind, host string
 	path                        modelPath
-	// restriction is "", "allow" or "refused". ports says how an Ingress comes by its ports, or names a route's listener.
+	// restriction is "", "allow", "refused", "tags" for other tags than the node's, or "allow+tags".
+	// ports says how an Ingress comes by its ports, or names a route's listener, which may not exist.
 	restriction, ports string
 }
 
-func drawObject(t *rapid.T, name string) modelObject {
+func drawObject(t *rapid.T, name string, gatewayIsRefused bool) modelObject {
 	pick := func(label string, all ...string) string { return rapid.SampledFrom(all).Draw(t, label) }
 	o := modelObject{
 		name: name, namespace: pick("namespace", "ours", "ours", "theirs"), host: pick("host", "a.test", "a.test", "a.test", "b.test", "*.test"),
@@ -53,12 +57,21 @@ func drawObject(t *rapid.T, name string) modelObject {
 	}
 	o.path = rapid.SampledFrom(modelPaths).Filter(func(p modelPath) bool { return o.kind != "route" || p.routeType != "" }).Draw(t, "path")
 	if o.kind == "route" {
-		o.ports = pick("listener", "plain", "other")
+		o.ports = pick("listener", "plain", "plain", "other", "other", "missing")
 	} else {
 		o.ports = pick("ports", "plain", "tls", "both", "redirect")
 	}
-	if o.kind != "canary" {
-		o.restriction = pick("restriction", "", "", "allow", "allow", "refused")
+	o.restriction = pick("restriction", "", "", "", "", "allow", "allow", "allow", "refused", "tags", "allow+tags")
+	switch {
+	case o.kind == "canary" && o.restriction != "":
+		o.path = lonePath
+		if o.restriction == "tags" { // as for a route on no port
+			o.restriction = "allow+tags"
+		}
+	case o.ports == "missing" && o.restriction == "tags": // with no policy and no port, it has no place
+		o.restriction = "allow+tags"
+	case o.kind == "route" && o.ports != "missing" && o.restriction == "" && gatewayIsRefused:
+		o.restriction = "its Gateway's tags"
 	}
 	return o
 }
@@ -68,12 +81,24 @@ const modelGateway = `{apiVersion: gateway.networking.k8s.io/v1, kind: Gateway, 
   {name: other, protocol: HTTP, port: 8081, allowedRoutes: {namespaces: {from: All}}},
   {name: tls, protocol: TLS, port: 8443, tls: {mode: Passthrough}, allowedRoutes: {namespaces: {from: All}}}]}}`
 
+// drawGateway returns one that may be refused for its tags. Such a one may also want the port of the Ingresses.
+func drawGateway(t *rapid.T) (doc string, isRefused bool) {
+	if rapid.IntRange(0, 3).Draw(t, "gateway") < 3 {
+		return modelGateway, false
+	}
+	port := rapid.SampledFrom([]string{"port: 80,", "port: 8080,"}).Draw(t, "port")
+	const tagged = "name: edge, annotations: {tailscale.com/tags: 'tag:secret'},"
+	return strings.NewReplacer("name: edge,", tagged, "port: 8080,", port).Replace(modelGateway), true
+}
+
 func (o modelObject) manifest() string {
 	const nginx = "nginx.ingress.kubernetes.io/"
 	annotations := map[string]string{
 		"allow": "tsappliance.io/allow: ann@example.com,", "refused": nginx + "auth-snippet: deny,", "canary": nginx + "canary: 'true', " + nginx + "canary-weight: '50',",
 		"passthrough": nginx + "ssl-passthrough: 'true',", "both": "tailscale.com/http-endpoint: enabled,", "redirect": nginx + "ssl-redirect: 'true',",
 	}
+	annotations["tags"] = "tailscale.com/tags: 'tag:secret',"
+	annotations["allow+tags"] = annotations["allow"] + annotations["tags"]
 	written, pathType := annotations[o.restriction]+annotations[o.kind]+annotations[o.ports], o.path.ingressType
 	if pathType == "pattern" && o.kind != "route" {
 		written, pathType = written+nginx+"use-regex: 'true'", "ImplementationSpecific"
@@ -133,11 +158,12 @@ type modelAnswer struct {
 	isRefused bool
 }
 
-func (r *rig) answersOf(t *rapid.T, objects []modelObject) map[modelRequest]modelAnswer {
-	docs := []string{modelGateway}
+func (r *rig) answersOf(t *rapid.T, gateway string, objects []modelObject) map[modelRequest]modelAnswer {
+	var docs []string
 	for _, o := range objects {
 		docs = append(docs, o.manifest())
 	}
+	docs = slices.Insert(docs, rapid.IntRange(0, len(docs)).Draw(t, "the Gateway's age"), gateway)
 	decoded, err := manifest.Decode("all.yaml", []byte(strings.Join(docs, "\n---\n")))
 	if err != nil {
 		t.Fatal(err)
@@ -178,8 +204,8 @@ func (r *rig) answersOf(t *rapid.T, objects []modelObject) map[modelRequest]mode
 func guardsAgainst(o modelObject, request modelRequest, all []modelObject) []modelObject {
 	return slices.DeleteFunc(slices.Clone(all), func(guard modelObject) bool {
 		isStream := o.kind == "passthrough" || o.kind == "tlsroute"
-		if isStream && guard.host == "*.test" && o.host != guard.host {
-			return true // the stream has a host of its own
+		if isStream && guard.host == "*.test" && o.host != guard.host && o.namespace == guard.namespace && guard.means("/") {
+			return true // the stream's whole host is a hole
 		}
 		return guard.restriction == "" || !guard.hasHost(request.host) || !guard.means(request.path) || o.isHoleIn(guard)
 	})
@@ -190,10 +216,11 @@ func TestOnlyADeliberateHoleOpensAGuardedPlace(t *testing.T) {
 	r := newRig(t)
 	var served, refused, throughHoles int
 	rapid.Check(t, func(t *rapid.T) {
+		gateway, gatewayIsRefused := drawGateway(t)
 		var objects []modelObject
 		for i := range rapid.IntRange(2, 6).Draw(t, "objects") {
-			objects = slices.Insert(objects, rapid.IntRange(0, i).Draw(t, "age"), drawObject(t, fmt.Sprint("o", i)))
-			for request, answer := range r.answersOf(t, objects) {
+			objects = slices.Insert(objects, rapid.IntRange(0, i).Draw(t, "age"), drawObject(t, fmt.Sprint("o", i), gatewayIsRefused))
+			for request, answer := range r.answersOf(t, gateway, objects) {
 				isGuarded := func(o modelObject) bool { return o.restriction != "" && o.hasHost(request.host) }
 				if answer.isRefused {
 					refused++

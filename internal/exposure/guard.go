@@ -12,22 +12,24 @@ import (
 // that place meets it whichever rule it is routed to, unless that rule is a deliberate hole.
 type Guard struct {
 	Origin Origin
-	// Host, Match, OpenEnded and When are those of the rule that left it.
-	Host      string
-	Match     Match
-	OpenEnded bool
-	When      []Condition
-	// ManyLabels makes a wildcard Host cover names of any depth, as a Gateway's does.
+	// The next five are those of the rule that left it.
+	Host       string
 	ManyLabels bool
+	Match      Match
+	OpenEnded  bool
+	When       []Condition
 	// Policy is nil for a place that is closed to everyone.
 	Policy *Policy
 }
 
 // Guard returns the one that the Rule leaves, if it has a policy or is refused.
 func (r Rule) Guard() (Guard, bool) {
-	g := Guard{Origin: r.Origin, Host: r.Host, Match: r.Match, OpenEnded: r.OpenEnded, When: r.When}
+	g := Guard{Origin: r.Origin, Host: r.Host, ManyLabels: r.ManyLabels, Match: r.Match, OpenEnded: r.OpenEnded, When: r.When}
 	if deny, denies := r.Action.(Deny); denies {
 		return g, !deny.OnlyThisPort
+	}
+	if r.Unenforced {
+		return g, true
 	}
 	g.Policy = r.Policy
 	return g, r.Policy != nil
@@ -37,7 +39,6 @@ func (r Rule) Guard() (Guard, bool) {
 func (l Listener) Guards() (guards []Guard) {
 	for i := range l.Rules {
 		if g, leavesOne := l.Rules[i].Guard(); leavesOne {
-			g.ManyLabels = l.Gateway != nil
 			guards = append(guards, g)
 		}
 	}
@@ -154,13 +155,14 @@ func (c *compiler) closeGuardedStreams(index *GuardIndex, l *PlannedListener) {
 	}
 }
 
-// sharesAGuardsHost reports such a stream. The Guard of a wider host counts only on a port
+// sharesAGuardsHost reports such a stream. A Guard with no host counts only on a port
 // that has rules, where the stream would take requests from them.
 func (c *compiler) sharesAGuardsHost(index *GuardIndex, l *PlannedListener, s PlannedStream) bool {
 	asRule := NewRouted(&Rule{Origin: s.Origin, Host: s.Host, Match: Match{Kind: Prefix, Path: "/"}})
 	for g := range index.ofHost(s.Host) {
 		isSameHost := g.Host == s.Host && g.Host != "" && g.Origin.Object != s.Origin.Object
-		if isSameHost || len(l.Rules) > 0 && index.binds(g, asRule, s.Host) {
+		counts := g.Host != "" || len(l.Rules) > 0
+		if isSameHost || counts && index.binds(g, asRule, s.Host) {
 			c.report(NewProblem(s.Origin, Guarded,
 				fmt.Sprintf("%s restricts requests for its host, and these would pass unseen, so it is not served", g.Origin.Object),
 				"give each its own host"))

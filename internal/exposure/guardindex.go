@@ -162,6 +162,8 @@ func (index *GuardIndex) binds(g *indexedGuard, r Routed, host string) bool {
 	switch {
 	case g.Origin.Object == r.rule.Origin.Object && g.Policy != nil && g.Policy == r.rule.Policy:
 		return false // the rule has that policy itself
+	case g.Origin == r.rule.Origin && r.rule.Unenforced:
+		return false // the rule left the guard, and has its own way to refuse
 	case r.rule.leadsToHTTPS():
 		return false // the request comes again, and meets the guard then
 	case g.Host == "" && g.namespace != r.namespace && index.site.OwnersOf(host) != nil:

@@ -3,6 +3,7 @@ package exposure
 import (
 	"cmp"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -54,7 +55,7 @@ func canAsk(logins []Login, host string) bool {
 	return slices.ContainsFunc(logins, func(l Login) bool { return l.Backend.Pool != "" && l.Host != host && Covers(host, l.Host) })
 }
 
-// loginsAt returns the rules of any port that spell out a segment or more of the path: the longest
+// loginsAt returns the rules of any port that take the path, and spell out a segment or more of it: the longest
 // first, and then those over TLS. A rule for every path is the app's, which may answer 200 to anything.
 func (c *compiler) loginsAt(at LoginPath) (logins []Login) {
 	type candidate struct {
@@ -70,9 +71,8 @@ func (c *compiler) loginsAt(at LoginPath) (logins []Login) {
 				continue
 			}
 			routed := NewRouted(r)
-			beginning := oneCase(routed.beginning)
-			prefix := strings.TrimSuffix(beginning, "/")
-			if prefix != "" && (beginning == path || r.Match.Kind != Exact && UnderPrefix(path, prefix)) {
+			prefix := strings.TrimSuffix(oneCase(routed.beginning), "/")
+			if prefix != "" && UnderPrefix(path, prefix) && r.Match.takes(at.Path) {
 				candidates = append(candidates, candidate{routed, l.TLS})
 			}
 		}
@@ -89,4 +89,16 @@ func (c *compiler) loginsAt(at LoginPath) (logins []Login) {
 		logins = append(logins, login)
 	}
 	return logins
+}
+
+// takes reports whether the Match is for a decoded path. It is slow for a pattern.
+func (m Match) takes(path string) bool {
+	switch m.Kind {
+	case Exact:
+		return path == m.Path
+	case Pattern:
+		return regexp.MustCompile(m.Path).MatchString(path) // every source checks its patterns first
+	default:
+		return UnderPrefix(path, m.Path)
+	}
 }

@@ -12,17 +12,21 @@ const NodeName = "${TS_CERT_DOMAIN}"
 type Rule struct {
 	Origin Origin
 	// Host is a lower-case name, a *.wildcard, NodeHost, or empty for any host.
-	Host  string
-	Match Match
+	Host string
+	// ManyLabels makes a wildcard Host cover names of any depth.
+	ManyLabels bool
+	Match      Match
 	// OpenEnded is set if the author may have meant all that begins with the path, as nginx reads it.
 	OpenEnded bool
 	// When holds what else a request must have. Only a Gateway's rules have any.
 	When  []Condition
 	Reach Reach
 	// Policy is nil if all who can reach the Rule are served.
-	Policy  *Policy
-	Filters Filters
-	Action  Action
+	Policy *Policy
+	// Unenforced is set if the Rule may ask for a policy that cannot be read. Its Guard then admits nobody.
+	Unenforced bool
+	Filters    Filters
+	Action     Action
 }
 
 // Denies reports whether the Rule only keeps its requests from wider ones.

@@ -142,7 +142,8 @@ func (f tagFilter) node(n Node) Node {
 }
 
 func (f tagFilter) site(asked Site) Site {
-	site := Site{VIP: asked.VIP, Hosts: asked.Hosts, Certificates: slices.Clone(asked.Certificates)}
+	site := asked
+	site.Listeners, site.Certificates, site.Guards = nil, slices.Clone(asked.Certificates), f.guards(asked)
 	for i, cert := range site.Certificates {
 		// A refused object needs its certificates to answer 403, but they yield to any other's.
 		site.Certificates[i].Implied = cert.Implied || f.refused[cert.Origin.Object]
@@ -159,6 +160,26 @@ func (f tagFilter) site(asked Site) Site {
 		}
 	}
 	return site
+}
+
+// guards returns those that the Site has kept, and a closed one for each rule that is refused. They
+// come from what was asked for, so they hold whatever is left of the rule and of its Listener.
+func (f tagFilter) guards(asked Site) []Guard {
+	guards := slices.Clone(asked.Guards)
+	for i := range guards {
+		if f.refused[guards[i].Origin.Object] {
+			guards[i].Policy = nil
+		}
+	}
+	for _, l := range asked.Listeners {
+		for _, r := range l.Rules {
+			if f.refused[r.Origin.Object] || f.refused[l.origin().Object] {
+				closed, _ := denial(r).Guard()
+				guards = append(guards, closed)
+			}
+		}
+	}
+	return guards
 }
 
 // listener returns what is left of one that is no Gateway's.
@@ -189,7 +210,8 @@ func (f tagFilter) listener(l Listener) []Listener {
 
 // denial answers 403 to the requests of r.
 func denial(r Rule) Rule {
-	return Rule{Origin: r.Origin, Host: r.Host, Match: r.Match, When: r.When, Action: Deny{}}
+	r.Reach, r.Policy, r.Filters, r.Action = Reach{}, nil, Filters{}, Deny{}
+	return r
 }
 
 // rules denies those of a refused route, and takes a refused canary out of the others.

@@ -40,33 +40,28 @@ type canaryKey struct{ namespace, host, path string }
 type canary struct {
 	annotations
 	exposure.Canary
+	key     canaryKey
 	field   string
 	backend networkingv1.IngressBackend
-	joined  bool
+	// restricted is set if it has a policy or is refused. One that is broken has been reported, and gets no request.
+	restricted, broken bool
+	// joined is set if an Ingress has its path, and it is the canary in line for that.
+	joined bool
 }
 
 // noteCanary comes before the Ingresses that it joins. It exposes nothing by itself.
 func (t *translator) noteCanary(o *Object) {
 	t.noteExposed(o, string(o.Kind))
 	a := annotations{t, o, exposure.InvalidIngress}
-	if !t.sound(o) || !a.vet() {
-		return
-	}
-	terms := exposure.Canary{
-		Object: o.String(), Header: http.CanonicalHeaderKey(a.text(annotationCanaryHeader)), Cookie: a.text(annotationCanaryCookie),
-		Value: a.text(annotationCanaryValue), Pattern: a.text(annotationCanaryPattern),
-		Share: float64(a.number(annotationCanaryWeight, 0)) / float64(max(a.number(annotationCanaryTotal, 100), 1)),
-	}
-	if err := checkPattern(terms.Pattern); err != nil {
-		t.add(exposure.ProblemFrom(a.origin(annotationCanaryPattern), a.reason, err))
-		return
-	}
+	refused := !t.sound(o) || !a.vet()
+	shared := canary{annotations: a, restricted: refused || a.asksForPolicy()}
+	shared.broken = refused || !shared.readTerms()
 	note := func(field, writtenHost, path string, backend networkingv1.IngressBackend) {
-		c := &canary{annotations: a, Canary: terms, field: field, backend: backend}
+		c := new(shared)
 		host, _ := exposure.ParseRuleHost(writtenHost)
-		key := canaryKey{o.Namespace, host, path}
-		if t.canaries[key] == nil && (host != "" || writtenHost == "") {
-			t.canaries[key] = c
+		c.key, c.field, c.backend = canaryKey{o.Namespace, host, path}, field, backend
+		if first := t.canaries[c.key]; (first == nil || first.broken) && (host != "" || writtenHost == "") {
+			t.canaries[c.key] = c
 		}
 		t.allCanaries = append(t.allCanaries, c)
 	}
@@ -81,6 +76,31 @@ func (t *translator) noteCanary(o *Object) {
 	}
 }
 
+// readTerms reads which requests the canary takes, and reports whether it could.
+func (c *canary) readTerms() bool {
+	c.Canary = exposure.Canary{
+		Object: c.object.String(), Header: http.CanonicalHeaderKey(c.text(annotationCanaryHeader)), Cookie: c.text(annotationCanaryCookie),
+		Value: c.text(annotationCanaryValue), Pattern: c.text(annotationCanaryPattern),
+		Share: float64(c.number(annotationCanaryWeight, 0)) / float64(max(c.number(annotationCanaryTotal, 100), 1)),
+	}
+	err := checkPattern(c.Pattern)
+	if err != nil {
+		c.add(exposure.ProblemFrom(c.origin(annotationCanaryPattern), c.reason, err))
+	}
+	return err == nil
+}
+
+// asksForPolicy reports whether an annotation would keep somebody out.
+func (a annotations) asksForPolicy() bool {
+	return slices.ContainsFunc(policyAnnotations, func(key string) bool {
+		text, isSet := a.lookup(key)
+		if key == annotationAllowlist || key == annotationWhitelist {
+			return text != "" && !admitsEveryone(text)
+		}
+		return text != "" || isSet && key == annotationAllow
+	})
+}
+
 // withCanary gives the canary the Ingress's own filters and policy, as nginx does. One that asks for another policy gets nothing.
 func (in *ingress) withCanary(proxy exposure.Proxy, host, path string) exposure.Proxy {
 	c := in.canaries[canaryKey{in.object.Namespace, host, cmp.Or(path, "/")}]
@@ -88,6 +108,9 @@ func (in *ingress) withCanary(proxy exposure.Proxy, host, path string) exposure.
 		return proxy
 	}
 	c.joined = true
+	if c.broken {
+		return proxy
+	}
 	if i := slices.IndexFunc(policyAnnotations, func(key string) bool { return c.text(key) != "" && c.text(key) != in.text(key) }); i >= 0 {
 		in.report(c.origin(policyAnnotations[i]), exposure.AccessControlNotEnforced,
 			fmt.Sprintf("a canary is under the policy of %s, which differs, so it gets no request", in.object), "give both the same annotation")
@@ -106,9 +129,13 @@ func (in *ingress) withCanary(proxy exposure.Proxy, host, path string) exposure.
 	return exposure.Proxy{Backends: append(proxy.Backends, backend)}
 }
 
+// reportLoneCanaries also closes the place of each restricted one whose path no Ingress serves.
 func (t *translator) reportLoneCanaries() {
 	for _, c := range t.allCanaries {
-		if !c.joined {
+		if first := t.canaries[c.key]; c.restricted && (first == nil || !first.joined) {
+			c.closePlace()
+		}
+		if !c.joined && !c.broken {
 			t.report(c.object.origin(c.field), c.reason, "no Ingress of this namespace serves the same host and path, or an older canary has joined it",
 				"give each path one Ingress that is no canary, and one that is")
 		}

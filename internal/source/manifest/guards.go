@@ -27,11 +27,36 @@ func (in *ingress) closePaths(field, host string, rule networkingv1.IngressRule)
 	}
 	var guards []exposure.Guard
 	for _, path := range ptr.Deref(rule.HTTP, networkingv1.HTTPIngressRuleValue{}).Paths {
-		match := exposure.Match{Kind: exposure.Prefix, Path: literalPrefix(path.Path)}
-		match.First = match.Path != path.Path
-		guards = append(guards, exposure.Guard{Origin: in.object.origin(field), Host: host, Match: match, OpenEnded: true})
+		guards = append(guards, closedPath(in.object.origin(field), host, path.Path))
 	}
 	in.keepGuards(guards)
+}
+
+// closedPath admits nobody to all that an Ingress's path may have been meant for.
+func closedPath(origin exposure.Origin, host, written string) exposure.Guard {
+	match := exposure.Match{Kind: exposure.Prefix, Path: literalPrefix(written)}
+	match.First = match.Path != written
+	return exposure.Guard{Origin: origin, Host: host, Match: match, OpenEnded: true}
+}
+
+// closePlace closes the path of a canary that has no Ingress to join, at the address that it would have had as one.
+func (c *canary) closePlace() {
+	if c.NodePerObject || groupOf(c.object) != "" || c.isMember(c.object) {
+		return // no other object would share that address
+	}
+	vips := c.VIPs
+	if text, onVIP := c.lookup(annotationVIP); onVIP {
+		var err error
+		vips, err = exposure.ParseVIPs(text)
+		if err != nil || len(vips) > maxVIPs {
+			return
+		}
+	}
+	guard := closedPath(c.object.origin(c.field), c.key.host, c.key.path)
+	if c.field == defaultBackendField {
+		guard.Match = exposure.Match{Kind: exposure.Default}
+	}
+	c.spec.Expose(exposure.Site{Guards: []exposure.Guard{guard}}, vips...)
 }
 
 // closeAll closes the places of a restricted Ingress that has too many rules to be served.
@@ -53,7 +78,7 @@ func (a *attachment) keepUnattached() {
 		if len(a.hosts) == 0 {
 			hosts = []string{l.served.Gateway.Host}
 		}
-		unserved := exposure.Listener{Gateway: l.served.Gateway}
+		var unserved exposure.Listener
 		for _, host := range hosts {
 			for _, r := range a.rules {
 				r.Host = host

@@ -60,6 +60,20 @@ func (r *routeRule) read(written gatewayv1.HTTPRouteRule) (err error) {
 	return err
 }
 
+// knownFilters are those that say nothing of who is served.
+var knownFilters = []gatewayv1.HTTPRouteFilterType{
+	gatewayv1.HTTPRouteFilterRequestHeaderModifier, gatewayv1.HTTPRouteFilterResponseHeaderModifier,
+	gatewayv1.HTTPRouteFilterRequestRedirect, gatewayv1.HTTPRouteFilterURLRewrite,
+	gatewayv1.HTTPRouteFilterRequestMirror, gatewayv1.HTTPRouteFilterCORS,
+}
+
+// hasUnknownFilter reports whether a rule or one of its backends has a filter that may be a login.
+func hasUnknownFilter(rule gatewayv1.HTTPRouteRule) bool {
+	isUnknown := func(f gatewayv1.HTTPRouteFilter) bool { return !slices.Contains(knownFilters, f.Type) }
+	hasUnknown := func(b gatewayv1.HTTPBackendRef) bool { return slices.ContainsFunc(b.Filters, isUnknown) }
+	return slices.ContainsFunc(rule.Filters, isUnknown) || slices.ContainsFunc(rule.BackendRefs, hasUnknown)
+}
+
 // readTimeouts takes the shorter, since a request is sent to its backend once.
 func readTimeouts(edits *exposure.Edits, written gatewayv1.HTTPRouteTimeouts) error {
 	for _, text := range []*gatewayv1.Duration{written.Request, written.BackendRequest} {

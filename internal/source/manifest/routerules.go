@@ -71,7 +71,7 @@ func methodPath(m gatewayv1.GRPCMethodMatch) *gatewayv1.HTTPPathMatch {
 // readRules keeps a rule whose filters cannot be honoured, to answer 500: its requests must not go to a wider one.
 func (a *attachment) readRules(policy exposure.Policy) {
 	o := a.route.object
-	shared := exposure.Rule{Filters: exposure.Filters{AppCaps: a.readAppCaps(), NameServer: true}}
+	shared := exposure.Rule{ManyLabels: true, Filters: exposure.Filters{AppCaps: a.readAppCaps(), NameServer: true}}
 	shared.Reach.Funnel = a.publishedWithin(a.readFunnel(), a.gateway.funnel)
 	if policy.Audiences != nil {
 		shared.Policy = &policy
@@ -80,6 +80,7 @@ func (a *attachment) readRules(policy exposure.Policy) {
 		field := fmt.Sprintf("spec.rules[%d]", i)
 		rule := &routeRule{attachment: a, Rule: shared, field: field}
 		rule.Origin = o.origin(field)
+		rule.Unenforced = hasUnknownFilter(written)
 		err := rule.read(written)
 		matches := written.Matches
 		if len(matches) == 0 {
@@ -119,7 +120,8 @@ func (a *attachment) readRules(policy exposure.Policy) {
 func closing(origin exposure.Origin, m gatewayv1.HTTPRouteMatch) exposure.Rule {
 	prefix := literalPrefix(ptr.Deref(ptr.Deref(m.Path, gatewayv1.HTTPPathMatch{}).Value, "/"))
 	below := regexp.QuoteMeta(strings.ToValidUTF8(strings.TrimSuffix(prefix, "/"), "")) + "(/.*)?"
-	return exposure.Rule{Origin: origin, Match: exposure.Match{Kind: exposure.Pattern, Path: whole(below), First: true}, Action: exposure.Deny{}}
+	match := exposure.Match{Kind: exposure.Pattern, Path: whole(below), First: true}
+	return exposure.Rule{Origin: origin, ManyLabels: true, Match: match, Action: exposure.Deny{}}
 }
 
 // matching returns the rule for one of its matches.
