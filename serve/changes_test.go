@@ -41,13 +41,18 @@ func planOfEveryKind(version string, pair exposure.KeyPair, plain, secure netip.
 		return []exposure.PlannedStream{{Stream: s}}
 	}
 	rules := []exposure.PlannedRule{{Rule: web}}
+	hosts := func(rules []exposure.PlannedRule, named ...exposure.PlannedStream) []exposure.PlannedHost {
+		shared := exposure.SharedHost(rules)
+		shared.Streams = named
+		return []exposure.PlannedHost{shared}
+	}
 	return &exposure.Plan{Pools: pools, PlannedSite: exposure.PlannedSite{
 		FQDN: fqdn, Addrs: []netip.Addr{ownAddr}, Certificates: map[string]exposure.KeyPair{fqdn: pair},
 		Listeners: []exposure.PlannedListener{
-			{Port: plainPort, Open: true, Rules: rules},
-			{Port: securePort, Open: true, TLS: true, Rules: rules, Passthrough: stream(exposure.Stream{Host: passedHost}, to("passed", secure))},
-			{Port: terminatedPort, Open: true, TLS: true, Streams: stream(exposure.Stream{TerminateTLS: true}, to("terminated", plain))},
-			{Port: rawPort, Open: true, Streams: stream(exposure.Stream{}, to("raw", plain))},
+			{Port: plainPort, Open: true, Hosts: hosts(rules)},
+			{Port: securePort, Open: true, TLS: true, Hosts: hosts(rules, stream(exposure.Stream{Host: passedHost}, to("passed", secure))...)},
+			{Port: terminatedPort, Open: true, TLS: true, Hosts: hosts(nil), Streams: stream(exposure.Stream{TerminateTLS: true}, to("terminated", plain))},
+			{Port: rawPort, Open: true, Hosts: hosts(nil), Streams: stream(exposure.Stream{}, to("raw", plain))},
 		},
 	}}
 }

@@ -1,6 +1,8 @@
 package serve
 
 import (
+	"cmp"
+	"net/http"
 	"slices"
 	"strings"
 
@@ -49,20 +51,20 @@ func (s *site) findRoute(x *exchange, host string, paths []string, isFloor bool)
 	} else if public && host != s.FQDN {
 		return nil, refusedNotPublished
 	}
-	var g *gateway
-	if l.gateways != nil {
-		var why refusal
-		g, why = l.chooseGateway(x, host)
-		if why != admitted {
-			return nil, why
-		}
-	}
-	if isFloor && (l.router == nil || !l.router.HasNothingBelow(host, paths[0])) {
+	h := l.hostFor(host)
+	switch {
+	case h == nil:
+		return nil, refusedNoRule
+	case x.tls && !l.madeConnection(h, x.caller):
+		return nil, refusedMisdirected
+	case isFloor && (!h.Shared || !h.router.HasNothingBelow(host, paths[0])):
 		return nil, refusedAmbiguous
 	}
-	rt := l.find(g, host, paths[0], x.asked)
+	asked := cmp.Or(x.asked, unknownRequest)
+	rule := h.router.Find(host, paths[0], asked)
+	rt := l.routes[rule]
 	for i, path := range paths {
-		if i > 0 && l.find(g, host, path, x.asked) != rt {
+		if i > 0 && h.router.Find(host, path, asked) != rule {
 			return nil, refusedAmbiguous
 		} else if public && !rt.publishes(path) {
 			return nil, refusedNotPublished
@@ -73,7 +75,7 @@ func (s *site) findRoute(x *exchange, host string, paths []string, isFloor bool)
 		return nil, refusedNoRule
 	case isFloor && !s.guardIndex.HasNothingBelow(rt.routed, host, paths[0]):
 		return nil, refusedAmbiguous
-	case x.tls && g == nil && rt.Host != "" && !s.Certified(host): // the client came in under another host's certificate
+	case x.tls && h.Shared && rt.Host != "" && !s.Certified(host): // the client came in under another host's certificate
 		return nil, refusedNoRule
 	case x.caller.via == viaCluster && !rt.Reach.Cluster:
 		return nil, refusedNotPublished
@@ -85,4 +87,13 @@ func (s *site) findRoute(x *exchange, host string, paths []string, isFloor bool)
 
 func (r *route) publishes(path string) bool {
 	return r != nil && slices.ContainsFunc(r.Reach.Funnel, func(prefix string) bool { return exposure.UnderPrefix(path, prefix) })
+}
+
+// unknownRequest stands for one that came when no rule had a condition.
+var unknownRequest = new(match.Request)
+
+// remember keeps what conditions look at, since the request's own header is changed on its way.
+func (x *exchange) remember(r *http.Request) {
+	x.asked = &match.Request{Method: r.Method, Header: r.Header.Clone(), Query: r.URL.Query()}
+	x.asked.Header["Host"] = []string{r.Host}
 }

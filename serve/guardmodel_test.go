@@ -183,7 +183,7 @@ func (r *rig) answersOf(t *rapid.T, gateway string, objects []modelObject) map[m
 		if l == nil {
 			continue
 		}
-		if stream, _ := l.streamFor(request.host); stream != nil {
+		if stream, _ := site.streamFor(l, request.host); stream != nil {
 			if stream.Backends[0].Pool != "" {
 				answers[request] = modelAnswer{servedBy: nameOf(stream.Origin)}
 			}

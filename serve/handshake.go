@@ -11,16 +11,15 @@ import (
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
-	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-// greet notes the name that a TLS client asks for, and returns the Gateway's listener for that, if any.
-func (t *table) greet(hello *tls.ClientHelloInfo) (*caller, *gateway) {
+// greet notes the name that a TLS client asks for, and returns the virtual host for that, if any.
+func (t *table) greet(hello *tls.ClientHelloInfo) (*caller, *virtualHost) {
 	from := &hello.Conn.(*callerConn).caller
 	site := t.siteOf(from)
 	from.serverName = site.fullName(strings.ToLower(hello.ServerName))
 	if l := site.listeners[from.dialled.Port()]; l != nil {
-		return from, l.gatewayForTLS(from.serverName)
+		return from, l.hostForTLS(from.serverName)
 	}
 	return from, nil
 }
@@ -28,10 +27,10 @@ func (t *table) greet(hello *tls.ClientHelloInfo) (*caller, *gateway) {
 func (s *Server) certificateFor(hello *tls.ClientHelloInfo) (_ *tls.Certificate, err error) {
 	defer contain.AsError(&err)
 	table := s.table.Load()
-	from, g := table.greet(hello)
+	from, h := table.greet(hello)
 	cert := table.certificate(from, hello.ServerName)
-	if g != nil {
-		return g.certificate(hello, cert), nil
+	if h != nil {
+		return h.certificate(hello, cert), nil
 	}
 	return cert, nil
 }
@@ -39,17 +38,17 @@ func (s *Server) certificateFor(hello *tls.ClientHelloInfo) (_ *tls.Certificate,
 // configFor returns nil unless the client is to be asked for a certificate.
 func (s *Server) configFor(hello *tls.ClientHelloInfo) (_ *tls.Config, err error) {
 	defer contain.AsError(&err)
-	from, g := s.table.Load().greet(hello)
-	if g == nil || g.clientCAs == nil && !g.AsksForCertificate {
+	from, h := s.table.Load().greet(hello)
+	if h == nil || h.clientCAs == nil && !h.AsksForCertificate {
 		return nil, nil
 	}
 	config := s.tls.Clone()
-	if g.clientCAs == nil {
+	if h.clientCAs == nil {
 		config.ClientAuth = tls.RequestClientCert
 		return config, nil
 	}
-	from.clientCA = g.ClientCA
-	config.ClientAuth, config.ClientCAs, config.SessionTicketsDisabled = tls.RequireAndVerifyClientCert, g.clientCAs, true
+	from.clientCA = h.ClientCA
+	config.ClientAuth, config.ClientCAs, config.SessionTicketsDisabled = tls.RequireAndVerifyClientCert, h.clientCAs, true
 	return config, nil
 }
 
@@ -80,23 +79,6 @@ func (c *callerConn) peekServerName(timeout time.Duration) (name string, isTLS b
 	return name, isTLS
 }
 
-// streamFor returns nil if the client's connection is not a Stream's. It is then HTTPS, or nobody's.
-func (l *listener) streamFor(serverName string) (_ *exposure.PlannedStream, isHTTP bool) {
-	hostOf := func(s *exposure.PlannedStream) string { return s.Host }
-	if l.gateways == nil {
-		stream := exposure.Closest(l.Passthrough, serverName, hostOf)
-		if stream != nil && stream.Host != serverName && (stream.Host != exposure.Wildcard(serverName) || l.owners[serverName] != nil) {
-			stream = nil
-		}
-		return stream, true
-	}
-	g := l.gatewayForTLS(serverName)
-	if g == nil {
-		return nil, false
-	}
-	return exposure.Closest(g.Streams, serverName, hostOf), g.IsHTTP
-}
-
 // sortByName is for a port on which some names are Streams.
 func (s *Server) sortByName(c *callerConn, server *httpServer) {
 	defer contain.Connection(c.reset)
@@ -112,7 +94,7 @@ func (s *Server) sortByName(c *callerConn, server *httpServer) {
 		return
 	}
 	c.caller.serverName = site.fullName(name)
-	switch stream, isHTTP := l.streamFor(c.caller.serverName); {
+	switch stream, isHTTP := site.streamFor(l, c.caller.serverName); {
 	case stream != nil:
 		s.stream(c, stream, table.pools)
 	case isHTTP:

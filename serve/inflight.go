@@ -121,9 +121,10 @@ func (s *Server) recheckOne(site *site, x *exchange) {
 	}
 }
 
-// keeps reports whether the site still has the rule of x. A Gateway's route may change its matches under a request.
+// keeps reports whether the site still has the rule of x. On a virtual host that is not
+// shared, an object may change its matches under a request.
 func (s *site) keeps(x *exchange, now *route) bool {
 	l := s.listeners[x.caller.dialled.Port()]
 	_, ok := l.ids[x.route.ID()]
-	return ok || l.gateways != nil && now.Origin.Object == x.route.Origin.Object
+	return ok || !now.shared && now.Origin.Object == x.route.Origin.Object
 }

@@ -101,6 +101,7 @@ func (r *rig) route(rules ...testRule) {
 		}
 		listener.Rules = append(listener.Rules, exposure.PlannedRule{Rule: rule.Rule})
 	}
+	listener.Hosts = []exposure.PlannedHost{exposure.SharedHost(listener.Rules)}
 	r.Apply(&exposure.Plan{Pools: pools, PlannedSite: exposure.PlannedSite{
 		FQDN: fqdn, Aliases: []string{"web"}, Addrs: []netip.Addr{addrPort(r.ln.Addr()).Addr()}, Listeners: []exposure.PlannedListener{listener},
 	}})

@@ -12,6 +12,8 @@ import (
 // route is a rule, and what serving it needs.
 type route struct {
 	*exposure.PlannedRule
+	// shared is set if its virtual host is.
+	shared   bool
 	backends []exposure.Backend
 	// groups has one for each of backends, and mirrors for each Mirror.
 	groups, mirrors []*httpclient.Group
@@ -40,9 +42,12 @@ func (b builder) group(backend exposure.Backend) *httpclient.Group {
 	return group
 }
 
-func (b builder) route(site *site, rule *exposure.PlannedRule) *route {
-	r := &route{PlannedRule: rule, backends: rule.Backends(), editsAnswers: rule.Filters.Edits != nil}
+func (b builder) route(site *site, host *exposure.PlannedHost, rule *exposure.PlannedRule) *route {
+	r := &route{PlannedRule: rule, shared: host.Shared, backends: rule.Backends(), editsAnswers: rule.Filters.Edits != nil}
 	r.metrics = carry(b.next.counters, b.old.counters, resourceLabel(r.Origin), b.metrics.forResource)
+	if r.shared { // another virtual host may have thousands of routes, so each gets its series with its first request
+		r.metrics.open()
+	}
 	for _, backend := range r.backends {
 		r.groups = append(r.groups, b.group(backend))
 		r.editsAnswers = r.editsAnswers || backend.Edits != nil

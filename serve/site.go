@@ -11,7 +11,6 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/web/httpclient"
-	"github.com/tsappliance/tsappliance/internal/web/match"
 )
 
 // table is a Plan made ready for requests. It is never changed.
@@ -48,26 +47,14 @@ func (t *table) siteOf(c *caller) *site {
 
 type listener struct {
 	*exposure.PlannedListener
-	// A Gateway's port has gateways in place of a router.
-	router   *match.Router
-	gateways []gateway
-	owners   map[string]exposure.Owners
-	routes   map[*exposure.PlannedRule]*route
-	ids      map[exposure.RuleID]struct{}
-	// hasConditions is set if some rule or guard looks at more than the host and the path, and hasNames if some stream looks at a TLS client's name.
-	hasConditions, hasNames bool
+	hosts  []virtualHost
+	routes map[*exposure.PlannedRule]*route
+	ids    map[exposure.RuleID]struct{}
+	// hasConditions is set if some rule or guard looks at more than the host and the path.
+	hasConditions bool
+	// hasNames is set if a TLS client's name decides whether its connection is HTTPS.
+	hasNames bool
 }
-
-// find takes a nil g unless the port is a Gateway's.
-func (l *listener) find(g *gateway, host, path string, asked *match.Request) *route {
-	if g == nil {
-		return l.routes[l.router.Find(host, path)]
-	}
-	return l.routes[g.router.Find(host, path, cmp.Or(asked, unknownRequest))]
-}
-
-// unknownRequest stands for one that came when no rule had a condition.
-var unknownRequest = new(match.Request)
 
 // carry returns the value under key in next, taking it from old or making it.
 func carry[K comparable, V comparable](next, old map[K]V, key K, create func(K) V) V {
@@ -97,34 +84,38 @@ func (b builder) site(planned *exposure.PlannedSite) *site {
 	built := &site{PlannedSite: planned, listeners: map[uint16]*listener{}}
 	b.guards(built)
 	for _, pair := range planned.Certificates {
-		carry(b.next.keyPairs, b.old.keyPairs, pair, b.parseKeyPair)
+		b.keyPair(pair)
 	}
-	for _, l := range planned.Listeners {
-		if !l.Open {
-			continue
+	for i := range planned.Listeners {
+		if l := &planned.Listeners[i]; l.Open {
+			built.listeners[l.Port] = b.listener(built, l)
 		}
-		ready := &listener{
-			PlannedListener: &l, owners: planned.Hosts, hasNames: len(l.Passthrough) > 0, hasConditions: built.guardsHaveConditions,
-			routes: make(map[*exposure.PlannedRule]*route, len(l.Rules)), ids: make(map[exposure.RuleID]struct{}, len(l.Rules)),
-		}
-		for i := range l.Gateways {
-			ready.gateways = append(ready.gateways, b.gateway(&l.Gateways[i]))
-			ready.hasNames = ready.hasNames || !l.Gateways[i].IsHTTP
-		}
-		if l.Gateways == nil {
-			ready.router = match.NewRouter(l.Rules, planned.Hosts, b.pattern)
-		}
-		for i := range l.Rules {
-			r := b.route(built, &l.Rules[i])
-			if l.Gateways == nil { // a Gateway may have thousands of routes, so each gets its series with its first request
-				r.metrics.open()
-			}
-			ready.routes[r.PlannedRule], ready.ids[r.ID()] = r, struct{}{}
-			ready.hasConditions = ready.hasConditions || len(r.When) > 0
-		}
-		built.listeners[l.Port] = ready
 	}
 	return built
+}
+
+func (b builder) listener(site *site, planned *exposure.PlannedListener) *listener {
+	l := &listener{
+		PlannedListener: planned, hasConditions: site.guardsHaveConditions,
+		routes: make(map[*exposure.PlannedRule]*route, len(planned.Rules)),
+		ids:    make(map[exposure.RuleID]struct{}, len(planned.Rules)),
+	}
+	for i := range planned.Hosts {
+		h := &planned.Hosts[i]
+		l.hosts = append(l.hosts, b.virtualHost(site, h))
+		l.hasNames = l.hasNames || !h.IsHTTP || len(h.Streams) > 0
+		for j := range h.Rules {
+			r := b.route(site, h, &h.Rules[j])
+			l.routes[r.PlannedRule], l.ids[r.ID()] = r, struct{}{}
+			l.hasConditions = l.hasConditions || len(r.When) > 0
+		}
+	}
+	return l
+}
+
+// keyPair returns nil for one that cannot be used.
+func (b builder) keyPair(pair exposure.KeyPair) *tls.Certificate {
+	return carry(b.next.keyPairs, b.old.keyPairs, pair, b.parseKeyPair)
 }
 
 // retire releases what next has not taken over.

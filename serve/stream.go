@@ -51,7 +51,7 @@ func (s *site) streams(x *exchange) bool {
 		return false
 	}
 	candidates := l.Streams
-	if named, _ := l.streamFor(x.stream.Host); named != nil {
+	if named, _ := s.streamFor(l, x.stream.Host); named != nil {
 		candidates = []exposure.PlannedStream{*named}
 	}
 	return slices.ContainsFunc(candidates, func(now exposure.PlannedStream) bool {

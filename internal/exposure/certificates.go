@@ -107,8 +107,8 @@ func (c *compiler) certificates(site Site) certifiedHosts {
 		}
 	}
 	nodeIsRouted := slices.ContainsFunc(site.Listeners, func(l Listener) bool {
-		if l.Gateway != nil {
-			return l.Gateway.SiteCertificate
+		if l.VirtualHost != nil {
+			return l.VirtualHost.SiteCertificate
 		}
 		return l.isTLS() && !l.isPassthrough() && (len(l.Streams) > 0 || slices.ContainsFunc(l.Rules, func(r Rule) bool {
 			return (!r.Denies() || !l.Optional) && HostsOverlap(c.canonical(r.Host), p.FQDN)

@@ -89,8 +89,7 @@ func Compile(spec Spec, facts Facts) *Plan {
 	for _, site := range slices.SortedFunc(slices.Values(spec.Sites), func(a, b Site) int { return compareVIPs(a.VIP, b.VIP) }) {
 		if site.VIP == (VIP{}) {
 			c.fill(&c.plan.PlannedSite, site)
-			c.recordSite(&c.plan.PlannedSite)
-			c.recordGateways(&c.plan.PlannedSite, site)
+			c.recordSite(&c.plan.PlannedSite, site)
 		} else if len(site.Listeners)+len(site.Certificates) > 0 {
 			c.vip(site, defined[site.VIP.Service])
 		}

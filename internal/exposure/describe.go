@@ -201,7 +201,7 @@ func (d *describer) addRules(s *PlannedSite, l *PlannedListener) {
 		if len(backends) > 0 {
 			e.Scheme = cmp.Or(backends[0].Scheme, HTTP)
 		}
-		if !l.Open || l.TLS && l.Gateways == nil && !s.Certified(r.Host) {
+		if !l.Open || l.TLS && l.isShared() && !s.Certified(r.Host) {
 			e.State = d.state(s, false, NoCertificate)
 		} else if e.Reply != "" {
 			e.State = d.state(s, true, "")
@@ -211,7 +211,7 @@ func (d *describer) addRules(s *PlannedSite, l *PlannedListener) {
 }
 
 func (d *describer) addStreams(s *PlannedSite, l *PlannedListener) {
-	for _, stream := range slices.Concat(l.Streams, l.NamedStreams()) {
+	for _, stream := range slices.Concat(l.Streams, l.namedStreams()) {
 		e := d.exposure(s, stream.Origin, stream.frontend(), stream.Backends)
 		e.Reply, e.Funnel = ReplyStream, stream.Reach.Funnel
 		e.Policy = (&Policy{Allow: stream.Allow}).names()

@@ -47,9 +47,9 @@ func (d Detail) Certificate() string {
 	if host == "" {
 		host = d.site.DefaultHost()
 	}
-	g := Closest(d.listener.Gateways, d.host, func(g *PlannedGateway) string { return g.Host })
-	if g != nil && len(g.Pairs) > 0 {
-		return g.Pairs[0].Cert
+	h := Closest(d.listener.Hosts, d.host, func(h *PlannedHost) string { return h.Host })
+	if h != nil && len(h.Pairs) > 0 {
+		return h.Pairs[0].Cert
 	}
 	if pair, has := d.site.Certificates[host]; has {
 		return pair.Cert

@@ -43,8 +43,7 @@ func (c *compiler) vip(asked Site, defined bool) {
 	if site.State == VIPTaking {
 		site.Published = site.Addrs
 	}
-	c.recordSite(&site)
-	c.recordGateways(&site, asked)
+	c.recordSite(&site, asked)
 	for _, addr := range site.Addrs {
 		c.plan.byAddr[addr] = len(c.plan.VIPs)
 	}
@@ -70,7 +69,7 @@ func (c *compiler) wantsTraffic(site *PlannedSite) bool {
 		return false
 	case site.VIP.Service == "":
 		// A route must outlast a backend's absence, since withdrawing it cuts open flows.
-		return site.hasGateway || len(site.Streams)+len(site.Listeners) > 0
+		return site.hasVirtualHost || len(site.Streams)+len(site.Listeners) > 0
 	case !site.State.Hosted() || c.facts.HandingOver:
 		return false
 	}
@@ -119,9 +118,9 @@ func (c *compiler) serviceNames(part Site) (fqdn string, aliases []string) {
 
 // origins returns the objects that the Site's parts come from. Flags count as one, and a Gateway speaks for its routes.
 func (s Site) origins() (origins []Origin) {
-	if i := slices.IndexFunc(s.Listeners, func(l Listener) bool { return l.Gateway != nil }); i >= 0 {
+	if i := slices.IndexFunc(s.Listeners, func(l Listener) bool { return l.VirtualHost != nil }); i >= 0 {
 		origins = append(origins, s.Listeners[i].origin().Whole())
-		s.Listeners = slices.DeleteFunc(slices.Clone(s.Listeners), func(l Listener) bool { return l.Gateway != nil })
+		s.Listeners = slices.DeleteFunc(slices.Clone(s.Listeners), func(l Listener) bool { return l.VirtualHost != nil })
 	}
 	seen := map[Origin]bool{}
 	for origin := range s.reaches {

@@ -142,16 +142,19 @@ func (c *compiler) reportGuarded(index *GuardIndex, l *PlannedListener, r *Rule)
 
 // closeGuardedStreams keeps TLS whose requests cannot be seen away from the hosts that have a Guard.
 func (c *compiler) closeGuardedStreams(index *GuardIndex, l *PlannedListener) {
-	l.Passthrough = slices.DeleteFunc(l.Passthrough, func(s PlannedStream) bool { return c.sharesAGuardsHost(index, l, s) })
-	l.Passthrough = c.withGuardedHostsClosed(l.Passthrough, func(host string) bool { return c.site.Hosts[host] == nil })
-	for i := range l.Gateways {
-		streams := l.Gateways[i].Streams
-		for j := range streams {
-			if c.sharesAGuardsHost(index, l, streams[j]) {
-				streams[j].Backends = c.noBackend(streams[j].Origin)
+	for i := range l.Hosts {
+		h := &l.Hosts[i]
+		var kept []PlannedStream
+		for _, s := range h.Streams {
+			if !c.sharesAGuardsHost(index, l, s) {
+				kept = append(kept, s)
+			} else if !h.Shared { // no rule is there to take its clients, and a wider stream must not
+				s.Backends = c.noBackend(s.Origin)
+				kept = append(kept, s)
 			}
 		}
-		l.Gateways[i].Streams = c.withGuardedHostsClosed(streams, func(string) bool { return true })
+		h.Streams = kept
+		c.closeGuardedHosts(h)
 	}
 }
 
@@ -172,21 +175,21 @@ func (c *compiler) sharesAGuardsHost(index *GuardIndex, l *PlannedListener, s Pl
 	return false
 }
 
-// withGuardedHostsClosed adds a stream that leads nowhere for each guarded host that a wildcard's stream would take.
-func (c *compiler) withGuardedHostsClosed(streams []PlannedStream, mayBeTaken func(host string) bool) []PlannedStream {
-	for i := 0; i < len(c.site.Guards) && len(streams) > 0; i++ {
+// closeGuardedHosts adds a stream that leads nowhere for each guarded host that a wildcard's stream would take.
+func (c *compiler) closeGuardedHosts(h *PlannedHost) {
+	for i := 0; i < len(c.site.Guards) && len(h.Streams) > 0; i++ {
 		g := &c.site.Guards[i]
-		taker := Closest(streams, g.Host, func(s *PlannedStream) string { return s.Host })
-		if taker == nil || taker.Host == g.Host || taker.Origin.Object == g.Origin.Object || !mayBeTaken(g.Host) {
+		taker := Closest(h.Streams, g.Host, func(s *PlannedStream) string { return s.Host })
+		isNamed := h.Shared && c.site.Hosts[g.Host] != nil
+		if taker == nil || taker.Host == g.Host || taker.Origin.Object == g.Origin.Object || isNamed {
 			continue
 		}
 		closed := *taker
 		closed.Host, closed.Backends = g.Host, c.noBackend(taker.Origin)
-		c.report(NewProblem(taker.Origin, Guarded, fmt.Sprintf("it does not serve %s, since %s restricts requests for that host", g.Host, g.Origin.Object),
-			"give each its own hosts").AsWarning())
-		streams = append(streams, closed)
+		message := fmt.Sprintf("it does not serve %s, since %s restricts requests for that host", g.Host, g.Origin.Object)
+		c.report(NewProblem(taker.Origin, Guarded, message, "give each its own hosts").AsWarning())
+		h.Streams = append(h.Streams, closed)
 	}
-	return streams
 }
 
 func (c *compiler) noBackend(origin Origin) []Backend {

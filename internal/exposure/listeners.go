@@ -53,7 +53,7 @@ func (c *compiler) fill(planned *PlannedSite, site Site) {
 	c.hosts(site.Hosts)
 	c.guards(site)
 	certified := c.certificates(site)
-	gateways, others := c.takeGatewayPorts(site.Listeners)
+	hosted, others := c.dividePorts(site.Listeners)
 	served, relayed := c.offers(slices.DeleteFunc(slices.Clone(others), Listener.isPassthrough))
 	for _, port := range slices.Sorted(maps.Keys(served)) {
 		offers := served[port]
@@ -64,14 +64,14 @@ func (c *compiler) fill(planned *PlannedSite, site Site) {
 		}
 	}
 	c.reportSharedNode()
-	c.gatewayListeners(gateways)
+	c.virtualHosts(hosted)
 	c.reportUnreached(site)
 	c.relayed(relayed)
 	c.passthrough(slices.DeleteFunc(slices.Clone(others), func(l Listener) bool { return !l.isPassthrough() }))
 	c.applyGuards()
 	slices.SortFunc(planned.Listeners, func(a, b PlannedListener) int { return cmp.Compare(a.Port, b.Port) })
-	planned.hasGateway = slices.ContainsFunc(site.Listeners, func(l Listener) bool { return l.Gateway != nil })
-	planned.serves = planned.serves || planned.hasGateway && !planned.lacksCertificate()
+	planned.hasVirtualHost = slices.ContainsFunc(site.Listeners, func(l Listener) bool { return l.VirtualHost != nil })
+	planned.serves = planned.serves || planned.hasVirtualHost && !planned.lacksCertificate()
 }
 
 // offers divides a Site's rules and streams between serve and the engines.
@@ -204,6 +204,7 @@ func (c *compiler) listener(owner portOwner, rules []ruleOffer, streams []stream
 		l.Streams = append(l.Streams, s.PlannedStream)
 		answers = c.usePools(s.Origin, s.Backends) || answers
 	}
+	l.Hosts = []PlannedHost{SharedHost(l.Rules)}
 	c.site.serves = c.site.serves || answers && l.Open
 	c.site.Listeners = append(c.site.Listeners, l)
 }

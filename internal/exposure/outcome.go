@@ -77,9 +77,10 @@ func (o *Outcome) accept(site *PlannedSite) {
 }
 
 // recordSite credits each object with what it has at a Site that is complete.
-func (c *compiler) recordSite(site *PlannedSite) {
+func (c *compiler) recordSite(site *PlannedSite, asked Site) {
+	c.recordVirtualHosts(site, asked)
 	for _, l := range site.Listeners {
-		if l.Gateways != nil {
+		if !l.isShared() {
 			continue // a route's status follows from its Gateway's
 		}
 		for _, r := range l.Rules {
@@ -87,7 +88,7 @@ func (c *compiler) recordSite(site *PlannedSite) {
 				c.recordRule(site, l.Port, r.Rule)
 			}
 		}
-		for _, stream := range slices.Concat(l.Streams, l.Passthrough) {
+		for _, stream := range slices.Concat(l.Streams, l.namedStreams()) {
 			c.recordStream(site, stream)
 		}
 	}

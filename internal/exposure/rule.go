@@ -18,9 +18,11 @@ type Rule struct {
 	Match      Match
 	// OpenEnded is set if the author may have meant all that begins with the path, as nginx reads it.
 	OpenEnded bool
-	// When holds what else a request must have. Only a Gateway's rules have any.
-	When  []Condition
-	Reach Reach
+	// When holds what else a request must have.
+	When []Condition
+	// Priority decides between rules for the same host whose paths fit equally well: the higher wins, and then the older.
+	Priority int64
+	Reach    Reach
 	// Policy is nil if all who can reach the Rule are served.
 	Policy *Policy
 	// Unenforced is set if the Rule may ask for a policy that cannot be read. Its Guard then admits nobody.

@@ -32,7 +32,7 @@ type PlannedSite struct {
 	// Logins are in order of precedence, among those for one host.
 	Logins map[LoginPath][]Login
 
-	serves, hasGateway bool
+	serves, hasVirtualHost bool
 }
 
 // StreamID is the same in every Plan for as long as one object exposes one port.
@@ -65,13 +65,12 @@ type PlannedListener struct {
 	Funnel bool
 	// InCluster is set if something on it is served on the host's own address.
 	InCluster bool
-	// Rules never share a host and a match, unless they are a Gateway's.
-	Rules   []PlannedRule
+	// Hosts are the port's virtual hosts. There is at least one.
+	Hosts []PlannedHost
+	// Rules are those of all its Hosts.
+	Rules []PlannedRule
+	// Streams has one if that takes the whole port, whatever name a client asks for.
 	Streams []PlannedStream
-	// Passthrough takes the TLS clients that ask for one of its hosts.
-	Passthrough []PlannedStream
-	// Gateways is set if the port is a Gateway's.
-	Gateways []PlannedGateway
 }
 
 // PlannedRule is a Rule with the node's name spelt in full.

@@ -143,8 +143,8 @@ type Listener struct {
 	Kind    Kind
 	Rules   []Rule
 	Streams []Stream
-	// Gateway is set for one of a Gateway's, which holds its port even with no rule or stream.
-	Gateway *GatewayListener
+	// VirtualHost is nil for one that shares its port's. One that has its own holds the port even with no rule or stream.
+	VirtualHost *VirtualHost
 
 	// A source cannot settle the next three itself, since only the tailnet knows the
 	// node's names and certificates.
@@ -161,7 +161,7 @@ func (l Listener) isTLS() bool { return l.Kind == KindHTTPS || l.Kind == KindTLS
 
 // Serves reports whether the Listener does more than deny.
 func (l Listener) Serves() bool {
-	return l.Gateway != nil || len(l.Streams) > 0 || slices.ContainsFunc(l.Rules, func(r Rule) bool { return !r.Denies() })
+	return l.VirtualHost != nil || len(l.Streams) > 0 || slices.ContainsFunc(l.Rules, func(r Rule) bool { return !r.Denies() })
 }
 
 // Stream carries whole connections, or UDP sessions, to a backend.

@@ -150,9 +150,9 @@ func (f tagFilter) site(asked Site) Site {
 	}
 	for _, l := range asked.Listeners {
 		switch {
-		case l.Gateway == nil:
+		case l.VirtualHost == nil:
 			site.Listeners = append(site.Listeners, f.listener(l)...)
-		case !f.refused[l.Gateway.Origin.Object]:
+		case !f.refused[l.VirtualHost.Origin.Object]:
 			l.Rules, l.Streams = f.rules(l.Rules), f.routeStreams(l)
 			site.Listeners = append(site.Listeners, l)
 		case asked.gatewayHasPort(l.Port):
@@ -243,7 +243,7 @@ func (f tagFilter) routeStreams(l Listener) []Stream {
 	streams := slices.Clone(l.Streams)
 	for i, s := range streams {
 		if f.refused[s.Origin.Object] {
-			streams[i] = Stream{Origin: l.Gateway.Origin, Host: s.Host, TerminateTLS: s.TerminateTLS, Backends: []Backend{{}}}
+			streams[i] = Stream{Origin: l.VirtualHost.Origin, Host: s.Host, TerminateTLS: s.TerminateTLS, Backends: []Backend{{}}}
 		}
 	}
 	return streams
@@ -252,7 +252,7 @@ func (f tagFilter) routeStreams(l Listener) []Stream {
 // gatewayHasPort reports whether a Gateway is the first to ask for a TCP port.
 func (s Site) gatewayHasPort(port uint16) bool {
 	i := slices.IndexFunc(s.Listeners, func(l Listener) bool { return l.Port == port && l.Kind != KindUDP && !l.Optional })
-	return i >= 0 && s.Listeners[i].Gateway != nil
+	return i >= 0 && s.Listeners[i].VirtualHost != nil
 }
 
 // denyGateway adds what is left of a refused Gateway's listener. Other objects may then use its
@@ -264,12 +264,12 @@ func (s *Site) denyGateway(l Listener) {
 	left := Listener{Port: l.Port, Kind: l.Kind}
 	certified := map[string]bool{"": true}
 	for _, r := range l.Rules {
-		r.When = nil
+		r.When, r.Priority = nil, 0
 		left.Rules = append(left.Rules, denial(r))
-		if len(l.Gateway.Pairs) > 0 && !certified[r.Host] {
+		if len(l.VirtualHost.Pairs) > 0 && !certified[r.Host] {
 			certified[r.Host] = true
 			s.Certificates = append(s.Certificates, Certificate{
-				Origin: l.Gateway.Origin, Host: r.Host, Pair: l.Gateway.Pairs[0], Implied: true, Default: true,
+				Origin: l.VirtualHost.Origin, Host: r.Host, Pair: l.VirtualHost.Pairs[0], Implied: true, Default: true,
 			})
 		}
 	}

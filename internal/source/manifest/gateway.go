@@ -74,7 +74,7 @@ func (t *translator) gateway(o *Object) {
 			t.keepGuards(l.served.Guards())
 		}
 		if l.isClosed {
-			l.served.Rules, l.served.Streams, l.served.Gateway = nil, nil, &exposure.GatewayListener{Origin: l.served.Gateway.Origin, Host: l.served.Gateway.Host}
+			l.served.Rules, l.served.Streams, l.served.VirtualHost = nil, nil, &exposure.VirtualHost{Origin: l.served.VirtualHost.Origin, Host: l.served.VirtualHost.Host}
 		}
 		if l.conflicted.holds() && l.served.Kind != "" {
 			t.at.part.Listeners = append(t.at.part.Listeners, l.served)
@@ -114,7 +114,7 @@ func (g *gateway) readListener(field string, spec gatewayv1.Listener) *gatewayLi
 	if !l.accepted.holds() {
 		return l
 	}
-	l.served = exposure.Listener{Port: uint16(spec.Port), Kind: protocol.speaks, Gateway: &exposure.GatewayListener{Origin: g.object.origin(field), Host: host}}
+	l.served = exposure.Listener{Port: uint16(spec.Port), Kind: protocol.speaks, VirtualHost: &exposure.VirtualHost{Origin: g.object.origin(field), Host: host}}
 	g.readKinds(l, protocol.routes)
 	if protocol.speaks == exposure.KindHTTPS || protocol.speaks == exposure.KindTLS {
 		g.readTLS(l)
@@ -159,7 +159,7 @@ func (g *gateway) findConflicts() {
 				continue
 			}
 			reason, hasHosts := gatewayv1.ListenerReasonProtocolConflict, family(l) != exposure.KindTCP && family(l) != exposure.KindUDP
-			if family(l) == family(other) && hasHosts && l.served.Gateway.Host != other.served.Gateway.Host {
+			if family(l) == family(other) && hasHosts && l.served.VirtualHost.Host != other.served.VirtualHost.Host {
 				continue
 			} else if l.Protocol == other.Protocol {
 				reason = gatewayv1.ListenerReasonHostnameConflict

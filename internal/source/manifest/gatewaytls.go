@@ -20,7 +20,7 @@ import (
 const optionCertificate = "tsappliance.io/certificate"
 
 func (g *gateway) readTLS(l *gatewayListener) {
-	config, served := ptr.Deref(l.TLS, gatewayv1.ListenerTLSConfig{}), l.served.Gateway
+	config, served := ptr.Deref(l.TLS, gatewayv1.ListenerTLSConfig{}), l.served.VirtualHost
 	served.Passthrough = l.Protocol == gatewayv1.TLSProtocolType && ptr.Deref(config.Mode, "") == gatewayv1.TLSModePassthrough
 	if served.Passthrough {
 		return
@@ -104,9 +104,9 @@ func (g *gateway) readClientValidation(l *gatewayListener) {
 	case all == "":
 		l.isClosed, l.accepted = true, verdict{string(gatewayv1.ListenerReasonNoValidCACertificate), "no authority for clients' certificates can be read"}
 	case validation.Mode == gatewayv1.AllowInsecureFallback:
-		g.subject(g.object).verdicts.isInsecure, l.served.Gateway.AsksForCertificate = true, true
+		g.subject(g.object).verdicts.isInsecure, l.served.VirtualHost.AsksForCertificate = true, true
 	default:
-		l.served.Gateway.ClientCA = all
+		l.served.VirtualHost.ClientCA = all
 	}
 }
 
@@ -135,7 +135,7 @@ func (t *translator) authority(ref kube.Ref) (string, error) {
 }
 
 func (l *gatewayListener) passesThrough() bool {
-	return l.served.Gateway != nil && l.served.Gateway.Passthrough
+	return l.served.VirtualHost != nil && l.served.VirtualHost.Passthrough
 }
 
 // backendPolicy returns the BackendTLSPolicy that has a port of a Service, or nil. If the Service is not defined,

@@ -71,12 +71,12 @@ func (in *ingress) closeAll(ing *networkingv1.Ingress) {
 // cannot be read. A route that the Gateway does not allow leaves none, so it cannot close others' places.
 func (a *attachment) keepUnattached() {
 	for _, l := range a.gateway.listeners {
-		if a.at.lost || l.served.Gateway == nil || !a.gateway.allows(l, a.route.object) {
+		if a.at.lost || l.served.VirtualHost == nil || !a.gateway.allows(l, a.route.object) {
 			continue
 		}
 		hosts := a.hostsOn(l)
 		if len(a.hosts) == 0 {
-			hosts = []string{l.served.Gateway.Host}
+			hosts = []string{l.served.VirtualHost.Host}
 		}
 		var unserved exposure.Listener
 		for _, host := range hosts {

@@ -192,7 +192,7 @@ func (a *attachment) listenersFor(field string, parent gatewayv1.ParentReference
 
 // hostsOn returns those that the route and the listener have in common. "" is any.
 func (a *attachment) hostsOn(l *gatewayListener) (hosts []string) {
-	own := l.served.Gateway.Host
+	own := l.served.VirtualHost.Host
 	if len(a.hostnames) == 0 {
 		return []string{own}
 	}
@@ -223,7 +223,7 @@ func (a *attachment) serveOn(l *gatewayListener, counts, isRefused bool) {
 		}
 		l.served.Streams = []exposure.Stream{stream}
 	case exposure.KindTLS:
-		stream.TerminateTLS = !l.served.Gateway.Passthrough
+		stream.TerminateTLS = !l.served.VirtualHost.Passthrough
 		for _, stream.Host = range a.hostsOn(l) {
 			l.served.Streams = append(l.served.Streams, stream)
 		}

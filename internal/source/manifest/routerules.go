@@ -165,7 +165,23 @@ func (r *routeRule) matching(m gatewayv1.HTTPRouteMatch) (rule exposure.Rule, er
 		isPattern := ptr.Deref(q.Type, "") == gatewayv1.QueryParamMatchRegularExpression
 		add(exposure.Condition{Part: exposure.InQuery, Name: string(q.Name), Value: q.Value, IsPattern: isPattern})
 	}
+	rule.Priority = priority(rule.When)
 	return rule, err
+}
+
+// priority follows the Gateway API: a method counts most, then the number of headers, then that of query parameters.
+func priority(when []exposure.Condition) (sum int64) {
+	for _, c := range when {
+		switch c.Part {
+		case exposure.InMethod:
+			sum += 1 << 48
+		case exposure.InHeader:
+			sum += 1 << 24
+		case exposure.InQuery:
+			sum++
+		}
+	}
+	return sum
 }
 
 // whole anchors a pattern at both ends.

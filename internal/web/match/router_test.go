@@ -70,11 +70,41 @@ func TestRouterMatchesModel(t *testing.T) {
 		for range 50 {
 			host := rapid.SampledFrom([]string{"", "x.com", "a.x.com", "b.x.com", "b.a.x.com", "c.b.a.x.com", "ax.com"}).Draw(t, "host")
 			target := path.Draw(t, "target") + slash.Draw(t, "slash")
-			if got, want := r.Find(host, target), modelFind(routes, host, target); got != want {
+			if got, want := r.Find(host, target, nil), modelFind(routes, host, target); got != want {
 				t.Fatalf("%s%s: got %+v, want %+v", host, target, got, want)
 			}
 		}
 	})
+}
+
+func TestRulesWithConditionsAndDeepWildcards(t *testing.T) {
+	post := []exposure.Condition{{Part: exposure.InMethod, Value: "POST"}}
+	rules := []Rule{
+		newRule("", exposure.Prefix, "/"),
+		newRule("*.com", exposure.Prefix, "/a"),
+		newRule("*.com", exposure.Prefix, "/a"),
+		newRule("*.com", exposure.Prefix, "/a"),
+		newRule("*.com", exposure.Prefix, "/a/long/prefix/below"),
+		newRule("*.com", exposure.Pattern, `^.*\.js$`),
+		newRule("*.com", exposure.Exact, "/a/x.js"),
+		newRule("*.x.com", exposure.Prefix, "/a/near"),
+		newRule("*.org", exposure.Prefix, "/"),
+	}
+	for i := range rules[:8] {
+		rules[i].ManyLabels = true
+	}
+	rules[3].When, rules[3].Priority = post, 1
+	router := NewRouter(rules, nil, regexp.MustCompile)
+	for request, want := range map[string]int{
+		"GET b.x.com /a": 1, "POST b.x.com /a": 3, "GET b.x.com /A": 0, "POST b.x.com /a/long/prefix/below": 4,
+		"GET b.x.com /a/long/prefix/below/x.js": 5, "GET b.x.com /a/x.js": 6, "GET c.b.x.com /a/near/x.js": 7,
+		"GET com /a": 0, "GET x.org /": 8, "GET b.x.org /": 0,
+	} {
+		words := strings.Fields(request)
+		if got := router.Find(words[1], words[2], &Request{Method: words[0]}); got != &rules[want] {
+			t.Errorf("%s: got %+v, want rule %d", request, got, want)
+		}
+	}
 }
 
 func TestHostName(t *testing.T) {
@@ -123,7 +153,7 @@ func BenchmarkRoute(b *testing.B) {
 			router := NewRouter(rules, nil, regexp.MustCompile)
 			b.ReportAllocs()
 			for i := 0; b.Loop(); i = (i + 1) % n {
-				if router.Find(rules[i].Host, paths[i]) != &rules[i] {
+				if router.Find(rules[i].Host, paths[i], nil) != &rules[i] {
 					b.Fatal("wrong route")
 				}
 			}
