@@ -57,7 +57,7 @@ func FindExpiries(now, key time.Time, spec exposure.Spec, plan *exposure.Plan, l
 			}
 		}
 		for _, l := range site.Listeners {
-			e.addGateways(now, l.Gateways, last, plan.Problems)
+			e.addVirtualHosts(now, l.Hosts, last, plan.Problems)
 		}
 	}
 	return e
@@ -76,11 +76,11 @@ func (e *Expiries) newLeaf(pair exposure.KeyPair, last Expiries) *x509.Certifica
 	return leaf
 }
 
-func (e *Expiries) addGateways(now time.Time, gateways []exposure.PlannedGateway, last Expiries, known []exposure.Problem) {
-	for _, g := range gateways {
-		for _, pair := range g.Pairs {
+func (e *Expiries) addVirtualHosts(now time.Time, hosts []exposure.PlannedHost, last Expiries, known []exposure.Problem) {
+	for _, h := range hosts {
+		for _, pair := range h.Pairs {
 			if leaf := e.newLeaf(pair, last); leaf != nil {
-				e.addOwn(now, cmp.Or(g.Host, "the listener"), leaf, g.Origin, known)
+				e.addOwn(now, cmp.Or(h.Host, "the listener"), leaf, h.Origin, known)
 			}
 		}
 	}
