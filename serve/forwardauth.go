@@ -11,21 +11,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
 	"github.com/tsappliance/tsappliance/internal/web/httpclient"
-	"github.com/tsappliance/tsappliance/internal/web/match"
 )
-
-// spelledLike takes any punctuation for a hyphen, as isReserved does.
-func spelledLike(name string, names []string) bool {
-	plain := func(c rune) rune {
-		if c < 0x80 && match.IsAlphanumeric(byte(c)) {
-			return c | 0x20
-		}
-		return '-'
-	}
-	return slices.ContainsFunc(names, func(other string) bool {
-		return len(other) == len(name) && strings.Map(plain, other) == strings.Map(plain, name)
-	})
-}
 
 // isOursToSet reports whether no client may supply a header.
 func (x *exchange) isOursToSet(name string) bool {
@@ -34,10 +20,10 @@ func (x *exchange) isOursToSet(name string) bool {
 }
 
 // askAuthService sends the request's header, and what ingress-nginx adds to it.
-func (s *Server) askAuthService(site *site, x *exchange, r *http.Request, c *check) refusal {
-	auth := c.Forward
+func (x *exchange) askAuthService(r *http.Request, c *check) refusal {
+	s, auth := x.server, c.Forward
 	target := x.fillVariables(auth.Target, r)
-	service := exposure.Closest(c.authServices, site.fullName(x.host), func(s *authService) string { return s.host })
+	service := exposure.Closest(c.authServices, x.fullHost, func(s *authService) string { return s.host })
 	if service == nil || service.group == nil {
 		return refusedAuthFailed
 	}
@@ -63,7 +49,7 @@ func (s *Server) askAuthService(site *site, x *exchange, r *http.Request, c *che
 		maps.DeleteFunc(call.Request.Header, func(name string, _ []string) bool { return spelledLike(name, []string{field.Name}) })
 	}
 	call.Fields = slices.Concat(call.Fields, describing)
-	x.failure = s.sendAside(service.group, call)
+	x.failure = s.subrequest(service.group, call)
 	if x.failure != nil {
 		return refusedAuthFailed
 	}

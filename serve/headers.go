@@ -3,6 +3,7 @@ package serve
 import (
 	"mime"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -21,31 +22,34 @@ var (
 )
 
 func isReserved(name string) bool {
-	for _, prefix := range reservedPrefixes {
-		if beginsLike(name, prefix) {
-			return true
-		}
-	}
-	for _, whole := range reservedNames {
-		if len(name) == len(whole) && beginsLike(name, whole) {
-			return true
-		}
-	}
-	return false
+	hasPrefix := func(prefix string) bool { return beginsLike(name, prefix) }
+	return slices.ContainsFunc(reservedPrefixes, hasPrefix) || spelledLike(name, reservedNames)
 }
 
-// beginsLike takes any punctuation for a hyphen. CGI, PHP and others turn
+// spelledLike reports whether a backend might take name for one of names.
+func spelledLike(name string, names []string) bool {
+	return slices.ContainsFunc(names, func(other string) bool { return len(name) == len(other) && beginsLike(name, other) })
+}
+
+// beginsLike ignores case, and takes any punctuation for a hyphen. CGI, PHP and others turn
 // Tailscale_User.Login into the same variable as the real header.
 func beginsLike(name, prefix string) bool {
 	if len(name) < len(prefix) {
 		return false
 	}
 	for i := range len(prefix) {
-		if c := name[i]; match.IsAlphanumeric(c) && c|0x20 != prefix[i] || !match.IsAlphanumeric(c) && prefix[i] != '-' {
+		if plainByte(name[i]) != plainByte(prefix[i]) {
 			return false
 		}
 	}
 	return true
+}
+
+func plainByte(c byte) byte {
+	if match.IsAlphanumeric(c) {
+		return c | 0x20
+	}
+	return '-'
 }
 
 // isHopByHop takes a name in its canonical form.
@@ -101,7 +105,7 @@ type description struct {
 }
 
 // describeCaller returns the fields of `tailscale serve`, two about the node, and those that
-// apps expect of ingress-nginx. The caller must not change them.
+// apps expect of ingress-nginx. They must not be changed.
 func (x *exchange) describeCaller(host string) []httpclient.Field {
 	if last := x.conn.described.Load(); last != nil && last.who == x.who && last.host == host {
 		return last.fields

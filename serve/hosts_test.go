@@ -40,13 +40,13 @@ func whoAnswers(s *Server, url string) string {
 	x.tls, x.host, x.path = port == 443, host, "/"+path
 	rt, _, why := s.table.Load().siteOf(x.caller).decide(x)
 	if why != admitted {
-		code, _ := why.answer()
-		return fmt.Sprint(code)
+		return fmt.Sprint(why.code)
 	}
 	return strings.TrimSuffix(string(rt.Backends()[0].Pool), ":80")
 }
 
 func TestNoObjectAnswersForAnothersHost(t *testing.T) {
+	t.Parallel()
 	wiki, admin := app("wiki", "tls: [{hosts: [web]}], defaultBackend: TO"), app("admin", "rules: [{ROOT}]")
 	for name, c := range map[string]struct {
 		docs []string

@@ -115,8 +115,9 @@ func (s *Server) recheckOne(site *site, x *exchange) {
 		return
 	}
 	now, checks, why := site.decide(x)
-	who, known := s.identify(x)
-	if why != admitted || now.Action.Reply() != "" || !known || who != x.who || !site.keeps(x, now) || !s.stillAdmits(x, checks) {
+	isRouted := why == admitted && now.Action.Reply() == "" && site.keeps(x, now)
+	hasLapsed := func(passed stage) bool { return !passed.stillHolds(x) }
+	if slices.ContainsFunc(x.route.stages, hasLapsed) || !isRouted || !s.stillAdmits(x, checks) {
 		x.abort(errRevoked)
 	}
 }

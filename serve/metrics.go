@@ -56,7 +56,7 @@ func newMetrics(reg prometheus.Registerer) *metrics {
 	}
 	m.unrouted = m.forResource("none")
 	m.unrouted.open()
-	m.refused.WithLabelValues(string(refusedNoBackend))
+	m.refused.WithLabelValues(refusedNoBackend.reason)
 	return m
 }
 
@@ -84,7 +84,7 @@ func (r *resourceMetrics) forget() {
 	}
 }
 
-func (m *metrics) refuse(why refusal) { m.refused.WithLabelValues(string(why)).Inc() }
+func (m *metrics) refuse(why refusal) { m.refused.WithLabelValues(why.reason).Inc() }
 
 func (r *resourceMetrics) observe(code int, latency time.Duration) {
 	r.open()

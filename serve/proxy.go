@@ -8,7 +8,6 @@ import (
 	"net/http"
 	"slices"
 	"strings"
-	"time"
 
 	"go.uber.org/zap"
 	"golang.org/x/net/http/httpguts"
@@ -49,12 +48,10 @@ func (s *Server) forward(x *exchange, r *http.Request) refusal {
 	}
 	defer x.call.Finish()
 
-	if edits := x.route.Filters.Edits; edits != nil && edits.Timeout > 0 && x.call.Upgrade == "" {
-		timer := time.AfterFunc(edits.Timeout, contain.Func(func() { x.call.Abort(errTimeout) }, nil))
-		defer timer.Stop()
-	}
-	if x.route.mirrors != nil {
-		s.mirror(x)
+	for _, stage := range x.route.stages {
+		if end := stage.begin(x); end != nil {
+			defer end()
+		}
 	}
 
 	err := x.group.Do(&x.call)
@@ -91,13 +88,8 @@ func (x *exchange) prepare(r *http.Request) {
 			call.Token = cookie.Value
 		}
 	}
-	if x.checks != nil {
-		x.applyChecks(r)
-	}
-	editRequest(call, x.route.Filters.Edits)
-	editRequest(call, x.backend.Edits)
-	if api := x.route.Filters.KubeAPI; api != nil && api.Impersonate {
-		x.impersonate(r.Header)
+	for _, stage := range x.route.stages {
+		stage.editRequest(x)
 	}
 }
 

@@ -52,8 +52,8 @@ type recorder struct {
 	latency time.Duration
 	bytes   int64
 	upload  *upload // nil unless a body is being forwarded
-	// edited is set if its route may change the answer's header.
-	edited *exchange
+	// exchange has the stages that may change the answer's header.
+	exchange *exchange
 	// closes is set if the connection ends with this answer.
 	closes bool
 }
@@ -66,9 +66,7 @@ func (r *recorder) status() int { return cmp.Or(r.code, http.StatusSwitchingProt
 func (r *recorder) WriteHeader(code int) {
 	if code >= http.StatusOK {
 		r.code, r.latency = code, time.Since(r.started)
-		if r.edited != nil {
-			r.edited.editAnswer(r.Header())
-		}
+		r.exchange.editAnswer(r.Header())
 		if r.upload.unfinished() {
 			// What is left of it must never be read as the next request.
 			r.Header().Set("Connection", "close")

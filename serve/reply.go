@@ -10,7 +10,6 @@ import (
 	"strings"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/web/match"
 )
 
 // reply answers for a rule that has no backend, as `tailscale serve` does.
@@ -65,37 +64,9 @@ func serveStatic(w *recorder, r *http.Request, root, mount string) {
 	}
 }
 
-// backendPath returns what the backend is asked for, still as the client encoded it. It
-// fails for a path that does not spell its mount plainly, or could climb out of the
-// backend's own.
-func (x *exchange) backendPath() (path, query string, ok bool) {
-	if edits := x.route.Filters.Edits; edits != nil && edits.Target != "" {
-		return x.rewrite(edits.Target)
-	}
-	path, ok = x.mountedPath()
-	return path, x.route.Filters.Mount.Query, ok
-}
-
-func (x *exchange) mountedPath() (string, bool) {
-	mount, base := strings.TrimSuffix(x.route.Filters.Mount.From, "/"), x.route.Filters.Mount.To
-	if mount == "" && base == "" {
-		return x.path, true
-	}
-	segments := strings.SplitAfterN(x.path, "/", strings.Count(mount, "/")+2)
-	head := strings.TrimSuffix(strings.Join(segments[:min(len(segments), strings.Count(mount, "/")+1)], ""), "/")
-	rest := x.path[len(head):]
-	switch {
-	case exposure.DecodePath(head) != mount || base != "" && match.HasParent(rest):
-		return "", false
-	case rest == "" && base != "":
-		return base, true
-	}
-	return strings.TrimSuffix(base, "/") + "/" + strings.TrimPrefix(rest, "/"), true
-}
-
 // secureURL never names a host that the client made up.
 func (s *site) secureURL(x *exchange, r *http.Request) string {
-	host := s.fullName(x.host)
+	host := x.fullHost
 	if host == "" || x.route.Host == "" && !s.Certified(host) {
 		host = s.DefaultHost()
 	}

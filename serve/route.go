@@ -15,15 +15,15 @@ type route struct {
 	// shared is set if its virtual host is.
 	shared   bool
 	backends []exposure.Backend
-	// groups has one for each of backends, and mirrors for each Mirror.
-	groups, mirrors []*httpclient.Group
+	// groups has one for each of backends.
+	groups []*httpclient.Group
+	stages []stage
 	// checks has the rule's own policy, if any. routed is set only at a site that has guards.
 	checks []*check
 	routed exposure.Routed
 	// pattern is the path's, and canary the header's. Either may be nil.
 	pattern, canary *regexp.Regexp
 	metrics         *resourceMetrics
-	editsAnswers    bool
 }
 
 // builder makes a table, and takes over what it can from the last one.
@@ -43,14 +43,13 @@ func (b builder) group(backend exposure.Backend) *httpclient.Group {
 }
 
 func (b builder) route(site *site, host *exposure.PlannedHost, rule *exposure.PlannedRule) *route {
-	r := &route{PlannedRule: rule, shared: host.Shared, backends: rule.Backends(), editsAnswers: rule.Filters.Edits != nil}
+	r := &route{PlannedRule: rule, shared: host.Shared, backends: rule.Backends()}
 	r.metrics = carry(b.next.counters, b.old.counters, resourceLabel(r.Origin), b.metrics.forResource)
 	if r.shared { // another virtual host may have thousands of routes, so each gets its series with its first request
 		r.metrics.open()
 	}
 	for _, backend := range r.backends {
 		r.groups = append(r.groups, b.group(backend))
-		r.editsAnswers = r.editsAnswers || backend.Edits != nil
 		if backend.Canary != nil && backend.Canary.Pattern != "" {
 			r.canary = b.pattern(backend.Canary.Pattern)
 		}
@@ -64,11 +63,7 @@ func (b builder) route(site *site, host *exposure.PlannedHost, rule *exposure.Pl
 	if site.guardIndex != nil {
 		r.routed = exposure.NewRouted(&rule.Rule)
 	}
-	if r.Filters.Edits != nil {
-		for _, mirror := range r.Filters.Edits.Mirrors {
-			r.mirrors = append(r.mirrors, b.group(mirror.Backend))
-		}
-	}
+	r.stages = b.stages(site, r)
 	return r
 }
 

@@ -26,6 +26,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
 	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/internal/web/auth"
 	"github.com/tsappliance/tsappliance/internal/web/httpclient"
 )
 
@@ -66,9 +67,8 @@ type Server struct {
 	memory  *limit.Budget
 	client  *httpclient.Client
 	tls     *tls.Config
-	// failureLog spaces the lines about backends, and grantLog those about the tailnet's policy.
+	// failureLog spaces the lines about backends.
 	failureLog    rate.Sometimes
-	grantLog      rate.Sometimes
 	http2Backends http2Backends
 	// usual takes the new connections until Retire, and parting from then on.
 	usual, parting *httpServer
@@ -78,7 +78,7 @@ type Server struct {
 	closing                   atomic.Int32 // kernel sockets that still have something to deliver
 	inFlight                  inFlight
 	mirrored                  atomic.Int32
-	passwords                 *passwords
+	passwords                 *auth.Passwords
 
 	applyMu sync.Mutex
 	table   atomic.Pointer[table]
@@ -91,8 +91,7 @@ type Server struct {
 // New returns a Server that has no routes until it is given a Plan.
 func New(opts Options) *Server {
 	s := &Server{opts: opts, log: cmp.Or(opts.Logger, zap.NewNop()), failureLog: rate.Sometimes{Interval: 10 * time.Second}}
-	s.grantLog.Interval = s.failureLog.Interval
-	s.metrics, s.passwords = newMetrics(opts.Metrics), newPasswords()
+	s.metrics, s.passwords = newMetrics(opts.Metrics), auth.NewPasswords()
 	s.opts.AccessLog = cmp.Or(opts.AccessLog, new(atomic.Bool))
 	s.memory = cmp.Or(opts.Memory, limit.Unlimited())
 	s.inFlight = newInFlight(opts, s.metrics.inFlight)

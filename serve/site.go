@@ -23,6 +23,7 @@ type table struct {
 	groups   map[*httpclient.Group]bool
 	counters map[string]*resourceMetrics
 	patterns map[string]*regexp.Regexp
+	stages   map[stageKey]stage
 }
 
 type site struct {
@@ -73,6 +74,7 @@ func (s *Server) build(plan *exposure.Plan, old *table) *table {
 	next := &table{
 		plan: plan, pools: plan.Pools, sites: map[*exposure.PlannedSite]*site{}, keyPairs: map[exposure.KeyPair]*tls.Certificate{},
 		groups: map[*httpclient.Group]bool{}, counters: map[string]*resourceMetrics{}, patterns: map[string]*regexp.Regexp{},
+		stages: map[stageKey]stage{},
 	}
 	for _, planned := range plan.Sites() {
 		next.sites[planned] = builder{s, next, old}.site(planned)

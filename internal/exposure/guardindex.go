@@ -184,17 +184,9 @@ func (r *Rule) leadsToHTTPS() bool {
 	return false
 }
 
-// widerHost returns the key of the next wildcard above a key, and at last that of any host.
-func widerHost(key string) string {
-	if dot := strings.IndexByte(key[1:], '.'); dot >= 0 {
-		return key[1+dot:]
-	}
-	return ""
-}
-
 // tables yields the guards that are kept under host, and under each wildcard above it.
 func (index *GuardIndex) tables(host string, yield func(*hostGuards) bool) {
-	for key := strings.TrimPrefix(host, "*"); ; key = widerHost(key) {
+	for key := strings.TrimPrefix(host, "*"); ; key = DomainOf(key) {
 		if h := index.hosts[key]; h != nil && !yield(h) {
 			return
 		}

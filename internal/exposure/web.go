@@ -22,6 +22,14 @@ func Wildcard(host string) string {
 	return ""
 }
 
+// DomainOf takes the first label off a host or a domain, and keeps the dot. It returns "" if there is no more.
+func DomainOf(name string) string {
+	if dot := strings.IndexByte(name[min(1, len(name)):], '.'); dot >= 0 {
+		return name[1+dot:]
+	}
+	return ""
+}
+
 // HostsOverlap reports whether some name matches both patterns.
 func HostsOverlap(a, b string) bool {
 	return a == "" || b == "" || a == b || Wildcard(a) == b || Wildcard(b) == a

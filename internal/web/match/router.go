@@ -151,14 +151,6 @@ func (c *candidate) takes(path string) bool {
 	return exposure.UnderPrefix(path, prefix)
 }
 
-// domainOf returns the key of the wildcard that is one label above a host or a key, or "".
-func domainOf(name string) string {
-	if dot := strings.IndexByte(name[min(1, len(name)):], '.'); dot >= 0 {
-		return name[1+dot:]
-	}
-	return ""
-}
-
 // Find prefers the host itself, then the narrowest wildcard, then any host. Within each it prefers
 // an exact path, then a pattern, then the longest prefix. Defaults come next. The request may be nil
 // if no rule has conditions.
@@ -166,7 +158,7 @@ func domainOf(name string) string {
 // For a host that objects name, only their rules count so far. What they leave goes to
 // another object's wildcard, but never to a rule that another wrote with no host.
 func (r *Router) Find(host, path string, request *Request) *Rule {
-	domain := domainOf(host)
+	domain := exposure.DomainOf(host)
 	own, wildcard := r.hosts[host], r.wildcards[domain]
 	var owners exposure.Owners
 	if own != nil && own.owners != nil {
@@ -187,7 +179,7 @@ func (r *Router) Find(host, path string, request *Request) *Rule {
 		return rule
 	}
 	for r.manyLabels && domain != "" {
-		domain = domainOf(domain)
+		domain = exposure.DomainOf(domain)
 		if rule := r.wildcards[domain].find(path, request, coversManyLabels); rule != nil {
 			return rule
 		}
@@ -241,10 +233,10 @@ func first(all []candidate, request *Request, counts func(*Rule) bool) *Rule {
 
 // HasNothingBelow reports whether no rule that could apply to host is for a longer path under prefix.
 func (r *Router) HasNothingBelow(host, prefix string) bool {
-	domain := domainOf(host)
+	domain := exposure.DomainOf(host)
 	tables := []*hostRules{r.hosts[host], r.wildcards[domain], r.anyHost}
 	for r.manyLabels && domain != "" {
-		domain = domainOf(domain)
+		domain = exposure.DomainOf(domain)
 		tables = append(tables, r.wildcards[domain])
 	}
 	return !slices.ContainsFunc(tables, func(h *hostRules) bool { return h != nil && h.mayHaveBelow(prefix) })

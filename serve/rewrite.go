@@ -4,57 +4,12 @@ import (
 	"net/http"
 	"net/url"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/web/httpclient"
 	"github.com/tsappliance/tsappliance/internal/web/match"
 )
-
-func changeHeader(h http.Header, changes exposure.HeaderChanges) {
-	for _, name := range changes.Remove {
-		delete(h, name)
-	}
-	for _, field := range changes.Set {
-		h[field.Name] = []string{field.Value}
-	}
-	for _, field := range changes.Add {
-		h[field.Name] = append(slices.Clip(h[field.Name]), field.Value)
-	}
-}
-
-// editRequest also changes the fields that describe the caller, since users set those too.
-func editRequest(call *httpclient.Call, edits *exposure.Edits) {
-	if edits == nil {
-		return
-	}
-	r := call.Request
-	for _, field := range call.Fields {
-		r.Header[field.Name] = []string{field.Value}
-	}
-	call.Fields = nil
-	changeHeader(r.Header, edits.Request)
-	if edits.Host != "" {
-		call.Request = r.WithContext(r.Context())
-		call.Request.Host = edits.Host
-	}
-}
-
-// editAnswer is for any answer under the route, ours included.
-func (x *exchange) editAnswer(h http.Header) {
-	if edits := x.route.Filters.Edits; edits != nil {
-		x.allowOrigin(h, edits.CORS)
-		changeHeader(h, edits.Answer)
-	}
-	if x.backend != nil && x.backend.Edits != nil {
-		changeHeader(h, x.backend.Edits.Answer)
-	}
-	if x.authCookies != nil {
-		h["Set-Cookie"] = slices.Concat(x.authCookies, h["Set-Cookie"])
-	}
-}
 
 var capture = regexp.MustCompile(`\$[1-9]`)
 
@@ -103,4 +58,32 @@ func (x *exchange) fillVariables(text string, r *http.Request) string {
 	return strings.NewReplacer(
 		exposure.VariableScheme, x.scheme(), exposure.VariableHost, r.Host, exposure.VariableURI, uri, exposure.VariableEscapedURI, url.QueryEscape(uri),
 	).Replace(text)
+}
+
+// backendPath returns what the backend is asked for, still as the client encoded it. It
+// fails for a path that does not spell its mount plainly, or could climb out of the
+// backend's own.
+func (x *exchange) backendPath() (path, query string, ok bool) {
+	if edits := x.route.Filters.Edits; edits != nil && edits.Target != "" {
+		return x.rewrite(edits.Target)
+	}
+	path, ok = x.mountedPath()
+	return path, x.route.Filters.Mount.Query, ok
+}
+
+func (x *exchange) mountedPath() (string, bool) {
+	mount, base := strings.TrimSuffix(x.route.Filters.Mount.From, "/"), x.route.Filters.Mount.To
+	if mount == "" && base == "" {
+		return x.path, true
+	}
+	segments := strings.SplitAfterN(x.path, "/", strings.Count(mount, "/")+2)
+	head := strings.TrimSuffix(strings.Join(segments[:min(len(segments), strings.Count(mount, "/")+1)], ""), "/")
+	rest := x.path[len(head):]
+	switch {
+	case exposure.DecodePath(head) != mount || base != "" && match.HasParent(rest):
+		return "", false
+	case rest == "" && base != "":
+		return base, true
+	}
+	return strings.TrimSuffix(base, "/") + "/" + strings.TrimPrefix(rest, "/"), true
 }

@@ -4,17 +4,21 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
-
-	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 const corsPrefix = "Access-Control-"
 
-// allowOrigin replaces what the backend has said of the matter.
-func (x *exchange) allowOrigin(h http.Header, cors *exposure.CORS) {
-	if cors == nil {
-		return
-	}
+// corsStage tells a browser whether its page may read the answer.
+type corsStage struct{ passes }
+
+func (corsStage) admit(x *exchange, r *http.Request) refusal {
+	x.origin = r.Header.Get("Origin")
+	return admitted
+}
+
+// editAnswer replaces what the backend has said of the matter.
+func (corsStage) editAnswer(x *exchange, h http.Header) {
+	cors := x.route.Filters.Edits.CORS
 	for _, name := range []string{"Allow-Origin", "Allow-Credentials", "Expose-Headers"} {
 		delete(h, corsPrefix+name)
 	}
@@ -34,11 +38,12 @@ func (x *exchange) allowOrigin(h http.Header, cors *exposure.CORS) {
 	}
 }
 
-// answerPreflight reports whether r was one. A browser sends no credentials with it.
-func (x *exchange) answerPreflight(r *http.Request) bool {
-	edits := x.route.Filters.Edits
-	if edits == nil || edits.CORS == nil || r.Method != http.MethodOptions || x.origin == "" || r.Header[corsPrefix+"Request-Method"] == nil {
-		return false
+// preflightStage answers a browser's question before any login, since that comes with no credentials.
+type preflightStage struct{ passes }
+
+func (preflightStage) admit(x *exchange, r *http.Request) refusal {
+	if r.Method != http.MethodOptions || x.origin == "" || r.Header[corsPrefix+"Request-Method"] == nil {
+		return admitted
 	}
 	h := x.out.Header()
 	allow := func(name, allowed, askedIn string) {
@@ -49,11 +54,11 @@ func (x *exchange) answerPreflight(r *http.Request) bool {
 			h.Set(corsPrefix+name, allowed)
 		}
 	}
-	if cors := edits.CORS; cors.AllowedOrigin(x.origin) != "" {
+	if cors := x.route.Filters.Edits.CORS; cors.AllowedOrigin(x.origin) != "" {
 		allow("Allow-Methods", cors.Methods, "Request-Method")
 		allow("Allow-Headers", cors.Headers, "Request-Headers")
 		h.Set(corsPrefix+"Max-Age", strconv.Itoa(cors.MaxAge))
 	}
 	x.out.WriteHeader(http.StatusNoContent)
-	return true
+	return answered
 }
