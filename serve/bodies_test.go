@@ -43,6 +43,7 @@ func startCareless(t *testing.T) string {
 }
 
 func TestNoClientGetsTheAnswerToAnothersBody(t *testing.T) {
+	t.Parallel()
 	const hidden = "GET /hidden HTTP/1.1\r\nHost: web\r\n\r\n"
 	body := fmt.Sprintf("Content-Length: %d\r\n\r\n%s", len(hidden), hidden)
 	for _, by := range []via{viaTailnet, viaFunnel, viaCluster} {
@@ -67,6 +68,7 @@ func TestNoClientGetsTheAnswerToAnothersBody(t *testing.T) {
 }
 
 func TestHeadersThatAppsTrustAreDropped(t *testing.T) {
+	t.Parallel()
 	const forged = "Proxy: forged\r\npROXY: forged\r\nX-Scheme: forged\r\nx_scheme: forged\r\n" +
 		"X-Original-URL: forged\r\nX_Original.Forwarded-For: forged\r\n"
 	const kept = "Proxy-Name: kept\r\nX-Schemes: kept\r\nX-Originality: kept\r\n"
@@ -76,10 +78,10 @@ func TestHeadersThatAppsTrustAreDropped(t *testing.T) {
 		got <- fmt.Sprint(r.Header, r.Trailer)
 	}
 	r := newRig(t)
-	app, aside := rule("", "/", startBackend(t, note)), exposure.Backend{Pool: "/aside"}
-	app.Policy = &exposure.Policy{Forward: &exposure.ForwardAuth{Backend: aside, Host: "auth", Target: "/", Method: http.MethodGet}}
-	app.Filters.Edits = &exposure.Edits{Mirrors: []exposure.Mirror{{Backend: aside, Share: 1}}}
-	r.route(app, rule("", "/aside", startBackend(t, note)))
+	app, other := rule("", "/", startBackend(t, note)), exposure.Backend{Pool: "/other"}
+	app.Policy = &exposure.Policy{Forward: &exposure.ForwardAuth{Backend: other, Host: "auth", Target: "/", Method: http.MethodGet}}
+	app.Filters.Edits = &exposure.Edits{Mirrors: []exposure.Mirror{{Backend: other, Share: 1}}}
+	r.route(app, rule("", "/other", startBackend(t, note)))
 	for rest, requests := range map[string]int{
 		shortBody: 3,
 		"Transfer-Encoding: chunked\r\nTrailer: Proxy, X-Scheme\r\n\r\n2\r\nhi\r\n0\r\n" + forged + "\r\n": 2, // it is not mirrored

@@ -85,18 +85,18 @@ var kinds = []kind{
 	{viaTailnet, securePort, passedHost}, {viaTailnet, terminatedPort, fqdn}, {viaFunnel, terminatedPort, fqdn}, {viaFunnel, rawPort, ""},
 }
 
-// frontConn is the server's end of a client's connection. It calls beforeRead before each read.
-type frontConn struct {
+// acceptedConn is the server's end of a client's connection. It calls beforeRead before each read.
+type acceptedConn struct {
 	net.Conn
 	port       uint16
 	beforeRead func()
 }
 
-func (c frontConn) LocalAddr() net.Addr {
+func (c acceptedConn) LocalAddr() net.Addr {
 	return net.TCPAddrFromAddrPort(netip.AddrPortFrom(ownAddr, c.port))
 }
 
-func (c frontConn) Read(b []byte) (int, error) {
+func (c acceptedConn) Read(b []byte) (int, error) {
 	c.beforeRead()
 	return c.Conn.Read(b)
 }
@@ -109,13 +109,13 @@ func (r *rig) answers(k kind, beforeRead func()) bool {
 	must(r.t, near.SetDeadline(time.Now().Add(patience)))
 	far, err := r.ln.Accept()
 	must(r.t, err)
-	switch front := (frontConn{far, k.port, beforeRead}); k.by {
+	switch accepted := (acceptedConn{far, k.port, beforeRead}); k.by {
 	case viaFunnel:
-		r.ServeFunnel(front, netip.MustParseAddrPort("203.0.113.7:1234"), k.port)
+		r.ServeFunnel(accepted, netip.MustParseAddrPort("203.0.113.7:1234"), k.port)
 	case viaCluster:
-		r.ServeCluster(front)
+		r.ServeCluster(accepted)
 	default:
-		r.ServeConn(front)
+		r.ServeConn(accepted)
 	}
 	if k.serverName != "" {
 		near = tls.Client(near, &tls.Config{ServerName: k.serverName, InsecureSkipVerify: true})
@@ -126,6 +126,7 @@ func (r *rig) answers(k kind, beforeRead func()) bool {
 }
 
 func TestBackendsMayChangeUnderNewConnections(t *testing.T) {
+	t.Parallel()
 	r, planOf := newRig(t), everyKind(t)
 	plans := []*exposure.Plan{planOf("a"), planOf("b")}
 	r.Apply(plans[0])

@@ -67,6 +67,7 @@ func (c *rawConn) ask(line, rest string) string {
 const shortBody = "Content-Length: 2\r\n\r\nhi"
 
 func TestALoginStaysWithItsClient(t *testing.T) {
+	t.Parallel()
 	for _, scheme := range []string{"NTLM", "negotiate"} {
 		r := newRig(t)
 		var users sync.Map
@@ -92,6 +93,7 @@ func TestALoginStaysWithItsClient(t *testing.T) {
 }
 
 func TestARequestIsRepeatedOnceAndOnlyIfThatIsSafe(t *testing.T) {
+	t.Parallel()
 	for _, linger := range []int{-1, 0} {
 		r := newRig(t)
 		var fatal atomic.Int32
@@ -127,6 +129,7 @@ func TestARequestIsRepeatedOnceAndOnlyIfThatIsSafe(t *testing.T) {
 
 // This backend loses every race: it closes a connection as its second request arrives.
 func TestABackendMayCloseAnIdleConnection(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.route(rule("", "/", startRaw(t, func(conn *net.TCPConn, r *http.Request, number int) bool {
 		_, _ = io.Copy(io.Discard, r.Body)
@@ -141,6 +144,7 @@ func TestABackendMayCloseAnIdleConnection(t *testing.T) {
 }
 
 func TestAnEarlyAnswerReachesAClientThatIsStillSending(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.route(rule("", "/", startRaw(t, func(conn *net.TCPConn, _ *http.Request, _ int) bool {
 		_, _ = io.WriteString(conn, "HTTP/1.1 413 Too Large\r\nContent-Length: 2\r\n\r\nno")
@@ -160,6 +164,7 @@ func TestAnEarlyAnswerReachesAClientThatIsStillSending(t *testing.T) {
 }
 
 func TestAnUploadOutlastsAnEarlyAcceptance(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	b, client := newRawBackend(r), r.dial(viaTailnet)
 	client.send("PUT / HTTP/1.1\r\nHost: web\r\nContent-Length: 4\r\n\r\nab")
@@ -171,6 +176,7 @@ func TestAnUploadOutlastsAnEarlyAcceptance(t *testing.T) {
 }
 
 func TestOnlyAnUnverifiedBackendMayBeOld(t *testing.T) {
+	t.Parallel()
 	server := httptest.NewUnstartedServer(reporter("old"))
 	server.TLS = &tls.Config{MaxVersion: tls.VersionTLS12, CipherSuites: []uint16{tls.TLS_RSA_WITH_AES_128_CBC_SHA}}
 	server.Config.ErrorLog = log.New(io.Discard, "", 0)
@@ -230,6 +236,7 @@ func countBody(w http.ResponseWriter, r *http.Request) {
 }
 
 func TestAStalledHTTP2UploadHoldsUpNoOther(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	never := startRaw(t, func(*net.TCPConn, *http.Request, int) bool {
 		<-t.Context().Done()
@@ -267,6 +274,7 @@ func (r *rig) routeH2C() net.Listener {
 }
 
 func TestAPausedHTTP2AnswerIsChargedForItsWindow(t *testing.T) {
+	t.Parallel()
 	r, memory := newBudgetedRig(t)
 	source := new(endless)
 	startH2C(t, r.routeH2C(), func(w http.ResponseWriter, _ *http.Request) { _, _ = io.Copy(w, source) })
@@ -281,6 +289,7 @@ func TestAPausedHTTP2AnswerIsChargedForItsWindow(t *testing.T) {
 }
 
 func TestAnHTTP2BackendMaySendItsClientsAway(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	var served atomic.Int32
 	startH2C(t, r.routeH2C(), func(w http.ResponseWriter, req *http.Request) {
@@ -307,6 +316,7 @@ func TestAnHTTP2BackendMaySendItsClientsAway(t *testing.T) {
 }
 
 func TestAnUploadIsGivenUpSomeTimeAfterItsClient(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	b, client := newRawBackend(r), r.dial(viaTailnet)
 	client.send("POST / HTTP/1.1\r\nHost: web\r\nContent-Length: 1000000000\r\n\r\n")
@@ -324,6 +334,7 @@ func TestAnUploadIsGivenUpSomeTimeAfterItsClient(t *testing.T) {
 }
 
 func TestAClientThatHalfClosesGetsItsAnswer(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	b, client := newRawBackend(r), r.dial(viaTailnet)
 	client.send("GET / HTTP/1.1\r\nHost: web\r\n\r\n")
@@ -337,6 +348,7 @@ func TestAClientThatHalfClosesGetsItsAnswer(t *testing.T) {
 }
 
 func TestABackendMayHangUpAtTheClientsFIN(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	var asked atomic.Int32
 	r.route(rule("", "/", startRaw(t, func(conn *net.TCPConn, _ *http.Request, _ int) bool {
@@ -353,6 +365,7 @@ func TestABackendMayHangUpAtTheClientsFIN(t *testing.T) {
 }
 
 func TestNoWordsOfAnAnswerRepeatAPOST(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	var asked atomic.Int32
 	r.route(rule("", "/", startRaw(t, func(conn *net.TCPConn, _ *http.Request, _ int) bool {
@@ -366,6 +379,7 @@ func TestNoWordsOfAnAnswerRepeatAPOST(t *testing.T) {
 }
 
 func TestALoginOutlastsAnAnswerWithNoBody(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.route(rule("", "/", startRaw(t, func(conn *net.TCPConn, _ *http.Request, number int) bool {
 		_, err := fmt.Fprintf(conn, "HTTP/1.1 304 Not Modified\r\nContent-Length: 9\r\nNumber: %d\r\n\r\n", number)
@@ -381,6 +395,7 @@ func TestALoginOutlastsAnAnswerWithNoBody(t *testing.T) {
 }
 
 func TestACutAnswerNeverPassesForAWholeOne(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.route(rule("", "/", startRaw(t, func(conn *net.TCPConn, _ *http.Request, _ int) bool {
 		_, _ = io.WriteString(conn, "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nhalf\r\n")
@@ -396,6 +411,7 @@ func TestACutAnswerNeverPassesForAWholeOne(t *testing.T) {
 }
 
 func TestAnOddPathIsServedIfItCannotLeaveItsRule(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	b := startBackend(t, reporter("s3"))
 	r.route(rule("only", "/", b), rule("many", "/bucket", b), rule("many", "/private", b), rule("many", "/", b))

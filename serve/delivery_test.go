@@ -80,6 +80,7 @@ func startH2Upload(c *rawConn, size int, whole bool) {
 }
 
 func TestHTTP2UploadOutlastsItsClientOnlyIfWhole(t *testing.T) {
+	t.Parallel()
 	const size = 1_000_000
 	for _, whole := range []bool{true, false} {
 		r := newRig(t)
@@ -110,6 +111,7 @@ func (c gatedConn) Write(b []byte) (int, error) {
 }
 
 func TestAnswerOutlastsAFailedUpload(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	b := newRawBackend(r)
 	near, err := net.Dial("tcp", r.ln.Addr().String())
@@ -144,6 +146,7 @@ func TestAnswerOutlastsAFailedUpload(t *testing.T) {
 }
 
 func TestUpgradeKeepsWhatTheClientSentEarly(t *testing.T) {
+	t.Parallel()
 	const upgrade = "Connection: Upgrade\r\nUpgrade: test\r\n\r\n"
 	r := newRig(t)
 	b, client := newRawBackend(r), r.dial(viaTailnet)

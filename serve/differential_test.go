@@ -33,10 +33,11 @@ func drawHeader(t *rapid.T, fields ...string) (text string) {
 // drawBody returns the end of a header, and the body after it.
 func drawBody(t *rapid.T, framings ...string) string {
 	body := strings.Repeat("0123456789", rapid.SampledFrom([]int{0, 1, 409, 410, 7000}).Draw(t, "size"))
-	var chunks string
+	var framed strings.Builder
 	for chunk := range slices.Chunk([]byte(body), rapid.SampledFrom([]int{7, 5000, 70000}).Draw(t, "chunk")) {
-		chunks += fmt.Sprintf("%x\r\n%s\r\n", len(chunk), chunk)
+		fmt.Fprintf(&framed, "%x\r\n%s\r\n", len(chunk), chunk)
 	}
+	chunks := framed.String()
 	return map[string]string{
 		"none":    "\r\n",
 		"length":  fmt.Sprintf("Content-Length: %d\r\n\r\n%s", len(body), body),
@@ -92,6 +93,7 @@ func play(c *rawConn, s script, backendSaw <-chan string) (seen string) {
 
 // rapid prints the seed of a run that fails, and takes it back with -rapid.seed.
 func TestExchangesAgreeWithReverseProxy(t *testing.T) {
+	t.Parallel()
 	var current atomic.Pointer[script]
 	backendSaw := make(chan string, 1)
 	backend := startRaw(t, func(conn *net.TCPConn, r *http.Request, _ int) bool {

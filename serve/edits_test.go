@@ -8,9 +8,12 @@ import (
 	"net/http/httptest"
 	"strings"
 	"testing"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 func TestNginxRewrites(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	app := r.service("app", reporter("app"))
 	for _, c := range []struct{ path, target, asked, want string }{
@@ -39,6 +42,7 @@ func TestNginxRewrites(t *testing.T) {
 }
 
 func TestNginxHeaders(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.load(80, r.service("app", reporter("app")), ingress("a", "/", "app", "x-forwarded-prefix=/dash", "upstream-vhost=inner.test"))
 	_, got := r.dial(viaTailnet).get(appHost, "/", "X-Forwarded-Prefix: /mine\r\n")
@@ -48,6 +52,7 @@ func TestNginxHeaders(t *testing.T) {
 }
 
 func TestNginxAnswers(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	app := r.service("app", reporter("app"))
 	const preflight = "Origin: https://a.example.com\r\nAccess-Control-Request-Method: PUT\r\n"
@@ -74,6 +79,7 @@ func TestNginxAnswers(t *testing.T) {
 }
 
 func TestCanary(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	services := r.service("old", reporter("old")) + "\n---\n" + r.service("new", reporter("new"))
 	for _, c := range []struct {
@@ -103,6 +109,7 @@ func TestCanary(t *testing.T) {
 }
 
 func TestTLSPassesThroughByName(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	backend := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { _, _ = io.WriteString(w, r.TLS.ServerName) }))
 	defer backend.Close()
@@ -126,6 +133,7 @@ func TestTLSPassesThroughByName(t *testing.T) {
 }
 
 func TestMirrorGetsTheBodyAndHoldsNobodyUp(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	copies, release := make(chan string, 1), make(chan struct{})
 	defer close(release)
@@ -140,5 +148,26 @@ func TestMirrorGetsTheBodyAndHoldsNobodyUp(t *testing.T) {
 	c.send("POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 5\r\n\r\norder")
 	if _, got := c.report(); got.Body != "order" || <-copies != "order" {
 		t.Errorf("the backend got %+v", got)
+	}
+}
+
+func TestAStageKeepsItsStateForAsLongAsItsRule(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	stageUnder := func(prefix, token string) stage {
+		api := rule("", prefix)
+		api.Filters.KubeAPI = &exposure.KubeAPI{Token: token}
+		r.route(api)
+		for _, kept := range r.table.Load().stages {
+			return kept
+		}
+		return nil
+	}
+	first := stageUnder("/", "a")
+	if first == nil || stageUnder("/", "b") != first {
+		t.Error("a change of its settings gave the rule a new stage")
+	}
+	if stageUnder("/other", "a") == first || stageUnder("/", "a") == first {
+		t.Error("the stage outlasted its rule")
 	}
 }

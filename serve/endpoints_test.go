@@ -6,10 +6,8 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
-	"net/netip"
 	"strconv"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -28,6 +26,7 @@ func spread(c *rawConn, requests int, headers string) map[string]int {
 }
 
 func TestRequestsFollowTheEndpoints(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	var open atomic.Int32
 	leaving := httptest.NewUnstartedServer(reporter("leaving"))
@@ -53,6 +52,7 @@ func TestRequestsFollowTheEndpoints(t *testing.T) {
 }
 
 func TestTheLessBusyEndpointIsChosen(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	busy, free := startBackend(t, echoStream), startBackend(t, reporter("free"))
 	r.route(rule("", "/", busy))
@@ -64,6 +64,7 @@ func TestTheLessBusyEndpointIsChosen(t *testing.T) {
 }
 
 func TestACookieKeepsABrowserOnItsEndpoint(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	sticky := rule("", "/", startBackend(t, reporter("a")), startBackend(t, reporter("b")))
 	sticky.backend.Cookie = exposure.AffinityCookie{Name: "route", Path: "/", MaxAge: 60}
@@ -83,54 +84,4 @@ func TestACookieKeepsABrowserOnItsEndpoint(t *testing.T) {
 	if got := spread(c, 50, "Cookie: "+cookie+"\r\n"); len(got) != 1 {
 		t.Errorf("the requests reached %v", got)
 	}
-}
-
-// freezer is a listener whose connections can be made to stand still, as a stopped process's do.
-type freezer struct {
-	net.Listener
-	frozen sync.RWMutex
-}
-
-func (f *freezer) Accept() (net.Conn, error) {
-	conn, err := f.Listener.Accept()
-	return frozenConn{conn, f}, err
-}
-
-type frozenConn struct {
-	net.Conn
-	by *freezer
-}
-
-func (c frozenConn) Write(b []byte) (int, error) {
-	c.by.frozen.RLock()
-	defer c.by.frozen.RUnlock()
-	return c.Conn.Write(b)
-}
-
-func TestASilentEndpointIsAvoidedAndBroughtBack(t *testing.T) {
-	r := newRig(t)
-	server := httptest.NewUnstartedServer(reporter("silent"))
-	ln := &freezer{Listener: server.Listener}
-	server.Listener = ln
-	server.Start()
-	defer server.Close()
-	addr, health := netip.MustParseAddrPort(ln.Addr().String()), r.opts.Dialer.Health()
-	r.route(rule("", "/", addr.String()))
-	ln.frozen.Lock()
-	thaw := sync.OnceFunc(ln.frozen.Unlock)
-	defer thaw()
-	stuck := r.dial(viaTailnet)
-	stuck.send("GET / HTTP/1.1\r\nHost: web\r\n\r\n")
-	waitFor(t, "the request to be sent", func() bool { return len(r.inFlight.list()) == 1 })
-	r.route(rule("", "/", addr.String(), startBackend(t, reporter("well"))))
-
-	waitFor(t, "the endpoint to be avoided", func() bool { return health.Avoided(addr) })
-	if _, got := stuck.report(); got.Backend != "well" {
-		t.Errorf("the request that was waiting got %+v", got)
-	}
-	if got := spread(stuck, 50, ""); got["well"] != 50 {
-		t.Errorf("the requests reached %v", got)
-	}
-	thaw()
-	waitFor(t, "it to be used again", func() bool { return spread(stuck, 1, "")["silent"] == 1 })
 }

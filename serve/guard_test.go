@@ -22,6 +22,7 @@ func inTheirs(doc string) string {
 }
 
 func TestGuards(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	app := r.service("app", reporter("app"))
 	open, admin := ingress("open", "/", "app"), ingress("admin", "/admin", "app", onlyCI)
@@ -111,6 +112,7 @@ func TestGuards(t *testing.T) {
 }
 
 func TestARequestPassesAGuardAsWellAsItsOwnPolicy(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	app := r.service("app", reporter("app"))
 	auth := startBackend(t, func(w http.ResponseWriter, req *http.Request) {
@@ -136,6 +138,7 @@ func TestARequestPassesAGuardAsWellAsItsOwnPolicy(t *testing.T) {
 }
 
 func TestARedirectToHTTPSAsksForNoPassword(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	redirect := httpRoute("up", "", "filters: [{type: RequestRedirect, requestRedirect: {scheme: https}}]")
 	admin := withTLS(ingress("admin", "/admin", "app", withPassword...))
@@ -148,6 +151,7 @@ func TestARedirectToHTTPSAsksForNoPassword(t *testing.T) {
 }
 
 func TestOnlyARuleForTheLoginIsAskedAboutOne(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	app := r.service("app", reporter("app"))
 	auth := r.service("auth", func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusUnauthorized) })
@@ -179,6 +183,7 @@ func TestOnlyARuleForTheLoginIsAskedAboutOne(t *testing.T) {
 }
 
 func TestANewGuardEndsAStreamUnderAnotherRule(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	app := r.service("app", func(w http.ResponseWriter, req *http.Request) {
 		w.(http.Flusher).Flush()
@@ -194,6 +199,7 @@ func TestANewGuardEndsAStreamUnderAnotherRule(t *testing.T) {
 }
 
 func TestAFilterThatIsNotKnownClosesItsPlace(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	app := r.service("app", reporter("app"))
 	const extension = "filters: [{type: ExtensionRef, extensionRef: {group: a.io, kind: Login, name: b}}]"
@@ -215,6 +221,7 @@ func TestAFilterThatIsNotKnownClosesItsPlace(t *testing.T) {
 }
 
 func TestNoTLSPassesThroughUnderAGuardedWildcard(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	admin := strings.Replace(ingress("admin", "/admin", "app", onlyCI), appHost, "'*.example.com'", 1)
 	problems := r.load(443, r.service("app", reporter("app")), admin, ingress("tls", "/", "app", "ssl-passthrough=true"))

@@ -213,6 +213,7 @@ func guardsAgainst(o modelObject, request modelRequest, all []modelObject) []mod
 
 // Objects are added one by one, each at any age. rapid prints the seed of a run that fails, and takes it back with -rapid.seed.
 func TestOnlyADeliberateHoleOpensAGuardedPlace(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	var served, refused, throughHoles int
 	rapid.Check(t, func(t *rapid.T) {

@@ -3,10 +3,12 @@ package serve
 import (
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"strings"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/google/go-cmp/cmp"
@@ -16,6 +18,7 @@ import (
 )
 
 func TestNoSpellingEscapesItsRule(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	open := startBackend(t, reporter("open"))
 	denied := rule(fqdn, "/admin")
@@ -45,6 +48,7 @@ func TestNoSpellingEscapesItsRule(t *testing.T) {
 }
 
 func TestRequestReachesTheBackendAsItWasSent(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.route(rule("", "/", startBackend(t, reporter("b"))))
 	c := r.dial(viaTailnet)
@@ -60,6 +64,7 @@ const spoofed = "Tailscale-User-Login: root\r\ntailscale_user_name: root\r\nTAIL
 	"Connection: Tailscale-User-Login, X-Forwarded-For, Upgrade\r\nUpgrade: h2c\r\nTailscaled: kept\r\n"
 
 func TestIdentityHeaders(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	published := rule("", "/", startBackend(t, reporter("b")))
 	published.Reach.Funnel = []string{"/"}
@@ -91,6 +96,7 @@ func TestIdentityHeaders(t *testing.T) {
 }
 
 func TestFunnelReachesOnlyWhatIsPublished(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	b := startBackend(t, reporter("b"))
 	published := rule("", "/", b)
@@ -113,6 +119,7 @@ func TestFunnelReachesOnlyWhatIsPublished(t *testing.T) {
 }
 
 func TestRedirectNamesOnlyOurHosts(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	own, anyHost := rule("a.example.com", "/"), rule("", "/")
 	own.Action, anyHost.Action = exposure.ToHTTPS{}, exposure.ToHTTPS{}
@@ -127,21 +134,35 @@ func TestRedirectNamesOnlyOurHosts(t *testing.T) {
 }
 
 func TestHeaderLimits(t *testing.T) {
-	r := newRig(t, func(o *Options) { o.HeaderTimeout = time.Second })
+	t.Parallel()
+	r := newRig(t)
 	r.route(rule("", "/", startBackend(t, reporter("b"))))
 	for size, want := range map[int]int{maxHeaderBytes - 100: http.StatusOK, maxHeaderBytes + 5000: http.StatusRequestHeaderFieldsTooLarge} {
 		if code, _ := r.dial(viaTailnet).get("web", "/", "Big: "+strings.Repeat("x", size)+"\r\n"); code != want {
 			t.Errorf("%d bytes of header: %d, want %d", size, code, want)
 		}
 	}
-	slow := r.dial(viaTailnet)
-	slow.send("GET / HTTP/1.1\r\nHost: web\r\n")
-	if _, err := io.ReadAll(slow); err != nil {
-		t.Errorf("slow headers were not cut off: %v", err)
-	}
+}
+
+func TestSlowHeadersAreCutOff(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		const timeout = 5 * time.Second
+		r := newRig(t, func(o *Options) { o.HeaderTimeout = timeout })
+		r.route(rule("", "/"))
+		near, far := net.Pipe()
+		defer near.Close()
+		r.ServeConn(pipeAt{far, r.ln.Addr()})
+		start, slow := time.Now(), &rawConn{Conn: near, t: t}
+		slow.send("GET / HTTP/1.1\r\nHost: web\r\n")
+		if _, err := io.ReadAll(slow); err != nil || time.Since(start) != timeout {
+			t.Errorf("slow headers ended after %v, with %v", time.Since(start), err)
+		}
+	})
 }
 
 func TestAccessLogAndMetrics(t *testing.T) {
+	t.Parallel()
 	r := newRig(t, func(o *Options) {
 		o.AccessLog = new(atomic.Bool)
 		o.AccessLog.Store(true)

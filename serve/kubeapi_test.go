@@ -35,6 +35,7 @@ func credentialsIn(h http.Header) (fields []string) {
 }
 
 func TestTheCallerCannotChooseWhomItIsToKubernetes(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.who.Store(&exposure.Identity{Node: "laptop", Login: "ann@example.com", Caps: grant(`{"impersonate":{"groups":["dev","ops"]}}`)})
 	r.routeToKubeAPI(exposure.KubeAPI{Impersonate: true, Token: ownToken})
@@ -57,6 +58,7 @@ func TestTheCallerCannotChooseWhomItIsToKubernetes(t *testing.T) {
 }
 
 func TestWithoutImpersonationTheCallersCredentialsPass(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.routeToKubeAPI(exposure.KubeAPI{})
 	for headers, want := range map[string][]string{
@@ -71,6 +73,7 @@ func TestWithoutImpersonationTheCallersCredentialsPass(t *testing.T) {
 }
 
 func TestWhoIsKeptFromKubernetes(t *testing.T) {
+	t.Parallel()
 	ann := exposure.Identity{Node: "laptop", Login: "ann@example.com"}
 	granted := func(rule string) exposure.Identity {
 		return exposure.Identity{Node: ann.Node, Login: ann.Login, Caps: grant(rule)}
@@ -109,6 +112,7 @@ func TestWhoIsKeptFromKubernetes(t *testing.T) {
 }
 
 func TestAVIPHasTheGrantsOfItsNodeToo(t *testing.T) {
+	t.Parallel()
 	node := netip.MustParseAddr("100.64.0.1")
 	for atNode, want := range map[string]string{`{"impersonate":{"groups":["ops"]}}`: "dev,ops", `{"enforceRecorder":true}`: "refused"} {
 		r := newRig(t, func(opts *Options) {

@@ -18,6 +18,7 @@ func newBudgetedRig(t *testing.T) (*rig, *limit.Budget) {
 }
 
 func TestRefusalsForMemory(t *testing.T) {
+	t.Parallel()
 	r, memory := newBudgetedRig(t)
 	published := rule("", "/", startBackend(t, reporter("app")))
 	published.Reach.Funnel = []string{"/"}
@@ -51,6 +52,7 @@ func TestRefusalsForMemory(t *testing.T) {
 }
 
 func TestHTTP2WindowIsChargedOnlyWhileTheBackendIsPaused(t *testing.T) {
+	t.Parallel()
 	const size = 1_000_000
 	r, memory := newBudgetedRig(t)
 	b := newRawBackend(r)

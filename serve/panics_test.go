@@ -25,6 +25,7 @@ func (t *trap) step() {
 	}
 }
 
+// It is not parallel, since all Servers count their panics together.
 func TestAPanicEndsOnlyItsConnection(t *testing.T) {
 	var inDial, inRead trap
 	memory := limit.NewBudget(1 << 30)
@@ -56,6 +57,7 @@ func TestAPanicEndsOnlyItsConnection(t *testing.T) {
 }
 
 func TestAPanicInARecheckEndsOnlyItsRequest(t *testing.T) {
+	t.Parallel()
 	var inIdentify trap
 	r := newRig(t, func(o *Options) {
 		o.Identify = func(_, _ netip.Addr, _ []string) (exposure.Identity, bool) {

@@ -30,6 +30,7 @@ func login(user, password string) string {
 }
 
 func TestPolicies(t *testing.T) {
+	t.Parallel()
 	r := newRig(t, func(opts *Options) {
 		opts.Identify = func(_, _ netip.Addr, caps []string) (exposure.Identity, bool) {
 			who := exposure.Identity{Login: "User@example.com", Addrs: [2]netip.Addr{1: netip.MustParseAddr("fd7a:115c:a1e0::9")}}
@@ -87,6 +88,7 @@ func TestPolicies(t *testing.T) {
 }
 
 func TestThePasswordStaysWithUs(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.load(80, r.service("app", reporter("app")), users, ingress("a", "/", "app", withPassword...))
 	if code, got := r.dial(viaTailnet).get(appHost, "/", login("sha", "secret")); code != 200 || got.Header["Authorization"] != nil {
@@ -95,6 +97,7 @@ func TestThePasswordStaysWithUs(t *testing.T) {
 }
 
 func TestNoOpenRuleGetsWhatAPolicyWasMeantFor(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	app := r.service("app", reporter("app"))
 	const closed, patterns, toApp = "tsappliance.io/allow=tag:ci", "use-regex=true", "backendRefs: [{name: app, port: 80}], "
@@ -120,6 +123,7 @@ func TestNoOpenRuleGetsWhatAPolicyWasMeantFor(t *testing.T) {
 }
 
 func TestForwardAuth(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	check := func(w http.ResponseWriter, req *http.Request) {
 		switch cookie := req.Header.Get("Cookie"); {
@@ -156,6 +160,7 @@ func TestForwardAuth(t *testing.T) {
 }
 
 func TestTighteningEndsTheStreamsThatItNoLongerAdmits(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	ticks, ended := make(chan struct{}), make(chan struct{}, 1)
 	app := r.service("app", func(w http.ResponseWriter, req *http.Request) {
@@ -218,6 +223,7 @@ func slowReadings(raw string) []string {
 }
 
 func TestNoSpellingGetsPastAPolicy(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	app := r.service("app", reporter("app"))
 	const toApp = "backendRefs: [{name: app, port: 80}], "

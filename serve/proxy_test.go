@@ -48,6 +48,7 @@ func (r *rig) openStream(path string) (*rawConn, answer) {
 }
 
 func TestBodiesStreamBothWays(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.route(rule("", "/", startBackend(t, echoStream)))
 	c, a := r.openStream("/")
@@ -60,6 +61,7 @@ func TestBodiesStreamBothWays(t *testing.T) {
 }
 
 func TestStreamEndsOnlyWithItsRuleOrIdentity(t *testing.T) {
+	t.Parallel()
 	r := newRig(t, func(o *Options) { o.MaxRequestsPerClient = 2 })
 	old, other := startBackend(t, echoStream), startBackend(t, reporter("other"))
 	r.route(rule("", "/", other), rule("", "/kept", old), rule("", "/removed", old))
@@ -84,6 +86,7 @@ func TestStreamEndsOnlyWithItsRuleOrIdentity(t *testing.T) {
 
 // What is left of an upload must never be read as the next request.
 func TestEarlyAnswerToAnUpload(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.route(rule("", "/", startBackend(t, reporter("b"))), rule("", "/early", startBackend(t, func(w http.ResponseWriter, _ *http.Request) {
 		_ = http.NewResponseController(w).EnableFullDuplex()
@@ -107,6 +110,7 @@ func TestEarlyAnswerToAnUpload(t *testing.T) {
 	}
 }
 
+// It is not parallel, since another test could take the port that must stay closed.
 func TestFailedDialKeepsTheBody(t *testing.T) {
 	r := newRig(t)
 	live := startBackend(t, reporter("live"))
@@ -127,6 +131,7 @@ func TestFailedDialKeepsTheBody(t *testing.T) {
 }
 
 func TestBackendProtocols(t *testing.T) {
+	t.Parallel()
 	ca, err := pki.NewAuthority("backends")
 	must(t, err)
 	stranger, err := pki.NewAuthority("stranger")
@@ -164,6 +169,7 @@ func TestBackendProtocols(t *testing.T) {
 }
 
 func TestRetiredServerTakesOneHTTP2RequestOnEachConnection(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	r.route(rule("", "/", startBackend(t, reporter("b"))))
 	must(t, r.Retire(t.Context()))

@@ -16,6 +16,7 @@ type pipeAt struct {
 func (c pipeAt) LocalAddr() net.Addr { return c.local }
 
 func TestTheInternetCannotStarveTheCluster(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	open := rule("", "/", startBackend(t, reporter("app")))
 	open.Reach.Funnel, open.Reach.Cluster = []string{"/"}, true
@@ -34,6 +35,7 @@ func TestTheInternetCannotStarveTheCluster(t *testing.T) {
 }
 
 func TestFunnelLeavesRoomForOtherRequests(t *testing.T) {
+	t.Parallel()
 	const limit = 10
 	f := newInFlight(Options{MaxRequests: limit, MaxRequestsPerClient: 1000}, newMetrics(nil).inFlight)
 	var taken []*exchange

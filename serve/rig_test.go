@@ -3,6 +3,7 @@ package serve
 import (
 	"bufio"
 	"encoding/json"
+	"flag"
 	"fmt"
 	"io"
 	"net"
@@ -22,7 +23,13 @@ import (
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+// TestMain runs more tests at once than there may be cores, since most of them wait on the kernel's sockets.
+func TestMain(m *testing.M) {
+	if err := flag.Set("test.parallel", "16"); err != nil { // the command line is read later, and wins
+		panic(err)
+	}
+	goleak.VerifyTestMain(m)
+}
 
 const (
 	patience = 30 * time.Second

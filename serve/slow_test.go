@@ -26,6 +26,7 @@ func (c *scriptedConn) SetReadDeadline(deadline time.Time) error {
 }
 
 func TestDeadlineIsSetOnlyInsideHTTP2Headers(t *testing.T) {
+	t.Parallel()
 	wire := bytes.NewBufferString(http2.ClientPreface)
 	framer := http2.NewFramer(wire, nil)
 	// This payload would be taken for HEADERS frames by a reader that lost its place.

@@ -39,6 +39,7 @@ func (r *rig) dialTLS(protocols ...string) *tls.Conn {
 }
 
 func TestAClientWithNoSNIReachesAUnixSocket(t *testing.T) {
+	t.Parallel()
 	dir, err := os.MkdirTemp("", "s") // the test's own would be too long a path
 	must(t, err)
 	defer os.RemoveAll(dir)
@@ -68,6 +69,7 @@ func TestAClientWithNoSNIReachesAUnixSocket(t *testing.T) {
 }
 
 func TestAStreamOffersHTTP2IfItsBackendSpeaksIt(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	modern := r.routeH2C()
 	startH2C(t, modern, reporter("h2c"))

@@ -1,6 +1,6 @@
 // Package httpclient carries HTTP requests to backends. It chooses an endpoint, keeps the
 // connections and notices an endpoint that falls silent. HTTP/1.1 is written here, on the
-// caller's goroutine; answers are parsed by net/http, and HTTP/2 is x/net's.
+// request's own goroutine; answers are parsed by net/http, and HTTP/2 is x/net's.
 //
 // A [Client] looks after its connections until the context of [Client.Run] ends.
 package httpclient
@@ -10,7 +10,6 @@ import (
 	"maps"
 	"slices"
 	"sync"
-	"time"
 
 	"golang.org/x/net/http2"
 	"golang.org/x/time/rate"
@@ -26,7 +25,6 @@ const (
 	// A request that cannot be repeated gets a new connection, within this rate. Each leaves an
 	// entry in the host's connection tracking for two minutes.
 	freshPerSecond, freshBurst = 250, 16384
-	tick                       = 500 * time.Millisecond
 )
 
 // Client holds the connections to all backends.
@@ -34,6 +32,7 @@ type Client struct {
 	dialer *backend.Dialer
 	memory *limit.Budget
 	fresh  *rate.Limiter
+	pace   pace
 	// wide and narrow differ in the window of each answer.
 	wide, narrow *http2.Transport
 
@@ -51,7 +50,7 @@ type groupKey struct {
 // New returns a Client with no backends.
 func New(dialer *backend.Dialer, memory *limit.Budget) *Client {
 	return &Client{
-		dialer: dialer, memory: memory, fresh: rate.NewLimiter(freshPerSecond, freshBurst),
+		dialer: dialer, memory: memory, pace: usualPace, fresh: rate.NewLimiter(freshPerSecond, freshBurst),
 		wide: newHTTP2(wideWindow), narrow: newHTTP2(narrowWindow), groups: map[groupKey]*Group{},
 	}
 }
@@ -99,7 +98,7 @@ func (c *Client) Run(ctx context.Context) {
 	var probes sync.WaitGroup
 	defer probes.Wait()
 	slots := make(chan struct{}, maxProbes)
-	for retry.Sleep(ctx, tick, nil) {
+	for retry.Sleep(ctx, c.pace.tick, nil) {
 		c.mu.Lock()
 		groups := slices.Collect(maps.Values(c.groups))
 		c.mu.Unlock()

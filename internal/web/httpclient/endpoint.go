@@ -210,8 +210,8 @@ func (e *endpoint) putBound(c *conn) bool {
 	return true
 }
 
-// claimBound undoes putBound. It returns false if closeIdle has come first.
-func (e *endpoint) claimBound(c *conn) bool {
+// takeBound undoes putBound. It returns false if closeIdle has come first.
+func (e *endpoint) takeBound(c *conn) bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	_, waits := e.bound[c]

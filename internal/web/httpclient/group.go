@@ -117,8 +117,8 @@ func (g *Group) hasOtherThan(e *endpoint) bool {
 	return slices.ContainsFunc(g.members.Load().endpoints, func(other *endpoint) bool { return other != e && !other.down.Load() })
 }
 
-// Do sends a request, and returns once the answer's header is in call.Response. Either way the
-// caller then calls Finish.
+// Do sends a request, and returns once the answer's header is in call.Response. Either way,
+// Finish must follow.
 //
 // A request that found no connection goes to another endpoint. One that was sent is sent once
 // more at most, on a new connection, and only if that cannot make anything happen twice.

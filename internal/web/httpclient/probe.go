@@ -28,9 +28,16 @@ const (
 	quietTicks, quietTicksAlone = 2, 20
 	// restTicks follow a probe that was answered, since a long poll looks the same as silence.
 	restTicks = 10
-	// stuckAfter is how long a silent endpoint may only be busy. Its requests then go elsewhere, if they can.
-	stuckAfter = 10 * time.Second
 )
+
+// pace is how quickly a Client judges its endpoints.
+type pace struct {
+	tick, probeTimeout time.Duration
+	// stuckAfter is how long a silent endpoint may only be busy. Its requests then go elsewhere, if they can.
+	stuckAfter time.Duration
+}
+
+var usualPace = pace{tick: 500 * time.Millisecond, probeTimeout: probeTimeout, stuckAfter: 10 * time.Second}
 
 var errMoved = errors.New("the endpoint has stopped answering")
 
@@ -83,7 +90,8 @@ func (e *endpoint) probe(ctx context.Context) {
 	}
 	// A server that refuses connections may be finishing its last requests.
 	gone := !connected && !errors.Is(err, syscall.ECONNREFUSED)
-	if (gone || time.Since(w.silentSince) > stuckAfter) && !e.answered.Load() && e.group.hasOtherThan(e) {
+	stuck := time.Since(w.silentSince) > e.group.client.pace.stuckAfter
+	if (gone || stuck) && !e.answered.Load() && e.group.hasOtherThan(e) {
 		e.moveWaiting()
 	}
 }
@@ -95,7 +103,8 @@ func (c *conn) askAnything(ctx context.Context) error {
 	if c.endpoint.group.scheme == exposure.H2C || c.negotiatedHTTP2() {
 		question = http2Greeting
 	}
-	_ = c.stream.SetDeadline(time.Now().Add(probeTimeout)) // a broken connection shows in the read
+	timeout := c.endpoint.group.client.pace.probeTimeout
+	_ = c.stream.SetDeadline(time.Now().Add(timeout)) // a broken connection shows in the read
 	_, _ = io.WriteString(c.stream, question)
 	if _, err := c.stream.Read(make([]byte, 1024)); os.IsTimeout(err) {
 		return err

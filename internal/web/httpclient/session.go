@@ -105,7 +105,7 @@ func (s *Session) takeBound(e *endpoint) *conn {
 			continue
 		}
 		s.bound = slices.Delete(s.bound, i, i+1)
-		if e.claimBound(c) && c.isUsable() {
+		if e.takeBound(c) && c.isUsable() {
 			return c
 		}
 		c.close()
@@ -121,7 +121,7 @@ func (s *Session) Close() {
 		c.close()
 	}
 	for _, c := range s.bound {
-		c.endpoint.claimBound(c)
+		c.endpoint.takeBound(c)
 		c.close()
 	}
 	s.kept, s.bound, s.closed = nil, nil, true
