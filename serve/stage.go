@@ -68,8 +68,8 @@ type stageKey struct {
 	kind reflect.Type
 }
 
-// kept returns the stage of this type that the rule had under the last Plan, or else fresh. The rule
-// has the same one on every port. Its settings may change, so it reads them from the request's route.
+// kept returns the stage of this type that the rule had under the last Plan, or else fresh. Rules with one ID share
+// it, whatever their ports and conditions. Its settings may change, so it reads them from the request's route.
 func kept[S stage](b builder, r *route, fresh S) stage {
 	key := stageKey{r.ID(), reflect.TypeFor[S]()}
 	return carry(b.next.stages, b.old.stages, key, func(stageKey) stage { return fresh })

@@ -115,8 +115,8 @@ type VIPState uint8
 // The states. The node's own Site has the first.
 const (
 	NotAVIP VIPState = iota
-	// VIPUnclaimed is a Service that is not known to be the group's.
-	VIPUnclaimed
+	// VIPNotOwned is a Service that is not known to be the group's.
+	VIPNotOwned
 	// VIPDormant has nothing to serve, or is being withdrawn.
 	VIPDormant
 	// VIPRequested waits for the tailnet's grant.
@@ -137,7 +137,7 @@ const (
 // advertised VIP asks for traffic, and a granted one admits it.
 var vipStates = [...]struct{ hosted, advertised, granted, standby bool }{
 	NotAVIP:           {granted: true},
-	VIPUnclaimed:      {},
+	VIPNotOwned:       {},
 	VIPDormant:        {hosted: true},
 	VIPRequested:      {hosted: true, advertised: true},
 	VIPStandby:        {hosted: true, advertised: true, standby: true},
@@ -162,7 +162,7 @@ type vipFacts struct{ hosted, granted, wanted, told, servedElsewhere bool }
 func (f vipFacts) state() VIPState {
 	switch {
 	case !f.hosted:
-		return VIPUnclaimed
+		return VIPNotOwned
 	case f.granted && !f.wanted:
 		return VIPPaused
 	case f.granted && !f.told:
