@@ -158,8 +158,13 @@ func (c *candidate) takes(path string) bool {
 // For a host that objects name, only their rules count so far. What they leave goes to
 // another object's wildcard, but never to a rule that another wrote with no host.
 func (r *Router) Find(host, path string, request *Request) *Rule {
-	domain := exposure.DomainOf(host)
-	own, wildcard := r.hosts[host], r.wildcards[domain]
+	own := r.hosts[host]
+	var domain string
+	var wildcard *hostRules
+	if len(r.wildcards) > 0 {
+		domain = exposure.DomainOf(host)
+		wildcard = r.wildcards[domain]
+	}
 	var owners exposure.Owners
 	if own != nil && own.owners != nil {
 		owners = own.owners
