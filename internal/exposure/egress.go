@@ -251,8 +251,8 @@ func (c *compiler) findTarget(origin Origin, target Host) []netip.Addr {
 	return answer.Addrs
 }
 
-// Claims reports whether a port of the node's own addresses is not left to the host's kernel.
-func (p *Plan) Claims(proto Protocol, port uint16) bool {
+// TakesPort reports whether a port of the node's own addresses is not left to the host's kernel.
+func (p *Plan) TakesPort(proto Protocol, port uint16) bool {
 	return p.stream(proto, port) != nil || p.stream(proto, 0) != nil || proto == TCP && (port == p.AdminPort || p.Listener(port) != nil)
 }
 

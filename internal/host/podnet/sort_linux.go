@@ -88,7 +88,7 @@ func (n *Network) Screen(bufs [][]byte, sizes []int, offset int, _ *[][]byte) (k
 // isReserved reports whether peers are kept from opening flows to a port of the kernel. Shields
 // take every port, so that they hold before tsnet has raised its own.
 func isReserved(plan *exposure.Plan, protocol exposure.Protocol, port uint16) bool {
-	return plan.Outbound.ShieldsUp || plan.Claims(protocol, port)
+	return plan.Outbound.ShieldsUp || plan.TakesPort(protocol, port)
 }
 
 // isClosedToPeers also keeps from peers the host's sockets that are only for its own programs.
