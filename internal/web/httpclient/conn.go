@@ -65,9 +65,9 @@ type conn struct {
 	room int
 	// listener is set while a body is read.
 	listener Listener
-	// private is set once it has carried a login.
-	private   bool
-	idleUntil time.Time
+	// private is set once it has carried a login, and carriedBody once it has carried a request's body.
+	private, carriedBody bool
+	idleUntil            time.Time
 	// movable is set while it awaits the answer to a request that could go elsewhere.
 	movable, headSent, halfClosed, closed atomic.Bool
 	charge                                limit.Allowance
@@ -213,6 +213,7 @@ func (c *conn) finish(call *Call, aborted bool) {
 		c.head = nil
 	}
 	call.upload.awaitLastWrite()
+	c.carriedBody = c.carriedBody || call.Body != nil
 	switch {
 	case aborted || !call.upload.isWhole():
 		c.reset() // a FIN could make half an upload pass for a whole one
@@ -222,13 +223,14 @@ func (c *conn) finish(call *Call, aborted bool) {
 		if !call.Session.keep(c) {
 			c.close()
 		}
-	case call.surplus:
-		c.close()
-	case call.Body != nil:
+	case c.carriedBody:
+		if call.surplus { // one is enough, for a time when no socket can be had
+			call.Session.closeBound(c.endpoint)
+		}
 		if !call.Session.bind(c) {
 			c.close()
 		}
-	case !c.endpoint.putIdle(c):
+	case call.surplus || !c.endpoint.putIdle(c):
 		c.close()
 	}
 }

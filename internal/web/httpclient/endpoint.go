@@ -73,7 +73,7 @@ func (e *endpoint) send(call *Call) error {
 	}
 	c, err := e.dial(call.context(), protocols(onlyHTTP1, onlyHTTP2), e.group.hasOtherThan(e))
 	if errors.Is(err, syscall.EMFILE) && !onlyHTTP2 && !call.resent && !call.hasLogin() {
-		if idle := e.awaitIdle(call.context()); idle != nil {
+		if idle := e.awaitIdle(call); idle != nil {
 			call.surplus = false
 			return e.await(call, idle)
 		}
@@ -94,12 +94,15 @@ func (e *endpoint) send(call *Call) error {
 }
 
 // awaitIdle is for when no socket can be had. It waits a moment for another request's connection.
-func (e *endpoint) awaitIdle(ctx context.Context) *conn {
-	ctx, cancel := context.WithTimeout(ctx, time.Second)
+func (e *endpoint) awaitIdle(call *Call) *conn {
+	ctx, cancel := context.WithTimeout(call.context(), time.Second)
 	defer cancel()
 	for {
 		othersBusy := e.busy.Load() > 1
-		idle := e.takeAnyIdle()
+		idle := call.Session.takeBound(e)
+		if idle == nil {
+			idle = e.takeAnyIdle()
+		}
 		if idle != nil || !othersBusy || !retry.Sleep(ctx, 5*time.Millisecond, nil) {
 			return idle
 		}
@@ -139,8 +142,7 @@ func (e *endpoint) noteAnswer() {
 //
 // A backend may close an idle connection just as a request arrives, and no proxy can tell that
 // from a backend which acted on the request and then failed. So one that cannot be repeated
-// takes no idle connection, for as long as new ones can be afforded. Until then, no connection
-// is kept after a body either, since only such a request could take it.
+// takes no idle connection, for as long as new ones can be afforded.
 func (e *endpoint) takeIdle(call *Call) *conn {
 	if c := call.Session.take(e); c != nil {
 		return c

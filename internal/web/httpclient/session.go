@@ -83,7 +83,7 @@ func (s *Session) keep(c *conn) bool {
 	return true
 }
 
-// bind keeps c for the Session's next request with a body, and reports whether there was room.
+// bind keeps c for the Session alone, and reports whether there was room.
 func (s *Session) bind(c *conn) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -111,6 +111,13 @@ func (s *Session) takeBound(e *endpoint) *conn {
 		c.close()
 	}
 	return nil
+}
+
+// closeBound closes one of the Session's connections to e, if it has any.
+func (s *Session) closeBound(e *endpoint) {
+	if c := s.takeBound(e); c != nil {
+		c.close()
+	}
 }
 
 // Close closes the connections that the Session keeps.

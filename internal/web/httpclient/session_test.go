@@ -75,6 +75,27 @@ func TestAConnectionThatCarriedABodyStaysWithItsSession(t *testing.T) {
 	}
 }
 
+func TestASessionKeepsOneSpareForWhenSocketsRunOut(t *testing.T) {
+	g := busyGroup(t)
+	g.client.fresh = rate.NewLimiter(rate.Inf, 0)
+	var session, other Session
+	if carrierOf(t, g, &session, "body") == carrierOf(t, g, &session, "body") {
+		t.Fatal("a request that cannot be repeated took an idle connection")
+	}
+	e := g.members.Load().endpoints[0]
+	if len(e.open) != 1 {
+		t.Fatalf("%d connections are open, want 1", len(e.open))
+	}
+	if e.awaitIdle(&Call{Session: &other}) != nil {
+		t.Error("another Session got the spare")
+	}
+	spare := e.awaitIdle(&Call{Session: &session})
+	if spare == nil {
+		t.Fatal("the Session did not get its spare")
+	}
+	spare.close()
+}
+
 func TestSessionsKeepFewConnectionsAndNotForEver(t *testing.T) {
 	g := busyGroup(t)
 	sessions := make([]Session, maxIdle+5)
