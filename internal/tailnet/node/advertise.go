@@ -78,6 +78,9 @@ func (n *Node) tell(ctx context.Context, client *local.Client, store ipn.StateSt
 			ExitNodeAllowLANAccess: want.ExitNode != "", // or tsnet lists the host's subnets among the tailnet's routes
 		},
 	}
+	if auto, isAuto := ipn.ParseAutoExitNodeString(want.ExitNode); isAuto {
+		prefs.AutoExitNode, prefs.AutoExitNodeSet, prefs.ExitNodeIDSet = auto, true, false
+	}
 	if !running {
 		_, err := client.EditPrefs(ctx, prefs)
 		return err

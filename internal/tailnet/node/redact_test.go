@@ -43,7 +43,7 @@ func TestNothingPrintsASecret(t *testing.T) {
 	n.session.clientFor(access.login)
 	pair := exposure.KeyPair{Cert: "public", Key: hush}
 	n.certs.issued["web"] = exposure.Issued{Pair: pair}
-	stored, err := openStateDir(t.TempDir(), func() {})
+	stored, err := lockStateDir(t.TempDir(), func() {})
 	if err != nil {
 		t.Fatal(err)
 	}

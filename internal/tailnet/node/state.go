@@ -18,6 +18,7 @@ import (
 	"tailscale.com/types/persist"
 
 	"github.com/tsappliance/tsappliance/internal/scratch"
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 )
 
 const (
@@ -44,7 +45,7 @@ func openState(ctx context.Context, cfg Config, changed func()) (_ *state, err e
 	}
 	s := &state{store: new(mem.Store)}
 	if cfg.OpenStore != nil {
-		keepCertificatesInStore()
+		upstream.KeepCertificatesInStore()
 		if s.store, err = cfg.OpenStore(ctx); err != nil {
 			return nil, err
 		}
@@ -87,7 +88,7 @@ func lockStateDir(dir string, changed func()) (*state, error) {
 
 // makeRoomForTsnet gives tsnet a spare directory if it cannot write its files in the state's, since it would not start.
 func (s *state) makeRoomForTsnet() {
-	if findDamage(s.store) != "" || s.file.unsaved() == nil && prepareLogs(s.dir) == nil {
+	if findDamage(s.store) != "" || s.file.unsaved() == nil && upstream.PrepareLogs(s.dir) == nil {
 		return
 	}
 	spare, err := scratch.Dir()

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 	"tailscale.com/ipn"
 )
 
@@ -53,7 +54,7 @@ func (s *fileStore) removeFiles() error {
 			_ = syscall.Rmdir(filepath.Join(s.dir, parent))
 		}
 	}
-	for _, name := range append([]string{logConfigFile}, logFiles...) {
+	for _, name := range append([]string{upstream.LogConfigFile}, upstream.LogFiles...) {
 		_ = syscall.Unlink(filepath.Join(s.dir, name)) // they hold no key, and a directory is not tsnet's
 	}
 	if err := errors.Join(errs...); err != nil {
