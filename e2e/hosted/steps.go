@@ -147,50 +147,46 @@ func (t *trial) hostService(ctx context.Context) (string, error) {
 	return t.service + " has two hosts", withProblems(ctx, err, t.replicas[0])
 }
 
-// rollOut fails if a new connection does. An open one does not survive a move, so
-// each restart may cut the one request that is under way when the client moves.
+// rollOut does what the chart's StatefulSet would. It fails if a new connection does.
 func (t *trial) rollOut(ctx context.Context) (string, error) {
+	var all traffic
+	var errs []error
+	for i, replica := range t.replicas {
+		during, err := t.callDuring(ctx, func() error { return restart(ctx, replica) })
+		if err != nil {
+			errs = append(errs, fmt.Errorf("restart %d: %w", i+1, err))
+		}
+		all.requests += during.requests
+		all.cut += during.cut
+	}
+	return fmt.Sprintf("all %d requests connected, and a move cut %d", all.requests, all.cut), errors.Join(errs...)
+}
+
+func restart(ctx context.Context, replica *appliance) error {
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-time.After(handover):
+	}
+	if err := replica.stop(syscall.SIGTERM); err != nil {
+		return err
+	}
+	_, err := replica.start(ctx)
+	return err
+}
+
+// callDuring sends requests to the Service for as long as one restart takes.
+func (t *trial) callDuring(ctx context.Context, restart func() error) (sent traffic, _ error) {
 	restarted := make(chan error)
-	go func() { restarted <- t.restartReplicas(ctx) }()
-	var requests, cut int
-	var failures []error
+	go func() { restarted <- restart() }()
 	for {
 		select {
 		case err := <-restarted:
-			if len(failures) > 0 {
-				err = errors.Join(err, fmt.Errorf("%d of %d requests failed, the first with: %w", len(failures), requests, failures[0]))
-			}
-			return fmt.Sprintf("all %d requests connected, and a move cut %d", requests, cut), err
+			return sent, errors.Join(err, sent.err())
 		case <-time.After(100 * time.Millisecond):
 		}
-		requests++
-		err := t.fetchAsPeer(ctx, t.serviceURL)
-		if errors.Is(err, syscall.ECONNRESET) && cut < len(t.replicas) {
-			cut++
-			err = t.fetchAsPeer(ctx, t.serviceURL) // the next host must be there already
-		}
-		if err != nil {
-			failures = append(failures, err)
-		}
+		sent.call(func() error { return t.fetchAsPeer(ctx, t.serviceURL) })
 	}
-}
-
-// restartReplicas does what the chart's StatefulSet would.
-func (t *trial) restartReplicas(ctx context.Context) error {
-	for _, replica := range t.replicas {
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-time.After(handover):
-		}
-		if err := replica.stop(syscall.SIGTERM); err != nil {
-			return err
-		}
-		if _, err := replica.start(ctx); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // cleanUp lets the product remove its devices. One that it leaves is a failure, and is deleted too.
