@@ -48,7 +48,7 @@ func (n *nodeLoop) drain(ctx context.Context) {
 	}
 	if steps.serveOn {
 		n.handOverServices(ctx)
-	} else if n.plan().Outbound.HasFronts() {
+	} else if n.plan().Outbound.HasClusterIPs() {
 		n.log.Info("taking connections while Kubernetes moves the callers of egress Services", zap.Duration("delay", n.cfg.HandoverDelay))
 		retry.Sleep(ctx, n.cfg.HandoverDelay, nil)
 	}

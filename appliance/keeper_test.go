@@ -24,7 +24,7 @@ func (g *groupInMemory) ShareMissing(times map[string]time.Duration, _ []exposur
 func TestLeadersAddUpTheTimeThatAServiceIsMissing(t *testing.T) {
 	clean := exposure.Spec{
 		Services:  []exposure.Service{{Name: "svc:served"}},
-		Inventory: exposure.Inventory{Held: map[string]string{"svc:slip": "its object is there"}},
+		Inventory: exposure.Inventory{Held: map[string]string{"svc:typo": "its object is there"}},
 	}
 	partial := clean
 	partial.Inventory.Doubt = "some objects cannot be read"
@@ -36,14 +36,14 @@ func TestLeadersAddUpTheTimeThatAServiceIsMissing(t *testing.T) {
 	}{
 		{clean, nil, "svc:gone is kept: no object asks for it"},
 		{partial, nil, "svc:gone is kept: some objects cannot be read"},
-		{clean, []exposure.ServiceName{"svc:certified", "svc:gone"}, "svc:slip is kept: its object is there"},
+		{clean, []exposure.ServiceName{"svc:certified", "svc:gone"}, "svc:typo is kept: its object is there"},
 	} {
 		leader := &keeper{group: group, forgetAfter: 24 * time.Hour}
 		now = now.Add(48 * time.Hour)
 		due, kept := leader.review(now, term.spec, nil, false)
 		for range 13 * 60 {
 			now = now.Add(time.Minute)
-			due, kept = leader.review(now, term.spec, []exposure.ServiceName{"svc:gone", "svc:slip"}, true)
+			due, kept = leader.review(now, term.spec, []exposure.ServiceName{"svc:gone", "svc:typo"}, true)
 		}
 		says := slices.ContainsFunc(kept, func(p exposure.Problem) bool { return strings.HasPrefix(p.Message, term.says) })
 		if !slices.Equal(due, term.due) || !says {

@@ -26,7 +26,7 @@ func TestAnUncleanViewCostsNoIdentity(t *testing.T) {
 	a := s.startNodes(t)
 	addrs := a.WaitNodes(t, "web")
 	file := s.pod.Path(manifestDir + "/all.yaml")
-	for _, slip := range []struct {
+	for _, typo := range []struct {
 		says string
 		make func()
 	}{
@@ -35,10 +35,10 @@ func TestAnUncleanViewCostsNoIdentity(t *testing.T) {
 		{"is still there", func() { s.write(t, strings.Replace(app("web", ""), "Name: tailscale", "Name: tailscal", 1)) }},
 	} {
 		a.Stop(t)
-		slip.make()
+		typo.make()
 		a = s.startNodes(t, "--forget-after=0")
 		a.WaitStatus(t, "why the node is kept", func(st exposure.Status) bool {
-			return len(st.Nodes) == 1 && strings.Contains(st.Nodes[0].Kept, slip.says)
+			return len(st.Nodes) == 1 && strings.Contains(st.Nodes[0].Kept, typo.says)
 		})
 	}
 	status := s.pod.Exec(t, "tsappliance", "status")

@@ -18,7 +18,7 @@ import (
 // Services that it made for egress. A failure holds up no other object.
 func (w *Watcher) ClearStatus(ctx context.Context) error {
 	selected, err := w.selectedNamespaces(ctx)
-	errs := []error{err, w.deleteFronts(ctx)}
+	errs := []error{err, w.deleteProxyServices(ctx)}
 	var objects []*manifest.Object
 	options, found := w.options, map[kube.Ref]bool{}
 	for _, root := range slices.SortedFunc(maps.Keys(w.roots), compareRefs) {

@@ -175,8 +175,8 @@ func namesNode(s *manifest.Status, fqdn string) bool {
 // heldByAnother reports whether a status has an address that is not a tailnet's.
 func heldByAnother(s *manifest.Status, standing manifest.Standing) bool {
 	return s.HasEntry(func(hostname string, addr netip.Addr) bool {
-		claimed := slices.ContainsFunc(standing.VIPs, func(vip exposure.VIPOutcome) bool { return slices.Contains(vip.Addrs, addr) })
+		isVIP := slices.ContainsFunc(standing.VIPs, func(vip exposure.VIPOutcome) bool { return slices.Contains(vip.Addrs, addr) })
 		ownName := hostname != "" && hostname == standing.Hostname || strings.HasSuffix(hostname, ".ts.net")
-		return !claimed && !ownName && !tsaddr.IsTailscaleIP(addr)
+		return !isVIP && !ownName && !tsaddr.IsTailscaleIP(addr)
 	})
 }

@@ -66,7 +66,7 @@ type inputs struct {
 	revision uint64
 	objects  []*manifest.Object
 	subjects []*manifest.Subject
-	fronts   manifest.FrontChanges
+	proxies  manifest.ProxyServiceChanges
 }
 
 // NewWatcher returns a Watcher for the selected objects and all that they name.
@@ -293,9 +293,9 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 				"it does not exist", "create it, or correct --watch and --namespace"))
 		}
 	}
-	in.subjects, in.fronts = result.Subjects, result.Fronts
+	in.subjects, in.proxies = result.Subjects, result.ProxyServices
 	if spec.Doubt() != "" {
-		in.fronts.Delete = nil
+		in.proxies.Delete = nil
 	}
 	spec.Problems = slices.Concat(problems, w.sliceProblems(refusedSlices, result), spec.Problems)
 	spec.Provisional = len(spec.AllProblems()) > 0 && options.ProxyGroup == ""

@@ -101,7 +101,7 @@ func (w *writer) run(ctx context.Context, changed func()) {
 			continue
 		}
 		if !home.Follower {
-			w.writeFronts(ctx, p, in.fronts)
+			w.writeProxyServices(ctx, p, in.proxies)
 			w.writeStatuses(ctx, p, in.subjects, report)
 		}
 		w.writeEvents(ctx, p, in, slices.Concat(p.reportedProblems(report), p.problems))

@@ -168,7 +168,7 @@ func (r *rig) answersOf(t *rapid.T, gateway string, objects []modelObject) map[m
 	if err != nil {
 		t.Fatal(err)
 	}
-	spec, _ := manifest.Translate(decoded, manifest.Options{Classes: manifest.DefaultClasses()})
+	spec := homeSpec(decoded, manifest.Options{Classes: manifest.DefaultClasses()})
 	spec.Supplied = []exposure.Supplied{{Pair: exposure.KeyPair{Cert: "unused"}, Names: []string{"*.test"}}}
 	own := netip.MustParseAddr("100.64.0.1")
 	r.Apply(exposure.Compile(spec, exposure.Facts{Grants: exposure.Grants{Addrs: []netip.Addr{own}, FQDN: fqdn}}))

@@ -23,7 +23,7 @@ func app(name, spec string) string {
 func planOf(t *testing.T, docs []string) *exposure.Plan {
 	objects, err := manifest.Decode("apps.yaml", []byte(strings.Join(docs, "\n---\n")))
 	must(t, err)
-	spec, _ := manifest.Translate(objects, manifest.Options{Hostname: "web"})
+	spec := homeSpec(objects, manifest.Options{Placement: exposure.Placement{Hostname: "web"}})
 	return exposure.Compile(spec, exposure.Facts{
 		Hostname: "web",
 		Grants:   exposure.Grants{Addrs: []netip.Addr{netip.MustParseAddr("100.64.0.1")}, FQDN: fqdn, CertDomains: []string{fqdn}},

@@ -17,7 +17,7 @@ func (r *rig) load(port uint16, docs ...string) string {
 	r.t.Helper()
 	objects, err := manifest.Decode("all.yaml", []byte(strings.Join(docs, "\n---\n")))
 	must(r.t, err)
-	spec, _ := manifest.Translate(objects, manifest.Options{Classes: manifest.DefaultClasses(), Now: time.Now()})
+	spec := homeSpec(objects, manifest.Options{Classes: manifest.DefaultClasses(), Now: time.Now()})
 	own := addrPort(r.ln.Addr())
 	plan := exposure.Compile(spec, exposure.Facts{Grants: exposure.Grants{Addrs: []netip.Addr{own.Addr()}, FQDN: fqdn}})
 	plan.Listeners = slices.DeleteFunc(plan.Listeners, func(l exposure.PlannedListener) bool { return l.Port != port })
@@ -71,4 +71,9 @@ func (r *rig) ask(by via, request, headers string) answer {
 	c := r.dial(by)
 	c.send(fmt.Sprintf("%s HTTP/1.1\r\nHost: %s\r\n%s\r\n", request, appHost, headers))
 	return c.answer()
+}
+
+func homeSpec(objects []*manifest.Object, opts manifest.Options) exposure.Spec {
+	spec, _ := manifest.Translate(objects, opts)
+	return opts.Assign(spec).HomeSpec()
 }

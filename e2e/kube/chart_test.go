@@ -51,6 +51,9 @@ type values struct {
 	DefaultTLSSecret  string   `json:"defaultTLSSecret,omitempty"`
 	HTTPRedirect      bool     `json:"httpRedirect,omitempty"`
 
+	Hostname  string   `json:"hostname,omitempty"`
+	ExtraArgs []string `json:"extraArgs,omitempty"`
+
 	KubeAPIProxy apiProxyValues `json:"kubeAPIProxy,omitzero"`
 }
 

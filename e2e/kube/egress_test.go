@@ -45,19 +45,19 @@ func (s *egressSite) placeholder(name, more string) string {
   spec: {type: ExternalName, externalName: placeholder, ports: [{port: 443}]}}`, name, s.client.Name, tailnet.Domain, more)
 }
 
-// frontOf waits until a Service leads to one of the appliance's, and returns that.
-func (s *egressSite) frontOf(t *testing.T, name string) (front corev1.Service) {
+// proxyOf waits until a Service leads to one of the appliance's, and returns that.
+func (s *egressSite) proxyOf(t *testing.T, name string) (proxy corev1.Service) {
 	t.Helper()
-	lab.WaitFor(t, "the front of "+name, func() error {
+	lab.WaitFor(t, "the proxy Service of "+name, func() error {
 		target := get[corev1.Service](t, s.scope, services, name).Spec.ExternalName
-		frontName, _ := strings.CutSuffix(target, "."+s.namespace+".svc.cluster.local")
-		o, err := s.resource(services).Get(t.Context(), frontName, metav1.GetOptions{})
+		proxyName, _ := strings.CutSuffix(target, "."+s.namespace+".svc.cluster.local")
+		o, err := s.resource(services).Get(t.Context(), proxyName, metav1.GetOptions{})
 		if err == nil {
-			front = convert[corev1.Service](t, o)
+			proxy = convert[corev1.Service](t, o)
 		}
 		return err
 	})
-	return front
+	return proxy
 }
 
 func (s *egressSite) markReady(t *testing.T, service corev1.Service) {
@@ -97,11 +97,11 @@ func TestEachEgressServiceThatIsReadyConnects(t *testing.T) {
 	s.apply(t, all...)
 	for i := range all {
 		name := fmt.Sprint("db", i)
-		front := s.frontOf(t, name)
+		proxy := s.proxyOf(t, name)
 		s.waitCondition(t, name, "TailscaleProxyReady", "ProxyPending")
-		s.markReady(t, front)
+		s.markReady(t, proxy)
 		s.waitCondition(t, name, "TailscaleProxyReady", "ProxyCreated")
-		s.wantCarried(t, front)
+		s.wantCarried(t, proxy)
 	}
 
 	s.a.Stop(t)
@@ -120,7 +120,7 @@ func TestEgressServiceHeals(t *testing.T) {
 	s := newEgressSite(t)
 	service := s.placeholder("db", "tailscale.com/proxy-group: "+release)
 	s.apply(t, service, s.placeholder("theirs", "tailscale.com/proxy-group: another"))
-	first := s.frontOf(t, "db")
+	first := s.proxyOf(t, "db")
 	s.markReady(t, first)
 	for _, harm := range []func(){
 		func() { s.delete(t, services, first.Name) },
@@ -128,12 +128,12 @@ func TestEgressServiceHeals(t *testing.T) {
 		func() { s.apply(t, service) },
 	} {
 		harm()
-		lab.WaitFor(t, "the selector", func() error { return differs(s.frontOf(t, "db").Spec.Selector, first.Spec.Selector) })
+		lab.WaitFor(t, "the selector", func() error { return differs(s.proxyOf(t, "db").Spec.Selector, first.Spec.Selector) })
 		s.waitCondition(t, "db", "TailscaleEgressSvcReady", "ReadyToRouteTraffic")
 		s.a.WaitStatus(t, "the port", func(st exposure.Status) bool {
 			return len(st.Exposures) == 1 && st.Exposures[0].State == exposure.Serving
 		})
-		s.wantCarried(t, s.frontOf(t, "db"))
+		s.wantCarried(t, s.proxyOf(t, "db"))
 	}
 	lab.Must(t, "another group's Service", differs(get[corev1.Service](t, s.scope, services, "theirs").Spec.ExternalName, "placeholder"))
 
@@ -144,7 +144,7 @@ func TestEgressServiceHeals(t *testing.T) {
 	s.waitCondition(t, "db", "TailscaleEgressSvcReady", "NotReadyToRouteTraffic")
 
 	s.delete(t, services, "db")
-	lab.WaitFor(t, "the front to go", func() error {
+	lab.WaitFor(t, "the proxy Service to go", func() error {
 		_, err := s.resource(services).Get(t.Context(), first.Name, metav1.GetOptions{})
 		return differs(err != nil, true)
 	})

@@ -17,30 +17,30 @@ import (
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
-func TestASlipInTheGroupKeepsItsService(t *testing.T) {
+func TestATypoInTheGroupKeepsItsService(t *testing.T) {
 	g := newGroup(t)
 	g.flags = append(g.flags, "--forget-after=2s")
-	slip, gone := g.addDB(t, "slip"), g.addDB(t, "gone")
+	typo, gone := g.addDB(t, "typo"), g.addDB(t, "gone")
 	r := g.start(t)
-	g.waitAdverts(t, r, slip, gone)
-	g.waitServices(t, slip, gone)
+	g.waitAdverts(t, r, typo, gone)
+	g.waitServices(t, typo, gone)
 
-	g.annotateService(t, "slip", "tailscale.com/proxy-group: egde")
+	g.annotateService(t, "typo", "tailscale.com/proxy-group: egde")
 	r.WaitStatus(t, "why the Service is kept", func(s exposure.Status) bool {
 		return slices.ContainsFunc(s.Problems, func(p exposure.Problem) bool {
-			return p.Reason == exposure.ServiceKept && strings.Contains(p.Message, "slip is still there")
+			return p.Reason == exposure.ServiceKept && strings.Contains(p.Message, "typo is still there")
 		})
 	})
 	began := time.Now()
 	g.delete(t, services, "gone")
-	g.waitServices(t, slip)
+	g.waitServices(t, typo)
 	if took := time.Since(began); took < 2*time.Second {
 		t.Errorf("the deleted object's Service went after %v", took)
 	}
-	g.annotateService(t, "slip", inGroup)
-	g.waitAdverts(t, r, slip)
+	g.annotateService(t, "typo", inGroup)
+	g.waitAdverts(t, r, typo)
 	waitCured(t, r.Appliance, exposure.ServiceKept)
-	lab.Must(t, "the writes to the Service that is kept", differs(len(g.writesTo(slip)), 1))
+	lab.Must(t, "the writes to the Service that is kept", differs(len(g.writesTo(typo)), 1))
 }
 
 func TestCleanupLeavesWhatOnlyHasOurNames(t *testing.T) {

@@ -128,14 +128,20 @@ func (g *group) replicaPod(t *testing.T) (_ *lab.Pod, account string) {
 	p := g.newPodAs(t, account)
 	p.Flags[slices.Index(p.Flags, "--state-secret")+1] = account
 	p.Flags = slices.Concat(p.Flags, []string{"--hostname", p.Name, "--tags", "tag:k8s", "--forget-after=0"}, g.flags)
-	server := &httptest.Server{Listener: p.ListenTCP(t, 8443), Config: &http.Server{Handler: g.api.Handler(account)}}
-	server.Start()
-	t.Cleanup(server.Close)
-	p.Env = append(p.Env, "TS_CLIENT_ID="+tsapi.ClientID, "TS_CLIENT_SECRET="+tsapi.ClientSecret+"?baseURL=http://127.0.0.1:8443")
+	g.giveAPI(t, p, account)
 	if g.pebble != nil {
 		g.pebble.Serve(t, p)
 	}
 	return p, account
+}
+
+// giveAPI gives a pod an OAuth client, and the API on its loopback.
+func (g *group) giveAPI(t *testing.T, p *lab.Pod, account string) {
+	t.Helper()
+	server := &httptest.Server{Listener: p.ListenTCP(t, 8443), Config: &http.Server{Handler: g.api.Handler(account)}}
+	server.Start()
+	t.Cleanup(server.Close)
+	p.Env = append(p.Env, "TS_CLIENT_ID="+tsapi.ClientID, "TS_CLIENT_SECRET="+tsapi.ClientSecret+"?baseURL=http://127.0.0.1:8443")
 }
 
 // startPair runs two replicas, of which the first leads.

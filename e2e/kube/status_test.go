@@ -41,36 +41,6 @@ func TestIngressShowsOnlyThePortsThatAreServed(t *testing.T) {
 	s.waitNoAddress(t, "web")
 }
 
-func TestOnlyWhatIsServedGetsAnAddress(t *testing.T) {
-	s := newSite(t, watching("ingress/a-wiki", "ingress/b-photos", "ingress/c-admin", "ingress/d-shop", "service/e-late"))
-	s.addService(t, "wiki", 8080, plain)
-	s.addService(t, "admin", 8080, plain)
-	s.apply(t, annotated(ingress("a-wiki", "wiki", "wiki", "tls: [{hosts: [wiki]}]"), "tailscale.com/http-endpoint: enabled"))
-	s.client = s.Client(t)
-	a := waitJoined(t, s.newPod(t).Start(t))
-	s.waitIngress(t, "a-wiki", a, 80)
-
-	s.apply(t, annotated(ingress("b-photos", "", "admin", "tls: [{hosts: [photos]}]"), "tailscale.com/http-endpoint: enabled"),
-		annotated(secureIngress("d-shop", "admin"), `tailscale.com/http-redirect: "true"`))
-	s.addService(t, "e-late", 80, ourBalancer)
-	s.apply(t, ingress("c-admin", "", "admin", ""))
-	s.waitEvent(t, "b-photos", exposure.IdentityConflict)
-	s.waitEvent(t, "c-admin", exposure.SharedNode)
-	s.waitEvent(t, "e-late", exposure.PortConflict)
-	lab.WaitFor(t, "an address without the other's name", func() error {
-		return differs(s.ingressStatus(t, "c-admin"), []networkingv1.IngressLoadBalancerIngress{
-			{IP: a.Node4.String(), Ports: []networkingv1.IngressPortStatus{{Port: 80, Protocol: corev1.ProtocolTCP}}},
-		})
-	})
-	s.waitQuiet(t)
-	lab.Must(t, "the address of the Ingress that lost its name", differs(s.ingressStatus(t, "b-photos"), nil))
-	lab.Must(t, "the address of the Ingress with no certificate", differs(s.ingressStatus(t, "d-shop"), nil))
-	lab.Must(t, "the address of the Service that lost its port", differs(s.serviceStatus(t, "e-late").LoadBalancer.Ingress, nil))
-	s.call(a.Node4, 80).wait(t, "admin")
-	s.call(a.Node4, 80).named(fqdnOf(t, a)).want(t, "wiki")
-	s.call(a.Node4, 80).named("photos").wantNoAnswer(t)
-}
-
 func TestStatusStaysThroughARollout(t *testing.T) {
 	s := newSite(t, watching("service/db", "ingress/web"))
 	s.addService(t, "db", 5432, ourBalancer)

@@ -71,8 +71,8 @@ type Egress struct {
 	Role   EgressRole
 	Socket Socket
 	Target Endpoint
-	// Fronts are the addresses of a Kubernetes Service that leads to the Socket.
-	Fronts []netip.AddrPort
+	// ClusterIPs are the addresses of a Kubernetes Service that leads to the Socket.
+	ClusterIPs []netip.AddrPort
 	// Implied marks one that nobody asked for. Failing to listen on it is no Problem.
 	Implied bool
 }
@@ -113,9 +113,9 @@ func (o *PlannedOutbound) Settled() bool {
 	})
 }
 
-// HasFronts reports whether a Kubernetes Service sends callers here.
-func (o *PlannedOutbound) HasFronts() bool {
-	return slices.ContainsFunc(o.Sockets, func(e PlannedEgress) bool { return len(e.Fronts) > 0 })
+// HasClusterIPs reports whether a Kubernetes Service sends callers here.
+func (o *PlannedOutbound) HasClusterIPs() bool {
+	return slices.ContainsFunc(o.Sockets, func(e PlannedEgress) bool { return len(e.ClusterIPs) > 0 })
 }
 
 // TailnetDNS is the tailnet's DNS settings. Names are in lower case, with no final dot.

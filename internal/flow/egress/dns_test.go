@@ -106,11 +106,11 @@ func TestATargetsNameLeadsToItsSocket(t *testing.T) {
 	wantText(t, ask("db.tail.test."), "RCodeSuccess [127.0.0.1]")
 	wantText(t, ask("web.tail.test."), "RCodeNameError []")
 
-	target.Fronts = []netip.AddrPort{netip.MustParseAddrPort("10.96.0.7:443")}
+	target.ClusterIPs = []netip.AddrPort{netip.MustParseAddrPort("10.96.0.7:443")}
 	r.apply(socketFor(exposure.EgressDNS, exposure.UDP), target)
 	wantText(t, ask("db."), "RCodeSuccess [10.96.0.7]")
 
-	target.Fronts = slices.Repeat(target.Fronts, 40)
+	target.ClusterIPs = slices.Repeat(target.ClusterIPs, 40)
 	r.apply(socketFor(exposure.EgressDNS, exposure.UDP), target)
 	wantText(t, ask("db."), "truncated")
 }

@@ -169,7 +169,7 @@ func (s *Server) answerForTargets(_ context.Context, q Question) []byte {
 }
 
 func (s *Server) addrsLeadingTo(e exposure.Egress) (addrs []netip.Addr) {
-	for _, clusterIP := range e.Fronts {
+	for _, clusterIP := range e.ClusterIPs {
 		addrs = append(addrs, clusterIP.Addr())
 	}
 	switch {

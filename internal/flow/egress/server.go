@@ -189,7 +189,7 @@ func guarded(plan *exposure.Plan) (sockets []exposure.Socket) {
 		if !e.Failed { // or it is another program's; a listener guards itself once it has it
 			sockets = append(sockets, e.Socket)
 		}
-		for _, clusterIP := range e.Fronts {
+		for _, clusterIP := range e.ClusterIPs {
 			sockets = append(sockets, exposure.Socket{Protocol: e.Socket.Protocol, Addr: clusterIP})
 		}
 	}

@@ -19,12 +19,12 @@ const ownTables = "tsappliance"
 func (o Openings) keepInNFTables(wanted []Opening) error {
 	conn, err := nftables.New(nftables.AsLasting())
 	if err != nil {
-		return nil //nolint:nilerr // a kernel without nftables has no such firewall
+		return nil // a kernel without nftables has no such firewall
 	}
 	defer func() { _ = conn.CloseLasting() }()
 	chains, err := conn.ListChains()
 	if err != nil {
-		return nil //nolint:nilerr // as above
+		return nil // as above
 	}
 	for _, chain := range chains {
 		if hookOf(chain) == "" {

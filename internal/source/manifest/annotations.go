@@ -156,7 +156,7 @@ func (a annotations) vet() bool {
 			safe = false
 			a.report(a.origin(key), a.reason, "there is no such annotation for this kind, so the object is not served",
 				"use one of "+strings.Join(slices.DeleteFunc(slices.Clone(honoured), func(key string) bool { return !isOurKey(key) }), ", "))
-		case a.refuseUnenforced(a.origin(key), key, all[key], honoured), !foreign && a.refuseNginxControl(key, value):
+		case a.refuseNearMiss(key, all[key], honoured), !foreign && a.refuseNginxControl(key, value):
 			safe = false
 		case meantKey(key, honoured) != "":
 			a.warn(a.origin(key), exposure.AnnotationIgnored, "there is no such annotation, so it has no effect", "write "+meantKey(key, honoured))

@@ -64,7 +64,7 @@ type egress struct {
 
 // carryAll takes them oldest first.
 func (t *translator) carryAll(objects []*Object) {
-	var fronted []*egress
+	var proxied []*egress
 	for _, o := range objects {
 		e := t.readEgress(o)
 		switch {
@@ -74,12 +74,12 @@ func (t *translator) carryAll(objects []*Object) {
 		case e.selectsOurPods():
 			e.listenOnTargetPorts()
 		default:
-			fronted = append(fronted, e)
+			proxied = append(proxied, e)
 		}
 	}
 	t.closeRefusedPorts()
 	if len(t.Egress.Pods) > 0 {
-		t.planFronts(objects, fronted)
+		t.planProxyServices(objects, proxied)
 	}
 }
 
@@ -166,15 +166,15 @@ func (e *egress) egressAt(i int, port corev1.ServicePort, at netip.AddrPort) exp
 	}
 }
 
-// listen carries one of the Service's ports from a socket of the host. front may be nil.
-func (e *egress) listen(i int, at netip.AddrPort, front *corev1.Service) {
+// listen carries one of the Service's ports from a socket of the host. proxy Service may be nil.
+func (e *egress) listen(i int, at netip.AddrPort, proxy *corev1.Service) {
 	port := e.ports[i]
 	carried := e.egressAt(i, port, at)
 	carried.Target = exposure.Endpoint{Host: e.target, Port: uint16(port.Port)}
-	if front != nil {
-		for _, text := range front.Spec.ClusterIPs {
+	if proxy != nil {
+		for _, text := range proxy.Spec.ClusterIPs {
 			if addr, err := netip.ParseAddr(text); err == nil {
-				carried.Fronts = append(carried.Fronts, netip.AddrPortFrom(addr, uint16(port.Port)))
+				carried.ClusterIPs = append(carried.ClusterIPs, netip.AddrPortFrom(addr, uint16(port.Port)))
 			}
 		}
 	}

@@ -48,14 +48,14 @@ func TestCallersOfAnEgressServiceNeverReachAnothersTarget(t *testing.T) {
 	}
 }
 
-func TestAFrontLeavesAPortThatAnotherServiceLeadsTo(t *testing.T) {
+func TestAProxyServiceLeavesAPortThatAnotherServiceLeadsTo(t *testing.T) {
 	objects, err := Decode("", []byte(`{apiVersion: v1, kind: Service, metadata: {name: production, annotations: {tailscale.com/tailnet-fqdn: prod}},
   spec: {type: ExternalName, externalName: placeholder, ports: [{port: 5432}]}}`))
 	must(t, err)
 	_, needs := translateHome(objects, egressCluster)
-	front := needs.Fronts.Save[0]
-	port := front.Spec.Ports[0].TargetPort.IntVal
-	objects = append(objects, &Object{Ref: kube.RefOf(kube.KindService, front), Role: Candidate, Value: front})
+	proxy := needs.ProxyServices.Save[0]
+	port := proxy.Spec.Ports[0].TargetPort.IntVal
+	objects = append(objects, &Object{Ref: kube.RefOf(kube.KindService, proxy), Role: Candidate, Value: proxy})
 	if spec, _ := translateHome(objects, egressCluster); socketsOf(spec) != fmt.Sprintf("tcp/%d>prod:5432", port) {
 		t.Fatalf("the sockets are %q", socketsOf(spec))
 	}
@@ -63,7 +63,7 @@ func TestAFrontLeavesAPortThatAnotherServiceLeadsTo(t *testing.T) {
 	staging, err := Decode("", []byte(egressService("staging", "tailscale.com/tailnet-fqdn: stage", fmt.Sprintf("{port: 5432, targetPort: %d}", port))))
 	must(t, err)
 	spec, needs := translateHome(append(objects, staging...), egressCluster)
-	if socketsOf(spec) != "" || len(needs.Fronts.Save) != 1 || needs.Fronts.Save[0].Spec.Ports[0].TargetPort.IntVal == port {
-		t.Errorf("the sockets are %q, and the fronts to save %v; want none, and one on another port", socketsOf(spec), needs.Fronts.Save)
+	if socketsOf(spec) != "" || len(needs.ProxyServices.Save) != 1 || needs.ProxyServices.Save[0].Spec.Ports[0].TargetPort.IntVal == port {
+		t.Errorf("the sockets are %q, and the proxy Services to save %v; want none, and one on another port", socketsOf(spec), needs.ProxyServices.Save)
 	}
 }

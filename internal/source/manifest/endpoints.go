@@ -23,9 +23,9 @@ type Result struct {
 	// EndpointSlice stands for all those of the Service with that name.
 	// It is false for one that the translation can do without.
 	Refs map[kube.Ref]bool
-	// Fronts are for the leader to write.
-	Fronts   FrontChanges
-	followed map[exposure.PoolID]*followedPool
+	// ProxyServices are for the leader to write.
+	ProxyServices ProxyServiceChanges
+	followed      map[exposure.PoolID]*followedPool
 }
 
 // followedPool is one port of a Service's EndpointSlices.

@@ -122,7 +122,7 @@ func restricts(o *Object) bool {
 	return kind != nil && (len(o.Invalid) > 0 || spec.isBroken || kind.restricts(spec.fields))
 }
 
-// isFor reports whether a target may be of a kind. It forgives a slip, since a policy that misses protects nothing.
+// isFor reports whether a target may be of a kind. It forgives a typo, since a policy that misses protects nothing.
 func (target policyTarget) isFor(kind kube.Kind) bool {
 	if isAnotherProjects(target.Group) && !strings.HasPrefix(target.Group, "gateway.networking.") {
 		return false

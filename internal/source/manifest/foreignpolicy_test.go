@@ -114,7 +114,7 @@ func TestForeignPoliciesRefuseWhatTheyRestrict(t *testing.T) {
 		{shop + acrossTeam("b"), "admin:80"},
 		{securityPolicy(onAdmin) + securityPolicy("targetRef: {kind: TCPRoute, name: ssh}"), "admin:80 ssh:22"},
 
-		// Slips.
+		// Typos.
 		{securityPolicy("TargetRefs: {Kind: httproutes, name: admin}"), "admin:80"},
 		{foreign("gateway.envoyproxy.com/v1", "SecuirtyPolicy", "jwt: {}, "+onAdmin), "admin:80"},
 		{foreign(envoy, "SecurityPolicy", "cors: {}, basicAuht: {}, "+onAdmin), "admin:80"},

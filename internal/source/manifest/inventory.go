@@ -12,7 +12,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/source/files"
 )
 
-// takeInventory notes the objects that are there and get no node or Service, since a slip may be why.
+// takeInventory notes the objects that are there and get no node or Service, since a typo may be why.
 func (t *translator) takeInventory(objects []*Object) {
 	if !t.NodePerObject && t.ProxyGroup == "" {
 		return
@@ -58,7 +58,7 @@ func (t *translator) isWithdrawn(o *Object, byClass bool) bool {
 	return o.Kind != kube.KindGateway
 }
 
-// hasMovedGroup reports whether o names a proxy group that no slip would make of ours.
+// hasMovedGroup reports whether o names a proxy group that no typo would make of ours.
 func (t *translator) hasMovedGroup(o *Object) bool {
 	group := groupOf(o)
 	if strings.Contains(group, t.ProxyGroup) || strings.Contains(t.ProxyGroup, group) { // also if either is empty

@@ -2,7 +2,7 @@ package manifest
 
 import "testing"
 
-func TestASlipHoldsAGroupsService(t *testing.T) {
+func TestATypoHoldsAGroupsService(t *testing.T) {
 	for annotations, held := range map[string]bool{
 		"tailscale.com/proxy-group: egde":                               true,
 		"tailscale.com/proxy-group: ed":                                 true,

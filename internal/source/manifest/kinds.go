@@ -16,7 +16,7 @@ import (
 // reader says how the objects of one kind are read.
 type reader struct {
 	create func() metav1.Object
-	// isCommon marks a kind that files hold for all sorts of reasons. A slip in its name, or a second copy, is none of our business.
+	// isCommon marks a kind that files hold for all sorts of reasons. A typo in its name, or a second copy, is none of our business.
 	isCommon bool
 	// telltales are fields of a spec that give the kind away, whatever a file calls it.
 	telltales []string

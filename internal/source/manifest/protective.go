@@ -38,7 +38,7 @@ var (
 	punctuation = regexp.MustCompile(`[^a-z0-9]+`)
 )
 
-// looseKey is the key of an annotation, as a slip may have left it.
+// looseKey is the key of an annotation, as a typo may have left it.
 type looseKey struct {
 	// name has only letters and digits. nearest is the protective annotation with a name like it, if any.
 	name, nearest           string
@@ -146,6 +146,42 @@ func (a annotations) asksToVerifyBackend(written, value string) bool {
 	return a.object.Kind != kube.KindIngress || a.text(annotationBackendCA) == ""
 }
 
+// meantRestriction returns the annotation for tags, or the one that switches Funnel off, if a key of the object's own
+// stands for that and does not have its effect. Otherwise it returns "".
+func (a annotations) meantRestriction(written, value string) string {
+	key := a.looseKey(written)
+	isLike := func(name string) bool { return files.Nearest(key.name, []string{name}, 2) != "" }
+	namesTags := strings.Contains(plainKey(value), "tag:") && (key.isOurs || key.isBare && isLike("tags"))
+	asksForTags := namesTags || key.isOurs && strings.HasPrefix(key.name, "tag") && !isOff(value)
+	isRead := plainKey(written) == annotationTags && a.object.Kind != kube.KindConnector
+	isFunnel := key.isOurs && isLike("funnel") || key.isBare && key.name == "funnel"
+	canPublish := slices.Contains(Annotations(a.object.Kind), annotationFunnel) && a.object.Kind != kube.KindConnector
+	switch {
+	case asksForTags && !isRead && !a.IgnoreTags:
+		return annotationTags
+	case isFunnel && isOff(value) && canPublish:
+		return annotationFunnel
+	}
+	return ""
+}
+
+// refuseNearMiss reports whether a key of the object's own was meant to restrict it, and if so, adds the Problem.
+func (a annotations) refuseNearMiss(key, value string, honoured []string) bool {
+	if a.refuseUnenforced(a.origin(key), key, value, honoured) {
+		return true
+	}
+	meant := a.meantRestriction(key, value)
+	if meant == "" {
+		return false
+	}
+	cure := "write " + meant
+	if a.object.Kind == kube.KindConnector {
+		cure = "write spec.tags"
+	}
+	a.report(a.origin(key), exposure.AccessControlNotEnforced, "this asks for a restriction and has no effect, so the object is not served", cure)
+	return true
+}
+
 // refuseUnenforced reports whether a key that is not honoured asks for a protection, and if so, adds the Problem.
 func (a annotations) refuseUnenforced(origin exposure.Origin, key, value string, honoured []string) bool {
 	meant := a.meantProtection(key, value)
@@ -169,7 +205,7 @@ func (a annotations) vetPlainObject() bool {
 	safe := a.vetMisplaced(nil)
 	all := a.object.Value.GetAnnotations()
 	for _, key := range slices.Sorted(maps.Keys(all)) {
-		if a.refuseUnenforced(a.origin(key), key, all[key], nil) || a.refuseNginxControl(key, all[key]) {
+		if a.refuseNearMiss(key, all[key], nil) || a.refuseNginxControl(key, all[key]) {
 			safe = false
 		}
 	}

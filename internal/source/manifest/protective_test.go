@@ -76,6 +76,33 @@ func TestNearMissesOfAProtectionRefuseEveryKind(t *testing.T) {
 	}
 }
 
+func TestNearMissesOfTagsRefuseEveryKind(t *testing.T) {
+	for _, key := range strings.Fields(`tailscale.com/tag tailscale.com/tgas tailscale.io/tags tailscal.com/tags tsappliance.com/tags
+		tailscale.com/acl-tags tailscale-tags tailscale.com.tags tags`) {
+		for kind := range servedKinds {
+			text := withMetadata(kind, "annotations", key+": 'tag:secret'")
+			if got := outcomeOf(t, text); got != "refused" {
+				t.Errorf("%s with %s: %s", kind, key, got)
+			}
+		}
+	}
+	ignoring := Options{Placement: exposure.Placement{IgnoreTags: true}}
+	spec, _ := translateText(t, withMetadata("Ingress", "annotations", "tailscale.com/tag: 'tag:secret'"), ignoring)
+	if !planFor(spec, true).Serves() {
+		t.Error("the admin ignores objects' tags, and a typo in them still refuses")
+	}
+}
+
+func TestATypoDoesNotLeaveFunnelOn(t *testing.T) {
+	for _, key := range strings.Fields("tailscale.com/funel tailscale.com/funnle tailscale.io/funnel funnel") {
+		for _, kind := range []string{"Gateway", "HTTPRoute"} {
+			if got := outcomeOf(t, withMetadata(kind, "annotations", key+": 'false'")); got != "refused" {
+				t.Errorf("%s with %s: %s", kind, key, got)
+			}
+		}
+	}
+}
+
 func TestAProtectionIsEnforcedOrRefused(t *testing.T) {
 	for entry, enforcedOn := range map[string]string{
 		"tsappliance.io/allow: ann":                                             "Ingress Gateway HTTPRoute",
@@ -126,7 +153,7 @@ func TestCommonAnnotationsRefuseNothing(t *testing.T) {
 	const common = `cert-manager.io/cluster-issuer: le, cert-manager.io/allow-direct-injection: "true", metallb.universe.tf/allow-shared-ip: a,
 external-dns.alpha.kubernetes.io/access: private, reflector.v1.k8s.emberstack.com/reflection-allowed: "true", meta.helm.sh/release-name: auth,
 argocd.argoproj.io/sync-options: Prune=false, gethomepage.dev/enabled: "true", prometheus.io/scrape: "true", author: ann@example.com,
-owner: ann@example.com, description: "allows ann@example.com", example.com/allow: "true", tailscale.com/proxy-class: small,
+owner: ann@example.com, tags: "web, blue", ad.datadoghq.com/tags: "tag:web", description: "allows ann@example.com", example.com/allow: "true", tailscale.com/proxy-class: small,
 tailscale.com/share-acme-account: "true", tailscale.com/managed: "true", app.kubernetes.io/name: tailscale, kubernetes.io/tls-acme: "true",
 nginx.ingress.kubernetes.io/proxy-ssl-verify: "off", nginx.ingress.kubernetes.io/proxy-ssl-server-name: "on",
 nginx.ingress.kubernetes.io/proxy-ssl-name: app, nginx.ingress.kubernetes.io/proxy-body-size: 1m, nginx.ingress.kubernetes.io/cors-allow-origin: "*",

@@ -38,8 +38,8 @@ func (index restrictionIndex) add(r restriction) {
 	index[key] = append(index[key], r)
 }
 
-// setPoliciesAside returns the objects that are no foreign policies. Of two policies with one name, both count.
-func (t *translator) setPoliciesAside(objects []*Object) (rest []*Object) {
+// takeOutPolicies returns the objects that are no foreign policies. Of two policies with one name, both count.
+func (t *translator) takeOutPolicies(objects []*Object) (rest []*Object) {
 	t.restrictions = restrictionIndex{}
 	rest = make([]*Object, 0, len(objects))
 	for _, o := range objects {

@@ -13,7 +13,7 @@ import (
 )
 
 // explainSkip says why an Ingress, a Service or a Gateway is not ours, if it may have been meant to be.
-// In a cluster most objects are someone else's, so only likely slips are named there.
+// In a cluster most objects are someone else's, so only likely typos are named there.
 func (t *translator) explainSkip(o *Object) {
 	if o.Kind == kube.KindGateway && !t.InCluster && (!o.mentionsUs || t.sound(o)) {
 		t.warn(o.origin("spec.gatewayClassName"), exposure.Skipped, fmt.Sprintf("its class is %.60q, so it is not served", ClassOf(o.Value)),
@@ -71,7 +71,7 @@ func (t *translator) findSlip(o *Object) bool {
 	}
 	for _, key := range slices.Sorted(maps.Keys(o.Value.GetAnnotations())) {
 		if meant := meantKey(key, switches); meant != "" && meant != plainKey(key) {
-			t.slip(a.origin(key), "there is no such annotation", "write "+meant)
+			t.typo(a.origin(key), "there is no such annotation", "write "+meant)
 			return true
 		}
 	}
@@ -79,35 +79,35 @@ func (t *translator) findSlip(o *Object) bool {
 	for _, key := range slices.Sorted(maps.Keys(labels)) {
 		// The operator labels its own Services with their group.
 		if meant := meantKey(key, switches); meant != "" && labels["tailscale.com/managed"] == "" {
-			t.slip(o.origin("metadata.labels["+key+"]"), "this is a label", "make it the annotation "+meant)
+			t.typo(o.origin("metadata.labels["+key+"]"), "this is a label", "make it the annotation "+meant)
 			return true
 		}
 	}
 	group := groupOf(o)
 	if meant := misspelling(group, []string{t.ProxyGroup}); meant != "" && !isEgress(o) {
-		t.slip(a.origin(annotationProxyGroup), fmt.Sprintf("its proxy group is %q", group), "write "+meant)
+		t.typo(a.origin(annotationProxyGroup), fmt.Sprintf("its proxy group is %q", group), "write "+meant)
 		return true
 	}
 	if meant := misspelling(ClassOf(o.Value), t.Classes); meant != "" && o.Role != Member {
-		t.slip(o.origin(classField(o)), fmt.Sprintf("its class is %q", ClassOf(o.Value)), "write "+meant+", or add the class to --class")
+		t.typo(o.origin(classField(o)), fmt.Sprintf("its class is %q", ClassOf(o.Value)), "write "+meant+", or add the class to --class")
 		return true
 	}
 	return false
 }
 
-// slip counts as a broken edit in files, so that a reload keeps what was served.
-func (t *translator) slip(origin exposure.Origin, message, cure string) {
+// typo counts as a broken edit in files, so that a reload keeps what was served.
+func (t *translator) typo(origin exposure.Origin, message, cure string) {
 	if t.InCluster {
 		t.warn(origin, exposure.Skipped, message+", so it is not served", cure)
 	} else {
-		t.report(origin, exposure.InvalidManifest, message+", which looks like a slip", cure)
+		t.report(origin, exposure.InvalidManifest, message+", which looks like a typo", cure)
 	}
 }
 
 // siblingSuffix is what tells the classes or groups of neighbouring appliances apart, as in edge-a and edge2.
 var siblingSuffix = regexp.MustCompile(`(-[a-z]|-?[0-9]+)$`)
 
-// misspelling returns the one of names that text is one slip away from, or "".
+// misspelling returns the one of names that text is one typo away from, or "".
 func misspelling(text string, names []string) string {
 	const shortest = 4 // any two short names are close
 	text = strings.ToLower(strings.TrimSpace(text))

@@ -29,8 +29,8 @@ items:
 - {apiVersion: tsappliance.io/v1alpha1, kind: Connector, metadata: {name: exit}, spec: {exitNode: true}}
 `
 
-// slips are edits of live, and what is said of each.
-var slips = []struct{ old, new, want string }{
+// typos are edits of live, and what is said of each.
+var typos = []struct{ old, new, want string }{
 	{"kind: Ingress", "kind: Ingres", `ingress/default/web: kind: line 2: there is no kind "Ingres"`},
 	{"kind: Ingress", "kind: Ing", `there is no kind "Ing"`},
 	{"kind: Service", "kind: Services", `there is no kind "Services"`},
@@ -52,11 +52,11 @@ var slips = []struct{ old, new, want string }{
 	{"annotations", "anotations", "metadata.anotations: line 8: there is no such field"},
 }
 
-func TestASlipIsAProblem(t *testing.T) {
+func TestATypoIsAProblem(t *testing.T) {
 	if got := load(live); strings.Contains(got, "; ") {
-		t.Fatalf("there are Problems with no slip:\n%s", got)
+		t.Fatalf("there are Problems with no typo:\n%s", got)
 	}
-	for _, c := range slips {
+	for _, c := range typos {
 		got := load(strings.Replace(live, c.old, c.new, 1))
 		if !strings.Contains(got, "\nInvalidManifest: ") || !strings.Contains(got, c.want) {
 			t.Errorf("with %q, want %q in:\n%s", c.new, c.want, got)
@@ -64,9 +64,9 @@ func TestASlipIsAProblem(t *testing.T) {
 	}
 }
 
-func TestASlipInAReloadDropsNothing(t *testing.T) {
+func TestATypoInAReloadDropsNothing(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "app.yaml")
-	specs := make(chan exposure.Spec, len(slips)+1)
+	specs := make(chan exposure.Spec, len(typos)+1)
 	write := func(text string) {
 		must(t, os.WriteFile(path+".new", []byte(text), 0o600))
 		must(t, os.Rename(path+".new", path))
@@ -92,7 +92,7 @@ func TestASlipInAReloadDropsNothing(t *testing.T) {
 	}()
 	served := func(spec exposure.Spec) string { return fmt.Sprint(planFor(spec, true).Exposures()) }
 	want := served(next())
-	for _, c := range slips {
+	for _, c := range typos {
 		write(strings.Replace(live, c.old, c.new, 1))
 		spec := next()
 		problems := fmt.Sprint(spec.Problems)
@@ -118,8 +118,8 @@ func TestWhatIsSkippedIsNamedIfItMayBeOurs(t *testing.T) {
 		{object("networking.k8s.io/v1", "Ingress", "kubernetes.io/ingress.class: tailscale2", ""), warning, `ingress.class]: its class is "tailscale2"`},
 		{object("v1", "Service", "tailscale.com/hostname: x", ""), warning, "does not ask to be exposed"},
 		{object("v1", "Service", "tailscale.com/proxy-group: edge", ""), warning, `its proxy group is "edge"`},
-		{object("networking.k8s.io/v1", "Ingress", "tailscal.com/tags: tag:a", "defaultBackend: {service: {name: x, port: {number: 80}}}"),
-			"warning AnnotationIgnored: ", "write tailscale.com/tags"},
+		{object("networking.k8s.io/v1", "Ingress", "tailscal.com/http-endpoint: enabled", "defaultBackend: {service: {name: x, port: {number: 80}}}"),
+			"warning AnnotationIgnored: ", "write tailscale.com/http-endpoint"},
 		{object("v1", "Service", "tailscale.com/expose: false, tailscale.com/hostname: x", ""), silence, ""},
 		{object("v1", "Service", "", "type: LoadBalancer, fieldOfTheFuture: 1"), silence, ""},
 		{object("v1", "ServiceAccount", "", ""), silence, ""},

@@ -87,7 +87,7 @@ func newTranslator(opts Options) *translator {
 // Translate makes the Spec for a set of objects. It lists the oldest first, and those with no age in their own order.
 func Translate(all []*Object, opts Options) (exposure.Spec, Result) {
 	t := newTranslator(opts)
-	objects := slices.DeleteFunc(t.setPoliciesAside(all), func(o *Object) bool { return !t.index(o) })
+	objects := slices.DeleteFunc(t.takeOutPolicies(all), func(o *Object) bool { return !t.index(o) })
 	slices.SortStableFunc(objects, compareAge)
 	t.readDefaultSecret()
 	t.indexGatewayAPI(objects)

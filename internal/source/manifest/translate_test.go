@@ -1,26 +1,18 @@
 package manifest
 
 import (
-	"encoding/base64"
-	"flag"
 	"fmt"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
-	"github.com/google/go-cmp/cmp"
 	"github.com/rogpeppe/go-internal/txtar"
 	"go.uber.org/goleak"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/pki"
 )
-
-var update = flag.Bool("update", false, "rewrite the plan in each golden file")
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
@@ -85,49 +77,6 @@ func describe(spec exposure.Spec, plan *exposure.Plan) string {
 		fmt.Fprintln(&b, p)
 	}
 	return b.String()
-}
-
-// TestGolden reads manifests and the Plan that they make from each archive.
-func TestGolden(t *testing.T) {
-	ca, err := pki.NewAuthority("test")
-	must(t, err)
-	cert, err := ca.Issue(time.Now().Add(time.Hour), "a.example.com")
-	must(t, err)
-	secrets := strings.NewReplacer("$CERT", base64.StdEncoding.EncodeToString(cert.CertPEM), "$KEY", base64.StdEncoding.EncodeToString(cert.KeyPEM))
-	paths, err := filepath.Glob("testdata/*.txtar")
-	if err != nil || len(paths) == 0 {
-		t.Fatalf("no golden files: %v", err)
-	}
-	for _, path := range paths {
-		t.Run(filepath.Base(path), func(t *testing.T) {
-			archive, err := txtar.ParseFile(path)
-			must(t, err)
-			var objects []*Object
-			var want string
-			archive.Files = slices.DeleteFunc(archive.Files, func(f txtar.File) bool {
-				if f.Name == "plan" {
-					want = string(f.Data)
-					return true
-				}
-				decoded, err := Decode(f.Name, []byte(secrets.Replace(string(f.Data))))
-				must(t, err)
-				objects = append(objects, decoded...)
-				return false
-			})
-			var group string
-			if strings.HasPrefix(string(archive.Comment), "group") {
-				group = "edge"
-			}
-			spec, _ := translateHome(objects, Options{Classes: DefaultClasses(), ProxyGroup: group, Now: time.Now()})
-			got := describe(spec, planFor(spec, !strings.HasPrefix(string(archive.Comment), "no-https")))
-			if *update {
-				archive.Files = append(archive.Files, txtar.File{Name: "plan", Data: []byte(got)})
-				must(t, os.WriteFile(path, txtar.Format(archive), 0o644))
-			} else if diff := cmp.Diff(want, got); diff != "" {
-				t.Error(diff)
-			}
-		})
-	}
 }
 
 func FuzzDecode(f *testing.F) {

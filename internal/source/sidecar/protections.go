@@ -27,10 +27,10 @@ var refusedFlags = map[string]string{
 	"--use-exit-node":        "here the flag is --exit-node",
 }
 
-// protectiveFlags are enforced, and so a slip in one of them must not pass for an unknown setting.
+// protectiveFlags are enforced, and so a typo in one of them must not pass for an unknown setting.
 var protectiveFlags = []string{"--exit-node", "--shields-up", "--stateful-filtering", "--netfilter-mode"}
 
-// resembled returns the protective flag that name is a slip of, or "".
+// resembled returns the protective flag that name is a typo of, or "".
 func resembled(name string) string {
 	const mostEdits = 2
 	return files.Nearest(name, protectiveFlags, mostEdits)

@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	frontPort      = 13000
+	proxyPort      = 13000
 	acmePort       = 14000
 	managementPort = 15000
 )
@@ -78,34 +78,34 @@ func (h *Host) ServePebble(t testing.TB, dns *DNS, lifetime time.Duration) *Pebb
 		}
 		return err
 	})
-	p.serveFront(t, cert.TLS)
+	p.serveProxy(t, cert.TLS)
 	return p
 }
 
-// serveFront adds the order's URL to the answer that finalizes it. Let's Encrypt
+// serveProxy adds the order's URL to the answer that finalizes it. Let's Encrypt
 // sends that and Tailscale's client needs it, but pebble leaves it out.
-func (p *Pebble) serveFront(t testing.TB, cert tls.Certificate) {
+func (p *Pebble) serveProxy(t testing.TB, cert tls.Certificate) {
 	t.Helper()
 	proxy := &httputil.ReverseProxy{
 		Transport: p.transport(),
 		ErrorLog:  log.New(&p.process.Stderr, "", 0),
-		// Pebble makes its URLs from the Host, which stays the front's.
+		// Pebble makes its URLs from the Host, which stays the proxy's.
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.Out.URL.Scheme, r.Out.URL.Host = "https", netip.AddrPortFrom(p.host.IPv4, acmePort).String()
 		},
 		ModifyResponse: func(resp *http.Response) error {
 			if id, ok := strings.CutPrefix(resp.Request.URL.Path, "/finalize-order/"); ok {
-				resp.Header.Set("Location", p.url(frontPort, "/my-order/"+id))
+				resp.Header.Set("Location", p.url(proxyPort, "/my-order/"+id))
 			}
 			return nil
 		},
 	}
 	srv := &http.Server{Handler: p.limited(proxy), ReadHeaderTimeout: Patience, ErrorLog: proxy.ErrorLog}
-	ln := tls.NewListener(p.host.ListenTCP(t, frontPort), &tls.Config{Certificates: []tls.Certificate{cert}})
+	ln := tls.NewListener(p.host.ListenTCP(t, proxyPort), &tls.Config{Certificates: []tls.Certificate{cert}})
 	var wg sync.WaitGroup
 	wg.Go(func() { _ = srv.Serve(ln) }) // ends with Close
 	t.Cleanup(func() {
-		Must(t, "close pebble's front", srv.Close())
+		Must(t, "close pebble's proxy", srv.Close())
 		wg.Wait()
 	})
 }
@@ -141,7 +141,7 @@ func (p *Pebble) TrustPEM() string { return string(p.ca.PEM()) + p.RootsPEM }
 
 // Env makes a node order from p, given a file that holds TrustPEM.
 func (p *Pebble) Env(trustFile string) []string {
-	return []string{"SSL_CERT_FILE=" + trustFile, "TS_DEBUG_ACME_DIRECTORY_URL=" + p.url(frontPort, "/dir")}
+	return []string{"SSL_CERT_FILE=" + trustFile, "TS_DEBUG_ACME_DIRECTORY_URL=" + p.url(proxyPort, "/dir")}
 }
 
 // Orders counts the orders placed so far.

@@ -103,7 +103,7 @@ func unpack(v Value, inherited Document, visit func(Document) error) error {
 	return nil
 }
 
-// isBrokenList reports whether a slip hides the objects of a List.
+// isBrokenList reports whether a typo hides the objects of a List.
 func (d Document) isBrokenList() bool {
 	items := d.At("items").node
 	if !strings.EqualFold(d.Kind, "List") {

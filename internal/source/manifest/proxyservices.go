@@ -19,21 +19,21 @@ import (
 	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
-// A front is a Service of the appliance's own that selects its pods, and maps each port of one
-// egress Service to a port of theirs. Every replica listens as the fronts say.
+// A proxy Service is a Service of the appliance's own that selects its pods, and maps each port of one
+// egress Service to a port of theirs. Every replica listens as the proxy Services say.
 const (
-	labelFrontOf      = "tsappliance.io/egress-of"
-	annotationFrontOf = "tsappliance.io/egress-for"
+	labelProxyServiceOf      = "tsappliance.io/egress-of"
+	annotationProxyServiceOf = "tsappliance.io/egress-for"
 
 	firstPodPort, podPorts = 10000, 1000
 )
 
-// FrontChanges are the writes that would make a cluster match its egress Services.
-type FrontChanges struct {
-	// Save holds fronts to create, and with a resource version, to replace.
+// ProxyServiceChanges are the writes that would make a cluster match its egress Services.
+type ProxyServiceChanges struct {
+	// Save holds proxy Services to create, and with a resource version, to replace.
 	Save   []*corev1.Service
 	Delete []kube.Ref
-	// Point holds the egress Services that do not lead to their fronts yet.
+	// Point holds the egress Services that do not lead to their proxy Services yet.
 	Point []Pointing
 }
 
@@ -43,79 +43,79 @@ type Pointing struct {
 	ExternalName string
 }
 
-// FrontLabel is the selector of the appliance's fronts.
-func (o EgressOptions) FrontLabel() string { return labelFrontOf + "=" + o.owner() }
+// ProxyServiceLabel is the selector of the appliance's proxy Services.
+func (o EgressOptions) ProxyServiceLabel() string { return labelProxyServiceOf + "=" + o.owner() }
 
 func (o EgressOptions) owner() string {
 	sum := sha256.Sum256([]byte(labels.Set(o.Pods).String()))
 	return fmt.Sprintf("%x", sum[:8])
 }
 
-func (t *translator) frontRef(o *Object) kube.Ref {
+func (t *translator) proxyRef(o *Object) kube.Ref {
 	const longest = 63 - len("ts--0123456789")
 	sum := sha256.Sum256([]byte(t.Egress.owner() + " " + o.String()))
 	stem := strings.TrimRight(o.Name[:min(len(o.Name), longest)], "-")
 	return kube.Ref{Kind: kube.KindService, Namespace: t.Egress.Namespace, Name: fmt.Sprintf("ts-%s-%x", stem, sum[:5])}
 }
 
-func (t *translator) isFront(o *Object) bool {
-	return o != nil && o.Kind == kube.KindService && o.Namespace == t.Egress.Namespace && o.Value.GetLabels()[labelFrontOf] == t.Egress.owner()
+func (t *translator) isProxyService(o *Object) bool {
+	return o != nil && o.Kind == kube.KindService && o.Namespace == t.Egress.Namespace && o.Value.GetLabels()[labelProxyServiceOf] == t.Egress.owner()
 }
 
-// podPortOwners says which front, or other Service, has each port of the pods.
+// podPortOwners says which proxy Service, or other Service, has each port of the pods.
 type podPortOwners map[int32]kube.Ref
 
-// planFronts keeps the front of a Service that is refused, so that a mistake does not cost its address.
-func (t *translator) planFronts(all []*Object, fronted []*egress) {
+// planProxyServices keeps the proxy Service of a Service that is refused, so that a mistake does not cost its address.
+func (t *translator) planProxyServices(all []*Object, proxied []*egress) {
 	owners, kept := podPortOwners{}, map[kube.Ref]bool{}
 	for _, e := range slices.Concat(t.spec.Outbound.Egress, t.spec.Outbound.Closed) {
 		owners[int32(e.Socket.Addr.Port())] = kube.Ref{}
 	}
 	for _, o := range all {
-		kept[t.frontRef(o)] = t.subject(o).egress == nil || !t.subject(o).egress.configured
+		kept[t.proxyRef(o)] = t.subject(o).egress == nil || !t.subject(o).egress.configured
 	}
-	var fronts []*Object
+	var proxies []*Object
 	for _, o := range t.byRef {
-		if t.isFront(o) {
-			fronts = append(fronts, o)
+		if t.isProxyService(o) {
+			proxies = append(proxies, o)
 		}
 	}
-	slices.SortFunc(fronts, func(a, b *Object) int { return cmp.Or(compareAge(a, b), strings.Compare(a.Name, b.Name)) })
-	for _, front := range fronts {
-		for _, port := range front.Value.(*corev1.Service).Spec.Ports {
+	slices.SortFunc(proxies, func(a, b *Object) int { return cmp.Or(compareAge(a, b), strings.Compare(a.Name, b.Name)) })
+	for _, proxy := range proxies {
+		for _, port := range proxy.Value.(*corev1.Service).Spec.Ports {
 			if _, taken := owners[port.TargetPort.IntVal]; !taken {
-				owners[port.TargetPort.IntVal] = front.Ref
+				owners[port.TargetPort.IntVal] = proxy.Ref
 			}
 		}
-		if !kept[front.Ref] {
-			t.result.Fronts.Delete = append(t.result.Fronts.Delete, front.Ref)
+		if !kept[proxy.Ref] {
+			t.result.ProxyServices.Delete = append(t.result.ProxyServices.Delete, proxy.Ref)
 		}
 	}
-	for _, e := range fronted {
-		e.planFront(owners)
+	for _, e := range proxied {
+		e.planProxyService(owners)
 	}
 }
 
 // take starts from a hash, so that a port which has just been freed is seldom given to another
 // target while some replica still has the last one there.
-func (owners podPortOwners) take(front kube.Ref, name string) (int32, bool) {
-	sum := sha256.Sum256([]byte(front.Name + " " + name))
+func (owners podPortOwners) take(proxy kube.Ref, name string) (int32, bool) {
+	sum := sha256.Sum256([]byte(proxy.Name + " " + name))
 	for i := range int32(podPorts) {
 		port := firstPodPort + (int32(binary.BigEndian.Uint16(sum[:]))+i)%podPorts
 		if _, taken := owners[port]; !taken {
-			owners[port] = front
+			owners[port] = proxy
 			return port, true
 		}
 	}
 	return 0, false
 }
 
-func (e *egress) planFront(owners podPortOwners) {
-	ref, have := e.frontRef(e.object), new(corev1.Service)
-	if o := e.byRef[ref]; e.isFront(o) {
+func (e *egress) planProxyService(owners podPortOwners) {
+	ref, have := e.proxyRef(e.object), new(corev1.Service)
+	if o := e.byRef[ref]; e.isProxyService(o) {
 		have = o.Value.(*corev1.Service)
 	} else if o != nil {
-		e.report(e.object.origin(""), exposure.EgressNotWritten, fmt.Sprintf("%s is in the way, and lacks the label %s", ref, e.Egress.FrontLabel()), "delete it")
+		e.report(e.object.origin(""), exposure.EgressNotWritten, fmt.Sprintf("%s is in the way, and lacks the label %s", ref, e.Egress.ProxyServiceLabel()), "delete it")
 		return
 	}
 	var ports []corev1.ServicePort
@@ -137,7 +137,7 @@ func (e *egress) planFront(owners podPortOwners) {
 	upToDate := have.Spec.Type == corev1.ServiceTypeClusterIP && maps.Equal(have.Spec.Selector, e.Egress.Pods) &&
 		slices.EqualFunc(have.Spec.Ports, ports, func(a, b corev1.ServicePort) bool { return samePort(a, b) && a.TargetPort == b.TargetPort })
 	if !upToDate {
-		e.result.Fronts.Save = append(e.result.Fronts.Save, e.frontWith(ref, have, ports))
+		e.result.ProxyServices.Save = append(e.result.ProxyServices.Save, e.proxyWith(ref, have, ports))
 		return
 	}
 	name := fmt.Sprintf("%s.%s.svc.%s", ref.Name, ref.Namespace, e.Egress.Domain)
@@ -145,24 +145,24 @@ func (e *egress) planFront(owners podPortOwners) {
 	state.configured = e.service.Spec.Type == corev1.ServiceTypeExternalName && e.service.Spec.ExternalName == name
 	state.reached = e.hasReadyPods(ref, ports)
 	if !state.configured {
-		e.result.Fronts.Point = append(e.result.Fronts.Point, Pointing{e.object, name})
+		e.result.ProxyServices.Point = append(e.result.ProxyServices.Point, Pointing{e.object, name})
 	}
 }
 
-func (owners podPortOwners) has(front kube.Ref, port int32) bool {
-	return owners[port] == front && port >= firstPodPort && port < firstPodPort+podPorts
+func (owners podPortOwners) has(proxy kube.Ref, port int32) bool {
+	return owners[port] == proxy && port >= firstPodPort && port < firstPodPort+podPorts
 }
 
 func samePort(a, b corev1.ServicePort) bool {
 	return a.Name == b.Name && a.Port == b.Port && a.Protocol == b.Protocol
 }
 
-func (e *egress) frontWith(ref kube.Ref, have *corev1.Service, ports []corev1.ServicePort) *corev1.Service {
-	front := have.DeepCopy()
-	front.Name, front.Namespace, front.ManagedFields = ref.Name, ref.Namespace, nil
-	metav1.SetMetaDataLabel(&front.ObjectMeta, labelFrontOf, e.Egress.owner())
-	metav1.SetMetaDataAnnotation(&front.ObjectMeta, annotationFrontOf, e.object.Namespace+"/"+e.object.Name)
-	front.Spec.Type, front.Spec.Selector, front.Spec.Ports = corev1.ServiceTypeClusterIP, e.Egress.Pods, ports
-	front.Spec.IPFamilyPolicy = new(corev1.IPFamilyPolicyPreferDualStack)
-	return front
+func (e *egress) proxyWith(ref kube.Ref, have *corev1.Service, ports []corev1.ServicePort) *corev1.Service {
+	proxy := have.DeepCopy()
+	proxy.Name, proxy.Namespace, proxy.ManagedFields = ref.Name, ref.Namespace, nil
+	metav1.SetMetaDataLabel(&proxy.ObjectMeta, labelProxyServiceOf, e.Egress.owner())
+	metav1.SetMetaDataAnnotation(&proxy.ObjectMeta, annotationProxyServiceOf, e.object.Namespace+"/"+e.object.Name)
+	proxy.Spec.Type, proxy.Spec.Selector, proxy.Spec.Ports = corev1.ServiceTypeClusterIP, e.Egress.Pods, ports
+	proxy.Spec.IPFamilyPolicy = new(corev1.IPFamilyPolicyPreferDualStack)
+	return proxy
 }

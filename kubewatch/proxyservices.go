@@ -16,9 +16,9 @@ import (
 	"github.com/tsappliance/tsappliance/internal/source/manifest"
 )
 
-// writeFronts makes each write on condition that the object is as it was seen. If it is
+// writeProxyServices makes each write on condition that the object is as it was seen. If it is
 // not, the watch is about to show how it is.
-func (w *writer) writeFronts(ctx context.Context, p *pass, changes manifest.FrontChanges) {
+func (w *writer) writeProxyServices(ctx context.Context, p *pass, changes manifest.ProxyServiceChanges) {
 	note := func(namespace string, err error, verbs ...string) {
 		if err == nil || apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err) {
 			return
@@ -30,25 +30,25 @@ func (w *writer) writeFronts(ctx context.Context, p *pass, changes manifest.Fron
 	for _, ref := range changes.Delete {
 		note(ref.Namespace, w.client.Delete(ctx, ref), "delete")
 	}
-	for _, front := range changes.Save {
-		note(front.Namespace, w.saveFront(ctx, front), "create", "update")
+	for _, proxy := range changes.Save {
+		note(proxy.Namespace, w.saveProxyService(ctx, proxy), "create", "update")
 	}
 	for _, pointing := range changes.Point {
 		note(pointing.Object.Namespace, w.point(ctx, pointing), "patch")
 	}
 }
 
-func (w *writer) saveFront(ctx context.Context, front *corev1.Service) error {
-	front = front.DeepCopy()
-	front.TypeMeta = kube.TypeMeta(kube.KindService)
-	ours := w.client.MetadataFor(front)
+func (w *writer) saveProxyService(ctx context.Context, proxy *corev1.Service) error {
+	proxy = proxy.DeepCopy()
+	proxy.TypeMeta = kube.TypeMeta(kube.KindService)
+	ours := w.client.MetadataFor(proxy)
 	for key, value := range ours.Labels {
-		metav1.SetMetaDataLabel(&front.ObjectMeta, key, value)
+		metav1.SetMetaDataLabel(&proxy.ObjectMeta, key, value)
 	}
 	for key, value := range ours.Annotations {
-		metav1.SetMetaDataAnnotation(&front.ObjectMeta, key, value)
+		metav1.SetMetaDataAnnotation(&proxy.ObjectMeta, key, value)
 	}
-	return w.client.Save(ctx, kube.RefOf(kube.KindService, front), front)
+	return w.client.Save(ctx, kube.RefOf(kube.KindService, proxy), proxy)
 }
 
 // point rewrites a Service as the operator does. The API server drops what an ExternalName cannot have.
@@ -70,14 +70,14 @@ func (w *writer) point(ctx context.Context, pointing manifest.Pointing) error {
 	return w.client.Patch(ctx, pointing.Object.Ref, types.MergePatchType, body)
 }
 
-// deleteFronts leaves the egress Services pointing at nothing.
-func (w *Watcher) deleteFronts(ctx context.Context) error {
+// deleteProxyServices leaves the egress Services pointing at nothing.
+func (w *Watcher) deleteProxyServices(ctx context.Context) error {
 	if len(w.options.Egress.Pods) == 0 {
 		return nil
 	}
-	fronts, err := kube.List[corev1.Service](ctx, w.client, w.client.Ref(kube.KindService, ""), w.options.Egress.FrontLabel())
-	for _, front := range fronts {
-		err = errors.Join(err, w.client.Remove(ctx, w.client.Ref(kube.KindService, front.Name)))
+	proxies, err := kube.List[corev1.Service](ctx, w.client, w.client.Ref(kube.KindService, ""), w.options.Egress.ProxyServiceLabel())
+	for _, proxy := range proxies {
+		err = errors.Join(err, w.client.Remove(ctx, w.client.Ref(kube.KindService, proxy.Name)))
 	}
 	return err
 }
