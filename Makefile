@@ -41,8 +41,8 @@ unit: ## Run all but the end-to-end tests, under the race detector
 	CGO_ENABLED=1 $(GO) test -race -exec 'env CGO_ENABLED=0' -p 1 -timeout 20m $(UNIT)
 	$(GO) test -run Allocate ./dataplane ./serve ./internal/source/manifest # allocation counts need the detector off
 
-quick: ## Run the tests that need no root and no other program
-	$(GO) test -short $(UNIT)
+quick: ## Run the product's own tests, without the race detector
+	$(GO) test -p 4 $$($(GO) list ./... | grep -Ev '/(e2e|bench|internal/testing/(lab|box))(/|$$)')
 
 e2e: ## Run the end-to-end tests (most need root)
 	$(GO) test -count=1 -p 1 -timeout 30m ./e2e/...
@@ -50,9 +50,11 @@ e2e: ## Run the end-to-end tests (most need root)
 conformance: deps ## Run Gateway API's conformance suite, as root, and write its report to REPORT
 	$(GO) test -count=1 -timeout 60m -v -run '^TestConformance$$' ./e2e/cluster -report $(REPORT)
 
-precompile: ## Fill Go's cache with the programs that the end-to-end tests build
+precompile: ## Fill Go's cache with what the later tests build, in the order in which they need it
 	$(GO) -C tools/stock list -export tailscale.com/cmd/tailscaled tailscale.com/cmd/tailscale >/dev/null
 	for module in headscale headscale29 pebble stock; do $(GO) -C tools/$$module list -export tool >/dev/null; done
+	$(GO) -C tools/conformance list -export -test . tool >/dev/null
+	$(MAKE) others
 
 others: ## Check that it compiles for macOS and for arm64
 	GOOS=darwin GOARCH=arm64 $(GO) vet ./...
@@ -96,5 +98,5 @@ help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' Makefile
 
 bin/golangci-lint: tools/lint/go.mod tools/lint/go.sum
-	$(GO) -C tools/lint build -o '$(CURDIR)/$@' github.com/golangci/golangci-lint/v2/cmd/golangci-lint
+	GO='$(GO)' scripts/linter.sh
 	@touch $@

@@ -44,7 +44,8 @@ gatewayClass:
 
 # Make each object a node of its own, as the Tailscale operator does. The pod may
 # then get and write any Secret of the release's namespace, so give it one to
-# itself. Add 5Mi of memory for each node.
+# itself. Add 5Mi of memory for each node. Egress, proxyGroup, vipPool and the flags
+# in extraArgs share one more node, which hostname names.
 nodePerObject: false
 # The most nodes.
 maxNodes: 200

@@ -14,10 +14,13 @@ import (
 func TestDocsNameWhatTheCodeHas(t *testing.T) {
 	t.Chdir("../../..")
 	for _, c := range []struct{ page, sources, pattern string }{
+		{"reference", "*/*.go", `Name: +"(tsappliance_\w+)"`},
 		{"reference", "*/metrics.go", `"(tsappliance_\w+)"`},
+		{"reference", "internal/*/metrics.go", `"(tsappliance_\w+)"`},
 		{"reference", "internal/source/manifest/annotations.go", `annotation\w+ += "(\S+)"`},
 		{"troubleshooting", "internal/exposure/problem.go", `Reason = "(\w+)"`},
-		{"troubleshooting", "[ds]*/*.go", `refusal = "(\w+)"`},
+		{"troubleshooting", "dataplane/*.go", `refusal = "(\w+)"`},
+		{"troubleshooting", "serve/*.go", `refused\w+ += refusal\{(?:reason: )?"(\w+)"`},
 	} {
 		page, err := os.ReadFile("docs/" + c.page + ".md")
 		paths, globErr := filepath.Glob(c.sources)
