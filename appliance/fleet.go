@@ -253,12 +253,14 @@ func (f *fleet) record(next *fleetState, names map[string]string) {
 		process.Problems = next.problems
 		next.problems = record(f.cfg.Recorders, process)
 	} else {
-		process.Revision, process.Follower = home.revision, !home.leading
+		process.Revision = home.revision
+		process.Follower = !home.leading && !f.cfg.Placement.NodePerObject // no other pod speaks for the nodes of objects
 	}
 	if f.cfg.StatusWriter == nil {
 		return
 	}
-	report := exposure.FleetReport{Nodes: make(map[string]exposure.Report, len(next.nodes)), Addresses: f.assigned.Addresses, StoredNames: names}
+	report := exposure.FleetReport{Nodes: make(map[string]exposure.Report, len(next.nodes)), StoredNames: names}
+	report.Addresses, report.Copies = f.assigned.Addresses, f.assigned.Copies
 	for object, node := range next.nodes {
 		own := exposure.Report{Revision: node.revision, Plan: node.Plan, Problems: node.problems}
 		if len(node.Plan.Addrs) == 0 || node.heldBack { // what ails the node is then why the object is not served
@@ -271,8 +273,8 @@ func (f *fleet) record(next *fleetState, names map[string]string) {
 	next.problems = append(next.problems, f.cfg.StatusWriter.Record(report)...)
 }
 
-// judge makes the process ready once the home node serves and each other node serves or has a fault, unless
-// none serves. Once it is ready, an object's node that starts is no reason to take that back.
+// judge makes the process ready once each node serves or has a fault, unless none serves. Once it is
+// ready, a node that starts is no reason to take that back. A process of one node is as ready as that is.
 func (f *fleet) judge(last, next *fleetState) {
 	serving, starting := 0, 0
 	for _, node := range next.nodes {
@@ -284,11 +286,11 @@ func (f *fleet) judge(last, next *fleetState) {
 		}
 	}
 	switch home := next.nodes[exposure.Home]; {
-	case home != nil && !home.Ready, slices.ContainsFunc(next.problems, isStarting):
+	case home != nil && !home.Ready && !f.cfg.Placement.NodePerObject, slices.ContainsFunc(next.problems, isStarting):
 	case starting > 0 && last.ready:
 		next.ready = true
 	case starting > 0 && (serving == 0 || time.Since(f.began) < startLimit):
-	case serving == 0 && len(next.resources) > 0 && !f.draining.Load():
+	case serving == 0 && len(next.resources)+len(next.nodes) > 0 && !f.draining.Load():
 		next.problems = append(next.problems, nothingServed())
 	default:
 		next.ready = true

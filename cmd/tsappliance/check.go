@@ -95,12 +95,12 @@ Examples:
 }
 
 func (c *checkCommand) Run() error {
-	if len(c.Files.File) == 0 && c.ServeConfig == "" {
-		return usagef("there is nothing to check; add -f FILE, -f DIR, -f - or --serve-config FILE")
-	}
 	s := settings{
 		Files: c.Files, Engine: c.Engine, PerObject: c.PerObject, serveConfig: c.ServeConfig,
 		Node: nodeFlags{Hostname: strings.TrimSpace(c.Hostname), Tags: c.Tags},
+	}
+	if !s.hasObjectFiles() && c.ServeConfig == "" {
+		return usagef("there is nothing to check; add -f FILE, -f DIR, -f - or --serve-config FILE")
 	}
 	opts, err := s.options()
 	if err := cmp.Or(err, c.PerObject.check()); err != nil {
@@ -137,8 +137,11 @@ func (s *settings) loadOnce(opts manifest.Options) (specs []exposure.Spec, err e
 	if s.serveConfig != "" {
 		return append(specs, loadServeConfig(s.serveConfig)), nil
 	}
-	spec, _ := s.manifests(opts).Load()
-	return append(specs, spec), nil
+	for _, source := range s.objectFiles(opts) {
+		spec, _ := source.Load()
+		specs = append(specs, spec)
+	}
+	return specs, nil
 }
 
 func loadServeConfig(path string) exposure.Spec {

@@ -79,7 +79,7 @@ func (s *settings) connect(cfg *node.Config, opts manifest.Options, log *zap.Log
 	if err := f.addTo(&opts); err != nil {
 		return c, err
 	}
-	if s.Expose.IsSet() || len(s.Files.File) > 0 {
+	if s.Expose.IsSet() || s.hasObjectFiles() {
 		opts.PoolSuffix = " in the cluster"
 	}
 	secret, err := s.stateSecret()
@@ -146,7 +146,7 @@ func (s *settings) stateSecret() (name string, err error) {
 		return "", nil
 	case f.StateSecret != "" || inCluster && isSet:
 		name = cmp.Or(f.StateSecret, fromEnv)
-	case f.Lease != "" && !s.PerObject.NodePerObject: // replicas run with the same flags, and must not share a node
+	case f.Lease != "" && (s.Files.Select.ProxyGroup != "" || !s.PerObject.NodePerObject): // replicas run with the same flags, and must not share a node
 		name = os.Getenv("POD_NAME")
 		if name == "" {
 			return "", usagef("--state-secret: each replica needs its own; name one, set POD_NAME, or use --ephemeral")

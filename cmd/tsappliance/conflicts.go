@@ -43,7 +43,7 @@ func (s *settings) credentialConflicts() []conflict {
 
 // modeConflicts are those of a sidecar, of a node for each object, and of the API proxy.
 func (s *settings) modeConflicts() []conflict {
-	where, hasSource := s.Files.Select, len(s.Files.File)+len(s.Cluster.Watch) > 0
+	where, hasSource := s.Files.Select, s.hasObjectFiles() || len(s.Cluster.Watch) > 0
 	isSidecar, perObject, apiProxy := s.sidecar != nil, s.PerObject.NodePerObject && !s.onlyCleans, s.KubeAPIProxy != ""
 	return []conflict{
 		{isSidecar && where.addressFlag() != "", "TSAPPLIANCE_ARGS: " + where.addressFlag() + ": " + sidecar.OnlyOwnAddress},
@@ -64,7 +64,7 @@ func (s *settings) modeConflicts() []conflict {
 			"--hostname or TS_HOSTNAME names one node, and with --node-per-object each object names its own; leave it out"},
 		{perObject && (len(where.VIP) > 0 || where.Service != "") && !s.Expose.Listens(),
 			"--node-per-object gives each object an address of its own, so --vip and --service have nothing to serve; " +
-				"add a flag such as --tcp, or give objects the annotation tailscale.com/expose-via-vip"},
+				"leave them out, run with a flag such as --tcp, or give objects the annotation tailscale.com/expose-via-vip"},
 
 		{apiProxy && (isSidecar || s.Expose.IsSet() || s.readsObjects() || s.Egress.IsSet()),
 			"--kube-api-proxy serves nothing else, since its rights are the cluster's; run another appliance for the rest"},
@@ -80,7 +80,7 @@ func (s *settings) contradictions() []conflict {
 	return []conflict{
 		{s.serveConfig != "" && len(s.Files.File) > 0, "-f and --serve-config exclude each other; check one at a time"},
 		{where.Service != "" && len(where.VIP) > 0, "--service " + where.Service + " and --vip exclude each other; keep one"},
-		{where.VIPPool != "" && where.ProxyGroup != "", "--vip-pool is not used where each Gateway gets a Tailscale Service; leave it out"},
+		{where.VIPPool != "" && where.ProxyGroup != "", "--vip-pool is not used in a proxy group, whose Gateways get Tailscale Services; leave it out"},
 		{s.Expose.ExitNode && s.Egress.UseExitNode != "",
 			"--exit-node makes this node an exit node, so it cannot use " + s.Egress.UseExitNode + " as one; keep one of the two flags"},
 		{len(s.Expose.DNAT) > 1, fmt.Sprintf("--dnat: %q is a second backend; give one, or a DNS name with several addresses", second(s.Expose.DNAT))},
@@ -102,6 +102,8 @@ func (s *settings) idleFlags() []conflict {
 	wholeKind := s.watchesGroup() || slices.ContainsFunc(cluster.Watch, func(text string) bool { return !strings.Contains(text, "/") })
 	return []conflict{
 		{where.ServicePerObject && where.ProxyGroup == "", "--service-per-object needs a group to host the Services; add --proxy-group NAME"},
+		{s.PerObject.NodePerObject && s.Egress.IsSet() && !s.Egress.Listens() && !cluster.watchesEgress() && !s.hasObjectFiles(),
+			"with --node-per-object, --accept-routes and --use-exit-node are only for egress; add --egress, a proxy or --watch egress"},
 		{s.Engine.Engine != "kernel" && cmp.Or(s.Engine.Firewall, "auto") != "auto",
 			"--firewall " + s.Engine.Firewall + " is for the kernel engine; add --engine kernel"},
 		{expose.ProxyProtocol != "" && len(expose.DNAT)+len(expose.TCP) == 0,
@@ -133,12 +135,12 @@ func second(values []string) string {
 }
 
 func (s *settings) readsObjects() bool {
-	return len(s.Files.File)+len(s.Cluster.Watch) > 0 || s.Files.Select.ProxyGroup != ""
+	return s.hasObjectFiles() || len(s.Cluster.Watch) > 0 || s.Files.Select.ProxyGroup != ""
 }
 
 // watchesGroup reports whether a proxy group is looked for in the cluster, as it is unless only files are read.
 func (s *settings) watchesGroup() bool {
-	return s.Files.Select.ProxyGroup != "" && (len(s.Files.File) == 0 || len(s.Cluster.Watch) > 0)
+	return s.Files.Select.ProxyGroup != "" && (!s.hasObjectFiles() || len(s.Cluster.Watch) > 0)
 }
 
 // usesHomeNode reports whether a flag gives the home node work beside a node for each object.

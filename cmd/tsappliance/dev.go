@@ -58,7 +58,7 @@ func (c *devCommand) config() (opts dev.Options, cfg appliance.Config, err error
 	if err != nil {
 		return opts, cfg, err
 	}
-	opts = dev.Options{Once: c.Once, Out: os.Stdout, Listen: c.Listen, ServesSample: !c.Expose.IsSet() && !c.Egress.Listens() && len(c.Files.File) == 0}
+	opts = dev.Options{Once: c.Once, Out: os.Stdout, Listen: c.Listen, ServesSample: !c.Expose.IsSet() && !c.Egress.Listens() && !s.hasObjectFiles()}
 	cfg = appliance.Config{Placement: selection.Placement, AccessLog: c.AccessLog, Version: ownVersion()}
 	cfg.Sources, err = s.localSources(selection, exposure.Spec{})
 	if err := cmp.Or(err, c.Limits.apply(&cfg), checkListenAddr("--listen", c.Listen)); err != nil {

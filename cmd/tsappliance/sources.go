@@ -63,9 +63,8 @@ func (s *settings) localSources(opts manifest.Options, sidecarSpec exposure.Spec
 		inFiles = append(inFiles, fileSource{"TS_SERVE_CONFIG", sidecar.ServeConfig(s.sidecar.ServeConfig, os.Stdin, sidecarSpec)})
 	case s.sidecar != nil:
 		sources = append(sources, appliance.Fixed(sidecarSpec))
-	case len(s.Files.File) > 0:
-		inFiles = append(inFiles, s.manifests(opts))
 	}
+	inFiles = append(inFiles, s.objectFiles(opts)...)
 	for _, source := range inFiles {
 		if err := source.checkRereadable(); err != nil {
 			return nil, err
@@ -84,6 +83,16 @@ func (f certificateFlags) sources() (sources []fileSource) {
 	}
 	return sources
 }
+
+// objectFiles returns the sources of objects that are in files.
+func (s *settings) objectFiles(opts manifest.Options) (sources []fileSource) {
+	if len(s.Files.File) > 0 {
+		sources = append(sources, s.manifests(opts))
+	}
+	return sources
+}
+
+func (s *settings) hasObjectFiles() bool { return len(s.objectFiles(manifest.Options{})) > 0 }
 
 // manifests leaves the default certificate to the cluster, if that is watched too.
 func (s *settings) manifests(opts manifest.Options) fileSource {

@@ -9,7 +9,7 @@ import (
 	"net/url"
 	"testing"
 
-	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
@@ -40,7 +40,7 @@ func TestOneNodeServesAClusterFilesAndFlags(t *testing.T) {
 
 	// A fault or a removal in one source leaves the others alone, and a flag keeps its port.
 	pod.WriteFile(t, "/db.yaml", "{kind: [")
-	a.WaitProblem(t, exposure.InvalidManifest)
+	a.WaitProblem(t, exposure.ReloadFailed)
 	s.delete(t, ingresses, "web")
 	s.call(a.Node4, 80).waitNoAnswer(t)
 	s.call(a.Node4, 7002).want(t, "file")
@@ -97,7 +97,9 @@ func TestNodePerObjectBesideEgressTheProxiesAndAVIP(t *testing.T) {
 	}
 	launch(t, s.chartPod(t, workloads["Job"], 0), "cleanup").WantExit(t, 0)
 	lab.Must(t, "the Secrets", differs(s.secretNames(t), nil))
-	lab.Must(t, "the egress Service's target", differs(get[corev1.Service](t, s.scope, services, "db").Spec.ExternalName, "placeholder"))
+	left, err := s.resource(services).List(t.Context(), metav1.ListOptions{LabelSelector: "tsappliance.io/egress-of"})
+	lab.Must(t, "list the proxy Services", err)
+	lab.Must(t, "the proxy Services", differs(len(left.Items), 0))
 }
 
 func TestAnObjectsNodeLeadsToNoProxyOfTheHomeNode(t *testing.T) {
@@ -110,16 +112,7 @@ func TestAnObjectsNodeLeadsToNoProxyOfTheHomeNode(t *testing.T) {
 	s.addService(t, "db", 5432, ourBalancer)
 	a := pod.Start(t, "--node-per-object", "--hostname=home", "--http-proxy=:1055", "--file=/loop.yaml")
 	db := s.namespace + "-db"
-	var addrs map[string]netip.Addr
-	a.WaitStatus(t, "three nodes", func(status exposure.Status) bool {
-		addrs = map[string]netip.Addr{}
-		for _, node := range status.Nodes {
-			if len(node.Addresses) > 0 {
-				addrs[node.Hostname] = node.Addresses[0]
-			}
-		}
-		return len(addrs) == 3
-	})
+	addrs := a.WaitNodes(t, "home", db, "default-loop")
 	s.call(addrs[db], 5432).wait(t, "db")
 	peer := at(s.client.Node4, 443)
 	lab.WaitFor(t, "the proxy to serve a pod", func() error {

@@ -35,9 +35,9 @@ func newAddressBook(p Placement, objects []Object, last map[string][]VIP) *addre
 		switch name := o.Origin.Object; {
 		case o.Address.Exclusive && len(o.Address.VIPs) > 0:
 			b.reserve(name, o.Address.VIPs...)
-		case p.usesPool(o.Address) && p.VIPPool.Contains(o.Address.Recorded):
+		case p.UsesPool(o.Address) && p.VIPPool.Contains(o.Address.Recorded):
 			b.reserve(name, VIP{Addr: o.Address.Recorded})
-		case p.usesPool(o.Address):
+		case p.UsesPool(o.Address):
 			unrecorded = append(unrecorded, name)
 		}
 	}
@@ -78,7 +78,7 @@ func (b *addressBook) find(o Object) ([]VIP, *Problem) {
 		return b.takeNamed(o)
 	case len(asked.VIPs) > 0 || b.GivesNode(o):
 		return asked.VIPs, nil
-	case b.usesPool(asked):
+	case b.UsesPool(asked):
 		return b.takeFromPool(o)
 	case asked.Exclusive:
 		return b.takeHome(o)

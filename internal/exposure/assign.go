@@ -30,10 +30,11 @@ type Placement struct {
 
 // GivesNode reports whether an object is to have a node of its own.
 func (p Placement) GivesNode(o Object) bool {
-	return p.NodePerObject && !o.StaysHome && o.Address.Service == nil && !p.usesPool(o.Address)
+	return p.NodePerObject && !o.StaysHome && o.Address.Service == nil && !p.UsesPool(o.Address)
 }
 
-func (p Placement) usesPool(a Address) bool {
+// UsesPool reports whether an object that asks for an Address gets one from the pool.
+func (p Placement) UsesPool(a Address) bool {
 	return a.Exclusive && len(a.VIPs) == 0 && a.Service == nil && p.VIPPool.IsValid()
 }
 
@@ -43,10 +44,11 @@ func (p Placement) Assign(specs ...Spec) Fleet { return p.assign(specs, nil) }
 // assign takes the last Fleet's Addresses, so that each object keeps the one that it has from the pool.
 func (p Placement) assign(specs []Spec, last map[string][]VIP) Fleet {
 	all := joinSpecs(specs)
+	copies := all.dropCopies()
 	if p.HTTPRedirect {
 		all.RedirectToHTTPS(Origin{Field: "--http-redirect"})
 	}
-	fleet := Fleet{Shared: all, Addresses: map[string][]VIP{}}
+	fleet := Fleet{Shared: all, Addresses: map[string][]VIP{}, Copies: copies}
 	fleet.Shared.Node, fleet.Shared.Objects, fleet.Shared.Problems = Node{}, nil, nil
 	if p.NodePerObject { // the home node may not run, and its readiness does not depend on others' objects
 		fleet.Shared.Problems, all.Problems = all.Problems, nil
@@ -117,7 +119,8 @@ func (p Placement) homeOf(all Spec, objects []placed) FleetNode {
 func (p Placement) fill(n *FleetNode, objects []placed) {
 	var named []placed
 	for _, o := range objects {
-		if p.takeTags(&n.Node, o) && !o.isOnService() {
+		namesNode := !o.isOnService() && !(p.NodePerObject && n.Object == Home && o.Address.Exclusive)
+		if p.takeTags(&n.Node, o) && namesNode {
 			n.DefaultHostname = cmp.Or(n.DefaultHostname, o.Name.Default)
 			if o.Name.Label != "" && !o.Address.Unusable {
 				named = append(named, o)

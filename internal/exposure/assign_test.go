@@ -67,7 +67,7 @@ func TestAssign(t *testing.T) {
 			withPool, []Object{asking("a", exclusive), asking("b", exclusive), asking("c", exclusive), asking("d")},
 			"() a@100.64.200.0 b@100.64.200.1 d(d) d !InvalidGateway:c",
 		},
-		"the cluster's copy wins": {perObject, []Object{asking("a", inAFile, wantsName("x")), asking("a", wantsName("y"))}, "a(y) a !InvalidManifest:"},
+		"the file's copy wins": {perObject, []Object{asking("a", inAFile, wantsName("x")), asking("a", wantsName("y"))}, "a(x) a !IdentityConflict:a"},
 	} {
 		got := describeFleet(c.placement.Assign(Spec{Objects: c.objects}))
 		if got = strings.TrimSuffix(got, "@"+VIP{}.String()); got != c.want {

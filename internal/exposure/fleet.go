@@ -17,6 +17,8 @@ type Fleet struct {
 	Shared Spec
 	// Addresses has the VIPs of each object.
 	Addresses map[string][]VIP
+	// Copies has the Problem of each object of the cluster that is left out for a file's.
+	Copies map[string]Problem
 }
 
 // FleetNode is the home node, or that of one object.
@@ -96,8 +98,9 @@ type FleetReport struct {
 	// Nodes is by object. The entry for Home is always there, and has the Problems of the process too.
 	// Its Plan is empty if that node does not run.
 	Nodes map[string]Report
-	// Addresses is the Fleet's.
+	// Addresses and Copies are the Fleet's.
 	Addresses map[string][]VIP
+	Copies    map[string]Problem
 	// StoredNames has the FQDN of each object's node, running or not.
 	StoredNames map[string]string
 }

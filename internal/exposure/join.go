@@ -24,7 +24,6 @@ func joinSpecs(specs []Spec) Spec {
 	if all.Incomplete {
 		all.Objects = nil
 	}
-	all.dropFilesCopies()
 	return all
 }
 
@@ -62,20 +61,23 @@ func joinPools(specs []Spec) (all Pools) {
 	return all
 }
 
-// dropFilesCopies leaves out a file's Object if the cluster has one of its name. They would share one node and one status.
-func (s *Spec) dropFilesCopies() {
-	inCluster := map[string]bool{}
+// dropCopies leaves out the cluster's Object if a file has one of its name, and returns the Problem of each.
+// They would share one node. The file wins, or whoever may write to the cluster could remove its policy.
+func (s *Spec) dropCopies() map[string]Problem {
+	files, copies := map[string]string{}, map[string]Problem{}
 	for _, o := range s.Objects {
-		if o.Origin.File == "" {
-			inCluster[o.Origin.Object] = true
+		if o.Origin.File != "" {
+			files[o.Origin.Object] = o.Origin.File
 		}
 	}
 	s.Objects = slices.DeleteFunc(s.Objects, func(o Object) bool {
-		isCopy := o.Origin.File != "" && inCluster[o.Origin.Object]
-		if isCopy {
-			s.Problems = append(s.Problems, NewProblem(Origin{File: o.Origin.File}, InvalidManifest,
-				o.Origin.Object+" is in the cluster too, and that one is served", "remove or rename one of the two"))
+		file := files[o.Origin.Object]
+		if file == "" || o.Origin.File != "" {
+			return false
 		}
-		return isCopy
+		copies[o.Origin.Object] = NewProblem(o.Origin, IdentityConflict, "it is in "+file+" too, and that one counts", "remove or rename one of the two")
+		s.Problems = append(s.Problems, copies[o.Origin.Object])
+		return true
 	})
+	return copies
 }

@@ -66,6 +66,9 @@ func (r FleetReport) Outcomes() map[string]Outcome {
 		outcome.Node = key
 		all[key] = outcome
 	}
+	for object, problem := range r.Copies {
+		all[object] = Outcome{Fault: &problem}
+	}
 	return all
 }
 

@@ -17,16 +17,17 @@ func (t *translator) takeInventory(objects []*Object) {
 	if !t.NodePerObject && t.ProxyGroup == "" {
 		return
 	}
-	hasNode, hasService := map[string]bool{}, map[string]bool{}
+	hasNode, hasService, isAtHome := map[string]bool{}, map[string]bool{}, map[string]bool{}
 	for _, o := range t.spec.Objects {
 		hasNode[o.Origin.Object], hasService[o.Origin.Object] = t.GivesNode(o), o.Address.Service != nil
+		isAtHome[o.Origin.Object] = t.UsesPool(o.Address) && o.Serves()
 	}
 	held := map[string]string{}
 	for _, o := range objects {
 		if o.unread != nil && !o.unread.Warning {
 			t.spec.Inventory.Doubt = fmt.Sprintf("%s has an object whose kind is not read", o.File)
 		}
-		if !CanBeExposed(o.Kind) || hasService[o.String()] {
+		if !CanBeExposed(o.Kind) || hasService[o.String()] || isAtHome[o.String()] {
 			continue
 		}
 		why := fmt.Sprintf(`%s is still there but is not served; to let go, delete it or annotate it %s: "false"`, o, annotationExpose)

@@ -17,6 +17,7 @@ import (
 type route struct {
 	object    *Object
 	parents   []gatewayv1.ParentReference
+	statuses  []gatewayv1.RouteParentStatus
 	hostnames []gatewayv1.Hostname
 	// backends is for those that carry streams.
 	backends []gatewayv1.BackendRef
@@ -25,21 +26,21 @@ type route struct {
 func routeOf(o *Object) (r route) {
 	switch value := o.Value.(type) {
 	case *gatewayv1.HTTPRoute:
-		r = route{object: o, parents: value.Spec.ParentRefs, hostnames: value.Spec.Hostnames}
+		r = route{object: o, statuses: value.Status.Parents, parents: value.Spec.ParentRefs, hostnames: value.Spec.Hostnames}
 	case *gatewayv1.GRPCRoute:
-		r = route{object: o, parents: value.Spec.ParentRefs, hostnames: value.Spec.Hostnames}
+		r = route{object: o, statuses: value.Status.Parents, parents: value.Spec.ParentRefs, hostnames: value.Spec.Hostnames}
 	case *gatewayv1.TLSRoute:
-		r = route{object: o, parents: value.Spec.ParentRefs, hostnames: value.Spec.Hostnames}
+		r = route{object: o, statuses: value.Status.Parents, parents: value.Spec.ParentRefs, hostnames: value.Spec.Hostnames}
 		for _, rule := range value.Spec.Rules {
 			r.backends = append(r.backends, rule.BackendRefs...)
 		}
 	case *gatewayv1.TCPRoute:
-		r = route{object: o, parents: value.Spec.ParentRefs}
+		r = route{object: o, statuses: value.Status.Parents, parents: value.Spec.ParentRefs}
 		for _, rule := range value.Spec.Rules {
 			r.backends = append(r.backends, rule.BackendRefs...)
 		}
 	case *gatewayv1.UDPRoute:
-		r = route{object: o, parents: value.Spec.ParentRefs}
+		r = route{object: o, statuses: value.Status.Parents, parents: value.Spec.ParentRefs}
 		for _, rule := range value.Spec.Rules {
 			r.backends = append(r.backends, rule.BackendRefs...)
 		}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"slices"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
 
@@ -12,26 +11,10 @@ import (
 	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
-func observeRoute(o *Subject) *Status { return &Status{Parents: parentsOf(o.Value)} }
+func observeRoute(o *Subject) *Status { return &Status{Parents: routeOf(o.Object).statuses} }
 
 func renderRoute(o *Subject, s *Standing) *Status {
-	return &Status{Parents: o.renderParents(parentsOf(o.Value), s != nil, o.planVerdict(s))}
-}
-
-func parentsOf(value metav1.Object) []gatewayv1.RouteParentStatus {
-	switch r := value.(type) {
-	case *gatewayv1.HTTPRoute:
-		return r.Status.Parents
-	case *gatewayv1.GRPCRoute:
-		return r.Status.Parents
-	case *gatewayv1.TLSRoute:
-		return r.Status.Parents
-	case *gatewayv1.TCPRoute:
-		return r.Status.Parents
-	case *gatewayv1.UDPRoute:
-		return r.Status.Parents
-	}
-	return nil
+	return &Status{Parents: o.renderParents(routeOf(o.Object).statuses, s != nil, o.planVerdict(s))}
 }
 
 func sameParent(a, b gatewayv1.ParentReference) bool {

@@ -118,10 +118,14 @@ func (a *Appliance) WaitReady(t testing.TB) {
 }
 
 // WaitNodes waits until the nodes with these hostnames, and no others, are ready. It returns their IPv4 addresses.
+// The home node counts once it has an address.
 func (a *Appliance) WaitNodes(t testing.TB, hostnames ...string) (addrs map[string]netip.Addr) {
 	t.Helper()
 	a.WaitStatus(t, fmt.Sprint("the nodes ", hostnames), func(status exposure.Status) bool {
 		addrs = map[string]netip.Addr{}
+		if len(status.Addresses) > 0 {
+			addrs[status.Hostname], _ = byFamily(t, status.Addresses)
+		}
 		for _, node := range status.Nodes {
 			if node.Ready {
 				addrs[node.Hostname], _ = byFamily(t, node.Addresses)
