@@ -34,6 +34,8 @@ type Config struct {
 	// Sources are in order of precedence.
 	Sources   []Source
 	Placement exposure.Placement
+	// ReadsObjects is set if a source may have Objects. Who holds what is then stored.
+	ReadsObjects bool
 	// Prepare, if set, may change each node's Spec before that is compiled.
 	Prepare func(exposure.Spec) exposure.Spec
 	// Recorders keep the record of the home node. Each one's Report has the Problems of those before it.
@@ -139,6 +141,7 @@ func New(cfg Config) (*Appliance, error) {
 	server, err := admin.Listen(admin.Options{
 		Addr: cfg.AdminAddr, Socket: cfg.AdminSocket, HideMetrics: cfg.HideMetrics, Version: cfg.Version, Logger: cfg.Logger,
 		LogLevel: cfg.LogLevel, AccessLog: &process.accessLog, Registry: process.registry, Memory: process.memory, Snapshot: f.snapshot,
+		Forget: f.forgetNow,
 	})
 	if err != nil {
 		return nil, err

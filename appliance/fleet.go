@@ -15,6 +15,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
 )
 
@@ -28,6 +29,8 @@ type fleet struct {
 	failure *failure
 	// specs has the latest of each source, or nil.
 	specs []atomic.Pointer[exposure.Spec]
+	// store is nil unless objects are read, and the process's own state has been opened.
+	store atomic.Pointer[node.Store]
 	// set is nil unless objects get nodes, and the list of those has been read.
 	set      atomic.Pointer[nodeset.Set]
 	state    atomic.Pointer[fleetState]
@@ -35,18 +38,22 @@ type fleet struct {
 	hurried  atomic.Bool
 	// These are set while there is a Spec to assign, news of DNS or health for the nodes, and news of a Recorder for the home node.
 	published, stale, recorded atomic.Bool
-	wake                       chan struct{}
-	// forgetting lets one node be removed at a time.
-	forgetting chan struct{}
+	// listChanged is set once a stored node has been renamed or removed.
+	listChanged     atomic.Bool
+	wake, choreSlot chan struct{}
+	forgetRequests  chan forgetRequest
 
 	// The rest belongs to the loop.
 	assigner exposure.Assigner
+	holders  holderStore
 	assigned *exposure.Fleet // nil until each source has published
 	// handedOut is the last that the nodes were given.
 	handedOut *exposure.Fleet
 	jobs      map[string]*job    // the latest for each node
 	unlisted  []exposure.Problem // of the objects that found the list of nodes full
-	began     time.Time
+	// waiting has the nodes whose names another still has, and since when.
+	waiting map[string]time.Time
+	began   time.Time
 }
 
 func newFleet(cfg Config, process *shared) *fleet {
@@ -56,7 +63,8 @@ func newFleet(cfg Config, process *shared) *fleet {
 	}
 	f := &fleet{
 		shared: process, cfg: cfg, specs: make([]atomic.Pointer[exposure.Spec], len(cfg.Sources)), jobs: map[string]*job{},
-		assigner: exposure.Assigner{Placement: cfg.Placement}, wake: make(chan struct{}, 1), forgetting: make(chan struct{}, 1),
+		assigner: exposure.Assigner{Placement: cfg.Placement}, wake: make(chan struct{}, 1), choreSlot: make(chan struct{}, 1),
+		forgetRequests: make(chan forgetRequest, maxForgetRequests), holders: holderStore{group: cfg.Group, log: cfg.Logger},
 	}
 	f.state.Store(&fleetState{nodes: map[string]*nodeState{exposure.Home: startingState()}})
 	return f
@@ -95,8 +103,8 @@ func (f *fleet) run(ctx context.Context) {
 	}
 	store := startWorkers(ctx, f.failure)
 	defer store.stop()
-	if f.cfg.Placement.NodePerObject {
-		store.start(f.keepSetOpen)
+	if f.opensStore() {
+		store.start(f.keepStoreOpen)
 	}
 	defer context.AfterFunc(ctx, f.changed)()
 	for {
@@ -108,56 +116,79 @@ func (f *fleet) run(ctx context.Context) {
 	}
 }
 
-func (f *fleet) keepSetOpen(ctx context.Context) error {
-	set, err := nodeset.Open(ctx, nodeset.Config{StoreOf: f.cfg.StoreOf, ForgetAfter: f.cfg.ForgetAfter}, f.cfg.Node, f.recorderChanged)
+// opensStore reports whether the process keeps more in its own state than the home node does.
+func (f *fleet) opensStore() bool {
+	return f.cfg.Placement.NodePerObject || f.cfg.ReadsObjects && f.cfg.Group == nil
+}
+
+func (f *fleet) keepStoreOpen(ctx context.Context) error {
+	store, err := node.OpenStore(ctx, f.cfg.Node, f.recorderChanged)
 	if errors.Is(err, context.Canceled) {
 		return nil
 	} else if err != nil {
 		return err
 	}
-	if err := set.CheckUsable(); err != nil {
-		return errors.Join(err, set.Close())
+	if f.cfg.Placement.NodePerObject {
+		set := nodeset.New(nodeset.Config{StoreOf: f.cfg.StoreOf, ForgetAfter: f.cfg.ForgetAfter}, f.cfg.Node, store)
+		if err := set.CheckUsable(); err != nil {
+			return errors.Join(err, store.Close())
+		}
+		f.set.Store(set)
 	}
-	f.set.Store(set)
-	f.changed()
-	set.KeepSaved(ctx)
+	f.store.Store(store)
+	f.signal(&f.listChanged)
+	store.KeepSaved(ctx)
 	<-ctx.Done()
-	return set.Close()
+	return store.Close()
 }
 
 // turn returns how soon time alone makes another necessary. Nodes start under ctx, and drain when it ends.
 func (f *fleet) turn(ctx context.Context) (wait time.Duration) {
-	wait = time.Hour // the clock may be set meanwhile
+	wait = time.Hour                         // the clock may be set meanwhile
+	listChanged := f.listChanged.Swap(false) // first, so that no change goes unseen
+	store, set := f.store.Load(), f.set.Load()
+	awaitsStore := f.opensStore() && store == nil
+	if listChanged {
+		f.reconsider()
+	}
+	f.recall(store)
 	if f.published.Swap(false) {
-		f.assign()
+		f.assign(set, awaitsStore)
 	}
 	if f.assigned == nil {
 		return wait
 	}
-	shared, set := f.assigned.Shared, f.set.Load()
-	next := &fleetState{nodes: map[string]*nodeState{}, problems: slices.Clip(shared.Problems), resources: shared.Resources}
+	shared := f.assigned.Shared
+	next := &fleetState{nodes: map[string]*nodeState{}, objects: map[string][]string{}}
+	next.problems, next.resources = slices.Clip(shared.Problems), shared.Resources
 	maps.DeleteFunc(f.jobs, func(_ string, j *job) bool { return j.isDone() })
 	f.draining.Store(ctx.Err() != nil) // after that, so that a node which has stopped is never reported as missing
-	awaitsList := f.cfg.Placement.NodePerObject && set == nil
-	if !awaitsList {
+	if !awaitsStore {
 		f.handOut(ctx, set)
+	}
+	if len(f.waiting) > 0 {
+		wait = time.Second
 	}
 	f.passOnSignals()
 	f.collect(next)
 	var names map[string]string
-	if next.nodes[exposure.Home] == nil && (awaitsList || shared.Incomplete) {
+	if next.nodes[exposure.Home] == nil && shared.Incomplete {
 		next.problems = append(next.problems, exposure.Wait("reading what to expose"))
 	}
 	if set != nil && !shared.Incomplete {
 		f.began = cmp.Or(f.began, time.Now())
 		names = f.keepNames(set, next)
-		wait = min(wait, f.forgetDue(ctx, set, names, next))
+		wait = min(wait, f.forgetDue(ctx, set, next))
+	}
+	if !shared.Incomplete {
+		next.problems = append(next.problems, f.holders.save(store, f.assigner.Stored.Holders)...)
 	}
 	f.record(next, names)
 
 	last := f.state.Load()
 	f.judge(last, next)
 	f.state.Store(next)
+	f.recall(store) // the home node may have joined
 	logProblems(f.cfg.Logger, last.problems, next.problems)
 	if next.ready && !last.ready && set != nil {
 		f.cfg.Logger.Info("ready", zap.Int("nodes", len(next.nodes)))
@@ -168,8 +199,8 @@ func (f *fleet) turn(ctx context.Context) (wait time.Duration) {
 	return wait
 }
 
-// assign waits until each source has published.
-func (f *fleet) assign() {
+// assign waits until each source has published. It assigns no object until it is known who holds what.
+func (f *fleet) assign(set *nodeset.Set, awaitsStore bool) {
 	var specs []exposure.Spec
 	for i := range f.specs {
 		spec := f.specs[i].Load()
@@ -177,6 +208,12 @@ func (f *fleet) assign() {
 			return
 		}
 		specs = append(specs, *spec)
+	}
+	if awaitsStore || f.cfg.ReadsObjects && !f.holders.isLoaded {
+		specs = append(specs, exposure.Spec{Incomplete: true})
+	}
+	if set != nil {
+		f.assigner.Stored.Nodes = set.Stored()
 	}
 	f.assigned = new(f.assigner.Assign(specs...))
 	pools := f.assigned.Shared.Pools
@@ -187,32 +224,37 @@ func (f *fleet) assign() {
 // handOut gives each node its Spec, and stops at once those that have none.
 func (f *fleet) handOut(ctx context.Context, set *nodeset.Set) {
 	isNew := f.assigned != f.handedOut
-	if !isNew && len(f.unlisted) == 0 {
+	if !isNew && len(f.unlisted)+len(f.waiting) == 0 {
 		return
 	}
 	f.handedOut, f.unlisted = f.assigned, nil
-	wanted := map[string]bool{}
-	for n := range f.assigned.Running {
-		wanted[n.Object] = true
-		switch last := f.jobs[n.Object]; {
-		case last != nil && last.serves():
-			if isNew {
-				last.publish(f.specOf(n))
-			}
-		case ctx.Err() != nil:
-		case n.Object == exposure.Home || set.Enter(n.Object):
-			f.jobs[n.Object] = f.startNode(ctx, n.Object, f.specOf(n), set, last)
-		default:
-			f.unlisted = append(f.unlisted, exposure.NewProblem(exposure.Origin{Object: n.Object}, exposure.NodeLimit,
-				"it gets no node, since too many are kept for objects that have gone", "wait until some are forgotten, or lower --forget-after"))
-		}
-	}
-	for object, j := range f.jobs {
-		if j.serves() && !wanted[object] {
+	rivals, waiting := newNameRivals(set, f.assigned), map[string]time.Time{}
+	for id, j := range f.jobs {
+		if j.serves() && !rivals.running[id] {
 			j.log.Info("stopping the node, since its object has gone or is refused")
 			j.stopAtOnce()
 		}
 	}
+	for n := range f.assigned.Running {
+		_, hasWaited := f.waiting[n.ID]
+		waits := f.awaitsName(ctx, n, rivals, set, waiting)
+		if waits {
+			n.Hostname, n.Alias = rivals.nodes[n.ID].Label(), n.Hostname
+		}
+		switch last := f.jobs[n.ID]; {
+		case last != nil && last.serves():
+			if isNew || hasWaited {
+				last.publish(f.specOf(n))
+			}
+		case ctx.Err() != nil, waits && n.Hostname == "":
+		case n.ID == exposure.Home || set.Enter(n.ID):
+			f.jobs[n.ID] = f.startNode(ctx, n, f.specOf(n), set, last)
+		default:
+			f.unlisted = append(f.unlisted, exposure.NewProblem(exposure.Origin{Object: n.Object()}, exposure.NodeLimit,
+				"it gets no node, since too many are kept for objects that have gone", "run `tsappliance forget` on some, or lower --forget-after"))
+		}
+	}
+	f.waiting = waiting
 }
 
 func (f *fleet) specOf(n exposure.FleetNode) exposure.Spec {
@@ -224,8 +266,8 @@ func (f *fleet) specOf(n exposure.FleetNode) exposure.Spec {
 
 func (f *fleet) passOnSignals() {
 	stale, recorded, hurried := f.stale.Swap(false), f.recorded.Swap(false), f.hurried.Load()
-	for object, j := range f.jobs {
-		if stale || recorded && object == exposure.Home {
+	for id, j := range f.jobs {
+		if stale || recorded && id == exposure.Home {
 			j.refresh()
 		}
 		if hurried {
@@ -236,10 +278,13 @@ func (f *fleet) passOnSignals() {
 
 func (f *fleet) collect(next *fleetState) {
 	next.problems = append(next.problems, f.unlisted...)
-	for _, object := range slices.Sorted(maps.Keys(f.jobs)) {
-		if j := f.jobs[object]; j.serves() {
-			next.nodes[object] = j.state()
-		} else if !j.stopped {
+	for n := range f.assigned.Running {
+		if j := f.jobs[n.ID]; j != nil && j.serves() {
+			next.nodes[n.ID], next.objects[n.ID] = j.state(), n.Objects
+		}
+	}
+	for _, id := range slices.Sorted(maps.Keys(f.jobs)) {
+		if j := f.jobs[id]; j.task != runs && !j.stopped {
 			next.problems = append(next.problems, j.problems()...)
 		}
 	}
@@ -261,12 +306,12 @@ func (f *fleet) record(next *fleetState, names map[string]string) {
 	}
 	report := exposure.FleetReport{Nodes: make(map[string]exposure.Report, len(next.nodes)), StoredNames: names}
 	report.Addresses, report.Copies = f.assigned.Addresses, f.assigned.Copies
-	for object, node := range next.nodes {
-		own := exposure.Report{Revision: node.revision, Plan: node.Plan, Problems: node.problems}
-		if len(node.Plan.Addrs) == 0 || node.heldBack { // what ails the node is then why the object is not served
-			own.Problems = exposure.About(object, node.problems)
+	for id, node := range next.nodes {
+		own := exposure.Report{Revision: node.revision, Plan: node.Plan, Objects: next.objects[id], Problems: node.problems}
+		if len(node.Plan.Addrs) == 0 || node.heldBack { // what ails the node is then why its objects are not served
+			own.Problems = exposure.About(node.problems, own.Objects...)
 		}
-		report.Nodes[object] = own
+		report.Nodes[id] = own
 	}
 	process.Problems = slices.Concat(home.problems, next.problems)
 	report.Nodes[exposure.Home] = process

@@ -20,14 +20,25 @@ import (
 const (
 	// nodeCost is the memory of an idle node, which flows cannot have.
 	nodeCost = 3 << 20
-	// forgetTimeout bounds one attempt to remove a node.
-	forgetTimeout = time.Minute
+	// choreTimeout bounds one attempt to rename or remove a node.
+	choreTimeout = time.Minute
 )
 
-// job runs one node, or removes it. It tries again after each failure, until it is stopped.
+// task is what a job does with its node.
+type task int
+
+const (
+	runs task = iota
+	// forgets is for a node whose time is up, and forgetsNow for one that the user has named.
+	forgets
+	forgetsNow
+	freesName
+)
+
+// job runs one node, renames it or removes it. It tries again after each failure, until it is stopped.
 type job struct {
 	log     *zap.Logger
-	forgets bool
+	task    task
 	cancel  context.CancelFunc
 	done    chan struct{}
 	stopped bool // belongs to the fleet's loop
@@ -42,7 +53,7 @@ type job struct {
 // Format prints none of the credentials that the job holds, whatever the verb.
 func (*job) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[job]") }
 
-// startJob first waits for the object's last job, which may be nil. Two must never have the same state open.
+// startJob first waits for the node's last job, which may be nil. Two must never have the same state open.
 func (f *fleet) startJob(ctx context.Context, j *job, last *job, backoff retry.Backoff, attempt func(context.Context) []exposure.Problem) *job {
 	ctx, j.cancel = context.WithCancel(ctx)
 	j.done = make(chan struct{})
@@ -66,28 +77,29 @@ func (f *fleet) startJob(ctx context.Context, j *job, last *job, backoff retry.B
 	return j
 }
 
-func (f *fleet) startNode(ctx context.Context, object string, spec exposure.Spec, set *nodeset.Set, last *job) *job {
+func (f *fleet) startNode(ctx context.Context, n exposure.FleetNode, spec exposure.Spec, set *nodeset.Set, last *job) *job {
 	j := &job{log: f.cfg.Logger, spec: spec}
-	if object != exposure.Home {
-		j.log = j.log.With(zap.String("node", object))
+	if n.ID != exposure.Home {
+		j.log = j.log.With(zap.String("node", n.Object()))
 	}
 	return f.startJob(ctx, j, last, retry.Backoff{Min: 2 * time.Second, Max: time.Minute}, func(ctx context.Context) []exposure.Problem {
-		err := contain.Node(func() error { return f.runNode(ctx, j, object, set) })
+		err := contain.Node(func() error { return f.runNode(ctx, j, n.ID, set) })
 		if err == nil || set == nil { // a process that can have no other node ends with this one
 			f.failure.note(err)
 			return nil
 		}
-		problem := exposure.NewProblem(exposure.Origin{Object: object}, exposure.NodeFailed, err.Error(),
+		problem := exposure.NewProblem(exposure.Origin{}, exposure.NodeFailed, err.Error(),
 			"follow the message in `tsappliance status`; the node is started again by itself")
 		logProblems(j.log, j.problems(), []exposure.Problem{problem})
 		return []exposure.Problem{problem}
 	})
 }
 
-func (f *fleet) runNode(ctx context.Context, j *job, object string, set *nodeset.Set) error {
+func (f *fleet) runNode(ctx context.Context, j *job, id string, set *nodeset.Set) error {
 	cfg := nodeConfig{Config: f.cfg}
-	if object != exposure.Home {
-		cfg = f.objectsConfig(object, set)
+	cfg.Node.Opened = f.store.Load()
+	if id != exposure.Home {
+		cfg = f.appsConfig(id, set)
 		reserved := f.memory.Open(nodeCost, nodeCost)
 		defer reserved.Close()
 	} else if set != nil {
@@ -102,39 +114,45 @@ func (f *fleet) runNode(ctx context.Context, j *job, object string, set *nodeset
 	return loop.run(ctx)
 }
 
-// objectsConfig leaves out all that is the home node's.
-func (f *fleet) objectsConfig(object string, set *nodeset.Set) nodeConfig {
+// appsConfig leaves out all that is the home node's.
+func (f *fleet) appsConfig(id string, set *nodeset.Set) nodeConfig {
 	cfg := nodeConfig{Config: f.cfg}
 	cfg.Placement.Hostname, cfg.Recorders, cfg.Group, cfg.LocalAPI = "", nil, nil, localapi.Config{}
 	var store nodeset.Store
-	cfg.Node, store = set.Node(object)
+	cfg.Node, store = set.Node(id)
 	if recorder, records := store.(Recorder[exposure.Report]); records {
 		cfg.Recorders, cfg.runsRecorders = []Recorder[exposure.Report]{recorder}, true
 	}
 	return cfg
 }
 
-func (f *fleet) startForgetting(ctx context.Context, object string, set *nodeset.Set) *job {
-	j := &job{log: f.cfg.Logger.With(zap.String("node", object)), forgets: true}
-	return f.startJob(ctx, j, nil, retry.Backoff{Min: 5 * time.Second, Max: time.Hour}, func(ctx context.Context) []exposure.Problem {
+// startChore renames or removes a node. Since that starts tsnet, only one does so at a time.
+func (f *fleet) startChore(ctx context.Context, id string, what task, last *job, do func(context.Context, *zap.Logger) error) *job {
+	j := &job{log: f.cfg.Logger.With(zap.String("node", id)), task: what}
+	action, result := "removal", "the node is forgotten"
+	if what == freesName {
+		action, result = "change of its name", "the node has given its name to another"
+	}
+	return f.startJob(ctx, j, last, retry.Backoff{Min: 5 * time.Second, Max: time.Hour}, func(ctx context.Context) []exposure.Problem {
 		select {
-		case f.forgetting <- struct{}{}:
-			defer func() { <-f.forgetting }()
+		case f.choreSlot <- struct{}{}:
+			defer func() { <-f.choreSlot }()
 		case <-ctx.Done():
 			return nil
 		}
-		ctx, cancel := context.WithTimeout(ctx, forgetTimeout)
+		ctx, cancel := context.WithTimeout(ctx, choreTimeout)
 		defer cancel()
-		if err := contain.Node(func() error { return set.Forget(ctx, object, j.log) }); err != nil {
-			return []exposure.Problem{exposure.NewProblem(exposure.Origin{Object: object}, exposure.NodeNotRemoved, err.Error(),
-				"follow the message in `tsappliance status`; the removal is tried again by itself").AsWarning()}
+		if err := contain.Node(func() error { return do(ctx, j.log) }); err != nil {
+			return []exposure.Problem{exposure.NewProblem(exposure.Origin{Object: id}, exposure.NodeNotRemoved, err.Error(),
+				"follow the message in `tsappliance status`; the "+action+" is tried again by itself").AsWarning()}
 		}
-		j.log.Info("the node is forgotten")
+		j.log.Info(result)
+		f.signal(&f.listChanged)
 		return nil
 	})
 }
 
-func (j *job) serves() bool { return !j.forgets && !j.stopped }
+func (j *job) serves() bool { return j.task == runs && !j.stopped }
 
 func (j *job) isDone() bool {
 	select {

@@ -26,9 +26,10 @@ func startingState() *nodeState {
 // fleetState is the outcome of one turn of the fleet's loop. It is never changed.
 type fleetState struct {
 	ready bool
-	// nodes is by object.
-	nodes map[string]*nodeState
-	gone  []exposure.NodeStatus
+	// nodes and their objects are by ID.
+	nodes   map[string]*nodeState
+	objects map[string][]string
+	gone    []exposure.NodeStatus
 	// problems are those that no node has.
 	problems  []exposure.Problem
 	resources []exposure.Resource
@@ -58,13 +59,14 @@ func (f *fleet) snapshot() admin.Snapshot {
 	if draining {
 		now.Problems = append(now.Problems, exposure.NewProblem(exposure.Origin{}, exposure.Draining, "shutting down", "wait for the open flows to end"))
 	}
-	for _, object := range slices.Sorted(maps.Keys(state.nodes)) {
-		node := state.nodes[object].Node
-		node.Object = object
-		if object == exposure.Home {
+	byObjects := func(a, b string) int { return slices.Compare(state.objects[a], state.objects[b]) }
+	for _, id := range slices.SortedFunc(maps.Keys(state.nodes), byObjects) {
+		node := state.nodes[id].Node
+		if id == exposure.Home {
 			node.Ready = node.Ready && !draining
 		} else {
-			now.Problems = append(now.Problems, exposure.About(object, state.nodes[object].problems)...)
+			node.Object, node.Objects = state.objects[id][0], state.objects[id]
+			now.Problems = append(now.Problems, exposure.About(state.nodes[id].problems, node.Object)...)
 		}
 		now.Nodes = append(now.Nodes, node)
 	}

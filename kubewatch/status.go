@@ -177,6 +177,6 @@ func heldByAnother(s *manifest.Status, standing manifest.Standing) bool {
 	return s.HasEntry(func(hostname string, addr netip.Addr) bool {
 		isVIP := slices.ContainsFunc(standing.VIPs, func(vip exposure.VIPOutcome) bool { return slices.Contains(vip.Addrs, addr) })
 		ownName := hostname != "" && hostname == standing.Hostname || strings.HasSuffix(hostname, ".ts.net")
-		return !isVIP && !ownName && !tsaddr.IsTailscaleIP(addr)
+		return !isVIP && !ownName && !slices.Contains(standing.Addrs, addr) && !tsaddr.IsTailscaleIP(addr)
 	})
 }

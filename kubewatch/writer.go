@@ -60,7 +60,7 @@ func (w *writer) record(report exposure.FleetReport) []exposure.Problem {
 
 // sameForStatus reports whether two Reports would give the same statuses and Events.
 func sameForStatus(a, b exposure.Report) bool {
-	return a.Follower == b.Follower && a.Revision == b.Revision && slices.Equal(a.Problems, b.Problems) &&
+	return a.Follower == b.Follower && a.Revision == b.Revision && slices.Equal(a.Problems, b.Problems) && slices.Equal(a.Objects, b.Objects) &&
 		(a.Plan == b.Plan || a.Plan.SameButForPools(b.Plan))
 }
 
@@ -130,9 +130,9 @@ func (w *writer) findNewNodes(p *pass, report exposure.FleetReport) {
 
 // reportedProblems returns those that are to have Events. A follower leaves those about objects to its leader.
 func (p *pass) reportedProblems(report exposure.FleetReport) (problems []exposure.Problem) {
-	for _, object := range slices.Sorted(maps.Keys(report.Nodes)) {
-		if !p.tooNew[object] {
-			problems = append(problems, exposure.About(object, report.Nodes[object].Problems)...)
+	for _, id := range slices.Sorted(maps.Keys(report.Nodes)) {
+		if node := report.Nodes[id]; !p.tooNew[id] {
+			problems = append(problems, exposure.About(node.Problems, node.Objects...)...)
 		}
 	}
 	if report.Nodes[exposure.Home].Follower {

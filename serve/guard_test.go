@@ -5,6 +5,9 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/source/manifest"
 )
 
 const (
@@ -143,7 +146,9 @@ func TestARedirectToHTTPSAsksForNoPassword(t *testing.T) {
 	redirect := httpRoute("up", "", "filters: [{type: RequestRedirect, requestRedirect: {scheme: https}}]")
 	admin := withTLS(ingress("admin", "/admin", "app", withPassword...))
 	for want, doc := range map[int]string{http.StatusFound: plainGateway + "\n---\n" + redirect, http.StatusPermanentRedirect: ingress("all", "/", "app", "force-ssl-redirect=true")} {
-		r.load(80, users, admin, doc)
+		spec := r.translate(manifest.Options{}, users, admin, doc)
+		spec.Supplied = []exposure.Supplied{supplied(t, appHost)}
+		r.compile(80, spec, exposure.Facts{})
 		if got := r.ask(viaTailnet, "GET /admin", ""); got.code != want {
 			t.Errorf("got %d, want %d", got.code, want)
 		}

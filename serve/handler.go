@@ -117,8 +117,7 @@ func (s *Server) act(site *site, x *exchange, r *http.Request) refusal {
 	case !pathOK && (!replies || relocates):
 		return refusedAmbiguous
 	case replies:
-		site.reply(x, &x.out, r)
-		return admitted
+		return site.reply(x, &x.out, r)
 	case len(x.route.backends) == 0:
 		return refusedNoBackend
 	}

@@ -121,9 +121,15 @@ func TestFunnelReachesOnlyWhatIsPublished(t *testing.T) {
 func TestRedirectNamesOnlyOurHosts(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
-	own, anyHost := rule("a.example.com", "/"), rule("", "/")
+	own, anyHost := rule("a.example.com", "/").Rule, rule("", "/").Rule
 	own.Action, anyHost.Action = exposure.ToHTTPS{}, exposure.ToHTTPS{}
-	r.route(own, anyHost)
+	spec := exposure.Spec{Node: exposure.Node{Hostname: "web"}, Supplied: []exposure.Supplied{supplied(t, fqdn, own.Host)}}
+	secure := exposure.Rule{Match: anyHost.Match, Action: exposure.Respond{}}
+	spec.Expose(exposure.Site{Listeners: []exposure.Listener{
+		{Port: 80, Kind: exposure.KindHTTP, Rules: []exposure.Rule{own, anyHost}},
+		{Port: 443, Kind: exposure.KindHTTPS, Rules: []exposure.Rule{secure}},
+	}})
+	r.compile(80, spec, exposure.Facts{})
 	for host, want := range map[string]string{"web:80": fqdn, "100.64.0.1": fqdn, "evil.example": fqdn, "A.example.com": "a.example.com"} {
 		c := r.dial(viaTailnet)
 		c.send("GET /a%2fb?c=d HTTP/1.1\r\nHost: " + host + "\r\n\r\n")

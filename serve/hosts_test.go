@@ -133,3 +133,20 @@ func TestNoObjectAnswersForAnothersHost(t *testing.T) {
 		})
 	}
 }
+
+func TestAnIngressAnswersAtTheNameOfItsAnnotation(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	hostless := func(name, path string, annotations ...string) string {
+		return strings.Replace(ingress(name, path, name, annotations...), "host: "+appHost+",", "", 1) + "\n---\n" + r.service(name, reporter(name))
+	}
+	const named = "tailscale.com/hostname=web"
+	r.load(80, hostless("older", "/"), hostless("app", "/", named), hostless("login", "/login", named))
+	for host, want := range map[string]string{"web": "app login", fqdn: "app login", "100.64.0.1": "older login"} {
+		_, root := r.dial(viaTailnet).get(host, "/", "")
+		_, login := r.dial(viaTailnet).get(host, "/login", "")
+		if got := root.Backend + " " + login.Backend; got != want {
+			t.Errorf("%s is served by %q, want %q", host, got, want)
+		}
+	}
+}

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net/http"
 	"net/netip"
-	"slices"
 	"strings"
 	"time"
 
@@ -15,14 +14,24 @@ import (
 // load serves one port of some manifests on the rig's own, and returns the Problems.
 func (r *rig) load(port uint16, docs ...string) string {
 	r.t.Helper()
+	return r.compile(port, r.translate(manifest.Options{}, docs...), exposure.Facts{})
+}
+
+func (r *rig) translate(opts manifest.Options, docs ...string) exposure.Spec {
+	r.t.Helper()
 	objects, err := manifest.Decode("all.yaml", []byte(strings.Join(docs, "\n---\n")))
 	must(r.t, err)
-	spec := homeSpec(objects, manifest.Options{Classes: manifest.DefaultClasses(), Now: time.Now()})
+	opts.Classes, opts.Now = manifest.DefaultClasses(), time.Now()
+	return homeSpec(objects, opts)
+}
+
+// compile serves one port of a Spec on the rig's own, and returns the Problems.
+func (r *rig) compile(port uint16, spec exposure.Spec, facts exposure.Facts) string {
 	own := addrPort(r.ln.Addr())
-	plan := exposure.Compile(spec, exposure.Facts{Grants: exposure.Grants{Addrs: []netip.Addr{own.Addr()}, FQDN: fqdn}})
-	plan.Listeners = slices.DeleteFunc(plan.Listeners, func(l exposure.PlannedListener) bool { return l.Port != port })
-	for i := range plan.Listeners {
-		plan.Listeners[i].Port = own.Port()
+	facts.Grants.Addrs, facts.Grants.FQDN = []netip.Addr{own.Addr()}, fqdn
+	plan := exposure.Compile(spec, facts)
+	if l := plan.Listener(port); l != nil {
+		l.Port = own.Port()
 	}
 	r.Apply(plan)
 	return fmt.Sprint(plan.Problems)

@@ -1,8 +1,6 @@
 package serve
 
 import (
-	"cmp"
-	"fmt"
 	"io"
 	"net/http"
 	"os"
@@ -13,15 +11,10 @@ import (
 )
 
 // reply answers for a rule that has no backend, as `tailscale serve` does.
-func (s *site) reply(x *exchange, w *recorder, r *http.Request) {
+func (s *site) reply(x *exchange, w *recorder, r *http.Request) refusal {
 	switch action := x.route.Action.(type) {
 	case exposure.ToHTTPS:
-		w.Header().Set("Location", s.secureURL(x, r))
-		code := http.StatusMovedPermanently
-		if action.KeepMethod {
-			code = http.StatusPermanentRedirect
-		}
-		w.WriteHeader(code)
+		return s.toHTTPS(x, action, w, r)
 	case exposure.Respond:
 		w.Header().Set("Content-Type", "text/plain; charset=utf-8")
 		w.WriteHeader(http.StatusOK)
@@ -29,20 +22,11 @@ func (s *site) reply(x *exchange, w *recorder, r *http.Request) {
 	case exposure.Redirect:
 		http.Redirect(w, r, x.fillVariables(action.Location, r), action.Code)
 	case exposure.Relocate:
-		w.Header().Set("Location", x.relocate(action, r, s.DefaultHost()))
-		w.WriteHeader(action.Code)
+		return s.relocate(x, action, w, r)
 	case exposure.Files:
 		serveStatic(w, r, action.Root, action.Mount)
 	}
-}
-
-func (x *exchange) relocate(to exposure.Relocate, r *http.Request, defaultHost string) string {
-	usualPorts := map[string]uint16{"http": 80, "https": 443}
-	scheme, host := cmp.Or(to.Scheme, x.scheme()), cmp.Or(to.Host, x.host, defaultHost)
-	if port := cmp.Or(to.Port, usualPorts[to.Scheme], x.caller.dialled.Port()); port != usualPorts[scheme] {
-		host += fmt.Sprint(":", port)
-	}
-	return scheme + "://" + host + x.backendTarget(r)
+	return admitted
 }
 
 func serveStatic(w *recorder, r *http.Request, root, mount string) {
@@ -62,17 +46,4 @@ func serveStatic(w *recorder, r *http.Request, root, mount string) {
 	default:
 		http.NotFound(w, r)
 	}
-}
-
-// secureURL never names a host that the client made up.
-func (s *site) secureURL(x *exchange, r *http.Request) string {
-	host := x.fullHost
-	if host == "" || x.route.Host == "" && !s.Certified(host) {
-		host = s.DefaultHost()
-	}
-	url := "https://" + host + x.path
-	if r.URL.RawQuery != "" {
-		url += "?" + r.URL.RawQuery
-	}
-	return url
 }

@@ -29,6 +29,8 @@ type table struct {
 type site struct {
 	*exposure.PlannedSite
 	listeners map[uint16]*listener
+	// keyPairs is the table's.
+	keyPairs map[exposure.KeyPair]*tls.Certificate
 	// guardIndex is nil if there are no guards.
 	guardIndex           *exposure.GuardIndex
 	guards               map[*exposure.Guard]guard
@@ -83,7 +85,7 @@ func (s *Server) build(plan *exposure.Plan, old *table) *table {
 }
 
 func (b builder) site(planned *exposure.PlannedSite) *site {
-	built := &site{PlannedSite: planned, listeners: map[uint16]*listener{}}
+	built := &site{PlannedSite: planned, listeners: map[uint16]*listener{}, keyPairs: b.next.keyPairs}
 	b.guards(built)
 	for _, pair := range planned.Certificates {
 		b.keyPair(pair)
@@ -154,14 +156,19 @@ func (t *table) certificate(c *caller, serverName string) *tls.Certificate {
 	if host == "" {
 		host = s.DefaultHost()
 	}
-	pair, ok := s.Certificates[host]
-	if !ok {
-		pair = s.Certificates[exposure.Wildcard(host)]
-	}
+	pair := s.pairFor(host)
 	if pair == (exposure.KeyPair{}) && serverName == "" {
 		pair = onlyPair(s.Certificates)
 	}
 	return t.keyPairs[pair]
+}
+
+// pairFor returns the site's certificate for a host, or the zero KeyPair.
+func (s *site) pairFor(host string) exposure.KeyPair {
+	if pair, ok := s.Certificates[host]; ok {
+		return pair
+	}
+	return s.Certificates[exposure.Wildcard(host)]
 }
 
 // onlyPair returns the zero KeyPair if there are several.

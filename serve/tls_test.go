@@ -9,11 +9,13 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/pki"
+	"github.com/tsappliance/tsappliance/internal/source/manifest"
 )
 
 // serveTLS compiles one TLS listener on the rig's port, with a certificate for a host that is not the node's.
@@ -80,6 +82,27 @@ func TestAStreamOffersHTTP2IfItsBackendSpeaksIt(t *testing.T) {
 		r.serveTLS(listener, pools)
 		if got := r.dialTLS("h2", "http/1.1").ConnectionState().NegotiatedProtocol; got != want {
 			t.Errorf("the protocol is %q, want %q", got, want)
+		}
+	}
+}
+
+func TestAListenerWithNoRefsServesTheSuppliedCertificateForItsHost(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	gateway := strings.Replace(plainGateway, "{name: http, protocol: HTTP, port: 80}", `{name: a, protocol: HTTPS, port: 443, hostname: "*.example.com"},
+  {name: b, protocol: HTTPS, port: 443, hostname: shop.example.org}, {name: c, protocol: HTTPS, port: 443, hostname: web}`, 1)
+	spec := r.translate(manifest.Options{HasCertificateFiles: true}, gateway)
+	spec.Hostname = "web"
+	spec.Supplied = []exposure.Supplied{supplied(t, "a.example.com"), supplied(t, "b.example.com"), supplied(t, "*.tail.ts.net")}
+	r.compile(443, spec, exposure.Facts{})
+	for name, want := range map[string]string{"a.example.com": "a.example.com", "b.example.com": "b.example.com", fqdn: "*.tail.ts.net", "shop.example.org": ""} {
+		conn := tls.Client(r.dial(viaTailnet).Conn, &tls.Config{InsecureSkipVerify: true, ServerName: name})
+		var got string
+		if conn.Handshake() == nil {
+			got = conn.ConnectionState().PeerCertificates[0].DNSNames[0]
+		}
+		if got != want {
+			t.Errorf("%s got a certificate for %q, want %q", name, got, want)
 		}
 	}
 }

@@ -1,15 +1,19 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
 	"net/netip"
+	"strings"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/admin"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
@@ -30,7 +34,7 @@ func (f adminFlags) dial(ctx context.Context, network, addr string) (net.Conn, e
 	return new(net.Dialer).DialContext(ctx, network, addr)
 }
 
-func askAdmin[T exposure.Status | exposure.Logging](f adminFlags, method, path string, body io.Reader) (answer T, err error) {
+func askAdmin[T exposure.Status | exposure.Logging | exposure.Forgotten](f adminFlags, method, path string, body io.Reader) (answer T, err error) {
 	addr := f.AdminAddr
 	if err := checkListenAddr("--admin-addr", addr); err != nil {
 		return answer, err
@@ -44,6 +48,9 @@ func askAdmin[T exposure.Status | exposure.Logging](f adminFlags, method, path s
 		return answer, usagef("--admin-addr: %w", err)
 	}
 	client := &http.Client{Timeout: 5 * time.Second, Transport: &http.Transport{DialContext: f.dial}} // no proxy
+	if method == http.MethodDelete {
+		client.Timeout += admin.ForgetTimeout
+	}
 	resp, err := client.Do(req)
 	if err != nil {
 		return answer, fmt.Errorf("no appliance answers: %w; start one, or give its --admin-addr", err)
@@ -51,6 +58,10 @@ func askAdmin[T exposure.Status | exposure.Logging](f adminFlags, method, path s
 	defer resp.Body.Close()
 	if resp.StatusCode == http.StatusForbidden {
 		return answer, fmt.Errorf("%s answers this on loopback only; run this beside it, with an --admin-addr that includes loopback", addr)
+	}
+	if resp.StatusCode == http.StatusConflict {
+		why, err := io.ReadAll(io.LimitReader(resp.Body, 4<<10))
+		return answer, cmp.Or(err, errors.New(strings.TrimSpace(string(why))))
 	}
 	if err := json.NewDecoder(io.LimitReader(resp.Body, 64<<20)).Decode(&answer); err != nil || resp.StatusCode != http.StatusOK {
 		return answer, fmt.Errorf("%s is not an appliance's admin port (%s); give its --admin-addr", addr, resp.Status)

@@ -55,17 +55,17 @@ func newCheckReport(fleet exposure.Fleet, p exposure.Placement) checkReport {
 	r.addProblems(fleet.Shared.Problems)
 	for n := range fleet.Running {
 		var facts exposure.Facts
-		if n.Object == exposure.Home {
+		if n.Object() == exposure.Home {
 			facts.Hostname = p.Hostname
 		}
 		plan := exposure.Compile(fleet.SpecOf(n), facts)
-		checked := checkedNode{n.Object, plan.Hostname, append([]string{}, n.ExpectedTags()...), plan.Exposures()}
+		checked := checkedNode{n.Object(), plan.Hostname, append([]string{}, n.ExpectedTags()...), plan.Exposures()}
 		for i := range checked.exposures {
 			checked.exposures[i].State = ""
 		}
 		r.Exposures, r.all = append(r.Exposures, checked.exposures...), append(r.all, checked)
 		r.addProblems(plan.Problems)
-		if n.Object == exposure.Home {
+		if n.Object() == exposure.Home {
 			r.Hostname, r.Tags = checked.Hostname, checked.Tags
 		} else {
 			r.Nodes = append(r.Nodes, checked)

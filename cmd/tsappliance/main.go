@@ -45,6 +45,7 @@ type cli struct {
 	Check   checkCommand   `cmd:"" help:"Show what manifests would expose, offline. Exits 1 if they have a problem."`
 	Status  statusCommand  `cmd:"" help:"Show the state of a running appliance. Exits 1 unless it is ready."`
 	Debug   debugCommand   `cmd:"" help:"Change what a running appliance logs."`
+	Forget  forgetCommand  `cmd:"" help:"Remove one stored node of a running appliance now."`
 	Cleanup cleanupCommand `cmd:"" help:"Remove a stopped appliance's device, status and state."`
 	Migrate migrateCommand `cmd:"" help:"Take over the nodes of a stopped Tailscale operator. It only prints, unless --apply is given."`
 	Version versionCommand `cmd:"" help:"Print the version."`

@@ -56,7 +56,7 @@ func (s *settings) Run() error {
 // config contacts nothing. sidecarSpec is what a sidecar's variables expose.
 func (s *settings) config(opts manifest.Options, sidecarSpec exposure.Spec) (cfg appliance.Config, err error) {
 	cfg = appliance.Config{
-		Placement: opts.Placement, ForgetAfter: s.PerObject.ForgetAfter, Firewall: s.Engine.firewall(),
+		Placement: opts.Placement, ReadsObjects: s.readsObjects(), ForgetAfter: s.PerObject.ForgetAfter, Firewall: s.Engine.firewall(),
 		AdminAddr: s.AdminAddr, AccessLog: s.AccessLog, Version: ownVersion(),
 		LocalAPI: localapi.Config{Path: s.Socket, CertificateUID: os.Getenv("TS_PERMIT_CERT_UID")},
 	}

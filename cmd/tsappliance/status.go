@@ -71,9 +71,9 @@ func printStatus(out io.Writer, s exposure.Status) error {
 		}
 	}
 	if len(s.Peers) > 0 {
-		console.Fprintf(w, "\nPEER\tADDRESS\tPATH\tRECEIVED\tSENT\n")
+		console.Fprintf(w, "\nPEER\tADDRESSES\tPATH\tRECEIVED\tSENT\n")
 		for _, p := range s.Peers {
-			console.Fprintf(w, "%s\t%s\t%s %s\t%d\t%d\n", p.Name, joinAddrs(p.Addresses[:min(1, len(p.Addresses))]), p.Path, p.Via, p.RxBytes, p.TxBytes)
+			console.Fprintf(w, "%s\t%s\t%s %s\t%d\t%d\n", p.Name, joinAddrs(p.Addresses), p.Path, p.Via, p.RxBytes, p.TxBytes)
 		}
 	}
 	if err := w.Flush(); err != nil {

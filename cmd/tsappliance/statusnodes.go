@@ -20,7 +20,9 @@ func homeNode(s exposure.Status) exposure.NodeStatus {
 func nodesOfObjects(s exposure.Status) func(exposure.Origin) string {
 	nodes := map[string]string{}
 	for _, n := range s.Nodes {
-		nodes[n.Object] = n.Object
+		for _, object := range n.Objects {
+			nodes[object] = n.Object
+		}
 	}
 	return func(origin exposure.Origin) string { return nodes[origin.Object] }
 }
@@ -28,7 +30,9 @@ func nodesOfObjects(s exposure.Status) func(exposure.Origin) string {
 // statusOfNode returns the status that one node would have alone.
 func statusOfNode(all exposure.Status, name string) (exposure.Status, error) {
 	nodes, nodeOf := append(slices.Clip(all.Nodes), homeNode(all)), nodesOfObjects(all)
-	i := slices.IndexFunc(nodes, func(n exposure.NodeStatus) bool { return n.Object == name || n.FQDN == name || n.Hostname == name })
+	i := slices.IndexFunc(nodes, func(n exposure.NodeStatus) bool {
+		return n.Object == name || slices.Contains(n.Objects, name) || n.FQDN == name || n.Hostname == name
+	})
 	if i < 0 || all.Nodes == nil {
 		return all, fmt.Errorf("--node: no object has the node %q; `tsappliance status` lists them, if it runs with --node-per-object", name)
 	}
@@ -53,7 +57,7 @@ func printNodes(out io.Writer, s exposure.Status) error {
 	}
 	for _, p := range slices.Backward(s.Problems) {
 		if !p.Warning && (p.Object == "" || nodeOf(p.Origin) != exposure.Home) {
-			lacks[p.Object] = string(p.Reason)
+			lacks[nodeOf(p.Origin)] = string(p.Reason)
 		}
 	}
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
@@ -63,7 +67,7 @@ func printNodes(out io.Writer, s exposure.Status) error {
 		nodes = slices.Insert(nodes, 0, homeNode(s))
 	}
 	if len(nodes) > 0 {
-		console.Fprintf(w, "\nNODE\tADDRESS\tOBJECT\tSTATE\n")
+		console.Fprintf(w, "\nNODE\tADDRESSES\tOBJECT\tSTATE\n")
 	}
 	for _, n := range nodes {
 		state := cmp.Or(lacks[n.Object], string(exposure.Serving))
@@ -72,7 +76,7 @@ func printNodes(out io.Writer, s exposure.Status) error {
 		} else if n.Kept != "" {
 			state = "kept: " + n.Kept
 		}
-		console.Fprintf(w, "%s\t%s\t%s\t%s\n", cmp.Or(n.FQDN, n.Hostname, "-"), cmp.Or(joinAddrs(n.Addresses[:min(1, len(n.Addresses))]), "-"), cmp.Or(n.Object, "(home)"), state)
+		console.Fprintf(w, "%s\t%s\t%s\t%s\n", cmp.Or(n.FQDN, n.Hostname, "-"), cmp.Or(joinAddrs(n.Addresses), "-"), cmp.Or(n.Object, "(home)"), state)
 	}
 	if err := w.Flush(); err != nil {
 		return err

@@ -81,7 +81,7 @@ func (r *release) appAddresses(t *testing.T) (addrs map[string]string) {
 		addrs = map[string]string{}
 		for _, entry := range strings.Fields(out) {
 			fqdn, addr, _ := strings.Cut(entry, "=")
-			if name, isOurs := strings.CutSuffix(fqdn, ".headscale.test"); isOurs {
+			if name, isOurs := strings.CutSuffix(fqdn, ".headscale.test"); isOurs && addrs[name] == "" {
 				addrs[name] = addr
 			}
 		}

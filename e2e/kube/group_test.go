@@ -48,9 +48,9 @@ func TestEachObjectOfAGroupHasItsOwnService(t *testing.T) {
 		c.wantNoAnswer(t)
 	}
 
-	waitShown(t, g.shownOnIngress, "shop", g.entry(t, shop))
+	waitShown(t, g.shownOnIngress, "shop", g.bothEntries(t, shop)...)
 	waitShown(t, g.shownOnService, "db", g.entry(t, db))
-	waitShown(t, other.shownOnIngress, "far-shop", g.entry(t, farShop))
+	waitShown(t, other.shownOnIngress, "far-shop", g.bothEntries(t, farShop)...)
 	waitShown(t, other.shownOnService, "far-db", g.entry(t, farDB))
 	strays := g.requests(t, g.user(r.account), func(r request) bool { return r.isWrite() && r.ObjectRef.Name == "theirs" })
 	lab.Must(t, "the writes to another group's objects", differs(strays, nil))
@@ -80,7 +80,7 @@ func TestAdvertsFollowTheObjects(t *testing.T) {
 	toCache := g.callService(t, "svc:cache", 5432)
 	r.WaitMetric(t, 1, "tsappliance_vips", "state=no-backend")
 	blog := g.addWeb(t, "blog", "")
-	waitShown(t, g.shownOnIngress, "blog", g.entry(t, blog))
+	waitShown(t, g.shownOnIngress, "blog", g.bothEntries(t, blog)...)
 	waitAlso(blog)
 	lab.Must(t, "the status of a Service that is not served", differs(g.shownOnService(t, "cache"), nil))
 
@@ -124,7 +124,7 @@ func TestGroupHoldsTwoHundredServices(t *testing.T) {
 	g.waitServices(t, all...)
 	t.Logf("%d Services were defined and advertised after %v", len(all), time.Since(start))
 	for i := range pairs {
-		waitShown(t, g.shownOnIngress, fmt.Sprint("web", i), g.entry(t, all[2*i]))
+		waitShown(t, g.shownOnIngress, fmt.Sprint("web", i), g.bothEntries(t, all[2*i])...)
 		waitShown(t, g.shownOnService, fmt.Sprint("db", i), g.entry(t, all[2*i+1]))
 	}
 	t.Logf("every status was written after %v", time.Since(start))

@@ -300,13 +300,13 @@ func TestCleanupReleasesTheGroup(t *testing.T) {
 	theirs := g.api.Put(ownedByAnother(db))
 	g.api.Put(api.Service{Name: "svc:unrelated"})
 	leader, follower := g.startPair(t)
-	waitShown(t, g.shownOnIngress, "shop", g.entry(t, shop))
+	waitShown(t, g.shownOnIngress, "shop", g.bothEntries(t, shop)...)
 	waitShown(t, g.shownOnService, "db", g.entry(t, db))
 	g.allowShared(t, "delete, get, list, watch, patch, create")
 	follower.Stop(t)
 	launch(t, follower.Pod, "cleanup").WantExit(t, 0)
 	lab.Must(t, "the writes while a replica runs", differs(len(g.writesTo(shop)), 1))
-	lab.Must(t, "the status while a replica runs", differs(len(g.shownOnIngress(t, "shop")), 1))
+	lab.Must(t, "the status while a replica runs", differs(len(g.shownOnIngress(t, "shop")), 2))
 	leader.Stop(t)
 
 	// The second round finds everything gone, and must put nothing back.

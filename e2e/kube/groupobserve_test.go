@@ -99,11 +99,18 @@ func waitShown(t *testing.T, read func(*testing.T, string) []shown, name string,
 	lab.WaitFor(t, "the status of "+name, func() error { return differs(read(t, name), want) })
 }
 
-// entry returns what the status of an object says once its Service is served.
+// entry returns what the status of an IPv4 Service says once its Tailscale Service is served.
 func (g *group) entry(t *testing.T, service string) shown {
 	t.Helper()
 	vip, _ := g.vips(t, service)
 	return shown{nameInDNS(service), vip.String()}
+}
+
+// bothEntries returns what that of an Ingress says.
+func (g *group) bothEntries(t *testing.T, service string) []shown {
+	t.Helper()
+	v4, v6 := g.vips(t, service)
+	return []shown{{nameInDNS(service), v4.String()}, {nameInDNS(service), v6.String()}}
 }
 
 func (g *group) statusWrites(t *testing.T, r *replica) []request {

@@ -47,6 +47,7 @@ func (s *site) addApp(t *testing.T, class, name string) string {
 	return s.namespace + "-" + name + "-ingress"
 }
 
+// waitShows waits until an Ingress shows addr, and after it an IPv6 address of the tailnet.
 func (s *site) waitShows(t *testing.T, name string, addr netip.Addr) {
 	t.Helper()
 	lab.WaitFor(t, "the status of ingress/"+name, func() error {
@@ -54,7 +55,10 @@ func (s *site) waitShows(t *testing.T, name string, addr netip.Addr) {
 		for _, entry := range s.ingressStatus(t, name) {
 			shown = append(shown, entry.IP)
 		}
-		return differs(shown, []string{addr.String()})
+		if len(shown) != 2 || !strings.HasPrefix(shown[1], "fd7a:") {
+			return fmt.Errorf("it shows %v", shown)
+		}
+		return differs(shown[0], addr.String())
 	})
 }
 

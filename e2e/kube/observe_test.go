@@ -31,8 +31,10 @@ func (s *site) waitIngress(t *testing.T, name string, a *lab.Appliance, ports ..
 	for _, port := range ports {
 		want.Ports = append(want.Ports, networkingv1.IngressPortStatus{Port: port, Protocol: corev1.ProtocolTCP})
 	}
+	want6 := want
+	want6.IP = a.Node6.String()
 	lab.WaitFor(t, "the status of ingress/"+name, func() error {
-		return differs(s.ingressStatus(t, name), []networkingv1.IngressLoadBalancerIngress{want})
+		return differs(s.ingressStatus(t, name), []networkingv1.IngressLoadBalancerIngress{want, want6})
 	})
 }
 

@@ -90,7 +90,7 @@ func TestSecureServiceWaitsForItsCertificate(t *testing.T) {
 	close(release)
 	g.waitAdverts(t, r, db, shop)
 	g.callSecurely(t, shop).wait(t, "shop")
-	waitShown(t, g.shownOnIngress, "shop", g.entry(t, shop))
+	waitShown(t, g.shownOnIngress, "shop", g.bothEntries(t, shop)...)
 	g.callService(t, shop, 80).named(nameInDNS(shop)).wantNoAnswer(t)
 
 	g.patch(t, ingresses, "shop", "metadata: {annotations: {tailscale.com/http-endpoint: enabled}}")
@@ -189,14 +189,14 @@ func TestOnlyTheLeaderWrites(t *testing.T) {
 	shop := g.addWeb(t, "shop", "")
 	second.waitLeads(t)
 	wantHolder(second)
-	waitShown(t, g.shownOnIngress, "shop", g.entry(t, shop))
+	waitShown(t, g.shownOnIngress, "shop", g.bothEntries(t, shop)...)
 	lab.Must(t, "the number of writes to the older Service", differs(len(g.writesTo(db)), 1))
 	g.waitDefined(t, shop, ownedBy(g.sharedValue(t, "owner-id")))
 
 	before := []int{len(calls(first)), len(g.statusWrites(t, first))}
 	first.startAgain(t)
 	blog := g.addWeb(t, "blog", "")
-	waitShown(t, g.shownOnIngress, "blog", g.entry(t, blog))
+	waitShown(t, g.shownOnIngress, "blog", g.bothEntries(t, blog)...)
 	g.waitAdverts(t, first, db, shop, blog)
 	lab.Must(t, "the old leader's calls and writes", differs([]int{len(calls(first)), len(g.statusWrites(t, first))}, before))
 }

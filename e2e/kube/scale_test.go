@@ -124,7 +124,7 @@ func TestScaleOfNamespaces(t *testing.T) {
 	began := time.Now()
 	a := s.reach(t, s.chartPod(t, workloads["StatefulSet"], 0).Start(t))
 	ready := time.Since(began)
-	lab.WaitWithin(t, 5*time.Minute, "the last status", func() error { return differs(len(last.ingressStatus(t, "app4")), 1) })
+	lab.WaitWithin(t, 5*time.Minute, "the last status", func() error { return differs(len(last.ingressStatus(t, "app4")), 2) })
 
 	var took []time.Duration
 	for i := range 20 {

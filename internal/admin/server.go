@@ -43,6 +43,8 @@ type Options struct {
 	Memory    *limit.Budget
 	// Snapshot returns the latest. It must not block.
 	Snapshot func() Snapshot
+	// Forget removes a stored node, or says why not.
+	Forget func(ctx context.Context, name string) error
 }
 
 // Server is the admin port of a process.
@@ -122,6 +124,7 @@ func (s *Server) handler() http.Handler {
 	mux.Handle("GET "+page.AssetPrefix, byLoopbackName(page.ServeAsset))
 	mux.Handle("GET /debug/logging", loopbackOnly(s.showLogging))
 	mux.Handle("PATCH /debug/logging", loopbackOnly(s.changeLogging))
+	mux.Handle("DELETE /nodes", loopbackOnly(s.forget))
 	mux.Handle("/debug/pprof/", loopbackOnly(pprof.Index))
 	mux.Handle("/debug/pprof/profile", loopbackOnly(pprof.Profile))
 	mux.Handle("/debug/pprof/symbol", loopbackOnly(pprof.Symbol))

@@ -30,10 +30,11 @@ type Snapshot struct {
 
 // Node is one node of a Snapshot.
 type Node struct {
-	// Object is exposure.Home for the home node.
-	Object string
-	Plan   *exposure.Plan
-	Ready  bool
+	// Object is the app's holder, or exposure.Home for the home node. Objects has all of the app's.
+	Object  string
+	Objects []string
+	Plan    *exposure.Plan
+	Ready   bool
 	// LockedOut is set while the node has addresses that the Plan does not show.
 	LockedOut bool
 	// Firewall is that of the kernel engine.

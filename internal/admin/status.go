@@ -48,7 +48,8 @@ func (s *Server) Status(ctx context.Context) exposure.Status {
 
 func (s *Server) nodeStatus(ctx context.Context, n Node) exposure.NodeStatus {
 	status := exposure.NodeStatus{
-		Object: n.Object, Hostname: n.Plan.Hostname, Addresses: append([]netip.Addr{}, n.Plan.Addrs...), Ready: n.Ready, Peers: []exposure.Peer{},
+		Object: n.Object, Objects: n.Objects, Hostname: n.Plan.Hostname,
+		Addresses: append([]netip.Addr{}, n.Plan.Addrs...), Ready: n.Ready, Peers: []exposure.Peer{},
 	}
 	if len(n.Plan.Addrs) > 0 {
 		status.FQDN = n.Plan.FQDN

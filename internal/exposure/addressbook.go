@@ -2,136 +2,159 @@ package exposure
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 )
 
-// placed is an Object, and the addresses that it gets. With no VIP, those are its node's.
-type placed struct {
-	Object
-	vips []VIP
-}
-
-func (o placed) isOnService() bool { return len(o.vips) > 0 && o.vips[0].Service != "" }
-
-// addressBook hands out the addresses that only one object may have.
-type addressBook struct {
-	Placement
-	// holders has the exclusive object of each address. The zero VIP is the home node's own.
-	holders map[VIP]string
-	// reserved has the address from the pool that each object keeps.
-	reserved map[string]VIP
-	// inUse holds the VIPs of the objects that have been placed.
-	inUse    map[VIP]bool
-	services map[ServiceName]Origin
-}
-
-// newAddressBook keeps for each exclusive object what it has, before any gets a new address.
-func newAddressBook(p Placement, objects []Object, last map[string][]VIP) *addressBook {
-	b := &addressBook{
-		Placement: p, holders: map[VIP]string{}, reserved: map[string]VIP{}, inUse: map[VIP]bool{}, services: map[ServiceName]Origin{},
+func addressAsset(vip VIP) Asset {
+	if vip.Service != "" {
+		return Asset{Kind: assetAddress, Name: vip.String()}
 	}
-	var unrecorded []string
-	for _, o := range objects {
-		switch name := o.Origin.Object; {
-		case o.Address.Exclusive && len(o.Address.VIPs) > 0:
-			b.reserve(name, o.Address.VIPs...)
-		case p.UsesPool(o.Address) && p.VIPPool.Contains(o.Address.Recorded):
-			b.reserve(name, VIP{Addr: o.Address.Recorded})
-		case p.UsesPool(o.Address):
-			unrecorded = append(unrecorded, name)
+	return routeAsset(hostPrefix(vip.Addr))
+}
+
+func routeAsset(prefix netip.Prefix) Asset { return Asset{Kind: assetAddress, Name: prefix.String()} }
+func gatewayAsset(vip VIP) Asset           { return Asset{Kind: assetGatewayAddress, At: vip} }
+func serviceAsset(name ServiceName) Asset  { return Asset{Kind: assetService, Name: string(name)} }
+
+// settleAddresses fills in each object's VIPs, or denies it its Address.
+func (a *assignment) settleAddresses() {
+	fromPool := map[string]netip.Addr{}
+	for _, h := range a.ledger.stored {
+		if h.Kind == assetGatewayAddress && a.VIPPool.Contains(h.At.Addr) {
+			fromPool[h.Object] = h.At.Addr
 		}
 	}
-	for _, name := range unrecorded {
-		b.reserve(name, last[name]...)
+	var bids []bid
+	for _, o := range a.objects {
+		if o.Address.Unusable && o.Address.Service == nil || o.Forbidden {
+			continue
+		}
+		o.vips = o.Address.VIPs
+		for _, addr := range []netip.Addr{fromPool[o.Origin.Object], o.Address.Recorded} {
+			if a.UsesPool(o.Address) && a.VIPPool.Contains(addr) && o.vips == nil {
+				o.vips = []VIP{{Addr: addr}}
+			}
+		}
+		for _, asset := range a.addressesOf(o) {
+			bids = append(bids, o.bid(asset))
+		}
+		for _, r := range o.Routes {
+			if r.Prefix.Bits() > 0 { // a client chooses its exit node
+				bids = append(bids, o.bid(routeAsset(r.Prefix)))
+			}
+		}
 	}
-	return b
-}
-
-func (b *addressBook) reserve(object string, vips ...VIP) {
-	for _, vip := range vips {
-		if b.holders[vip] == "" && vip.Addr.IsValid() {
-			b.holders[vip], b.reserved[object] = object, vip
+	a.ledger.settle(bids, assetAddress, assetGatewayAddress, assetService)
+	for _, o := range a.objects {
+		a.dropLostRoutes(o)
+		if problem := a.place(o); problem != nil {
+			o.denyAddress(*problem)
 		}
 	}
 }
 
-// place makes the Address of an object that cannot have it Unusable, and puts that Problem first.
-func (b *addressBook) place(o Object) placed {
-	vips, problem := b.find(o)
-	if problem != nil {
-		o.Address = Address{Unusable: true}
-		o.Problems = slices.Concat([]Problem{*problem}, o.Problems)
+// addressesOf returns the Assets that an object needs in order to be served at its VIPs.
+func (a *assignment) addressesOf(o *placed) (assets []Asset) {
+	switch {
+	case o.Address.Service != nil && o.Address.Service.Name != "":
+		return []Asset{serviceAsset(o.Address.Service.Name), addressAsset(VIP{Service: o.Address.Service.Name})}
+	case o.Address.Exclusive && len(o.vips) == 0 && !o.getsNode && !a.UsesPool(o.Address):
+		return []Asset{gatewayAsset(VIP{})}
 	}
-	for _, vip := range vips {
-		b.inUse[vip] = true
+	for _, vip := range o.vips {
+		if o.Address.Exclusive {
+			assets = append(assets, gatewayAsset(vip))
+		}
+		if !slices.Contains(a.VIPs, vip) { // the admin's are for everyone on the home node
+			assets = append(assets, addressAsset(vip))
+		}
 	}
-	return placed{o, vips}
+	return assets
 }
 
-func (b *addressBook) find(o Object) ([]VIP, *Problem) {
+func (a *assignment) dropLostRoutes(o *placed) {
+	o.Routes = slices.DeleteFunc(slices.Clone(o.Routes), func(r Route) bool {
+		rival, lost := a.ledger.lostTo(o.Object, routeAsset(r.Prefix))
+		if lost {
+			o.report(NewProblem(r.Origin, InvalidVIP, fmt.Sprintf("%s belongs to %s", r.Prefix, rival.holder()),
+				"leave it out, or have its holder name this namespace in "+ShareAnnotation))
+		}
+		return lost
+	})
+}
+
+// place returns why the object cannot have its Address, if it cannot.
+func (a *assignment) place(o *placed) *Problem {
+	problem := a.lossOfAddress(o)
 	switch asked := o.Address; {
 	case asked.Service != nil:
-		return b.takeService(o)
-	case asked.Unusable:
-		return nil, nil
-	case asked.Exclusive && len(asked.VIPs) > 0:
-		return b.takeNamed(o)
-	case len(asked.VIPs) > 0 || b.GivesNode(o):
-		return asked.VIPs, nil
-	case b.UsesPool(asked):
-		return b.takeFromPool(o)
-	case asked.Exclusive:
-		return b.takeHome(o)
+		o.vips = []VIP{{Service: asked.Service.Name}}
+	case asked.Unusable || o.Forbidden:
+		return nil
+	case a.UsesPool(asked) && (o.vips == nil || problem != nil):
+		return a.takeFromPool(o)
+	case len(o.vips) == 0 && !o.getsNode:
+		o.vips = a.VIPs
 	}
-	return b.VIPs, nil
+	return problem
 }
 
-func (b *addressBook) takeService(o Object) ([]VIP, *Problem) {
-	name := o.Address.Service.Name
-	if first, taken := b.services[name]; taken && name != "" {
-		return nil, new(NewProblem(o.Address.Origin, IdentityConflict,
-			fmt.Sprintf("%s is already the Service of %s", name, first), "give each object a name of its own"))
+func (a *assignment) lossOfAddress(o *placed) *Problem {
+	origin := o.Address.Origin
+	if origin == (Origin{}) {
+		origin = o.Origin
 	}
-	b.services[name] = o.Origin
-	return []VIP{{Service: name}}, nil
-}
-
-func (b *addressBook) takeNamed(o Object) ([]VIP, *Problem) {
-	for _, vip := range o.Address.VIPs {
-		if holder := b.holders[vip]; holder != "" && holder != o.Origin.Object {
-			return nil, new(NewProblem(o.Address.Origin, InvalidGateway, fmt.Sprintf("%s is the address of %s", vip, holder), "choose another"))
+	if service := o.Address.Service; service != nil && service.Name != "" {
+		holder, isHeld := a.ledger.holderOf(Asset{Kind: assetName, Name: service.Name.Label()})
+		if isHeld && holder.owner() != o.Origin.Namespace() && !o.Forbidden {
+			return new(NewProblem(origin, IdentityConflict, fmt.Sprintf("the name of %s belongs to %s", service.Name, holder.holder()), "choose another"))
+		} else if slices.Contains(a.VIPs, VIP{Service: service.Name}) {
+			return new(NewProblem(origin, IdentityConflict, string(service.Name)+" is the appliance's own", "choose another name"))
 		}
-		b.holders[vip] = o.Origin.Object
 	}
-	return o.Address.VIPs, nil
+	if o.getsNode && slices.ContainsFunc(o.vips, func(vip VIP) bool { return slices.Contains(a.VIPs, vip) }) {
+		return new(NewProblem(origin, InvalidVIP, "it asks for the appliance's own address", "choose another"))
+	}
+	for _, asset := range a.addressesOf(o) {
+		rival, lost := a.ledger.lostTo(o.Object, asset)
+		holder := rival.holder()
+		if (Origin{Object: rival.Object}).Namespace() == o.Origin.Namespace() || o.owner() == "" {
+			holder = rival.Object
+		}
+		switch {
+		case !lost:
+		case o.Address.Service != nil:
+			return new(NewProblem(origin, IdentityConflict, fmt.Sprintf("%s is already the Service of %s", o.Address.Service.Name, holder),
+				"give each object a name of its own"))
+		case asset == gatewayAsset(VIP{}):
+			return new(NewProblem(origin, InvalidGateway, holder+" has the appliance's own address",
+				"give it one with spec.addresses, --vip-pool, --node-per-object or --proxy-group"))
+		case asset.Kind == assetGatewayAddress:
+			return new(NewProblem(origin, InvalidGateway, fmt.Sprintf("%s is the address of %s", asset.At, holder), "choose another"))
+		default:
+			return new(NewProblem(origin, InvalidVIP, fmt.Sprintf("%s belongs to %s", asset.Name, holder),
+				"choose another, or have its holder name this namespace in "+ShareAnnotation))
+		}
+	}
+	return nil
 }
 
-func (b *addressBook) takeFromPool(o Object) ([]VIP, *Problem) {
-	if vip := b.reserved[o.Origin.Object]; b.VIPPool.Contains(vip.Addr) {
-		return []VIP{vip}, nil
-	}
-	addr := b.VIPPool.Addr()
-	if b.VIPPool.Bits() < addr.BitLen()-1 {
+func (a *assignment) takeFromPool(o *placed) *Problem {
+	addr := a.VIPPool.Addr()
+	if a.VIPPool.Bits() < addr.BitLen()-1 {
 		addr = addr.Next() // the first stands for the network, to many people
 	}
-	for ; b.VIPPool.Contains(addr); addr = addr.Next() {
+	for ; a.VIPPool.Contains(addr); addr = addr.Next() {
 		vip := VIP{Addr: addr}
-		if b.holders[vip] != "" || b.inUse[vip] || slices.Contains(b.VIPs, vip) {
+		if len(a.ledger.won[addressAsset(vip)])+len(a.ledger.won[gatewayAsset(vip)]) > 0 || slices.Contains(a.VIPs, vip) {
 			continue
 		}
 		if _, unusable := ParseVIPs(addr.String()); unusable == nil {
-			b.holders[vip] = o.Origin.Object
-			return []VIP{vip}, nil
+			o.vips = []VIP{vip}
+			a.ledger.settle([]bid{o.bid(gatewayAsset(vip)), o.bid(addressAsset(vip))})
+			return nil
 		}
 	}
-	return nil, new(NewProblem(o.Address.Origin, InvalidGateway, fmt.Sprintf("every address of %s is taken", b.VIPPool), "widen --vip-pool"))
-}
-
-func (b *addressBook) takeHome(o Object) ([]VIP, *Problem) {
-	if holder := b.holders[VIP{}]; holder != "" {
-		return nil, new(NewProblem(o.Address.Origin, InvalidGateway, holder+" has the appliance's own address",
-			"give it one with spec.addresses, --vip-pool, --node-per-object or --proxy-group"))
-	}
-	b.holders[VIP{}] = o.Origin.Object
-	return b.VIPs, nil
+	return new(NewProblem(o.Address.Origin, InvalidGateway, fmt.Sprintf("every address of %s is taken", a.VIPPool), "widen --vip-pool"))
 }

@@ -1,8 +1,6 @@
 package exposure
 
 import (
-	"cmp"
-	"fmt"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -38,48 +36,101 @@ func (p Placement) UsesPool(a Address) bool {
 	return a.Exclusive && len(a.VIPs) == 0 && a.Service == nil && p.VIPPool.IsValid()
 }
 
-// Assign joins the Specs of all sources, and gives each Object its node and its addresses. In a conflict the first wins.
-func (p Placement) Assign(specs ...Spec) Fleet { return p.assign(specs, nil) }
+// Assign joins the Specs of all sources, and gives each Object its node and its addresses. Nothing is stored, so in a conflict the first wins.
+func (p Placement) Assign(specs ...Spec) Fleet { return p.assign(specs, Stored{}) }
 
-// assign takes the last Fleet's Addresses, so that each object keeps the one that it has from the pool.
-func (p Placement) assign(specs []Spec, last map[string][]VIP) Fleet {
+// placed is an Object while it is assigned.
+type placed struct {
+	Object
+	// age is its place among all objects, the oldest first.
+	age      int
+	getsNode bool
+	// vips are the addresses that it gets. With none, those are its node's.
+	vips []VIP
+}
+
+func (o *placed) isOnService() bool { return len(o.vips) > 0 && o.vips[0].Service != "" }
+
+// report puts a Problem first, since an object's status shows its first.
+func (o *placed) report(p Problem) { o.Problems = slices.Concat([]Problem{p}, o.Problems) }
+
+func (o *placed) denyAddress(why Problem) {
+	o.Address, o.vips = Address{Unusable: true}, nil
+	o.report(why)
+}
+
+// assignment is the work of one Assign.
+type assignment struct {
+	Placement
+	objects    []*placed
+	ledger     *ledger
+	identities identities
+	homeNames  []string
+}
+
+func (p Placement) newAssignment(all Spec, stored Stored) *assignment {
+	a := &assignment{Placement: p, identities: newIdentities(stored.Nodes), homeNames: stored.HomeNames}
+	isBroken := make(map[string]bool, len(all.Objects))
+	for i, o := range all.Objects {
+		if o.Name.IsUnreadable && o.Name.IsHost {
+			o.Site = o.withoutName()
+		}
+		a.objects = append(a.objects, &placed{Object: o, age: i, getsNode: p.GivesNode(o)})
+		isBroken[o.Origin.Object] = !o.Forbidden && (!o.Serves() || o.Address.Unusable)
+	}
+	isStalled := func(object string) bool {
+		broken, isThere := isBroken[object]
+		return broken || !isThere && (all.Inventory.IsPartial || all.Inventory.Held[object] != "")
+	}
+	a.ledger = newLedger(slices.Concat(stored.Holdings, a.identities.holdings()), isStalled)
+	return a
+}
+
+func (p Placement) assign(specs []Spec, stored Stored) Fleet {
 	all := joinSpecs(specs)
-	copies := all.dropCopies()
+	fleet := Fleet{Addresses: map[string][]VIP{}, Copies: all.dropCopies()}
 	if p.HTTPRedirect {
 		all.RedirectToHTTPS(Origin{Field: "--http-redirect"})
 	}
-	fleet := Fleet{Shared: all, Addresses: map[string][]VIP{}, Copies: copies}
+	fleet.Shared = all
 	fleet.Shared.Node, fleet.Shared.Objects, fleet.Shared.Problems = Node{}, nil, nil
 	if p.NodePerObject { // the home node may not run, and its readiness does not depend on others' objects
 		fleet.Shared.Problems, all.Problems = all.Problems, nil
 	}
 
-	book := newAddressBook(p, all.Objects, last)
-	limits := nodeLimits{most: p.MaxNodes, names: map[string]string{}}
-	var atHome []placed
-	for _, o := range all.Objects {
-		member := book.place(o)
-		fleet.Addresses[o.Origin.Object] = member.vips
-		if member.Address.Service != nil {
-			fleet.Shared.Services = append(fleet.Shared.Services, p.serviceOf(member))
-		}
-		if !p.GivesNode(o) {
-			atHome = append(atHome, member)
-			continue
-		}
-		fleet.add(limits.admit(p.nodeOf(member)))
+	a := p.newAssignment(all, stored)
+	apps := a.settleNames(a.gather())
+	a.settleAddresses()
+	for _, app := range apps {
+		app.refuseFurtherGateways()
 	}
-	home := p.homeOf(all, atHome)
-	if !p.NodePerObject || p.KeepsHome || home.Serves() {
-		fleet.Nodes = slices.Insert(fleet.Nodes, 0, home)
+	a.identify(apps)
+	a.settlePlaces(apps)
+
+	var atHome []*placed
+	for _, o := range a.objects {
+		fleet.Addresses[o.Origin.Object] = o.vips
+		if o.Address.Service != nil {
+			fleet.Shared.Services = append(fleet.Shared.Services, p.serviceOf(o))
+		}
+		if !o.getsNode {
+			atHome = append(atHome, o)
+		}
+	}
+	if home := a.homeOf(all, atHome); !p.NodePerObject || p.KeepsHome || home.Serves() {
+		fleet.Nodes = append(fleet.Nodes, home)
 	} else {
 		fleet.Shared.Problems = append(fleet.Shared.Problems, home.Problems...)
 	}
+	for _, app := range apps {
+		fleet.add(a.nodeOf(app))
+	}
 	fleet.Shared.Problems = Compile(Spec{Problems: fleet.Shared.Problems}, Facts{}).Problems // each once
+	fleet.Holdings = a.ledger.holdings()
 	return fleet
 }
 
-func (p Placement) serviceOf(o placed) Service {
+func (p Placement) serviceOf(o *placed) Service {
 	service := *o.Address.Service
 	service.Refused = o.Address.Unusable || !o.Serves()
 	if !p.IgnoreTags {
@@ -91,144 +142,28 @@ func (p Placement) serviceOf(o placed) Service {
 	return service
 }
 
-func (p Placement) nodeOf(o placed) FleetNode {
-	n := FleetNode{Object: o.Origin.Object, File: o.Origin.File, Node: Node{DefaultTags: []string{DefaultTag}}}
-	p.fill(&n, []placed{o})
-	n.Hostname = cmp.Or(n.Hostname, n.DefaultHostname)
-	if len(n.Tags) == 0 {
-		n.Tags = p.Tags
-	}
-	return n
-}
-
-func (p Placement) homeOf(all Spec, objects []placed) FleetNode {
-	home := FleetNode{Node: all.Node, Problems: all.Problems}
-	p.fill(&home, objects)
-	if len(p.Tags) > 0 {
-		home.Tags = p.Tags
-	}
-	if err := home.CheckExitNodes(); err != nil {
-		home.Problems = append(home.Problems, ProblemFrom(Origin{}, ExitNodeUnavailable, err))
-		home.Routes = slices.DeleteFunc(home.Routes, func(r Route) bool { return r.Prefix.Bits() == 0 })
-	}
-	home.Provisional = home.Provisional && !home.Serves()
-	return home
-}
-
-// fill puts objects on a node, which takes its tags and its name from them.
-func (p Placement) fill(n *FleetNode, objects []placed) {
-	var named []placed
-	for _, o := range objects {
-		namesNode := !o.isOnService() && !(p.NodePerObject && n.Object == Home && o.Address.Exclusive)
-		if p.takeTags(&n.Node, o) && namesNode {
-			n.DefaultHostname = cmp.Or(n.DefaultHostname, o.Name.Default)
-			if o.Name.Label != "" && !o.Address.Unusable {
-				named = append(named, o)
-			}
-		}
-	}
-	conflicts := p.takeName(&n.Node, named)
-	for _, o := range objects {
-		conflict, isDenied := conflicts[o.Origin.Object]
-		if isDenied {
-			n.Problems = append(n.Problems, conflict)
-		}
-		if (isDenied || o.Name.IsUnreadable) && o.Name.IsHost {
-			o.Site = o.withoutName()
-		}
-		n.Problems = append(n.Problems, o.Problems...)
-		n.Routes = append(n.Routes, o.Routes...)
-		if !o.Address.Unusable {
-			n.Expose(o.Site, o.vips...)
-		}
-	}
-}
-
-// takeTags has the node ask for an object's tags, if no older object has given it any. It reports whether the
-// object may name the node, which one that will not be served there may not.
-func (p Placement) takeTags(n *Node, o placed) (mayName bool) {
-	if p.IgnoreTags || o.Address.Unusable {
-		return true
-	}
-	for _, asked := range o.Tags {
-		if o.Address.Service != nil {
-			asked.Service = o.Address.Service.Name
-		}
-		n.AskedTags = append(n.AskedTags, asked)
-	}
-	tags := o.ownTags()
-	if len(tags) == 0 || o.Address.Service != nil {
-		return true
-	}
-	if len(n.Tags) == 0 {
-		n.Tags = tags
-	}
-	// An object whose name is a host keeps it even if it is refused, or refusing it would rename the node.
-	return o.Name.IsHost || slices.Equal(tags, n.Tags) || slices.Equal(tags, TagSet(p.Tags))
-}
-
-// takeName names the node after one of the objects, and returns the Problem of each that asks for another name.
-func (p Placement) takeName(n *Node, named []placed) map[string]Problem {
-	if len(named) == 0 {
-		return nil
-	}
-	given := slices.IndexFunc(named, func(o placed) bool { return o.Name.Label == p.Hostname })
-	holder := named[max(given, 0)].Name
-	n.Hostname = holder.Label
-	conflicts := map[string]Problem{}
-	for _, o := range named {
-		if o.Name.Label != holder.Label {
-			conflicts[o.Origin.Object] = NewProblem(o.Name.Origin, IdentityConflict,
-				fmt.Sprintf("it asks for the hostname %q, but %s has asked for %q", o.Name.Label, holder.Origin.Whole(), holder.Label),
-				"give each object a node with --node-per-object, or a Tailscale Service with --service-per-object; or make them agree")
-		}
-	}
-	return conflicts
-}
-
-// nodeLimits counts the nodes of objects, and has the first object to ask for each name.
-type nodeLimits struct {
-	most, running int
-	names         map[string]string
-}
-
-func (l *nodeLimits) admit(n FleetNode) FleetNode {
-	origin := Origin{File: n.File, Object: n.Object}
-	n.Refused = !n.Serves()
-	if !n.Refused && l.running >= l.most {
-		n.Refused = true
-		n.Problems = append(n.Problems, NewProblem(origin, NodeLimit,
-			fmt.Sprintf("it gets no node, since older objects have reached the limit of %d", l.most),
-			"raise --max-nodes and the pod's memory, or give some objects to another appliance"))
-	}
-	if n.Refused {
-		return n
-	}
-	l.running++
-	if first, taken := l.names[n.Hostname]; taken {
-		n.Problems = append(n.Problems, NewProblem(origin, IdentityConflict,
-			fmt.Sprintf("%s asks for the hostname %q too, so control adds a suffix to one of the two nodes", first, n.Hostname),
-			"give each a name of its own, or join the two objects").AsWarning())
-	} else {
-		l.names[n.Hostname] = n.Object
-	}
-	return n
-}
-
-// Assigner assigns again and again. It remembers the addresses from the pool, and a change of endpoints alone costs it only the Pools.
+// Assigner assigns again and again, and remembers who holds what. A change of endpoints alone costs it only the Pools.
 type Assigner struct {
 	Placement Placement
+	// Stored may be changed between calls. That takes effect when a Spec changes, or after Reconsider.
+	Stored Stored
 
 	specs []Spec
 	fleet Fleet
 }
 
-// Assign is like that of the Placement.
+// Reconsider makes the next Assign start afresh from what is Stored.
+func (a *Assigner) Reconsider() { a.specs = nil }
+
+// Assign is like that of the Placement, except that a holder keeps what it has.
 func (a *Assigner) Assign(specs ...Spec) Fleet {
-	if slices.EqualFunc(a.specs, specs, sameButForPools) {
+	if a.specs != nil && slices.EqualFunc(a.specs, specs, sameButForPools) {
 		a.fleet.Shared.Pools = joinPools(specs)
 	} else {
-		a.fleet = a.Placement.assign(specs, a.fleet.Addresses)
+		a.fleet = a.Placement.assign(specs, a.Stored)
+		if !a.fleet.Shared.Incomplete {
+			a.Stored.Holdings = a.fleet.Holdings
+		}
 	}
 	a.specs = specs
 	return a.fleet

@@ -33,7 +33,7 @@ func describeFleet(f Fleet) string {
 	var words []string
 	problems := f.Shared.Problems
 	for n := range f.Running {
-		words = append(words, fmt.Sprintf("%s(%s)", n.Object, n.Hostname))
+		words = append(words, fmt.Sprintf("%s(%s)", n.ID, n.Hostname))
 		for _, site := range n.Sites {
 			for _, l := range site.Listeners {
 				words = append(words, l.Streams[0].Origin.Object+"@"+site.VIP.String())

@@ -2,6 +2,7 @@ package exposure
 
 import (
 	"cmp"
+	"fmt"
 	"net/netip"
 	"slices"
 )
@@ -165,9 +166,13 @@ func (c *compiler) names(spec Node) {
 	p.FQDN = cmp.Or(c.facts.Grants.FQDN, p.Hostname)
 	// Control may have changed the name, to keep it unique.
 	given, _ := TailnetLabel(p.FQDN)
-	for _, name := range []string{p.Hostname, given, spec.Hostname} {
+	for _, name := range []string{p.Hostname, given, spec.Hostname, spec.Alias} {
 		if name != "" && !slices.Contains(p.Aliases, name) {
 			p.Aliases = append(p.Aliases, name)
 		}
+	}
+	if spec.NamedBy != (Origin{}) && c.facts.Hostname == "" && len(c.facts.Grants.Addrs) > 0 && given != cmp.Or(spec.Alias, p.Hostname) {
+		c.report(NewProblem(spec.NamedBy, NameDiffers, fmt.Sprintf("it asks for the name %q, but is served as %s", cmp.Or(spec.Alias, p.Hostname), p.FQDN),
+			"remove or rename the device that has the name, and then rename this one; or ask for the name that it has").AsWarning())
 	}
 }

@@ -201,7 +201,7 @@ func (d *describer) addRules(s *PlannedSite, l *PlannedListener) {
 		if len(backends) > 0 {
 			e.Scheme = cmp.Or(backends[0].Scheme, HTTP)
 		}
-		if !l.Open || l.TLS && l.isShared() && !s.Certified(r.Host) {
+		if !l.Open || l.TLS && l.isShared() && !s.Certified(r.Host) || l.lacksSupplied(r.Host) {
 			e.State = d.state(s, false, NoCertificate)
 		} else if e.Reply != "" {
 			e.State = d.state(s, true, "")
@@ -221,7 +221,7 @@ func (d *describer) addStreams(s *PlannedSite, l *PlannedListener) {
 		if l.TLS {
 			e.Frontend = joinNonEmpty(" ", fmt.Sprintf("tls/%d", l.Port), stream.Host)
 		}
-		if !l.Open {
+		if !l.Open || l.lacksSupplied(stream.Host) {
 			e.State = d.state(s, false, NoCertificate)
 		}
 		d.visit(e)

@@ -1,18 +1,19 @@
 package exposure
 
 import (
-	"cmp"
 	"slices"
 )
 
-// Home stands for the home node where other nodes are named by their objects. That is the process's own:
+// Home is the ID of the home node. That is the process's own:
 // it has the flags' exposures, egress, the proxy group's Services, and each object that gets no node.
 const Home = ""
 
 // Fleet is the nodes of a process, and what each serves.
 type Fleet struct {
-	// Nodes has the home node first, if that runs.
+	// Nodes has the home node first, if that runs, and then those that have run longest.
 	Nodes []FleetNode
+	// Holdings are to be stored for the next assignment.
+	Holdings []Holding
 	// Shared is what belongs to no one node. Its Problems are those that no running node has.
 	Shared Spec
 	// Addresses has the VIPs of each object.
@@ -21,16 +22,35 @@ type Fleet struct {
 	Copies map[string]Problem
 }
 
-// FleetNode is the home node, or that of one object.
+// FleetNode is the home node, or that of one app.
 type FleetNode struct {
 	Node
-	// Object is as in Origin, or is Home. The node's identity is stored under it.
-	Object string
-	// File is where the object is written, if it is from one.
+	// ID names the node's stored identity, or is Home.
+	ID string
+	// Objects are the app's, the holder first. The home node lists none.
+	Objects []string
+	// File is where the holder is written, if it is from one.
 	File string
-	// Refused is set if the object gets no node for now. What is stored for it is kept.
+	// Refused is set if the app gets no node for now. What is stored for it is kept.
 	Refused  bool
 	Problems []Problem
+}
+
+// Object returns the holder, or Home.
+func (n FleetNode) Object() string {
+	if len(n.Objects) == 0 {
+		return Home
+	}
+	return n.Objects[0]
+}
+
+// Stored returns what is to be stored for a node that runs. It keeps the FQDN of last.
+func (n FleetNode) Stored(last StoredNode) StoredNode {
+	stored := StoredNode{FQDN: last.FQDN, Name: n.Hostname, Tags: TagSet(n.Tags), Alias: n.Alias, Objects: n.Objects}
+	if slices.Equal(n.Objects, []string{n.ID}) {
+		stored.Objects = nil
+	}
+	return stored
 }
 
 func (f *Fleet) add(n FleetNode) {
@@ -43,15 +63,15 @@ func (f *Fleet) add(n FleetNode) {
 
 // HomeSpec returns the Spec of the home node, which is empty if that does not run.
 func (f Fleet) HomeSpec() Spec {
-	if len(f.Nodes) == 0 || f.Nodes[0].Object != Home {
+	if len(f.Nodes) == 0 || f.Nodes[0].ID != Home {
 		return Spec{}
 	}
 	return f.SpecOf(f.Nodes[0])
 }
 
-// SpecOf returns what Compile takes for one of the Nodes. An object's node gets only the Pools that it names.
+// SpecOf returns what Compile takes for one of the Nodes. An app's node gets only the Pools that it names.
 func (f Fleet) SpecOf(n FleetNode) Spec {
-	if n.Object == Home {
+	if n.ID == Home {
 		own := f.Shared
 		own.Node, own.Problems = n.Node, n.Problems
 		return own
@@ -84,23 +104,28 @@ func (f Fleet) Running(yield func(FleetNode) bool) {
 	}
 }
 
-// About returns problems, with those that name no object made about this one.
-func About(object string, problems []Problem) []Problem {
-	problems = slices.Clone(problems)
-	for i := range problems {
-		problems[i].Object = cmp.Or(problems[i].Object, object)
+// About returns problems, with each that names no object repeated for each of these. With no objects, they stay as they are.
+func About(problems []Problem, objects ...string) (about []Problem) {
+	for _, p := range problems {
+		if p.Object != "" || len(objects) == 0 {
+			about = append(about, p)
+			continue
+		}
+		for _, p.Object = range objects {
+			about = append(about, p)
+		}
 	}
-	return problems
+	return about
 }
 
 // FleetReport is what became of a Fleet.
 type FleetReport struct {
-	// Nodes is by object. The entry for Home is always there, and has the Problems of the process too.
+	// Nodes is by ID. The entry for Home is always there, and has the Problems of the process too.
 	// Its Plan is empty if that node does not run.
 	Nodes map[string]Report
 	// Addresses and Copies are the Fleet's.
 	Addresses map[string][]VIP
 	Copies    map[string]Problem
-	// StoredNames has the FQDN of each object's node, running or not.
+	// StoredNames has the FQDN of each object's last node, running or not.
 	StoredNames map[string]string
 }

@@ -20,11 +20,25 @@ type Guard struct {
 	When       []Condition
 	// Policy is nil for a place that is closed to everyone.
 	Policy *Policy
+	// OnlyOwnNamespace is set if its host is another namespace's. It then binds only the rules of its own.
+	OnlyOwnNamespace bool
+	// SparesOtherHosts leaves alone another namespace's rules for a narrower host, which is that namespace's.
+	SparesOtherHosts bool
+}
+
+// spares reports whether the Guard has no say over another namespace's rule or stream for a host.
+func (g *Guard) spares(host string) bool {
+	return g.OnlyOwnNamespace || g.SparesOtherHosts && host != g.Host
+}
+
+func (g *Guard) sparesStream(s *PlannedStream) bool {
+	return g.spares(s.Host) && g.Origin.Namespace() != s.Origin.Namespace()
 }
 
 // Guard returns the one that the Rule leaves, if it has a policy or is refused.
 func (r Rule) Guard() (Guard, bool) {
 	g := Guard{Origin: r.Origin, Host: r.Host, ManyLabels: r.ManyLabels, Match: r.Match, OpenEnded: r.OpenEnded, When: r.When}
+	g.SparesOtherHosts = r.SparesOtherHosts
 	if deny, denies := r.Action.(Deny); denies {
 		return g, !deny.OnlyThisPort
 	}
@@ -165,7 +179,7 @@ func (c *compiler) sharesAGuardsHost(index *GuardIndex, l *PlannedListener, s Pl
 	for g := range index.ofHost(s.Host) {
 		isSameHost := g.Host == s.Host && g.Host != "" && g.Origin.Object != s.Origin.Object
 		counts := g.Host != "" || len(l.Rules) > 0
-		if isSameHost || counts && index.binds(g, asRule, s.Host) {
+		if isSameHost && !g.sparesStream(&s) || counts && index.binds(g, asRule, s.Host) {
 			c.report(NewProblem(s.Origin, Guarded,
 				fmt.Sprintf("%s restricts requests for its host, and these would pass unseen, so it is not served", g.Origin.Object),
 				"give each its own host"))
@@ -181,7 +195,7 @@ func (c *compiler) closeGuardedHosts(h *PlannedHost) {
 		g := &c.site.Guards[i]
 		taker := Closest(h.Streams, g.Host, func(s *PlannedStream) string { return s.Host })
 		isNamed := h.Shared && c.site.Hosts[g.Host] != nil
-		if taker == nil || taker.Host == g.Host || taker.Origin.Object == g.Origin.Object || isNamed {
+		if taker == nil || taker.Host == g.Host || taker.Origin.Object == g.Origin.Object || isNamed || g.sparesStream(taker) {
 			continue
 		}
 		closed := *taker

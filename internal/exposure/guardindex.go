@@ -160,6 +160,8 @@ func (g *indexedGuard) hasAConditionBeyond(r Routed) bool {
 // binds reports whether a request for host that is routed to r must pass g, if g covers its path.
 func (index *GuardIndex) binds(g *indexedGuard, r Routed, host string) bool {
 	switch {
+	case g.spares(r.rule.Host) && g.namespace != r.namespace:
+		return false
 	case g.Origin.Object == r.rule.Origin.Object && g.Policy != nil && g.Policy == r.rule.Policy:
 		return false // the rule has that policy itself
 	case g.Origin == r.rule.Origin && r.rule.Unenforced:

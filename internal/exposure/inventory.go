@@ -4,6 +4,8 @@ package exposure
 type Inventory struct {
 	// Doubt, unless it is empty, says why any object that is missing may still exist.
 	Doubt string
+	// IsPartial is set if the source itself has not seen every object.
+	IsPartial bool
 	// Held says why something is kept whose object is still there, and is not served. Its keys
 	// are objects, as in Origin, and the names of Services.
 	Held map[string]string

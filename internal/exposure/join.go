@@ -18,6 +18,7 @@ func joinSpecs(specs []Spec) Spec {
 		all.Revision += s.Revision
 		all.Incomplete = all.Incomplete || s.Incomplete
 		all.Inventory.Doubt = cmp.Or(all.Inventory.Doubt, s.Doubt())
+		all.Inventory.IsPartial = all.Inventory.IsPartial || s.Inventory.Doubt != ""
 		maps.Copy(all.Inventory.Held, s.Inventory.Held)
 		maps.Copy(all.Inventory.Unended, s.Inventory.Unended)
 	}

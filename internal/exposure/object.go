@@ -8,7 +8,7 @@ import (
 // Object is one thing that a source wants exposed: what it serves, and the name, tags and addresses
 // that it asks for. [Placement.Assign] decides which of those it gets.
 type Object struct {
-	// Origin has no Field. A node of the object's own is stored under Origin.Object.
+	// Origin has no Field.
 	Origin Origin
 	Name   Name
 	// Tags holds its own, if it asks for any, and those of the objects that join it.
@@ -16,6 +16,14 @@ type Object struct {
 	Address Address
 	// StaysHome keeps it on the home node, where others get a node each.
 	StaysHome bool
+	// SharesWith has the namespaces that may use its name, hosts and addresses too. "*" stands for all.
+	SharesWith []string
+	// RoutesShareWith has the same for the routes that join it, by object.
+	RoutesShareWith map[string][]string
+	// IsElsewhere is set if another program may be running its stored node, which no other app may then take.
+	IsElsewhere bool
+	Forbidden   bool
+	MostApps    int
 
 	// Site has no VIP.
 	Site     Site
@@ -32,6 +40,8 @@ type Name struct {
 	Default string
 	// IsHost is set if its rules are meant for that name. Where the node has another, they are not served there.
 	IsHost bool
+	// Yields is set if it names a shared node only when no other kind of Name does.
+	Yields bool
 	// IsUnreadable is set if it asks for what is no name. It is then treated as one that was denied its name.
 	IsUnreadable bool
 }

@@ -16,13 +16,15 @@ type Outcome struct {
 	VIPs []VIPOutcome
 	// Ports are those of its rules.
 	Ports []uint16
+	// Uncertified are its virtual hosts that have no certificate.
+	Uncertified []Origin
 	// DNAT is the backend that gets every port.
 	DNAT     string
 	Routes   []netip.Prefix
 	ExitNode bool
 	// Fault is its first Problem that is no warning. Only a Report fills it in.
 	Fault *Problem
-	// Node is the one that it is on. Only a FleetReport fills it in.
+	// Node is the ID of the one that it is on. Only a FleetReport fills it in.
 	Node string
 }
 
@@ -51,20 +53,28 @@ func (r Report) Outcomes() map[string]Outcome {
 // Outcomes returns those of all nodes. An object that joins others, as a route does, has that of a node where it has a fault, if any.
 func (r FleetReport) Outcomes() map[string]Outcome {
 	all := r.Nodes[Home].Outcomes()
+	hasNode := map[string]bool{}
+	for _, node := range r.Nodes {
+		for _, object := range node.Objects {
+			hasNode[object] = true
+		}
+	}
 	for _, key := range slices.Sorted(maps.Keys(r.Nodes)) {
 		if key == Home {
 			continue
 		}
 		own := r.Nodes[key].Outcomes()
 		for object, outcome := range own {
-			if _, hasNode := r.Nodes[object]; !hasNode && all[object].Fault == nil {
+			if !hasNode[object] && all[object].Fault == nil {
 				outcome.Node = key
 				all[object] = outcome
 			}
 		}
-		outcome := own[key]
-		outcome.Node = key
-		all[key] = outcome
+		for _, object := range r.Nodes[key].Objects {
+			outcome := own[object]
+			outcome.Node = key
+			all[object] = outcome
+		}
 	}
 	for object, problem := range r.Copies {
 		all[object] = Outcome{Fault: &problem}

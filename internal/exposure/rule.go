@@ -27,8 +27,10 @@ type Rule struct {
 	Policy *Policy
 	// Unenforced is set if the Rule may ask for a policy that cannot be read. Its Guard then admits nobody.
 	Unenforced bool
-	Filters    Filters
-	Action     Action
+	// SparesOtherHosts is for the Guard that it leaves.
+	SparesOtherHosts bool
+	Filters          Filters
+	Action           Action
 }
 
 // Denies reports whether the Rule only keeps its requests from wider ones.
@@ -125,7 +127,7 @@ type (
 		Port         uint16
 		Code         int
 	}
-	// ToHTTPS sends the client to the same URL over HTTPS: with 301, or with 308 to keep the method.
+	// ToHTTPS sends the client to the same path over HTTPS, at a name that has a certificate: with 301, or with 308 to keep the method.
 	ToHTTPS struct{ KeepMethod bool }
 	// Respond answers with a text.
 	Respond struct{ Text string }

@@ -110,6 +110,9 @@ func (s *PlannedSite) stream(proto Protocol, port uint16) *PlannedStream {
 	return &s.Streams[i]
 }
 
+// Relays reports whether an engine has a Stream for a port.
+func (s *PlannedSite) Relays(proto Protocol, port uint16) bool { return s.stream(proto, port) != nil }
+
 // Whole returns a Stream that stands for the whole address, or nil. Every source that
 // forwards all UDP ports does the same for TCP.
 func (s *PlannedSite) Whole() *PlannedStream { return s.stream(UDP, 0) }

@@ -62,6 +62,9 @@ type Node struct {
 	// Hostname and Tags name the node, unless its Config does.
 	Hostname string
 	Tags     []string
+	// NamedBy is where an object asks for Hostname, if one does. Alias is another name by which rules may call the node.
+	NamedBy Origin
+	Alias   string
 	// DefaultHostname is for a node that has no name yet. It must not rename one
 	// when objects come and go.
 	DefaultHostname string
@@ -94,10 +97,7 @@ type Site struct {
 
 // Expose adds what part holds to the Site of each VIP, or with none to the node's own.
 func (n *Node) Expose(part Site, vips ...VIP) {
-	if len(vips) == 0 {
-		vips = []VIP{{}}
-	}
-	for _, vip := range vips {
+	for _, vip := range orOwnAddress(vips) {
 		i := slices.IndexFunc(n.Sites, func(s Site) bool { return s.VIP == vip })
 		if i < 0 {
 			i = len(n.Sites)

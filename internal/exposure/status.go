@@ -35,9 +35,11 @@ type VIPStatus struct {
 	State     State        `json:"state"`
 }
 
-// NodeStatus describes the node of one object.
+// NodeStatus describes the node of one app.
 type NodeStatus struct {
+	// Object is the app's holder. Objects has that first, and then the others.
 	Object    string       `json:"object"`
+	Objects   []string     `json:"objects,omitempty"`
 	Hostname  string       `json:"hostname"`
 	FQDN      string       `json:"fqdn"`
 	Addresses []netip.Addr `json:"addresses"`
@@ -49,10 +51,17 @@ type NodeStatus struct {
 	Kept string `json:"kept,omitempty"`
 }
 
+// Forgotten is the answer to a request to forget a node.
+type Forgotten struct {
+	Name string `json:"forgotten"`
+}
+
 // Report is what became of one node's Spec. It is for those who record that elsewhere.
 type Report struct {
 	Revision uint64
 	Plan     *Plan
+	// Objects are those of the node's app, the holder first.
+	Objects []string
 	// NodeID is control's stable name for the node.
 	NodeID   string
 	Problems []Problem

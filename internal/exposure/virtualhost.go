@@ -2,6 +2,7 @@ package exposure
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 )
@@ -15,6 +16,8 @@ type VirtualHost struct {
 	Pairs []KeyPair
 	// SiteCertificate serves the tailnet's certificate, or one that is supplied.
 	SiteCertificate bool
+	// TakesSupplied has Compile fill Pairs with the supplied certificates that cover its hosts.
+	TakesSupplied bool
 	// ClientCA, in PEM, must have signed a client's certificate.
 	ClientCA string
 	// AsksForCertificate serves a client whatever it then shows.
@@ -35,6 +38,9 @@ type PlannedHost struct {
 	Rules []PlannedRule
 	// Streams are chosen by the name that a TLS client asks for.
 	Streams []PlannedStream
+
+	// suppliedNames are those that its Pairs are valid for, if it takes the supplied ones.
+	suppliedNames []string
 }
 
 // SharedHost returns the virtual host of a port whose Listeners bring none.
@@ -161,6 +167,9 @@ func (c *compiler) virtualHosts(all []Listener) {
 			c.usePools(s.Origin, s.Backends)
 			h.Streams = append(h.Streams, PlannedStream{s, StreamID{s.Origin.Object, TCP, l.Port}})
 		}
+		if h.TakesSupplied {
+			c.takeSupplied(&h)
+		}
 		hasCertificate := len(h.Pairs) > 0 || h.SiteCertificate && len(c.site.Certificates) > 0
 		planned.Open = planned.Open || !l.isTLS() || h.Passthrough || hasCertificate
 		planned.Hosts = append(planned.Hosts, h)
@@ -180,6 +189,19 @@ func (c *compiler) recordVirtualHosts(site *PlannedSite, asked Site) {
 		if planned != nil && planned.Open && !planned.isShared() && !slices.Contains(outcome.Ports, l.Port) {
 			outcome.Ports = append(outcome.Ports, l.Port)
 		}
+		if planned != nil && planned.TLS && site.isUncertified(planned, l.VirtualHost.Origin) {
+			outcome.Uncertified = append(outcome.Uncertified, l.VirtualHost.Origin)
+		}
 		c.plan.Outcomes[object] = outcome
 	}
+}
+
+// isUncertified reports whether the port has a virtual host of that origin which ends TLS, and has no certificate to do it with.
+func (s *PlannedSite) isUncertified(l *PlannedListener, origin Origin) bool {
+	return slices.ContainsFunc(l.Hosts, func(h PlannedHost) bool {
+		if h.Origin != origin || h.Passthrough || len(h.Pairs) > 0 {
+			return false
+		}
+		return !h.SiteCertificate || !certifies(slices.Collect(maps.Keys(s.Certificates)), h.Host)
+	})
 }

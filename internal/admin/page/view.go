@@ -175,7 +175,7 @@ func (s Snapshot) nodeState(n Node, exposures []exposureView) note {
 		state = note{"ready", good}
 	}
 	for _, p := range s.Problems {
-		if n.Object != "" && p.Object == n.Object && healthOf(p) < state.Health {
+		if n.Object != "" && (p.Object == n.Object || slices.Contains(n.Objects, p.Object)) && healthOf(p) < state.Health {
 			state = note{string(p.Reason), healthOf(p)}
 		}
 	}
@@ -190,7 +190,7 @@ func (s Snapshot) exposureView(n Node, d exposure.Detail) exposureView {
 	if link, err := url.Parse(v.Link); err == nil && link.Host != "" {
 		v.Frontend = strings.Replace(v.Frontend, "://*", "://"+link.Hostname(), 1) // a reader looks for the name
 	}
-	if n.Object == "" {
+	if n.Object == "" || len(n.Objects) > 1 {
 		v.Origin = cmp.Or(d.Origin.Object, d.Origin.Field)
 	}
 	if len(d.Funnel) > 0 {

@@ -34,13 +34,15 @@ const (
 	keyServiceTags = "service-tags"
 	// keyMissing holds, in nanoseconds, how long leaders have found each Service without an object.
 	keyMissing = "missing-for"
+	// keyHolders has who holds which names, hosts and addresses, as exposure.Holders.
+	keyHolders = "holders"
 	// keyServes is followed by a pod's name.
 	keyServes = "serves."
 )
 
 // isSharedKey reports whether replicas put key into the shared Secret.
 func isSharedKey(key string) bool {
-	fixed := []string{keyOwner, keyAccount, keyServices, keyServiceTags, keyMissing}
+	fixed := []string{keyOwner, keyAccount, keyServices, keyServiceTags, keyMissing, keyHolders}
 	return slices.Contains(fixed, key) || strings.HasPrefix(key, keyServes)
 }
 
@@ -185,6 +187,15 @@ func (g *Group) ShareServices(owned map[exposure.ServiceName]bool, tags map[expo
 		g.shared.post(map[string][]byte{keyServices: ownedText, keyServiceTags: tagsText})
 	}
 }
+
+// Holders returns what a leader last gave to ShareHolders, and whether that is known yet.
+func (g *Group) Holders() (encoded []byte, isKnown bool) {
+	data, synced := g.shared.read()
+	return data[keyHolders], synced
+}
+
+// ShareHolders is for the leader.
+func (g *Group) ShareHolders(encoded []byte) { g.shared.post(map[string][]byte{keyHolders: encoded}) }
 
 // Record shares what this replica serves. It stands for the Lease only while it is
 // on the tailnet and knows what to expose, since a leader speaks for all.

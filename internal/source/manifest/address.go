@@ -82,7 +82,7 @@ func (a annotations) ownService() exposure.Address {
 	return exposure.Address{Origin: origin, Service: &exposure.Service{Origin: a.object.origin(""), Name: name}, Unusable: err != nil}
 }
 
-// serviceLabel names a member's Service as the operator does.
+// serviceLabel names a member's Service as the operator does, and an Ingress with no TLS host by its annotation.
 func serviceLabel(a annotations) (exposure.Origin, string) {
 	o := a.object
 	switch value := o.Value.(type) {
@@ -90,6 +90,9 @@ func serviceLabel(a annotations) (exposure.Origin, string) {
 		if tls := value.Spec.TLS; len(tls) > 0 && len(tls[0].Hosts) > 0 && !strings.HasPrefix(tls[0].Hosts[0], "*") {
 			label, _, _ := strings.Cut(tls[0].Hosts[0], ".")
 			return o.origin("spec.tls[0].hosts[0]"), label
+		}
+		if label, ok := a.lookup(annotationHostname); ok {
+			return a.origin(annotationHostname), label
 		}
 		return o.origin("metadata.name"), joinLabel(o.Namespace, o.Name, "ingress")
 	case *corev1.Service, *gatewayv1.Gateway:

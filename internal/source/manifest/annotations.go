@@ -30,6 +30,7 @@ const (
 	annotationBackendCA       = "tsappliance.io/backend-ca-secret"
 	annotationBackendName     = "tsappliance.io/backend-server-name"
 	annotationProxyProtocol   = "tsappliance.io/proxy-protocol"
+	annotationShareWith       = "tsappliance.io/share-with"
 	annotationServiceUpstream = "tsappliance.io/service-upstream"
 
 	annotationAllowHTTP     = "kubernetes.io/ingress.allow-http"
@@ -53,20 +54,23 @@ const (
 func Annotations(kind kube.Kind) []string {
 	switch kind {
 	case kube.KindService:
-		return []string{annotationExpose, annotationHostname, annotationTags, annotationProxyProtocol, annotationVIP, annotationProxyGroup, annotationSourceRanges}
+		return []string{
+			annotationExpose, annotationHostname, annotationTags, annotationProxyProtocol, annotationVIP, annotationProxyGroup, annotationSourceRanges,
+			annotationShareWith,
+		}
 	case kube.KindGateway:
-		return []string{annotationHostname, annotationTags, annotationProxyGroup, annotationFunnel, annotationFunnelPaths, annotationAllow}
+		return []string{annotationHostname, annotationTags, annotationProxyGroup, annotationFunnel, annotationFunnelPaths, annotationAllow, annotationShareWith}
 	case kube.KindHTTPRoute, kube.KindGRPCRoute:
-		return []string{annotationFunnel, annotationFunnelPaths, annotationAppCaps, annotationServiceUpstream, annotationAllow, annotationTags}
+		return []string{annotationFunnel, annotationFunnelPaths, annotationAppCaps, annotationServiceUpstream, annotationAllow, annotationTags, annotationShareWith}
 	case kube.KindTLSRoute, kube.KindTCPRoute, kube.KindUDPRoute:
 		return []string{annotationServiceUpstream, annotationProxyProtocol, annotationTags}
 	}
 	return slices.Concat([]string{
-		annotationTags, annotationFunnel, annotationHTTPEndpoint, annotationHTTPRedirect, annotationInCluster, annotationFunnelPaths,
+		annotationHostname, annotationTags, annotationFunnel, annotationHTTPEndpoint, annotationHTTPRedirect, annotationInCluster, annotationFunnelPaths,
 		annotationAppCaps, annotationBackendProtocol, annotationBackendCA, annotationBackendName, annotationNginxProtocol, annotationAllowHTTP,
 		annotationVIP, annotationProxyGroup, annotationServiceUpstream, annotationNginxUpstream, annotationAffinity, annotationAffinityMode,
 		annotationCookieName, annotationCookiePath, annotationCookieDomain, annotationCookieSameSite, annotationCookieSecure,
-		annotationCookieMaxAge, annotationCookieExpires, annotationSSLRedirect, annotationForceSSLRedirect,
+		annotationCookieMaxAge, annotationCookieExpires, annotationSSLRedirect, annotationForceSSLRedirect, annotationShareWith,
 	}, filterAnnotations, canaryAnnotations, policyAnnotations)
 }
 
@@ -189,7 +193,7 @@ func admitsEveryone(ranges string) bool {
 func cureForOperators(name string) string {
 	switch name {
 	case "hostname":
-		return "an Ingress takes its name from spec.tls[0].hosts[0]"
+		return "put it on the Gateway"
 	case "proxy-class":
 		return "put the pod's settings on the appliance's own pod"
 	}

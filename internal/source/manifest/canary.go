@@ -104,6 +104,9 @@ func (a annotations) asksForPolicy() bool {
 // withCanary gives the canary the Ingress's own filters and policy, as nginx does. One that asks for another policy gets nothing.
 func (in *ingress) withCanary(proxy exposure.Proxy, host, path string) exposure.Proxy {
 	c := in.canaries[canaryKey{in.object.Namespace, host, cmp.Or(path, "/")}]
+	if c == nil && host == in.cutTo && host != "" {
+		c = in.canaries[canaryKey{in.object.Namespace, in.cutHost, cmp.Or(path, "/")}]
+	}
 	if c == nil || len(proxy.Backends) == 0 {
 		return proxy
 	}

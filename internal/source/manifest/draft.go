@@ -1,8 +1,11 @@
 package manifest
 
 import (
+	"fmt"
 	"slices"
 	"strings"
+
+	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
@@ -21,6 +24,19 @@ type draft struct {
 func (t *translator) begin(o *Object, kind string) {
 	t.at = &draft{Object: exposure.Object{Origin: o.origin("")}, firstProblem: len(t.spec.Problems)}
 	t.noteExposed(o, kind)
+	t.at.SharesWith = annotations{t, o, exposure.AnnotationIgnored}.readSharesWith()
+}
+
+// readSharesWith leaves out what is no namespace, which only shares less.
+func (a annotations) readSharesWith() (namespaces []string) {
+	for name := range strings.FieldsSeq(strings.ReplaceAll(strings.ToLower(a.text(annotationShareWith)), ",", " ")) {
+		if name == "*" || validation.IsDNS1123Label(name) == nil {
+			namespaces = append(namespaces, name)
+		} else {
+			a.warn(a.origin(annotationShareWith), a.reason, fmt.Sprintf("%.63q is not a namespace", name), `list namespaces with commas between, or write "*"`)
+		}
+	}
+	return namespaces
 }
 
 // finish adds the object in hand to the Spec, with the Problems that were found meanwhile.

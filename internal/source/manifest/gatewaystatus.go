@@ -121,6 +121,24 @@ func renderClass(o *Subject, s *Standing) *Status {
 
 func (l *gatewayListener) isValid() bool { return l.accepted.holds() && !l.isClosed }
 
+// under returns the listener as the Plan has left it. Only Compile knows whether a supplied certificate covers its hosts.
+func (l *gatewayListener) under(s *Standing) *gatewayListener {
+	if !l.isUncertified(s) || !l.served.VirtualHost.TakesSupplied {
+		return l
+	}
+	closed := *l
+	closed.isClosed = true
+	closed.resolved = cmp.Or(l.resolved, verdict{
+		string(gatewayv1.ListenerReasonInvalidCertificateRef),
+		"it has no certificateRefs, and no certificate of --tls-cert or --default-tls-secret covers its hosts",
+	})
+	return &closed
+}
+
+func (l *gatewayListener) isUncertified(s *Standing) bool {
+	return l.served.VirtualHost != nil && slices.Contains(s.Uncertified, l.served.VirtualHost.Origin)
+}
+
 func observeGateway(o *Subject) *Status {
 	if !o.Exposed {
 		return nil
@@ -143,6 +161,7 @@ func renderGateway(o *Subject, s *Standing) *Status {
 	reached := o.reach(s)
 	unaccepted, resolved := 0, v.resolved
 	for _, l := range v.listeners {
+		l = l.under(s)
 		status.Listeners = append(status.Listeners, o.renderListener(l, last.Listeners, reached, s))
 		if !l.accepted.holds() {
 			unaccepted++
@@ -181,7 +200,7 @@ func (o *Subject) reach(s *Standing) verdict {
 		return v.programmed
 	case s.Fault != nil && len(s.Assigned) == 0 && namesAddress(o.Value.(*gatewayv1.Gateway)):
 		return verdict{string(gatewayv1.GatewayReasonAddressNotUsable), Describe(*s.Fault)}
-	case !slices.ContainsFunc(v.listeners, (*gatewayListener).isValid):
+	case !slices.ContainsFunc(v.listeners, func(l *gatewayListener) bool { return l.under(s).isValid() }):
 		return verdict{string(gatewayv1.GatewayReasonInvalid), "none of its listeners can be served"}
 	case s.live():
 		return verdict{}
@@ -227,7 +246,7 @@ func (o *Subject) renderListener(l *gatewayListener, all []gatewayv1.ListenerSta
 		reached = verdict{string(gatewayv1.ListenerReasonInvalid), cmp.Or(l.accepted.message, l.resolved.message)}
 	case !reached.holds():
 		reached.reason = string(gatewayv1.ListenerReasonPending)
-	case !isRelayed && !slices.Contains(s.Ports, l.served.Port):
+	case l.isUncertified(s), !isRelayed && !slices.Contains(s.Ports, l.served.Port):
 		reached = verdict{string(gatewayv1.ListenerReasonPending), "it has no certificate yet, or an older object has its port; see the Gateway's Events"}
 	}
 	c.affirm(accepted, l.accepted)

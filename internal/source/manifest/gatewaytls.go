@@ -26,11 +26,16 @@ func (g *gateway) readTLS(l *gatewayListener) {
 		return
 	}
 	served.SiteCertificate = strings.EqualFold(string(config.Options[optionCertificate]), "tailnet")
-	if served.SiteCertificate {
+	switch {
+	case served.SiteCertificate:
 		g.at.part.Certificates = append(g.at.part.Certificates, exposure.Certificate{Origin: served.Origin, Host: exposure.NodeHost})
-	} else if len(config.CertificateRefs) == 0 {
+	case len(config.CertificateRefs) > 0:
+	case g.HasCertificateFiles || g.DefaultTLSSecret.Name != "":
+		served.TakesSupplied = true
+	default:
 		l.resolved = g.reject(l.field+".tls", string(gatewayv1.ListenerReasonInvalidCertificateRef),
-			exposure.Mistakef("it has no certificate").Cure("name a Secret in certificateRefs, or give options the entry %s: tailnet", optionCertificate))
+			exposure.Mistakef("it has no certificate").
+				Cure("name a Secret in certificateRefs, run with --tls-cert, or give options the entry %s: tailnet", optionCertificate))
 	}
 	for i, named := range config.CertificateRefs {
 		field := fmt.Sprintf("%s.tls.certificateRefs[%d]", l.field, i)
@@ -41,7 +46,7 @@ func (g *gateway) readTLS(l *gatewayListener) {
 			g.checkExpiry(g.object.origin(field), pair.Leaf)
 		}
 	}
-	l.isClosed = !served.SiteCertificate && len(served.Pairs) == 0
+	l.isClosed = !served.SiteCertificate && !served.TakesSupplied && len(served.Pairs) == 0
 	if l.Protocol == gatewayv1.HTTPSProtocolType {
 		g.readClientValidation(l)
 	}

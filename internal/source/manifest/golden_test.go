@@ -23,7 +23,7 @@ import (
 var update = flag.Bool("update", false, "rewrite the plan and the status in each golden file")
 
 // TestGolden reads manifests from each archive, and the plan and the status that they make.
-// The archive's comment may begin with some of the words no-https, group, nodes and tagged.
+// The archive's comment may begin with some of the words no-https, group, nodes, tagged, cluster and tls-cert.
 func TestGolden(t *testing.T) {
 	ca, err := pki.NewAuthority("test")
 	must(t, err)
@@ -42,6 +42,9 @@ func TestGolden(t *testing.T) {
 			archive.Files = slices.DeleteFunc(archive.Files, func(f txtar.File) bool { return f.Name == "plan" || f.Name == "status" })
 			var objects []*Object
 			for _, f := range archive.Files {
+				if strings.HasPrefix(string(archive.Comment), "cluster") {
+					f.Name = "" // as from an API server
+				}
 				decoded, err := Decode(f.Name, []byte(secrets.Replace(string(f.Data))))
 				must(t, err)
 				objects = append(objects, decoded...)
@@ -66,8 +69,12 @@ func goldenOptions(comment string) (opts Options, https bool) {
 			opts.ProxyGroup = "edge"
 		case "nodes":
 			opts.NodePerObject, opts.MaxNodes = true, 10
+		case "cluster":
+			opts.InCluster, opts.Gateways.ClassesUnread = true, true
 		case "tagged":
 			opts.Tags = []string{"tag:web"}
+		case "tls-cert":
+			opts.HasCertificateFiles = true
 		default:
 			return opts, https
 		}
@@ -78,13 +85,19 @@ func goldenOptions(comment string) (opts Options, https bool) {
 func results(objects []*Object, comment string) []txtar.File {
 	opts, https := goldenOptions(comment)
 	spec, result := Translate(objects, opts)
+	if opts.HasCertificateFiles {
+		spec.Supplied = []exposure.Supplied{
+			{Pair: exposure.KeyPair{Cert: "own"}, Names: []string{"*.example.com"}},
+			{Pair: exposure.KeyPair{Cert: "node"}, Names: []string{"tv.tail.ts.net"}},
+		}
+	}
 	fleet := opts.Assign(spec)
 	report := exposure.FleetReport{Nodes: map[string]exposure.Report{exposure.Home: {Plan: new(exposure.Plan)}}}
 	var plans, statuses strings.Builder
 	for node := range fleet.Running {
 		plan := planFor(fleet.SpecOf(node), https)
 		plans.WriteString(describe(fleet.SpecOf(node), plan))
-		report.Nodes[node.Object] = exposure.Report{Plan: plan, Problems: plan.Problems}
+		report.Nodes[node.ID] = exposure.Report{Plan: plan, Objects: node.Objects, Problems: plan.Problems}
 	}
 	for _, p := range fleet.Shared.Problems {
 		fmt.Fprintln(&plans, "no node:", p)

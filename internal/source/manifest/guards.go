@@ -41,10 +41,10 @@ func closedPath(origin exposure.Origin, host, written string) exposure.Guard {
 
 // closePlace closes the path of a canary that has no Ingress to join, at the address that it would have had as one.
 func (c *canary) closePlace() {
-	if c.NodePerObject || groupOf(c.object) != "" || c.isMember(c.object) {
+	if groupOf(c.object) != "" || c.isMember(c.object) {
 		return // no other object would share that address
 	}
-	vips := c.VIPs
+	var vips []exposure.VIP
 	if text, onVIP := c.lookup(annotationVIP); onVIP {
 		var err error
 		vips, err = exposure.ParseVIPs(text)
@@ -56,7 +56,11 @@ func (c *canary) closePlace() {
 	if c.field == defaultBackendField {
 		guard.Match = exposure.Match{Kind: exposure.Default}
 	}
-	c.spec.Expose(exposure.Site{Guards: []exposure.Guard{guard}}, vips...)
+	if last := len(c.spec.Objects) - 1; last < 0 || c.spec.Objects[last].Origin != c.object.origin("") {
+		c.spec.Objects = append(c.spec.Objects, exposure.Object{Origin: c.object.origin(""), Address: exposure.Address{VIPs: vips}})
+	}
+	site := &c.spec.Objects[len(c.spec.Objects)-1].Site
+	site.Guards = append(site.Guards, guard)
 }
 
 // closeAll closes the places of a restricted Ingress that has too many rules to be served.

@@ -22,6 +22,12 @@ type ingress struct {
 	// refused is set if it must not be served. Its rules then answer 403.
 	refused bool
 
+	// name is set if the annotation names its node or Service. Its rules with no host are then for that name.
+	name string
+
+	// cutHost is the first TLS host as it was written, if it is served as cutTo.
+	cutHost, cutTo string
+
 	certificates []exposure.Certificate
 	secureHosts  []string
 	// allHostsSecure is set by a tls entry with no hosts.
@@ -56,6 +62,7 @@ func (t *translator) ingress(o *Object) {
 			in.certificates[j].Awaited = awaited
 		}
 	}
+	in.readHostname(ing)
 	in.nameHosts(ing)
 	if in.isTrue(annotationPassthrough) && !in.refused {
 		in.refused = !in.mayPassThrough()
@@ -69,7 +76,7 @@ func (t *translator) ingress(o *Object) {
 	in.certificates = append(in.certificates, exposure.Certificate{
 		Origin: o.origin(""), Host: exposure.NodeHost, Implied: len(in.funnel) == 0 && (len(in.secureHosts) > 0 || !in.redirect),
 	})
-	if count := countRules(ing, len(in.secureHosts)); count > maxRules {
+	if count := countRules(ing, len(in.ownHosts())); count > maxRules {
 		in.report(o.origin("spec.rules"), in.reason, fmt.Sprintf("its paths and hosts make %d rules, past the limit of %d", count, maxRules), "split the Ingress")
 		in.closeAll(ing)
 		return
@@ -91,7 +98,10 @@ func (t *translator) ingress(o *Object) {
 
 // nameHosts keeps the Ingress's hosts from other objects' rules, even if it is refused or has no path for them.
 func (in *ingress) nameHosts(ing *networkingv1.Ingress) {
-	hosts := slices.Clone(in.secureHosts)
+	hosts := in.ownHosts()
+	if in.cutHost != "" { // so that others which name it join this one's node
+		hosts = append(hosts, in.cutHost)
+	}
 	for _, rule := range ing.Spec.Rules {
 		if host, err := exposure.ParseRuleHost(rule.Host); err == nil {
 			hosts = append(hosts, host)
@@ -100,6 +110,15 @@ func (in *ingress) nameHosts(ing *networkingv1.Ingress) {
 	for _, host := range hosts {
 		in.at.part.Hosts = append(in.at.part.Hosts, exposure.NamedHost{Origin: in.object.origin(""), Host: host})
 	}
+}
+
+// ownHosts returns its TLS hosts and its name.
+func (in *ingress) ownHosts() []string {
+	hosts := slices.Clone(in.secureHosts)
+	if in.name != "" {
+		hosts = append(hosts, in.name)
+	}
+	return hosts
 }
 
 // awaitsSecret reports whether a TLS Secret is absent, and cert-manager is asked to make it.
@@ -224,12 +243,12 @@ func renderIngress(_ *Subject, s *Standing) *Status {
 	if !s.live() {
 		return &Status{LoadBalancer: newLoadBalancer()}
 	}
-	entry := corev1.LoadBalancerIngress{IP: s.addressLike("")}
+	var entry corev1.LoadBalancerIngress
 	for _, port := range s.Ports {
 		entry.Ports = append(entry.Ports, corev1.PortStatus{Port: int32(port), Protocol: corev1.ProtocolTCP})
 	}
 	if s.Named { // otherwise the name leads to another object
 		entry.Hostname = s.Hostname
 	}
-	return &Status{LoadBalancer: newLoadBalancer(entry)}
+	return &Status{LoadBalancer: atEach(entry, s.addressesOf(corev1.IPv4Protocol, corev1.IPv6Protocol))}
 }

@@ -25,6 +25,7 @@ func (in *ingress) asTheOperatorReads(ing *networkingv1.Ingress) *networkingv1.I
 	in.warn(in.object.origin("spec.tls[0].hosts[0]"), exposure.CertificateMissing,
 		fmt.Sprintf("%s has no certificate, so it is served under the tailnet's name for %q", host, label),
 		fmt.Sprintf("write the host as %s, or supply a TLS Secret for it", label))
+	in.cutHost, in.cutTo = host, label
 	ing = ing.DeepCopy()
 	ing.Spec.TLS[0].Hosts[0] = label
 	for i := range ing.Spec.Rules {

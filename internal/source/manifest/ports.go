@@ -19,7 +19,7 @@ func (in *ingress) listen(r ingressRule) {
 		r.Action, r.Policy = exposure.Deny{}, nil
 		r.implied = r.implied || r.Match.Kind == exposure.Default
 	}
-	secure := in.isSecure(r.Host)
+	secure := in.isSecure(r.Host) || r.forName && in.isSecure("")
 
 	// A host that this Ingress leaves plain is still served on 443 if a certificate covers it.
 	onTLS := r.Rule

@@ -8,6 +8,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
 	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
+	"tailscale.com/util/mak"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
@@ -71,6 +72,9 @@ func (g *gateway) attach(r route) {
 	o := r.object
 	a := &attachment{annotations: annotations{g.translator, o, exposure.InvalidRoute}, route: r, gateway: g}
 	a.read()
+	if namespaces := a.readSharesWith(); namespaces != nil {
+		mak.Set(&g.at.RoutesShareWith, o.String(), namespaces)
+	}
 	if len(g.subject(o).verdicts.parents) == 0 {
 		g.noteExposed(o, string(o.Kind))
 	}
@@ -218,11 +222,13 @@ func (a *attachment) serveOn(l *gatewayListener, counts, isRefused bool) {
 	}
 	switch l.served.Kind {
 	case exposure.KindTCP, exposure.KindUDP:
-		if len(l.served.Streams) > 0 {
-			a.warn(a.stream.Origin, exposure.PortConflict, fmt.Sprintf("port %d is already taken by %s", l.Port, l.served.Streams[0].Origin.Whole()), "give each listener one route")
+		// Between the namespaces of a cluster, the holder keeps the port.
+		i := slices.IndexFunc(l.served.Streams, func(s exposure.Stream) bool { return !a.InCluster || s.Origin.Namespace() == stream.Origin.Namespace() })
+		if i >= 0 {
+			a.warn(a.stream.Origin, exposure.PortConflict, fmt.Sprintf("port %d is already taken by %s", l.Port, l.served.Streams[i].Origin.Whole()), "give each listener one route")
 			return
 		}
-		l.served.Streams = []exposure.Stream{stream}
+		l.served.Streams = append(l.served.Streams, stream)
 	case exposure.KindTLS:
 		stream.TerminateTLS = !l.served.VirtualHost.Passthrough
 		for _, stream.Host = range a.hostsOn(l) {

@@ -21,7 +21,7 @@ func sameParent(a, b gatewayv1.ParentReference) bool {
 	return a.Name == b.Name && ptr.Equal(a.Namespace, b.Namespace) && ptr.Equal(a.SectionName, b.SectionName) && ptr.Equal(a.Port, b.Port)
 }
 
-// planVerdict is what only the Plan knows of a route: whether its tags refuse it, or a guard all or some of it.
+// planVerdict is what only the Plan knows of a route: whether its tags, a guard or a holder refuse all or some of it.
 func (o *Subject) planVerdict(s *Standing) parentVerdict {
 	if s == nil || s.Fault == nil {
 		return parentVerdict{}
@@ -30,7 +30,9 @@ func (o *Subject) planVerdict(s *Standing) parentVerdict {
 	switch {
 	case s.Fault.Reason == exposure.TagsDiffer, s.Fault.Reason == exposure.Guarded && o.Kind == kube.KindTLSRoute:
 		return parentVerdict{accepted: why}
-	case s.Fault.Reason == exposure.Guarded:
+	case s.Fault.Reason == exposure.HostConflict, s.Fault.Reason == exposure.PortConflict:
+		return parentVerdict{accepted: why}
+	case s.Fault.Reason == exposure.Guarded, s.Fault.Reason == exposure.RuleConflict:
 		return parentVerdict{partly: why}
 	}
 	return parentVerdict{}

@@ -20,6 +20,8 @@ const defaultBackendField = "spec.defaultBackend"
 type ingressRule struct {
 	exposure.Rule
 	implied bool
+	// forName marks the copy of a rule with no host that is bound to the Ingress's name. It is on the same ports as that rule.
+	forName bool
 }
 
 func (in *ingress) rules(ing *networkingv1.Ingress) (rules []ingressRule) {
@@ -48,12 +50,12 @@ func (in *ingress) rules(ing *networkingv1.Ingress) (rules []ingressRule) {
 	return append(rules, in.bind(fallback, slices.Concat(hosts, in.secureHosts))...)
 }
 
-func countRules(ing *networkingv1.Ingress, secureHosts int) (count int) {
+func countRules(ing *networkingv1.Ingress, boundHosts int) (count int) {
 	for _, rule := range ing.Spec.Rules {
 		paths := len(ptr.Deref(rule.HTTP, networkingv1.HTTPIngressRuleValue{}).Paths)
 		count += paths
-		if rule.Host == "" || rule.Host[0] == '*' { // these are repeated for each TLS host
-			count += paths * secureHosts
+		if rule.Host == "" || rule.Host[0] == '*' { // these are repeated for each TLS host, and for the name
+			count += paths * boundHosts
 		}
 	}
 	return count
@@ -67,7 +69,11 @@ func (in *ingress) bind(r exposure.Rule, hosts []string) []ingressRule {
 		return rules
 	}
 	for _, r.Host = range slices.Compact(slices.Sorted(slices.Values(hosts))) {
-		rules = append(rules, ingressRule{r, true})
+		rules = append(rules, ingressRule{Rule: r, implied: true})
+	}
+	if in.name != "" && !slices.Contains(hosts, in.name) {
+		r.Host = in.name
+		rules = append(rules, ingressRule{Rule: r, implied: true, forName: true})
 	}
 	return rules
 }

@@ -96,6 +96,17 @@ var serviceReadiness = readiness{"tsappliance.io/Ready", "Exposed", "Pending"}
 // holdsAddress reports whether the API server lets svc's status hold an address.
 func holdsAddress(svc *corev1.Service) bool { return svc.Spec.Type == corev1.ServiceTypeLoadBalancer }
 
+// familiesOf returns a Service's address families, that of its ClusterIP first.
+func familiesOf(svc *corev1.Service) []corev1.IPFamily {
+	if len(svc.Spec.IPFamilies) > 0 {
+		return svc.Spec.IPFamilies
+	}
+	if addr, _ := netip.ParseAddr(svc.Spec.ClusterIP); addr.Is6() {
+		return []corev1.IPFamily{corev1.IPv6Protocol}
+	}
+	return []corev1.IPFamily{corev1.IPv4Protocol}
+}
+
 func observeService(o *Subject) *Status {
 	if o.egress != nil {
 		return observeEgress(o)
@@ -117,9 +128,8 @@ func renderService(o *Subject, s *Standing) *Status {
 	switch {
 	case holdsAddress(svc) && s.live():
 		// In any other mode, kube-proxy would capture the tailnet address.
-		status.LoadBalancer = newLoadBalancer(corev1.LoadBalancerIngress{
-			Hostname: s.Hostname, IP: s.addressLike(svc.Spec.ClusterIP), IPMode: new(corev1.LoadBalancerIPModeProxy),
-		})
+		entry := corev1.LoadBalancerIngress{Hostname: s.Hostname, IPMode: new(corev1.LoadBalancerIPModeProxy)}
+		status.LoadBalancer = atEach(entry, s.addressesOf(familiesOf(svc)...))
 	case holdsAddress(svc):
 		status.LoadBalancer = newLoadBalancer()
 	}

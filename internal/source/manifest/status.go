@@ -110,6 +110,16 @@ func newLoadBalancer(entries ...corev1.LoadBalancerIngress) *LoadBalancer {
 	return &LoadBalancer{append([]corev1.LoadBalancerIngress{}, entries...)}
 }
 
+// atEach repeats an entry for each address. Each has the hostname, by which a later process knows it for ours.
+func atEach(entry corev1.LoadBalancerIngress, addrs []string) *LoadBalancer {
+	balancer := newLoadBalancer()
+	for _, addr := range addrs {
+		entry.IP = addr
+		balancer.Ingress = append(balancer.Ingress, entry)
+	}
+	return balancer
+}
+
 // Standing is what an object's status is made from.
 type Standing struct {
 	exposure.Outcome
@@ -146,10 +156,18 @@ func (s *Subject) Standing(plan *exposure.Plan, outcome exposure.Outcome, assign
 
 func (s Standing) live() bool { return s.Accepted && len(s.Addrs) > 0 }
 
-// addressLike returns the address of clusterIP's family; IPv4 if there is none.
-func (s Standing) addressLike(clusterIP string) string {
-	like, _ := netip.ParseAddr(clusterIP)
-	return s.Addrs[max(0, slices.IndexFunc(s.Addrs, func(a netip.Addr) bool { return a.Is6() == like.Is6() }))].String()
+// addressesOf returns the first address of each of the families that it has, in their order. With none of them, it returns its first.
+func (s Standing) addressesOf(families ...corev1.IPFamily) (addrs []string) {
+	for _, family := range families {
+		i := slices.IndexFunc(s.Addrs, func(a netip.Addr) bool { return a.Is6() == (family == corev1.IPv6Protocol) })
+		if i >= 0 {
+			addrs = append(addrs, s.Addrs[i].String())
+		}
+	}
+	if len(addrs) == 0 {
+		return []string{s.Addrs[0].String()}
+	}
+	return addrs
 }
 
 func ownCondition(conditions []metav1.Condition, kind string) []metav1.Condition {

@@ -137,7 +137,7 @@ func (t *translator) exposes(o *Object) bool {
 	// A file that was saved from a cluster is not the operator's, whatever it says.
 	isOperators := t.InCluster && HeldByOperator(o)
 	if isOperators && t.NodePerObject && isOurs != nil { // whatever its class, the operator may be using a device that is stored here too
-		t.spec.Objects = append(t.spec.Objects, exposure.Object{Origin: o.origin("")})
+		t.spec.Objects = append(t.spec.Objects, exposure.Object{Origin: o.origin(""), IsElsewhere: true})
 	}
 	if o.Role == Dependency || o.Unselected || o.Value.GetDeletionTimestamp() != nil {
 		return false

@@ -35,8 +35,9 @@ func translateHome(objects []*Object, opts Options) (exposure.Spec, Result) {
 func planFor(spec exposure.Spec, https bool) *exposure.Plan {
 	offline := exposure.Compile(spec, exposure.Facts{})
 	fqdn := offline.Hostname + ".tail.ts.net"
+	addrs := []netip.Addr{netip.MustParseAddr("100.64.0.1"), netip.MustParseAddr("fd7a:115c:a1e0::1")}
 	facts := exposure.Facts{
-		Grants: exposure.Grants{Addrs: []netip.Addr{netip.MustParseAddr("100.64.0.1")}, FQDN: fqdn, AllowedIPs: offline.Prefixes()},
+		Grants: exposure.Grants{Addrs: addrs, FQDN: fqdn, AllowedIPs: offline.Prefixes()},
 		DNS:    map[string]exposure.Answer{},
 		Shared: exposure.Shared{Owned: map[exposure.ServiceName]bool{}, Tags: map[exposure.ServiceName][]string{}},
 	}
@@ -52,7 +53,9 @@ func planFor(spec exposure.Spec, https bool) *exposure.Plan {
 	for i, s := range spec.Services {
 		facts.Shared.Owned[s.Name], facts.Shared.Tags[s.Name] = true, s.Tags
 		name := s.Name.Label() + ".tail.ts.net"
-		facts.Grants.Services[s.Name] = []netip.Addr{netip.AddrFrom4([4]byte{100, 100, 0, byte(i)})}
+		facts.Grants.Services[s.Name] = []netip.Addr{
+			netip.AddrFrom4([4]byte{100, 100, 0, byte(i)}), netip.MustParseAddr(fmt.Sprintf("fd7a:115c:a1e0::100:%x", i)),
+		}
 		if https {
 			facts.Grants.CertDomains, facts.Issued[name] = append(facts.Grants.CertDomains, name), facts.Issued[fqdn]
 		}

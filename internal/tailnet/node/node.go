@@ -39,7 +39,9 @@ type Config struct {
 	// OpenStore, if set, gives the store to use instead of StateDir. It may wait.
 	OpenStore func(context.Context) (ipn.StateStore, error)
 	// Opened, if set, is that place, which someone else keeps open.
-	Opened      *Store
+	Opened *Store
+	// SpareName, if set, is what the node calls itself when it gives up its name.
+	SpareName   string
 	Ephemeral   bool
 	Port        uint16
 	Credentials Credentials

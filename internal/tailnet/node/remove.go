@@ -8,8 +8,10 @@ import (
 	"fmt"
 	"net/url"
 	"strings"
+	"time"
 
 	"go.uber.org/zap"
+	"tailscale.com/client/local"
 	api "tailscale.com/client/tailscale/v2"
 	"tailscale.com/ipn"
 	"tailscale.com/syncs"
@@ -20,13 +22,34 @@ import (
 // Remove takes the stored node off its tailnet: through the API if there is an
 // OAuth client that may, and otherwise by logging out. It then deletes the node's files
 // from a state directory. A node that its own control server no longer has counts as removed.
-func Remove(ctx context.Context, cfg Config, log *zap.Logger) (err error) {
+func Remove(ctx context.Context, cfg Config, log *zap.Logger) error {
+	return withStored(ctx, cfg, log, func(n *Node, state *state) error {
+		if err := n.leaveTailnet(ctx, state); err != nil || state.file == nil {
+			return err
+		}
+		return state.file.removeFiles()
+	})
+}
+
+// FreeName tells control that the stored node is now called by its SpareName. Its state stays as it is.
+func FreeName(ctx context.Context, cfg Config, log *zap.Logger) error {
+	return withStored(ctx, cfg, log, func(n *Node, state *state) error {
+		stored, known := state.identity()
+		if !known {
+			return nil
+		}
+		return n.runCopy(state, stored, func(client *local.Client) error { return n.awaitSpareName(ctx, client) })
+	})
+}
+
+// withStored opens a node's state, if there is any, for a node that serves nothing.
+func withStored(ctx context.Context, cfg Config, log *zap.Logger, use func(*Node, *state) error) (err error) {
 	if cfg.usesStateDir() && !HasStateFile(cfg.StateDir) {
 		log.Info("no node is stored")
 		return nil
 	}
 	n := New(cfg, log, Hooks{Changed: func() {}})
-	n.want = new(Adverts)
+	n.want = &Adverts{Hostname: cfg.SpareName}
 	store, err := OpenStore(ctx, cfg, n.hooks.Changed)
 	if err != nil {
 		return err
@@ -35,10 +58,7 @@ func Remove(ctx context.Context, cfg Config, log *zap.Logger) (err error) {
 	if err := store.Damage(); err != nil {
 		return err
 	}
-	if err := n.leaveTailnet(ctx, store.state); err != nil || store.state.file == nil {
-		return err
-	}
-	return store.state.file.removeFiles()
+	return use(n, store.state)
 }
 
 func (n *Node) leaveTailnet(ctx context.Context, state *state) error {
@@ -61,10 +81,7 @@ func (n *Node) leaveTailnet(ctx context.Context, state *state) error {
 	if err := checkState(state.store); err != nil {
 		return err
 	}
-	if state.file != nil {
-		state.makeRoomForTsnet()
-	}
-	if err := n.logOut(ctx, state, stored); err != nil {
+	if err := n.runCopy(state, stored, func(client *local.Client) error { return n.logOut(ctx, client) }); err != nil {
 		return fmt.Errorf("log out: %w; the state is kept, so check --control-url and try again", err)
 	}
 	return nil
@@ -103,19 +120,47 @@ func (n *Node) deleteDevice(ctx context.Context, stored *ipn.Prefs) (deleted boo
 	return false
 }
 
-// logOut gives tsnet a copy of the state. A logout that fails would otherwise
+// runCopy gives tsnet a copy of the state. A logout that fails would otherwise
 // leave the node marked as logged out, and control none the wiser.
-func (n *Node) logOut(ctx context.Context, original *state, stored *ipn.Prefs) error {
+func (n *Node) runCopy(original *state, stored *ipn.Prefs, use func(*local.Client) error) error {
+	if original.file != nil {
+		original.makeRoomForTsnet()
+	}
 	working := &state{dir: original.dir, store: &overlay{under: original.store}}
 	server, client, err := n.start(working, stored, "", nil)
 	if err != nil {
 		return err
 	}
-	if err = client.Logout(ctx); err == nil || strings.Contains(err.Error(), "node not found") {
-		n.log.Info("the node is logged out")
-		err = nil
+	return errors.Join(use(client), server.Close())
+}
+
+func (n *Node) logOut(ctx context.Context, client *local.Client) error {
+	if n.cfg.SpareName != "" { // a device that is logged out keeps its name
+		_ = n.awaitSpareName(ctx, client) // one that control has lost cannot be renamed, and must still be removed
 	}
-	return errors.Join(err, server.Close())
+	err := client.Logout(ctx)
+	if err == nil || strings.Contains(err.Error(), "node not found") {
+		n.log.Info("the node is logged out")
+		return nil
+	}
+	return err
+}
+
+// awaitSpareName returns once control's own record of the node has that name.
+func (n *Node) awaitSpareName(ctx context.Context, client *local.Client) error {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	for retry.Sleep(ctx, 20*time.Millisecond, nil) {
+		status, err := client.StatusWithoutPeers(ctx)
+		if err != nil || len(status.TailscaleIPs) == 0 {
+			continue
+		}
+		self, err := client.WhoIs(ctx, status.TailscaleIPs[0].String())
+		if err == nil && self.Node.Hostinfo.Valid() && self.Node.Hostinfo.Hostname() == n.cfg.SpareName {
+			return nil
+		}
+	}
+	return errors.New("control has not confirmed the node's new name; its key may have expired, so remove its device by hand")
 }
 
 // overlay reads through to another store, and keeps what is written to itself.

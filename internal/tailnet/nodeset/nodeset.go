@@ -1,25 +1,22 @@
-// Package nodeset stores the nodes of a process that has one for each object. Each has a
+// Package nodeset stores the nodes of a process that has one for each app. Each has a
 // subdirectory or a Secret of its own. The process's own state has the list of them, and the
-// ACME account that they share. It runs no node, except to log one out.
+// ACME account that they share. It runs no node, except to rename one or to log it out.
 package nodeset
 
 import (
 	"context"
 	"crypto/sha256"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
 	"os"
 	"path/filepath"
+	"reflect"
 	"regexp"
-	"slices"
 	"strings"
 	"sync"
-	"syscall"
 	"time"
 
-	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 	"tailscale.com/ipn"
 
@@ -29,7 +26,7 @@ import (
 )
 
 const (
-	// listKey holds a JSON object of an Entry for each object.
+	// listKey holds a JSON object of an Entry for each ID.
 	listKey ipn.StateKey = "tsappliance-nodes"
 	// subdirectory has a directory for each node.
 	subdirectory = "nodes"
@@ -57,7 +54,7 @@ type Store interface {
 
 // Entry is what the list says of one node.
 type Entry struct {
-	FQDN string `json:"fqdn,omitempty"`
+	exposure.StoredNode
 	// GoneSince is zero while the object exists. It is for people to read, and decides nothing.
 	GoneSince time.Time `json:"goneSince,omitzero"`
 	// MissingFor is the running time for which the object has certainly been missing.
@@ -88,6 +85,11 @@ func Open(ctx context.Context, cfg Config, base node.Config, changed func()) (*S
 	if err != nil {
 		return nil, err
 	}
+	return New(cfg, base, store), nil
+}
+
+// New is Open for a process that has opened its own state.
+func New(cfg Config, base node.Config, store *node.Store) *Set {
 	s := &Set{Store: store, cfg: cfg, base: base, orders: rate.NewLimiter(rate.Every(orderInterval), 1)}
 	s.damage = store.Damage()
 	if text, _ := store.ReadState(listKey); len(text) > 0 && json.Unmarshal(text, &s.entries) != nil {
@@ -97,11 +99,11 @@ func Open(ctx context.Context, cfg Config, base node.Config, changed func()) (*S
 		s.entries = map[string]Entry{}
 	}
 	missing := map[string]time.Duration{}
-	for object, entry := range s.entries {
-		missing[object] = entry.MissingFor
+	for id, entry := range s.entries {
+		missing[id] = entry.MissingFor
 	}
 	s.ledger = absence.New(cfg.ForgetAfter, missing)
-	return s, nil
+	return s
 }
 
 // CheckUsable fails if the state directory holds no node, and could not take one.
@@ -121,14 +123,14 @@ func (s *Set) Problems() []exposure.Problem {
 		fmt.Sprintf("the list of nodes is kept in memory: %v", s.damage), "follow the message in `tsappliance status`, and restart").AsWarning()}
 }
 
-// Enter puts an object on the list, before anything is stored for it. It reports false if the list is full.
-func (s *Set) Enter(object string) bool {
+// Enter puts a node on the list, before anything is stored for it. It reports false if the list is full.
+func (s *Set) Enter(id string) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if _, listed := s.entries[object]; !listed && len(s.entries) >= maxEntries {
+	if _, listed := s.entries[id]; !listed && len(s.entries) >= maxEntries {
 		return false
 	} else if !listed {
-		s.entries[object], s.unsaved = Entry{}, true
+		s.entries[id], s.unsaved = Entry{}, true
 	}
 	return true
 }
@@ -138,11 +140,11 @@ func (s *Set) Format(f fmt.State, _ rune) { fmt.Fprint(f, s.Store) }
 
 var unfitForNames = regexp.MustCompile(`[^a-z0-9]+`)
 
-// Name returns that of an object's directory, which also ends the name of its Secret. It is part of the stored format.
-func Name(object string) string {
+// Name returns that of a node's directory, which also ends the name of its Secret. It is part of the stored format.
+func Name(id string) string {
 	const longest = 100
-	readable := unfitForNames.ReplaceAllLiteralString(object, "-")
-	sum := sha256.Sum256([]byte(object))
+	readable := unfitForNames.ReplaceAllLiteralString(id, "-")
+	sum := sha256.Sum256([]byte(id))
 	return fmt.Sprintf("%s-%x", strings.Trim(readable[:min(len(readable), longest)], "-"), sum[:5])
 }
 
@@ -156,17 +158,18 @@ func (s *Set) Home() node.Config {
 	return cfg
 }
 
-// Node returns the Config of an object's node, and its Store, if it has one.
-func (s *Set) Node(object string) (node.Config, Store) {
+// Node returns the Config of an app's node, and its Store, if it has one.
+func (s *Set) Node(id string) (node.Config, Store) {
 	cfg := s.base
 	cfg.Vault, cfg.Orders, cfg.NeedsTags = account{s}, s.orders, true
+	cfg.SpareName = "retired-" + Name(id)[strings.LastIndexByte(Name(id), '-')+1:]
 	if s.cfg.StoreOf != nil {
-		store := s.cfg.StoreOf(Name(object))
+		store := s.cfg.StoreOf(Name(id))
 		cfg.OpenStore = store.Open
 		return cfg, store
 	}
 	if !cfg.Ephemeral {
-		cfg.StateDir = filepath.Join(cfg.StateDir, subdirectory, Name(object))
+		cfg.StateDir = filepath.Join(cfg.StateDir, subdirectory, Name(id))
 	}
 	return cfg, nil
 }
@@ -178,13 +181,24 @@ func (s *Set) Entries() map[string]Entry {
 	return maps.Clone(s.entries)
 }
 
+// Stored returns what the list says of whose each node is.
+func (s *Set) Stored() map[string]exposure.StoredNode {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	nodes := make(map[string]exposure.StoredNode, len(s.entries))
+	for id, entry := range s.entries {
+		nodes[id] = entry.StoredNode
+	}
+	return nodes
+}
+
 // Update changes the list, and stores it if it differs.
 func (s *Set) Update(change func(map[string]Entry)) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	before := maps.Clone(s.entries)
 	change(s.entries)
-	if !s.unsaved && maps.Equal(before, s.entries) || s.damage != nil {
+	if !s.unsaved && reflect.DeepEqual(before, s.entries) || s.damage != nil {
 		return nil
 	}
 	s.unsaved = false
@@ -193,61 +207,4 @@ func (s *Set) Update(change func(map[string]Entry)) error {
 		return err
 	}
 	return s.WriteState(listKey, text)
-}
-
-// Forget takes a node that is not running off the tailnet, and deletes its state and its Entry.
-func (s *Set) Forget(ctx context.Context, object string, log *zap.Logger) error {
-	cfg, store := s.Node(object)
-	var err error
-	switch {
-	case store != nil:
-		err = forgetStore(ctx, cfg, store, log)
-	case !cfg.Ephemeral:
-		err = forgetDirectory(ctx, cfg, log)
-	}
-	if err != nil {
-		return err
-	}
-	return s.Update(func(entries map[string]Entry) { delete(entries, object) })
-}
-
-func forgetStore(ctx context.Context, cfg node.Config, store Store, log *zap.Logger) error {
-	exists, err := store.Claim(ctx)
-	if err != nil || !exists {
-		return err
-	}
-	if err := node.Remove(ctx, cfg, log); err != nil {
-		return err
-	}
-	return store.Delete(ctx)
-}
-
-func forgetDirectory(ctx context.Context, cfg node.Config, log *zap.Logger) error {
-	if err := node.Remove(ctx, cfg, log); err != nil {
-		return err
-	}
-	_ = syscall.Rmdir(cfg.StateDir) // it stays if the user has files in it
-	return nil
-}
-
-// ForgetAll goes on after a node that cannot be removed.
-func (s *Set) ForgetAll(ctx context.Context, log *zap.Logger) error {
-	if s.damage != nil {
-		return s.damage
-	}
-	const atOnce = 2 // a logout starts tsnet, whose buffers take 40 MB
-	objects := slices.Sorted(maps.Keys(s.Entries()))
-	errs, slots := make([]error, len(objects)), make(chan struct{}, atOnce)
-	var forgetting sync.WaitGroup
-	for i, object := range objects {
-		slots <- struct{}{}
-		forgetting.Go(func() {
-			defer func() { <-slots }()
-			if err := s.Forget(ctx, object, log.With(zap.String("node", object))); err != nil {
-				errs[i] = fmt.Errorf("the node of %s: %w", object, err)
-			}
-		})
-	}
-	forgetting.Wait()
-	return errors.Join(errs...)
 }

@@ -115,7 +115,7 @@ var flagInHelp = regexp.MustCompile(`(?m)^ +(?:(-\w), )?(--[a-z0-9-]+)`)
 func (s surface) addCommands(t *testing.T, dir string) {
 	binary := filepath.Join(t.TempDir(), "tsappliance")
 	output(t, dir, "go", "build", "-o", binary, "./cmd/tsappliance")
-	for _, command := range []string{"run", "dev", "check", "status", "debug", "cleanup", "migrate", "version"} {
+	for _, command := range []string{"run", "dev", "check", "status", "debug", "forget", "cleanup", "migrate", "version"} {
 		for _, found := range flagInHelp.FindAllStringSubmatch(output(t, dir, binary, command, "--help"), -1) {
 			s.add("flag", command, found[2])
 			if found[1] != "" {

@@ -1,0 +1,110 @@
+package exposure
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+)
+
+// A Gateway's author says which namespaces may attach routes, and those share the listener's own hostname.
+// Any other host that a route names belongs to one namespace, and so does a TCP or UDP port.
+
+// routeAsset returns what a rule or a stream for a host needs on a Gateway's listener, if anything.
+func (o Object) routeAsset(l Listener, host string) (_ Asset, isNeeded bool) {
+	if l.Kind == KindTCP || l.Kind == KindUDP {
+		return Asset{Kind: assetPort, Gateway: o.Origin.Object, Name: fmt.Sprint(l.Kind, "/", l.Port)}, true
+	}
+	isCommon := l.Kind != KindTLS && host == l.VirtualHost.Host
+	return Asset{Kind: assetHost, Gateway: o.Origin.Object, Name: shortened(host)}, !isCommon
+}
+
+// gatewayListeners yields those of a Gateway that is in a cluster. Files have one author.
+func (o *placed) gatewayListeners(yield func(*Listener) bool) {
+	for i := range o.Site.Listeners {
+		if l := &o.Site.Listeners[i]; l.VirtualHost != nil && o.Origin.File == "" && !yield(l) {
+			return
+		}
+	}
+}
+
+func (a *assignment) routeBids() (bids []bid) {
+	made := map[seat]bool{}
+	for _, o := range a.objects {
+		ask := func(l *Listener, route Origin, host string) {
+			asset, isNeeded := o.routeAsset(*l, host)
+			if isNeeded && !made[seat{asset, route.Object}] {
+				made[seat{asset, route.Object}] = true
+				bids = append(bids, Object{Origin: route, SharesWith: o.RoutesShareWith[route.Object]}.bid(asset))
+			}
+		}
+		for l := range o.gatewayListeners {
+			for i := range l.Rules {
+				ask(l, l.Rules[i].Origin, l.Rules[i].Host)
+			}
+			for _, s := range l.Streams {
+				ask(l, s.Origin, s.Host)
+			}
+		}
+	}
+	return bids
+}
+
+// divideGateways takes from each Gateway the parts of routes that have lost their bids.
+func (a *assignment) divideGateways() {
+	for _, o := range a.objects {
+		if o.Origin.File == "" && o.hasRoutesOfOthers() {
+			a.divideGateway(o)
+		}
+	}
+}
+
+func (o *placed) isOthers(origin Origin) bool { return origin.Namespace() != o.Origin.Namespace() }
+
+func (o *placed) hasRoutesOfOthers() bool {
+	for l := range o.gatewayListeners {
+		if slices.ContainsFunc(l.Rules, func(r Rule) bool { return o.isOthers(r.Origin) }) ||
+			slices.ContainsFunc(l.Streams, func(s Stream) bool { return o.isOthers(s.Origin) }) {
+			return true
+		}
+	}
+	return slices.ContainsFunc(o.Site.Guards, func(g Guard) bool { return o.isOthers(g.Origin) })
+}
+
+func (a *assignment) divideGateway(o *placed) {
+	losses, isServed := map[string]Problem{}, map[string]bool{}
+	loses := func(l *Listener, route Origin, host string) bool {
+		asset, _ := o.routeAsset(*l, host)
+		rival, lost := a.ledger.lostTo(Object{Origin: route}, asset)
+		if lost && (o.isOthers(route) || l.Streams != nil) { // the Gateway's own namespace may add paths anywhere
+			losses[route.Object] = lossOf(route.Whole(), asset, rival)
+			return true
+		}
+		isServed[route.Object] = true
+		return false
+	}
+	o.Site.Listeners, o.Site.Guards = slices.Clone(o.Site.Listeners), slices.Clone(o.Site.Guards)
+	for i, g := range o.Site.Guards { // these are of routes that no listener has taken
+		o.Site.Guards[i].OnlyOwnNamespace = o.isOthers(g.Origin)
+	}
+	for l := range o.gatewayListeners {
+		rules := l.Rules
+		l.Rules = make([]Rule, 0, len(rules))
+		for _, r := range rules {
+			r.SparesOtherHosts = o.isOthers(r.Origin)
+			if !loses(l, r.Origin, r.Host) {
+				l.Rules = append(l.Rules, r)
+			} else if g, leavesOne := r.Guard(); leavesOne {
+				g.OnlyOwnNamespace = true
+				o.Site.Guards = append(o.Site.Guards, g)
+			}
+		}
+		l.Streams = slices.DeleteFunc(slices.Clone(l.Streams), func(s Stream) bool { return loses(l, s.Origin, s.Host) })
+	}
+	for _, route := range slices.Sorted(maps.Keys(losses)) {
+		loss := losses[route]
+		if isServed[route] {
+			loss.Reason = RuleConflict
+		}
+		o.report(loss)
+	}
+}
