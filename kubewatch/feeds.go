@@ -23,6 +23,7 @@ type feeds struct {
 	options manifest.Options
 	log     *zap.Logger
 	wake    chan struct{}
+	roots   map[kube.Ref]manifest.Role
 	running sync.WaitGroup
 
 	byRef map[kube.Ref]*feed
@@ -31,7 +32,11 @@ type feeds struct {
 	backendKinds []kube.Kind
 	// othersChanged is set by a change of any other kind.
 	othersChanged atomic.Bool
-	polled        atomic.Int64
+
+	shares    map[string]*namespaceShare
+	intervals pollIntervals
+	// hasPublished is set from the first complete Spec on.
+	hasPublished bool
 }
 
 type feed struct {
@@ -39,6 +44,11 @@ type feed struct {
 	stop context.CancelFunc
 	// seen is what the last translation saw.
 	seen kube.FeedState
+	// isSettled is set if that translation had an answer, or could do without.
+	isSettled bool
+
+	started     time.Time
+	isFromStart bool
 }
 
 func (f *feed) look() kube.FeedState {
@@ -47,7 +57,8 @@ func (f *feed) look() kube.FeedState {
 }
 
 func (w *Watcher) newFeeds() *feeds {
-	f := &feeds{client: w.client, options: w.options, log: w.log, wake: w.wake, byRef: map[kube.Ref]*feed{}}
+	f := &feeds{client: w.client, options: w.options, log: w.log, wake: w.wake, roots: w.roots, byRef: map[kube.Ref]*feed{}}
+	f.shares, f.intervals.counts = map[string]*namespaceShare{}, map[string]int{}
 	f.backendKinds = []kube.Kind{kube.KindEndpointSlice}
 	for root := range w.roots {
 		if root.Kind == kube.KindService {
@@ -58,8 +69,9 @@ func (w *Watcher) newFeeds() *feeds {
 	return f
 }
 
-// follow makes wanted the open feeds, and reports whether it started any.
-func (f *feeds) follow(ctx context.Context, wanted map[kube.Ref]bool) (started bool) {
+// follow makes wanted the open feeds.
+func (f *feeds) follow(ctx context.Context, wanted map[kube.Ref]bool) {
+	started := false
 	for ref := range wanted {
 		if f.byRef[ref] == nil {
 			f.start(ctx, ref)
@@ -70,6 +82,7 @@ func (f *feeds) follow(ctx context.Context, wanted map[kube.Ref]bool) (started b
 	for ref, unwanted := range f.byRef {
 		if !wanted[ref] {
 			unwanted.stop()
+			f.leaveShare(ref, unwanted)
 			delete(f.byRef, ref)
 			stopped = true
 		}
@@ -81,7 +94,6 @@ func (f *feeds) follow(ctx context.Context, wanted map[kube.Ref]bool) (started b
 	if started || stopped {
 		f.refs = slices.SortedFunc(maps.Keys(f.byRef), compareRefs)
 	}
-	return started
 }
 
 func (f *feeds) start(ctx context.Context, ref kube.Ref) {
@@ -92,8 +104,11 @@ func (f *feeds) start(ctx context.Context, ref kube.Ref) {
 		}
 		retry.Wake(f.wake)
 	})
-	f.byRef[ref] = &feed{Feed: watch, stop: stop}
-	if ref == namespaces {
+	f.byRef[ref] = &feed{Feed: watch, stop: stop, started: time.Now(), isFromStart: !f.hasPublished}
+	if _, isRoot := f.roots[ref]; !isRoot && ref.Name != "" {
+		f.joinShare(ref, f.byRef[ref])
+	}
+	if ref == namespaces && !f.options.Settings.UsesLabels() {
 		watch.Labels = f.options.NamespaceSelector
 	}
 	f.running.Go(func() {
@@ -101,19 +116,35 @@ func (f *feeds) start(ctx context.Context, ref kube.Ref) {
 			watch.Run(ctx)
 			return
 		}
-		f.polled.Add(1)
-		defer f.polled.Add(-1)
-		watch.Poll(ctx, f.pollInterval)
+		f.intervals.add(ref.Namespace, 1)
+		defer f.intervals.add(ref.Namespace, -1)
+		watch.Poll(ctx, func() time.Duration { return f.intervals.of(ref.Namespace) })
 	})
+}
+
+func (f *feeds) joinShare(ref kube.Ref, one *feed) {
+	if f.shares[ref.Namespace] == nil {
+		f.shares[ref.Namespace] = &namespaceShare{turns: kube.NewTurns()}
+	}
+	share := f.shares[ref.Namespace]
+	one.Turns = share.turns
+	share.open++
+	share.started++
+}
+
+func (f *feeds) leaveShare(ref kube.Ref, one *feed) {
+	if one.Turns == nil {
+		return
+	}
+	share := f.shares[ref.Namespace]
+	share.open--
+	if share.open == 0 {
+		delete(f.shares, ref.Namespace)
+	}
 }
 
 func isPolled(ref kube.Ref, options manifest.Options) bool {
 	return ref.Kind == kube.KindSecret && options.AnySecret
-}
-
-// pollInterval keeps all Secrets together to about four requests a second.
-func (f *feeds) pollInterval() time.Duration {
-	return max(10*time.Second, time.Duration(f.polled.Load())*250*time.Millisecond)
 }
 
 // onlyBackendsChanged is about the time since its last call.

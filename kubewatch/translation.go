@@ -13,11 +13,10 @@ import (
 
 // translation is a Spec, and what it was made from.
 type translation struct {
-	inputs  *inputs
-	spec    exposure.Spec
-	result  manifest.Result
-	settled bool
-	made    time.Time
+	inputs *inputs
+	spec   exposure.Spec
+	result manifest.Result
+	made   time.Time
 }
 
 // refresh takes in a change of backends, if that needs no new translation.
@@ -36,14 +35,15 @@ func (t *translation) refresh(feeds *feeds, publish func(exposure.Spec)) bool {
 // namesAChangedService passes over the Services that nothing names, which in a cluster are most.
 func (t *translation) namesAChangedService(feeds *feeds) bool {
 	before, now := map[kube.Ref]metav1.Object{}, map[kube.Ref]metav1.Object{}
+	matters := func(ref kube.Ref) bool { return t.result.Refs[ref] || t.result.DependsOnEveryService() }
 	for _, o := range t.inputs.objects {
-		if o.Kind == kube.KindService && t.result.Refs[o.Ref] {
+		if o.Kind == kube.KindService && matters(o.Ref) {
 			before[o.Ref] = o.Value
 		}
 	}
 	for _, service := range feeds.objectsOf(kube.KindService) {
 		ref := kube.RefOf(kube.KindService, service)
-		if t.result.Refs[ref] && now[ref] == nil {
+		if matters(ref) && now[ref] == nil {
 			now[ref] = service
 		}
 	}

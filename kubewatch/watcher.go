@@ -9,7 +9,6 @@ package kubewatch
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"maps"
 	"slices"
 	"sync/atomic"
@@ -17,7 +16,7 @@ import (
 
 	"go.uber.org/zap"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
@@ -35,13 +34,9 @@ const (
 	// installTime is how long a translation waits for the Spec before it to be installed. In a
 	// burst, that keeps one copy less of everything in memory.
 	installTime = 100 * time.Millisecond
-	// maxFeeds bounds the open watches.
-	maxFeeds = 2000
-	// maxPolled bounds the Secrets that are read without one.
-	maxPolled = 10_000
 )
 
-// namespaces is the feed of those that a selector chooses.
+// namespaces is the feed of those that a selector chooses, or of all if the settings go by labels.
 var namespaces = kube.Ref{Kind: kube.KindNamespace}
 
 // Watcher is a source of Specs in an API server, and records there what became of them.
@@ -97,7 +92,7 @@ func NewWatcher(client *kube.Client, selectors []Selector, options manifest.Opti
 			w.roots[ref] = max(w.roots[ref], role)
 		}
 	}
-	if options.NamespaceSelector != "" {
+	if options.NamespaceSelector != "" || options.Settings.UsesLabels() {
 		w.roots[namespaces] = manifest.Dependency
 	}
 	w.writer = newWriter(client, options.Classes, log, &w.latest)
@@ -111,7 +106,7 @@ func (w *Watcher) Watch(ctx context.Context, publish func(exposure.Spec)) error 
 	defer feeds.running.Wait()
 	var last *translation // nil unless it is the one that was published
 	var revision uint64
-	var waitingSince time.Time
+	var waitingSince time.Time // zero unless a translation is kept back
 	var wait, pause time.Duration
 	for ; retry.Sleep(ctx, wait, w.wake); retry.Sleep(ctx, pause, nil) {
 		wait, pause = reviewInterval, kube.BatchTime
@@ -122,22 +117,31 @@ func (w *Watcher) Watch(ctx context.Context, publish func(exposure.Spec)) error 
 		next := w.translate(feeds)
 		wanted, overflow := w.wanted(next.result.Refs)
 		next.spec.Problems = append(next.spec.Problems, overflow...)
-		settled := !feeds.follow(ctx, wanted) && next.settled
-		if settled {
-			waitingSince = time.Time{}
-		} else if waitingSince.IsZero() {
+		feeds.follow(ctx, wanted)
+		pending := feeds.pending()
+		isEarly := revision == 0 && (pending.essential || next.spec.Incomplete || pending.any && !spansNamespaces(next.spec.Resources))
+		if isEarly || waitingSince.IsZero() {
 			waitingSince = time.Now()
 		}
+		left := pending.holds(waitingSince)
+		if revision == 0 && pending.any {
+			left = startTime - time.Since(waitingSince)
+		}
 		last = nil
-		switch left := holdTime - time.Since(waitingSince); {
-		case revision == 0 && (!settled || next.spec.Incomplete):
+		switch {
+		case isEarly:
 			general := slices.DeleteFunc(next.spec.Problems, func(p exposure.Problem) bool { return p.Object != "" })
 			publish(exposure.Spec{Incomplete: true, Problems: general})
-		case !settled && left > 0:
+		case left > 0 && revision == 0:
+			wait = left
+		case left > 0:
 			wait, pause = left, 0 // what comes next is the answer that it waits for
 		default:
 			revision++
+			waitingSince, feeds.hasPublished = time.Time{}, true
 			next.inputs.revision, next.spec.Revision, next.spec.Incomplete = revision, revision, false
+			// What the last pod wrote is truer than a status made without the Secrets.
+			next.inputs.subjects = slices.DeleteFunc(next.inputs.subjects, func(s *manifest.Subject) bool { return pending.namespaces[s.Namespace] })
 			w.latest.Store(next.inputs)
 			publish(next.spec)
 			last = next
@@ -153,36 +157,6 @@ func (w *Watcher) awaitInstalled(ctx context.Context, revision uint64) {
 			return
 		}
 	}
-}
-
-// wanted returns the feeds that cover the roots and what they need.
-func (w *Watcher) wanted(result map[kube.Ref]bool) (wanted map[kube.Ref]bool, problems []exposure.Problem) {
-	wanted = map[kube.Ref]bool{}
-	polled, policies := 0, 0
-	for _, ref := range slices.Concat(slices.Collect(maps.Keys(w.roots)), slices.SortedFunc(maps.Keys(result), compareRefs)) {
-		ref = w.feedFor(ref)
-		switch {
-		case wanted[ref], ref.Name != "" && validation.IsDNS1123Subdomain(ref.Name) != nil:
-		case ref.Kind.Info().IsForeignPolicy: // the flags bound these, and without one a route could be served open
-			wanted[ref] = true
-			policies++
-		case isPolled(ref, w.options) && polled < maxPolled:
-			wanted[ref] = true
-			polled++
-		case isPolled(ref, w.options):
-			problems = []exposure.Problem{tooManyNamed(maxPolled, "use --default-tls-secret, or several appliances")}
-		case len(wanted)-polled-policies < maxFeeds:
-			wanted[ref] = true
-		default:
-			problems = []exposure.Problem{tooManyNamed(maxFeeds, "add --watch service or --any-tls-secret, or use several appliances")}
-		}
-	}
-	return wanted, problems
-}
-
-func tooManyNamed(limit int, cure string) exposure.Problem {
-	return exposure.NewProblem(exposure.Origin{}, exposure.ResourceNotFound,
-		fmt.Sprintf("more than %d objects are named, and the rest are not read", limit), cure)
 }
 
 // feedFor returns the widest feed that the roots give a reason for. Where all Ingresses or Services
@@ -217,6 +191,17 @@ func (w *Watcher) appendObjects(objects []*manifest.Object, found map[kube.Ref]b
 	return objects
 }
 
+func (w *Watcher) selectedOf(namespaces []metav1.Object) map[string]bool {
+	selected := map[string]bool{}
+	selector, err := labels.Parse(w.options.NamespaceSelector)
+	for _, namespace := range namespaces {
+		if err == nil && selector.Matches(labels.Set(namespace.GetLabels())) {
+			selected[namespace.GetName()] = true
+		}
+	}
+	return selected
+}
+
 // markUnselected marks the objects of the namespaces that the selector leaves out.
 func (w *Watcher) markUnselected(objects []*manifest.Object, selected map[string]bool) {
 	for _, o := range objects {
@@ -248,7 +233,7 @@ func compareRefs(a, b kube.Ref) int {
 
 // translate marks the Spec incomplete if a feed of roots has never been read.
 func (w *Watcher) translate(feeds *feeds) *translation {
-	in, settled := new(inputs), true
+	in := new(inputs)
 	options := w.options
 	options.Now = time.Now()
 	var problems []exposure.Problem
@@ -259,7 +244,7 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 		if ref.Kind.Info().IsForeignPolicy {
 			state = standInForPolicies(ref, state, &options.Gateways)
 		}
-		synced[ref], settled = state.Synced, settled && state.Settled()
+		synced[ref], feeds.byRef[ref].isSettled = state.Synced, state.Settled()
 		if problem, lacking := doesWithout(ref, state); lacking {
 			synced[ref], problems = true, append(problems, problem)
 			options.Gateways.ClassesUnread = options.Gateways.ClassesUnread || ref == gatewayClasses
@@ -273,9 +258,7 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 		}
 		in.objects = w.appendObjects(in.objects, found, ref, state.Objects)
 		if ref == namespaces {
-			for _, namespace := range state.Objects {
-				selected[namespace.GetName()] = true
-			}
+			selected = w.selectedOf(state.Objects)
 		}
 	}
 	w.markUnselected(in.objects, selected)
@@ -299,7 +282,7 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 	}
 	spec.Problems = slices.Concat(problems, w.sliceProblems(refusedSlices, result), spec.Problems)
 	spec.Provisional = len(spec.AllProblems()) > 0 && options.ProxyGroup == ""
-	return &translation{in, spec, result, settled, options.Now}
+	return &translation{in, spec, result, options.Now}
 }
 
 // Run writes status and Events until ctx ends. It leaves them in place then: they

@@ -120,8 +120,9 @@ func (f *clusterFlags) addTo(opts *manifest.Options) error {
 		return usagef("--egress-selector: %w; write one such as app=egress", err)
 	}
 	if len(pods) > 0 {
-		opts.Egress = manifest.EgressOptions{Pods: pods, Group: f.Lease, Domain: clusterDomain()}
+		opts.Egress = manifest.EgressOptions{Pods: pods, Group: f.Lease}
 	}
+	opts.ClusterDomain = clusterDomain()
 	return nil
 }
 

@@ -104,6 +104,7 @@ func (s *settings) idleFlags() []conflict {
 		{where.ServicePerObject && where.ProxyGroup == "", "--service-per-object needs a group to host the Services; add --proxy-group NAME"},
 		{s.PerObject.NodePerObject && s.Egress.IsSet() && !s.Egress.Listens() && !cluster.watchesEgress() && !s.hasObjectFiles(),
 			"with --node-per-object, --accept-routes and --use-exit-node are only for egress; add --egress, a proxy or --watch egress"},
+		{where.NamespaceSettings != "" && !s.readsObjects(), "--namespace-settings has no objects to apply to; add -f or --watch"},
 		{s.Engine.Engine != "kernel" && cmp.Or(s.Engine.Firewall, "auto") != "auto",
 			"--firewall " + s.Engine.Firewall + " is for the kernel engine; add --engine kernel"},
 		{expose.ProxyProtocol != "" && len(expose.DNAT)+len(expose.TCP) == 0,

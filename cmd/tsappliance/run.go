@@ -46,6 +46,7 @@ func (s *settings) Run() error {
 	if !s.Expose.IsSet() && !s.Egress.Listens() && !s.readsObjects() && s.KubeAPIProxy == "" {
 		return usagef("nothing is exposed; add --dnat HOST, --tcp, --udp, --http, --https, --route, --exit-node, --egress, -f, --watch, --proxy-group or --kube-api-proxy")
 	}
+	opts.MaxRules = cmp.Or(opts.MaxRules, manifest.RulesWithin(memory.Limit()))
 	cfg, err := s.config(opts, exposure.Spec{})
 	if err != nil {
 		return err

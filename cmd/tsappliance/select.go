@@ -9,7 +9,9 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
+	"github.com/tsappliance/tsappliance/internal/source/files"
 	"github.com/tsappliance/tsappliance/internal/source/manifest"
+	"github.com/tsappliance/tsappliance/internal/source/manifest/tenancy"
 )
 
 // selectFlags say which objects are ours, and where on the tailnet exposures go.
@@ -24,6 +26,9 @@ type selectFlags struct {
 	HTTPRedirect     bool   `name:"http-redirect" help:"Send port 80 to HTTPS for every TLS host."`
 	DefaultTLSSecret string `name:"default-tls-secret" placeholder:"[NAMESPACE/]NAME" help:"The certificate of the TLS hosts that name no Secret."`
 	IgnoreObjectTags bool   `env:"TSAPPLIANCE_IGNORE_OBJECT_TAGS" help:"Serve each object under whatever tags its node or Service has, and not only under those that it asks for."`
+
+	NamespaceSettings string `placeholder:"FILE" help:"What the objects of each namespace may ask for: names, hosts, tags, Funnel, egress, backends and apps."`
+	MaxRules          int    `placeholder:"N" help:"The most rules of all objects together (default 50000, or what the memory limit holds)."`
 }
 
 // addressFlag returns a flag that puts exposures on another address than the node's, or "".
@@ -53,6 +58,13 @@ func (s *settings) options() (opts manifest.Options, err error) {
 	}
 	if opts.DefaultTLSSecret, err = parseSecretName(f.DefaultTLSSecret); err != nil {
 		return opts, usagef("--default-tls-secret: %w", err)
+	}
+	opts.MaxRules = f.MaxRules
+	if f.MaxRules < 0 {
+		return opts, usagef("--max-rules: %d is below zero; write a number such as %d", f.MaxRules, manifest.DefaultMaxRules)
+	}
+	if opts.Settings, err = readNamespaceSettings(f.NamespaceSettings); err != nil {
+		return opts, usagef("--namespace-settings %s: %w", f.NamespaceSettings, err)
 	}
 	if f.ProxyGroup != "" {
 		if opts.ProxyGroup, err = exposure.ParseHostname(f.ProxyGroup); err != nil {
@@ -94,6 +106,18 @@ func (s *settings) placement() (p exposure.Placement, err error) {
 		p.VIPs = []exposure.VIP{{Service: name}}
 	}
 	return p, nil
+}
+
+// readNamespaceSettings returns nil for no path.
+func readNamespaceSettings(path string) (*tenancy.Settings, error) {
+	if path == "" {
+		return nil, nil
+	}
+	text, err := files.ReadText(path)
+	if err != nil {
+		return nil, err
+	}
+	return tenancy.Parse(text)
 }
 
 func parseSecretName(text string) (kube.Ref, error) {

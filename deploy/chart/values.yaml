@@ -12,6 +12,21 @@ allNamespaces: false
 # The same, in the namespaces that have these labels, as in tailnet=true. The
 # ClusterRole still covers all of them.
 namespaceSelector: ""
+# What each namespace may ask for; see docs/namespaces.md. Each setting comes from the
+# first entry that chooses the namespace and has it. labels adds the right to read
+# Namespaces. A change replaces the pod.
+#   - namespaces: [shop]
+#     funnel: true
+#   - namespaces: ["*"]
+#     names: ["${namespace}-*"]
+#     hosts: ["*.${namespace}.example.com"]
+#     vips: []
+#     tags: [tag:k8s]
+#     funnel: false
+#     egress: false
+#     outsideBackends: false
+#     maxApps: 10
+namespaceSettings: []
 # The ingressClassName and loadBalancerClass values that count as ours, in place
 # of the program's defaults.
 classes: []
@@ -84,9 +99,13 @@ podDisruptionBudget:
   enabled: true
   maxUnavailable: 1
 
-# The node's name and ACL tags. It asks for them instead of the objects' own.
-# Several replicas are named HOSTNAME-ORDINAL, or by default after their pods.
+# The node's name. It asks for that instead of the objects' own. Several replicas
+# are named HOSTNAME-ORDINAL, or by default after their pods.
 hostname: ""
+# The node's ACL tags, instead of the objects' own. With nodePerObject they are those
+# of each node whose object asks for none, and an object that asks for any other is
+# refused, unless namespaceSettings gives its namespace that tag. They do not limit
+# the tags of a proxy group's Services; namespaceSettings does.
 tags: []
 # An object that asks for tags is served only under exactly those. This serves
 # it under whatever tags its node or Tailscale Service has.

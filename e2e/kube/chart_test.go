@@ -51,6 +51,8 @@ type values struct {
 	DefaultTLSSecret  string   `json:"defaultTLSSecret,omitempty"`
 	HTTPRedirect      bool     `json:"httpRedirect,omitempty"`
 
+	NamespaceSettings json.RawMessage `json:"namespaceSettings,omitempty"`
+
 	Hostname  string   `json:"hostname,omitempty"`
 	ExtraArgs []string `json:"extraArgs,omitempty"`
 

@@ -22,8 +22,10 @@ type Object struct {
 	RoutesShareWith map[string][]string
 	// IsElsewhere is set if another program may be running its stored node, which no other app may then take.
 	IsElsewhere bool
-	Forbidden   bool
-	MostApps    int
+	// Forbidden is set if the admin's settings for its namespace refuse it. It then asks for no name or address, and holds none.
+	Forbidden bool
+	// MostApps is the most apps that its namespace may have, by the setting maxApps. With 0 there is no limit.
+	MostApps int
 
 	// Site has no VIP.
 	Site     Site

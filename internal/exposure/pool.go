@@ -99,12 +99,14 @@ type Pool struct {
 	ClusterIP Endpoint
 	// Affinity, if set, keeps a client's address on one endpoint until it has been away for so long.
 	Affinity time.Duration
+	// Fence, if set, keeps the answers of DNS from leading to another namespace.
+	Fence *Fence
 }
 
 // Equal minds the order of endpoints.
 func (p Pool) Equal(other Pool) bool {
 	return p.Author == other.Author && p.Pods == other.Pods && p.ClusterIP == other.ClusterIP && p.Affinity == other.Affinity &&
-		slices.Equal(p.Endpoints, other.Endpoints)
+		p.Fence == other.Fence && slices.Equal(p.Endpoints, other.Endpoints)
 }
 
 func (p Pool) hasClusterIP() bool { return p.ClusterIP != Endpoint{} }

@@ -57,6 +57,8 @@ const (
 	Guarded                  Reason = "Guarded"
 	SharedNode               Reason = "SharedNode"
 	Skipped                  Reason = "Skipped"
+	NotAllowed               Reason = "NotAllowed"
+	RuleLimit                Reason = "RuleLimit"
 
 	MissingPermission Reason = "MissingPermission"
 	APIUnreachable    Reason = "APIUnreachable"

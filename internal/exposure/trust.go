@@ -26,6 +26,12 @@ const (
 // MayName reports whether a backend may have addr, on some port.
 func (a Author) MayName(addr netip.Addr) bool { return a != ByAPI || !IsNeverRouted(addr.Unmap()) }
 
+// Fence knows the addresses of other namespaces. Bars must be pure.
+type Fence struct{ Bars func(netip.Addr) bool }
+
+// CureOtherNamespace is for TCP or UDP that leads to another namespace.
+const CureOtherNamespace = "expose it from that namespace, or use an Ingress; or get leave by a ReferenceGrant there, or by the admin's setting forwardTo"
+
 // Suspect is an endpoint that is the admin port if its host is this one.
 type Suspect struct {
 	Endpoint
@@ -87,6 +93,12 @@ func (p *PlannedPool) confine(facts Facts) {
 			fmt.Sprintf("the backend %s leads to %s, which is a loopback, link-local or metadata address", p.ID, p.Addrs[i].Addr()),
 			"name a Service or another host; only flags and files may name such an address"))
 		p.Addrs = slices.DeleteFunc(p.Addrs, forbidden)
+	}
+	isBarred := func(addr netip.AddrPort) bool { return p.Fence != nil && p.Fence.Bars(addr.Addr()) }
+	if i := slices.IndexFunc(p.Addrs, isBarred); i >= 0 {
+		p.problems = append(p.problems, NewProblem(Origin{}, BackendForbidden,
+			fmt.Sprintf("the backend %s leads to %s, which is in another namespace", p.ID, p.Addrs[i].Addr()), CureOtherNamespace))
+		p.Addrs = slices.DeleteFunc(p.Addrs, isBarred)
 	}
 	isAdmin := func(addr netip.AddrPort) bool { return p.LeadsToAdmin(addr, netip.Addr.IsLoopback) }
 	if slices.ContainsFunc(p.Addrs, isAdmin) {

@@ -29,6 +29,8 @@ import (
 type Feed struct {
 	// Labels, set before use, is a selector that narrows all of a kind.
 	Labels string
+	// Turns, if set before use, is the share that its requests count against.
+	Turns *Turns
 
 	client  *Client
 	ref     Ref
@@ -118,6 +120,11 @@ func (listThenWatch) IsWatchListSemanticsUnSupported() bool { return true }
 func (f *Feed) newReflector(ctx context.Context, resource dynamic.ResourceInterface) *cache.Reflector {
 	return cache.NewReflectorWithOptions(listThenWatch{&cache.ListWatch{
 		ListWithContextFunc: func(round context.Context, options metav1.ListOptions) (runtime.Object, error) {
+			done, err := f.Turns.take(round, f.State().Problem.Reason == exposure.MissingPermission)
+			if err != nil {
+				return nil, err
+			}
+			defer done()
 			round, cancel := context.WithTimeout(round, RequestTimeout)
 			defer cancel()
 			if options.ResourceVersion == "0" {

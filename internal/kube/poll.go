@@ -30,8 +30,13 @@ func (f *Feed) Poll(ctx context.Context, interval func() time.Duration) {
 }
 
 func (f *Feed) get(ctx context.Context) (found bool) {
+	done, err := f.Turns.take(ctx, f.State().Settled())
+	if err != nil {
+		return false
+	}
 	value := f.create()
-	err := f.client.Get(ctx, f.ref, value)
+	err = f.client.Get(ctx, f.ref, value)
+	done()
 	value.SetManagedFields(nil)
 	last := f.State()
 	switch {

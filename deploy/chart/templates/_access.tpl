@@ -89,7 +89,7 @@ A named object is looked for only in the release's namespace.
   resources: [users, groups]
   verbs: [impersonate]
 {{- end }}
-{{- if .root.Values.namespaceSelector }}
+{{- if or .root.Values.namespaceSelector (and (include "tsappliance.settingsUseLabels" .root) (not .hook)) }}
 - apiGroups: [""]
   resources: [namespaces]
   verbs: [list, watch]

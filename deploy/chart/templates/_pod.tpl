@@ -122,6 +122,11 @@ volumeMounts:
     mountPath: /etc/tsappliance/tls
     readOnly: true
   {{- end }}
+  {{- if and (include "tsappliance.namespaceSettings" .root) (not .hook) }}
+  - name: namespaces
+    mountPath: /etc/tsappliance/namespaces
+    readOnly: true
+  {{- end }}
   {{- with $values.extraVolumeMounts }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
@@ -166,6 +171,11 @@ volumes:
       secretName: {{ $values.auth.existingSecret | default (printf "%s-auth" .name) | quote }}
       # A node that has logged in starts without it.
       optional: true
+  {{- end }}
+  {{- if and (include "tsappliance.namespaceSettings" .root) (not .hook) }}
+  - name: namespaces
+    configMap:
+      name: {{ printf "%s-namespaces" .name | quote }}
   {{- end }}
   {{- with $values.extraVolumes }}
   {{- toYaml . | nindent 2 }}

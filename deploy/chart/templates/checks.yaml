@@ -77,6 +77,9 @@
 {{- fail "engine=kernel and inCluster.enabled are for a single node; unset them, or nodePerObject" }}
 {{- end }}
 {{- end }}
+{{- if and .Values.namespaceSettings (not (or .Values.watch .Values.proxyGroup)) }}
+{{- fail "namespaceSettings has no objects to apply to; set watch or proxyGroup, or unset it" }}
+{{- end }}
 {{- if and .Values.servicePerObject (not .Values.proxyGroup) }}
 {{- fail "servicePerObject needs a group to host the Services; set proxyGroup to a name for it" }}
 {{- end }}

@@ -5,6 +5,12 @@
 {{- $via := include "tsappliance.via" . }}
 {{- $port := include "tsappliance.wireguardPort" . }}
 {{- $security := deepCopy (.Values.podSecurityContext | default dict) }}
+{{- $settings := include "tsappliance.namespaceSettings" . }}
+{{- $podAnnotations := deepCopy (.Values.podAnnotations | default dict) }}
+{{- if $settings }}
+{{- /* The file is read only at start. */}}
+{{- $_ := set $podAnnotations "checksum/namespace-settings" (sha256sum $settings) }}
+{{- end }}
 {{- if .Values.inCluster.enabled }}
 {{- $lowPorts := dict "name" "net.ipv4.ip_unprivileged_port_start" "value" "0" }}
 {{- $_ := set $security "sysctls" (append ($security.sysctls | default list) $lowPorts | uniq) }}
@@ -49,7 +55,7 @@ spec:
     metadata:
       labels:
         {{- merge (include "tsappliance.selector" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
-      {{- with .Values.podAnnotations }}
+      {{- with $podAnnotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -75,6 +81,9 @@ spec:
             - --forget-after={{ .Values.forgetAfter | default "24h" }}
             {{- else if ne (.Values.forgetAfter | default "24h") "24h" }}
             - --forget-after={{ .Values.forgetAfter }}
+            {{- end }}
+            {{- if $settings }}
+            - --namespace-settings=/etc/tsappliance/namespaces/settings.json
             {{- end }}
             {{- if .Values.anyTLSSecret }}
             - --any-tls-secret

@@ -54,10 +54,14 @@ func (s snapshot) equal(other snapshot) bool {
 
 // Broken returns the Problem of a file that cannot be read at all.
 func Broken(path string, err error) exposure.Problem {
+	return exposure.ProblemFrom(exposure.Origin{File: path}, exposure.InvalidManifest, withCure(err))
+}
+
+func withCure(err error) error {
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
-		err = exposure.Mistakef("%w", pathErr.Err).Cure("check the path, and that user %d may read it", os.Getuid())
+		return exposure.Mistakef("%w", pathErr.Err).Cure("check the path, and that user %d may read it", os.Getuid())
 	}
-	return exposure.ProblemFrom(exposure.Origin{File: path}, exposure.InvalidManifest, err)
+	return err
 }
 
 func (f Source) read() (s snapshot) {
@@ -121,6 +125,15 @@ func (f Source) readFile(path string, room int) ([]byte, error) {
 		err = exposure.Mistakef("the input exceeds the limit of %d MiB", maxBytes>>20).Cure("leave out what is not served")
 	}
 	return data, err
+}
+
+// ReadText reads one file once, as a Source would.
+func ReadText(path string) ([]byte, error) {
+	data, err := Source{Stdin: strings.NewReader("")}.readFile(path, maxBytes)
+	if err != nil {
+		return nil, withCure(err)
+	}
+	return Text(data)
 }
 
 // Text follows a byte order mark, and drops it.

@@ -70,6 +70,7 @@ func (t *translator) pool(origin exposure.Origin, ref kube.Ref, svc *corev1.Serv
 	if !validPort(port.Port) {
 		return "", exposure.Mistakef("%d is not a port", port.Port).Cure("use a number from 1 to %d", maxPort)
 	}
+	t.noteBackend(namedBackend{origin: origin, service: ref})
 	clusterIP := svc.Spec.ClusterIP
 	switch headless := clusterIP == corev1.ClusterIPNone; {
 	case isExternal(svc):

@@ -53,6 +53,13 @@ type canary struct {
 func (t *translator) noteCanary(o *Object) {
 	t.noteExposed(o, string(o.Kind))
 	a := annotations{t, o, exposure.InvalidIngress}
+	if tooLarge := t.tooLarge[o]; tooLarge != nil {
+		t.add(tooLarge.Problem)
+		if a.mayProtect() && !t.NodePerObject && !t.isMember(o) {
+			t.closeGuards(&draft{Object: exposure.Object{Address: t.addressOf(o)}}, ingressPaths(o.origin("spec"), o.Value.(*networkingv1.Ingress)))
+		}
+		return
+	}
 	refused := !t.sound(o) || !a.vet()
 	shared := canary{annotations: a, restricted: refused || a.asksForPolicy()}
 	shared.broken = refused || !shared.readTerms()
@@ -119,11 +126,16 @@ func (in *ingress) withCanary(proxy exposure.Proxy, host, path string) exposure.
 			fmt.Sprintf("a canary is under the policy of %s, which differs, so it gets no request", in.object), "give both the same annotation")
 		return proxy
 	}
+	origin := c.object.origin(c.field + ".backend")
+	delete(in.backends, origin.Object) // each path is judged by itself
+	backend, err := in.resolve(origin, c.backend)
+	if refused := c.judgeJoiner(); refused != nil {
+		in.add(refused.Problem)
+		return proxy
+	}
 	if !c.joinsUnderTags() {
 		return proxy
 	}
-	origin := c.object.origin(c.field + ".backend")
-	backend, err := in.resolve(origin, c.backend)
 	if err != nil {
 		in.add(exposure.ProblemFrom(origin, exposure.InvalidIngressBackend, err))
 		return proxy

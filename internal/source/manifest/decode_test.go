@@ -89,7 +89,7 @@ func TestInputPastALimitIsRefusedAndAllocatesLittle(t *testing.T) {
 		{"keys", keys, "limit of 2000"},
 		{"objects", strings.Repeat("---\n{apiVersion: v1, kind: Secret}\n", maxObjects+1), "limit of 20000"},
 		{"rules", "{apiVersion: networking.k8s.io/v1, kind: Ingress, metadata: {name: a}, spec: {tls: [{hosts: [" + strings.Repeat("a.example.com,", 1000) +
-			"]}], rules: [{http: {paths: [" + strings.Repeat("{},", 1000) + "]}}]}}", "limit of 50000"},
+			"]}], rules: [{http: {paths: [" + strings.Repeat("{},", 1000) + "]}}]}}", "limit of 10000"},
 	} {
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)

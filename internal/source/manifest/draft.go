@@ -1,6 +1,7 @@
 package manifest
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -8,12 +9,12 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // draft is what one object asks for, while it is translated.
 type draft struct {
 	exposure.Object
+	source *Object
 	// part becomes its Site, unless lost is set. Only the guards in the Site hold then.
 	part exposure.Site
 	lost bool
@@ -22,7 +23,7 @@ type draft struct {
 }
 
 func (t *translator) begin(o *Object, kind string) {
-	t.at = &draft{Object: exposure.Object{Origin: o.origin("")}, firstProblem: len(t.spec.Problems)}
+	t.at = &draft{Object: exposure.Object{Origin: o.origin("")}, source: o, firstProblem: len(t.spec.Problems)}
 	t.noteExposed(o, kind)
 	t.at.SharesWith = annotations{t, o, exposure.AnnotationIgnored}.readSharesWith()
 }
@@ -39,19 +40,24 @@ func (a annotations) readSharesWith() (namespaces []string) {
 	return namespaces
 }
 
-// finish adds the object in hand to the Spec, with the Problems that were found meanwhile.
-func (t *translator) finish(kind kube.Kind) {
+// finish judges the object in hand, and keeps it with the Problems that were found meanwhile. It reports whether it is allowed.
+func (t *translator) finish() (isAllowed bool) {
 	d := t.at
+	refused := cmp.Or(t.judge(), t.tooLarge[d.source], t.judgeOwnStreams())
 	if !d.lost {
 		d.part.Guards = append(d.Site.Guards, d.part.Guards...)
 		d.Site = d.part
 	}
 	if d.Address.Service != nil {
-		d.Address.Service.Ports = servicePorts(kind, d.part.Listeners)
+		d.Address.Service.Ports = servicePorts(d.source.Kind, d.part.Listeners)
 	}
 	d.Problems = slices.Clone(t.spec.Problems[d.firstProblem:])
 	t.spec.Problems = t.spec.Problems[:d.firstProblem]
-	t.spec.Objects = append(t.spec.Objects, d.Object)
+	if refused != nil {
+		t.refuse(d, refused)
+	}
+	t.drafts = append(t.drafts, d)
+	return refused == nil
 }
 
 func (t *translator) askForName(origin exposure.Origin, reason exposure.Reason, text string) {

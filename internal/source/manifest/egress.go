@@ -32,8 +32,6 @@ type EgressOptions struct {
 	Namespace string
 	// Group is the proxy group whose Services are ours, beside those that name none.
 	Group string
-	// Domain is the cluster's.
-	Domain string
 }
 
 func isEgress(o *Object) bool {
@@ -92,11 +90,21 @@ func (t *translator) readEgress(o *Object) *egress {
 		return nil
 	}
 	t.begin(o, "egress")
-	defer t.finish(o.Kind)
 	t.at.StaysHome = true
-	t.subject(o).egress = &egressState{grouped: groupOf(o) != ""}
-	if !t.sound(o) || !e.vetPlainObject() || !e.vetSourceRanges() || !e.readTarget() || !e.readPorts() || !t.askForTags(e.origin(annotationTags), e.reason, e.text(annotationTags)) {
+	state := &egressState{grouped: groupOf(o) != ""}
+	t.subject(o).egress = state
+	isValid := t.tooLarge[o] == nil && e.read()
+	state.valid = t.finish() && isValid
+	if !state.valid {
 		return nil
+	}
+	return e
+}
+
+func (e *egress) read() (isValid bool) {
+	t, o := e.translator, e.object
+	if !t.sound(o) || !e.vetPlainObject() || !e.vetSourceRanges() || !e.readTarget() || !e.readPorts() || !t.askForTags(e.origin(annotationTags), e.reason, e.text(annotationTags)) {
+		return false
 	}
 	honoured := append(EgressAnnotations(), annotationTags, annotationProxyGroup)
 	for _, key := range slices.Sorted(maps.Keys(e.service.Annotations)) {
@@ -104,8 +112,7 @@ func (t *translator) readEgress(o *Object) *egress {
 			t.warn(e.origin(key), exposure.AnnotationIgnored, "this annotation has no effect on an egress Service", "check its spelling, or remove it")
 		}
 	}
-	t.subject(o).egress.valid = true
-	return e
+	return true
 }
 
 // vetSourceRanges refuses them, since Kubernetes applies them only to a load balancer's address.

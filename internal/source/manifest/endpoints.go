@@ -26,6 +26,7 @@ type Result struct {
 	// ProxyServices are for the leader to write.
 	ProxyServices ProxyServiceChanges
 	followed      map[exposure.PoolID]*followedPool
+	neighbours    *neighbours
 }
 
 // followedPool is one port of a Service's EndpointSlices.
@@ -68,6 +69,18 @@ func (t *translator) followEndpoints(service kube.Ref, port corev1.ServicePort, 
 // Refresh returns the Pools of a translation for other EndpointSlices, and whether any
 // differs. It fails if more would change than the Pools; the objects must then be translated again.
 func (n Result) Refresh(pools exposure.Pools, all []metav1.Object) (_ exposure.Pools, changed, ok bool) {
+	fences, ok := n.neighbours.refresh(all)
+	if !ok {
+		return nil, false, false
+	}
+	if len(fences) > 0 {
+		pools, changed = maps.Clone(pools), true
+	}
+	for id, fence := range fences {
+		pool := pools[id]
+		pool.Fence = fence
+		pools[id] = pool
+	}
 	byService := make(map[kube.Ref][]metav1.Object, len(n.followed))
 	for _, slice := range all {
 		byService[serviceOf(slice)] = append(byService[serviceOf(slice)], slice)

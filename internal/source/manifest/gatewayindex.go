@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/utils/ptr"
 	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
 
@@ -111,16 +112,21 @@ func (t *translator) reportLoneRoutes(objects []*Object) {
 
 // permits reports whether from may name to: within its namespace, or by a ReferenceGrant.
 func (t *translator) permits(from *Object, to kube.Ref) bool {
+	return from.Namespace == to.Namespace ||
+		slices.ContainsFunc(t.gateways.grants[to.Namespace], func(o *Object) bool { return t.sound(o) && grants(o, from.Ref, to) })
+}
+
+// grants reports whether a ReferenceGrant of to's namespace lets from name it.
+func grants(grant *Object, from, to kube.Ref) bool {
+	group := schema.FromAPIVersionAndKind(from.Kind.Info().Versions[0], "").Group
 	isFrom := func(f gatewayv1.ReferenceGrantFrom) bool {
-		return f.Group == gatewayv1.GroupName && string(f.Kind) == from.Kind.Info().Name && string(f.Namespace) == from.Namespace
+		return string(f.Group) == group && string(f.Kind) == from.Kind.Info().Name && string(f.Namespace) == from.Namespace
 	}
 	isTo := func(g gatewayv1.ReferenceGrantTo) bool {
 		return g.Group == "" && string(g.Kind) == to.Kind.Info().Name && (g.Name == nil || string(*g.Name) == to.Name)
 	}
-	return from.Namespace == to.Namespace || slices.ContainsFunc(t.gateways.grants[to.Namespace], func(o *Object) bool {
-		spec := o.Value.(*gatewayv1.ReferenceGrant).Spec
-		return t.sound(o) && slices.ContainsFunc(spec.From, isFrom) && slices.ContainsFunc(spec.To, isTo)
-	})
+	spec := grant.Value.(*gatewayv1.ReferenceGrant).Spec
+	return slices.ContainsFunc(spec.From, isFrom) && slices.ContainsFunc(spec.To, isTo)
 }
 
 func notPermitted(from *Object, to kube.Ref) error {

@@ -18,12 +18,14 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/pki"
+	"github.com/tsappliance/tsappliance/internal/source/manifest/tenancy"
 )
 
 var update = flag.Bool("update", false, "rewrite the plan and the status in each golden file")
 
 // TestGolden reads manifests from each archive, and the plan and the status that they make.
-// The archive's comment may begin with some of the words no-https, group, nodes, tagged, cluster and tls-cert.
+// The archive's comment may begin with some of the words no-https, group, nodes, tagged, tls-cert and cluster.
+// A file named settings has those of the namespaces.
 func TestGolden(t *testing.T) {
 	ca, err := pki.NewAuthority("test")
 	must(t, err)
@@ -41,7 +43,13 @@ func TestGolden(t *testing.T) {
 			want := string(txtar.Format(archive))
 			archive.Files = slices.DeleteFunc(archive.Files, func(f txtar.File) bool { return f.Name == "plan" || f.Name == "status" })
 			var objects []*Object
+			opts, https := goldenOptions(string(archive.Comment))
 			for _, f := range archive.Files {
+				if f.Name == "settings" {
+					opts.Settings, err = tenancy.Parse(f.Data)
+					must(t, err)
+					continue
+				}
 				if strings.HasPrefix(string(archive.Comment), "cluster") {
 					f.Name = "" // as from an API server
 				}
@@ -49,7 +57,7 @@ func TestGolden(t *testing.T) {
 				must(t, err)
 				objects = append(objects, decoded...)
 			}
-			archive.Files = append(archive.Files, results(objects, string(archive.Comment))...)
+			archive.Files = append(archive.Files, results(objects, opts, https)...)
 			if got := txtar.Format(archive); *update {
 				must(t, os.WriteFile(path, got, 0o644))
 			} else if diff := cmp.Diff(want, string(got)); diff != "" {
@@ -69,12 +77,12 @@ func goldenOptions(comment string) (opts Options, https bool) {
 			opts.ProxyGroup = "edge"
 		case "nodes":
 			opts.NodePerObject, opts.MaxNodes = true, 10
-		case "cluster":
-			opts.InCluster, opts.Gateways.ClassesUnread = true, true
 		case "tagged":
 			opts.Tags = []string{"tag:web"}
 		case "tls-cert":
 			opts.HasCertificateFiles = true
+		case "cluster":
+			opts.InCluster, opts.Egress.Namespace = true, "edge"
 		default:
 			return opts, https
 		}
@@ -82,8 +90,7 @@ func goldenOptions(comment string) (opts Options, https bool) {
 	return opts, https
 }
 
-func results(objects []*Object, comment string) []txtar.File {
-	opts, https := goldenOptions(comment)
+func results(objects []*Object, opts Options, https bool) []txtar.File {
 	spec, result := Translate(objects, opts)
 	if opts.HasCertificateFiles {
 		spec.Supplied = []exposure.Supplied{

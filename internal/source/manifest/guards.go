@@ -1,7 +1,7 @@
 package manifest
 
 import (
-	"fmt"
+	"slices"
 
 	networkingv1 "k8s.io/api/networking/v1"
 	"k8s.io/utils/ptr"
@@ -56,39 +56,49 @@ func (c *canary) closePlace() {
 	if c.field == defaultBackendField {
 		guard.Match = exposure.Match{Kind: exposure.Default}
 	}
-	if last := len(c.spec.Objects) - 1; last < 0 || c.spec.Objects[last].Origin != c.object.origin("") {
-		c.spec.Objects = append(c.spec.Objects, exposure.Object{Origin: c.object.origin(""), Address: exposure.Address{VIPs: vips}})
+	rights := c.rightsOf(c.object.Namespace)
+	isForbidden := func(vip exposure.VIP) bool { return !slices.Contains(c.VIPs, vip) && rights.VIP(vip) != nil }
+	place := &draft{Object: exposure.Object{Origin: c.object.origin(""), Address: exposure.Address{VIPs: vips}}, source: c.object}
+	if !rights.isKnown || rights.host(guard.Host, false) != nil || slices.ContainsFunc(vips, isForbidden) {
+		c.closeGuards(place, []exposure.Guard{guard})
+		return
 	}
-	site := &c.spec.Objects[len(c.spec.Objects)-1].Site
+	if last := len(c.drafts) - 1; last < 0 || c.drafts[last].source != c.object {
+		c.drafts = append(c.drafts, place)
+	}
+	site := &c.drafts[len(c.drafts)-1].Site
 	site.Guards = append(site.Guards, guard)
-}
-
-// closeAll closes the places of a restricted Ingress that has too many rules to be served.
-func (in *ingress) closeAll(ing *networkingv1.Ingress) {
-	for i, rule := range ing.Spec.Rules {
-		host, _ := exposure.ParseRuleHost(rule.Host) // one that cannot be read may be any
-		in.closePaths(fmt.Sprintf("spec.rules[%d]", i), host, rule)
-	}
 }
 
 // keepUnattached leaves the guards of a route that names a listener which its Gateway lacks, or a host that
 // cannot be read. A route that the Gateway does not allow leaves none, so it cannot close others' places.
 func (a *attachment) keepUnattached() {
+	guards := exposure.Listener{Rules: a.rules}.Guards()
+	if a.at.lost || len(guards) == 0 {
+		return
+	}
+	var hosts []string
 	for _, l := range a.gateway.listeners {
-		if a.at.lost || l.served.VirtualHost == nil || !a.gateway.allows(l, a.route.object) {
+		if l.served.VirtualHost == nil || !a.gateway.allows(l, a.route.object) {
 			continue
 		}
-		hosts := a.hostsOn(l)
 		if len(a.hosts) == 0 {
-			hosts = []string{l.served.VirtualHost.Host}
+			hosts = append(hosts, l.served.VirtualHost.Host)
+		} else {
+			hosts = append(hosts, a.hostsOn(l)...)
 		}
-		var unserved exposure.Listener
-		for _, host := range hosts {
-			for _, r := range a.rules {
-				r.Host = host
-				unserved.Rules = append(unserved.Rules, r)
-			}
+	}
+	hosts = slices.Compact(slices.Sorted(slices.Values(hosts)))
+	if len(hosts) > max(len(a.hosts), 1) && len(hosts)*len(guards) > maxClosedPaths { // its weight has counted fewer hosts
+		guards = []exposure.Guard{closedWhole(exposure.Guard{Origin: guards[0].Origin, ManyLabels: true}, "/")}
+	}
+	for _, host := range hosts {
+		if a.judgeHost(host) != nil {
+			continue
 		}
-		a.keepGuards(unserved.Guards())
+		for _, g := range guards {
+			g.Host = host
+			a.at.Site.Guards = append(a.at.Site.Guards, g)
+		}
 	}
 }

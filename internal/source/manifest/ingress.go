@@ -2,7 +2,6 @@ package manifest
 
 import (
 	"cmp"
-	"fmt"
 	"net/url"
 	"slices"
 	"strings"
@@ -76,11 +75,6 @@ func (t *translator) ingress(o *Object) {
 	in.certificates = append(in.certificates, exposure.Certificate{
 		Origin: o.origin(""), Host: exposure.NodeHost, Implied: len(in.funnel) == 0 && (len(in.secureHosts) > 0 || !in.redirect),
 	})
-	if count := countRules(ing, len(in.ownHosts())); count > maxRules {
-		in.report(o.origin("spec.rules"), in.reason, fmt.Sprintf("its paths and hosts make %d rules, past the limit of %d", count, maxRules), "split the Ingress")
-		in.closeAll(ing)
-		return
-	}
 	rules := in.rules(ing)
 	t.suggestName(o.Namespace, o.Name, "ingress")
 	for _, r := range append(in.appRootRules(rules), rules...) {

@@ -156,9 +156,8 @@ func (a annotations) number(key string, usual int) int {
 
 // checkPattern takes one as the user wrote it.
 func checkPattern(text string) error {
-	const longest = 1024
-	if len(text) > longest {
-		return exposure.Mistakef("the pattern is past the limit of %d bytes", longest).Cure("shorten it")
+	if len(text) > maxPattern {
+		return exposure.Mistakef("the pattern is past the limit of %d bytes", maxPattern).Cure("shorten it")
 	}
 	// An unfinished quotation would take in whatever is put after the pattern.
 	for _, whole := range []string{text, "(?:" + text + ")"} {

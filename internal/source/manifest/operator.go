@@ -52,7 +52,7 @@ func WhyNoNode(o *Object, classes []string) string {
 		return fmt.Sprintf("its class %q is not among those of --class", ClassOf(o.Value))
 	}
 	t.expose(o)
-	asked := t.spec.Objects[0]
+	asked := t.drafts[0]
 	if i := slices.IndexFunc(asked.Problems, func(p exposure.Problem) bool { return !p.Warning }); !asked.Serves() && i >= 0 {
 		return Describe(asked.Problems[i])
 	}

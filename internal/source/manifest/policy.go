@@ -199,7 +199,7 @@ func (a annotations) locateAuthService(auth *exposure.ForwardAuth) error {
 	if auth.Backend.Scheme == exposure.HTTPS {
 		auth.Backend.TLS = exposure.BackendTLS{ServerName: parsed.Hostname(), Public: true}
 	}
-	auth.Backend.Pool, err = a.fixedPool(parsed.Hostname(), int32(port))
+	auth.Backend.Pool, err = a.hostPool(a.origin(annotationAuthURL), parsed.Hostname(), int32(port))
 	return err
 }
 

@@ -72,7 +72,8 @@ func (t *translator) planProxyServices(all []*Object, proxied []*egress) {
 		owners[int32(e.Socket.Addr.Port())] = kube.Ref{}
 	}
 	for _, o := range all {
-		kept[t.proxyRef(o)] = t.subject(o).egress == nil || !t.subject(o).egress.configured
+		isAllowed := t.rightsOf(o.Namespace).Egress() == nil // otherwise it would keep some of the pods' ports
+		kept[t.proxyRef(o)] = isAllowed && (t.subject(o).egress == nil || !t.subject(o).egress.configured)
 	}
 	var proxies []*Object
 	for _, o := range t.byRef {
@@ -140,7 +141,7 @@ func (e *egress) planProxyService(owners podPortOwners) {
 		e.result.ProxyServices.Save = append(e.result.ProxyServices.Save, e.proxyWith(ref, have, ports))
 		return
 	}
-	name := fmt.Sprintf("%s.%s.svc.%s", ref.Name, ref.Namespace, e.Egress.Domain)
+	name := fmt.Sprintf("%s.%s.svc.%s", ref.Name, ref.Namespace, e.ClusterDomain)
 	state := e.subject(e.object).egress
 	state.configured = e.service.Spec.Type == corev1.ServiceTypeExternalName && e.service.Spec.ExternalName == name
 	state.reached = e.hasReadyPods(ref, ports)

@@ -71,20 +71,28 @@ type attachment struct {
 func (g *gateway) attach(r route) {
 	o := r.object
 	a := &attachment{annotations: annotations{g.translator, o, exposure.InvalidRoute}, route: r, gateway: g}
-	a.read()
 	if namespaces := a.readSharesWith(); namespaces != nil {
 		mak.Set(&g.at.RoutesShareWith, o.String(), namespaces)
 	}
 	if len(g.subject(o).verdicts.parents) == 0 {
 		g.noteExposed(o, string(o.Kind))
 	}
+	firstProblem, firstTags := len(a.spec.Problems), len(a.at.Tags)
+	if refused := g.tooLarge[o]; refused != nil {
+		a.leaveOut(refused, firstProblem)
+		return
+	}
+	a.read()
+	parents, asked := a.findListeners()
+	if refused := a.judgeRoute(asked); refused != nil {
+		a.at.Tags = a.at.Tags[:firstTags]
+		a.leaveOut(refused, firstProblem)
+		return
+	}
 	var taken []*gatewayListener
-	for i, parent := range r.parents {
-		if ref, ok := gatewayNamed(parent, o.Namespace); !ok || ref != g.object.Ref {
-			continue
-		}
-		listeners, accepted := a.listenersFor(fmt.Sprintf("spec.parentRefs[%d]", i), parent)
-		v := parentVerdict{ref: parent, accepted: cmp.Or(accepted, a.refused), resolved: a.resolved, partly: a.invalid}
+	for _, parent := range parents {
+		listeners := parent.listeners
+		v := parentVerdict{ref: parent.ref, accepted: cmp.Or(parent.accepted, a.refused), resolved: a.resolved, partly: a.invalid}
 		if a.invalidRules > 0 && a.invalidRules == a.allRules {
 			v.accepted = cmp.Or(v.accepted, a.invalid)
 		}
@@ -108,6 +116,40 @@ func (g *gateway) attach(r route) {
 	}
 	if len(taken) == 0 {
 		a.keepUnattached()
+	}
+}
+
+// parentListeners are those that one of a route's parentRefs gets.
+type parentListeners struct {
+	ref       gatewayv1.ParentReference
+	listeners []*gatewayListener
+	accepted  verdict
+}
+
+func (a *attachment) findListeners() (parents []parentListeners, all []*gatewayListener) {
+	for i, parent := range a.parents {
+		if a.isThisGateway(parent) {
+			listeners, accepted := a.listenersFor(fmt.Sprintf("spec.parentRefs[%d]", i), parent)
+			parents, all = append(parents, parentListeners{parent, listeners, accepted}), append(all, listeners...)
+		}
+	}
+	return parents, all
+}
+
+func (a *attachment) isThisGateway(parent gatewayv1.ParentReference) bool {
+	ref, ok := gatewayNamed(parent, a.route.object.Namespace)
+	return ok && ref == a.gateway.object.Ref
+}
+
+// leaveOut gives the route no place on the Gateway. Its Problem goes before the route's others, since status shows the first.
+func (a *attachment) leaveOut(why *refusal, firstProblem int) {
+	a.spec.Problems = slices.Insert(a.spec.Problems, firstProblem, why.Problem)
+	a.closeRoute()
+	v := a.subject(a.route.object).verdicts
+	for _, parent := range a.parents {
+		if a.isThisGateway(parent) {
+			v.parents = append(v.parents, parentVerdict{ref: parent, accepted: why.verdict(), resolved: a.resolved})
+		}
 	}
 }
 

@@ -88,9 +88,6 @@ func (a *attachment) readRules(policy exposure.Policy) {
 		}
 		for _, m := range matches {
 			r, matchErr := rule.matching(m)
-			if matchErr == nil && len(a.rules)*max(len(a.hosts), 1) >= maxRules {
-				matchErr = exposure.Mistakef("its matches and hosts are past the limit of %d", maxRules).Cure("split the route")
-			}
 			if err != nil {
 				r.Action, r.Filters = exposure.ProxyTo(exposure.Backend{}), exposure.Filters{}
 			}
@@ -100,10 +97,7 @@ func (a *attachment) readRules(policy exposure.Policy) {
 			_, isRestricted := r.Guard()
 			if matchErr == nil {
 				a.rules = append(a.rules, r)
-			} else if (isRestricted || a.mayBeRefused()) && len(a.rules) <= maxRules {
-				if len(a.rules) == maxRules { // the last one stands for all that are left
-					m = gatewayv1.HTTPRouteMatch{}
-				}
+			} else if isRestricted || a.mayBeRefused() {
 				a.rules = append(a.rules, closing(rule.Origin, m))
 			}
 			rule.fault = cmp.Or(rule.fault, err, matchErr)

@@ -50,17 +50,6 @@ func (in *ingress) rules(ing *networkingv1.Ingress) (rules []ingressRule) {
 	return append(rules, in.bind(fallback, slices.Concat(hosts, in.secureHosts))...)
 }
 
-func countRules(ing *networkingv1.Ingress, boundHosts int) (count int) {
-	for _, rule := range ing.Spec.Rules {
-		paths := len(ptr.Deref(rule.HTTP, networkingv1.HTTPIngressRuleValue{}).Paths)
-		count += paths
-		if rule.Host == "" || rule.Host[0] == '*' { // these are repeated for each TLS host, and for the name
-			count += paths * boundHosts
-		}
-	}
-	return count
-}
-
 // bind repeats a rule that has no host under the Ingress's own hosts, where another
 // Ingress's rules would otherwise hide it.
 func (in *ingress) bind(r exposure.Rule, hosts []string) []ingressRule {

@@ -83,7 +83,7 @@ func (a annotations) isExposeValid() bool {
 }
 
 func (t *translator) forwardAll(origin exposure.Origin, reason exposure.Reason, host string, proxy exposure.ProxyProtocol) {
-	pool, err := t.fixedPool(host, 0)
+	pool, err := t.hostPool(origin, host, 0)
 	if err != nil {
 		t.add(exposure.ProblemFrom(origin, reason, err))
 		return

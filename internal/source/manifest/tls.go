@@ -31,10 +31,7 @@ func (t *translator) keyPair(origin exposure.Origin, ref kube.Ref) (files.KeyPai
 	if err != nil {
 		return files.KeyPair{}, err
 	}
-	if t.pairs[ref] == nil {
-		t.pairs[ref] = readPair(o.Value.(*corev1.Secret), o.pair)
-	}
-	pair := t.pairs[ref]
+	pair := t.pairOf(o)
 	switch {
 	case pair.err == nil:
 		return pair.good, nil
@@ -47,6 +44,13 @@ func (t *translator) keyPair(origin exposure.Origin, ref kube.Ref) (files.KeyPai
 		t.report(o.origin("data"), exposure.InvalidManifest, pair.err.Error(), "give tls.crt and tls.key in PEM")
 	}
 	return files.KeyPair{}, fmt.Errorf("the Secret %q has no usable tls.crt and tls.key: %w", ref.Name, pair.err)
+}
+
+func (t *translator) pairOf(secret *Object) *secretPair {
+	if t.pairs[secret.Ref] == nil {
+		t.pairs[secret.Ref] = readPair(secret.Value.(*corev1.Secret), secret.pair)
+	}
+	return t.pairs[secret.Ref]
 }
 
 // readDefaultSecret leaves t.defaultPair without a Leaf if there is none that can be used.

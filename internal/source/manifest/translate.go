@@ -15,6 +15,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/source/files"
 	"github.com/tsappliance/tsappliance/internal/source/manifest/decode"
+	"github.com/tsappliance/tsappliance/internal/source/manifest/tenancy"
 )
 
 // Options say which objects are ours.
@@ -39,6 +40,12 @@ type Options struct {
 	HasCertificateFiles bool
 	Egress              EgressOptions
 	Gateways            GatewayOptions
+	// Settings say what each namespace may do. They may be nil.
+	Settings *tenancy.Settings
+	// MaxRules bounds all objects together. With 0 it is DefaultMaxRules.
+	MaxRules int
+	// ClusterDomain is cluster.local if it is empty.
+	ClusterDomain string
 	// InCluster says that the objects come from an API server. One that is missing
 	// then does not exist, and a Service's address works.
 	InCluster bool
@@ -59,6 +66,12 @@ type translator struct {
 	serviceNamespaces map[string]string
 	inDNS             map[string]kube.Ref // the Services that are reached by their bare names
 	at                *draft              // of the object in hand
+	drafts            []*draft            // those that are finished
+
+	rights   map[string]namespaceRights
+	tooLarge map[*Object]*refusal
+	backends map[string][]namedBackend // by the object that names them
+	closed   closedPaths
 
 	gateways    gatewayIndex
 	canaries    map[canaryKey]*canary
@@ -77,8 +90,9 @@ func newTranslator(opts Options) *translator {
 	t := &translator{
 		Options: opts, subjects: map[*Object]*Subject{}, serviceNamespaces: map[string]string{}, inDNS: map[string]kube.Ref{},
 		byRef: map[kube.Ref]*Object{}, slices: map[kube.Ref][]*Object{}, pairs: map[kube.Ref]*secretPair{}, canaries: map[canaryKey]*canary{},
+		rights: map[string]namespaceRights{}, tooLarge: map[*Object]*refusal{}, backends: map[string][]namedBackend{}, closed: closedPaths{},
 	}
-	t.result = Result{Refs: map[kube.Ref]bool{}, followed: map[exposure.PoolID]*followedPool{}}
+	t.result = Result{Refs: map[kube.Ref]bool{}, followed: map[exposure.PoolID]*followedPool{}, neighbours: newNeighbours()}
 	t.spec.DefaultHostname = opts.ProxyGroup
 	t.spec.DefaultTags = []string{exposure.DefaultTag}
 	return t
@@ -91,23 +105,30 @@ func Translate(all []*Object, opts Options) (exposure.Spec, Result) {
 	slices.SortStableFunc(objects, compareAge)
 	t.readDefaultSecret()
 	t.indexGatewayAPI(objects)
-	for _, o := range objects {
-		if isCanary(o) && t.exposes(o) {
+	ours := slices.DeleteFunc(slices.Clone(objects), func(o *Object) bool { return !t.carries(o) && !t.exposes(o) && !t.joinsOurGateway(o) })
+	t.admit(ours)
+	for _, o := range ours {
+		if isCanary(o) {
 			t.noteCanary(o)
 		}
 	}
 	var carried []*Object
-	for _, o := range objects {
+	for _, o := range ours {
 		switch {
-		case isCanary(o):
+		case isCanary(o), !CanBeExposed(o.Kind):
 		case t.carries(o):
 			carried = append(carried, o)
-		case t.exposes(o):
+		default:
 			t.expose(o)
 		}
 	}
 	t.carryAll(carried)
+	t.judgeDefaultNames()
 	t.reportLoneCanaries()
+	t.keepClosed()
+	for _, d := range t.drafts {
+		t.spec.Objects = append(t.spec.Objects, d.Object)
+	}
 	t.reportLoneRoutes(objects)
 	t.reportIdlePolicies()
 	t.takeInventory(all)
@@ -123,8 +144,16 @@ func (t *translator) expose(o *Object) {
 		t.at.Address = t.addressOf(o)
 	}
 	t.at.lost = t.at.Address.Unusable
-	readers[o.Kind].translate(t, o)
-	t.finish(o.Kind)
+	if t.tooLarge[o] != nil {
+		t.sketch(o)
+	} else {
+		readers[o.Kind].translate(t, o)
+	}
+	t.finish()
+}
+
+func (t *translator) joinsOurGateway(o *Object) bool {
+	return !o.Unselected && slices.ContainsFunc(routeOf(o).parents, func(parent gatewayv1.ParentReference) bool { return t.gatewayOf(parent, o) != nil })
 }
 
 // exposes reports whether o is ours to expose.
@@ -191,11 +220,13 @@ func (t *translator) index(o *Object) bool {
 	t.byRef[o.Ref] = o
 	if o.Kind == kube.KindService {
 		t.serviceNamespaces[o.Name] = o.Namespace
+		t.result.neighbours.services[o.Ref] = o.Value.(*corev1.Service)
 	}
 	if o.Kind == kube.KindEndpointSlice {
 		service := serviceOf(o.Value)
 		service.Namespace = o.Namespace // a file may leave it out
 		t.slices[service] = append(t.slices[service], o)
+		t.result.neighbours.slices = append(t.result.neighbours.slices, o.Value)
 	}
 	return true
 }

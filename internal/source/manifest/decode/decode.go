@@ -31,6 +31,10 @@ type Document struct {
 // Each calls visit for every object in data, and stops at its first error. It fails if data
 // cannot be told apart into objects.
 func Each(data []byte, visit func(Document) error) error {
+	return eachRoot(data, func(root Value) error { return unpack(root, Document{}, visit) })
+}
+
+func eachRoot(data []byte, visit func(Value) error) error {
 	if err := checkValues(data); err != nil {
 		return err
 	}
@@ -50,7 +54,7 @@ func Each(data []byte, visit func(Document) error) error {
 		if err := total.add(&root, 0); err != nil {
 			return err
 		}
-		if err := unpack(valueOf(root.Content[0]), Document{}, visit); err != nil {
+		if err := visit(valueOf(root.Content[0])); err != nil {
 			return err
 		}
 	}

@@ -31,7 +31,10 @@ func (d Document) Fault(field, message, cure string) Fault {
 // status from d.
 func (d Document) Fill(into metav1.Object, choices Choices) []Fault {
 	d.prepare()
-	t := tidier{choices: choices}
+	return fill(d, into, tidier{choices: choices, isObject: true})
+}
+
+func fill[T any](d Document, into T, t tidier) []Fault {
 	tidied := Document{Value: Value{t.tidy(d.node, reflect.TypeOf(into), "")}}
 
 	var tree map[string]any // the Kubernetes types know only JSON
@@ -60,10 +63,15 @@ func (d Document) prepare() {
 		*written.node = yaml.Node{Kind: yaml.ScalarNode, Tag: "!!null"}
 	}
 	for _, texts := range []Value{d.At("metadata", "annotations"), d.At("metadata", "labels")} {
-		for _, value := range texts.node.Content {
-			if value.Kind == yaml.ScalarNode && value.Tag != "!!merge" && value.Tag != "!!null" {
-				value.Tag = "!!str"
-			}
+		texts.quote()
+	}
+}
+
+// quote makes text of each scalar in a list or a mapping.
+func (v Value) quote() {
+	for _, value := range v.node.Content {
+		if value.Kind == yaml.ScalarNode && value.Tag != "!!merge" && value.Tag != "!!null" {
+			value.Tag = "!!str"
 		}
 	}
 }
@@ -73,6 +81,9 @@ func (d Document) describe(err error) (field, message, cure string) {
 	mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err)
 	if !ok {
 		return "", err.Error(), "correct the value"
+	}
+	if embedded, rest, ok := strings.Cut(mismatch.Field, "."); ok && !d.Has(embedded) { // the decoder names it, and no file does
+		mismatch.Field = rest
 	}
 	want := "a mapping"
 	switch mismatch.Type.Kind() {

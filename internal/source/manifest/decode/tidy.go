@@ -52,7 +52,9 @@ func shapeOf(t reflect.Type) shape {
 // every unknown or repeated key with its line.
 type tidier struct {
 	choices Choices
-	faults  []Fault
+	// isObject passes over the fields that only an API server writes.
+	isObject bool
+	faults   []Fault
 }
 
 func (t *tidier) report(fault Fault) {
@@ -100,7 +102,7 @@ func (t *tidier) tidyPairs(pairs []*yaml.Node, typ reflect.Type, path string) (o
 			continue
 		case key.Tag == "!!merge":
 			value = t.tidyMerged(value, typ, path)
-		case typ.Kind() == reflect.Map, field == "status", field == "metadata.managedFields":
+		case typ.Kind() == reflect.Map, t.isObject && (field == "status" || field == "metadata.managedFields"):
 		case inner == nil:
 			t.report(Fault{key.Line, field, "there is no such field", files.Suggest(key.Value, s.names)})
 			continue
