@@ -53,6 +53,7 @@ type fleet struct {
 	unlisted  []exposure.Problem // of the objects that found the list of nodes full
 	// waiting has the nodes whose names another still has, and since when.
 	waiting map[string]time.Time
+	room    nodeRoom
 	began   time.Time
 }
 
@@ -169,6 +170,7 @@ func (f *fleet) turn(ctx context.Context) (wait time.Duration) {
 	if len(f.waiting) > 0 {
 		wait = time.Second
 	}
+	wait = min(wait, f.room.recheckIn())
 	f.passOnSignals()
 	f.collect(next)
 	var names map[string]string
@@ -224,18 +226,22 @@ func (f *fleet) assign(set *nodeset.Set, awaitsStore bool) {
 // handOut gives each node its Spec, and stops at once those that have none.
 func (f *fleet) handOut(ctx context.Context, set *nodeset.Set) {
 	isNew := f.assigned != f.handedOut
-	if !isNew && len(f.unlisted)+len(f.waiting) == 0 {
+	refitted := f.fitNodes()
+	if !isNew && !refitted && len(f.unlisted)+len(f.waiting) == 0 {
 		return
 	}
 	f.handedOut, f.unlisted = f.assigned, nil
 	rivals, waiting := newNameRivals(set, f.assigned), map[string]time.Time{}
 	for id, j := range f.jobs {
-		if j.serves() && !rivals.running[id] {
+		if j.serves() && (!rivals.running[id] || f.room.leavesOut(id)) {
 			j.log.Info("stopping the node, since its object has gone or is refused")
 			j.stopAtOnce()
 		}
 	}
 	for n := range f.assigned.Running {
+		if f.room.leavesOut(n.ID) {
+			continue
+		}
 		_, hasWaited := f.waiting[n.ID]
 		waits := f.awaitsName(ctx, n, rivals, set, waiting)
 		if waits {
@@ -281,6 +287,8 @@ func (f *fleet) collect(next *fleetState) {
 	for n := range f.assigned.Running {
 		if j := f.jobs[n.ID]; j != nil && j.serves() {
 			next.nodes[n.ID], next.objects[n.ID] = j.state(), n.Objects
+		} else if problem, isRefused := f.room.refused[n.ID]; isRefused {
+			next.problems = append(next.problems, exposure.About([]exposure.Problem{problem}, n.Objects...)...)
 		}
 	}
 	for _, id := range slices.Sorted(maps.Keys(f.jobs)) {

@@ -17,12 +17,8 @@ import (
 	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
 )
 
-const (
-	// nodeCost is the memory of an idle node, which flows cannot have.
-	nodeCost = 3 << 20
-	// choreTimeout bounds one attempt to rename or remove a node.
-	choreTimeout = time.Minute
-)
+// choreTimeout bounds one attempt to rename or remove a node.
+const choreTimeout = time.Minute
 
 // task is what a job does with its node.
 type task int
@@ -100,8 +96,7 @@ func (f *fleet) runNode(ctx context.Context, j *job, id string, set *nodeset.Set
 	cfg.Node.Opened = f.store.Load()
 	if id != exposure.Home {
 		cfg = f.appsConfig(id, set)
-		reserved := f.memory.Open(nodeCost, nodeCost)
-		defer reserved.Close()
+		cfg.app = "node " + id // which no namespace can be called
 	} else if set != nil {
 		cfg.Node = set.Home()
 	}

@@ -55,6 +55,7 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *nodeState) *nodeState {
 	next := &nodeState{
 		Node:     admin.Node{Plan: n.compiler.Compile(spec, facts), LockedOut: state.LockedOut, Firewall: n.engine.firewall(), Live: n},
 		revision: spec.Revision, leading: n.replica.leading(), withdrawn: facts.Withdrawn, heldBack: state.HeldBack,
+		peers: n.node.PeerCount(),
 	}
 	if next.Plan != last.Plan {
 		n.web.Apply(next.Plan)

@@ -25,6 +25,8 @@ type nodeConfig struct {
 	Config
 	// runsRecorders is set unless they outlast the node.
 	runsRecorders bool
+	// app is whose share all its traffic counts against. On the home node it is empty, and each namespace has its own.
+	app string
 }
 
 // nodeLoop is one node, with the engine and the HTTP server that only its traffic reaches.
@@ -75,6 +77,7 @@ func newNodeLoop(cfg nodeConfig, process *shared, log *zap.Logger, turned func()
 	n.replica = newReplica(cfg.Config, n.node)
 	n.web = serve.New(serve.Options{
 		Identify: n.node.Identify, Logger: log, Metrics: n.registry, AccessLog: &n.accessLog, HeaderTimeout: cfg.HeaderTimeout,
+		App: cfg.app, PeerOf: n.node.PeerOf,
 		MaxRequests: cfg.Limits.Flows, MaxRequestsPerClient: cfg.Limits.FlowsPerPeer, Quotas: &n.quotas, Memory: n.memory,
 		Dialer: &backend.Dialer{
 			Timeout: cfg.Limits.DialTimeout, PeerTimeout: cfg.Limits.PeerTimeout, Memory: n.memory, OnFailure: n.resolver.Suspect,

@@ -17,6 +17,8 @@ type nodeState struct {
 	// heldBack is set while it serves nothing for want of its tags.
 	heldBack bool
 	problems []exposure.Problem
+	// peers is how many it sees.
+	peers int
 }
 
 func startingState() *nodeState {

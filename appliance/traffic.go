@@ -39,6 +39,7 @@ func newTunnelBytes() *prometheus.CounterVec {
 }
 
 // followTraffic keeps the samples, the metric and the warning of a node that is mostly relayed.
+// It also notices peers that come and go, of which tsnet does not tell the loop.
 func (n *nodeLoop) followTraffic(ctx context.Context) error {
 	var before node.Traffic
 	streak := 0
@@ -58,7 +59,7 @@ func (n *nodeLoop) followTraffic(ctx context.Context) error {
 			next.problems = []exposure.Problem{n.node.RelayedProblem(ctx)}
 		}
 		n.traffic.Store(next)
-		if !slices.Equal(next.problems, last.problems) {
+		if !slices.Equal(next.problems, last.problems) || n.node.PeerCount() != n.state.Load().peers {
 			n.changed()
 		}
 	}

@@ -87,7 +87,7 @@ type call struct {
 	unfollow func() bool
 }
 
-func (e egressStack) DialTCP(ctx context.Context, client netip.Addr, to netip.AddrPort) (dial.Call, error) {
+func (e egressStack) DialTCP(ctx context.Context, client dial.Client, to netip.AddrPort) (dial.Call, error) {
 	queue := new(waiter.Queue)
 	ep, stackErr := e.stack.NewEndpoint(tcp.ProtocolNumber, tuple{dst: to}.network(), queue)
 	if stackErr != nil {
@@ -103,15 +103,16 @@ func (e egressStack) DialTCP(ctx context.Context, client netip.Addr, to netip.Ad
 	}
 	c := &call{engine: e.Engine, flow: f, unfollow: context.AfterFunc(ctx, f.cancel)}
 	err := e.connect(dialling, f, ep, queue)
-	e.mu.Lock()
-	e.quotas.dials.release(client)
-	e.mu.Unlock()
+	f.dial.end()
 	e.metrics.pending.Dec()
 	if err != nil {
 		ep.Abort()
 		f.abandon()
 		c.finish()
-		e.refuse(labelTCP, f.tuple, dialRefusal(err), err)
+		e.refuseDial(f, err)
+		if f.gaveWay.Load() {
+			return nil, refusedGaveWay.asError()
+		}
 		return nil, err
 	}
 	c.end = newClientEnd(f, ep, queue, &e.silence)
@@ -120,11 +121,11 @@ func (e egressStack) DialTCP(ctx context.Context, client netip.Addr, to netip.Ad
 }
 
 // placeCall binds ep, and enters its flow in the tables.
-func (e *Engine) placeCall(ep tcpip.Endpoint, client netip.Addr, to netip.AddrPort, onDenied func()) (*flow, refusal) {
+func (e *Engine) placeCall(ep tcpip.Endpoint, client dial.Client, to netip.AddrPort, onDenied func()) (*flow, refusal) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	t, why := e.chooseSourceLocked(to, func(t tuple) bool { return e.link.sendHalves.find(t) == nil && ep.Bind(fullAddress(t.dst)) == nil })
-	f := &flow{tuple: t, peer: client, dialled: true}
+	f := &flow{tuple: t, owner: client.Owner, dialled: true, dial: pendingDial{callerHasLeft: client.HasLeft}}
 	if why == admitted {
 		why = e.takeFlowLocked(f, relayedFlowCost)
 	}
@@ -133,8 +134,8 @@ func (e *Engine) placeCall(ep tcpip.Endpoint, client netip.Addr, to netip.AddrPo
 	}
 	awake := e.limits
 	awake.SleepTimeout = 0 // a server does not sleep, and its callers want to hear that it has gone
-	f.receiveBuffer = e.memory.Open(leastReceiveBuffer, usualReceiveBuffer)
-	f.out = newSendHalf(t, e.link, header.TCPSynOptions{MSS: header.TCPDefaultMSS}, &awake, e.memory)
+	f.receiveBuffer = f.memory().Open(leastReceiveBuffer, usualReceiveBuffer)
+	f.out = newSendHalf(t, e.link, header.TCPSynOptions{MSS: header.TCPDefaultMSS}, &awake, f.memory())
 	f.out.onDenied = onDenied
 	e.link.sendHalves.add(f.out)
 	e.enterLocked(f)
@@ -189,7 +190,7 @@ func (c *call) carry(by func(*protocolMetrics)) {
 
 func (c *call) Relay(conn *net.TCPConn, early []byte) {
 	c.carry(func(m *protocolMetrics) {
-		local := backend.Adopt(conn, c.engine.memory)
+		local := backend.Adopt(conn, c.flow.memory())
 		defer local.Reset() // unless the relay has closed it
 		if len(early) > 0 && c.end.out.add(early) == nil {
 			m.toClient.Add(float64(len(early)))

@@ -35,6 +35,8 @@ type Options struct {
 	Limits Limits
 	// Quotas, if set, makes Limits count the flows of other Engines too.
 	Quotas *limit.Quotas
+	// App, if set, is whose share every flow counts against. Otherwise each namespace has its own.
+	App string
 	// Memory bounds what flows may hold. Without it, only Limits do.
 	Memory *limit.Budget
 	Logger *zap.Logger
@@ -60,6 +62,7 @@ type Options struct {
 // Engine forwards what its Plan admits.
 type Engine struct {
 	limits    Limits
+	app       string
 	memory    *limit.Budget
 	log       *zap.Logger
 	metrics   *metrics
@@ -112,7 +115,7 @@ func New(opts Options) (*Engine, error) {
 		return nil, err
 	}
 	e := &Engine{
-		limits: opts.Limits, log: opts.Logger, peerOf: opts.PeerOf, serveConn: opts.ServeConn, onHeld: opts.OnHeld,
+		limits: opts.Limits, app: opts.App, log: opts.Logger, peerOf: opts.PeerOf, serveConn: opts.ServeConn, onHeld: opts.OnHeld,
 		guard: cmp.Or(opts.Guard, new(backend.ClosedSockets)), mayOpen: opts.MayOpen,
 		calls: map[tuple]*udpCall{}, lastPort: uint16(rand.Uint32()),
 		memory:    opts.Memory,

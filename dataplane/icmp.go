@@ -3,7 +3,6 @@ package dataplane
 import (
 	"bytes"
 	"context"
-	"net/netip"
 	"time"
 
 	"github.com/tailscale/wireguard-go/tun"
@@ -13,6 +12,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
@@ -76,14 +76,16 @@ func (e *Engine) probe(p packets.IP, verdict exposure.Verdict) refusal {
 	if e.draining {
 		return refusedDraining
 	}
-	if why := e.quotas.probes.take(peer); why != admitted {
+	ctx, cancel := context.WithTimeout(e.ctx, 3*time.Second)
+	slot := new(limit.Hold)
+	if why := e.quotas.probes.take(slot, limit.Owner{App: e.app, Peer: peer}, limit.Ender(cancel)); why != admitted {
+		cancel()
 		return why
 	}
 	request := bytes.Clone(p.Data)
 	e.wg.Go(func() {
-		ctx, cancel := context.WithTimeout(e.ctx, 3*time.Second)
 		defer cancel()
-		defer e.endProbe(peer)
+		defer slot.Release()
 		defer contain.Connection(nil)
 		if err := backend.Ping(ctx, verdict.Dst); err != nil {
 			e.refuse(labelICMP, t, refusedUnreachable, err)
@@ -92,12 +94,6 @@ func (e *Engine) probe(p packets.IP, verdict exposure.Verdict) refusal {
 		}
 	})
 	return admitted
-}
-
-func (e *Engine) endProbe(peer netip.Addr) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.quotas.probes.release(peer)
 }
 
 // onICMPv4 answers echo requests. gVisor answers those of IPv6 itself, but over

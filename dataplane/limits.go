@@ -1,10 +1,11 @@
 package dataplane
 
 import (
+	"cmp"
 	"errors"
-	"net/netip"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
@@ -73,15 +74,35 @@ func newRoom(q *limit.Quota, full, peerFull refusal) room {
 	return room{q, [...]refusal{limit.Taken: admitted, limit.Full: full, limit.ShareFull: peerFull}}
 }
 
-func (r *room) take(peer netip.Addr) refusal { return r.refusals[r.quota.Take(peer)] }
-func (r *room) release(peer netip.Addr)      { r.quota.Release(peer) }
+func (r *room) take(h *limit.Hold, owner limit.Owner, holder limit.Holder) refusal {
+	return r.refusals[r.quota.Take(h, owner, holder)]
+}
+
+// place is what a flow or a session has of its table and of the memory budget.
+type place struct {
+	slot   limit.Hold
+	memory limit.Charge
+}
 
 // takeWith also takes cost from memory, or takes neither.
-func (r *room) takeWith(peer netip.Addr, memory *limit.Budget, cost int) refusal {
-	why := r.take(peer)
-	if why == admitted && !memory.Admit(cost) {
-		r.release(peer)
+func (r *room) takeWith(p *place, owner limit.Owner, holder limit.Holder, memory *limit.Budget, cost int) refusal {
+	why := r.take(&p.slot, owner, holder)
+	if why == admitted && !memory.Admit(&p.memory, owner, holder, cost) {
+		p.slot.Release()
 		return refusedMemory
 	}
 	return why
+}
+
+func (p *place) release() {
+	p.slot.Release()
+	p.memory.Release()
+}
+
+// appOf returns the app of a flow that a verdict admits. A connection to an HTTP listener learns its own from its requests.
+func (e *Engine) appOf(v exposure.Verdict) string {
+	if v.Stream == nil {
+		return e.app
+	}
+	return cmp.Or(e.app, v.Stream.Origin.Namespace())
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
@@ -22,6 +23,7 @@ type mapping struct {
 	client netip.AddrPort
 	socket *udpSocket
 	buffer *receiveBuffer
+	memory limit.Charge
 
 	// mu guards the indexes. Changing them takes Engine.mu as well. It is taken before session.mu.
 	mu        sync.Mutex
@@ -53,25 +55,24 @@ func (ms *mappings) preferKnownHosts(client netip.AddrPort, backends []netip.Add
 	}
 }
 
-// mappingForLocked returns a mapping through which client can have a session with addr.
-func (e *Engine) mappingForLocked(client, addr netip.AddrPort) (*mapping, error) {
+// mappingForLocked returns a mapping through which s can reach addr.
+func (e *Engine) mappingForLocked(s *session, addr netip.AddrPort) (*mapping, error) {
+	client := s.src
 	for _, m := range e.mappings.byClient[client] {
 		if m.socket.reaches(addr) && m.byBackend[addr] == nil {
 			return m, nil
 		}
 	}
-	if !e.memory.Admit(mappingCost) {
+	m := &mapping{client: client, byBackend: map[netip.AddrPort]*session{}, byHost: map[netip.Addr][]*session{}}
+	if !e.memory.Admit(&m.memory, s.owner, limit.Ender(func() { e.endMapping(m) }), mappingCost) {
 		return nil, errNoMemory
 	}
 	socket, err := openUDPSocket(addr)
 	if err != nil {
-		e.memory.Leave(mappingCost)
+		m.memory.Release()
 		return nil, err
 	}
-	m := &mapping{
-		client: client, socket: socket, buffer: newReceiveBuffer(socket, e.memory),
-		byBackend: map[netip.AddrPort]*session{}, byHost: map[netip.Addr][]*session{},
-	}
+	m.socket, m.buffer = socket, newReceiveBuffer(socket, m.memory.Budget())
 	e.mappings.byClient[client] = append(e.mappings.byClient[client], m)
 	e.mappings.ports[socket.port]++
 	e.wg.Go(contain.Func(func() { e.serveMapping(m) }, func() { e.endMapping(m) }))
@@ -93,7 +94,7 @@ func (e *Engine) attachLocked(s *session, backends []netip.AddrPort) error {
 	err := backend.ErrNoAddress
 	for i, addr := range backends {
 		var m *mapping
-		m, err = e.mappingForLocked(s.src, addr)
+		m, err = e.mappingForLocked(s, addr)
 		if err != nil {
 			continue
 		}
@@ -125,7 +126,7 @@ func (e *Engine) detachLocked(s *session) {
 	}
 	_ = m.socket.conn.Close() // it holds nothing that could be delivered
 	m.buffer.close()
-	e.memory.Leave(mappingCost)
+	m.memory.Release()
 }
 
 func (m *mapping) add(s *session, addr netip.AddrPort) {

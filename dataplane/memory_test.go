@@ -129,10 +129,11 @@ func TestASleeperGivesWayToAnyoneShortOfMemory(t *testing.T) {
 	rest := memory.Open(0, 0)
 	defer rest.Close()
 	rest.Set(int(memory.Size()))
-	if !memory.Admit(relayedFlowCost) {
+	var charge limit.Charge
+	if !memory.Admit(&charge, limit.Owner{}, limit.Ender(func() {}), relayedFlowCost) {
 		t.Fatal("it was refused")
 	}
-	memory.Leave(relayedFlowCost)
+	charge.Release()
 	if left := w.engine.silence.count(); left != 1 {
 		t.Errorf("%d of the two are left", left)
 	}

@@ -29,6 +29,7 @@ const (
 	refusedSessionLimit     refusal = "session_limit"
 	refusedPeerSessionLimit refusal = "peer_session_limit"
 	refusedMemory           refusal = "memory_limit"
+	refusedGaveWay          refusal = "gave_way"
 	refusedSendFailed       refusal = "send_failed"
 	refusedUnsolicited      refusal = "unsolicited"
 	refusedMalformed        refusal = "malformed"
@@ -98,11 +99,11 @@ func newMetrics(reg prometheus.Registerer) *metrics {
 	// A series that first appears at 1 shows no increase, so alerts would miss it.
 	for _, why := range []refusal{
 		refusedNotExposed, refusedNoBackend, refusedByBackend, refusedUnreachable, refusedNoSocket,
-		refusedFlowLimit, refusedPeerFlowLimit, refusedDialLimit, refusedPeerDialLimit, refusedMemory,
+		refusedFlowLimit, refusedPeerFlowLimit, refusedDialLimit, refusedPeerDialLimit, refusedMemory, refusedGaveWay,
 	} {
 		m.refused.WithLabelValues(string(labelTCP), string(why))
 	}
-	for _, why := range []refusal{refusedSessionLimit, refusedPeerSessionLimit, refusedMemory} {
+	for _, why := range []refusal{refusedSessionLimit, refusedPeerSessionLimit, refusedMemory, refusedGaveWay} {
 		m.refused.WithLabelValues(string(labelUDP), string(why))
 	}
 	return m

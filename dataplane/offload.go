@@ -8,6 +8,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // Ticket is the place in the tables of a flow that something else carries. Its
@@ -23,20 +24,26 @@ type Ticket struct {
 
 // Offload admits a flow that the kernel will carry, as if the engine did: it counts
 // against the limits and in the metrics, and a drain waits for it. The engine calls end,
-// on a goroutine of its own, when it would reset a TCP flow.
+// on a goroutine of its own, when it would reset a TCP flow, or when a UDP session must give way.
 //
 // It counts no refusal. For that, and for the client's answer, give the device the packet.
 func (e *Engine) Offload(proto exposure.Protocol, key exposure.Flow, end func()) (*Ticket, bool) {
-	t := &Ticket{engine: e, proto: proto, flow: flow{tuple: tuple{key.Src, key.Dst}, peer: e.peerOf(key.Src.Addr())}}
+	t := &Ticket{engine: e, proto: proto, flow: flow{tuple: tuple{key.Src, key.Dst}}}
 	f := &t.flow
+	peer := e.peerOf(key.Src.Addr())
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	verdict, backends, why := e.admit(proto, f.tuple)
+	f.owner = limit.Owner{App: e.appOf(verdict), Peer: peer}
 	if why != admitted {
 		return nil, false
 	} else if proto == exposure.UDP {
 		t.metrics = &e.metrics.udp
-		return t, e.quotas.sessions.take(f.peer) == admitted
+		giveWay := func() {
+			e.refuse(labelUDP, f.tuple, refusedGaveWay, nil)
+			end()
+		}
+		return t, e.quotas.sessions.take(&f.place.slot, f.owner, limit.Ender(giveWay)) == admitted
 	} else if e.takeFlowLocked(f, offloadedFlowCost) != admitted {
 		return nil, false
 	}
@@ -60,10 +67,15 @@ func (t *Ticket) Open() {
 
 func (t *Ticket) endDial() {
 	if e := t.engine; t.proto == exposure.TCP && !t.open {
-		e.mu.Lock()
-		defer e.mu.Unlock()
-		e.quotas.dials.release(t.flow.peer)
+		t.flow.dial.end()
 		e.metrics.pending.Dec()
+	}
+}
+
+// Repeated says that the client has sent its SYN again.
+func (t *Ticket) Repeated() {
+	if !t.open {
+		t.flow.dial.noteSYN()
 	}
 }
 
@@ -105,9 +117,7 @@ func (t *Ticket) Close(failure error) {
 		e.endFlow(&t.flow)
 		return
 	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.quotas.sessions.release(t.flow.peer)
+	t.flow.place.release()
 }
 
 // Carries reports whether the engine has a flow open itself.

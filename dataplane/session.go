@@ -37,7 +37,9 @@ type session struct {
 	resend bool
 }
 
-func (s *session) isSpent() bool {
+func (s *session) GiveWay() { s.giveWay(s, s.IsSpent()) }
+
+func (s *session) IsSpent() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.refused || limit.IsSpent(s.sent, s.replied, s.idleFor())

@@ -32,7 +32,7 @@ func (s *silentFlows) add(f *flow, lastHeard time.Time) {
 	if s.places == nil {
 		s.places, s.byPeer = map[*flow]*list.Element{}, map[netip.Addr]int{}
 	}
-	s.byPeer[f.peer]++
+	s.byPeer[f.owner.Peer]++
 	before := s.order.Back()
 	for before != nil && before.Value.(silentFlow).lastHeard.After(lastHeard.Add(time.Second)) {
 		before = before.Prev()
@@ -53,9 +53,9 @@ func (s *silentFlows) remove(f *flow) {
 	}
 	s.order.Remove(place)
 	delete(s.places, f)
-	s.byPeer[f.peer]--
-	if s.byPeer[f.peer] == 0 {
-		delete(s.byPeer, f.peer)
+	s.byPeer[f.owner.Peer]--
+	if s.byPeer[f.owner.Peer] == 0 {
+		delete(s.byPeer, f.owner.Peer)
 	}
 }
 
@@ -79,7 +79,7 @@ func (s *silentFlows) longest(peer netip.Addr) *flow {
 		return nil
 	}
 	for place := s.order.Front(); place != nil; place = place.Next() {
-		if f := place.Value.(silentFlow).flow; !peer.IsValid() || f.peer == peer {
+		if f := place.Value.(silentFlow).flow; !peer.IsValid() || f.owner.Peer == peer {
 			return f
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"sync/atomic"
 	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip/header"
@@ -24,7 +25,8 @@ const relayedFlowCost, offloadedFlowCost = 16 << 10, 3 << 10
 // flow is one TCP connection. serveTCP owns it, and then carry.
 type flow struct {
 	tuple
-	peer      netip.Addr
+	engine    *Engine
+	owner     limit.Owner
 	firstSeq  uint32
 	admission exposure.Admission
 	pool      *exposure.PlannedPool // nil for a routed flow
@@ -32,8 +34,10 @@ type flow struct {
 	proxy     exposure.ProxyProtocol
 	ctx       context.Context
 	cancel    context.CancelFunc // resets the flow
-	// cost is what it has taken from the budget, or 0 once its room has been given back. e.mu guards it.
-	cost int
+	place     place
+	dial      pendingDial
+	// gaveWay is set once its room has gone to another.
+	gaveWay atomic.Bool
 	// dialled is set if the node has opened it. The tuple's source is then the peer that was called.
 	dialled bool
 
@@ -69,7 +73,8 @@ func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {
 	peer := e.peerOf(t.src.Addr())
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if e.pending[t] != nil {
+	if f := e.pending[t]; f != nil {
+		f.dial.noteSYN()
 		return admitted // a retransmission
 	}
 	verdict, backends, why := e.admit(exposure.TCP, t)
@@ -77,22 +82,25 @@ func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {
 		return why
 	}
 	syn := header.TCP(pkt.TransportHeader().Slice())
-	f := &flow{tuple: t, peer: peer, admission: verdict.Admission(), pool: verdict.Pool, backends: backends, firstSeq: syn.SequenceNumber()}
+	f := &flow{
+		tuple: t, owner: limit.Owner{App: e.appOf(verdict), Peer: peer},
+		admission: verdict.Admission(), pool: verdict.Pool, backends: backends, firstSeq: syn.SequenceNumber(),
+	}
 	if why := e.takeFlowLocked(f, relayedFlowCost); why != admitted {
 		return why
 	}
-	f.receiveBuffer = e.memory.Open(leastReceiveBuffer, usualReceiveBuffer)
+	f.receiveBuffer = f.memory().Open(leastReceiveBuffer, usualReceiveBuffer)
 	defer func() {
 		if e.pending[t] != f {
 			f.receiveBuffer.Close()
-			e.quotas.dials.release(peer)
+			f.dial.end()
 			e.releaseFlowLocked(f)
 		}
 	}()
 	if !e.forwarderFor(f.receiveBuffer.Size()).HandlePacket(t.id(), pkt) {
 		return refusedMalformed
 	}
-	f.out = newSendHalf(t, e.link, header.ParseSynOptions(syn.Options(), false), &e.limits, e.memory)
+	f.out = newSendHalf(t, e.link, header.ParseSynOptions(syn.Options(), false), &e.limits, f.memory())
 	e.link.sendHalves.add(f.out)
 	if verdict.Stream != nil {
 		f.proxy = verdict.Stream.ProxyProtocol
@@ -100,42 +108,6 @@ func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {
 	e.pending[t] = f
 	e.enterLocked(f)
 	return admitted
-}
-
-// takeFlowLocked takes room for a flow and for its dial, or for neither. Where there is none,
-// the flow that has been silent for longest gives way.
-func (e *Engine) takeFlowLocked(f *flow, cost int) refusal {
-	why := e.quotas.dials.take(f.peer)
-	if why != admitted {
-		return why
-	}
-	for {
-		why = e.quotas.flows.takeWith(f.peer, e.memory, cost)
-		if why == admitted {
-			f.cost = cost
-			return admitted
-		}
-		var owner netip.Addr
-		if why == refusedPeerFlowLimit {
-			owner = f.peer
-		}
-		evicted := e.silence.longest(owner)
-		if evicted == nil || why == refusedMemory { // the budget has evicted what it could
-			e.quotas.dials.release(f.peer)
-			return why
-		}
-		evicted.cancel()
-		e.releaseFlowLocked(evicted)
-	}
-}
-
-func (e *Engine) releaseFlowLocked(f *flow) {
-	e.silence.remove(f)
-	if f.cost > 0 {
-		e.quotas.flows.release(f.peer)
-		e.memory.Leave(f.cost)
-		f.cost = 0
-	}
 }
 
 func (e *Engine) enterLocked(f *flow) {
@@ -163,13 +135,15 @@ func (e *Engine) serveTCP(req *tcp.ForwarderRequest) {
 		}
 		f.abandon()
 		e.endHandshake(f, req)
-		e.refuseSYN(f)
+		if !f.gaveWay.Load() { // or else a client that is still there tries again, as when the table is full
+			e.refuseSYN(f)
+		}
 	}
 	defer contain.Connection(giveUp)
 	if f.admission.Action != exposure.Serve {
 		var err error
 		if conn, err = e.dial(f); err != nil {
-			e.refuse(labelTCP, f.tuple, dialRefusal(err), err)
+			e.refuseDial(f, err)
 			contain.Run(giveUp, nil)
 			return
 		}
@@ -199,7 +173,7 @@ func (e *Engine) carry(f *flow, client *clientEnd, conn *backend.Conn) {
 }
 
 func (e *Engine) dial(f *flow) (*backend.Conn, error) {
-	conn, err := e.dialer.DialTCP(f.ctx, e.dialer.Order(f.pool, f.backends, f.src.Addr()))
+	conn, err := e.dialer.DialTCPWithin(f.ctx, f.memory(), e.dialer.Order(f.pool, f.backends, f.src.Addr()))
 	if err != nil {
 		return nil, err
 	}
@@ -259,7 +233,7 @@ func (e *Engine) endHandshake(f *flow, req *tcp.ForwarderRequest) {
 	}
 	req.Complete(false) // its reset could wait for the tunnel, whose reader may need the lock
 	delete(e.pending, f.tuple)
-	e.quotas.dials.release(f.peer)
+	f.dial.end()
 	e.metrics.pending.Dec()
 }
 

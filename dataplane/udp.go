@@ -8,6 +8,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 	"github.com/tsappliance/tsappliance/internal/flow/packets"
 )
 
@@ -95,9 +96,9 @@ func (e *Engine) startSessionLocked(t tuple, peer netip.Addr) (*session, refusal
 	}
 	backends = e.dialer.Order(verdict.Pool, backends, t.src.Addr())
 	e.mappings.preferKnownHosts(t.src, backends)
-	s := &session{udpFlow: udpFlow{tuple: t, engine: e, peer: peer}}
+	s := &session{udpFlow: udpFlow{tuple: t, engine: e, owner: limit.Owner{App: e.appOf(verdict), Peer: peer}}}
 	why, err := e.placeLocked(s, backends)
-	if why != admitted && e.evictLocked() {
+	if why == refusedNoSocket && e.evictLocked() {
 		why, err = e.placeLocked(s, backends)
 	}
 	if why != admitted {
@@ -110,7 +111,7 @@ func (e *Engine) startSessionLocked(t tuple, peer netip.Addr) (*session, refusal
 
 // placeLocked takes all that a new session needs, or nothing.
 func (e *Engine) placeLocked(s *session, backends []netip.AddrPort) (refusal, error) {
-	if why := s.takeLocked(); why == refusedNoRoute {
+	if why := s.takeLocked(s); why == refusedNoRoute {
 		return refusedMalformed, nil // its source cannot be answered
 	} else if why != admitted {
 		return why, nil
@@ -126,18 +127,18 @@ func (e *Engine) placeLocked(s *session, backends []netip.AddrPort) (refusal, er
 	return dialRefusal(err), err
 }
 
-// evictLocked ends the sessions that are spent or were refused. It reports whether it looked.
+// evictLocked ends the sessions that are spent or were refused, for their sockets and ports. It reports whether it looked.
 func (e *Engine) evictLocked() bool {
 	if !e.evictions.Due() {
 		return false
 	}
 	for _, s := range e.sessions {
-		if s.isSpent() {
+		if s.IsSpent() {
 			s.endLocked()
 		}
 	}
 	for _, c := range e.calls {
-		if c.isSpent() {
+		if c.IsSpent() {
 			c.endLocked()
 		}
 	}

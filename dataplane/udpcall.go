@@ -20,12 +20,12 @@ type udpCall struct {
 	replied  atomic.Bool
 }
 
-func (e egressStack) DialUDP(client netip.Addr, to netip.AddrPort, receiver dial.Receiver) (dial.Session, error) {
-	c := &udpCall{udpFlow: udpFlow{engine: e.Engine, peer: client}, receiver: receiver}
+func (e egressStack) DialUDP(client dial.Client, to netip.AddrPort, receiver dial.Receiver) (dial.Session, error) {
+	c := &udpCall{udpFlow: udpFlow{engine: e.Engine, owner: client.Owner}, receiver: receiver}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	why := c.placeLocked(to)
-	if why != admitted && e.evictLocked() {
+	if why == refusedNoSocket && e.evictLocked() {
 		why = c.placeLocked(to)
 	}
 	if why != admitted {
@@ -44,7 +44,7 @@ func (c *udpCall) placeLocked(to netip.AddrPort) (why refusal) {
 	if why != admitted {
 		return why
 	}
-	return c.takeLocked()
+	return c.takeLocked(c)
 }
 
 func (e *Engine) findCall(t tuple) *udpCall {
@@ -62,7 +62,9 @@ func (e egressStack) TakeAnswer(flow exposure.Flow, packet []byte) bool {
 	return true
 }
 
-func (c *udpCall) isSpent() bool {
+func (c *udpCall) GiveWay() { c.giveWay(c, c.IsSpent()) }
+
+func (c *udpCall) IsSpent() bool {
 	return limit.IsSpent(int(c.sent.Load()), c.replied.Load(), c.idleFor())
 }
 

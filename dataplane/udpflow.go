@@ -1,20 +1,21 @@
 package dataplane
 
 import (
-	"net/netip"
 	"sync/atomic"
 	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // udpFlow is the room and the idle time of a session, whichever side has opened it.
 type udpFlow struct {
 	tuple
 	engine *Engine
-	peer   netip.Addr   // whose limits it counts against
+	owner  limit.Owner
+	place  place
 	route  *stack.Route // to the tuple's source
 	active atomic.Int64 // when it last carried a datagram, by the clock
 	expiry *time.Timer  // nil unless it is open; guarded by Engine.mu
@@ -25,9 +26,9 @@ func (f *udpFlow) touch()                 { f.active.Store(int64(clock())) }
 func (f *udpFlow) idleFor() time.Duration { return clock() - time.Duration(f.active.Load()) }
 
 // takeLocked takes room and a route, or neither.
-func (f *udpFlow) takeLocked() refusal {
+func (f *udpFlow) takeLocked(holder limit.Holder) refusal {
 	e := f.engine
-	if why := e.quotas.sessions.takeWith(f.peer, e.memory, sessionCost); why != admitted {
+	if why := e.quotas.sessions.takeWith(&f.place, f.owner, holder, e.memory, sessionCost); why != admitted {
 		return why
 	}
 	var routed bool
@@ -44,12 +45,11 @@ func (f *udpFlow) vacateLocked() {
 	if f.route != nil {
 		f.route.Release()
 	}
-	f.engine.memory.Leave(sessionCost)
-	f.engine.quotas.sessions.release(f.peer)
+	f.place.release()
 }
 
-// openLocked counts the flow, and has its owner end it once it is idle.
-func (f *udpFlow) openLocked(owner interface{ endLocked() }) {
+// openLocked counts the flow, and has its session end it once it is idle.
+func (f *udpFlow) openLocked(s ender) {
 	e := f.engine
 	e.metrics.udp.total.Inc()
 	e.metrics.udp.open.Inc()
@@ -61,8 +61,22 @@ func (f *udpFlow) openLocked(owner interface{ endLocked() }) {
 			f.expiry.Reset(left)
 			return
 		}
-		owner.endLocked()
+		s.endLocked()
 	}, nil))
+}
+
+// ender is the session that has a udpFlow.
+type ender interface{ endLocked() }
+
+// giveWay ends s. It counts as a refusal unless s was spent.
+func (f *udpFlow) giveWay(s ender, spent bool) {
+	e := f.engine
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if f.isOpenLocked() && !spent {
+		e.refuse(labelUDP, f.tuple, refusedGaveWay, nil)
+	}
+	s.endLocked()
 }
 
 // closeLocked undoes openLocked and takeLocked.

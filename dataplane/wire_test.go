@@ -80,12 +80,30 @@ func newWireWithin(tb testing.TB, memory *limit.Budget, tune ...func(*Limits)) *
 	for _, f := range tune {
 		f(&limits)
 	}
-	engine, err := New(Options{Limits: limits, Memory: memory, PeerOf: func(src netip.Addr) netip.Addr {
+	var w *wire
+	tb.Cleanup(func() { wantAllGivenBack(tb, w.engine) }) // the wire's own cleanup comes first
+	w = startWire(tb, Options{Limits: limits, Memory: memory})
+	return w
+}
+
+func wantAllGivenBack(tb testing.TB, engine *Engine) {
+	if q := engine.quotas; !q.flows.quota.Idle() || !q.dials.quota.Idle() || !q.sessions.quota.Idle() || !q.probes.quota.Idle() {
+		tb.Errorf("quotas are still in use after Close: %+v", q)
+	}
+	if used := engine.memory.Used(); used != 0 {
+		tb.Errorf("%d bytes of the budget are still in use after Close", used)
+	}
+}
+
+func startWire(tb testing.TB, opts Options) *wire {
+	tb.Helper()
+	opts.PeerOf = func(src netip.Addr) netip.Addr {
 		if src == client6 {
 			return client4
 		}
 		return src
-	}})
+	}
+	engine, err := New(opts)
 	if err != nil {
 		tb.Fatal(err)
 	}
@@ -100,12 +118,6 @@ func newWireWithin(tb testing.TB, memory *limit.Budget, tune ...func(*Limits)) *
 		must(tb, errors.Join(engine.Device().Close(), clientDevice.Close()))
 		pumps.Wait()
 		w.client.Destroy()
-		if q := engine.quotas; !q.flows.quota.Idle() || !q.dials.quota.Idle() || !q.sessions.quota.Idle() || !q.probes.quota.Idle() {
-			tb.Errorf("quotas are still in use after Close: %+v", q)
-		}
-		if memory.Used() != 0 {
-			tb.Errorf("%d bytes of the budget are still in use after Close", memory.Used())
-		}
 	})
 	return w
 }

@@ -26,6 +26,7 @@ type ledger struct {
 func (l *ledger) Open()                      { l.opened++ }
 func (l *ledger) Close(error)                { l.closed++ }
 func (l *ledger) Silent(lastHeard time.Time) { l.silentSince = lastHeard }
+func (l *ledger) Repeated()                  {}
 func (l *ledger) Heard()                     { l.silentSince = time.Time{} }
 
 func (l *ledger) Count(toBackend, toClient int) {

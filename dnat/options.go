@@ -39,6 +39,8 @@ type Relay struct {
 type Ticket interface {
 	// Open says that the flow is established.
 	Open()
+	// Repeated says that the client has sent its SYN again.
+	Repeated()
 	Count(toBackend, toClient int)
 	// Close may give the reason for which the backend was never reached.
 	Close(failure error)

@@ -159,6 +159,8 @@ func (t *table) decide(p *packet, raw []byte) netdev.Way {
 			// It shows a silent backend. The relay would try the next one.
 			t.remove(f, nil)
 			return toRelay
+		} else if f.ticket != nil {
+			f.ticket.Repeated()
 		}
 	}
 	// The answer to a TFTP request comes from another port, which conntrack would not let in.

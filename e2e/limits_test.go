@@ -59,7 +59,27 @@ func testLimits(t *testing.T, e lab.Engine) {
 
 		dialInBackground(t, other, at(a.Node4, 81))
 		a.WaitMetric(t, 3, "tsappliance_pending_dials")
-		wantCounted(t, a, "tcp", "dial_limit", func() { wantDropped(t, other, at(a.Node4, 80)) })
+		wantCounted(t, a, "tcp", "dial_limit", func() { wantDropped(t, other, at(a.Node4, 81)) })
+	})
+
+	t.Run("shares", func(t *testing.T) {
+		const all = 4
+		a := start(t, "--max-flows", "8", "--max-udp-sessions", "4", "--max-pending-dials", "4",
+			"--dial-timeout", "5m", "--tcp", "81="+at(lab.Silent, 80).String())
+		for range all {
+			openEcho(t, greedy, "udp", at(a.Node4, 7))
+			openEcho(t, greedy, "tcp", at(a.Node4, 7))
+		}
+		openEcho(t, other, "udp", at(a.Node4, 7))
+		a.WaitMetric(t, 1, "tsappliance_refused_total", "protocol=udp", "reason=gave_way")
+
+		var dials sync.WaitGroup
+		t.Cleanup(dials.Wait)
+		for range all {
+			dials.Go(func() { _, _ = askName(t.Context(), greedy, "tcp", at(a.Node4, 81)) }) // it gives way, or ends with the test
+		}
+		a.WaitMetric(t, all, "tsappliance_pending_dials")
+		wantName(t, other, "tcp", at(a.Node4, 80), "backend")
 	})
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 	"github.com/tsappliance/tsappliance/internal/web/httpclient"
 )
 
@@ -29,6 +30,8 @@ type caller struct {
 	// dialled has no address unless the caller is on the tailnet.
 	dialled netip.AddrPort
 	via     via
+	// peer is whose share it counts against. The whole internet is one, the zero value, so that it cannot starve the tailnet.
+	peer netip.Addr
 	// serverName is what a TLS client has asked for, and clientCA what its certificate was checked against.
 	serverName, clientCA string
 }
@@ -50,9 +53,12 @@ type callerConn struct {
 	session, authSession, mirrorSession httpclient.Session
 	// described is the header fields of its last request.
 	described atomic.Pointer[description]
-	// cost is what the budget admitted, and count, if set, is what maxPublicConns holds it to.
-	cost  int
-	count *atomic.Int32
+	// charge is its part of the budget, and slot its place among maxPublicConns. appMu guards app, which both count against.
+	charge  limit.Charge
+	slot    limit.Hold
+	appMu   sync.Mutex
+	app     string
+	gaveWay atomic.Bool
 
 	closing sync.Once
 	closed  atomic.Bool
@@ -64,19 +70,23 @@ type callerConn struct {
 }
 
 func (s *Server) newCallerConn(conn net.Conn, from caller) *callerConn {
-	c := &callerConn{Conn: conn, server: s, caller: from, accepted: conn, uploadWindow: wideUploadWindow}
-	switch kernel := conn.(type) {
+	return &callerConn{Conn: conn, server: s, caller: from, accepted: conn, uploadWindow: wideUploadWindow, app: s.opts.App}
+}
+
+// boundBuffers follows the connection's admission, so that its buffers count as its own.
+func (c *callerConn) boundBuffers() {
+	memory := c.charge.Budget()
+	switch kernel := c.accepted.(type) {
 	case *net.TCPConn:
-		c.socket = backend.Adopt(kernel, s.memory)
+		c.socket = backend.Adopt(kernel, memory)
 	case interface{ Socket() *net.TCPConn }:
-		c.socket = backend.Adopt(kernel.Socket(), s.memory)
+		c.socket = backend.Adopt(kernel.Socket(), memory)
 	}
 	if c.socket != nil {
 		c.Conn = c.socket
-	} else if from.via == viaFunnel {
-		c.Conn = newFunnelConn(conn, s.memory)
+	} else if c.caller.via == viaFunnel {
+		c.Conn = newFunnelConn(c.accepted, memory)
 	}
-	return c
 }
 
 // Read and Write are also called on goroutines of net/http that would not stop a panic.
@@ -183,12 +193,8 @@ func (c *callerConn) release() {
 	c.session.Close()
 	c.authSession.Close()
 	c.mirrorSession.Close()
-	if c.cost > 0 {
-		c.server.memory.Leave(c.cost)
-	}
-	if c.count != nil {
-		c.count.Add(-1)
-	}
+	c.charge.Release()
+	c.slot.Release()
 }
 
 type callerKey struct{}

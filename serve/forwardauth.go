@@ -27,19 +27,22 @@ func (x *exchange) askAuthService(r *http.Request, c *check) refusal {
 	if service == nil || service.group == nil {
 		return refusedAuthFailed
 	}
-	if s.inFlight.room.Take(x.caller.account()) != limit.Taken {
+	call := x.copyOf(r, target)
+	defer call.Finish()
+	giveWay := limit.Ender(func() { call.Abort(errGaveWay) })
+	var hold limit.Hold
+	if s.inFlight.room.Take(&hold, x.owner, giveWay) != limit.Taken {
 		return refusedRequestLimit
 	}
-	defer s.inFlight.room.Release(x.caller.account())
-	if !s.admit(x.caller, requestCost) {
+	defer hold.Release()
+	var charge limit.Charge
+	if !s.admit(&charge, x.caller, x.owner, giveWay, requestCost) {
 		return refusedMemoryLimit
 	}
-	defer s.memory.Leave(requestCost)
+	defer charge.Release()
 
 	whole := x.fillVariables(exposure.VariableScheme+"://"+exposure.VariableHost+exposure.VariableURI, r)
 	uri := x.fillVariables(exposure.VariableURI, r)
-	call := x.copyOf(r, target)
-	defer call.Finish()
 	call.Request.Method, call.Request.Host = auth.Method, cmp.Or(auth.Host, r.Host)
 	describing := []httpclient.Field{
 		{Name: "X-Original-Url", Value: whole}, {Name: "X-Original-Uri", Value: uri}, {Name: "X-Original-Method", Value: r.Method},

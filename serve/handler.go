@@ -58,6 +58,11 @@ type exchange struct {
 	// failure is why the backend gave no answer.
 	failure error
 
+	// owner is set once there is a route or a stream. hold and charge are the room for the request to the backend.
+	owner  limit.Owner
+	hold   limit.Hold
+	charge limit.Charge
+
 	standstill limit.Standstill
 	// slot belongs to inFlight.
 	slot int
@@ -103,6 +108,8 @@ func (s *Server) serve(x *exchange, r *http.Request) (why refusal) {
 	if why != admitted {
 		return why
 	}
+	x.owner = s.ownerOf(x.caller, x.route.Origin)
+	x.conn.countAgainst(x.owner.App)
 	if why := x.admit(r); why != admitted {
 		return why
 	}

@@ -3,7 +3,6 @@ package serve
 import (
 	"context"
 	"errors"
-	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -36,22 +35,13 @@ func newInFlight(opts Options, requests prometheus.Gauge) inFlight {
 	return inFlight{requests: requests, room: room, funnelRoom: max(opts.MaxRequests/2, 1)}
 }
 
-// account is whose share a request counts against. The whole internet is one
-// client, so that it cannot starve the tailnet.
-func (c *caller) account() netip.Addr {
-	if c.via == viaFunnel {
-		return netip.Addr{}
-	}
-	return c.addr.Addr()
-}
-
 func (f *inFlight) add(x *exchange) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if x.caller.via == viaFunnel && f.funnelRoom == 0 {
 		return false
 	}
-	if f.room.Take(x.caller.account()) != limit.Taken {
+	if f.room.Take(&x.hold, x.owner, x) != limit.Taken {
 		return false
 	}
 	if x.caller.via == viaFunnel {
@@ -76,7 +66,7 @@ func (f *inFlight) remove(x *exchange) {
 	if x.caller.via == viaFunnel {
 		f.funnelRoom++
 	}
-	f.room.Release(x.caller.account())
+	x.hold.Release()
 }
 
 func (f *inFlight) list() []*exchange {

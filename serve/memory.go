@@ -1,6 +1,10 @@
 package serve
 
-import "net/http"
+import (
+	"net/http"
+
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
+)
 
 // What is held apart from socket buffers and copy buffers: goroutines, bufio and state.
 const (
@@ -23,9 +27,10 @@ func http2Config(window int) *http.HTTP2Config {
 	return &http.HTTP2Config{MaxConcurrentStreams: maxStreams, MaxReceiveBufferPerStream: window, MaxReceiveBufferPerConnection: maxStreams * window}
 }
 
-func (s *Server) admit(from *caller, cost int) bool {
-	if from.via == viaFunnel && s.memory.NearlyFull() {
+// admit keeps the last quarter of the budget from Funnel, unless someone else has more than the internet does.
+func (s *Server) admit(charge *limit.Charge, from *caller, owner limit.Owner, holder limit.Holder, cost int) bool {
+	if from.via == viaFunnel && s.memory.NearlyFull() && !s.memory.IsOutweighed(owner) {
 		return false
 	}
-	return s.memory.Admit(cost)
+	return s.memory.Admit(charge, owner, holder, cost)
 }

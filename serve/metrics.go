@@ -57,6 +57,7 @@ func newMetrics(reg prometheus.Registerer) *metrics {
 	m.unrouted = m.forResource("none")
 	m.unrouted.open()
 	m.refused.WithLabelValues(refusedNoBackend.reason)
+	m.refused.WithLabelValues(refusedGaveWay.reason)
 	return m
 }
 

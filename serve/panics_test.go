@@ -50,7 +50,7 @@ func TestAPanicEndsOnlyItsConnection(t *testing.T) {
 				t.Errorf("%+v got no answer after a panic in a %s", k, place)
 			}
 			waitFor(t, "all to be given back", func() bool {
-				return memory.Used() == 0 && r.inFlight.room.Idle() && r.mirrored.Load()+r.funnelConns.Load()+r.clusterConns.Load() == 0
+				return memory.Used() == 0 && r.inFlight.room.Idle() && r.mirrored.Load() == 0 && r.funnelConns.Idle() && r.clusterConns.Idle()
 			})
 		}
 	}

@@ -30,10 +30,10 @@ func (s *Server) forward(x *exchange, r *http.Request) refusal {
 	if r.ContentLength != 0 {
 		cost += uploadCost
 	}
-	if !s.admit(x.caller, cost) {
+	if !s.admit(&x.charge, x.caller, x.owner, x, cost) {
 		return refusedMemoryLimit
 	}
-	defer s.memory.Leave(cost)
+	defer x.charge.Release()
 	x.prepare(r)
 	if r.ContentLength != 0 {
 		s.takeUpload(x, r)
@@ -128,7 +128,7 @@ func (x *exchange) fail(err error) {
 	_, badBody := errors.AsType[httpclient.BodyError](err)
 	r := x.call.Request
 	switch {
-	case errors.Is(err, errClientGone), r.ProtoMajor > 1 && r.Context().Err() != nil:
+	case errors.Is(err, errClientGone), errors.Is(err, errGaveWay), r.ProtoMajor > 1 && r.Context().Err() != nil:
 		x.out.WriteHeader(statusClientGone)
 	case x.call.PassedOnFIN(): // the backend is not at fault, and the client may yet be reading
 		http.Error(&x.out, "the backend did not answer", http.StatusBadGateway)
@@ -172,7 +172,7 @@ func (s *Server) relayAnswer(x *exchange) {
 }
 
 func (s *Server) copyAnswer(x *exchange) error {
-	buf := s.memory.CopyBuffer()
+	buf := x.charge.Budget().CopyBuffer()
 	defer buf.Close()
 	for {
 		n, err := x.call.Read(buf.Bytes())

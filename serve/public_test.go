@@ -26,7 +26,7 @@ func TestTheInternetCannotStarveTheCluster(t *testing.T) {
 		t.Cleanup(func() { _ = near.Close() })
 		r.ServeFunnel(pipeAt{far, r.ln.Addr()}, netip.MustParseAddrPort("203.0.113.7:1234"), addrPort(r.ln.Addr()).Port())
 	}
-	if got := r.funnelConns.Load(); got < maxPublicConns {
+	if got := r.funnelConns.Used(); got < maxPublicConns {
 		t.Fatalf("only %d visitors are connected", got)
 	}
 	if code, _ := r.dial(viaCluster).get(fqdn, "/", ""); code != http.StatusOK {

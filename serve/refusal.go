@@ -33,5 +33,6 @@ var (
 	refusedNoBackend    = refusal{"no_backend", http.StatusServiceUnavailable, "no backend is available"}
 	refusedRequestLimit = refusal{"request_limit", http.StatusServiceUnavailable, tooManyOpen}
 	refusedMemoryLimit  = refusal{"memory_limit", http.StatusServiceUnavailable, tooManyOpen}
+	refusedGaveWay      = refusal{reason: "gave_way"}
 	refusedConnLimit    = refusal{reason: "connection_limit"}
 )

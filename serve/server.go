@@ -44,7 +44,11 @@ type Options struct {
 	// tailnet grants it at dst. It returns false for a peer that the tailnet has dropped.
 	// It is called for every request.
 	Identify func(src, dst netip.Addr, caps []string) (exposure.Identity, bool)
-	Dialer   *backend.Dialer
+	// PeerOf, if set, returns one address for all the source addresses of a peer.
+	PeerOf func(netip.Addr) netip.Addr
+	// App, if set, is whose share everything counts against. Otherwise each namespace has its own.
+	App    string
+	Dialer *backend.Dialer
 	// Memory, if set, is charged for connections and requests. Past it they are refused.
 	Memory *limit.Budget
 	// HeaderTimeout bounds a TLS handshake, and the reading of a request's headers.
@@ -74,7 +78,7 @@ type Server struct {
 	usual, parting *httpServer
 	retired        atomic.Bool
 	// These count open connections. They are apart so that the internet cannot starve the cluster.
-	funnelConns, clusterConns atomic.Int32
+	funnelConns, clusterConns *limit.Quota
 	closing                   atomic.Int32 // kernel sockets that still have something to deliver
 	inFlight                  inFlight
 	mirrored                  atomic.Int32
@@ -94,6 +98,7 @@ func New(opts Options) *Server {
 	s.metrics, s.passwords = newMetrics(opts.Metrics), auth.NewPasswords()
 	s.opts.AccessLog = cmp.Or(opts.AccessLog, new(atomic.Bool))
 	s.memory = cmp.Or(opts.Memory, limit.Unlimited())
+	s.funnelConns, s.clusterConns = limit.NewQuota(maxPublicConns, maxPublicConns), limit.NewQuota(maxPublicConns, maxPublicConns)
 	s.inFlight = newInFlight(opts, s.metrics.inFlight)
 	s.client = httpclient.New(opts.Dialer, s.memory)
 	s.table.Store(s.build(&exposure.Plan{}, &table{}))
@@ -133,25 +138,29 @@ func (s *Server) Apply(plan *exposure.Plan) {
 // ServeConn takes over a connection from a peer. Its local address gives the site and the port.
 func (s *Server) ServeConn(conn net.Conn) {
 	from := caller{addr: addrPort(conn.RemoteAddr()), dialled: addrPort(conn.LocalAddr()), via: viaTailnet}
+	from.peer = from.addr.Addr()
+	if s.opts.PeerOf != nil {
+		from.peer = s.opts.PeerOf(from.peer)
+	}
 	s.accept(s.newCallerConn(conn, from))
 }
 
 // ServeFunnel takes over a connection from the internet client at src.
 func (s *Server) ServeFunnel(conn net.Conn, src netip.AddrPort, port uint16) {
-	s.acceptPublic(conn, &s.funnelConns, caller{addr: src, dialled: netip.AddrPortFrom(netip.Addr{}, port), via: viaFunnel})
+	s.acceptPublic(conn, s.funnelConns, caller{addr: src, dialled: netip.AddrPortFrom(netip.Addr{}, port), via: viaFunnel})
 }
 
 // ServeCluster takes over a connection to the host's own address.
 func (s *Server) ServeCluster(conn net.Conn) {
 	dialled := netip.AddrPortFrom(netip.Addr{}, addrPort(conn.LocalAddr()).Port())
-	s.acceptPublic(conn, &s.clusterConns, caller{addr: addrPort(conn.RemoteAddr()), dialled: dialled, via: viaCluster})
+	src := addrPort(conn.RemoteAddr())
+	s.acceptPublic(conn, s.clusterConns, caller{addr: src, peer: src.Addr(), dialled: dialled, via: viaCluster})
 }
 
-func (s *Server) acceptPublic(conn net.Conn, count *atomic.Int32, from caller) {
+func (s *Server) acceptPublic(conn net.Conn, room *limit.Quota, from caller) {
 	c := s.newCallerConn(conn, from)
-	c.count = count
-	open := count.Add(1)
-	if open > maxPublicConns {
+	// Among themselves, Funnel's visitors each have a share.
+	if room.Take(&c.slot, limit.Owner{App: c.app, Peer: from.addr.Addr()}, c) != limit.Taken {
 		s.metrics.refuse(refusedConnLimit)
 		_ = c.Close()
 		return
@@ -175,12 +184,12 @@ func (s *Server) accept(c *callerConn) {
 	if l.TLS {
 		cost += tlsCost
 	}
-	if !s.admit(&c.caller, cost) {
+	if !s.admit(&c.charge, &c.caller, limit.Owner{App: c.app, Peer: c.caller.peer}, c, cost) {
 		s.metrics.refuse(refusedMemoryLimit)
 		c.reset()
 		return
 	}
-	c.cost = cost
+	c.boundBuffers()
 	switch {
 	case len(l.Streams) > 0:
 		go s.stream(c, &l.Streams[0], table.pools) // inFlight counts it, and Close ends it

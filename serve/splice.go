@@ -22,7 +22,7 @@ type side struct {
 func (s *Server) splice(ctx context.Context, client side, c *callerConn, server side, conn *backend.Conn) error {
 	c.endless.Store(true)
 	stream := backend.Splice{
-		Client: client, Server: server, Conn: conn, Memory: s.memory,
+		Client: client, Server: server, Conn: conn, Memory: c.charge.Budget(),
 		CloseClient: func() { _ = c.Close() }, // it reports nothing
 		ResetClient: c.reset,
 	}

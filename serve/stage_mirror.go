@@ -8,6 +8,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 	"github.com/tsappliance/tsappliance/internal/web/httpclient"
 )
 
@@ -56,20 +57,21 @@ func (m mirrorStage) begin(x *exchange) (end func()) {
 		if len(body) > 0 {
 			call.Body = bytes.NewReader(body)
 		}
-		x.server.startMirror(m.groups[i], call, requestCost+len(body))
+		x.server.startMirror(m.groups[i], call, x.owner, requestCost+len(body))
 	}
 	return nil
 }
 
 // startMirror drops a copy for which there is no room.
-func (s *Server) startMirror(group *httpclient.Group, call *httpclient.Call, cost int) {
-	if s.mirrored.Add(1) > maxMirrored || s.memory.NearlyFull() || !s.memory.Admit(cost) {
+func (s *Server) startMirror(group *httpclient.Group, call *httpclient.Call, owner limit.Owner, cost int) {
+	charge, giveWay := new(limit.Charge), limit.Ender(func() { call.Abort(errGaveWay) })
+	if s.mirrored.Add(1) > maxMirrored || s.memory.NearlyFull() || !s.memory.Admit(charge, owner, giveWay, cost) {
 		s.mirrored.Add(-1)
 		return
 	}
 	go func() { // Close ends it
 		defer s.mirrored.Add(-1)
-		defer s.memory.Leave(cost)
+		defer charge.Release()
 		defer contain.Connection(nil)
 		defer call.Finish()
 		_ = s.subrequest(group, call) // nobody waits for it

@@ -26,7 +26,8 @@ func (s *Server) stream(c *callerConn, stream *exposure.PlannedStream, pools map
 	defer c.Close()
 	defer contain.Connection(c.reset)
 	defer context.AfterFunc(ctx, contain.Func(c.reset, nil))()
-	x := &exchange{caller: &c.caller, stream: stream}
+	x := &exchange{caller: &c.caller, conn: c, stream: stream, owner: s.ownerOf(&c.caller, stream.Origin)}
+	c.countAgainst(x.owner.App)
 	x.upgraded.Store(&cancel)
 	if !s.inFlight.add(x) {
 		s.metrics.refuse(refusedRequestLimit)
@@ -94,7 +95,7 @@ func (s *Server) dialStream(ctx context.Context, c *callerConn, stream *exposure
 		return nil, err
 	}
 	dialer := s.opts.Dialer
-	server, err := dialer.DialTCP(ctx, dialer.Order(pool, pool.Addrs, c.caller.addr.Addr()))
+	server, err := dialer.DialTCPWithin(ctx, c.charge.Budget(), dialer.Order(pool, pool.Addrs, c.caller.addr.Addr()))
 	if err != nil {
 		return nil, err
 	}

@@ -66,7 +66,7 @@ func (s *Server) takeUpload(x *exchange, r *http.Request) {
 		// Otherwise HTTP/1.1 discards the rest of an upload once the answer begins.
 		_ = http.NewResponseController(&x.out).EnableFullDuplex() // HTTP/1.1 always supports it
 	} else {
-		u.window = s.memory.Backlog(x.conn.uploadWindow).Reader(r.Body)
+		u.window = x.charge.Budget().Backlog(x.conn.uploadWindow).Reader(r.Body)
 		u.body = u.window
 	}
 	x.upload, x.out.upload, x.call.Body = u, u, u

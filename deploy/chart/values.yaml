@@ -59,7 +59,7 @@ gatewayClass:
 
 # Make each object a node of its own, as the Tailscale operator does. The pod may
 # then get and write any Secret of the release's namespace, so give it one to
-# itself. Add 5Mi of memory for each node. Egress, proxyGroup, vipPool and the flags
+# itself. Set expected, for their memory. Egress, proxyGroup, vipPool and the flags
 # in extraArgs share one more node, which hostname names.
 nodePerObject: false
 # The most nodes.
@@ -208,10 +208,19 @@ handoverSeconds: 20
 # or 10 with a shared address.
 drainSeconds: 25
 
+# The memory request is 64Mi, 4Mi for each object's node, and 16Ki for each peer
+# that each node sees. It is 64Mi if resources has a memory limit.
+expected:
+  # How many objects get nodes, with nodePerObject.
+  nodes: 10
+  # How many other devices each node sees, online or not.
+  peers: 50
+
 resources:
   requests:
     cpu: 50m
-    memory: 64Mi
+    # If empty, it follows expected.
+    memory: ""
 
 podSecurityContext:
   runAsNonRoot: true

@@ -89,7 +89,7 @@ groups:
           summary: Connections find no backend
           description: "{{ $labels.instance }} refuses connections for {{ $labels.reason }}."
       - alert: TsapplianceAtALimit
-        expr: rate(tsappliance_refused_total{reason=~"no_socket|flow_limit|peer_flow_limit|dial_limit|peer_dial_limit|session_limit|peer_session_limit"}[5m]) > 0
+        expr: rate(tsappliance_refused_total{reason=~"no_socket|flow_limit|peer_flow_limit|dial_limit|peer_dial_limit|session_limit|peer_session_limit|gave_way"}[5m]) > 0
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -17,7 +17,8 @@ type contender struct {
 func (a *assignment) settlePlaces(apps []*app) {
 	contenders := a.contendersAtHome()
 	for _, app := range apps {
-		if app.isRefused = app.isRefused || !app.serves(); !app.isRefused {
+		app.isRefused = app.isRefused || !app.serves()
+		if !app.isRefused {
 			contenders[Asset{Kind: assetNode, Name: app.id}] = contender{app.holder(), app.refuse}
 		}
 	}

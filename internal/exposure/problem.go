@@ -36,6 +36,7 @@ const (
 	NameDiffers        Reason = "NameDiffers"
 	NodeFailed         Reason = "NodeFailed"
 	NodeLimit          Reason = "NodeLimit"
+	NotEnoughMemory    Reason = "NotEnoughMemory"
 	NodeNotRemoved     Reason = "NodeNotRemoved"
 
 	InvalidManifest          Reason = "InvalidManifest"

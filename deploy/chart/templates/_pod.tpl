@@ -131,7 +131,7 @@ volumeMounts:
   {{- toYaml . | nindent 2 }}
   {{- end }}
 resources:
-  {{- toYaml ($values.resources | default dict) | nindent 2 }}
+  {{- include "tsappliance.resources" . | nindent 2 }}
 securityContext:
   {{- include "tsappliance.securityContext" . | nindent 2 }}
 {{- end }}

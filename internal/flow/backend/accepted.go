@@ -19,6 +19,13 @@ func Adopt(tcp *net.TCPConn, memory *limit.Budget) *Conn {
 	return c
 }
 
+// HasEnded reports whether the peer of an accepted connection has sent its FIN or a reset, whatever is still unread.
+func HasEnded(tcp *net.TCPConn) bool {
+	raw, _ := tcp.SyscallConn() // fails only for a nil connection
+	state := socket{raw}.state()
+	return state.sawFIN || state.over
+}
+
 // Finish sends a FIN, and closes once the peer has acknowledged everything, or has gone,
 // or ctx ends. After a plain Close the kernel gives up on a peer that has paused reading,
 // and answers whatever that peer sends with a reset, which drops the rest.

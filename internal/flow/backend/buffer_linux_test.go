@@ -45,7 +45,7 @@ func waitFor(t *testing.T, what string, done func() bool) {
 func crowdedBudget() *limit.Budget {
 	memory := limit.NewBudget(256 << 20)
 	for range 1000 {
-		memory.Admit(28 << 10)
+		memory.Admit(new(limit.Charge), limit.Owner{}, limit.Ender(func() {}), 28<<10)
 	}
 	return memory
 }

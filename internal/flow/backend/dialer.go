@@ -73,12 +73,17 @@ func (d *Dialer) Failed(addr netip.AddrPort, err error) {
 // DialTCP connects to the first of addrs that accepts. It dials one address
 // at a time, so a backend never sees a connection that is then abandoned.
 func (d *Dialer) DialTCP(ctx context.Context, addrs []netip.AddrPort) (*Conn, error) {
+	return d.DialTCPWithin(ctx, d.Memory, addrs)
+}
+
+// DialTCPWithin is DialTCP that charges memory in place of the Dialer's own.
+func (d *Dialer) DialTCPWithin(ctx context.Context, memory *limit.Budget, addrs []netip.AddrPort) (*Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, d.Timeout)
 	defer cancel()
 	err := ErrNoAddress
 	for i, addr := range addrs {
 		var conn *Conn
-		conn, err = d.DialOne(ctx, addr, i < len(addrs)-1)
+		conn, err = d.dialOne(ctx, memory, addr, i < len(addrs)-1)
 		if err == nil {
 			d.Health().Answered(addr)
 		}
@@ -90,8 +95,12 @@ func (d *Dialer) DialTCP(ctx context.Context, addrs []netip.AddrPort) (*Conn, er
 }
 
 // DialOne connects to one address. hurried says that others are waiting their turn.
-func (d *Dialer) DialOne(ctx context.Context, addr netip.AddrPort, hurried bool) (dialled *Conn, _ error) {
-	conn := newConn(cmp.Or(d.Memory, unlimited))
+func (d *Dialer) DialOne(ctx context.Context, addr netip.AddrPort, hurried bool) (*Conn, error) {
+	return d.dialOne(ctx, d.Memory, addr, hurried)
+}
+
+func (d *Dialer) dialOne(ctx context.Context, memory *limit.Budget, addr netip.AddrPort, hurried bool) (dialled *Conn, _ error) {
+	conn := newConn(cmp.Or(memory, unlimited))
 	defer func() {
 		if dialled == nil {
 			conn.release()

@@ -9,6 +9,7 @@ import (
 	"net/netip"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // The failures that have a cause of their own, in metrics and in a proxy's answer.
@@ -24,11 +25,18 @@ var (
 // with the host's kernel. The kernel's own end below it.
 const FirstPortOnDevice = 61000
 
+// Client is the program on the host for which a flow is opened.
+type Client struct {
+	limit.Owner
+	// HasLeft, if set, reports whether it has closed its connection. It must not block.
+	HasLeft func() bool
+}
+
 // Stack opens flows from the node's own address. Each counts against the limits of client.
 type Stack interface {
 	// DialTCP returns a Call that is reset when ctx ends.
-	DialTCP(ctx context.Context, client netip.Addr, to netip.AddrPort) (Call, error)
-	DialUDP(client netip.Addr, to netip.AddrPort, receiver Receiver) (Session, error)
+	DialTCP(ctx context.Context, client Client, to netip.AddrPort) (Call, error)
+	DialUDP(client Client, to netip.AddrPort, receiver Receiver) (Session, error)
 	// Refused counts a flow that was never dialled.
 	Refused(exposure.Protocol, error)
 

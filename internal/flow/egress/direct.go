@@ -26,13 +26,13 @@ type directCall struct {
 	relaying *atomic.Int64
 }
 
-func (s *Server) dialDirectTCP(ctx context.Context, to netip.AddrPort) (dial.Call, error) {
-	dialer := backend.Dialer{Timeout: s.opts.Dialer.Timeout, PeerTimeout: s.opts.Dialer.PeerTimeout, Memory: s.opts.Memory}
+func (s *Server) dialDirectTCP(ctx context.Context, memory *limit.Budget, to netip.AddrPort) (dial.Call, error) {
+	dialer := backend.Dialer{Timeout: s.opts.Dialer.Timeout, PeerTimeout: s.opts.Dialer.PeerTimeout, Memory: memory}
 	far, err := dialer.DialOne(ctx, to, false)
 	if err != nil {
 		return nil, err
 	}
-	return directCall{ctx, far, s.opts.Memory, &s.directCalls}, nil
+	return directCall{ctx, far, memory, &s.directCalls}, nil
 }
 
 func (c directCall) Conn() net.Conn { return c.far }
@@ -63,18 +63,19 @@ type directSession struct {
 	idle   time.Duration
 }
 
-func (s *Server) dialDirectUDP(client netip.Addr, to netip.AddrPort, receiver dial.Receiver) (dial.Session, error) {
-	if !s.admit(exposure.UDP, client, maxDatagram) {
-		return nil, dial.ErrLimit
-	}
+func (s *Server) dialDirectUDP(client dial.Client, to netip.AddrPort, receiver dial.Receiver) (dial.Session, error) {
 	socket, err := backend.DialUDP(to)
 	if err != nil {
-		s.release(client, maxDatagram)
 		return nil, err
 	}
 	d := directSession{socket, s.opts.UDPIdleTimeout}
+	room := s.admit(exposure.UDP, client, maxDatagram, d.Close)
+	if room == nil {
+		d.Close()
+		return nil, dial.ErrLimit
+	}
 	s.wg.Go(func() {
-		defer s.release(client, maxDatagram)
+		defer room.release()
 		defer contain.Connection(nil)
 		defer receiver.Ended()
 		defer d.Close()
@@ -100,19 +101,24 @@ func (d directSession) Send(datagram []byte) {
 
 func (d directSession) Close() { _ = d.socket.Close() } // it holds nothing that could be delivered
 
-// admit takes room for something that the Stack does not count.
-func (s *Server) admit(protocol exposure.Protocol, client netip.Addr, cost int) bool {
-	if s.opts.Callers.Take(client) == limit.Taken {
-		if s.opts.Memory.Admit(cost) {
-			return true
-		}
-		s.opts.Callers.Release(client)
-	}
-	s.opts.Stack.Refused(protocol, dial.ErrLimit)
-	return false
+// place is room for something that the Stack does not count.
+type place struct {
+	slot   limit.Hold
+	memory limit.Charge
 }
 
-func (s *Server) release(client netip.Addr, cost int) {
-	s.opts.Memory.Leave(cost)
-	s.opts.Callers.Release(client)
+// admit returns nil if there is no room. It calls end if the room has to go to another.
+func (s *Server) admit(protocol exposure.Protocol, client dial.Client, cost int, end limit.Ender) *place {
+	p := new(place)
+	if s.opts.Callers.Take(&p.slot, client.Owner, end) == limit.Taken && s.opts.Memory.Admit(&p.memory, client.Owner, end, cost) {
+		return p
+	}
+	p.release()
+	s.opts.Stack.Refused(protocol, dial.ErrLimit)
+	return nil
+}
+
+func (p *place) release() {
+	p.slot.Release()
+	p.memory.Release()
 }

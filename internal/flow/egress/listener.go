@@ -14,6 +14,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/flow/dial"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // use is what a socket is for.
@@ -134,6 +135,17 @@ func (l *listener) accept(ln *net.TCPListener, serve func(*net.TCPConn)) {
 	}
 }
 
+// clientAt counts a program's flows against the namespace of the object that has the socket.
+func (l *listener) clientAt(addr netip.Addr) dial.Client {
+	return dial.Client{Owner: limit.Owner{App: exposure.Origin{Object: l.use.object}.Namespace(), Peer: addr}}
+}
+
+func (l *listener) clientOn(conn *net.TCPConn) dial.Client {
+	client := l.clientAt(addrOf(conn.RemoteAddr()).Addr())
+	client.HasLeft = func() bool { return backend.HasEnded(conn) }
+	return client
+}
+
 func (l *listener) forward(conn *net.TCPConn) {
 	to := *l.to.Load()
 	if !to.IsValid() {
@@ -141,7 +153,7 @@ func (l *listener) forward(conn *net.TCPConn) {
 		reset(conn)
 		return
 	}
-	call, err := l.opts.Stack.DialTCP(l.flows, addrOf(conn.RemoteAddr()).Addr(), to)
+	call, err := l.opts.Stack.DialTCP(l.flows, l.clientOn(conn), to)
 	if err == nil {
 		l.opts.Dialer.Health().Answered(to)
 		call.Relay(conn, nil)

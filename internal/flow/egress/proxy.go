@@ -17,6 +17,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/dial"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // proxyConnCost is what a connection to a proxy holds, apart from its flow.
@@ -28,15 +29,20 @@ func (l *listener) serveProxies(ln *net.TCPListener) {
 	l.wg.Go(func() { _ = web.server.Serve(web) }) // ends only by Close
 	defer web.server.Close()
 	l.accept(ln, func(conn *net.TCPConn) {
-		client := addrOf(conn.RemoteAddr()).Addr()
-		if !l.admit(exposure.TCP, client, proxyConnCost) {
+		flows, end := context.WithCancel(l.flows)
+		defer end()
+		client := l.clientOn(conn)
+		room := l.admit(exposure.TCP, client, proxyConnCost, limit.Ender(end))
+		if room == nil {
 			reset(conn)
 			return
 		}
-		defer l.release(client, proxyConnCost)
-		c := &proxyConn{TCPConn: conn, in: bufio.NewReaderSize(conn, 512), closed: make(chan struct{})}
+		defer room.release()
+		c := &proxyConn{
+			TCPConn: conn, client: client, memory: room.memory.Budget(), flows: flows, in: bufio.NewReaderSize(conn, 512), closed: make(chan struct{}),
+		}
 		defer c.Close()
-		defer context.AfterFunc(l.flows, func() { reset(conn) })()
+		defer context.AfterFunc(flows, func() { reset(conn) })()
 		_ = conn.SetDeadline(time.Now().Add(l.opts.HeaderTimeout)) // a closed connection shows in the read
 		first, err := c.in.Peek(1)
 		switch {
@@ -45,7 +51,7 @@ func (l *listener) serveProxies(ln *net.TCPListener) {
 			l.serveSOCKS(c)
 		case first[0] != socksVersion && l.use.http:
 			_ = conn.SetDeadline(time.Time{})
-			web.serve(l.flows, c)
+			web.serve(flows, c)
 		}
 	})
 }
@@ -53,6 +59,10 @@ func (l *listener) serveProxies(ln *net.TCPListener) {
 // proxyConn is a connection to a proxy.
 type proxyConn struct {
 	*net.TCPConn
+	client dial.Client
+	memory *limit.Budget
+	// flows ends with the listener, or when the connection must give way.
+	flows    context.Context
 	in       *bufio.Reader
 	closing  sync.Once
 	closed   chan struct{}
@@ -149,7 +159,7 @@ func (l *listener) dialHostPort(c *proxyConn, hostPort string) (dial.Call, error
 	if err != nil {
 		return nil, err
 	}
-	return l.dialFor(l.flows, addrOf(c.RemoteAddr()).Addr(), target)
+	return l.dialFor(c, target)
 }
 
 func (l *listener) serveConnect(w http.ResponseWriter, r *http.Request, c *proxyConn) {

@@ -16,13 +16,14 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/flow/dial"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // A resolver is asked again after askAgainAfter, and given up after askTimeout.
 const askAgainAfter, askTimeout = time.Second, 3 * time.Second
 
-// ownAddr is the client in whose name the node asks a resolver.
-var ownAddr = netip.IPv6Loopback()
+// ownClient is the client in whose name the node asks a resolver.
+var ownClient = dial.Client{Owner: limit.Owner{Peer: netip.IPv6Loopback()}}
 
 // ResolversFor returns those of the longest suffix of name that the tailnet has a say in. name is
 // in lower case, with no final dot.
@@ -144,13 +145,22 @@ type ways struct {
 
 func (s *Server) tailnetWays() ways {
 	return ways{
-		func(to netip.AddrPort, r dial.Receiver) (dial.Session, error) { return s.dialUDP(ownAddr, to, r) },
-		func(ctx context.Context, to netip.AddrPort) (dial.Call, error) { return s.dialTCP(ctx, ownAddr, to) },
+		func(to netip.AddrPort, r dial.Receiver) (dial.Session, error) { return s.dialUDP(ownClient, to, r) },
+		func(ctx context.Context, to netip.AddrPort) (dial.Call, error) {
+			return s.dialTCP(ctx, ownClient, s.opts.Memory, to)
+		},
 	}
 }
 
 func (s *Server) hostWays() ways {
-	return ways{func(to netip.AddrPort, r dial.Receiver) (dial.Session, error) { return s.dialDirectUDP(ownAddr, to, r) }, s.dialDirectTCP}
+	return ways{
+		func(to netip.AddrPort, r dial.Receiver) (dial.Session, error) {
+			return s.dialDirectUDP(ownClient, to, r)
+		},
+		func(ctx context.Context, to netip.AddrPort) (dial.Call, error) {
+			return s.dialDirectTCP(ctx, s.opts.Memory, to)
+		},
+	}
 }
 
 // ask returns the answer of the first resolver that gives one.

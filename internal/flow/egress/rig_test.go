@@ -77,13 +77,13 @@ func (*rig) DNS() exposure.TailnetDNS {
 	return exposure.TailnetDNS{Domain: "tail.test", Routes: map[string][]netip.AddrPort{"corp.test": {netip.AddrPortFrom(db4, 53)}}}
 }
 
-func (r *rig) DialTCP(ctx context.Context, _ netip.Addr, to netip.AddrPort) (dial.Call, error) {
+func (r *rig) DialTCP(ctx context.Context, _ dial.Client, to netip.AddrPort) (dial.Call, error) {
 	r.mu.Lock()
 	server, listens := r.tcp[to.Port()]
 	r.mu.Unlock()
 	switch {
 	case listens:
-		return r.server.dialDirectTCP(ctx, server)
+		return r.server.dialDirectTCP(ctx, r.server.opts.Memory, server)
 	case to.Port() == deniedPort:
 		return nil, dial.ErrDenied
 	case to.Port() == limitedPort:
@@ -92,7 +92,7 @@ func (r *rig) DialTCP(ctx context.Context, _ netip.Addr, to netip.AddrPort) (dia
 	return nil, syscall.ECONNREFUSED
 }
 
-func (r *rig) DialUDP(_ netip.Addr, to netip.AddrPort, receiver dial.Receiver) (dial.Session, error) {
+func (r *rig) DialUDP(_ dial.Client, to netip.AddrPort, receiver dial.Receiver) (dial.Session, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.sessions++

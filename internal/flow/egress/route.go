@@ -11,6 +11,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/flow/dial"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
 )
 
 // onTailnet reports whether the tailnet carries the flows to addr. An exit node has a route to every
@@ -74,16 +75,15 @@ func (s *Server) checkDirect(protocol exposure.Protocol, client netip.Addr, to n
 	return nil
 }
 
-// dialFor connects a proxy's caller to the first address of target that takes it. The end of
-// ctx resets the Call.
-func (s *Server) dialFor(ctx context.Context, client netip.Addr, target exposure.Endpoint) (call dial.Call, err error) {
-	addrs, err := s.lookUp(ctx, target.Host)
+// dialFor connects a proxy's caller to the first address of target that takes it.
+func (s *Server) dialFor(c *proxyConn, target exposure.Endpoint) (call dial.Call, err error) {
+	addrs, err := s.lookUp(c.flows, target.Host)
 	if err != nil {
 		s.opts.Stack.Refused(exposure.TCP, err)
 	}
 	var first error
 	for _, addr := range addrs {
-		call, err = s.dialTCP(ctx, client, netip.AddrPortFrom(addr, target.Port))
+		call, err = s.dialTCP(c.flows, c.client, c.memory, netip.AddrPortFrom(addr, target.Port))
 		if first == nil {
 			first = err
 		}
@@ -102,18 +102,18 @@ func (s *Server) dialFor(ctx context.Context, client netip.Addr, target exposure
 	return nil, err
 }
 
-func (s *Server) dialTCP(ctx context.Context, client netip.Addr, to netip.AddrPort) (dial.Call, error) {
-	onTailnet, err := s.route(exposure.TCP, client, to)
+func (s *Server) dialTCP(ctx context.Context, client dial.Client, memory *limit.Budget, to netip.AddrPort) (dial.Call, error) {
+	onTailnet, err := s.route(exposure.TCP, client.Peer, to)
 	if err != nil {
 		return nil, err
 	} else if onTailnet {
 		return s.opts.Stack.DialTCP(ctx, client, to)
 	}
-	return s.dialDirectTCP(ctx, to)
+	return s.dialDirectTCP(ctx, memory, to)
 }
 
-func (s *Server) dialUDP(client netip.Addr, to netip.AddrPort, receiver dial.Receiver) (dial.Session, error) {
-	onTailnet, err := s.route(exposure.UDP, client, to)
+func (s *Server) dialUDP(client dial.Client, to netip.AddrPort, receiver dial.Receiver) (dial.Session, error) {
+	onTailnet, err := s.route(exposure.UDP, client.Peer, to)
 	if err != nil {
 		return nil, err
 	} else if onTailnet {

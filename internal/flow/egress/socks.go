@@ -167,7 +167,7 @@ func (l *listener) serveSOCKS(c *proxyConn) {
 }
 
 func (l *listener) connectSOCKS(c *proxyConn, target exposure.Endpoint) {
-	call, err := l.dialFor(l.flows, addrOf(c.RemoteAddr()).Addr(), target)
+	call, err := l.dialFor(c, target)
 	if err != nil {
 		c.reply(replyFor(err), netip.AddrPort{})
 		return
@@ -226,6 +226,6 @@ func (l *listener) startSOCKSSession(all *sessions[exposure.Endpoint], socket *n
 	to := netip.AddrPortFrom(addrs[0], target.Port)
 	head := appendSOCKSAddr([]byte{0, 0, 0}, to)
 	answer := func(datagram []byte) { _, _ = socket.WriteToUDPAddrPort(slices.Concat(head, datagram), client) } // it may be lost
-	s, _ := all.start(target, to, answer, func(r dial.Receiver) (dial.Session, error) { return l.dialUDP(client.Addr(), to, r) })
+	s, _ := all.start(target, to, answer, func(r dial.Receiver) (dial.Session, error) { return l.dialUDP(l.clientAt(client.Addr()), to, r) })
 	return s
 }

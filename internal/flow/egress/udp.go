@@ -102,8 +102,9 @@ func (l *listener) forwardDatagram(callers *sessions[netip.AddrPort], socket *ne
 	}
 	s := callers.find(from)
 	if s == nil || s.to != to {
+		client := l.clientAt(from.Addr())
 		answer := func(datagram []byte) { _, _ = socket.WriteToUDPAddrPort(datagram, from) } // like any datagram, it may be lost
-		s, _ = callers.start(from, to, answer, func(r dial.Receiver) (dial.Session, error) { return l.opts.Stack.DialUDP(from.Addr(), to, r) })
+		s, _ = callers.start(from, to, answer, func(r dial.Receiver) (dial.Session, error) { return l.opts.Stack.DialUDP(client, to, r) })
 	}
 	if s != nil { // the dial.Stack has counted a refusal
 		s.Send(datagram)

@@ -36,7 +36,7 @@ func (l *listener) serveURL(w http.ResponseWriter, r *http.Request, c *proxyConn
 	// Go ends a request's context at the caller's FIN, but one that has only half-closed still reads.
 	ctx, cancel := context.WithCancel(context.WithoutCancel(r.Context()))
 	defer cancel()
-	defer context.AfterFunc(l.flows, cancel)()
+	defer context.AfterFunc(c.flows, cancel)()
 	answer := &watchedAnswer{ResponseWriter: w}
 	defer context.AfterFunc(r.Context(), func() {
 		defer contain.Connection(cancel)

@@ -1,7 +1,10 @@
-// Package limit bounds what flows may take. A [Quota] counts one resource, overall and for each client.
+// Package limit bounds what flows may take. A [Quota] counts one resource, overall and for each peer.
 //
 // A [Budget] shares the process's memory among the flows and their buffers, those in
 // the kernel included. As it fills, buffers get smaller, and only then are flows refused.
+//
+// In both, each app and each peer has a share. A share is not a reservation: anyone may take what is free.
+// When nothing is, whoever is furthest over gives way, on any node.
 //
 // It only counts. Each owner of a buffer keeps that buffer within its [Allowance].
 package limit
@@ -21,6 +24,8 @@ const (
 	// Each of these divides the budget.
 	// keptForGrowth is refused to new flows, so that the open ones can go on moving.
 	keptForGrowth = 64
+	// keptForFlows is theirs whatever is set aside.
+	keptForFlows = 8
 	// quickGrowth is what buffers may add, all together, without having to wait for it.
 	quickGrowth = 16
 	// startingShare is divided by the number of flows for the size of a new buffer.
@@ -36,9 +41,23 @@ const (
 
 // Budget is safe for concurrent use.
 type Budget struct {
-	size int64
+	*pool
+	// charge, if set, is whose buffers are opened from this Budget.
+	charge *Charge
+}
+
+// pool is the memory that a process's Budget and those of its Charges have in common.
+type pool struct {
+	// whole is the size before anything is set aside.
+	whole int64
+	aside atomic.Int64
 	// used includes grown, which is how far buffers are above their starting sizes.
 	used, grown, flows atomic.Int64
+
+	ledger ledger
+	// The ledger's lock guards these. leaving is what has been evicted, and is yet to be given back.
+	leaving  int64
+	recounts Evictions
 
 	mu sync.Mutex
 	// reclaimers is replaced, and never changed.
@@ -48,32 +67,33 @@ type Budget struct {
 type reclaimer func(bytes int) bool
 
 // NewBudget returns the Budget of a process that may use memoryLimit bytes.
-func NewBudget(memoryLimit int64) *Budget {
-	return &Budget{size: max(memoryLimit-max(program, memoryLimit/5), memoryLimit/4)}
+func NewBudget(memoryLimit int64) *Budget { return &Budget{pool: &pool{whole: SizeUnder(memoryLimit)}} }
+
+// SizeUnder returns the size of a new Budget.
+func SizeUnder(memoryLimit int64) int64 {
+	return max(memoryLimit-max(program, memoryLimit/5), memoryLimit/4)
 }
 
 // Unlimited returns a Budget that never runs short.
 func Unlimited() *Budget { return NewBudget(math.MaxInt64 / 2) }
 
+// SetAside says how many bytes are needed for something other than flows. It replaces the last such word.
+func (b *Budget) SetAside(bytes int64) { b.aside.Store(bytes) }
+
 // Size is how many bytes there are to share.
-func (b *Budget) Size() int64 { return b.size }
+func (p *pool) Size() int64 { return max(p.whole-p.aside.Load(), p.whole/keptForFlows) }
 
 // Used is how many of them are held or promised.
 func (b *Budget) Used() int64 { return b.used.Load() }
 
-// Admit takes what a new flow costs apart from its buffers, if there is room. The same
-// cost must later be given to Leave.
-func (b *Budget) Admit(cost int) bool {
-	used := b.used.Add(int64(cost))
-	if used > b.size-b.size/keptForGrowth && !b.makeRoom(cost) {
-		b.used.Add(-int64(cost))
-		return false
+func (b *Budget) add(bytes int) {
+	b.used.Add(int64(bytes))
+	if b.charge != nil {
+		b.charge.bytes.Add(int64(bytes))
 	}
-	b.flows.Add(1)
-	return true
 }
 
-// ReclaimWith adds a last resort for Admit, until remove is called. It must not block, and
+// ReclaimWith adds a first resort for an Admit that finds no room, until remove is called. It must not block, and
 // reports whether it has ended flows that will soon give back so many bytes.
 func (b *Budget) ReclaimWith(reclaim func(bytes int) bool) (remove func()) {
 	added := new(reclaimer(reclaim))
@@ -87,7 +107,7 @@ func (b *Budget) ReclaimWith(reclaim func(bytes int) bool) (remove func()) {
 	}
 }
 
-func (b *Budget) makeRoom(bytes int) bool {
+func (b *Budget) reclaim(bytes int) bool {
 	b.mu.Lock()
 	reclaimers := b.reclaimers
 	b.mu.Unlock()
@@ -98,12 +118,6 @@ func (b *Budget) makeRoom(bytes int) bool {
 		}
 	}
 	return false
-}
-
-// Leave ends a flow that was admitted.
-func (b *Budget) Leave(cost int) {
-	b.flows.Add(-1)
-	b.used.Add(-int64(cost))
 }
 
 // Allowance is the size of one buffer. It is not safe for concurrent use.
@@ -117,13 +131,13 @@ type Allowance struct {
 // Open returns the Allowance of a new buffer. It starts at usual, or lower among many
 // flows, and is never under least.
 func (b *Budget) Open(least, usual int) Allowance {
-	share := b.size / startingShare / max(b.flows.Load(), 1)
+	share := b.Size() / startingShare / max(b.flows.Load(), 1)
 	start := max(least, int(min(int64(usual), share, b.free()/2)))
-	b.used.Add(int64(start))
+	b.add(start)
 	return Allowance{budget: b, least: least, start: start, size: start}
 }
 
-func (b *Budget) free() int64 { return b.size - b.used.Load() }
+func (b *Budget) free() int64 { return b.Size() - b.used.Load() }
 
 // Size is what the buffer is charged for.
 func (a *Allowance) Size() int { return a.size }
@@ -144,7 +158,7 @@ func (a *Allowance) Permit(want int, now time.Time) int {
 	const mostDoublings = 16
 	b := a.budget
 	earned := int64(a.start) << min(now.Sub(a.climbing)/doublingTime, mostDoublings)
-	quick := int64(a.size) + max(0, b.size/quickGrowth-b.grown.Load())/2
+	quick := int64(a.size) + max(0, b.Size()/quickGrowth-b.grown.Load())/2
 	halfOfTheRest := (int64(a.size) + b.free()) / 2
 	return max(a.start, int(min(int64(want), max(earned, quick), halfOfTheRest)))
 }
@@ -155,7 +169,7 @@ func (a *Allowance) Set(size int) {
 	if size == a.size {
 		return
 	}
-	a.budget.used.Add(int64(size - a.size))
+	a.budget.add(size - a.size)
 	a.budget.grown.Add(int64(max(size, a.start) - max(a.size, a.start)))
 	a.size = size
 }

@@ -9,6 +9,15 @@ import (
 
 const limit = 256 << 20
 
+// admit returns nil if there is no room. All that it admits have one Owner.
+func admit(b *Budget, cost int) *Charge {
+	c := new(Charge)
+	if !b.Admit(c, Owner{}, Ender(func() {}), cost) {
+		return nil
+	}
+	return c
+}
+
 func TestSizeLeavesRoomForTheProgram(t *testing.T) {
 	for _, limit := range []int64{1 << 20, 64 << 20, 256 << 20, 64 << 30} {
 		if size := NewBudget(limit).Size(); size < limit/4 || size > limit-limit/5 {
@@ -21,7 +30,9 @@ func TestBuffersShrinkBeforeFlowsAreRefused(t *testing.T) {
 	const cost, least, usual = 28 << 10, 16 << 10, 256 << 10
 	b := NewBudget(limit)
 	var sizes []int
-	for b.Admit(cost) {
+	var charges []*Charge
+	for c := admit(b, cost); c != nil; c = admit(b, cost) {
+		charges = append(charges, c)
 		a := b.Open(least, usual)
 		sizes = append(sizes, a.Size())
 	}
@@ -31,9 +42,9 @@ func TestBuffersShrinkBeforeFlowsAreRefused(t *testing.T) {
 	if b.Used() >= b.Size() {
 		t.Errorf("%d of %d is used, which leaves nothing to grow into", b.Used(), b.Size())
 	}
-	b.Leave(cost)
-	b.Leave(cost)
-	if !b.Admit(cost) {
+	charges[0].Release()
+	charges[1].Release()
+	if admit(b, cost) == nil {
 		t.Error("the room of flows that left was not given to another")
 	}
 }
@@ -69,7 +80,7 @@ func TestGrownBufferIsAskedToShrinkWhenMemoryIsShort(t *testing.T) {
 	b, now := NewBudget(limit), time.Now()
 	a := b.Open(8<<10, 8<<10)
 	a.Set(32 << 20)
-	for b.Admit(28 << 10) {
+	for admit(b, 28<<10) != nil {
 	}
 	if got := a.Permit(a.Size(), now); got >= a.Size() || got < a.Start() {
 		t.Errorf("a buffer of %d may have %d", a.Size(), got)
@@ -84,17 +95,19 @@ func TestEverythingIsGivenBack(t *testing.T) {
 		flows.Go(func() {
 			random, now := rand.New(rand.NewPCG(seed, 0)), time.Now()
 			for range 200 {
-				if !b.Admit(cost) {
+				c := admit(b, cost)
+				if c == nil {
 					continue
 				}
-				a := b.Open(random.IntN(16<<10), 128<<10)
+				a := c.Budget().Open(random.IntN(16<<10), 128<<10)
 				for range 20 {
 					now = now.Add(time.Duration(random.IntN(1000)) * time.Millisecond)
 					a.Set(a.Permit(random.IntN(16<<20), now))
 				}
 				a.Close()
 				a.Close()
-				b.Leave(cost)
+				c.Release()
+				c.Release()
 			}
 		})
 	}

@@ -28,7 +28,7 @@ type CopyBuffer struct {
 
 // CopyBuffer returns a small one, which must be closed.
 func (b *Budget) CopyBuffer() CopyBuffer {
-	b.used.Add(SmallBuffer)
+	b.add(SmallBuffer)
 	return CopyBuffer{budget: b, small: smallBuffers.Get().(*[SmallBuffer]byte)}
 }
 
@@ -46,7 +46,7 @@ func (c *CopyBuffer) Follow(read int) {
 		c.shrink()
 	} else if c.large == nil {
 		c.large = largeBuffers.Get().(*[largeBuffer]byte)
-		c.budget.used.Add(largeBuffer)
+		c.budget.add(largeBuffer)
 	}
 }
 
@@ -54,7 +54,7 @@ func (c *CopyBuffer) shrink() {
 	if c.large != nil {
 		largeBuffers.Put(c.large)
 		c.large = nil
-		c.budget.used.Add(-largeBuffer)
+		c.budget.add(-largeBuffer)
 	}
 }
 
@@ -62,5 +62,5 @@ func (c *CopyBuffer) shrink() {
 func (c *CopyBuffer) Close() {
 	c.shrink()
 	smallBuffers.Put(c.small)
-	c.budget.used.Add(-SmallBuffer)
+	c.budget.add(-SmallBuffer)
 }

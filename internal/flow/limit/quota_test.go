@@ -12,9 +12,19 @@ var alice, bob = netip.MustParseAddr("100.64.0.2"), netip.MustParseAddr("100.64.
 
 func TestAQuotaLeavesRoomBesideAGreedyClient(t *testing.T) {
 	q := new(Quotas).Of(Flows, 3, 2)
+	holds := map[netip.Addr][]*Hold{}
+	release := func(client netip.Addr) {
+		holds[client][0].Release()
+		holds[client] = holds[client][1:]
+	}
 	take := func(client netip.Addr, want Outcome) {
 		t.Helper()
-		if got := q.Take(client); got != want {
+		h := new(Hold)
+		got := q.Take(h, Owner{Peer: client}, Ender(func() { t.Errorf("%s gave way", client) }))
+		if got == Taken {
+			holds[client] = append(holds[client], h)
+		}
+		if got != want {
 			t.Fatalf("%s got outcome %d, want %d", client, got, want)
 		}
 	}
@@ -24,13 +34,13 @@ func TestAQuotaLeavesRoomBesideAGreedyClient(t *testing.T) {
 	take(bob, Taken)
 	take(bob, Full)
 	take(alice, ShareFull)
-	q.Release(alice)
+	release(alice)
 	take(bob, Taken)
 	for _, client := range []netip.Addr{alice, bob, bob} {
 		if q.Idle() {
 			t.Fatal("it is idle while some is taken")
 		}
-		q.Release(client)
+		release(client)
 	}
 	if !q.Idle() {
 		t.Error("it is not idle once all is given back")
@@ -44,7 +54,7 @@ func TestNodesShareAQuota(t *testing.T) {
 	for range 8 {
 		nodes.Go(func() {
 			for range 100 {
-				if shared.Of(Flows, 50, 50).Take(alice) == Taken {
+				if shared.Of(Flows, 50, 50).Take(new(Hold), Owner{Peer: alice}, Ender(func() {})) == Taken {
 					taken.Add(1)
 				}
 			}
@@ -56,7 +66,7 @@ func TestNodesShareAQuota(t *testing.T) {
 	}
 	var none *Quotas
 	own := none.Of(Flows, 1, 1)
-	if shared.Of(Dials, 1, 1).Take(alice) != Taken || none.Of(Flows, 1, 1) == own {
+	if shared.Of(Dials, 1, 1).Take(new(Hold), Owner{Peer: alice}, Ender(func() {})) != Taken || none.Of(Flows, 1, 1) == own {
 		t.Error("two resources share a Quota, or a nil Quotas shares one")
 	}
 }

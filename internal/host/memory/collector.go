@@ -49,7 +49,7 @@ func (c *collector) start() {
 func (c *collector) adjust() {
 	var unused int64
 	if c.manyNodes {
-		unused = max(upstream.BufferMemory()-oneNodesBuffers, 0)
+		unused = withHeadroom(max(upstream.BufferMemory()-oneNodesBuffers, 0))
 		c.adjustPercent(percentFor(c.gogc, liveHeap(), upstream.BufferMemory()))
 		c.giveBackAfterStarts()
 	} else {
@@ -65,6 +65,10 @@ func (c *collector) adjust() {
 	}
 }
 
+// withHeadroom adds the 3% of its limit that the runtime keeps free. For the buffers of 40 nodes that is
+// 50 MB, without which it would collect without pause, and then give up holding the heap to the limit.
+func withHeadroom(bytes int64) int64 { return bytes * 100 / 97 }
+
 func liveHeap() int64 {
 	sample := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
 	metrics.Read(sample)
@@ -78,9 +82,12 @@ func (c *collector) adjustPercent(percent int) {
 	}
 }
 
-// percentFor lets as much garbage pile up as gogc would without the buffers.
+// percentFor lets as much garbage pile up as gogc would without the buffers. Of a large heap only half counts,
+// since that is mostly the nodes' lists of peers, which seldom change.
 func percentFor(gogc int, live, buffers int64) int {
-	return percentAllowing(max(live-buffers, leastGarbage), gogc, live)
+	const large = 48 << 20
+	resident := live - buffers
+	return percentAllowing(max(min(resident, large), resident/2, leastGarbage), gogc, live)
 }
 
 func percentAlone(gogc int, live, buffers int64) int {

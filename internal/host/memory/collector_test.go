@@ -10,7 +10,7 @@ func TestGarbageFollowsWhatIsResident(t *testing.T) {
 		gogc          int
 		live, buffers int64
 		want          int
-	}{{100, 0, 0, 100}, {100, 1050 * mb, 1000 * mb, 4}, {200, 1050 * mb, 1000 * mb, 9}, {100, 9000 * mb, 8990 * mb, 1}, {100, 2000 * mb, 1000 * mb, 50}} {
+	}{{100, 0, 0, 100}, {100, 1050 * mb, 1000 * mb, 4}, {200, 1050 * mb, 1000 * mb, 9}, {100, 9000 * mb, 8990 * mb, 1}, {100, 2000 * mb, 1000 * mb, 25}} {
 		if got := percentFor(c.gogc, c.live, c.buffers); got != c.want {
 			t.Errorf("%+v: got %d", c, got)
 		}

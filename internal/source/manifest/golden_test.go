@@ -82,7 +82,7 @@ func goldenOptions(comment string) (opts Options, https bool) {
 		case "tls-cert":
 			opts.HasCertificateFiles = true
 		case "cluster":
-			opts.InCluster, opts.Egress.Namespace = true, "edge"
+			opts.InCluster, opts.Egress.Namespace, opts.Gateways.ClassesUnread = true, "edge", true
 		default:
 			return opts, https
 		}

@@ -267,7 +267,9 @@ func (n *Node) start(state *state, stored *ipn.Prefs, key string, device tun.Dev
 		}
 		upstream.Attach(server, device, stateDir, n.upstreamHooks(), n.log)
 	}
+	started := upstream.TakeTurnToStart()
 	client, err := server.LocalClient()
+	started()
 	if err != nil {
 		return nil, nil, fmt.Errorf("start tsnet: %s", n.secrets.redact(err.Error()))
 	}

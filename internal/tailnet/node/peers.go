@@ -55,6 +55,9 @@ func viaName(label string) (netip.Addr, bool) {
 	return via.Addr(), err == nil
 }
 
+// PeerCount returns how many peers the node sees. Each costs memory, even one that is offline.
+func (n *Node) PeerCount() int { return n.internals.Load().PeerCount() }
+
 // nodeAt leaves out a node that only routes addr.
 func (n *Node) nodeAt(addr netip.Addr) (tailcfg.NodeView, bool) {
 	peer, ok := n.internals.Load().Peer(addr)

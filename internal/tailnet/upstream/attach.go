@@ -1,6 +1,6 @@
 // Package upstream holds every reach into the parts of tsnet that it does not offer: private fields, linked
 // variables, settings of the whole process, and texts that are matched. Each has a test, which must pass when
-// tailscale.com is upgraded. What a node does with them is left to package node. It starts no goroutines.
+// tailscale.com is upgraded. What a node does with them is left to package node. It leaves no goroutines running.
 package upstream
 
 import (
@@ -9,6 +9,7 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"unsafe"
 
 	"github.com/tailscale/wireguard-go/tun"
 	"go.uber.org/zap"
@@ -83,6 +84,7 @@ type extension struct {
 	stateDir string
 	log      *zap.Logger
 	budgeted chan struct{} // closed once WireGuard's readers may take their buffers
+	staging  *staging
 	// missing names the reaches that found nothing.
 	missing []string
 }
@@ -113,6 +115,8 @@ func newExtension(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, err
 	ext.findCounters(conn)
 	ext.readRoutes(engine)
 	ext.budgetBuffers(engine, wrapper)
+	ext.boundStaging(engine)
+	ext.adoptFirstBatch(wrapper)
 	ext.logMissing()
 	ext.hooks.Started(&ext.Internals)
 	return ext, nil
@@ -136,6 +140,19 @@ func reach[T any](ext *extension, value reflect.Value, path ...string) *T {
 	return (*T)(value.Addr().UnsafePointer())
 }
 
+// offsetOf is reach for a field of every value of a type. Its result is for fieldAt.
+func offsetOf[Struct, Field any](ext *extension, name string) uintptr {
+	field, found := reflect.TypeFor[Struct]().FieldByName(name)
+	if !found || field.Type != reflect.TypeFor[Field]() || len(field.Index) != 1 {
+		ext.missing = append(ext.missing, reflect.TypeFor[Struct]().String()+"."+name)
+	}
+	return field.Offset
+}
+
+func fieldAt[Field, Struct any](value *Struct, offset uintptr) *Field {
+	return (*Field)(unsafe.Add(unsafe.Pointer(value), offset))
+}
+
 func (ext *extension) logMissing() {
 	if len(ext.missing) > 0 {
 		ext.log.Warn("this build's tailscale.com is not as expected, so parts of the node do not work; "+
@@ -143,8 +160,12 @@ func (ext *extension) logMissing() {
 	}
 }
 
-func (*extension) Name() string    { return "tsappliance" }
-func (*extension) Shutdown() error { return nil }
+func (*extension) Name() string { return "tsappliance" }
+
+func (ext *extension) Shutdown() error {
+	ext.staging.close()
+	return nil
+}
 
 // Init follows tsnet's control clients. It is also the first call after
 // tsnet has set its own Funnel handler, which cannot work beside a device.

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/tailscale/wireguard-go/device"
+	"github.com/tailscale/wireguard-go/tun"
 	"github.com/tailscale/wireguard-go/tun/tuntest"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
@@ -47,6 +48,12 @@ func must(t *testing.T, err error) {
 	}
 }
 
+// channelDevice gives tsnet the packets that are sent on outbound.
+type channelDevice struct {
+	tun.Device
+	outbound chan<- []byte
+}
+
 // startNode runs a tsnet named "pinned" on a tailnet of its own, and on a device that drops every packet.
 func startNode(t *testing.T, hooks Hooks) (*extension, *tailnet.Tailnet) {
 	Isolate()
@@ -73,7 +80,7 @@ func startNode(t *testing.T, hooks Hooks) (*extension, *tailnet.Tailnet) {
 			}
 		}
 	}()
-	Attach(server, dev.TUN(), "", hooks, zap.NewNop())
+	Attach(server, channelDevice{dev.TUN(), dev.Outbound}, "", hooks, zap.NewNop())
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
 	_, err = server.Up(ctx)
@@ -95,10 +102,10 @@ func TestEachPrivateFieldIsStillThere(t *testing.T) {
 	if len(ext.deviceBuffers(wrapper)) == 0 {
 		t.Error("the device's buffers are not counted")
 	}
-	awaitCondition(t, "every reader of the network has taken its buffers from the budget", func() bool {
+	awaitCondition(t, "every reader has taken its buffers from the budget", func() bool {
 		ext.buffers.mu.Lock()
 		defer ext.buffers.mu.Unlock()
-		return ext.buffers.made >= readerBuffers-bufferBatch || runtime.GOOS != "linux"
+		return ext.buffers.made >= readerBuffers && ext.buffers.first == nil || runtime.GOOS != "linux"
 	})
 	if !reflect.ValueOf(wrapper).Elem().FieldByName("filterFlags").IsZero() {
 		t.Error("the packet filter still prepares a log line for each packet")

@@ -39,11 +39,13 @@ type bufferBudget struct {
 	// made counts those that the node has, and granted is how many it may.
 	made, granted int
 	shortSince    time.Time
+	// first has those that it has made, for as long as others may be adopted.
+	first map[*packetBuffer]bool
 }
 
 // governBuffers comes before the pool's first use, but for that of the device's reader, which may be running.
 func governBuffers(pool *sync.Pool, stock *bufferStock, held, spare int) *bufferBudget {
-	b := &bufferBudget{pool: pool, stock: stock, held: held, spare: spare, granted: held + spare}
+	b := &bufferBudget{pool: pool, stock: stock, held: held, spare: spare, granted: held + spare, first: map[*packetBuffer]bool{}}
 	ready := make(chan struct{})
 	defer close(ready)
 	pool.New = func() any {
@@ -60,6 +62,7 @@ func (b *bufferBudget) get() any {
 	if allowed {
 		buf := b.stock.take()
 		runtime.SetFinalizer(buf, b.dropped)
+		b.noteMade(buf)
 		return buf
 	}
 	began := time.Now()
@@ -76,6 +79,37 @@ func (b *bufferBudget) get() any {
 	defer b.mu.Unlock()
 	b.shortSince = time.Time{}
 	return buf
+}
+
+func (b *bufferBudget) noteMade(buf *packetBuffer) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if len(b.first) >= b.held+b.spare { // the adoption is not going to come
+		b.first = nil
+	}
+	if b.first != nil {
+		b.first[buf] = true
+	}
+}
+
+// adopt takes in a buffer that holds nothing, unless the budget has made it.
+func (b *bufferBudget) adopt(buf *packetBuffer) {
+	releasePages(buf[:])
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.first == nil || b.first[buf] {
+		return
+	}
+	b.first[buf] = true
+	b.made++
+	b.stock.count.Add(1)
+	runtime.SetFinalizer(buf, b.dropped)
+}
+
+func (b *bufferBudget) endAdoption() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.first = nil
 }
 
 func (b *bufferBudget) longShort() bool {

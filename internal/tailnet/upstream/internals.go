@@ -148,6 +148,20 @@ func (inner *Internals) OnlinePeers() []tailcfg.NodeView {
 	})
 }
 
+// peerList is tsnet's table of the peers. Unlike AppendMatchingPeers, it does not sort them.
+type peerList interface{ Peers() []tailcfg.NodeView }
+
+// PeerCount counts those that are offline too.
+func (inner *Internals) PeerCount() int {
+	if inner == nil {
+		return 0
+	}
+	if list, ok := inner.backend.NodeBackend().(peerList); ok {
+		return len(list.Peers())
+	}
+	return len(inner.backend.NodeBackend().AppendMatchingPeers(nil, func(tailcfg.NodeView) bool { return true }))
+}
+
 // nameIndex is tsnet's table of the nodes, by their short and their full names.
 type nameIndex interface {
 	NodeByName(string) (tailcfg.NodeID, bool)

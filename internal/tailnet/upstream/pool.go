@@ -15,7 +15,23 @@ import (
 
 // WireGuard's readers take their buffers as they start, which is before tsnet lets anyone reach the pool.
 // Those of the network log a line first, and wait there for the budget. That of the device does not, so its
-// first batch may be outside it. If any of this stops working, only memory is lost.
+// first batch is adopted afterwards. If any of this stops working, only memory is lost.
+
+// starting has a place for each tsnet that is starting.
+var starting = make(chan struct{}, 2)
+
+// TakeTurnToStart waits until few other tsnets are starting. Each has 8 MiB of buffers resident until budgetBuffers
+// gets to them, so dozens at once would overrun a memory limit. One that is slow to call done holds up no other.
+func TakeTurnToStart() (done func()) {
+	const longest = time.Second
+	starting <- struct{}{}
+	leave := sync.OnceFunc(func() { <-starting })
+	overdue := time.AfterFunc(longest, leave)
+	return func() {
+		overdue.Stop()
+		leave()
+	}
+}
 
 func (ext *extension) awaitBudget() {
 	const limit = 5 * time.Second // tsnet may fail before it calls newExtension
