@@ -33,7 +33,7 @@ func TestWhichNodesFit(t *testing.T) {
 	} {
 		var want []string
 		for i := range c.candidates {
-			c.candidates[i].object = fmt.Sprint(i)
+			c.candidates[i].id = fmt.Sprint(i)
 			if c.from <= i && i < c.to {
 				want = append(want, fmt.Sprint(i))
 			}

@@ -23,8 +23,8 @@ type tenants struct {
 	assigner exposure.Assigner
 	// gainers are the namespaces that came to hold something in the last run.
 	gainers map[string]bool
-	// home is the home node of the last run.
-	home exposure.Node
+	// homeName is the one that an object has given the home node in the last run.
+	homeName string
 }
 
 type tenantObject struct{ namespace, name, text string }
@@ -124,7 +124,7 @@ addresses: [{value: 10.97.0.1}], listeners: [{name: web, protocol: HTTP, port: 8
 	spec.Supplied = []exposure.Supplied{{Pair: exposure.KeyPair{Cert: "unused"}, Names: []string{"*.example.com", "*.tail.ts.net"}}}
 	held := c.assigner.Stored.Holdings
 	fleet := c.assigner.Assign(spec)
-	c.home = fleet.HomeSpec().Node
+	c.homeName = fleet.HomeSpec().Hostname
 	c.gainers = map[string]bool{}
 	for _, h := range fleet.Holdings {
 		if !slices.Contains(held, h) {
@@ -239,10 +239,10 @@ func TestNoEditInOneNamespaceChangesWhatAnotherServes(t *testing.T) {
 					if rapid.Bool().Draw(t, "restarts") {
 						c.restart(t)
 					}
-					home := c.home
+					name, holdings := c.homeName, c.assigner.Stored.Holdings
 					after := c.run(t)
-					if home.NamedBy.Namespace() == pair[0] && c.home.Hostname != home.Hostname {
-						// Whoever has given the shared node a name may take it back.
+					if c.homeName != name && holdsHomeName(holdings, pair[0]) {
+						// The namespace that holds the shared node's name may change it.
 						maps.DeleteFunc(before, func(p probe, s served) bool { return p.node == exposure.Home && p.host == s.hostname })
 					}
 					compared += c.compare(t, ofNamespace(before, pair[1]), after, c.gainers[pair[1]])
@@ -267,4 +267,10 @@ func (c *tenants) compare(t *rapid.T, before, after map[probe]served, hasGained 
 		compared++
 	}
 	return compared
+}
+
+func holdsHomeName(holdings []exposure.Holding, namespace string) bool {
+	return slices.ContainsFunc(holdings, func(h exposure.Holding) bool {
+		return h.Kind == "home-name" && exposure.Origin{Object: h.Object}.Namespace() == namespace
+	})
 }

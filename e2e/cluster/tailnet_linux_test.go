@@ -45,9 +45,11 @@ func dialTailnet(t *testing.T, b *box.Box, addr string) (conn net.Conn) {
 
 // echoUDP sends a datagram from the tailnet client to an IPv4 address, and
 // expects it back. Call it in the box. The proxy package has no UDP ASSOCIATE.
-func echoUDP(to netip.AddrPort) error {
+func echoUDP(to netip.AddrPort) error { return echoUDPThrough(socks, to) }
+
+func echoUDPThrough(socksAddr string, to netip.AddrPort) error {
 	deadline := time.Now().Add(2 * time.Second)
-	control, err := net.Dial("tcp", socks)
+	control, err := net.Dial("tcp", socksAddr)
 	if err != nil {
 		return err
 	}

@@ -140,9 +140,6 @@ func (a *assignment) takeName(home *Node, objects []*placed) {
 	slices.SortStableFunc(named, func(x, y *placed) int {
 		return cmp.Or(compareBools(x.Name.Label != a.Hostname, y.Name.Label != a.Hostname), compareBools(x.Name.Yields, y.Name.Yields))
 	})
-	if a.Hostname != "" {
-		objects = nil // no object can rename it
-	}
 	allowed, why := a.namesOf(*home), "another namespace is served under the node's present name"
 	if holder := a.chooser(assetHomeName, named, objects); holder != nil {
 		home.Hostname, allowed = holder.Name.Label, []string{holder.Name.Label, a.Hostname}

@@ -1,12 +1,14 @@
 // Pod is the one program of the cluster's other image. With no argument it holds
 // a pod's namespaces open; with one, it answers HTTP on port 8080 with that text,
-// and echoes UDP there. With `query ADDR`, it prints what PostgreSQL there answers.
+// and echoes UDP there. For /sum it adds the checksum of the body. With `query ADDR`, it prints what PostgreSQL there answers.
 // With CoreDNS's arguments it stands in for that, and answers each question with no record.
 package main
 
 import (
+	"crypto/sha256"
 	"errors"
 	"fmt"
+	"io"
 	"log"
 	"net"
 	"net/http"
@@ -45,6 +47,12 @@ func serveHTTP(text string, stop <-chan os.Signal) {
 	var open sync.WaitGroup
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if r.URL.Path == "/sum" {
+				sum := sha256.New()
+				_, _ = io.Copy(sum, r.Body) // the client compares the sum
+				fmt.Fprintf(w, "%s %x", text, sum.Sum(nil))
+				return
+			}
 			fmt.Fprintf(w, "%s node=%s", text, r.Header.Get("Tailscale-Node-Name"))
 		}),
 		ConnState: func(_ net.Conn, state http.ConnState) {
