@@ -34,6 +34,7 @@ func TestOneTeamCannotHurtAnother(t *testing.T) {
 	c.startControlPlane(t)
 	c.startNode(t)
 	s := &teams{release: &release{cluster: c, tailnet: startTailnet(t, c.Box)}}
+	c.giveNodeTheDefaultImage(t, s.tailnet)
 	c.explainFailure(t)
 	s.install(t)
 	load := s.startLoad(t, s.addrOf(t, namespace, "ingress/web"))
@@ -88,9 +89,8 @@ func (s *teams) install(t *testing.T) {
 {apiVersion: v1, kind: Service, metadata: {name: silent, annotations: {tailscale.com/expose: "true", tailscale.com/hostname: rival}},
   spec: {type: ExternalName, externalName: 10.98.0.1, ports: [{port: 81}]}}`)
 	s.Run(t, s.programs["helm"], "install", "teams", abs(t, root+"/deploy/chart"), "--namespace=edge", "--wait", "--timeout="+patience.String(),
-		"--set=watch={ingress,service,egress},nodePerObject=true,allNamespaces=true,anyTLSSecret=true,tags={tag:k8s},image.tag=test,image.pullPolicy=Never",
-		fmt.Sprint("--set-string=resources.limits.memory=", podMemory), "--set=controlURL="+s.tailnet.URL, "--set=auth.authKey="+authKey,
-		`--set-json=extraEnv=[{"name":"TS_DISABLE_PORTMAPPER","value":"true"}]`)
+		"--set=watch={ingress,service,egress},nodePerObject=true,allNamespaces=true,anyTLSSecret=true,tags={tag:k8s}",
+		fmt.Sprint("--set-string=resources.limits.memory=", podMemory), "--set=controlURL="+s.tailnet.URL, "--set=auth.authKey="+authKey)
 	s.apply(t, namespace, backendObjects("backend", "shop", 1))
 	for _, in := range []string{namespace, "rival"} {
 		s.awaitKubectl(t, "wait", "--for=condition=Available", "deployment/backend", "--namespace="+in)
