@@ -34,6 +34,10 @@ const (
 	// recreateInterval takes its place where the Role allows only creating Events.
 	// An Event then expires, and is missing for at most this long.
 	recreateInterval = time.Minute
+	// mostOfAnObject bounds the Problems of one object that get Events.
+	mostOfAnObject = 20
+	// mostInAPass bounds the Events that one namespace has written before others get their statuses.
+	mostInAPass = 10
 )
 
 // writtenEvent is what is known of an Event. The zero value is one that has yet to be written.
@@ -42,7 +46,7 @@ type writtenEvent struct {
 	due   time.Time
 }
 
-// writeEvents keeps one Event for each Problem. The Event's name follows from the
+// writeEvents keeps one Event for each of an object's first Problems. The Event's name follows from the
 // Problem, so a restart finds it there and adds none.
 //
 // client-go's tools/record would not do. It names Events by the time, drops all but
@@ -50,6 +54,7 @@ type writtenEvent struct {
 func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, problems []exposure.Problem) {
 	subjects := w.subjects(in)
 	written, young := map[string]writtenEvent{}, map[string]time.Time{}
+	ofObject, ofNamespace := map[types.UID]int{}, map[string]int{}
 	for _, problem := range problems {
 		subject, ok := subjects[problem.Object]
 		// The Events of a cluster-scoped object would go to a namespace that is not ours.
@@ -57,6 +62,10 @@ func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, problems 
 			subject, problem.Field = subjects[""], problem.Origin.String()
 		}
 		if standby := problem.Reason == exposure.VIPNotApproved && problem.Warning; standby || subject.Namespace == "" || slices.Contains(passing, problem.Reason) {
+			continue
+		}
+		ofObject[subject.UID]++
+		if ofObject[subject.UID] > mostOfAnObject {
 			continue
 		}
 		event := newEvent(subject, problem.WithoutLoginURL())
@@ -72,7 +81,15 @@ func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, problems 
 				continue
 			}
 		}
-		written[event.Name] = w.writeEvent(ctx, p, event, w.events[event.Name])
+		last := w.events[event.Name]
+		if ofNamespace[subject.Namespace] >= mostInAPass && !time.Now().Before(last.due) {
+			written[event.Name], p.due = last, 0
+			continue
+		}
+		written[event.Name] = w.writeEvent(ctx, p, event, last)
+		if written[event.Name] != last {
+			ofNamespace[subject.Namespace]++
+		}
 	}
 	w.events, w.young = written, young
 }
