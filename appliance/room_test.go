@@ -113,7 +113,7 @@ func TestANodeThatDoesNotFitIsRefused(t *testing.T) {
 	await("d", "a", "c")
 	publish("c", "a")
 	admin.AddOfflinePeers(250)
-	await("a", "c")
+	await("c", "a") // a has run longer
 }
 
 func objectOf(name string) string { return "ingress/default/" + name }

@@ -128,6 +128,8 @@ func (c framedTLS) ConnectionState() tls.ConnectionState { return c.secure.Conne
 // followSecureFrames puts a framedConn between TLS and HTTP/2. net/http has no
 // place for one, so its HTTP/2 server gives way to the same code in x/net.
 // It also gives a connection its upload window.
+//
+//nolint:staticcheck // net/http has nothing in place of these
 func followSecureFrames(server *http.Server, memory *limit.Budget) {
 	narrow := &http.Server{
 		ErrorLog: server.ErrorLog, ConnState: server.ConnState, MaxHeaderBytes: server.MaxHeaderBytes,

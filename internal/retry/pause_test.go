@@ -10,8 +10,8 @@ import (
 
 var limits = Limits{Server: "the server", Default: 5 * time.Second, Growth: time.Minute, Max: time.Hour}
 
-func answer(status int, retryAfter string) *http.Response {
-	return &http.Response{StatusCode: status, Header: http.Header{"Retry-After": {retryAfter}}}
+func answer(status int, retryAfter string) http.Response {
+	return http.Response{StatusCode: status, Header: http.Header{"Retry-After": {retryAfter}}}
 }
 
 func TestAPauseLastsAsLongAsAskedWithinItsBounds(t *testing.T) {
@@ -24,17 +24,17 @@ func TestAPauseLastsAsLongAsAskedWithinItsBounds(t *testing.T) {
 			"Fri, 31 Dec 9999 23:59:59 GMT": limits.Max,
 		} {
 			for _, status := range []int{http.StatusTooManyRequests, http.StatusServiceUnavailable} {
-				if got, refused := NewPause(limits).Note(answer(status, header)); !refused || got.Left != want {
+				if got, refused := NewPause(limits).Note(new(answer(status, header))); !refused || got.Left != want {
 					t.Errorf("%d with %q pauses for %v, want %v", status, header, got.Left, want)
 				}
 			}
 		}
 		skewed := answer(http.StatusTooManyRequests, in(-time.Hour))
 		skewed.Header.Set("Date", in(-time.Hour-time.Minute))
-		if got, _ := NewPause(limits).Note(skewed); got.Left != time.Minute {
+		if got, _ := NewPause(limits).Note(&skewed); got.Left != time.Minute {
 			t.Errorf("a server whose clock is behind pauses for %v", got.Left)
 		}
-		if _, refused := NewPause(limits).Note(answer(http.StatusOK, "90")); refused {
+		if _, refused := NewPause(limits).Note(new(answer(http.StatusOK, "90"))); refused {
 			t.Error("a success begins a pause")
 		}
 	})
@@ -43,8 +43,8 @@ func TestAPauseLastsAsLongAsAskedWithinItsBounds(t *testing.T) {
 func TestAPauseIsNeverShortenedAndGrowsWithRefusalsInARow(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := NewPause(limits)
-		p.Note(answer(http.StatusTooManyRequests, "90"))
-		last, _ := p.Note(answer(http.StatusServiceUnavailable, "1"))
+		_, _ = p.Note(new(answer(http.StatusTooManyRequests, "90")))
+		last, _ := p.Note(new(answer(http.StatusServiceUnavailable, "1")))
 		if want := "the server answered 429 Too Many Requests, and is left alone until 2000-01-01T00:01:30Z"; last.Error() != want {
 			t.Errorf("got %q, want %q", last, want)
 		}
@@ -53,13 +53,13 @@ func TestAPauseIsNeverShortenedAndGrowsWithRefusalsInARow(t *testing.T) {
 			if _, paused := p.Current(); paused {
 				t.Fatal("the pause outlasts its end")
 			}
-			last, _ = p.Note(answer(http.StatusTooManyRequests, "1"))
+			last, _ = p.Note(new(answer(http.StatusTooManyRequests, "1")))
 		}
 		if last.Left < limits.Growth/2 || last.Left > limits.Growth {
 			t.Errorf("ten refusals in a row pause for %v", last.Left)
 		}
 		time.Sleep(time.Hour)
-		if got, _ := p.Note(answer(http.StatusTooManyRequests, "1")); got.Left != time.Second {
+		if got, _ := p.Note(new(answer(http.StatusTooManyRequests, "1"))); got.Left != time.Second {
 			t.Errorf("after a calm hour, one refusal pauses for %v", got.Left)
 		}
 	})
@@ -74,7 +74,7 @@ func TestOnlyShortPausesAreWaitedOut(t *testing.T) {
 					t.Error("a call came during the pause")
 				}
 				calls++
-				pause, _ := p.Note(answer(http.StatusTooManyRequests, header))
+				pause, _ := p.Note(new(answer(http.StatusTooManyRequests, header)))
 				return pause
 			})
 			if err == nil || calls != wantCalls {

@@ -151,7 +151,7 @@ func openHTTP2(ctx context.Context, to Target) (exchange, error) {
 	if err != nil {
 		return nil, err
 	}
-	client, err := (&http2.Transport{AllowHTTP: true}).NewClientConn(conn)
+	client, err := (&http2.Transport{AllowHTTP: true}).NewClientConn(conn) //nolint:staticcheck // net/http's own cannot be given a connection that is open
 	return to.post(client.RoundTrip), err
 }
 

@@ -34,7 +34,7 @@ type Client struct {
 	fresh  *rate.Limiter
 	pace   pace
 	// wide and narrow differ in the window of each answer.
-	wide, narrow *http2.Transport
+	wide, narrow *http2.Transport //nolint:staticcheck // see newHTTP2
 
 	mu     sync.Mutex
 	groups map[groupKey]*Group

@@ -27,6 +27,9 @@ const (
 	maxReplay = 64 << 10
 )
 
+// newHTTP2 uses x/net's transport, since net/http's own cannot be given a connection that is open.
+//
+//nolint:staticcheck // for that reason
 func newHTTP2(window int) *http2.Transport {
 	t, _ := http2.ConfigureTransports(&http.Transport{ // fails only if it is done twice
 		DisableCompression: true, ExpectContinueTimeout: continueTimeout, MaxResponseHeaderBytes: maxAnswerHeader,
@@ -68,7 +71,7 @@ func (e *endpoint) startHTTP2(c *conn) (*http2Conn, error) {
 		transport = e.group.client.narrow
 	}
 	var err error
-	if shared.ClientConn, err = transport.NewClientConn(c.stream); err != nil {
+	if shared.ClientConn, err = transport.NewClientConn(c.stream); err != nil { //nolint:staticcheck // see newHTTP2
 		c.reset()
 		return nil, fmt.Errorf("start HTTP/2 with the backend: %w", err)
 	}

@@ -79,7 +79,8 @@ func TestASessionKeepsOneSpareForWhenSocketsRunOut(t *testing.T) {
 	g := busyGroup(t)
 	g.client.fresh = rate.NewLimiter(rate.Inf, 0)
 	var session, other Session
-	if carrierOf(t, g, &session, "body") == carrierOf(t, g, &session, "body") {
+	first := carrierOf(t, g, &session, "body")
+	if carrierOf(t, g, &session, "body") == first {
 		t.Fatal("a request that cannot be repeated took an idle connection")
 	}
 	e := g.members.Load().endpoints[0]
