@@ -35,7 +35,7 @@ const (
 	// An Event then expires, and is missing for at most this long.
 	recreateInterval = time.Minute
 	// mostOfAnObject bounds the Problems of one object that get Events.
-	mostOfAnObject = 20
+	mostOfAnObject = 50
 	// mostInAPass bounds the Events that one namespace has written before others get their statuses.
 	mostInAPass = 10
 )

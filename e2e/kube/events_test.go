@@ -21,14 +21,14 @@ func TestAnObjectWithManyProblemsGetsFewEvents(t *testing.T) {
 	}
 	s.apply(t, ingress("web", "", "app", "tls: [{hosts: ["+strings.Join(hosts, ", ")+"]}]"))
 	s.newPod(t).Start(t)
-	hasTwenty := func() error {
+	hasFifty := func() error {
 		list, err := s.resource(events).List(t.Context(), metav1.ListOptions{FieldSelector: "involvedObject.name=web"})
 		if err != nil {
 			return err
 		}
-		return differs(len(list.Items), 20)
+		return differs(len(list.Items), 50)
 	}
-	lab.WaitFor(t, "twenty Events", hasTwenty)
+	lab.WaitFor(t, "fifty Events", hasFifty)
 	s.waitQuiet(t)
-	lab.Must(t, "the Events in the end", hasTwenty())
+	lab.Must(t, "the Events in the end", hasFifty())
 }
