@@ -31,10 +31,16 @@ func (r *release) startPostgres(t *testing.T) {
 }
 
 // proxyAddr follows a Service's externalName, as the cluster's DNS would.
-func (r *release) proxyAddr(t *testing.T, service string) string {
+// It waits for kube-proxy, which may be a second behind the status.
+func (r *release) proxyAddr(t *testing.T, service, port string) string {
 	r.awaitKubectl(t, "wait", "--for=condition=TailscaleProxyReady", "service/"+service)
 	proxy, _, _ := strings.Cut(r.kubectl(t, "get", "service/"+service, "--output=jsonpath={.spec.externalName}"), ".")
-	return r.kubectl(t, "get", "service/"+proxy, "--output=jsonpath={.spec.clusterIP}")
+	ip := r.kubectl(t, "get", "service/"+proxy, "--output=jsonpath={.spec.clusterIP}")
+	await(t, "kube-proxy's rules", func() error {
+		_, err := r.Output("bash", "-c", `: </dev/tcp/"$0"/"$1"`, ip, port)
+		return err
+	})
+	return ip + ":" + port
 }
 
 // askFromPod returns what a new pod prints of its query.
@@ -57,11 +63,11 @@ func (r *release) carryEgress(t *testing.T) {
 	// It joins last, since headscale may forget to tell it of the rule for a later node.
 	r.Join(t, "database", "127.0.0.1:1058", h.url, h.key(t, "tag:db"))
 	r.kubectl(t, "apply", "--filename="+r.write(t, "egress.yaml", []byte(egressServices)))
-	orders := r.proxyAddr(t, "orders") + ":5432"
+	orders := r.proxyAddr(t, "orders", "5432")
 	if got := r.askFromPod(t, "allowed", orders); !strings.Contains(got, "PostgreSQL") {
 		t.Errorf("the pod got %q", got)
 	}
-	if got := r.askFromPod(t, "denied", r.proxyAddr(t, "denied")+":5433"); !strings.Contains(got, "connection reset") {
+	if got := r.askFromPod(t, "denied", r.proxyAddr(t, "denied", "5433")); !strings.Contains(got, "connection reset") {
 		t.Errorf("against the access rules, the pod got %q", got)
 	}
 	await(t, "a log line that says why", func() error {
