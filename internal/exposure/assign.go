@@ -83,6 +83,7 @@ func (p Placement) newAssignment(all Spec, stored Stored) *assignment {
 		return broken || !isThere && (all.Inventory.IsPartial || all.Inventory.Held[object] != "")
 	}
 	a.ledger = newLedger(slices.Concat(stored.Holdings, a.identities.holdings()), isStalled)
+	a.ledger.isBroken = isBroken
 	return a
 }
 

@@ -109,11 +109,16 @@ type bid struct {
 
 	// isKept marks one that is made for a holder which cannot speak for itself.
 	isKept bool
+	// isProvisional marks one that gets only what nobody else asks for, and is not stored. Its object serves nothing there.
+	isProvisional bool
 	// rank is the place of its owner's Holding in the stored order, or newcomer.
 	rank int
 }
 
 const newcomer = math.MaxInt
+
+// maxKept bounds the Holdings of one sort that are kept for the stalled objects of one owner. No object can ask for more.
+const maxKept = 10_000
 
 func (o Object) bid(asset Asset) bid {
 	return bid{Holding: Holding{asset, o.Origin.Object, o.Origin.File != ""}, sharesWith: o.SharesWith}
@@ -124,6 +129,8 @@ type ledger struct {
 	stored []Holding
 	// isStalled reports whether an object may still want what it held, though it does not ask.
 	isStalled func(object string) bool
+	// isBroken has the objects that are there, and serve nothing. They keep what they had, and win nothing new.
+	isBroken map[string]bool
 	// ranks and objectRanks are the places in stored, by owner and by object.
 	ranks, objectRanks map[seat]int
 
@@ -148,8 +155,10 @@ func newLedger(stored []Holding, isStalled func(object string) bool) *ledger {
 
 // ranked takes bids that are oldest first. It adds those of stalled holders, and puts all in order of precedence.
 func (l *ledger) ranked(bids []bid, kinds ...AssetKind) []bid {
+	kept := map[string]int{}
 	for _, h := range l.stored {
-		if slices.Contains(kinds, h.Kind) && l.isStalled(h.Object) {
+		if slices.Contains(kinds, h.Kind) && l.isStalled(h.Object) && kept[h.owner()] < maxKept {
+			kept[h.owner()]++
 			bids = append(bids, bid{Holding: h, isKept: true, isWeak: true})
 		}
 	}
@@ -158,7 +167,7 @@ func (l *ledger) ranked(bids []bid, kinds ...AssetKind) []bid {
 		if !isHeld {
 			rank = newcomer
 		}
-		bids[i].rank = rank
+		bids[i].rank, bids[i].isProvisional = rank, b.isProvisional && !isHeld
 	}
 	isSuccessor := func(b bid) bool {
 		rank, isOwn := l.objectRanks[seat{b.Asset, b.Object}]
@@ -166,7 +175,7 @@ func (l *ledger) ranked(bids []bid, kinds ...AssetKind) []bid {
 	}
 	slices.SortStableFunc(bids, func(a, b bid) int {
 		if a.rank != b.rank || a.rank == newcomer {
-			return cmp.Or(cmp.Compare(a.rank, b.rank), compareBools(a.isWeak, b.isWeak))
+			return cmp.Or(cmp.Compare(a.rank, b.rank), compareBools(a.isProvisional, b.isProvisional), compareBools(a.isWeak, b.isWeak))
 		}
 		return cmp.Or(compareBools(isSuccessor(a), isSuccessor(b)), compareBools(a.isWeak, b.isWeak))
 	})
@@ -175,7 +184,8 @@ func (l *ledger) ranked(bids []bid, kinds ...AssetKind) []bid {
 
 // settle decides all the bids for some kinds of Asset.
 func (l *ledger) settle(bids []bid, kinds ...AssetKind) {
-	for _, b := range bids {
+	for i, b := range bids {
+		bids[i].isProvisional = b.isProvisional || l.isBroken[b.Object]
 		own := seat{b.Asset, b.owner()}
 		l.leave[own] = append(l.leave[own], b.sharesWith...)
 	}
@@ -274,9 +284,11 @@ func (l *ledger) lostTo(o Object, asset Asset) (Holding, bool) {
 // holdings returns what is to be stored, with the longest held first.
 func (l *ledger) holdings() []Holding {
 	slices.SortStableFunc(l.order, func(a, b bid) int { return cmp.Compare(a.rank, b.rank) })
-	holdings := make([]Holding, len(l.order))
-	for i, b := range l.order {
-		holdings[i] = b.Holding
+	holdings := make([]Holding, 0, len(l.order))
+	for _, b := range l.order {
+		if !b.isProvisional {
+			holdings = append(holdings, b.Holding)
+		}
 	}
 	return holdings
 }

@@ -1,0 +1,112 @@
+package manifest
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/source/manifest/tenancy"
+)
+
+// teams is an appliance in a cluster that is restarted after each edit.
+type teams struct {
+	t      *testing.T
+	opts   Options
+	stored exposure.Stored
+	fleet  exposure.Fleet
+	// problems are those of the last edit.
+	problems []exposure.Problem
+}
+
+var nodeEach = exposure.Placement{NodePerObject: true, MaxNodes: 10}
+
+func newTeams(t *testing.T, opts Options, settings string) *teams {
+	opts.Classes, opts.InCluster, opts.Gateways.ClassesUnread = DefaultClasses(), true, true
+	if settings != "" {
+		var err error
+		opts.Settings, err = tenancy.Parse([]byte(settings))
+		must(t, err)
+	}
+	return &teams{t: t, opts: opts, stored: exposure.Stored{Nodes: map[string]exposure.StoredNode{}}}
+}
+
+// apply takes all the objects, oldest first.
+func (c *teams) apply(texts ...string) {
+	c.t.Helper()
+	for _, namespace := range []string{"shop", "rival"} {
+		texts = append(texts, fmt.Sprintf(
+			"{apiVersion: v1, kind: Service, metadata: {name: %s, namespace: %[1]s}, spec: {clusterIP: 10.0.0.1, ports: [{port: 80}]}}", namespace))
+	}
+	objects, err := Decode("", []byte(strings.Join(texts, "\n---\n")))
+	must(c.t, err)
+	spec, _ := Translate(objects, c.opts)
+	assigner := exposure.Assigner{Placement: c.opts.Placement, Stored: c.stored}
+	c.fleet = assigner.Assign(spec)
+	encoded, _ := assigner.Stored.Encode()
+	c.stored.Holders, err = exposure.DecodeHolders(encoded)
+	must(c.t, err)
+	c.problems = slices.Clone(c.fleet.Shared.Problems)
+	for n := range c.fleet.Running {
+		c.problems = append(c.problems, n.Problems...)
+		if n.ID != exposure.Home {
+			c.stored.Nodes[n.ID] = n.Stored(exposure.StoredNode{FQDN: n.Hostname + ".tail.ts.net"})
+		}
+	}
+}
+
+// expect fails unless just these objects have a Problem with the reason.
+func (c *teams) expect(reason exposure.Reason, objects ...string) {
+	c.t.Helper()
+	if got := slices.Compact(refusedFor(exposure.Spec{Problems: c.problems}, reason)); !slices.Equal(got, objects) {
+		c.t.Errorf("%v have %s, want %v; the Problems are %.1000v", got, reason, objects, fmt.Sprint(c.problems))
+	}
+}
+
+const ourClass = "kubernetes.io/ingress.class: tailscale"
+
+func teamIngress(namespace, annotations, host string) string {
+	return ingressWith(namespace, "web", ourClass+", "+annotations, host, "/")
+}
+
+func teamRoute(namespace, annotations string, hosts ...string) string {
+	return routeWith(namespace, "web", annotations, hosts, []string{"value: /"})
+}
+
+func TestAnObjectThatServesNothingWinsNothing(t *testing.T) {
+	c := newTeams(t, Options{}, "")
+	pathless := func(round int) string {
+		return fmt.Sprintf("{apiVersion: networking.k8s.io/v1, kind: Ingress, metadata: {name: web, namespace: rival, annotations: {%s}}, spec: {rules: [%s]}}",
+			ourClass, strings.Join(numbered(fmt.Sprintf("{host: h%%d.r%d.test}", round), 50), ", "))
+	}
+	c.apply(teamIngress("rival", "", "rival.test"))
+	held := len(c.stored.Holdings)
+	c.apply(pathless(1))
+	c.apply(pathless(2))
+	if len(c.stored.Holdings) != held {
+		t.Errorf("it has %d Holdings, and had %d", len(c.stored.Holdings), held)
+	}
+	c.apply(pathless(2), teamIngress("shop", "", "h1.r2.test"))
+	c.expect(exposure.HostConflict)
+	c.apply(pathless(2), teamIngress("shop", "", "rival.test"))
+	c.expect(exposure.HostConflict, "ingress/shop/web")
+
+	// One that lacks only its backend is served, with 503.
+	waiting := ingressWith("new", "web", ourClass, "new.test", "/")
+	c.apply(waiting)
+	c.apply(teamIngress("rival", "", "new.test"), waiting)
+	c.expect(exposure.HostConflict, "ingress/rival/web")
+}
+
+func TestWhatIsKeptForRefusedObjectsIsBounded(t *testing.T) {
+	stored := exposure.Stored{}
+	for _, host := range numbered("h%d.test", 12_000) {
+		stored.Holdings = append(stored.Holdings, exposure.Holding{Asset: exposure.Asset{Kind: "host", Name: host}, Object: "ingress/rival/web"})
+	}
+	assigner := exposure.Assigner{Stored: stored}
+	fleet := assigner.Assign(exposure.Spec{Objects: []exposure.Object{{Origin: exposure.Origin{Object: "ingress/rival/web"}}}})
+	if len(fleet.Holdings) != 10_000 {
+		t.Errorf("%d Holdings are kept", len(fleet.Holdings))
+	}
+}
