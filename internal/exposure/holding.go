@@ -71,6 +71,8 @@ type Holding struct {
 	Asset
 	Object string `json:"object"`
 	InFile bool   `json:"inFile,omitempty"`
+	// IsGuest is set if it has the Asset by the leave of one who holds a wider or a narrower one.
+	IsGuest bool `json:"guest,omitempty"`
 }
 
 // owner is the namespace, or "" for the admin. Files have one author, except that namespaces divide their apps.
@@ -121,7 +123,7 @@ const newcomer = math.MaxInt
 const maxKept = 10_000
 
 func (o Object) bid(asset Asset) bid {
-	return bid{Holding: Holding{asset, o.Origin.Object, o.Origin.File != ""}, sharesWith: o.SharesWith}
+	return bid{Holding: Holding{Asset: asset, Object: o.Origin.Object, InFile: o.Origin.File != ""}, sharesWith: o.SharesWith}
 }
 
 // ledger decides who has each Asset. The holder keeps it, and age settles a tie between newcomers.
@@ -190,7 +192,7 @@ func (l *ledger) settle(bids []bid, kinds ...AssetKind) {
 		l.leave[own] = append(l.leave[own], b.sharesWith...)
 	}
 	for _, b := range l.ranked(bids, kinds...) {
-		if rival, loses := l.rivalOf(b); loses {
+		if rival, loses := l.rivalOf(&b); loses {
 			l.lost[seat{b.Asset, b.Object}] = rival
 		} else {
 			l.win(b)
@@ -217,8 +219,8 @@ func (l *ledger) indexOf(h Holding) int {
 	return slices.IndexFunc(l.won[h.Asset], func(other bid) bool { return other.owner() == h.owner() })
 }
 
-// rivalOf returns a Holding that keeps the bid from winning.
-func (l *ledger) rivalOf(b bid) (_ Holding, found bool) {
+// rivalOf returns a Holding that keeps the bid from winning. It notes in the bid whether that is a guest's.
+func (l *ledger) rivalOf(b *bid) (_ Holding, found bool) {
 	if holder, isHeld := l.holderOf(b.Asset); isHeld && b.isForOneObject() {
 		return holder, holder.Object != b.Object
 	}
@@ -226,18 +228,23 @@ func (l *ledger) rivalOf(b bid) (_ Holding, found bool) {
 	if isAdmin || l.indexOf(b.Holding) >= 0 {
 		return Holding{}, false
 	}
-	if others := l.won[b.Asset]; len(others) > 0 && b.Kind != assetWebPort && !l.admits(others[0], b) {
+	if others := l.won[b.Asset]; len(others) > 0 && b.Kind != assetWebPort && !l.admits(others[0], *b) {
 		return others[0].Holding, true
 	}
-	if b.rank != newcomer { // it has been let in beside the rest
+	if b.rank != newcomer && !l.stored[b.rank].IsGuest { // it has needed nobody's leave
 		return Holding{}, false
 	}
+	b.IsGuest = false
 	for _, asset := range l.overlapping(b.Asset) {
 		for i, other := range l.won[asset] {
 			hasASay := i == 0 || asset.Kind == assetWebPort
-			if hasASay && asset != b.Asset && !l.admits(other, b) {
+			if !hasASay || asset == b.Asset || other.owner() == b.owner() {
+				continue
+			}
+			if !l.admits(other, *b) {
 				return other.Holding, true
 			}
+			b.IsGuest = true
 		}
 	}
 	return Holding{}, false

@@ -110,3 +110,16 @@ func TestWhatIsKeptForRefusedObjectsIsBounded(t *testing.T) {
 		t.Errorf("%d Holdings are kept", len(fleet.Holdings))
 	}
 }
+
+func TestAGuestGoesWithItsLeave(t *testing.T) {
+	for _, hosts := range [][2]string{{"*.shop.test", "login.shop.test"}, {"login.shop.test", "*.shop.test"}} {
+		c := newTeams(t, Options{}, "")
+		sharing, guest := teamIngress("shop", "tsappliance.io/share-with: rival", hosts[0]), teamIngress("rival", "", hosts[1])
+		c.apply(sharing)
+		c.apply(guest, sharing)
+		c.apply(guest, sharing)
+		c.expect(exposure.HostConflict)
+		c.apply(guest, teamIngress("shop", "", hosts[0]))
+		c.expect(exposure.HostConflict, "ingress/rival/web")
+	}
+}
