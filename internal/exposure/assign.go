@@ -80,7 +80,7 @@ func (p Placement) newAssignment(all Spec, stored Stored) *assignment {
 	}
 	isStalled := func(object string) bool {
 		broken, isThere := isBroken[object]
-		return broken || !isThere && (all.Inventory.IsPartial || all.Inventory.Held[object] != "")
+		return broken || !isThere && (all.Inventory.IsPartial || all.Inventory.Stalled[object] || all.Inventory.Held[object] != "")
 	}
 	a.ledger = newLedger(slices.Concat(stored.Holdings, a.identities.holdings()), isStalled)
 	a.ledger.isBroken = isBroken

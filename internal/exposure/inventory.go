@@ -9,6 +9,8 @@ type Inventory struct {
 	// Held says why something is kept whose object is still there, and is not served. Its keys
 	// are objects, as in Origin, and the names of Services.
 	Held map[string]string
+	// Stalled has the objects that are still there and are not served, perhaps by mistake. They keep their Holdings.
+	Stalled map[string]bool
 	// Unended holds the files whose last line has no end.
 	Unended map[string]bool
 }

@@ -8,7 +8,7 @@ import (
 
 // joinSpecs makes one Spec of several, and changes none of them. It has no Objects until each source is complete.
 func joinSpecs(specs []Spec) Spec {
-	all := Spec{Pools: joinPools(specs), Inventory: Inventory{Held: map[string]string{}, Unended: map[string]bool{}}}
+	all := Spec{Pools: joinPools(specs), Inventory: Inventory{Held: map[string]string{}, Stalled: map[string]bool{}, Unended: map[string]bool{}}}
 	for _, s := range specs {
 		all.join(s.Node)
 		all.Objects = append(all.Objects, s.Objects...)
@@ -20,6 +20,7 @@ func joinSpecs(specs []Spec) Spec {
 		all.Inventory.Doubt = cmp.Or(all.Inventory.Doubt, s.Doubt())
 		all.Inventory.IsPartial = all.Inventory.IsPartial || s.Inventory.Doubt != ""
 		maps.Copy(all.Inventory.Held, s.Inventory.Held)
+		maps.Copy(all.Inventory.Stalled, s.Inventory.Stalled)
 		maps.Copy(all.Inventory.Unended, s.Inventory.Unended)
 	}
 	if all.Incomplete {

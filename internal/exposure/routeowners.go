@@ -28,7 +28,7 @@ func (o *placed) gatewayListeners(yield func(*Listener) bool) {
 }
 
 func (a *assignment) routeBids() (bids []bid) {
-	made := map[seat]bool{}
+	made, serves := map[seat]bool{}, map[string]bool{}
 	for _, o := range a.objects {
 		ask := func(l *Listener, route Origin, host string) {
 			asset, isNeeded := o.routeAsset(*l, host)
@@ -39,12 +39,18 @@ func (a *assignment) routeBids() (bids []bid) {
 		}
 		for l := range o.gatewayListeners {
 			for i := range l.Rules {
-				ask(l, l.Rules[i].Origin, l.Rules[i].Host)
+				r := &l.Rules[i]
+				ask(l, r.Origin, r.Host)
+				serves[r.Origin.Object] = serves[r.Origin.Object] || !r.Denies()
 			}
 			for _, s := range l.Streams {
 				ask(l, s.Origin, s.Host)
+				serves[s.Origin.Object] = true
 			}
 		}
+	}
+	for route, isServed := range serves {
+		a.ledger.isBroken[route] = !isServed
 	}
 	return bids
 }

@@ -41,6 +41,8 @@ type verdicts struct {
 type parentVerdict struct {
 	ref                        gatewayv1.ParentReference
 	accepted, resolved, partly verdict
+	// isForbidden is set if the admin's settings refuse the route.
+	isForbidden bool
 }
 
 // conditions takes from the last ones their ages, and those that others have written.

@@ -123,3 +123,48 @@ func TestAGuestGoesWithItsLeave(t *testing.T) {
 		c.expect(exposure.HostConflict, "ingress/rival/web")
 	}
 }
+
+func TestATypoDoesNotLetGo(t *testing.T) {
+	const host, member = "shop.test", "tailscale.com/proxy-group: edge, tailscale.com/hostname: shop"
+	ingress, route := teamIngress("shop", "", host), teamRoute("shop", "", host)
+	for name, c := range map[string]struct {
+		opts              Options
+		good, typo, rival string
+	}{
+		"in the group": {
+			Options{ProxyGroup: "edge"}, teamIngress("shop", member, ""),
+			teamIngress("shop", strings.Replace(member, "edge", "edgee", 1), ""), teamIngress("rival", member, ""),
+		},
+		"in the class":     {Options{}, ingress, strings.Replace(ingress, "tailscale", "tailscal", 1), teamIngress("rival", "", host)},
+		"in the section":   {Options{}, route, strings.Replace(route, "name: front", "name: front, sectionName: b", 1), teamRoute("rival", "", host)},
+		"in the parent":    {Options{}, route, strings.Replace(route, "name: front", "name: frnt", 1), teamRoute("rival", "", host)},
+		"in a host":        {Options{}, route, teamRoute("shop", "", "shop_test!"), teamRoute("rival", "", host)},
+		"a route too wide": {Options{}, route, routeWith("shop", "web", "", numbered("h%d.test", 220), numbered("value: /%d", 220)), teamRoute("rival", "", host)},
+	} {
+		t.Run(name, func(t *testing.T) {
+			var gateways []string
+			if strings.Contains(c.good, "HTTPRoute") {
+				gateways = []string{openGateway}
+			}
+			cluster := newTeams(t, c.opts, "")
+			isRefused := func(texts ...string) bool {
+				cluster.apply(append(texts, gateways...)...)
+				return slices.ContainsFunc(cluster.problems, func(p exposure.Problem) bool { return p.Namespace() == "rival" && !p.Warning })
+			}
+			isRefused(c.good)
+			got := []bool{isRefused(c.rival, c.typo), isRefused(c.rival, c.good), isRefused(c.rival)}
+			if want := []bool{true, true, false}; !slices.Equal(got, want) {
+				t.Errorf("with the typo, mended and deleted, the rival is refused: %v, want %v", got, want)
+			}
+		})
+	}
+}
+
+func TestATypoInAGatewayLeavesItsRoutesTheirHosts(t *testing.T) {
+	c := newTeams(t, Options{}, "")
+	shop, rival := teamRoute("shop", "", "shop.test"), teamRoute("rival", "", "shop.test")
+	c.apply(openGateway, shop)
+	c.apply(strings.Replace(openGateway, "HTTP", "HTP", 1), rival, shop)
+	c.apply(openGateway, rival, shop)
+	c.expect(exposure.HostConflict, "httproute/rival/web")
+}

@@ -45,6 +45,43 @@ func (t *translator) takeInventory(objects []*Object) {
 	t.spec.Inventory.Held = held
 }
 
+// noteStalled finds the objects that keep their Holdings though they ask for none. Assign can tell that of its own Objects.
+func (t *translator) noteStalled(objects []*Object) {
+	isAsking := map[string]bool{}
+	for _, o := range t.spec.Objects {
+		isAsking[o.Origin.Object] = true
+		for _, l := range o.Site.Listeners {
+			for i := range l.Rules {
+				isAsking[l.Rules[i].Origin.Object] = true
+			}
+			for _, s := range l.Streams {
+				isAsking[s.Origin.Object] = true
+			}
+		}
+	}
+	stalled := map[string]bool{}
+	for _, o := range objects {
+		if o.Role == Dependency || o.Unselected {
+			continue
+		}
+		isRoute := routeOf(o).object != nil
+		if isRoute && t.isRouteStalled(o, isAsking[o.String()]) || CanBeExposed(o.Kind) && !isAsking[o.String()] && !t.isWithdrawn(o, o.Role != Member) {
+			stalled[o.String()] = true
+		}
+	}
+	t.spec.Inventory.Stalled = stalled
+}
+
+// isRouteStalled reports whether a route names a parent, and is on none or is turned away by one.
+func (t *translator) isRouteStalled(o *Object, isAttached bool) bool {
+	if len(routeOf(o).parents) == 0 && len(o.Invalid) == 0 || o.Value.GetDeletionTimestamp() != nil {
+		return false
+	}
+	parents := t.subject(o).verdicts.parents
+	isForbidden := slices.ContainsFunc(parents, func(v parentVerdict) bool { return v.isForbidden })
+	return !isForbidden && (!isAttached || slices.ContainsFunc(parents, func(v parentVerdict) bool { return !v.accepted.holds() }))
+}
+
 // isWithdrawn reports whether an object that is not served was plainly meant not to be. With byClass, its class alone would have it served.
 func (t *translator) isWithdrawn(o *Object, byClass bool) bool {
 	expose, _ := annotation(o.Value, annotationExpose)

@@ -148,7 +148,7 @@ func (a *attachment) leaveOut(why *refusal, firstProblem int) {
 	v := a.subject(a.route.object).verdicts
 	for _, parent := range a.parents {
 		if a.isThisGateway(parent) {
-			v.parents = append(v.parents, parentVerdict{ref: parent, accepted: why.verdict(), resolved: a.resolved})
+			v.parents = append(v.parents, parentVerdict{ref: parent, accepted: why.verdict(), resolved: a.resolved, isForbidden: why.isForbidden})
 		}
 	}
 }

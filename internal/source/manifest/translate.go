@@ -132,6 +132,7 @@ func Translate(all []*Object, opts Options) (exposure.Spec, Result) {
 	t.reportLoneRoutes(objects)
 	t.reportIdlePolicies()
 	t.takeInventory(all)
+	t.noteStalled(objects)
 	t.listSubjects(all)
 	return t.spec, t.result
 }
