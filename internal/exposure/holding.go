@@ -56,8 +56,13 @@ func (a Asset) wider() (wider []Asset) {
 	switch {
 	case a.Kind == assetHost && a.Name != everyHost:
 		wider = append(wider, a.with(assetHost, everyHost))
-		if wildcard := Wildcard(a.Name); wildcard != "" && wildcard != a.Name {
-			wider = append(wider, a.with(assetHost, wildcard))
+		for domain := DomainOf(a.Name); domain != ""; domain = DomainOf(domain) {
+			if wildcard := "*" + domain; wildcard != a.Name {
+				wider = append(wider, a.with(a.Kind, wildcard))
+			}
+			if a.Kind == assetHost && a.Gateway == "" { // an Ingress's wildcard matches one label
+				break
+			}
 		}
 	case a.Kind == assetPort || a.Kind == assetWebPort:
 		protocol, _, _ := strings.Cut(a.Name, "/")

@@ -6,16 +6,27 @@ import (
 	"slices"
 )
 
-// A Gateway's author says which namespaces may attach routes, and those share the listener's own hostname.
-// Any other host that a route names belongs to one namespace, and so does a TCP or UDP port.
+// A Gateway's author says which namespaces may attach routes, and those share the listener's own wildcard.
+// Any other host on which a route is served belongs to one namespace, and so does a TCP or UDP port.
 
 // routeAsset returns what a rule or a stream for a host needs on a Gateway's listener, if anything.
 func (o Object) routeAsset(l Listener, host string) (_ Asset, isNeeded bool) {
 	if l.Kind == KindTCP || l.Kind == KindUDP {
 		return Asset{Kind: assetPort, Gateway: o.Origin.Object, Name: fmt.Sprint(l.Kind, "/", l.Port)}, true
 	}
-	isCommon := l.Kind != KindTLS && host == l.VirtualHost.Host
-	return Asset{Kind: assetHost, Gateway: o.Origin.Object, Name: shortened(host)}, !isCommon
+	return Asset{Kind: assetHost, Gateway: o.Origin.Object, Name: shortened(host)}, !l.isCommon(host)
+}
+
+// isCommon reports whether all routes of a Gateway's listener share the host.
+func (l Listener) isCommon(host string) bool {
+	return l.Kind != KindTLS && host == l.VirtualHost.Host && (host == "" || host[0] == '*')
+}
+
+// isOwnRedirect reports whether a rule of the Gateway's namespace only redirects the listener's hostname.
+// That is the usual route for port 80, and must not keep the host from the app that it is meant for.
+func (o *placed) isOwnRedirect(l *Listener, r *Rule) bool {
+	_, redirects := r.Action.(Relocate)
+	return redirects && r.Host == l.VirtualHost.Host && !o.isOthers(r.Origin)
 }
 
 // gatewayListeners yields those of a Gateway that is in a cluster. Files have one author.
@@ -40,7 +51,9 @@ func (a *assignment) routeBids() (bids []bid) {
 		for l := range o.gatewayListeners {
 			for i := range l.Rules {
 				r := &l.Rules[i]
-				ask(l, r.Origin, r.Host)
+				if !o.isOwnRedirect(l, r) {
+					ask(l, r.Origin, r.Host)
+				}
 				serves[r.Origin.Object] = serves[r.Origin.Object] || !r.Denies()
 			}
 			for _, s := range l.Streams {

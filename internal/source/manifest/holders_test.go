@@ -168,3 +168,23 @@ func TestATypoInAGatewayLeavesItsRoutesTheirHosts(t *testing.T) {
 	c.apply(openGateway, rival, shop)
 	c.expect(exposure.HostConflict, "httproute/rival/web")
 }
+
+func TestARouteHoldsItsListenersExactHost(t *testing.T) {
+	gateway := strings.Replace(openGateway, "port: 80", "port: 80, hostname: shop.test", 1)
+	const redirect = `{apiVersion: gateway.networking.k8s.io/v1, kind: HTTPRoute, metadata: {namespace: infra, name: old},
+  spec: {parentRefs: [{name: front}], rules: [{matches: [{path: {value: /old}}], filters: [{type: RequestRedirect, requestRedirect: {scheme: https}}]}]}}`
+	for _, placement := range []exposure.Placement{{}, nodeEach} {
+		c := newTeams(t, Options{Placement: placement}, "")
+		c.apply(gateway, redirect, teamRoute("shop", ""))
+		c.apply(gateway, redirect, teamRoute("rival", ""), teamRoute("shop", ""))
+		c.expect(exposure.HostConflict, "httproute/rival/web")
+	}
+}
+
+func TestARoutesWildcardIsHeldAtEveryDepth(t *testing.T) {
+	for _, hosts := range [][2]string{{`"*.shop.test"`, "a.b.shop.test"}, {`"*.shop.test"`, `"*.b.shop.test"`}, {"a.b.shop.test", `"*.shop.test"`}} {
+		c := newTeams(t, Options{}, "")
+		c.apply(openGateway, teamRoute("shop", "", hosts[0]), teamRoute("rival", "", hosts[1]))
+		c.expect(exposure.HostConflict, "httproute/rival/web")
+	}
+}
