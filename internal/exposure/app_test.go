@@ -167,3 +167,15 @@ func TestAFloodOfHostsCostsOnlyItsOwnNamespaceItsRecord(t *testing.T) {
 		t.Errorf("%d bytes hold %d Holdings; whole: %t; %v", len(encoded), len(decoded.Holdings), isWhole, err)
 	}
 }
+
+// The order of the nodes decides which get memory after a restart.
+func TestAnAppThatHasStoppedComesAfterThoseThatRan(t *testing.T) {
+	a := Assigner{Placement: Placement{NodePerObject: true, MaxNodes: 2}}
+	rival, shop := named("b/old", "mine"), named("a/web", "shop")
+	a.Assign(Spec{Objects: []Object{rival}})
+	a.Assign(Spec{Objects: []Object{named("b/old", "", broken), shop}})
+	got := describeApps(a.Assign(Spec{Objects: []Object{named("c/old", "third"), rival, shop}}))
+	if want := "shop=a/web[a/web] mine=b/old[b/old] !NodeLimit:c/old"; got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}

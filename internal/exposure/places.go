@@ -30,6 +30,7 @@ func (a *assignment) settlePlaces(apps []*app) {
 
 	nodes, byNamespace := map[string]int{}, map[string]int{}
 	decided := map[Asset]bool{}
+	var stopped []bid
 	for _, b := range a.ledger.ranked(bids, assetNode, assetApp) {
 		if decided[b.Asset] {
 			continue
@@ -42,12 +43,21 @@ func (a *assignment) settlePlaces(apps []*app) {
 		case isLive && c.holder.MostApps > 0 && byNamespace[b.owner()] >= c.holder.MostApps:
 			c.refuse(NodeLimit, fmt.Sprintf("its namespace has reached its limit of %d apps", c.holder.MostApps), "remove one, or ask the admin to raise maxApps")
 		default:
-			a.ledger.win(b)
+			if isLive {
+				a.ledger.win(b)
+			} else {
+				stopped = append(stopped, b)
+			}
 			byNamespace[b.owner()]++
 			if b.Kind == assetNode {
 				nodes[b.Name] = len(nodes)
 			}
 		}
+	}
+	// These keep their places, but others may have their memory now. A restart must start those others first.
+	for _, b := range stopped {
+		b.rank = newcomer
+		a.ledger.win(b)
 	}
 	slices.SortStableFunc(apps, func(x, y *app) int { return cmp.Or(compareBools(x.isRefused, y.isRefused), nodes[x.id]-nodes[y.id]) })
 }
