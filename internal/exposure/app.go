@@ -155,13 +155,17 @@ func (a *assignment) wantedTags(of *app) []string {
 // settleNames gives each name on the tailnet to one namespace. It returns the apps, less those that have joined another's.
 func (a *assignment) settleNames(apps []*app) []*app {
 	var bids []bid
-	appOf := map[string]*app{}
+	appOf, isGiven := map[string]*app{}, map[inNamespace]bool{}
 	for _, app := range apps {
 		if own := a.identities.nameInPlaceOf(app); own.Alias != "" {
 			app.name = own.Name
 		}
 		for _, o := range app.members {
 			appOf[o.Origin.Object] = app
+		}
+		if given := a.identities.givenTo(app); given != "" {
+			isGiven[inNamespace{app.holder().Origin.Namespace(), given}] = true
+			bids = append(bids, bid{Holding: app.holder().bid(Asset{Kind: assetName, Name: given}).Holding}) // it cannot be shared
 		}
 	}
 	for _, o := range a.objects {
@@ -178,8 +182,10 @@ func (a *assignment) settleNames(apps []*app) []*app {
 		holder, isHeld := a.ledger.holderOf(asset)
 		switch host := appOf[holder.Object]; {
 		case app.name == "":
-		case a.isAdminsName(app.name):
+		case a.isAdminsName(app.name), a.isHomeName(app):
 			app.refuse(IdentityConflict, fmt.Sprintf("the name %q is the appliance's own", app.name), "choose another")
+		case isGiven[inNamespace{app.holder().Origin.Namespace(), app.name}] && len(a.identities.byName[app.name]) == 0:
+			app.refuse(IdentityConflict, fmt.Sprintf("control has given the name %q to another app of this namespace", app.name), "choose another")
 		case isHeld && holder.owner() == app.holder().Origin.Namespace():
 			slices.SortStableFunc(app.members, func(x, y *placed) int {
 				return compareBools(x.Origin.Object != holder.Object, y.Origin.Object != holder.Object)
@@ -208,6 +214,19 @@ func (o *placed) nameOnTailnet(of *app) string {
 // isAdminsName reports whether a flag has given the name to the home node, or to its Service.
 func (a *assignment) isAdminsName(name string) bool {
 	return name == a.Hostname || slices.ContainsFunc(a.VIPs, func(vip VIP) bool { return vip.Service.Label() == name })
+}
+
+// isHomeName reports whether an app newly asks for a name that the home node has, or would get by default.
+func (a *assignment) isHomeName(app *app) bool {
+	if len(a.identities.byName[app.name]) > 0 {
+		return false
+	}
+	if a.Hostname == "" && app.name == a.defaultHomeName {
+		return true
+	}
+	// Before there was a node for each app, this one's namespace may have named the only node.
+	_, hasNamedIt := a.ledger.ranks[seat{Asset{Kind: assetHomeName}, app.holder().owner()}]
+	return !hasNamedIt && slices.ContainsFunc(a.homeNames, func(name string) bool { return shortened(name) == app.name })
 }
 
 // keepsGivenName lets an app whose name is another's go on, if control has long given its node a name with a suffix.

@@ -179,3 +179,32 @@ func TestAnAppThatHasStoppedComesAfterThoseThatRan(t *testing.T) {
 		t.Errorf("got %s, want %s", got, want)
 	}
 }
+
+func TestANameThatControlGaveIsHeld(t *testing.T) {
+	for _, rival := range []string{"b/old", "a/old"} {
+		a := Assigner{Placement: Placement{NodePerObject: true, MaxNodes: 2}}
+		a.Stored.Nodes = map[string]StoredNode{"kind/a/web": {Name: "shop", FQDN: "shop-1.ts.net"}}
+		got := describeApps(a.Assign(Spec{Objects: []Object{named(rival, "shop-1"), named("a/web", "shop")}}))
+		if want := "shop=a/web[a/web] !IdentityConflict:" + rival; got != want {
+			t.Errorf("got %s, want %s", got, want)
+		}
+	}
+}
+
+func TestTheHomeNodesNamesAreHeld(t *testing.T) {
+	const refused, served = "!IdentityConflict:a/web", "shop=a/web[a/web]"
+	for name, c := range map[string]struct {
+		stored      Stored
+		label, want string
+	}{
+		"its default":          {Stored{}, DefaultHostname, refused},
+		"the one that it has":  {Stored{Holders: Holders{HomeNames: []string{"edge", "edge-1.tail.ts.net"}}}, "edge-1", refused},
+		"an app has it too":    {Stored{Holders{HomeNames: []string{"shop"}}, map[string]StoredNode{"kind/a/web": {Name: "shop"}}}, "shop", served},
+		"the app had named it": {Stored{Holders: Holders{[]Holding{{Asset: Asset{Kind: assetHomeName}, Object: "kind/a/web"}}, []string{"shop"}}}, "shop", served},
+	} {
+		a := Assigner{Placement: Placement{NodePerObject: true, MaxNodes: 2}, Stored: c.stored}
+		if got := describeApps(a.Assign(Spec{Objects: []Object{named("a/web", c.label)}})); got != c.want {
+			t.Errorf("%s: got %s, want %s", name, got, c.want)
+		}
+	}
+}

@@ -1,6 +1,7 @@
 package exposure
 
 import (
+	"cmp"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -66,10 +67,13 @@ type assignment struct {
 	ledger     *ledger
 	identities identities
 	homeNames  []string
+	// defaultHomeName is the one that the home node gets if nothing names it.
+	defaultHomeName string
 }
 
 func (p Placement) newAssignment(all Spec, stored Stored) *assignment {
 	a := &assignment{Placement: p, identities: newIdentities(stored.Nodes), homeNames: stored.HomeNames}
+	a.defaultHomeName = cmp.Or(all.DefaultHostname, DefaultHostname)
 	isBroken := make(map[string]bool, len(all.Objects))
 	for i, o := range all.Objects {
 		if o.Name.IsUnreadable && o.Name.IsHost {

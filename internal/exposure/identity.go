@@ -29,13 +29,29 @@ func newIdentities(nodes map[string]StoredNode) identities {
 	return all
 }
 
-// holdings says that each node's object holds its name. That decides where no Holders were stored.
+// holdings says that each node's object holds its name, and the one that control gave it. That decides where no Holders were stored.
 func (all identities) holdings() (holdings []Holding) {
 	for _, name := range slices.Sorted(maps.Keys(all.byName)) {
 		id := all.byName[name][0]
 		holdings = append(holdings, Holding{Asset: Asset{Kind: assetName, Name: name}, Object: all.nodes[id].ObjectsOf(id)[0]})
 	}
+	for _, id := range slices.Sorted(maps.Keys(all.nodes)) {
+		if n := all.nodes[id]; n.Label() != "" && n.Label() != n.name() {
+			holdings = append(holdings, Holding{Asset: Asset{Kind: assetName, Name: n.Label()}, Object: n.ObjectsOf(id)[0]})
+		}
+	}
 	return holdings
+}
+
+// givenTo returns the name that control has given an app's node in place of the one that it asks for, or "".
+func (all identities) givenTo(a *app) string {
+	for _, id := range all.byName[a.name] {
+		n := all.nodes[id]
+		if n.Label() != a.name && n.namespace(id) == a.holder().Origin.Namespace() {
+			return n.Label()
+		}
+	}
+	return ""
 }
 
 // ledBy returns a node whose holder is the object.
@@ -81,7 +97,7 @@ func (a *assignment) fitOf(app *app, id string) fit {
 		return slices.ContainsFunc(app.members, func(o *placed) bool { return o.Origin.Object == object })
 	}
 	isOwn, hasName := slices.ContainsFunc(objects, isMember), !app.isRefused && app.name != "" && n.name() == app.name
-	isNeighbours := Origin{Object: objects[0]}.Namespace() == app.holder().Origin.Namespace()
+	isNeighbours := n.namespace(id) == app.holder().Origin.Namespace()
 	// Format 2 does not say which tags a node has. They stay within their namespace, or within the admin's files.
 	tagsAgree := n.Name != "" && slices.Equal(n.Tags, a.wantedTags(app)) || n.Name == "" && (isNeighbours || app.holder().Origin.File != "")
 	switch {

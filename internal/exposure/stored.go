@@ -98,6 +98,11 @@ func (n StoredNode) ObjectsOf(id string) []string {
 	return n.Objects
 }
 
+// namespace is that of its last holder.
+func (n StoredNode) namespace(id string) string {
+	return Origin{Object: n.ObjectsOf(id)[0]}.Namespace()
+}
+
 // Label returns the name that control has given it, or "".
 func (n StoredNode) Label() string {
 	label, _, _ := strings.Cut(n.FQDN, ".")
@@ -107,5 +112,6 @@ func (n StoredNode) Label() string {
 // IsFor reports whether the Holding is a stored node's name, or its place.
 func (h Holding) IsFor(id string, n StoredNode) bool {
 	isOwn := slices.Contains(n.ObjectsOf(id), h.Object)
-	return h.Asset == Asset{Kind: assetNode, Name: id} || h.Asset == Asset{Kind: assetName, Name: n.name()} && isOwn
+	isName := h.Kind == assetName && (h.Name == n.name() || h.Name == n.Label())
+	return h.Asset == Asset{Kind: assetNode, Name: id} || isName && isOwn
 }
