@@ -79,6 +79,9 @@ func (p Placement) newAssignment(all Spec, stored Stored) *assignment {
 		if o.Name.IsUnreadable && o.Name.IsHost {
 			o.Site = o.withoutName()
 		}
+		if o.Name.IsUnreadable && p.GivesNode(o) {
+			a.keepName(&o, stored.Holdings)
+		}
 		a.objects = append(a.objects, &placed{Object: o, age: i, getsNode: p.GivesNode(o)})
 		isBroken[o.Origin.Object] = !o.Forbidden && (!o.Serves() || o.Address.Unusable)
 	}

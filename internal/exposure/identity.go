@@ -77,6 +77,21 @@ func (all identities) nameInPlaceOf(a *app) (found StoredNode) {
 	return found
 }
 
+// keepName has an object whose name cannot be read ask for that of its stored node. With no name at all, it is not served.
+func (a *assignment) keepName(o *Object, holdings []Holding) {
+	for _, id := range a.identities.byObject[o.Origin.Object] {
+		n := a.identities.nodes[id]
+		name := cmp.Or(n.Alias, n.name())
+		isInUse := slices.Contains(holdings, o.bid(Asset{Kind: assetName, Name: n.name()}).Holding) // it may have a spare node too
+		if name != "" && (o.Name.Label == "" || isInUse) && (o.Rights == nil || o.Rights.Name(name) == nil) {
+			o.Name.Label, o.Name.Origin = name, o.Origin
+		}
+	}
+	if o.Name.Label == "" && o.Name.Default == "" {
+		o.Address = Address{Unusable: true}
+	}
+}
+
 // fit says how good an app's right to an identity is. The lower wins.
 type fit int
 

@@ -26,11 +26,19 @@ type Object struct {
 	Forbidden bool
 	// MostApps is the most apps that its namespace may have, by the setting maxApps. With 0 there is no limit.
 	MostApps int
+	// Rights are its namespace's. They are nil without the admin's settings.
+	Rights Rights
 
 	// Site has no VIP.
 	Site     Site
 	Routes   []Route
 	Problems []Problem
+}
+
+// Rights judge what an Object does not ask for, but would get with a stored node.
+type Rights interface {
+	Name(label string) error
+	Tags(tags []string) error
 }
 
 // Name is what an Object wants its node to be called.
@@ -44,7 +52,7 @@ type Name struct {
 	IsHost bool
 	// Yields is set if it names a shared node only when no other kind of Name does.
 	Yields bool
-	// IsUnreadable is set if it asks for what is no name. It is then treated as one that was denied its name.
+	// IsUnreadable is set if it asks for what is no name. It is then treated as one that was denied its name, and its node keeps the one that it has.
 	IsUnreadable bool
 }
 

@@ -188,3 +188,27 @@ func TestARoutesWildcardIsHeldAtEveryDepth(t *testing.T) {
 		c.expect(exposure.HostConflict, "httproute/rival/web")
 	}
 }
+
+func TestATypoInANameRenamesNoNode(t *testing.T) {
+	service := func(namespace, annotations string) string {
+		return fmt.Sprintf(`{apiVersion: v1, kind: Service, metadata: {name: db, namespace: %s, annotations: {tailscale.com/hostname: %s}},
+  spec: {loadBalancerClass: tailscale, clusterIP: 10.0.0.2, ports: [{port: 5432}]}}`, namespace, annotations)
+	}
+	for _, settings := range []string{"", `[{namespaces: ["*"], names: [orders]}]`} {
+		c := newTeams(t, Options{Placement: nodeEach}, settings)
+		c.apply(service("shop", "orders"))
+		c.apply(service("rival", "orders"), service("shop", "orders_db!"))
+		c.expect(exposure.IdentityConflict, "service/rival/db")
+		if n := c.fleet.Nodes[0]; n.Refused || n.Hostname != "orders" || n.Object() != "service/shop/db" {
+			t.Errorf("with the settings %q, the first node is %s of %s", settings, n.Hostname, n.Object())
+		}
+		c.apply(service("rival", "orders"), service("shop", "orders, tailscale.com/expose-via-vip: typo"))
+		c.expect(exposure.IdentityConflict, "service/rival/db")
+	}
+	c := newTeams(t, Options{Placement: nodeEach}, `[{namespaces: ["*"], names: [other]}]`)
+	c.stored.Nodes["service/shop/db"] = exposure.StoredNode{Name: "orders", FQDN: "orders.tail.ts.net"}
+	c.apply(service("shop", "orders_db!"))
+	for n := range c.fleet.Running {
+		t.Errorf("a typo has got the node %q past the setting names", n.Hostname)
+	}
+}

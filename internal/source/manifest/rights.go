@@ -96,6 +96,7 @@ func (t *translator) judge() *refusal {
 		return unknown
 	}
 	rights := t.rightsOf(d.source.Namespace)
+	d.Rights = rights.Rights
 	own := slices.DeleteFunc(slices.Clone(d.Tags), func(asked exposure.AskedTags) bool { return asked.Joins })
 	for _, asked := range own {
 		if err := rights.Tags(asked.Tags); err != nil {
@@ -267,7 +268,8 @@ func (t *translator) judgeDefaultNames() {
 		for _, named := range d.Site.Hosts {
 			d.Name.Default = cmp.Or(d.Name.Default, names[hostKey{d.source.Namespace, plainHost(named.Host)}])
 		}
-		if d.Name.Default == "" && t.GivesNode(d.Object) {
+		// One with a mistake may have asked for another name, and keeps what it holds.
+		if d.Name.Default == "" && t.GivesNode(d.Object) && !d.lost && !d.Name.IsUnreadable {
 			t.refuse(d, forbid(d.Origin.At("metadata.name"), err))
 		}
 	}
