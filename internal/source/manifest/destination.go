@@ -82,7 +82,7 @@ func (t *translator) trace(from *Object, named namedBackend, asks bool) []destin
 
 func (tr *tracer) host(host exposure.Host, namedIn string, depth int) {
 	tr.result.neighbours.isConsulted = true
-	if service, ok := tr.serviceInDNS(host.Name); ok {
+	if service, ok := tr.serviceInDNS(host.Name, namedIn); ok {
 		tr.service(service, namedIn, depth+1)
 		return
 	}
@@ -140,7 +140,7 @@ func (tr *tracer) alias(o *Object, name string, depth int) {
 	if err != nil {
 		return // nothing is dialled
 	}
-	if target, _ := tr.serviceInDNS(host.Name); isEgress(o) && len(tr.Egress.Pods) > 0 && target == tr.proxyRef(o) {
+	if target, _ := tr.serviceInDNS(host.Name, o.Namespace); isEgress(o) && len(tr.Egress.Pods) > 0 && target == tr.proxyRef(o) {
 		tr.found = append(tr.found, destination{text: "the tailnet", namedIn: o.Namespace})
 		return
 	}
@@ -157,8 +157,8 @@ func (tr *tracer) endpoints(slice *discoveryv1.EndpointSlice, namedIn string, de
 	}
 }
 
-// serviceInDNS returns the Service that a name stands for in the appliance's pod, with its search list.
-func (t *translator) serviceInDNS(name string) (ref kube.Ref, ok bool) {
+// serviceInDNS returns the Service that a name stands for in the appliance's pod, with its search list. namedIn is the namespace that names it.
+func (t *translator) serviceInDNS(name, namedIn string) (ref kube.Ref, ok bool) {
 	labels := clusterLabels(name, t.ClusterDomain)
 	ref.Kind = kube.KindService
 	switch n := len(labels); {
@@ -174,8 +174,23 @@ func (t *translator) serviceInDNS(name string) (ref kube.Ref, ok bool) {
 		return ref, t.InCluster
 	default: // NAME.NAMESPACE looks like any domain
 		ref.Name, ref.Namespace = labels[n-2], labels[n-1]
-		return ref, n <= 3 && t.byRef[ref] != nil
+		return ref, t.byRef[ref] != nil && (n == 2 || n == 3 && t.hasPodName(ref, labels[0], namedIn))
 	}
+}
+
+// hasPodName reports whether the cluster's DNS answers LABEL.SERVICE.NAMESPACE. If it does not, that is an outside host's name.
+// Another namespace's Service counts only once a slice shows the pod. Until then the Fence holds.
+func (t *translator) hasPodName(service kube.Ref, label, namedIn string) bool {
+	if _, isAddress := podInDNS(label+"."+service.Namespace+".pod", t.ClusterDomain); isAddress {
+		return true
+	}
+	if t.byRef[service].Value.(*corev1.Service).Spec.ClusterIP == corev1.ClusterIPNone && service.Namespace == namedIn {
+		return true
+	}
+	isNamed := func(e discoveryv1.Endpoint) bool { return e.Hostname != nil && *e.Hostname == label }
+	return slices.ContainsFunc(t.slices[service], func(slice *Object) bool {
+		return slices.ContainsFunc(slice.Value.(*discoveryv1.EndpointSlice).Endpoints, isNamed)
+	})
 }
 
 // clusterLabels splits a name, less the cluster's domain.

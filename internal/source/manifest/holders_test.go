@@ -212,3 +212,20 @@ func TestATypoInANameRenamesNoNode(t *testing.T) {
 		t.Errorf("a typo has got the node %q past the setting names", n.Hostname)
 	}
 }
+
+func TestAServiceDoesNotCaptureAnOutsideHost(t *testing.T) {
+	const (
+		outside = `{apiVersion: v1, kind: Service, metadata: {name: db, namespace: shop},
+  spec: {loadBalancerClass: tailscale, type: ExternalName, externalName: db.example.dev, ports: [{port: 5432}]}}`
+		lookalike = "{apiVersion: v1, kind: Service, metadata: {name: example, namespace: dev}, spec: {clusterIP: %s, ports: [{port: 80}]}}"
+		pod       = `{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, addressType: IPv4, endpoints: [{hostname: db, addresses: [10.244.0.1]}],
+  metadata: {namespace: dev, name: a, labels: {kubernetes.io/service-name: example}}}`
+	)
+	c := newTeams(t, Options{}, "")
+	for _, clusterIP := range []string{"10.0.0.9", "None"} {
+		c.apply(outside, fmt.Sprintf(lookalike, clusterIP))
+		c.expect(exposure.BackendForbidden)
+	}
+	c.apply(outside, fmt.Sprintf(lookalike, "None"), pod) // now the cluster's DNS answers the name
+	c.expect(exposure.BackendForbidden, "service/shop/db")
+}

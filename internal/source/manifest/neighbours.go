@@ -127,7 +127,7 @@ func (l streamLeave) fenceAround(owners addressOwners) *exposure.Fence {
 func (t *translator) fence(id exposure.PoolID, leave streamLeave) exposure.PoolID {
 	pool, n := t.spec.Pools[id], t.result.neighbours
 	isOpaque := func(e exposure.Endpoint) bool {
-		_, isService := t.serviceInDNS(e.Host.Name)
+		_, isService := t.serviceInDNS(e.Host.Name, leave.from.Namespace)
 		return e.Host.Name != "" && !isService
 	}
 	if !t.InCluster || !slices.ContainsFunc(pool.Endpoints, isOpaque) {
