@@ -229,3 +229,13 @@ func TestAServiceDoesNotCaptureAnOutsideHost(t *testing.T) {
 	c.apply(outside, fmt.Sprintf(lookalike, "None"), pod) // now the cluster's DNS answers the name
 	c.expect(exposure.BackendForbidden, "service/shop/db")
 }
+
+func TestOneNamespaceDoesNotTakeEveryEgressPort(t *testing.T) {
+	egress := func(namespace, name string, ports int) string {
+		return fmt.Sprintf(`{apiVersion: v1, kind: Service, metadata: {name: %s, namespace: %s, annotations: {tailscale.com/tailnet-fqdn: db}},
+  spec: {type: ExternalName, externalName: placeholder, ports: [%s]}}`, name, namespace, strings.Join(numbered("{port: 1%d}", ports), ", "))
+	}
+	c := newTeams(t, egressCluster, "")
+	c.apply(egress("rival", "all", 1000), egress("rival", "some", 400), egress("rival", "more", 400), egress("shop", "db", 1))
+	c.expect(exposure.EgressNotWritten, "service/rival/all", "service/rival/more")
+}

@@ -82,10 +82,13 @@ func (t *translator) planProxyServices(all []*Object, proxied []*egress) {
 		}
 	}
 	slices.SortFunc(proxies, func(a, b *Object) int { return cmp.Or(compareAge(a, b), strings.Compare(a.Name, b.Name)) })
+	shares := portShares{byNamespace: map[string]int{}}
 	for _, proxy := range proxies {
+		namespace, _, _ := strings.Cut(proxy.Value.GetAnnotations()[annotationProxyServiceOf], "/")
 		for _, port := range proxy.Value.(*corev1.Service).Spec.Ports {
 			if _, taken := owners[port.TargetPort.IntVal]; !taken {
 				owners[port.TargetPort.IntVal] = proxy.Ref
+				shares.add(namespace, 1)
 			}
 		}
 		if !kept[proxy.Ref] {
@@ -93,8 +96,24 @@ func (t *translator) planProxyServices(all []*Object, proxied []*egress) {
 		}
 	}
 	for _, e := range proxied {
-		e.planProxyService(owners)
+		e.planProxyService(owners, &shares)
 	}
+}
+
+// portShares counts the ports of the pods that egress Services have.
+type portShares struct {
+	byNamespace map[string]int
+	all         int
+}
+
+func (s *portShares) add(namespace string, ports int) {
+	s.byNamespace[namespace] += ports
+	s.all += ports
+}
+
+// hasRoom reports whether a namespace would, with more ports, still leave as many free as it has. No port is ever taken back.
+func (s *portShares) hasRoom(namespace string, more int) bool {
+	return s.byNamespace[namespace]+more <= podPorts-s.all-more
 }
 
 // take starts from a hash, so that a port which has just been freed is seldom given to another
@@ -111,7 +130,7 @@ func (owners podPortOwners) take(proxy kube.Ref, name string) (int32, bool) {
 	return 0, false
 }
 
-func (e *egress) planProxyService(owners podPortOwners) {
+func (e *egress) planProxyService(owners podPortOwners, shares *portShares) {
 	ref, have := e.proxyRef(e.object), new(corev1.Service)
 	if o := e.byRef[ref]; e.isProxyService(o) {
 		have = o.Value.(*corev1.Service)
@@ -119,6 +138,15 @@ func (e *egress) planProxyService(owners podPortOwners) {
 		e.report(e.object.origin(""), exposure.EgressNotWritten, fmt.Sprintf("%s is in the way, and lacks the label %s", ref, e.Egress.ProxyServiceLabel()), "delete it")
 		return
 	}
+	// The appliance's own namespace is the admin's, and has no share.
+	namespace, more := e.object.Namespace, max(len(e.ports)-len(have.Spec.Ports), 0)
+	if more > 0 && namespace != e.Egress.Namespace && !shares.hasRoom(namespace, more) {
+		e.report(e.object.origin("spec.ports"), exposure.EgressNotWritten,
+			fmt.Sprintf("its namespace would have more of the pods' %d ports than are left for the others", podPorts),
+			"remove some ports of this namespace's egress Services, or give some to another appliance")
+		return
+	}
+	shares.add(namespace, more)
 	var ports []corev1.ServicePort
 	for i, asked := range e.ports {
 		port := corev1.ServicePort{Name: fmt.Sprintf("%s-%d", strings.ToLower(string(protocolOf(asked))), asked.Port), Protocol: protocolOf(asked), Port: asked.Port}
