@@ -16,6 +16,8 @@ type app struct {
 	// id is that of its identity.
 	id        string
 	isRefused bool
+	// listsNoMore is set if its entry in the list of nodes may not grow.
+	listsNoMore bool
 }
 
 func (a *app) holder() *placed { return a.members[0] }

@@ -1,6 +1,7 @@
 package exposure
 
 import (
+	"encoding/json"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -205,6 +206,35 @@ func TestTheHomeNodesNamesAreHeld(t *testing.T) {
 		a := Assigner{Placement: Placement{NodePerObject: true, MaxNodes: 2}, Stored: c.stored}
 		if got := describeApps(a.Assign(Spec{Objects: []Object{named("a/web", c.label)}})); got != c.want {
 			t.Errorf("%s: got %s, want %s", name, got, c.want)
+		}
+	}
+}
+
+func TestOneNamespaceDoesNotFillTheListOfNodes(t *testing.T) {
+	long := strings.Repeat("x", 240)
+	for name, c := range map[string]struct {
+		rounds, apps, members, mostApps, mostStored int
+	}{
+		"one app of many objects": {1, 1, 3500, 0, 1},
+		"apps that come and go":   {20, 100, 4, 0, 1000},
+		"the same, with maxApps":  {20, 5, 1, 5, 20},
+	} {
+		a := Assigner{Placement: Placement{NodePerObject: true, MaxNodes: 200}, Stored: Stored{Nodes: map[string]StoredNode{}}}
+		for round := range c.rounds {
+			var objects []Object
+			for i := range c.apps * c.members {
+				objects = append(objects, named(fmt.Sprintf("b/%s-%d-%d", long, round, i), fmt.Sprintf("app-%d-%d", round, i%c.apps), mostApps(c.mostApps)))
+			}
+			for n := range a.Assign(Spec{Objects: objects}).Running {
+				a.Stored.Nodes[n.ID] = n.Stored(StoredNode{FQDN: n.Hostname + ".ts.net"})
+			}
+		}
+		if list, _ := json.Marshal(a.Stored.Nodes); len(list) > 512<<10 || len(a.Stored.Nodes) > c.mostStored {
+			t.Errorf("%s: %d nodes are stored, in %d bytes", name, len(a.Stored.Nodes), len(list))
+		}
+		again := named(fmt.Sprintf("b/%s-0-0", long), "app-0-0", mostApps(c.mostApps))
+		if fleet := a.Assign(Spec{Objects: []Object{again, named("a/web", "shop")}}); len(fleet.Shared.Problems) > 0 {
+			t.Errorf("%s: a stored node or another namespace is refused: %v", name, fleet.Shared.Problems)
 		}
 	}
 }

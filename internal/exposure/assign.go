@@ -66,13 +66,14 @@ type assignment struct {
 	objects    []*placed
 	ledger     *ledger
 	identities identities
+	storage    *storage
 	homeNames  []string
 	// defaultHomeName is the one that the home node gets if nothing names it.
 	defaultHomeName string
 }
 
 func (p Placement) newAssignment(all Spec, stored Stored) *assignment {
-	a := &assignment{Placement: p, identities: newIdentities(stored.Nodes), homeNames: stored.HomeNames}
+	a := &assignment{Placement: p, identities: newIdentities(stored.Nodes), storage: newStorage(stored.Nodes), homeNames: stored.HomeNames}
 	a.defaultHomeName = cmp.Or(all.DefaultHostname, DefaultHostname)
 	isBroken := make(map[string]bool, len(all.Objects))
 	for i, o := range all.Objects {

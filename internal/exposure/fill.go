@@ -9,7 +9,7 @@ import (
 // nodeOf returns an app's node. The holder's tags stand, and Compile refuses the members that ask for others.
 func (a *assignment) nodeOf(app *app) FleetNode {
 	holder := app.holder()
-	n := FleetNode{ID: app.id, File: holder.Origin.File, Refused: app.isRefused}
+	n := FleetNode{ID: app.id, File: holder.Origin.File, Refused: app.isRefused, listsNoMore: app.listsNoMore}
 	n.Hostname, n.DefaultHostname, n.DefaultTags = app.name, holder.Name.Default, []string{DefaultTag}
 	n.NamedBy = cmp.Or(holder.Name.Origin, holder.Origin)
 	if app.name != app.label {

@@ -34,6 +34,8 @@ type FleetNode struct {
 	// Refused is set if the app gets no node for now. What is stored for it is kept.
 	Refused  bool
 	Problems []Problem
+
+	listsNoMore bool
 }
 
 // Object returns the holder, or Home.
@@ -46,8 +48,8 @@ func (n FleetNode) Object() string {
 
 // Stored returns what is to be stored for a node that runs. It keeps the FQDN of last.
 func (n FleetNode) Stored(last StoredNode) StoredNode {
-	stored := StoredNode{FQDN: last.FQDN, Name: n.Hostname, Tags: TagSet(n.Tags), Alias: n.Alias, Objects: n.Objects}
-	if slices.Equal(n.Objects, []string{n.ID}) {
+	stored := StoredNode{FQDN: last.FQDN, Name: n.Hostname, Tags: TagSet(n.Tags), Alias: n.Alias, Objects: n.listed(last)}
+	if slices.Equal(stored.Objects, []string{n.ID}) {
 		stored.Objects = nil
 	}
 	return stored

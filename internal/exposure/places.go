@@ -10,6 +10,8 @@ import (
 type contender struct {
 	holder *placed
 	refuse func(reason Reason, message, cure string)
+	// app is nil on the home node.
+	app *app
 }
 
 // settlePlaces refuses the newcomers past the limit of nodes, and past their namespace's limit of apps.
@@ -19,7 +21,7 @@ func (a *assignment) settlePlaces(apps []*app) {
 	for _, app := range apps {
 		app.isRefused = app.isRefused || !app.serves()
 		if !app.isRefused {
-			contenders[Asset{Kind: assetNode, Name: app.id}] = contender{app.holder(), app.refuse}
+			contenders[Asset{Kind: assetNode, Name: app.id}] = contender{app.holder(), app.refuse, app}
 		}
 	}
 	var bids []bid
@@ -42,6 +44,7 @@ func (a *assignment) settlePlaces(apps []*app) {
 				"raise --max-nodes and the pod's memory, or give some objects to another appliance")
 		case isLive && c.holder.MostApps > 0 && byNamespace[b.owner()] >= c.holder.MostApps:
 			c.refuse(NodeLimit, fmt.Sprintf("its namespace has reached its limit of %d apps", c.holder.MostApps), "remove one, or ask the admin to raise maxApps")
+		case c.app != nil && !a.store(c.app):
 		default:
 			if isLive {
 				a.ledger.win(b)
@@ -78,7 +81,7 @@ func (a *assignment) contendersAtHome() map[Asset]contender {
 	}
 	contenders := map[Asset]contender{}
 	for asset, objects := range members {
-		contenders[asset] = contender{objects[0], func(reason Reason, message, cure string) {
+		contenders[asset] = contender{holder: objects[0], refuse: func(reason Reason, message, cure string) {
 			for _, o := range objects {
 				o.report(NewProblem(o.Origin, reason, message, cure))
 				o.Site, o.Routes = Site{Guards: o.Site.ownGuards()}, nil

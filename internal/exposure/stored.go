@@ -86,7 +86,7 @@ type StoredNode struct {
 	Tags []string `json:"tags,omitempty"`
 	// Alias is set if its objects ask for a name that was another node's, and Name is what control made of that.
 	Alias string `json:"alias,omitempty"`
-	// Objects are those that it last served, the holder first. With none, its ID is its one object.
+	// Objects are those that it last served, the holder first, as far as they fit. With none, its ID is its one object.
 	Objects []string `json:"objects,omitempty"`
 }
 

@@ -96,6 +96,9 @@ func (t *translator) noteTags(asked exposure.AskedTags, reason exposure.Reason, 
 		return true
 	}
 	tags, err := exposure.ParseTags(text)
+	if len(text) > maxTagsText {
+		err = exposure.Mistakef("the tags take %d bytes, past the limit of %d", len(text), maxTagsText).Cure("ask for fewer")
+	}
 	if err != nil {
 		t.add(exposure.ProblemFrom(asked.Origin, reason, err))
 		return false

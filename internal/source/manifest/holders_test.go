@@ -239,3 +239,12 @@ func TestOneNamespaceDoesNotTakeEveryEgressPort(t *testing.T) {
 	c.apply(egress("rival", "all", 1000), egress("rival", "some", 400), egress("rival", "more", 400), egress("shop", "db", 1))
 	c.expect(exposure.EgressNotWritten, "service/rival/all", "service/rival/more")
 }
+
+func TestTagsThatWouldFillTheListOfNodesAreRefused(t *testing.T) {
+	c := newTeams(t, Options{Placement: nodeEach}, "")
+	c.apply(teamIngress("rival", "tailscale.com/tags: tag:"+strings.Repeat("a", 200_000), "rival.test"))
+	c.expect(exposure.InvalidIngress, "ingress/rival/web")
+	if len(c.stored.Nodes) > 0 {
+		t.Error("they are stored")
+	}
+}

@@ -8,6 +8,7 @@ const (
 	maxVIPs      = 16   // of one object
 	maxListeners = 64   // of one Gateway
 	maxSecrets   = 256  // that one object names
+	maxTagsText  = 1024 // bytes of one object's tags, which are stored
 	maxPattern   = 1024 // bytes
 	// maxObjectRules bounds one object, as weight.go counts.
 	maxObjectRules = 10_000
