@@ -128,7 +128,7 @@ const newcomer = math.MaxInt
 const maxKept = 10_000
 
 func (o Object) bid(asset Asset) bid {
-	return bid{Holding: Holding{Asset: asset, Object: o.Origin.Object, InFile: o.Origin.File != ""}, sharesWith: o.SharesWith}
+	return bid{Holding: Holding{Asset: asset, Object: o.Origin.Object, InFile: o.isAdmins()}, sharesWith: o.SharesWith}
 }
 
 // ledger decides who has each Asset. The holder keeps it, and age settles a tie between newcomers.

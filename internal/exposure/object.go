@@ -76,6 +76,9 @@ func (o Object) Serves() bool {
 	return len(o.Routes) > 0 || slices.ContainsFunc(o.Site.Listeners, Listener.Serves)
 }
 
+// isAdmins reports whether it is from a file. Under the admin's settings, files stand for a cluster's objects.
+func (o Object) isAdmins() bool { return o.Origin.File != "" && o.Rights == nil }
+
 func (o Object) ownTags() []string {
 	for _, asked := range o.Tags {
 		if !asked.Joins {

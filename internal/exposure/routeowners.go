@@ -32,10 +32,15 @@ func (o *placed) isOwnRedirect(l *Listener, r *Rule) bool {
 // gatewayListeners yields those of a Gateway that is in a cluster. Files have one author.
 func (o *placed) gatewayListeners(yield func(*Listener) bool) {
 	for i := range o.Site.Listeners {
-		if l := &o.Site.Listeners[i]; l.VirtualHost != nil && o.Origin.File == "" && !yield(l) {
+		if l := &o.Site.Listeners[i]; l.VirtualHost != nil && !o.isAdmins() && !yield(l) {
 			return
 		}
 	}
+}
+
+// route returns one of a Gateway's, as far as its bids need.
+func (o *placed) route(origin Origin) Object {
+	return Object{Origin: origin, SharesWith: o.RoutesShareWith[origin.Object], Rights: o.Rights}
 }
 
 func (a *assignment) routeBids() (bids []bid) {
@@ -45,7 +50,7 @@ func (a *assignment) routeBids() (bids []bid) {
 			asset, isNeeded := o.routeAsset(*l, host)
 			if isNeeded && !made[seat{asset, route.Object}] {
 				made[seat{asset, route.Object}] = true
-				bids = append(bids, Object{Origin: route, SharesWith: o.RoutesShareWith[route.Object]}.bid(asset))
+				bids = append(bids, o.route(route).bid(asset))
 			}
 		}
 		for l := range o.gatewayListeners {
@@ -71,7 +76,7 @@ func (a *assignment) routeBids() (bids []bid) {
 // divideGateways takes from each Gateway the parts of routes that have lost their bids.
 func (a *assignment) divideGateways() {
 	for _, o := range a.objects {
-		if o.Origin.File == "" && o.hasRoutesOfOthers() {
+		if !o.isAdmins() && o.hasRoutesOfOthers() {
 			a.divideGateway(o)
 		}
 	}

@@ -248,3 +248,18 @@ func TestTagsThatWouldFillTheListOfNodesAreRefused(t *testing.T) {
 		t.Error("they are stored")
 	}
 }
+
+func TestFilesWithSettingsStandForACluster(t *testing.T) {
+	settings, err := tenancy.Parse([]byte("[]"))
+	must(t, err)
+	for object, texts := range map[string][]string{
+		"ingress/rival/web":   {teamIngress("shop", "", "shop.test"), teamIngress("rival", "", "shop.test")},
+		"httproute/rival/web": {openGateway, teamRoute("shop", "", "shop.test"), teamRoute("rival", "", "shop.test")},
+	} {
+		opts := Options{Classes: DefaultClasses(), Settings: settings}
+		spec, _ := Translate(decodeAll(t, texts...), opts)
+		if got := refusedFor(opts.Assign(spec).HomeSpec(), exposure.HostConflict); !slices.Equal(got, []string{object}) {
+			t.Errorf("%v have a HostConflict, want %s", got, object)
+		}
+	}
+}

@@ -265,7 +265,9 @@ func (a *attachment) serveOn(l *gatewayListener, counts, isRefused bool) {
 	switch l.served.Kind {
 	case exposure.KindTCP, exposure.KindUDP:
 		// Between the namespaces of a cluster, the holder keeps the port.
-		i := slices.IndexFunc(l.served.Streams, func(s exposure.Stream) bool { return !a.InCluster || s.Origin.Namespace() == stream.Origin.Namespace() })
+		i := slices.IndexFunc(l.served.Streams, func(s exposure.Stream) bool {
+			return !a.fencesNamespaces() || s.Origin.Namespace() == stream.Origin.Namespace()
+		})
 		if i >= 0 {
 			a.warn(a.stream.Origin, exposure.PortConflict, fmt.Sprintf("port %d is already taken by %s", l.Port, l.served.Streams[i].Origin.Whole()), "give each listener one route")
 			return
