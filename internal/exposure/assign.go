@@ -70,11 +70,12 @@ type assignment struct {
 	homeNames  []string
 	// defaultHomeName is the one that the home node gets if nothing names it.
 	defaultHomeName string
+	givesServices   bool
 }
 
 func (p Placement) newAssignment(all Spec, stored Stored) *assignment {
 	a := &assignment{Placement: p, identities: newIdentities(stored.Nodes), storage: newStorage(stored.Nodes), homeNames: stored.HomeNames}
-	a.defaultHomeName = cmp.Or(all.DefaultHostname, DefaultHostname)
+	a.defaultHomeName, a.givesServices = cmp.Or(all.DefaultHostname, DefaultHostname), all.GivesServices
 	isBroken := make(map[string]bool, len(all.Objects))
 	for i, o := range all.Objects {
 		if o.Name.IsUnreadable && o.Name.IsHost {
@@ -113,6 +114,7 @@ func (p Placement) assign(specs []Spec, stored Stored) Fleet {
 	for _, app := range apps {
 		app.refuseFurtherGateways()
 	}
+	a.settleDomains()
 	a.identify(apps)
 	a.settlePlaces(apps)
 

@@ -19,6 +19,9 @@ const (
 	assetService        AssetKind = "service"
 	assetGatewayAddress AssetKind = "gateway-address"
 
+	// assetDomain is a host that is no name on the tailnet, across all nodes and Services.
+	assetDomain AssetKind = "domain"
+
 	// The next three are at one address. A web port is divided by host, so any number of namespaces can have it.
 	assetHost    AssetKind = "host"
 	assetPort    AssetKind = "port"
@@ -54,8 +57,8 @@ func (a Asset) with(kind AssetKind, name string) Asset {
 // wider returns the Assets that cover this one.
 func (a Asset) wider() (wider []Asset) {
 	switch {
-	case a.Kind == assetHost && a.Name != everyHost:
-		wider = append(wider, a.with(assetHost, everyHost))
+	case (a.Kind == assetHost || a.Kind == assetDomain) && a.Name != everyHost:
+		wider = append(wider, a.with(a.Kind, everyHost))
 		for domain := DomainOf(a.Name); domain != ""; domain = DomainOf(domain) {
 			if wildcard := "*" + domain; wildcard != a.Name {
 				wider = append(wider, a.with(a.Kind, wildcard))
@@ -229,7 +232,7 @@ func (l *ledger) rivalOf(b *bid) (_ Holding, found bool) {
 	if holder, isHeld := l.holderOf(b.Asset); isHeld && b.isForOneObject() {
 		return holder, holder.Object != b.Object
 	}
-	isAdmin := b.owner() == "" && slices.Contains([]AssetKind{assetAddress, assetHost, assetPort, assetWebPort}, b.Kind)
+	isAdmin := b.owner() == "" && slices.Contains([]AssetKind{assetAddress, assetDomain, assetHost, assetPort, assetWebPort}, b.Kind)
 	if isAdmin || l.indexOf(b.Holding) >= 0 {
 		return Holding{}, false
 	}
@@ -272,7 +275,7 @@ func (l *ledger) admits(holder, b bid) bool {
 	if holder.owner() == b.owner() || holder.isKept && b.rank != newcomer {
 		return true
 	}
-	canBeShared := holder.Kind == assetHost || holder.Kind == assetName || holder.Kind == assetAddress
+	canBeShared := slices.Contains([]AssetKind{assetHost, assetDomain, assetName, assetAddress}, holder.Kind)
 	leave := l.leave[seat{holder.Asset, holder.owner()}]
 	return canBeShared && (slices.Contains(leave, b.owner()) || slices.Contains(leave, "*"))
 }

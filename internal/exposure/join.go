@@ -15,6 +15,7 @@ func joinSpecs(specs []Spec) Spec {
 		all.Supplied = append(all.Supplied, s.Supplied...)
 		all.Resources = append(all.Resources, s.Resources...)
 		all.Problems = append(all.Problems, s.Problems...)
+		all.GivesServices = all.GivesServices || s.GivesServices
 		all.Revision += s.Revision
 		all.Incomplete = all.Incomplete || s.Incomplete
 		all.Inventory.Doubt = cmp.Or(all.Inventory.Doubt, s.Doubt())

@@ -166,7 +166,7 @@ func (s sharedSite) reportLosses(o *placed, wants map[Asset]bool) (hasLost bool)
 }
 
 func lossOf(origin Origin, asset Asset, rival Holding) Problem {
-	if asset.Kind != assetHost {
+	if asset.Kind != assetHost && asset.Kind != assetDomain {
 		return NewProblem(origin, PortConflict, fmt.Sprintf("%s is already taken by %s", strings.Replace(rival.Name, "/0", "/*", 1), rival.holder()),
 			"use another port, or another address")
 	}

@@ -44,6 +44,8 @@ type Spec struct {
 	Supplied []Supplied
 	// Services are those that a proxy group defines.
 	Services []Service
+	// GivesServices is set if Objects may ask for Services of their own.
+	GivesServices bool
 	// Resources are the objects that the Spec was asked to expose.
 	Resources []Resource
 

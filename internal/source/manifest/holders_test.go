@@ -263,3 +263,25 @@ func TestFilesWithSettingsStandForACluster(t *testing.T) {
 		}
 	}
 }
+
+func TestAHostIsHeldAcrossNodesAndServices(t *testing.T) {
+	const host = "shop.example.com"
+	ownGateway := strings.Replace(openGateway, "namespace: infra", "namespace: rival", 1)
+	ownRoute := strings.Replace(teamRoute("rival", "", host), "namespace: infra", "namespace: rival", 1)
+	for _, opts := range []Options{{Placement: nodeEach}, {ProxyGroup: "edge", ServicePerObject: true}} {
+		c := newTeams(t, opts, "")
+		shop, rival := teamIngress("shop", "", host), teamIngress("rival", "", host)
+		c.apply(shop)
+		c.apply(rival, shop)
+		c.expect(exposure.HostConflict, "ingress/rival/web")
+		for n := range c.fleet.Running {
+			if n.HasListener(func(l exposure.Listener) bool { return len(l.Rules) > 0 && l.Rules[0].Origin.Namespace() == "rival" }) {
+				t.Errorf("the rival has rules on the node %q", n.Hostname)
+			}
+		}
+		c.apply(ownGateway, ownRoute, shop)
+		c.expect(exposure.HostConflict, "httproute/rival/web")
+		c.apply(rival, teamIngress("shop", "tsappliance.io/share-with: rival", host))
+		c.expect(exposure.HostConflict)
+	}
+}

@@ -93,7 +93,7 @@ func newTranslator(opts Options) *translator {
 		rights: map[string]namespaceRights{}, tooLarge: map[*Object]*refusal{}, backends: map[string][]namedBackend{}, closed: closedPaths{},
 	}
 	t.result = Result{Refs: map[kube.Ref]bool{}, followed: map[exposure.PoolID]*followedPool{}, neighbours: newNeighbours()}
-	t.spec.DefaultHostname = opts.ProxyGroup
+	t.spec.DefaultHostname, t.spec.GivesServices = opts.ProxyGroup, opts.ProxyGroup != ""
 	t.spec.DefaultTags = []string{exposure.DefaultTag}
 	return t
 }
