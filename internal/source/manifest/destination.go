@@ -181,13 +181,13 @@ func (t *translator) serviceInDNS(name, namedIn string) (ref kube.Ref, ok bool) 
 // hasPodName reports whether the cluster's DNS answers LABEL.SERVICE.NAMESPACE. If it does not, that is an outside host's name.
 // Another namespace's Service counts only once a slice shows the pod. Until then the Fence holds.
 func (t *translator) hasPodName(service kube.Ref, label, namedIn string) bool {
-	if _, isAddress := podInDNS(label+"."+service.Namespace+".pod", t.ClusterDomain); isAddress {
-		return true
-	}
 	if t.byRef[service].Value.(*corev1.Service).Spec.ClusterIP == corev1.ClusterIPNone && service.Namespace == namedIn {
 		return true
 	}
-	isNamed := func(e discoveryv1.Endpoint) bool { return e.Hostname != nil && *e.Hostname == label }
+	addr, _ := podInDNS(label+"."+service.Namespace+".pod", t.ClusterDomain)
+	isNamed := func(e discoveryv1.Endpoint) bool {
+		return e.Hostname != nil && *e.Hostname == label || slices.Contains(e.Addresses, addr.String())
+	}
 	return slices.ContainsFunc(t.slices[service], func(slice *Object) bool {
 		return slices.ContainsFunc(slice.Value.(*discoveryv1.EndpointSlice).Endpoints, isNamed)
 	})
