@@ -137,7 +137,7 @@ func (p Placement) assign(specs []Spec, stored Stored) Fleet {
 		fleet.add(a.nodeOf(app))
 	}
 	fleet.Shared.Problems = Compile(Spec{Problems: fleet.Shared.Problems}, Facts{}).Problems // each once
-	fleet.Holdings = a.ledger.holdings()
+	fleet.Holdings = append(stored.ruleHoldings(all.Inventory), a.ledger.holdings()...)
 	return fleet
 }
 

@@ -34,6 +34,9 @@ const (
 	// assetNode is a place under the limit of nodes, and assetApp one on the home node under a namespace's limit of apps.
 	assetNode AssetKind = "node"
 	assetApp  AssetKind = "app"
+
+	// assetRules has as its name the number of rules that a namespace is served. Its source divides those, and not the ledger.
+	assetRules AssetKind = "rules"
 )
 
 // everyHost is the name of the Asset that covers all hosts of an address.

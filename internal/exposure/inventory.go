@@ -11,6 +11,8 @@ type Inventory struct {
 	Held map[string]string
 	// Stalled has the objects that are still there and are not served, perhaps by mistake. They keep their Holdings.
 	Stalled map[string]bool
+	// Rules has how many each of the larger namespaces is served, to be stored. If it is nil, what is stored stands.
+	Rules map[string]int
 	// Unended holds the files whose last line has no end.
 	Unended map[string]bool
 }

@@ -22,6 +22,9 @@ func joinSpecs(specs []Spec) Spec {
 		all.Inventory.IsPartial = all.Inventory.IsPartial || s.Inventory.Doubt != ""
 		maps.Copy(all.Inventory.Held, s.Inventory.Held)
 		maps.Copy(all.Inventory.Stalled, s.Inventory.Stalled)
+		if s.Inventory.Rules != nil { // only the cluster has any
+			all.Inventory.Rules = s.Inventory.Rules
+		}
 		maps.Copy(all.Inventory.Unended, s.Inventory.Unended)
 	}
 	if all.Incomplete {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -28,6 +29,30 @@ type Holders struct {
 // Equal reports whether both say the same.
 func (h Holders) Equal(other Holders) bool {
 	return slices.Equal(h.Holdings, other.Holdings) && slices.Equal(h.HomeNames, other.HomeNames)
+}
+
+// Rules returns how many each of the larger namespaces was last served. It is never nil.
+func (h Holders) Rules() map[string]int {
+	rules := map[string]int{}
+	for _, holding := range slices.Backward(h.Holdings) {
+		if holding.Kind == assetRules {
+			rules[holding.owner()], _ = strconv.Atoi(holding.Name) // one that is no number holds none
+		}
+	}
+	return rules
+}
+
+// ruleHoldings returns those that are to be stored next. A view that lacks some objects takes no rules from their namespaces.
+func (h Holders) ruleHoldings(inventory Inventory) (holdings []Holding) {
+	rules := h.Rules()
+	if inventory.Rules != nil && !inventory.IsPartial {
+		clear(rules)
+	}
+	maps.Copy(rules, inventory.Rules)
+	for _, namespace := range slices.Sorted(maps.Keys(rules)) {
+		holdings = append(holdings, Holding{Asset: Asset{Kind: assetRules, Name: strconv.Itoa(rules[namespace])}, Object: "all/" + namespace + "/*"})
+	}
+	return holdings
 }
 
 // The limits keep the Holders within one Secret, beside a node's state.

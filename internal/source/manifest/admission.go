@@ -3,7 +3,6 @@ package manifest
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 
 	networkingv1 "k8s.io/api/networking/v1"
@@ -39,32 +38,23 @@ func (t *translator) admit(objects []*Object) {
 			asked[o.Namespace] += weights[i]
 		}
 	}
-	share, used := Share(slices.Collect(maps.Values(asked)), most), map[string]int{}
+	var all []demand
 	for _, gateways := range []bool{true, false} { // a Gateway comes first, since others' routes would go with it
 		for i, o := range objects {
-			if (o.Kind == kube.KindGateway) != gateways {
-				continue
+			if (o.Kind == kube.KindGateway) == gateways && t.tooLarge[o] == nil {
+				all = append(all, demand{object: o, rules: weights[i], looksForbidden: t.looksForbidden(o)})
 			}
-			if used[o.Namespace]+weights[i] <= share {
-				used[o.Namespace] += weights[i]
-				continue
-			}
-			refuse(o, fmt.Sprintf("the objects ask for more than %d rules, and its namespace for more than its share of %d", most, share),
+		}
+	}
+	t.demands = all
+	divideRules(all, t.HeldRules, most)
+	for _, d := range all {
+		if !d.isAdmitted {
+			t.result.isShortOfRules = true
+			refuse(d.object, fmt.Sprintf("the objects ask for more than %d rules, and its namespace for more than its share", most),
 				"remove some rules of this namespace, or raise --max-rules and the pod's memory")
 		}
 	}
-}
-
-// Share returns the most that one may have, if all together may have most. Whoever asks for less leaves the rest to the others.
-func Share(asked []int, most int) int {
-	left := most
-	for i, amount := range slices.Sorted(slices.Values(asked)) {
-		if even := left / (len(asked) - i); amount > even {
-			return even
-		}
-		left -= amount
-	}
-	return most
 }
 
 // mayProtect reports whether an object that is not read whole may keep somebody from its paths.

@@ -27,6 +27,9 @@ type Result struct {
 	ProxyServices ProxyServiceChanges
 	followed      map[exposure.PoolID]*followedPool
 	neighbours    *neighbours
+	// isShortOfRules is set if an object did not fit MaxRules, with heldRules as the HeldRules.
+	isShortOfRules bool
+	heldRules      map[string]int
 }
 
 // followedPool is one port of a Service's EndpointSlices.

@@ -41,6 +41,7 @@ func (c *teams) apply(texts ...string) {
 	}
 	objects, err := Decode("", []byte(strings.Join(texts, "\n---\n")))
 	must(c.t, err)
+	c.opts.HeldRules = c.stored.Rules()
 	spec, _ := Translate(objects, c.opts)
 	assigner := exposure.Assigner{Placement: c.opts.Placement, Stored: c.stored}
 	c.fleet = assigner.Assign(spec)
@@ -284,4 +285,36 @@ func TestAHostIsHeldAcrossNodesAndServices(t *testing.T) {
 		c.apply(rival, teamIngress("shop", "tsappliance.io/share-with: rival", host))
 		c.expect(exposure.HostConflict)
 	}
+}
+
+// bulky returns three Ingresses that count as about 12,000 rules together.
+func bulky(namespace string) (texts []string) {
+	for _, name := range numbered("big%d", 3) {
+		texts = append(texts, ingressWith(namespace, name, ourClass, name+"."+namespace+".test", numbered("/p%d", 2000)...))
+	}
+	return texts
+}
+
+func TestForbiddenObjectsTakeNoRulesFromOthers(t *testing.T) {
+	for _, setting := range []string{"maxApps: 0", "hosts: []"} {
+		c := newTeams(t, Options{MaxRules: 19_000}, "[{namespaces: [rival], "+setting+"}]")
+		c.apply(slices.Concat(bulky("rival"), bulky("shop"))...)
+		if i := slices.IndexFunc(c.problems, func(p exposure.Problem) bool { return p.Namespace() == "shop" }); i >= 0 {
+			t.Errorf("with %s: %v", setting, c.problems[i])
+		}
+	}
+}
+
+func TestRulesThatAreServedStay(t *testing.T) {
+	c := newTeams(t, Options{MaxRules: 19_000}, "")
+	c.apply(bulky("shop")...)
+	c.apply(slices.Concat(bulky("rival"), bulky("shop"))...)
+	c.expect(exposure.RuleLimit, "ingress/rival/big1", "ingress/rival/big2")
+
+	c = newTeams(t, Options{MaxRules: 12_010}, "")
+	c.apply(bulky("shop")...)
+	c.apply(slices.Concat(bulky("rival"), bulky("shop"))...)
+	c.expect(exposure.RuleLimit, "ingress/rival/big0", "ingress/rival/big1", "ingress/rival/big2")
+	c.apply(append(bulky("shop"), ingressWith("rival", "small", ourClass, "rival.test", numbered("/p%d", 20)...))...)
+	c.expect(exposure.RuleLimit, "ingress/shop/big2")
 }

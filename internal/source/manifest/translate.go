@@ -44,6 +44,8 @@ type Options struct {
 	Settings *tenancy.Settings
 	// MaxRules bounds all objects together. With 0 it is DefaultMaxRules.
 	MaxRules int
+	// HeldRules are those that each namespace has had, from the stored Holders. They are nil until those are known.
+	HeldRules map[string]int
 	// ClusterDomain is cluster.local if it is empty.
 	ClusterDomain string
 	// InCluster says that the objects come from an API server. One that is missing
@@ -70,6 +72,7 @@ type translator struct {
 
 	rights   map[string]namespaceRights
 	tooLarge map[*Object]*refusal
+	demands  []demand
 	backends map[string][]namedBackend // by the object that names them
 	closed   closedPaths
 
@@ -133,6 +136,7 @@ func Translate(all []*Object, opts Options) (exposure.Spec, Result) {
 	t.reportIdlePolicies()
 	t.takeInventory(all)
 	t.noteStalled(objects)
+	t.noteRules()
 	t.listSubjects(all)
 	return t.spec, t.result
 }
