@@ -36,6 +36,8 @@ type Config struct {
 	Placement exposure.Placement
 	// ReadsObjects is set if a source may have Objects. Who holds what is then stored.
 	ReadsObjects bool
+	// HoldRules, if set, is told how many rules each namespace holds, once that is known.
+	HoldRules func(map[string]int)
 	// Prepare, if set, may change each node's Spec before that is compiled.
 	Prepare func(exposure.Spec) exposure.Spec
 	// Recorders keep the record of the home node. Each one's Report has the Problems of those before it.

@@ -86,6 +86,9 @@ func (f *fleet) recall(store *node.Store) {
 	if changed {
 		f.reconsider()
 	}
+	if f.cfg.HoldRules != nil && f.holders.isLoaded {
+		f.cfg.HoldRules(holders.Rules())
+	}
 }
 
 // reconsider has the objects assigned again, since what is stored has changed.

@@ -53,6 +53,8 @@ type Watcher struct {
 	// latest is what the newest Spec was made from.
 	latest atomic.Pointer[inputs]
 	writer *writer
+	// heldRules is nil until the stored Holders have been read.
+	heldRules atomic.Pointer[map[string]int]
 	// lastGood belongs to Watch.
 	lastGood manifest.LastGood
 }
@@ -110,7 +112,7 @@ func (w *Watcher) Watch(ctx context.Context, publish func(exposure.Spec)) error 
 	var wait, pause time.Duration
 	for ; retry.Sleep(ctx, wait, w.wake); retry.Sleep(ctx, pause, nil) {
 		wait, pause = reviewInterval, kube.BatchTime
-		if feeds.onlyBackendsChanged() && last != nil && last.refresh(feeds, publish) {
+		if feeds.onlyBackendsChanged() && last != nil && !last.result.DependsOnOtherRules(w.rulesHeld()) && last.refresh(feeds, publish) {
 			continue
 		}
 		w.awaitInstalled(ctx, revision)
@@ -146,6 +148,20 @@ func (w *Watcher) Watch(ctx context.Context, publish func(exposure.Spec)) error 
 			publish(next.spec)
 			last = next
 		}
+	}
+	return nil
+}
+
+// HoldRules takes the rules that each namespace holds. It does not block.
+func (w *Watcher) HoldRules(rules map[string]int) {
+	if last := w.heldRules.Swap(&rules); last == nil || !maps.Equal(*last, rules) {
+		retry.Wake(w.wake)
+	}
+}
+
+func (w *Watcher) rulesHeld() map[string]int {
+	if rules := w.heldRules.Load(); rules != nil {
+		return *rules
 	}
 	return nil
 }
@@ -263,6 +279,7 @@ func (w *Watcher) translate(feeds *feeds) *translation {
 	}
 	w.markUnselected(in.objects, selected)
 	w.lastGood.Update(in.objects)
+	options.HeldRules = w.rulesHeld()
 	spec, result := manifest.Translate(in.objects, options)
 	spec.Inventory.Doubt = w.doubt(feeds, selected)
 	for _, ref := range slices.SortedFunc(maps.Keys(w.roots), compareRefs) {

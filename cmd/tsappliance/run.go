@@ -84,6 +84,7 @@ func (s *settings) config(opts manifest.Options, sidecarSpec exposure.Spec) (cfg
 	}
 	if cluster.watcher != nil {
 		cfg.Sources, cfg.StatusWriter = append(cfg.Sources, cluster.watcher.Watch), cluster.watcher
+		cfg.HoldRules = cluster.watcher.HoldRules
 	}
 	err = s.Endpoints.apply(&cfg, &s.Cluster)
 	return cfg, err
