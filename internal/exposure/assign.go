@@ -15,6 +15,8 @@ type Placement struct {
 	Tags []string
 	// IgnoreTags reads no object's tags.
 	IgnoreTags bool
+	// MintsKeys is set if nodes log in with an OAuth client, and so get just the tags that they ask for. An auth key may bring more.
+	MintsKeys bool
 	// NodePerObject gives each object a node, up to MaxNodes. The home node then runs only while
 	// it has something to serve, unless KeepsHome is set.
 	NodePerObject, KeepsHome bool

@@ -75,7 +75,7 @@ func Compile(spec Spec, facts Facts) *Plan {
 	c := compiler{
 		facts: facts, pools: spec.Pools, supplied: spec.Supplied, reported: map[Problem]bool{}, lost: map[Origin]bool{}, namesAHost: map[string]bool{},
 		plan: &Plan{
-			PlannedSite: PlannedSite{Addrs: facts.Grants.Addrs}, AdminPort: facts.AdminPort,
+			PlannedSite: PlannedSite{Addrs: facts.Grants.Addrs}, AdminPort: facts.AdminPort, GivenTags: facts.Grants.Tags,
 			byAddr: map[netip.Addr]int{}, Pools: map[PoolID]*PlannedPool{}, Outcomes: map[string]Outcome{},
 		},
 	}

@@ -19,7 +19,9 @@ func (a *assignment) nodeOf(app *app) FleetNode {
 	if stored := a.identities.nodes[app.id]; len(holder.ownTags()) == 0 && stored.Name != "" && !slices.Equal(stored.Tags, n.Tags) {
 		n.Tags = a.Tags
 	}
+	n.TagLimit = a.tagLimit(app, a.identities.nodes[app.id])
 	for _, o := range app.members {
+		n.TagLimit.Objects = append(n.TagLimit.Objects, o.Origin)
 		n.Objects = append(n.Objects, o.Origin.Object)
 		a.noteAskedTags(&n.Node, o)
 		n.expose(o)

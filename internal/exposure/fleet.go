@@ -46,9 +46,10 @@ func (n FleetNode) Object() string {
 	return n.Objects[0]
 }
 
-// Stored returns what is to be stored for a node that runs. It keeps the FQDN of last.
+// Stored returns what is to be stored for a node that runs. It keeps what control has given last.
 func (n FleetNode) Stored(last StoredNode) StoredNode {
 	stored := StoredNode{FQDN: last.FQDN, Name: n.Hostname, Tags: TagSet(n.Tags), Alias: n.Alias, Objects: n.listed(last)}
+	stored.GivenTags, stored.FormerTags = last.GivenTags, last.formerTags(stored.Tags)
 	if slices.Equal(stored.Objects, []string{n.ID}) {
 		stored.Objects = nil
 	}

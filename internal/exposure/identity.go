@@ -114,7 +114,10 @@ func (a *assignment) fitOf(app *app, id string) fit {
 	isOwn, hasName := slices.ContainsFunc(objects, isMember), !app.isRefused && app.name != "" && n.name() == app.name
 	isNeighbours := n.namespace(id) == app.holder().Origin.Namespace()
 	// Format 2 does not say which tags a node has. They stay within their namespace, or within the admin's files.
-	tagsAgree := n.Name != "" && slices.Equal(n.Tags, a.wantedTags(app)) || n.Name == "" && (isNeighbours || app.holder().Origin.File != "")
+	tagsAgree := isNeighbours || app.holder().Origin.File != ""
+	if n.Name != "" {
+		tagsAgree = slices.Equal(n.Tags, a.wantedTags(app)) && a.mayInherit(app, n, isNeighbours)
+	}
 	switch {
 	case isOwn && app.holder().IsElsewhere:
 		return fitPinned

@@ -14,6 +14,8 @@ import (
 type Plan struct {
 	// Hostname is the name that the node asks for. Before login it is the FQDN too.
 	Hostname string
+	// GivenTags are those that the tailnet has given the node.
+	GivenTags []string
 	// PlannedSite is the node's own.
 	PlannedSite
 	// VIPs are sorted, plain ones first.

@@ -74,6 +74,8 @@ type Node struct {
 	DefaultTags []string
 	// AskedTags has an entry for each object that asks for tags.
 	AskedTags []AskedTags
+	// TagLimit is for an app's node.
+	TagLimit TagLimit
 	// Provisional is set while nothing is accepted, and an object that may bring
 	// tags is missing or refused.
 	Provisional bool

@@ -31,7 +31,7 @@ func newStorage(nodes map[string]StoredNode) *storage {
 }
 
 func (s *storage) add(id string, n StoredNode) {
-	size := entryBytes + len(id) + 2*len(n.Name) + textBytes(n.Objects) + textBytes(n.Tags)
+	size := entryBytes + len(id) + 2*len(n.Name) + textBytes(n.Objects) + textBytes(slices.Concat(n.Tags, n.GivenTags, n.FormerTags))
 	s.nodes[n.namespace(id)]++
 	s.bytes[n.namespace(id)] += size
 	s.allBytes += size

@@ -109,10 +109,21 @@ type StoredNode struct {
 	// Name and Tags are those that it last asked for. Format 2 has neither, and a node that has given up its name has no Name.
 	Name string   `json:"name,omitempty"`
 	Tags []string `json:"tags,omitempty"`
+	// GivenTags are those that it last had on the tailnet. They are nil if that is not known.
+	GivenTags []string `json:"givenTags,omitzero"`
+	// FormerTags are those that it asks for no longer, and may still have.
+	FormerTags []string `json:"formerTags,omitempty"`
 	// Alias is set if its objects ask for a name that was another node's, and Name is what control made of that.
 	Alias string `json:"alias,omitempty"`
 	// Objects are those that it last served, the holder first, as far as they fit. With none, its ID is its one object.
 	Objects []string `json:"objects,omitempty"`
+}
+
+// Joined returns the node with the name and the tags that control has given it.
+func (n StoredNode) Joined(fqdn string, tags []string) StoredNode {
+	n.FQDN, n.GivenTags = fqdn, append([]string{}, TagSet(tags)...)
+	n.FormerTags = tagsWhere(n.FormerTags, func(tag string) bool { return slices.Contains(tags, tag) })
+	return n
 }
 
 // ObjectsOf returns the objects of the node that has this ID.

@@ -46,7 +46,7 @@ func (n Node) ObjectAsking(tags []string) (AskedTags, bool) {
 // underGivenTags returns the Spec without the objects that ask for other tags than the tailnet has given.
 // Each leaves a Problem, and rules that deny.
 func (s Spec) underGivenTags(facts Facts) Spec {
-	if len(s.AskedTags) == 0 {
+	if len(s.AskedTags) == 0 && s.TagLimit.Rights == nil {
 		return s
 	}
 	joined := len(facts.Grants.Addrs) > 0
@@ -58,7 +58,10 @@ func (s Spec) underGivenTags(facts Facts) Spec {
 	holder, _ := s.ObjectAsking(given)
 
 	filter := tagFilter{refused: map[string]bool{}, unconfirmed: map[string]bool{}}
-	var problems []Problem
+	problems := s.TagLimit.problems(facts.Grants.Tags)
+	for _, p := range problems {
+		filter.refused[p.Object] = true
+	}
 	for _, asked := range s.AskedTags {
 		var problem *Problem
 		if asked.Service == "" {
@@ -274,4 +277,13 @@ func (s *Site) denyGateway(l Listener) {
 		}
 	}
 	s.Listeners = append(s.Listeners, left)
+}
+
+func tagsWhere(tags []string, keeps func(tag string) bool) (kept []string) {
+	for _, tag := range tags {
+		if keeps(tag) {
+			kept = append(kept, tag)
+		}
+	}
+	return kept
 }
