@@ -2,6 +2,7 @@ package appliance
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -24,7 +25,11 @@ func (f *fleet) keepNames(set *nodeset.Set, next *fleetState) map[string]string 
 			}
 			entry.StoredNode = n.Stored(entry.StoredNode)
 			if node := next.nodes[n.ID]; node != nil && len(node.Plan.Addrs) > 0 {
-				entry.FQDN = node.Plan.FQDN
+				joined := entry.Joined(node.Plan.FQDN, node.Plan.GivenTags)
+				if entry.GivenTags != nil && (joined.FQDN != entry.FQDN || !slices.Equal(joined.GivenTags, entry.GivenTags)) {
+					f.reconsider() // another app may be waiting for the name that it had
+				}
+				entry.StoredNode = joined
 			}
 			entries[n.ID] = entry
 		}

@@ -66,6 +66,7 @@ func (s *settings) config(opts manifest.Options, sidecarSpec exposure.Spec) (cfg
 	if err := cmp.Or(err, s.PerObject.check(), s.Limits.apply(&cfg), checkListenAddr("--admin-addr", s.AdminAddr)); err != nil {
 		return cfg, err
 	}
+	cfg.Placement.MintsKeys = s.credentials.HasOAuth()
 	cfg.Node.HasServeConfig = opts.NodePerObject // an object says all that the operator's said
 	if cfg.Sources, err = s.localSources(opts, sidecarSpec); err != nil {
 		return cfg, err
