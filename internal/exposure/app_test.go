@@ -145,7 +145,7 @@ func TestAppsThroughEdits(t *testing.T) {
 				}
 				for n := range fleet.Running {
 					if n.ID != Home {
-						a.Stored.Nodes[n.ID] = n.Stored(StoredNode{FQDN: n.Hostname + ".ts.net"})
+						a.Stored.Nodes[n.ID] = n.Stored(StoredNode{}).Joined(n.Hostname+".ts.net", n.Tags)
 					}
 				}
 				a.Reconsider()

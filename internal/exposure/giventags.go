@@ -30,10 +30,10 @@ func (a *assignment) tagLimit(app *app, stored StoredNode) TagLimit {
 	return l
 }
 
-// formerTags returns those that the node has asked for and may still have, once it asks for these.
+// formerTags returns those that the node has asked for and still has, once it asks for these.
 func (n StoredNode) formerTags(asked []string) []string {
 	return tagsWhere(TagSet(slices.Concat(n.FormerTags, n.Tags)), func(tag string) bool {
-		return !slices.Contains(asked, tag) && (n.GivenTags == nil || slices.Contains(n.GivenTags, tag))
+		return !slices.Contains(asked, tag) && slices.Contains(n.GivenTags, tag)
 	})
 }
 
@@ -73,7 +73,7 @@ func (a *assignment) mayInherit(app *app, n StoredNode, isNeighbours bool) bool 
 	limit := a.tagLimit(app, n)
 	switch {
 	case n.GivenTags == nil:
-		return isNeighbours || len(limit.Former) == 0
+		return isNeighbours || n.FQDN == "" || app.holder().Origin.File != ""
 	case isNeighbours:
 		return !limit.forbids(n.GivenTags)
 	}

@@ -111,7 +111,7 @@ type StoredNode struct {
 	Tags []string `json:"tags,omitempty"`
 	// GivenTags are those that it last had on the tailnet. They are nil if that is not known.
 	GivenTags []string `json:"givenTags,omitzero"`
-	// FormerTags are those that it asks for no longer, and may still have.
+	// FormerTags are those that it asks for no longer, and still has.
 	FormerTags []string `json:"formerTags,omitempty"`
 	// Alias is set if its objects ask for a name that was another node's, and Name is what control made of that.
 	Alias string `json:"alias,omitempty"`

@@ -57,11 +57,17 @@ func TestANodeIsInheritedByTheTagsThatItHas(t *testing.T) {
 		c.placement.NodePerObject, c.placement.MaxNodes = true, 1
 		cluster := newTeams(t, Options{Placement: c.placement}, "")
 		cluster.apply(teamIngress("shop", "tailscale.com/hostname: app", ""))
-		stored := cluster.fleet.Nodes[0].Stored(exposure.StoredNode{Name: "app", Tags: c.once})
+		stored := cluster.fleet.Nodes[0].Stored(exposure.StoredNode{Name: "app", Tags: c.once, GivenTags: c.once})
 		cluster.stored.Nodes["ingress/shop/web"] = stored.Joined("app.tail.ts.net", c.given)
 		cluster.apply(teamIngress("rival", "tailscale.com/hostname: app", ""))
 		if id := cluster.fleet.Nodes[0].ID; (id == "ingress/shop/web") != c.isInherited {
 			t.Errorf("%s: the rival gets the node %s", name, id)
+		}
+		stored.FQDN, stored.GivenTags = "app.tail.ts.net", nil
+		cluster.stored = exposure.Stored{Nodes: map[string]exposure.StoredNode{"ingress/shop/web": stored}}
+		cluster.apply(teamIngress("rival", "tailscale.com/hostname: app", ""))
+		if cluster.fleet.Nodes[0].ID == "ingress/shop/web" {
+			t.Errorf("%s: the rival gets a node whose tags are not known", name)
 		}
 	}
 }

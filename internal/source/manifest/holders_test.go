@@ -52,7 +52,7 @@ func (c *teams) apply(texts ...string) {
 	for n := range c.fleet.Running {
 		c.problems = append(c.problems, n.Problems...)
 		if n.ID != exposure.Home {
-			c.stored.Nodes[n.ID] = n.Stored(exposure.StoredNode{FQDN: n.Hostname + ".tail.ts.net"})
+			c.stored.Nodes[n.ID] = n.Stored(exposure.StoredNode{}).Joined(n.Hostname+".tail.ts.net", n.Tags)
 		}
 	}
 }
