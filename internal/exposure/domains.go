@@ -50,26 +50,11 @@ func (o *placed) domainBids() (bids []bid) {
 	return bids
 }
 
-// arena names the place within which hosts are divided anyway: a Gateway, or the home node's shared addresses.
-func (o *placed) arena() string {
-	if o.getsNode || o.Address.Service != nil || o.Address.Exclusive {
-		return o.Origin.Object
-	}
-	return Home
-}
-
-// settleDomains refuses each object and each route that names a host which another namespace has elsewhere.
+// settleDomains refuses each object and each route that names a host which another namespace has.
 // It is refused whole, since the address in its status would stand for all its hosts.
 func (a *assignment) settleDomains() {
 	if !a.NodePerObject && !a.givesServices {
 		return
-	}
-	type presence struct{ arena, object string }
-	isAt := map[presence]bool{}
-	for _, h := range a.ledger.stored {
-		if h.Kind == assetHost && a.ledger.isStalled(h.Object) {
-			isAt[presence{h.Gateway, h.Object}] = true
-		}
 	}
 	var all []bid
 	bidsOf := map[*placed][]bid{}
@@ -77,17 +62,18 @@ func (a *assignment) settleDomains() {
 		if !o.Address.Unusable {
 			bidsOf[o] = o.domainBids()
 		}
-		for _, b := range bidsOf[o] {
-			isAt[presence{o.arena(), b.Object}] = true
-		}
 		all = append(all, bidsOf[o]...)
 	}
 	a.ledger.settle(all, assetDomain)
 	for _, o := range a.objects {
-		isRefused := map[string]bool{}
+		isRefused, isHere := map[string]bool{}, map[string]bool{}
+		for _, b := range bidsOf[o] {
+			isHere[b.Object] = true
+		}
 		for _, b := range bidsOf[o] {
 			rival, lost := a.ledger.lost[seat{b.Asset, b.Object}]
-			if lost && !isAt[presence{o.arena(), rival.Object}] && !isRefused[b.Object] {
+			addsPaths := b.owner() == o.owner() && isHere[rival.Object] // as a Gateway's own namespace may, to any route on it
+			if lost && !addsPaths && !isRefused[b.Object] {
 				isRefused[b.Object], a.ledger.isBroken[b.Object] = true, true
 				o.report(lossOf(Origin{File: o.Origin.File, Object: b.Object}, b.Asset, rival))
 			}
