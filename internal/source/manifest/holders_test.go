@@ -2,6 +2,7 @@ package manifest
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"testing"
@@ -317,4 +318,19 @@ func TestRulesThatAreServedStay(t *testing.T) {
 	c.expect(exposure.RuleLimit, "ingress/rival/big0", "ingress/rival/big1", "ingress/rival/big2")
 	c.apply(append(bulky("shop"), ingressWith("rival", "small", ourClass, "rival.test", numbered("/p%d", 20)...))...)
 	c.expect(exposure.RuleLimit, "ingress/shop/big2")
+}
+
+func TestNoRulesAreStoredUntilTheHeldOnesAreKnown(t *testing.T) {
+	c := newTeams(t, Options{MaxRules: 19_000}, "")
+	c.apply(bulky("shop")...)
+	held := c.stored.Rules()
+	objects, err := Decode("", []byte(strings.Join(slices.Concat(bulky("rival"), bulky("shop")), "\n---\n")))
+	must(t, err)
+	c.opts.HeldRules = nil
+	spec, result := Translate(objects, c.opts)
+	assigner := exposure.Assigner{Stored: c.stored}
+	assigner.Assign(spec)
+	if got := assigner.Stored.Rules(); !maps.Equal(got, held) || !result.DependsOnOtherRules(held) {
+		t.Errorf("%v are stored in place of %v, or no other translation is asked for", got, held)
+	}
 }
