@@ -40,15 +40,21 @@ type probe struct {
 // served is all that decides what a client gets.
 type served struct{ object, hostname, guards string }
 
-var tenantHosts = []string{"", "shop", "shop.tail.ts.net", "wiki", "a.example.com", "b.example.com", "*.example.com"}
+var tenantHosts = []string{"", "shop", "shop.tail.ts.net", "wiki", "a.example.com", "b.example.com", "*.example.com", "x.a.example.com", "*.a.example.com"}
+
+const shareWith = exposure.ShareAnnotation + ": "
 
 func drawTenantObject(t *rapid.T, namespace, name string) string {
 	one := func(label string, choices ...string) string { return rapid.SampledFrom(choices).Draw(t, label) }
 	annotations := []string{
-		one("name", "", "", "", "tailscale.com/hostname: shop", "tailscale.com/hostname: wiki", "tailscale.com/hostname: red-one"),
-		one("address", "", "", "", "tailscale.com/expose-via-vip: 10.99.0.1", "tailscale.com/proxy-group: edge"),
+		one("name", "", "", "", "tailscale.com/hostname: shop", "tailscale.com/hostname: wiki", "tailscale.com/hostname: red-one",
+			"tailscale.com/hostname: tsappliance", "tailscale.com/hostname: shop_db!"),
+		one("address", "", "", "", "tailscale.com/expose-via-vip: 10.99.0.1", "tailscale.com/proxy-group: edge", "tailscale.com/proxy-group: edgee"),
 		one("fault", "", "", "", "", "tailscale.com/tags: 'tag:other'", "tsappliance.io/alow: ann"),
 	}
+	leave := one("leave", "", "", "", "", "", "", "", "", shareWith+"green", shareWith+"'red, blue'")
+	class := one("class", "tailscale", "tailscale", "tailscale", "tailscale", "tailscale", "tailscale", "tailscale", "tailscal")
+	annotations = append(annotations, leave)
 	metadata := func(more ...string) string {
 		all := slices.DeleteFunc(append(annotations, more...), func(text string) bool { return text == "" })
 		return fmt.Sprintf("metadata: {name: %s, namespace: %s, annotations: {%s}}", name, namespace, strings.Join(all, ", "))
@@ -56,31 +62,31 @@ func drawTenantObject(t *rapid.T, namespace, name string) string {
 	host, path := one("host", tenantHosts...), one("path", "/", "/login", "/.*")
 	switch name {
 	case "one":
-		return fmt.Sprintf("{apiVersion: v1, kind: Service, %s, spec: {loadBalancerClass: tailscale, type: ExternalName, externalName: 10.0.0.1, ports: [%s]}}",
-			metadata(), one("ports", "{port: 80}", "{port: 443}", "{port: 5432}", ""))
+		return fmt.Sprintf("{apiVersion: v1, kind: Service, %s, spec: {loadBalancerClass: %s, type: ExternalName, externalName: 10.0.0.1, ports: [%s]}}",
+			metadata(), class, one("ports", "{port: 80}", "{port: 443}", "{port: 5432}", ""))
 	case "route":
 		return fmt.Sprintf(`{apiVersion: gateway.networking.k8s.io/v1, kind: HTTPRoute, metadata: {name: route, namespace: %s, annotations: {%s}},
-spec: {parentRefs: [{name: common, namespace: infra}], hostnames: [%q],
+spec: {parentRefs: [{name: common, namespace: infra, sectionName: %s}], hostnames: [%q],
 rules: [{matches: [{path: {value: %s}}], backendRefs: [{name: app, port: 80}]}]}}`,
-			namespace, one("policy", "", "tsappliance.io/allow: ann", "tsappliance.io/alow: ann"),
+			namespace, one("policy", leave, "tsappliance.io/allow: ann", "tsappliance.io/alow: ann"), one("section", "web", "web", "web", "wbe"),
 			one("route's host", tenantHosts[4:]...), one("route's path", "/", "/login"))
 	case "two":
 		annotations[1] = ""
 		return fmt.Sprintf(`{apiVersion: gateway.networking.k8s.io/v1, kind: Gateway, %s,
-spec: {gatewayClassName: tailscale, addresses: [%s], listeners: [{name: web, protocol: HTTP, port: %s}]}}
+spec: {gatewayClassName: %s, addresses: [%s], listeners: [{name: web, protocol: HTTP, port: %s}]}}
 ---
 {apiVersion: gateway.networking.k8s.io/v1, kind: HTTPRoute, metadata: {name: two, namespace: %s, annotations: {%s}},
 spec: {parentRefs: [{name: two}], rules: [{backendRefs: [{name: app, port: 80}]}]}}`,
-			metadata(), one("addresses", "", "{value: 10.99.0.1}", "{value: 10.98.0.1}"), one("port", "80", "8080"),
+			metadata(), class, one("addresses", "", "{value: 10.99.0.1}", "{value: 10.98.0.1}"), one("port", "80", "8080"),
 			namespace, one("policy", "", "tsappliance.io/allow: ann"))
 	}
 	const nginx = "nginx.ingress.kubernetes.io/"
 	tls := one("tls", "", "", fmt.Sprintf("tls: [{hosts: [%q]}], ", one("TLS host", tenantHosts[1:]...)))
-	return fmt.Sprintf(`{apiVersion: networking.k8s.io/v1, kind: Ingress, %s, spec: {ingressClassName: tailscale, %s
+	return fmt.Sprintf(`{apiVersion: networking.k8s.io/v1, kind: Ingress, %s, spec: {ingressClassName: %s, %s
 rules: [{host: %q, http: {paths: [{path: %q, pathType: Prefix, backend: {service: {name: app, port: {number: 80}}}}]}}]}}`,
 		metadata(one("policy", "", "", "tsappliance.io/allow: ann"),
 			one("mode", "", "", nginx+"use-regex: 'true'", nginx+"ssl-passthrough: 'true'", nginx+"canary: 'true'", "tailscale.com/http-redirect: 'true'")),
-		tls, host, path)
+		class, tls, host, path)
 }
 
 func (c *tenants) edit(t *rapid.T, namespace string) {
@@ -94,6 +100,11 @@ func (c *tenants) edit(t *rapid.T, namespace string) {
 	default:
 		c.objects[i].text = drawTenantObject(t, namespace, name)
 	}
+}
+
+// isShared reports whether one of the two namespaces has the other's leave.
+func (c *tenants) isShared() bool {
+	return slices.ContainsFunc(c.objects, func(o tenantObject) bool { return strings.Contains(o.text, "red, blue") })
 }
 
 // restart keeps only what goes through the stored formats.
@@ -121,7 +132,7 @@ addresses: [{value: 10.97.0.1}], listeners: [{name: web, protocol: HTTP, port: 8
 		t.Fatal(err)
 	}
 	spec, _ := manifest.Translate(decoded, c.opts)
-	spec.Supplied = []exposure.Supplied{{Pair: exposure.KeyPair{Cert: "unused"}, Names: []string{"*.example.com", "*.tail.ts.net"}}}
+	spec.Supplied = []exposure.Supplied{{Pair: exposure.KeyPair{Cert: "unused"}, Names: []string{"*.example.com", "*.a.example.com", "*.tail.ts.net"}}}
 	held := c.assigner.Stored.Holdings
 	fleet := c.assigner.Assign(spec)
 	c.homeName = fleet.HomeSpec().Hostname
@@ -138,7 +149,7 @@ addresses: [{value: 10.97.0.1}], listeners: [{name: web, protocol: HTTP, port: 8
 		if n.ID == exposure.Home {
 			c.assigner.Stored.HomeNames = []string{plan.Hostname, plan.FQDN}
 		} else {
-			c.assigner.Stored.Nodes[n.ID] = n.Stored(exposure.StoredNode{FQDN: plan.FQDN})
+			c.assigner.Stored.Nodes[n.ID] = n.Stored(c.assigner.Stored.Nodes[n.ID]).Joined(plan.FQDN, plan.GivenTags)
 		}
 	}
 	return answers
@@ -170,7 +181,7 @@ func (c *tenants) probe(id string, plan *exposure.Plan, answers map[probe]served
 		}
 		for _, port := range []uint16{80, 443, 5432, 8080} {
 			from := &caller{via: viaTailnet, dialled: netip.AddrPortFrom(planned.Addrs[0], port)}
-			for _, host := range []string{planned.FQDN, "a.example.com", "b.example.com", "c.example.com"} {
+			for _, host := range []string{planned.FQDN, "a.example.com", "b.example.com", "c.example.com", "x.a.example.com", "y.a.example.com"} {
 				for _, path := range []string{"/", "/login"} {
 					if answer := c.answer(planned, from, host, path); answer.object != "" {
 						answer.hostname = planned.FQDN
@@ -220,10 +231,12 @@ func TestNoEditInOneNamespaceChangesWhatAnotherServes(t *testing.T) {
 	t.Parallel()
 	pool := netip.MustParsePrefix("10.98.0.0/30")
 	for name, opts := range map[string]manifest.Options{
-		"one node":        {Placement: exposure.Placement{Hostname: "shop"}},
-		"a pool":          {Placement: exposure.Placement{Hostname: "edge", VIPPool: pool}},
-		"a proxy group":   {Placement: exposure.Placement{Hostname: "edge"}, ProxyGroup: "edge"},
-		"a node for each": {Placement: exposure.Placement{Hostname: "edge", NodePerObject: true, MaxNodes: 4}, ProxyGroup: "edge"},
+		"one node":            {Placement: exposure.Placement{Hostname: "shop"}},
+		"a node with no name": {},
+		"nodes, and no name":  {Placement: exposure.Placement{NodePerObject: true, MaxNodes: 4}, ProxyGroup: "edge"},
+		"a pool":              {Placement: exposure.Placement{Hostname: "edge", VIPPool: pool}},
+		"a proxy group":       {Placement: exposure.Placement{Hostname: "edge"}, ProxyGroup: "edge"},
+		"a node for each":     {Placement: exposure.Placement{Hostname: "edge", NodePerObject: true, MaxNodes: 4}, ProxyGroup: "edge"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -235,6 +248,7 @@ func TestNoEditInOneNamespaceChangesWhatAnotherServes(t *testing.T) {
 				before := c.run(t)
 				for range rapid.IntRange(4, 20).Draw(t, "edits") {
 					pair := rapid.Permutation([]string{"red", "blue"}).Draw(t, "the editor first")
+					wasShared := c.isShared()
 					c.edit(t, pair[0])
 					if rapid.Bool().Draw(t, "restarts") {
 						c.restart(t)
@@ -245,7 +259,9 @@ func TestNoEditInOneNamespaceChangesWhatAnotherServes(t *testing.T) {
 						// The namespace that holds the shared node's name may change it.
 						maps.DeleteFunc(before, func(p probe, s served) bool { return p.node == exposure.Home && p.host == s.hostname })
 					}
-					compared += c.compare(t, ofNamespace(before, pair[1]), after, c.gainers[pair[1]])
+					if !wasShared { // a guest may take any path, and its host may send it away
+						compared += c.compare(t, ofNamespace(before, pair[1]), after, c.gainers[pair[1]])
+					}
 					before = after
 				}
 			})
