@@ -5,7 +5,9 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -19,13 +21,17 @@ const (
 	rivalsProxy  = "127.0.0.1:1060"
 	podMemory    = 256 << 20
 	silentSubnet = "10.98.0.0/24"
+	// pendingDials is the appliance's limit, overall and for each peer. It is low, so that one peer can fill the table.
+	pendingDials = 64
+	// peerSessions is the default limit of UDP sessions for each peer.
+	peerSessions = 2048
 )
 
 // teams is one appliance for two namespaces. In rival, everything is tried that could hurt the app of shop.
 type teams struct {
 	*release
-	// rivalsAddr is that of the rival's own app.
-	rivalsAddr string
+	// rivalsAddr is that of the rival's own app, and echoAddr that of an app of shop's with a UDP port.
+	rivalsAddr, echoAddr string
 }
 
 func TestOneTeamCannotHurtAnother(t *testing.T) {
@@ -43,7 +49,7 @@ func TestOneTeamCannotHurtAnother(t *testing.T) {
 		name string
 		run  func(*testing.T)
 	}{
-		{"takes its name, and a tag", s.takeName},
+		{"takes its name, its host, and a tag", s.takeName},
 		{"names thousands of Secrets", s.nameSecrets},
 		{"writes too many rules", s.writeRules},
 		{"holds idle connections", s.holdConnections},
@@ -75,7 +81,10 @@ func teamIngress(name, annotations, spec string) string {
 		name, annotations, spec)
 }
 
-const toBackend = "defaultBackend: {service: {name: backend, port: {number: 80}}}"
+const (
+	toBackend = "defaultBackend: {service: {name: backend, port: {number: 80}}}"
+	shopsHost = "rules: [{host: shop.example.test}], "
+)
 
 func (s *teams) install(t *testing.T) {
 	for _, name := range []string{"edge", "rival"} {
@@ -90,22 +99,49 @@ func (s *teams) install(t *testing.T) {
   spec: {type: ExternalName, externalName: 10.98.0.1, ports: [{port: 81}]}}`)
 	s.Run(t, s.programs["helm"], "install", "teams", abs(t, root+"/deploy/chart"), "--namespace=edge", "--wait", "--timeout="+patience.String(),
 		"--set=watch={ingress,service,egress},nodePerObject=true,allNamespaces=true,anyTLSSecret=true,tags={tag:k8s}",
-		fmt.Sprint("--set-string=resources.limits.memory=", podMemory), "--set=controlURL="+s.tailnet.URL, "--set=auth.authKey="+authKey)
-	s.apply(t, namespace, backendObjects("backend", "shop", 1))
+		fmt.Sprint("--set-string=resources.limits.memory=", podMemory), "--set=controlURL="+s.tailnet.URL, "--set=auth.authKey="+authKey,
+		fmt.Sprintf("--set=extraArgs={--max-pending-dials=%d,--max-pending-dials-per-peer=%[1]d}", pendingDials))
+	s.apply(t, namespace, backendObjects("backend", "shop", 1), `
+{apiVersion: v1, kind: Service, metadata: {name: echo, annotations: {tailscale.com/expose: "true", tailscale.com/hostname: echo}},
+  spec: {selector: {app: backend}, ports: [{port: 53, protocol: UDP, targetPort: 8080}]}}`)
 	for _, in := range []string{namespace, "rival"} {
 		s.awaitKubectl(t, "wait", "--for=condition=Available", "deployment/backend", "--namespace="+in)
 	}
-	s.apply(t, namespace, teamIngress("web", "tailscale.com/hostname: shop", toBackend))
+	s.apply(t, namespace, teamIngress("web", "tailscale.com/hostname: shop", shopsHost+toBackend))
 	s.Join(t, "greedy", rivalsProxy, s.tailnet.URL, authKey)
-	await(t, "the rival's node", func() error {
-		node := s.tailnet.Node("rival")
+	s.rivalsAddr, s.echoAddr = s.addrOfNode(t, "rival"), s.addrOfNode(t, "echo")
+	s.fetch(t, "http://rival", s.rivalsAddr, "--socks5", rivalsProxy)
+	await(t, "shop's echo", func() error { return s.echoAsRival(s.echoAddr) })
+}
+
+func (s *teams) addrOfNode(t *testing.T, name string) (addr string) {
+	await(t, "the node "+name, func() error {
+		node := s.tailnet.Node(name)
 		if node == nil {
 			return errors.New("there is none")
 		}
-		s.rivalsAddr = node.Addresses[0].Addr().String()
+		addr = node.Addresses[0].Addr().String()
 		return nil
 	})
-	s.fetch(t, "http://rival", s.rivalsAddr, "--socks5", rivalsProxy)
+	return addr
+}
+
+// echoAsRival opens a new UDP session from the rival's peer.
+func (s *teams) echoAsRival(addr string) error {
+	return s.Do(func() error { return echoUDPThrough(rivalsProxy, netip.MustParseAddrPort(addr+":53")) })
+}
+
+// metric returns the sum of the pod's series that begin so.
+func (s *teams) metric(t *testing.T, prefix string) (sum float64) {
+	podIP := s.kubectl(t, "get", "pod/"+teamsPod, "--namespace=edge", "--output=jsonpath={.status.podIP}")
+	for line := range strings.Lines(s.fetch(t, "http://pod:9002/metrics", podIP)) {
+		if strings.HasPrefix(line, prefix) {
+			value, err := strconv.ParseFloat(strings.TrimSpace(line[strings.LastIndexByte(line, ' '):]), 64)
+			lab.Must(t, "read "+line, err)
+			sum += value
+		}
+	}
+	return sum
 }
 
 func (s *teams) addrOf(t *testing.T, in, object string) (addr string) {
@@ -134,6 +170,8 @@ func (s *teams) takeName(t *testing.T) {
 	s.apply(t, "rival", teamIngress("old", "tailscale.com/hostname: shop", toBackend), teamIngress("tagged", "tailscale.com/tags: 'tag:prod'", toBackend))
 	s.awaitRefusal(t, exposure.IdentityConflict)
 	s.awaitRefusal(t, exposure.NotAllowed)
+	s.apply(t, "rival", teamIngress("host", "", shopsHost+toBackend))
+	s.awaitRefusal(t, exposure.HostConflict)
 }
 
 // repeated joins count copies of a text, each with its number.
@@ -185,22 +223,48 @@ func (s *teams) holdConnections(t *testing.T) {
 
 func (s *teams) abandonCalls(t *testing.T) {
 	const perSecond, seconds = 110, 6
-	for range perSecond * seconds {
-		go s.giveUpOn(t.Context(), rivalsProxy, s.rivalsAddr+":81")
-		time.Sleep(time.Second / perSecond)
+	var calling sync.WaitGroup
+	defer calling.Wait()
+	calling.Go(func() {
+		for range perSecond * seconds {
+			go s.giveUpOn(t.Context(), rivalsProxy, s.rivalsAddr+":81")
+			time.Sleep(time.Second / perSecond)
+		}
+	})
+	most := 0.0
+	for deadline := time.Now().Add(seconds * time.Second); most < pendingDials && time.Now().Before(deadline); {
+		most = max(most, s.metric(t, "tsappliance_pending_dials"))
+	}
+	if most < pendingDials {
+		t.Errorf("at most %v dials were pending, so the table was not filled", most)
 	}
 }
 
+// openSessions brings the peer just to its limit on one node, and then has it call another. One session more on the first would free many.
 func (s *teams) openSessions(t *testing.T) {
-	answered := 0
-	lab.Must(t, "enter the box", s.Do(func() error {
-		for range 2100 {
-			if echoUDPThrough(rivalsProxy, netip.MustParseAddrPort(s.rivalsAddr+":53")) == nil {
-				answered++
+	tried, answered := 0, 0
+	open := func(count int) {
+		lab.Must(t, "enter the box", s.Do(func() error {
+			for range count {
+				tried++
+				if echoUDPThrough(rivalsProxy, netip.MustParseAddrPort(s.rivalsAddr+":53")) == nil {
+					answered++
+				}
 			}
+			return nil
+		}))
+	}
+	missing := func() int { return peerSessions - int(s.metric(t, `tsappliance_flows{protocol="udp"`)) }
+	for count := missing(); count > 0; count = missing() {
+		if tried > peerSessions+500 {
+			t.Fatalf("after %d sessions, the peer is still %d under its limit", tried, count)
 		}
-		return nil
-	}))
+		open(count)
+	}
+	if err := s.echoAsRival(s.echoAddr); err != nil {
+		t.Errorf("the peer's sessions on one node keep it from another: %v", err)
+	}
+	open(2100 - tried)
 	if answered < 2000 {
 		t.Errorf("only %d sessions were answered", answered)
 	}
