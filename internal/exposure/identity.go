@@ -87,6 +87,9 @@ func (a *assignment) keepName(o *Object, holdings []Holding) {
 			o.Name.Label, o.Name.Origin = name, o.Origin
 		}
 	}
+	if o.Name.Label == o.Name.Default { // it has had no name of its own, and asking for this one would draw other objects to it
+		o.Name.Label = ""
+	}
 	if o.Name.Label == "" && o.Name.Default == "" {
 		o.Address = Address{Unusable: true}
 	}

@@ -334,3 +334,13 @@ func TestNoRulesAreStoredUntilTheHeldOnesAreKnown(t *testing.T) {
 		t.Errorf("%v are stored in place of %v, or no other translation is asked for", got, held)
 	}
 }
+
+func TestANameThatWasNeverReadDrawsNoOtherObject(t *testing.T) {
+	c := newTeams(t, Options{Placement: nodeEach}, "")
+	for range 2 {
+		c.apply(ingressWith("shop", "first", ourClass, "shop.test", "/a"), teamIngress("shop", "tailscale.com/hostname: shop_db!", "shop.test"))
+		if len(c.fleet.Nodes) != 2 {
+			t.Errorf("there are %d nodes", len(c.fleet.Nodes))
+		}
+	}
+}
