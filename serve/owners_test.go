@@ -25,6 +25,8 @@ type tenants struct {
 	gainers map[string]bool
 	// homeName is the one that an object has given the home node in the last run.
 	homeName string
+	// hasLeave is set while one of the two namespaces has the other's leave.
+	hasLeave bool
 }
 
 type tenantObject struct{ namespace, name, text string }
@@ -102,9 +104,16 @@ func (c *tenants) edit(t *rapid.T, namespace string) {
 	}
 }
 
-// isShared reports whether one of the two namespaces has the other's leave.
-func (c *tenants) isShared() bool {
-	return slices.ContainsFunc(c.objects, func(o tenantObject) bool { return strings.Contains(o.text, "red, blue") })
+// noteLeave lets it outlast the annotation while there is a guest, since a holder with a typo goes on admitting those that it did.
+func (c *tenants) noteLeave() {
+	hasGuest, owners := false, map[exposure.Asset]string{}
+	for _, h := range c.assigner.Stored.Holdings {
+		namespace := exposure.Origin{Object: h.Object}.Namespace()
+		hasGuest = hasGuest || h.IsGuest || h.Kind != "web-port" && owners[h.Asset] != "" && owners[h.Asset] != namespace
+		owners[h.Asset] = namespace
+	}
+	gives := func(o tenantObject) bool { return strings.Contains(o.text, "red, blue") }
+	c.hasLeave = c.hasLeave && hasGuest || slices.ContainsFunc(c.objects, gives)
 }
 
 // restart keeps only what goes through the stored formats.
@@ -248,7 +257,7 @@ func TestNoEditInOneNamespaceChangesWhatAnotherServes(t *testing.T) {
 				before := c.run(t)
 				for range rapid.IntRange(4, 20).Draw(t, "edits") {
 					pair := rapid.Permutation([]string{"red", "blue"}).Draw(t, "the editor first")
-					wasShared := c.isShared()
+					c.noteLeave()
 					c.edit(t, pair[0])
 					if rapid.Bool().Draw(t, "restarts") {
 						c.restart(t)
@@ -259,7 +268,7 @@ func TestNoEditInOneNamespaceChangesWhatAnotherServes(t *testing.T) {
 						// The namespace that holds the shared node's name may change it.
 						maps.DeleteFunc(before, func(p probe, s served) bool { return p.node == exposure.Home && p.host == s.hostname })
 					}
-					if !wasShared { // a guest may take any path, and its host may send it away
+					if !c.hasLeave { // a guest may take any path, and its host may send it away
 						compared += c.compare(t, ofNamespace(before, pair[1]), after, c.gainers[pair[1]])
 					}
 					before = after
