@@ -66,6 +66,7 @@ func (s *settings) config(opts manifest.Options, sidecarSpec exposure.Spec) (cfg
 	if err := cmp.Or(err, s.PerObject.check(), s.Limits.apply(&cfg), checkListenAddr("--admin-addr", s.AdminAddr)); err != nil {
 		return cfg, err
 	}
+	cfg.Placement.MintsKeys = s.credentials.HasOAuth()
 	cfg.Node.HasServeConfig = opts.NodePerObject // an object says all that the operator's said
 	if cfg.Sources, err = s.localSources(opts, sidecarSpec); err != nil {
 		return cfg, err
@@ -84,6 +85,7 @@ func (s *settings) config(opts manifest.Options, sidecarSpec exposure.Spec) (cfg
 	}
 	if cluster.watcher != nil {
 		cfg.Sources, cfg.StatusWriter = append(cfg.Sources, cluster.watcher.Watch), cluster.watcher
+		cfg.HoldRules = cluster.watcher.HoldRules
 	}
 	err = s.Endpoints.apply(&cfg, &s.Cluster)
 	return cfg, err

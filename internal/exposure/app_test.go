@@ -1,6 +1,7 @@
 package exposure
 
 import (
+	"encoding/json"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -144,7 +145,7 @@ func TestAppsThroughEdits(t *testing.T) {
 				}
 				for n := range fleet.Running {
 					if n.ID != Home {
-						a.Stored.Nodes[n.ID] = n.Stored(StoredNode{FQDN: n.Hostname + ".ts.net"})
+						a.Stored.Nodes[n.ID] = n.Stored(StoredNode{}).Joined(n.Hostname+".ts.net", n.Tags)
 					}
 				}
 				a.Reconsider()
@@ -165,5 +166,75 @@ func TestAFloodOfHostsCostsOnlyItsOwnNamespaceItsRecord(t *testing.T) {
 	decoded, err := DecodeHolders(encoded)
 	if err != nil || isWhole || len(encoded) > maxEncoded || !slices.Contains(decoded.Holdings, small) || decoded.Holdings[0] != holders.Holdings[0] {
 		t.Errorf("%d bytes hold %d Holdings; whole: %t; %v", len(encoded), len(decoded.Holdings), isWhole, err)
+	}
+}
+
+// The order of the nodes decides which get memory after a restart.
+func TestAnAppThatHasStoppedComesAfterThoseThatRan(t *testing.T) {
+	a := Assigner{Placement: Placement{NodePerObject: true, MaxNodes: 2}}
+	rival, shop := named("b/old", "mine"), named("a/web", "shop")
+	a.Assign(Spec{Objects: []Object{rival}})
+	a.Assign(Spec{Objects: []Object{named("b/old", "", broken), shop}})
+	got := describeApps(a.Assign(Spec{Objects: []Object{named("c/old", "third"), rival, shop}}))
+	if want := "shop=a/web[a/web] mine=b/old[b/old] !NodeLimit:c/old"; got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
+func TestANameThatControlGaveIsHeld(t *testing.T) {
+	for _, rival := range []string{"b/old", "a/old"} {
+		a := Assigner{Placement: Placement{NodePerObject: true, MaxNodes: 2}}
+		a.Stored.Nodes = map[string]StoredNode{"kind/a/web": {Name: "shop", FQDN: "shop-1.ts.net"}}
+		got := describeApps(a.Assign(Spec{Objects: []Object{named(rival, "shop-1"), named("a/web", "shop")}}))
+		if want := "shop=a/web[a/web] !IdentityConflict:" + rival; got != want {
+			t.Errorf("got %s, want %s", got, want)
+		}
+	}
+}
+
+func TestTheHomeNodesNamesAreHeld(t *testing.T) {
+	const refused, served = "!IdentityConflict:a/web", "shop=a/web[a/web]"
+	for name, c := range map[string]struct {
+		stored      Stored
+		label, want string
+	}{
+		"its default":          {Stored{}, DefaultHostname, refused},
+		"the one that it has":  {Stored{Holders: Holders{HomeNames: []string{"edge", "edge-1.tail.ts.net"}}}, "edge-1", refused},
+		"an app has it too":    {Stored{Holders{HomeNames: []string{"shop"}}, map[string]StoredNode{"kind/a/web": {Name: "shop"}}}, "shop", served},
+		"the app had named it": {Stored{Holders: Holders{[]Holding{{Asset: Asset{Kind: assetHomeName}, Object: "kind/a/web"}}, []string{"shop"}}}, "shop", served},
+	} {
+		a := Assigner{Placement: Placement{NodePerObject: true, MaxNodes: 2}, Stored: c.stored}
+		if got := describeApps(a.Assign(Spec{Objects: []Object{named("a/web", c.label)}})); got != c.want {
+			t.Errorf("%s: got %s, want %s", name, got, c.want)
+		}
+	}
+}
+
+func TestOneNamespaceDoesNotFillTheListOfNodes(t *testing.T) {
+	long := strings.Repeat("x", 240)
+	for name, c := range map[string]struct {
+		rounds, apps, members, mostApps, mostStored int
+	}{
+		"one app of many objects": {1, 1, 3500, 0, 1},
+		"apps that come and go":   {20, 100, 4, 0, 1000},
+		"the same, with maxApps":  {20, 5, 1, 5, 20},
+	} {
+		a := Assigner{Placement: Placement{NodePerObject: true, MaxNodes: 200}, Stored: Stored{Nodes: map[string]StoredNode{}}}
+		for round := range c.rounds {
+			var objects []Object
+			for i := range c.apps * c.members {
+				objects = append(objects, named(fmt.Sprintf("b/%s-%d-%d", long, round, i), fmt.Sprintf("app-%d-%d", round, i%c.apps), mostApps(c.mostApps)))
+			}
+			for n := range a.Assign(Spec{Objects: objects}).Running {
+				a.Stored.Nodes[n.ID] = n.Stored(StoredNode{FQDN: n.Hostname + ".ts.net"})
+			}
+		}
+		if list, _ := json.Marshal(a.Stored.Nodes); len(list) > 512<<10 || len(a.Stored.Nodes) > c.mostStored {
+			t.Errorf("%s: %d nodes are stored, in %d bytes", name, len(a.Stored.Nodes), len(list))
+		}
+		again := named(fmt.Sprintf("b/%s-0-0", long), "app-0-0", mostApps(c.mostApps))
+		if fleet := a.Assign(Spec{Objects: []Object{again, named("a/web", "shop")}}); len(fleet.Shared.Problems) > 0 {
+			t.Errorf("%s: a stored node or another namespace is refused: %v", name, fleet.Shared.Problems)
+		}
 	}
 }

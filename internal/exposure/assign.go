@@ -1,6 +1,7 @@
 package exposure
 
 import (
+	"cmp"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -14,6 +15,8 @@ type Placement struct {
 	Tags []string
 	// IgnoreTags reads no object's tags.
 	IgnoreTags bool
+	// MintsKeys is set if nodes log in with an OAuth client, and so get just the tags that they ask for. An auth key may bring more.
+	MintsKeys bool
 	// NodePerObject gives each object a node, up to MaxNodes. The home node then runs only while
 	// it has something to serve, unless KeepsHome is set.
 	NodePerObject, KeepsHome bool
@@ -65,24 +68,33 @@ type assignment struct {
 	objects    []*placed
 	ledger     *ledger
 	identities identities
+	storage    *storage
 	homeNames  []string
+	// defaultHomeName is the one that the home node gets if nothing names it.
+	defaultHomeName string
+	givesServices   bool
 }
 
 func (p Placement) newAssignment(all Spec, stored Stored) *assignment {
-	a := &assignment{Placement: p, identities: newIdentities(stored.Nodes), homeNames: stored.HomeNames}
+	a := &assignment{Placement: p, identities: newIdentities(stored.Nodes), storage: newStorage(stored.Nodes), homeNames: stored.HomeNames}
+	a.defaultHomeName, a.givesServices = cmp.Or(all.DefaultHostname, DefaultHostname), all.GivesServices
 	isBroken := make(map[string]bool, len(all.Objects))
 	for i, o := range all.Objects {
 		if o.Name.IsUnreadable && o.Name.IsHost {
 			o.Site = o.withoutName()
+		}
+		if o.Name.IsUnreadable && p.GivesNode(o) {
+			a.keepName(&o, stored.Holdings)
 		}
 		a.objects = append(a.objects, &placed{Object: o, age: i, getsNode: p.GivesNode(o)})
 		isBroken[o.Origin.Object] = !o.Forbidden && (!o.Serves() || o.Address.Unusable)
 	}
 	isStalled := func(object string) bool {
 		broken, isThere := isBroken[object]
-		return broken || !isThere && (all.Inventory.IsPartial || all.Inventory.Held[object] != "")
+		return broken || !isThere && (all.Inventory.IsPartial || all.Inventory.Stalled[object] || all.Inventory.Held[object] != "")
 	}
 	a.ledger = newLedger(slices.Concat(stored.Holdings, a.identities.holdings()), isStalled)
+	a.ledger.isBroken = isBroken
 	return a
 }
 
@@ -104,6 +116,7 @@ func (p Placement) assign(specs []Spec, stored Stored) Fleet {
 	for _, app := range apps {
 		app.refuseFurtherGateways()
 	}
+	a.settleDomains()
 	a.identify(apps)
 	a.settlePlaces(apps)
 
@@ -126,7 +139,7 @@ func (p Placement) assign(specs []Spec, stored Stored) Fleet {
 		fleet.add(a.nodeOf(app))
 	}
 	fleet.Shared.Problems = Compile(Spec{Problems: fleet.Shared.Problems}, Facts{}).Problems // each once
-	fleet.Holdings = a.ledger.holdings()
+	fleet.Holdings = append(stored.ruleHoldings(all.Inventory), a.ledger.holdings()...)
 	return fleet
 }
 

@@ -19,6 +19,9 @@ const (
 	assetService        AssetKind = "service"
 	assetGatewayAddress AssetKind = "gateway-address"
 
+	// assetDomain is a host that is no name on the tailnet, across all nodes and Services.
+	assetDomain AssetKind = "domain"
+
 	// The next three are at one address. A web port is divided by host, so any number of namespaces can have it.
 	assetHost    AssetKind = "host"
 	assetPort    AssetKind = "port"
@@ -31,6 +34,9 @@ const (
 	// assetNode is a place under the limit of nodes, and assetApp one on the home node under a namespace's limit of apps.
 	assetNode AssetKind = "node"
 	assetApp  AssetKind = "app"
+
+	// assetRules has as its name the number of rules that a namespace is served. Its source divides those, and not the ledger.
+	assetRules AssetKind = "rules"
 )
 
 // everyHost is the name of the Asset that covers all hosts of an address.
@@ -54,10 +60,15 @@ func (a Asset) with(kind AssetKind, name string) Asset {
 // wider returns the Assets that cover this one.
 func (a Asset) wider() (wider []Asset) {
 	switch {
-	case a.Kind == assetHost && a.Name != everyHost:
-		wider = append(wider, a.with(assetHost, everyHost))
-		if wildcard := Wildcard(a.Name); wildcard != "" && wildcard != a.Name {
-			wider = append(wider, a.with(assetHost, wildcard))
+	case (a.Kind == assetHost || a.Kind == assetDomain) && a.Name != everyHost:
+		wider = append(wider, a.with(a.Kind, everyHost))
+		for domain := DomainOf(a.Name); domain != ""; domain = DomainOf(domain) {
+			if wildcard := "*" + domain; wildcard != a.Name {
+				wider = append(wider, a.with(a.Kind, wildcard))
+			}
+			if a.Kind == assetHost && a.Gateway == "" { // an Ingress's wildcard matches one label
+				break
+			}
 		}
 	case a.Kind == assetPort || a.Kind == assetWebPort:
 		protocol, _, _ := strings.Cut(a.Name, "/")
@@ -71,6 +82,8 @@ type Holding struct {
 	Asset
 	Object string `json:"object"`
 	InFile bool   `json:"inFile,omitempty"`
+	// IsGuest is set if it has the Asset by the leave of one who holds a wider or a narrower one.
+	IsGuest bool `json:"guest,omitempty"`
 }
 
 // owner is the namespace, or "" for the admin. Files have one author, except that namespaces divide their apps.
@@ -109,14 +122,19 @@ type bid struct {
 
 	// isKept marks one that is made for a holder which cannot speak for itself.
 	isKept bool
+	// isProvisional marks one that gets only what nobody else asks for, and is not stored. Its object serves nothing there.
+	isProvisional bool
 	// rank is the place of its owner's Holding in the stored order, or newcomer.
 	rank int
 }
 
 const newcomer = math.MaxInt
 
+// maxKept bounds the Holdings of one sort that are kept for the stalled objects of one owner. No object can ask for more.
+const maxKept = 10_000
+
 func (o Object) bid(asset Asset) bid {
-	return bid{Holding: Holding{asset, o.Origin.Object, o.Origin.File != ""}, sharesWith: o.SharesWith}
+	return bid{Holding: Holding{Asset: asset, Object: o.Origin.Object, InFile: o.isAdmins()}, sharesWith: o.SharesWith}
 }
 
 // ledger decides who has each Asset. The holder keeps it, and age settles a tie between newcomers.
@@ -124,6 +142,8 @@ type ledger struct {
 	stored []Holding
 	// isStalled reports whether an object may still want what it held, though it does not ask.
 	isStalled func(object string) bool
+	// isBroken has the objects that are there, and serve nothing. They keep what they had, and win nothing new.
+	isBroken map[string]bool
 	// ranks and objectRanks are the places in stored, by owner and by object.
 	ranks, objectRanks map[seat]int
 
@@ -148,8 +168,10 @@ func newLedger(stored []Holding, isStalled func(object string) bool) *ledger {
 
 // ranked takes bids that are oldest first. It adds those of stalled holders, and puts all in order of precedence.
 func (l *ledger) ranked(bids []bid, kinds ...AssetKind) []bid {
+	kept := map[string]int{}
 	for _, h := range l.stored {
-		if slices.Contains(kinds, h.Kind) && l.isStalled(h.Object) {
+		if slices.Contains(kinds, h.Kind) && l.isStalled(h.Object) && kept[h.owner()] < maxKept {
+			kept[h.owner()]++
 			bids = append(bids, bid{Holding: h, isKept: true, isWeak: true})
 		}
 	}
@@ -158,7 +180,7 @@ func (l *ledger) ranked(bids []bid, kinds ...AssetKind) []bid {
 		if !isHeld {
 			rank = newcomer
 		}
-		bids[i].rank = rank
+		bids[i].rank, bids[i].isProvisional = rank, b.isProvisional && !isHeld
 	}
 	isSuccessor := func(b bid) bool {
 		rank, isOwn := l.objectRanks[seat{b.Asset, b.Object}]
@@ -166,7 +188,7 @@ func (l *ledger) ranked(bids []bid, kinds ...AssetKind) []bid {
 	}
 	slices.SortStableFunc(bids, func(a, b bid) int {
 		if a.rank != b.rank || a.rank == newcomer {
-			return cmp.Or(cmp.Compare(a.rank, b.rank), compareBools(a.isWeak, b.isWeak))
+			return cmp.Or(cmp.Compare(a.rank, b.rank), compareBools(a.isProvisional, b.isProvisional), compareBools(a.isWeak, b.isWeak))
 		}
 		return cmp.Or(compareBools(isSuccessor(a), isSuccessor(b)), compareBools(a.isWeak, b.isWeak))
 	})
@@ -175,12 +197,13 @@ func (l *ledger) ranked(bids []bid, kinds ...AssetKind) []bid {
 
 // settle decides all the bids for some kinds of Asset.
 func (l *ledger) settle(bids []bid, kinds ...AssetKind) {
-	for _, b := range bids {
+	for i, b := range bids {
+		bids[i].isProvisional = b.isProvisional || l.isBroken[b.Object]
 		own := seat{b.Asset, b.owner()}
 		l.leave[own] = append(l.leave[own], b.sharesWith...)
 	}
 	for _, b := range l.ranked(bids, kinds...) {
-		if rival, loses := l.rivalOf(b); loses {
+		if rival, loses := l.rivalOf(&b); loses {
 			l.lost[seat{b.Asset, b.Object}] = rival
 		} else {
 			l.win(b)
@@ -207,27 +230,32 @@ func (l *ledger) indexOf(h Holding) int {
 	return slices.IndexFunc(l.won[h.Asset], func(other bid) bool { return other.owner() == h.owner() })
 }
 
-// rivalOf returns a Holding that keeps the bid from winning.
-func (l *ledger) rivalOf(b bid) (_ Holding, found bool) {
+// rivalOf returns a Holding that keeps the bid from winning. It notes in the bid whether that is a guest's.
+func (l *ledger) rivalOf(b *bid) (_ Holding, found bool) {
 	if holder, isHeld := l.holderOf(b.Asset); isHeld && b.isForOneObject() {
 		return holder, holder.Object != b.Object
 	}
-	isAdmin := b.owner() == "" && slices.Contains([]AssetKind{assetAddress, assetHost, assetPort, assetWebPort}, b.Kind)
+	isAdmin := b.owner() == "" && slices.Contains([]AssetKind{assetAddress, assetDomain, assetHost, assetPort, assetWebPort}, b.Kind)
 	if isAdmin || l.indexOf(b.Holding) >= 0 {
 		return Holding{}, false
 	}
-	if others := l.won[b.Asset]; len(others) > 0 && b.Kind != assetWebPort && !l.admits(others[0], b) {
+	if others := l.won[b.Asset]; len(others) > 0 && b.Kind != assetWebPort && !l.admits(others[0], *b) {
 		return others[0].Holding, true
 	}
-	if b.rank != newcomer { // it has been let in beside the rest
+	if b.rank != newcomer && !l.stored[b.rank].IsGuest { // it has needed nobody's leave
 		return Holding{}, false
 	}
+	b.IsGuest = false
 	for _, asset := range l.overlapping(b.Asset) {
 		for i, other := range l.won[asset] {
 			hasASay := i == 0 || asset.Kind == assetWebPort
-			if hasASay && asset != b.Asset && !l.admits(other, b) {
+			if !hasASay || asset == b.Asset || other.owner() == b.owner() {
+				continue
+			}
+			if !l.admits(other, *b) {
 				return other.Holding, true
 			}
+			b.IsGuest = true
 		}
 	}
 	return Holding{}, false
@@ -250,7 +278,7 @@ func (l *ledger) admits(holder, b bid) bool {
 	if holder.owner() == b.owner() || holder.isKept && b.rank != newcomer {
 		return true
 	}
-	canBeShared := holder.Kind == assetHost || holder.Kind == assetName || holder.Kind == assetAddress
+	canBeShared := slices.Contains([]AssetKind{assetHost, assetDomain, assetName, assetAddress}, holder.Kind)
 	leave := l.leave[seat{holder.Asset, holder.owner()}]
 	return canBeShared && (slices.Contains(leave, b.owner()) || slices.Contains(leave, "*"))
 }
@@ -274,9 +302,11 @@ func (l *ledger) lostTo(o Object, asset Asset) (Holding, bool) {
 // holdings returns what is to be stored, with the longest held first.
 func (l *ledger) holdings() []Holding {
 	slices.SortStableFunc(l.order, func(a, b bid) int { return cmp.Compare(a.rank, b.rank) })
-	holdings := make([]Holding, len(l.order))
-	for i, b := range l.order {
-		holdings[i] = b.Holding
+	holdings := make([]Holding, 0, len(l.order))
+	for _, b := range l.order {
+		if !b.isProvisional {
+			holdings = append(holdings, b.Holding)
+		}
 	}
 	return holdings
 }

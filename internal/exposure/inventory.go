@@ -9,6 +9,10 @@ type Inventory struct {
 	// Held says why something is kept whose object is still there, and is not served. Its keys
 	// are objects, as in Origin, and the names of Services.
 	Held map[string]string
+	// Stalled has the objects that are still there and are not served, perhaps by mistake. They keep their Holdings.
+	Stalled map[string]bool
+	// Rules has how many each of the larger namespaces is served, to be stored. If it is nil, what is stored stands.
+	Rules map[string]int
 	// Unended holds the files whose last line has no end.
 	Unended map[string]bool
 }

@@ -6,45 +6,69 @@ import (
 	"slices"
 )
 
-// A Gateway's author says which namespaces may attach routes, and those share the listener's own hostname.
-// Any other host that a route names belongs to one namespace, and so does a TCP or UDP port.
+// A Gateway's author says which namespaces may attach routes, and those share the listener's own wildcard.
+// Any other host on which a route is served belongs to one namespace, and so does a TCP or UDP port.
 
 // routeAsset returns what a rule or a stream for a host needs on a Gateway's listener, if anything.
 func (o Object) routeAsset(l Listener, host string) (_ Asset, isNeeded bool) {
 	if l.Kind == KindTCP || l.Kind == KindUDP {
 		return Asset{Kind: assetPort, Gateway: o.Origin.Object, Name: fmt.Sprint(l.Kind, "/", l.Port)}, true
 	}
-	isCommon := l.Kind != KindTLS && host == l.VirtualHost.Host
-	return Asset{Kind: assetHost, Gateway: o.Origin.Object, Name: shortened(host)}, !isCommon
+	return Asset{Kind: assetHost, Gateway: o.Origin.Object, Name: shortened(host)}, !l.isCommon(host)
+}
+
+// isCommon reports whether all routes of a Gateway's listener share the host.
+func (l Listener) isCommon(host string) bool {
+	return l.Kind != KindTLS && host == l.VirtualHost.Host && (host == "" || host[0] == '*')
+}
+
+// isOwnRedirect reports whether a rule of the Gateway's namespace only redirects the listener's hostname.
+// That is the usual route for port 80, and must not keep the host from the app that it is meant for.
+func (o *placed) isOwnRedirect(l *Listener, r *Rule) bool {
+	_, redirects := r.Action.(Relocate)
+	return redirects && r.Host == l.VirtualHost.Host && !o.isOthers(r.Origin)
 }
 
 // gatewayListeners yields those of a Gateway that is in a cluster. Files have one author.
 func (o *placed) gatewayListeners(yield func(*Listener) bool) {
 	for i := range o.Site.Listeners {
-		if l := &o.Site.Listeners[i]; l.VirtualHost != nil && o.Origin.File == "" && !yield(l) {
+		if l := &o.Site.Listeners[i]; l.VirtualHost != nil && !o.isAdmins() && !yield(l) {
 			return
 		}
 	}
 }
 
+// route returns one of a Gateway's, as far as its bids need.
+func (o *placed) route(origin Origin) Object {
+	return Object{Origin: origin, SharesWith: o.RoutesShareWith[origin.Object], Rights: o.Rights}
+}
+
 func (a *assignment) routeBids() (bids []bid) {
-	made := map[seat]bool{}
+	made, serves := map[seat]bool{}, map[string]bool{}
 	for _, o := range a.objects {
 		ask := func(l *Listener, route Origin, host string) {
 			asset, isNeeded := o.routeAsset(*l, host)
 			if isNeeded && !made[seat{asset, route.Object}] {
 				made[seat{asset, route.Object}] = true
-				bids = append(bids, Object{Origin: route, SharesWith: o.RoutesShareWith[route.Object]}.bid(asset))
+				bids = append(bids, o.route(route).bid(asset))
 			}
 		}
 		for l := range o.gatewayListeners {
 			for i := range l.Rules {
-				ask(l, l.Rules[i].Origin, l.Rules[i].Host)
+				r := &l.Rules[i]
+				if !o.isOwnRedirect(l, r) {
+					ask(l, r.Origin, r.Host)
+				}
+				serves[r.Origin.Object] = serves[r.Origin.Object] || !r.Denies()
 			}
 			for _, s := range l.Streams {
 				ask(l, s.Origin, s.Host)
+				serves[s.Origin.Object] = true
 			}
 		}
+	}
+	for route, isServed := range serves {
+		a.ledger.isBroken[route] = !isServed
 	}
 	return bids
 }
@@ -52,7 +76,7 @@ func (a *assignment) routeBids() (bids []bid) {
 // divideGateways takes from each Gateway the parts of routes that have lost their bids.
 func (a *assignment) divideGateways() {
 	for _, o := range a.objects {
-		if o.Origin.File == "" && o.hasRoutesOfOthers() {
+		if !o.isAdmins() && o.hasRoutesOfOthers() {
 			a.divideGateway(o)
 		}
 	}

@@ -44,6 +44,8 @@ type Spec struct {
 	Supplied []Supplied
 	// Services are those that a proxy group defines.
 	Services []Service
+	// GivesServices is set if Objects may ask for Services of their own.
+	GivesServices bool
 	// Resources are the objects that the Spec was asked to expose.
 	Resources []Resource
 
@@ -72,6 +74,8 @@ type Node struct {
 	DefaultTags []string
 	// AskedTags has an entry for each object that asks for tags.
 	AskedTags []AskedTags
+	// TagLimit is for an app's node.
+	TagLimit TagLimit
 	// Provisional is set while nothing is accepted, and an object that may bring
 	// tags is missing or refused.
 	Provisional bool

@@ -7,6 +7,7 @@ import (
 	"io"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -28,6 +29,30 @@ type Holders struct {
 // Equal reports whether both say the same.
 func (h Holders) Equal(other Holders) bool {
 	return slices.Equal(h.Holdings, other.Holdings) && slices.Equal(h.HomeNames, other.HomeNames)
+}
+
+// Rules returns how many each of the larger namespaces was last served. It is never nil.
+func (h Holders) Rules() map[string]int {
+	rules := map[string]int{}
+	for _, holding := range slices.Backward(h.Holdings) {
+		if holding.Kind == assetRules {
+			rules[holding.owner()], _ = strconv.Atoi(holding.Name) // one that is no number holds none
+		}
+	}
+	return rules
+}
+
+// ruleHoldings returns those that are to be stored next. A view that lacks some objects takes no rules from their namespaces.
+func (h Holders) ruleHoldings(inventory Inventory) (holdings []Holding) {
+	rules := h.Rules()
+	if inventory.Rules != nil && !inventory.IsPartial {
+		clear(rules)
+	}
+	maps.Copy(rules, inventory.Rules)
+	for _, namespace := range slices.Sorted(maps.Keys(rules)) {
+		holdings = append(holdings, Holding{Asset: Asset{Kind: assetRules, Name: strconv.Itoa(rules[namespace])}, Object: "all/" + namespace + "/*"})
+	}
+	return holdings
 }
 
 // The limits keep the Holders within one Secret, beside a node's state.
@@ -84,10 +109,21 @@ type StoredNode struct {
 	// Name and Tags are those that it last asked for. Format 2 has neither, and a node that has given up its name has no Name.
 	Name string   `json:"name,omitempty"`
 	Tags []string `json:"tags,omitempty"`
+	// GivenTags are those that it last had on the tailnet. They are nil if that is not known.
+	GivenTags []string `json:"givenTags,omitzero"`
+	// FormerTags are those that it asks for no longer, and still has.
+	FormerTags []string `json:"formerTags,omitempty"`
 	// Alias is set if its objects ask for a name that was another node's, and Name is what control made of that.
 	Alias string `json:"alias,omitempty"`
-	// Objects are those that it last served, the holder first. With none, its ID is its one object.
+	// Objects are those that it last served, the holder first, as far as they fit. With none, its ID is its one object.
 	Objects []string `json:"objects,omitempty"`
+}
+
+// Joined returns the node with the name and the tags that control has given it.
+func (n StoredNode) Joined(fqdn string, tags []string) StoredNode {
+	n.FQDN, n.GivenTags = fqdn, append([]string{}, TagSet(tags)...)
+	n.FormerTags = tagsWhere(n.FormerTags, func(tag string) bool { return slices.Contains(tags, tag) })
+	return n
 }
 
 // ObjectsOf returns the objects of the node that has this ID.
@@ -96,6 +132,11 @@ func (n StoredNode) ObjectsOf(id string) []string {
 		return []string{id}
 	}
 	return n.Objects
+}
+
+// namespace is that of its last holder.
+func (n StoredNode) namespace(id string) string {
+	return Origin{Object: n.ObjectsOf(id)[0]}.Namespace()
 }
 
 // Label returns the name that control has given it, or "".
@@ -107,5 +148,6 @@ func (n StoredNode) Label() string {
 // IsFor reports whether the Holding is a stored node's name, or its place.
 func (h Holding) IsFor(id string, n StoredNode) bool {
 	isOwn := slices.Contains(n.ObjectsOf(id), h.Object)
-	return h.Asset == Asset{Kind: assetNode, Name: id} || h.Asset == Asset{Kind: assetName, Name: n.name()} && isOwn
+	isName := h.Kind == assetName && (h.Name == n.name() || h.Name == n.Label())
+	return h.Asset == Asset{Kind: assetNode, Name: id} || isName && isOwn
 }
