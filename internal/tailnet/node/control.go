@@ -36,6 +36,8 @@ func (n *Node) watchControl(ctx context.Context) {
 func (n *Node) checkMembership(ctx context.Context) {
 	backoff := retry.Backoff{Min: 10 * time.Second, Max: time.Minute}
 	for backoff.Wait(ctx) {
-		n.internals.Load().SendUpdate()
+		if !n.isUnsure() {
+			n.internals.Load().SendUpdate()
+		}
 	}
 }

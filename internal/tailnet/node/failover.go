@@ -126,7 +126,7 @@ func (n *Node) AwaitWithdrawn(ctx context.Context, addrs []netip.Addr) error {
 			return nil
 		}
 		if ticks%pollEvery == 0 {
-			inner.PollAfresh()
+			n.pollAfresh()
 		}
 	}
 	return ctx.Err()

@@ -26,7 +26,6 @@ const (
 //   - It may send a node's new tags without their access rules.
 //   - It keeps the poll of a deleted node open, and refuses only its updates.
 func (n *Node) recoverLostUpdates(ctx context.Context) {
-	inner := n.internals.Load()
 	rulesBackoff := retry.Backoff{Min: 2 * time.Second, Max: time.Minute}
 	rulesOverdue := time.AfterFunc(time.Hour, func() { retry.Wake(n.retagged) })
 	defer rulesOverdue.Stop()
@@ -35,18 +34,19 @@ func (n *Node) recoverLostUpdates(ctx context.Context) {
 	for {
 		select {
 		case <-n.ungranted.raised:
-			inner.PollAfresh()
+			n.pollAfresh()
 		case <-n.updateRefused:
-			inner.PollAfresh()
+			n.pollAfresh()
 		case <-n.attempts.repeated.raised:
 			if !n.hasHostedControl() && !draining() {
 				n.log.Debug("a peer keeps calling in vain; asking control for the whole network map")
-				inner.PollAfresh()
+				n.pollAfresh()
 			}
 		case <-n.retagged:
 			if counts := n.latest().retaggings; counts.awaitRules() && !draining() {
-				inner.PollAfresh()
-				n.changeSeen(func(s *observed) { s.retaggings.polled = counts.seen })
+				if n.pollAfresh() {
+					n.changeSeen(func(s *observed) { s.retaggings.polled = counts.seen })
+				}
 				rulesOverdue.Reset(rulesBackoff.Next())
 			} else {
 				rulesBackoff.Reset()

@@ -70,6 +70,15 @@ type Hooks struct {
 	Funnel func(conn net.Conn, src netip.AddrPort, port uint16)
 	// Draining, if set, reports whether the node is on its way out.
 	Draining func() bool
+	// Displaced, if set, reports whether another process runs the node by now. One that stops then
+	// leaves its clients and its state alone.
+	Displaced func() bool
+	// Unsure, if set, reports whether another process may have the right to the node. Meanwhile
+	// the node does not remind control of this process. Otherwise it does, as soon as it sees a rival.
+	Unsure func() bool
+	// Rival, if set, is called when control shows that another process has started with the node's key, and
+	// each second while it does, but only if Unsure is true. It must not block.
+	Rival func()
 	// Denied takes a peer's word that its access rules have dropped a TCP flow. TakeAnswer is offered
 	// each datagram before ours are applied. Both run on the packet path, and are set together.
 	Denied     func(exposure.Flow)
@@ -150,6 +159,8 @@ type Node struct {
 	tagsChanged    chan struct{}
 	hadTags        chan struct{}
 	retagged       chan struct{}
+	hasRun         chan struct{} // closed when the node first runs
+	rivalry        rivalry
 	deleted        atomic.Bool
 	session        *APISession
 	controlURL     atomic.Pointer[string] // nil until tsnet starts
@@ -169,6 +180,7 @@ func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 		stopped: make(chan struct{}, 1), updateRefused: make(chan struct{}, 1),
 		tagsChanged: make(chan struct{}, 1), hadTags: make(chan struct{}),
 		attempts: newAttempts(), retagged: make(chan struct{}, 1),
+		hasRun: make(chan struct{}), rivalry: rivalry{changed: make(chan struct{}, 1)},
 		ungranted: newSign(retry.Backoff{Min: 300 * time.Millisecond, Max: 5 * time.Second}, 10*time.Second),
 	}
 }
@@ -215,11 +227,18 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	defer func() { err = errors.Join(err, server.Close()) }()
 	n.client.Store(client)
 	defer n.client.Store(nil)
+	n.work(ctx, state, server, client, key != "")
+	return nil
+}
 
+// work runs a node that has started until ctx ends, and then hands it over. offered says that tsnet holds an auth key.
+func (n *Node) work(ctx context.Context, state *state, server *tsnet.Server, client *local.Client, offered bool) {
+	recent := readRecentPeers(state.store, time.Now())
+	uncalled := recent
 	workers := workers{ctx: ctx}
 	workers.Go(func() { n.watch(ctx, client) })
 	workers.Go(func() { n.keepAdvertised(ctx, client, state.store) })
-	workers.Go(func() { n.keepLoggedIn(ctx, client, key != "") })
+	workers.Go(func() { n.keepLoggedIn(ctx, client, offered) })
 	workers.Go(func() { state.file.keepSaved(ctx) })
 	workers.Go(func() { n.watchControl(ctx) })
 	workers.Go(func() { n.storeThatItHadTags(ctx, state.store) })
@@ -229,13 +248,22 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	workers.Go(func() { n.followPrimaries(ctx) })
 	workers.Go(func() { n.awaitAnnounced(ctx, client) })
 	workers.Go(func() { n.keepEndpointsAdvertised(ctx) })
+	workers.Go(func() { n.watchRivals(ctx) })
+	workers.Go(func() { n.keepRecentPeers(ctx, state.store, recent) })
+	workers.Go(func() {
+		if n.callRecentPeers(ctx, recent) {
+			uncalled = recentPeers{}
+		}
+	})
 	issuer := n.cfg.Issuer
 	if issuer == nil {
 		issuer = client.CertPairWithValidity
 	}
 	workers.Go(func() { n.certs.run(ctx, issuer, n.orderSpacer(server.Store)) })
 	workers.Wait()
-	return nil
+	if !n.cfg.Ephemeral && !n.isDisplaced() {
+		n.handOver(state.store, uncalled)
+	}
 }
 
 func ignoreIfDone(ctx context.Context, err error) error {
@@ -287,6 +315,7 @@ func (n *Node) upstreamHooks() upstream.Hooks {
 			retry.Wake(n.controlChanged)
 		},
 		UpdateRefused: func() { retry.Wake(n.updateRefused) },
+		Described:     n.rivalry.note,
 		Funnel:        n.hooks.Funnel, Denied: n.hooks.Denied, TakeAnswer: n.hooks.TakeAnswer,
 	}
 	if n.cfg.ReadsRoutes {

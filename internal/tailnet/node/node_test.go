@@ -2,6 +2,7 @@ package node
 
 import (
 	"context"
+	"sync"
 	"testing"
 	"time"
 
@@ -24,10 +25,17 @@ func awaitCondition(t *testing.T, what string, holds func() bool) {
 type testNode struct {
 	*Node
 	device *tuntest.ChannelTUN
+	// stop returns when the node has stopped.
+	stop func()
 }
 
 // startNode runs a node on a tailnet of its own.
 func startNode(t *testing.T) (testNode, *tailnet.Tailnet) {
+	network := startTailnet(t)
+	return joinNode(t, network, "pinned"), network
+}
+
+func startTailnet(t *testing.T) *tailnet.Tailnet {
 	upstream.Isolate()
 	network, err := tailnet.Start(tailnet.Options{})
 	if err != nil {
@@ -38,14 +46,20 @@ func startNode(t *testing.T) (testNode, *tailnet.Tailnet) {
 			t.Error(err)
 		}
 	})
-	return joinNode(t, network, "pinned"), network
+	return network
 }
 
 // joinNode runs a node on a device that drops every packet.
 func joinNode(t *testing.T, network *tailnet.Tailnet, hostname string) testNode {
-	n := New(Config{ControlURL: network.URL, StateDir: t.TempDir()}, zap.NewNop(), Hooks{Changed: func() {}})
+	return runNode(t, Config{ControlURL: network.URL, StateDir: t.TempDir()}, Hooks{}, hostname)
+}
+
+// runNode is joinNode with any settings.
+func runNode(t *testing.T, cfg Config, hooks Hooks, hostname string) testNode {
+	hooks.Changed = func() {}
+	n := New(cfg, zap.NewNop(), hooks)
 	n.Advertise(Adverts{Hostname: hostname})
-	ctx, stop := context.WithCancel(context.Background())
+	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error)
 	device := tuntest.NewChannelTUN()
 	go func() { done <- n.Run(ctx, device.TUN()) }()
@@ -58,14 +72,15 @@ func joinNode(t *testing.T, network *tailnet.Tailnet, hostname string) testNode 
 			}
 		}
 	}()
-	t.Cleanup(func() {
-		stop()
+	stop := sync.OnceFunc(func() {
+		cancel()
 		if err := <-done; err != nil {
 			t.Error(err)
 		}
 	})
+	t.Cleanup(stop)
 	awaitCondition(t, "the node has joined", func() bool { return len(n.State().Grants.Addrs) > 0 })
-	return testNode{n, device}
+	return testNode{n, device, stop}
 }
 
 // Only a refused update and a refused poll show this, and tsnet only logs them.

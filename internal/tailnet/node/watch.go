@@ -163,6 +163,11 @@ func (n *Node) changeSeen(change func(*observed)) {
 	if n.seen.running() && !wasRunning {
 		n.told = nil
 		retry.Wake(n.advertsChanged)
+		select {
+		case <-n.hasRun:
+		default:
+			close(n.hasRun)
+		}
 	}
 }
 

@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"sync"
+	"time"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 )
@@ -24,4 +25,10 @@ func woken(ctx context.Context, wake <-chan struct{}) bool {
 	case <-ctx.Done():
 		return false
 	}
+}
+
+// untilTick returns the time to the next multiple of interval on the clock. Nodes that sleep
+// so wake together, which costs the process far less than one waking for each.
+func untilTick(interval time.Duration) time.Duration {
+	return interval - time.Duration(time.Now().UnixNano())%interval
 }

@@ -17,6 +17,7 @@ import (
 	"tailscale.com/ipn"
 	"tailscale.com/ipn/ipnext"
 	"tailscale.com/ipn/ipnlocal"
+	"tailscale.com/tailcfg"
 	"tailscale.com/tsnet"
 	"tailscale.com/types/key"
 	"tailscale.com/types/logger"
@@ -34,6 +35,9 @@ type Hooks struct {
 	// PollRefused and UpdateRefused are called when control answers that it does not know the node.
 	// tsnet may hold its main lock.
 	PollRefused, UpdateRefused func()
+	// Described is given the disco key with which each of control's maps describes the node, and
+	// this process's own. tsnet holds its main lock.
+	Described func(shown, own key.DiscoPublic)
 	// Funnel takes over a connection from the internet client at src.
 	Funnel func(conn net.Conn, src netip.AddrPort, port uint16)
 	// Denied takes a peer's word that its access rules have dropped a TCP flow. TakeAnswer is offered
@@ -116,6 +120,8 @@ func newExtension(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, err
 	ext.readRoutes(engine)
 	ext.budgetBuffers(engine, wrapper)
 	ext.boundStaging(engine)
+	ext.findSessions(engine)
+	ext.findDisco(conn)
 	ext.adoptFirstBatch(wrapper)
 	ext.logMissing()
 	ext.hooks.Started(&ext.Internals)
@@ -141,12 +147,22 @@ func reach[T any](ext *extension, value reflect.Value, path ...string) *T {
 }
 
 // offsetOf is reach for a field of every value of a type. Its result is for fieldAt.
-func offsetOf[Struct, Field any](ext *extension, name string) uintptr {
-	field, found := reflect.TypeFor[Struct]().FieldByName(name)
-	if !found || field.Type != reflect.TypeFor[Field]() || len(field.Index) != 1 {
-		ext.missing = append(ext.missing, reflect.TypeFor[Struct]().String()+"."+name)
+func offsetOf[Struct, Field any](ext *extension, path ...string) (offset uintptr) {
+	within := reflect.TypeFor[Struct]()
+	for _, name := range path {
+		var field reflect.StructField
+		if within != nil && within.Kind() == reflect.Struct {
+			field, _ = within.FieldByName(name)
+		}
+		if len(field.Index) != 1 {
+			field = reflect.StructField{}
+		}
+		within, offset = field.Type, offset+field.Offset
 	}
-	return field.Offset
+	if within != reflect.TypeFor[Field]() {
+		ext.missing = append(ext.missing, reflect.TypeFor[Struct]().String()+"."+strings.Join(path, "."))
+	}
+	return offset
 }
 
 func fieldAt[Field, Struct any](value *Struct, offset uintptr) *Field {
@@ -177,6 +193,12 @@ func (ext *extension) Init(host ipnext.Host) error {
 	host.Hooks().NewControlClient.Add(func(client controlclient.Client, _ ipn.LoginProfileView) func() {
 		ext.control.Store(&client)
 		return func() { ext.control.CompareAndSwap(&client, nil) }
+	})
+	host.Hooks().OnSelfChange.Add(func(self tailcfg.NodeView) {
+		// tsnet loads a map from its cache before it has a control client.
+		if ext.hooks.Described != nil && self.Valid() && ext.control.Load() != nil {
+			ext.hooks.Described(self.DiscoKey(), ext.DiscoKey())
+		}
 	})
 	ext.backend.SetTCPHandlerForFunnelFlow(func(src netip.AddrPort, port uint16) func(net.Conn) {
 		if ext.hooks.Funnel == nil {

@@ -27,6 +27,10 @@ type Internals struct {
 	buffers *bufferBudget
 	// counters has tsnet's counts of bytes, by path.
 	counters map[string]byteCounters
+	// sessions and disco are nil if a reach for them found nothing.
+	sessions *sessionTable
+	disco    *discoState
+	echoes   atomic.Pointer[echoes] // nil unless some are awaited
 }
 
 // Peer returns the node that has or routes src. Unlike WhoIs, it does not take tsnet's main lock,
@@ -66,7 +70,7 @@ func (inner *Internals) PollAfresh() {
 // whenever an endpoint changes. That is one small request, in order with its others.
 func (inner *Internals) SendUpdate() {
 	if client := inner.control.Load(); client != nil && inner.HearsControl() {
-		(*client).SetDiscoPublicKey(inner.backend.MagicConn().DiscoPublicKey())
+		(*client).SetDiscoPublicKey(inner.DiscoKey())
 	}
 }
 

@@ -74,6 +74,7 @@ func (ext *extension) watchInbound(wrapper *tstun.Wrapper) {
 }
 
 // watchHandshakes reports each one that a relay brings, even from a peer that tsnet does not know.
+// It also takes the node's own echoes.
 func (ext *extension) watchHandshakes(conn *magicsock.Conn) {
 	type hook = func(region int, peer key.NodePublic, message []byte) (handled bool)
 	field := reach[hook](ext, reflect.ValueOf(conn), "onDERPRecv")
@@ -84,6 +85,6 @@ func (ext *extension) watchHandshakes(conn *magicsock.Conn) {
 		if len(message) == device.MessageInitiationSize && message[0] == device.MessageInitiationType {
 			ext.hooks.Attempt(Source{Peer: peer})
 		}
-		return false
+		return ext.echoes.Load().take(message)
 	}
 }

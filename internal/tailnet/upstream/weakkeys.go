@@ -3,6 +3,7 @@ package upstream
 import (
 	"fmt"
 	"reflect"
+	"slices"
 	"strings"
 	"sync"
 
@@ -28,6 +29,8 @@ var weakKeys = func() (keys []key.DiscoPublic) {
 	}
 	return keys
 }()
+
+func isWeak(discoKey key.DiscoPublic) bool { return slices.Contains(weakKeys, discoKey) }
 
 // guardAgainstWeakKeys keeps a peer from ending the process with one of weakKeys. It can name one as a
 // peer relay's, in a CallMeMaybeVia, where an unknown version is read as the zero key. It can also give one

@@ -1,0 +1,101 @@
+package upstream
+
+import (
+	"fmt"
+	"net/netip"
+	"reflect"
+	"slices"
+	"sync"
+
+	"tailscale.com/tailcfg"
+	"tailscale.com/types/key"
+	"tailscale.com/wgengine/magicsock"
+)
+
+// discoState is what tsnet's path discovery keeps to itself.
+type discoState struct {
+	conn reflect.Value
+	mu   sync.Locker
+	keys interface{ Private() key.DiscoPrivate }
+	// endpoints and homeRelay need mu.
+	endpoints *[]tailcfg.Endpoint
+	homeRelay *int
+}
+
+func (ext *extension) findDisco(conn *magicsock.Conn) {
+	// reflect panics if a field has gone or has another type.
+	defer func() {
+		if cause := recover(); cause != nil {
+			ext.missing = append(ext.missing, fmt.Sprint("path discovery: ", cause))
+		}
+	}()
+	state := &discoState{conn: reflect.ValueOf(conn).Elem()}
+	state.mu = privateField(state.conn, "mu").Addr().Interface().(sync.Locker)
+	state.keys = privateField(state.conn, "discoAtomic").Addr().Interface().(interface{ Private() key.DiscoPrivate })
+	state.endpoints = privateField(state.conn, "lastEndpoints").Addr().Interface().(*[]tailcfg.Endpoint)
+	state.homeRelay = privateField(state.conn, "myDerp").Addr().Interface().(*int)
+	pongSources(madeUpPeer(state.peers().Type().Elem()))
+	ext.disco = state
+}
+
+func (d *discoState) peers() reflect.Value {
+	return privateField(privateField(d.conn, "peerMap"), "byNodeKey")
+}
+
+// addressesSeenBy returns every address at which a peer may be reaching this node: the node's
+// own endpoints, and those that the peer has named in its pongs, which differ behind a NAT.
+func (d *discoState) addressesSeenBy(peer key.NodePublic) []netip.AddrPort {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	var addrs []netip.AddrPort
+	for _, endpoint := range *d.endpoints {
+		addrs = append(addrs, endpoint.Addr)
+	}
+	if info := d.peers().MapIndex(reflect.ValueOf(peer)); info.IsValid() {
+		addrs = append(addrs, pongSources(info)...)
+	}
+	slices.SortFunc(addrs, netip.AddrPort.Compare)
+	return slices.Compact(addrs)
+}
+
+// pongSources reads the latest pong on each path of a *magicsock.peerInfo.
+func pongSources(info reflect.Value) (sources []netip.AddrPort) {
+	endpoint := privateField(info.Elem(), "ep").Elem()
+	mu := privateField(endpoint, "mu").Addr().Interface().(sync.Locker)
+	mu.Lock()
+	defer mu.Unlock()
+	for _, path := range privateField(endpoint, "endpointState").Seq2() {
+		pongs, latest := privateField(path.Elem(), "recentPongs"), int(privateField(path.Elem(), "recentPong").Uint())
+		if latest < pongs.Len() {
+			sources = append(sources, privateField(pongs.Index(latest), "pongSrc").Interface().(netip.AddrPort))
+		}
+	}
+	return sources
+}
+
+// madeUpPeer returns a *magicsock.peerInfo with one pong, on which pongSources can be tried at the start.
+func madeUpPeer(infoType reflect.Type) reflect.Value {
+	info := reflect.New(infoType.Elem())
+	endpoint := privateField(info.Elem(), "ep")
+	endpoint.Set(reflect.New(endpoint.Type().Elem()))
+	paths := privateField(endpoint.Elem(), "endpointState")
+	paths.Set(reflect.MakeMap(paths.Type()))
+	path := reflect.New(paths.Type().Elem().Elem())
+	paths.SetMapIndex(reflect.Zero(paths.Type().Key()), path)
+	pongs := privateField(path.Elem(), "recentPongs")
+	pongs.Set(reflect.MakeSlice(pongs.Type(), 1, 1))
+	return info
+}
+
+// HomeRelay returns the region of the node's own relay, or 0 before it has chosen one.
+func (inner *Internals) HomeRelay() int {
+	if inner.disco == nil {
+		return 0
+	}
+	inner.disco.mu.Lock()
+	defer inner.disco.mu.Unlock()
+	return *inner.disco.homeRelay
+}
+
+// DiscoKey returns the key by which peers find a path to this process. Each start makes a new one.
+func (inner *Internals) DiscoKey() key.DiscoPublic { return inner.backend.MagicConn().DiscoPublicKey() }
