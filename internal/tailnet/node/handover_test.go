@@ -18,8 +18,9 @@ import (
 
 // memoryStore stands for a state Secret.
 type memoryStore struct {
-	mu     sync.Mutex
-	values map[ipn.StateKey][]byte
+	mu      sync.Mutex
+	values  map[ipn.StateKey][]byte
+	removed []ipn.StateKey
 }
 
 func newMemoryStore() *memoryStore { return &memoryStore{values: map[ipn.StateKey][]byte{}} }
@@ -36,6 +37,9 @@ func (s *memoryStore) ReadState(key ipn.StateKey) ([]byte, error) {
 func (s *memoryStore) WriteState(key ipn.StateKey, value []byte) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if value == nil && s.values[key] != nil {
+		s.removed = append(s.removed, key)
+	}
 	s.values[key] = bytes.Clone(value)
 	return nil
 }
@@ -43,6 +47,12 @@ func (s *memoryStore) WriteState(key ipn.StateKey, value []byte) error {
 func (s *memoryStore) has(key ipn.StateKey) bool {
 	_, err := s.ReadState(key)
 	return err == nil
+}
+
+func (s *memoryStore) hasRemoved(key ipn.StateKey) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Contains(s.removed, key)
 }
 
 func (s *memoryStore) clone() *memoryStore {

@@ -160,6 +160,7 @@ type Node struct {
 	hadTags        chan struct{}
 	retagged       chan struct{}
 	hasRun         chan struct{} // closed when the node first runs
+	mapChanged     chan struct{}
 	rivalry        rivalry
 	deleted        atomic.Bool
 	session        *APISession
@@ -180,7 +181,8 @@ func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 		stopped: make(chan struct{}, 1), updateRefused: make(chan struct{}, 1),
 		tagsChanged: make(chan struct{}, 1), hadTags: make(chan struct{}),
 		attempts: newAttempts(), retagged: make(chan struct{}, 1),
-		hasRun: make(chan struct{}), rivalry: rivalry{changed: make(chan struct{}, 1)},
+		hasRun: make(chan struct{}), mapChanged: make(chan struct{}, 1),
+		rivalry:   rivalry{changed: make(chan struct{}, 1)},
 		ungranted: newSign(retry.Backoff{Min: 300 * time.Millisecond, Max: 5 * time.Second}, 10*time.Second),
 	}
 }
@@ -220,6 +222,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	if err := n.loadTagsPending(state.store, !known); err != nil {
 		return err
 	}
+	n.newMapKeeper(state).restore(ctx)
 	server, client, err := n.start(state, stored, key, device)
 	if err != nil {
 		return err
@@ -235,6 +238,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 func (n *Node) work(ctx context.Context, state *state, server *tsnet.Server, client *local.Client, offered bool) {
 	recent := readRecentPeers(state.store, time.Now())
 	uncalled := recent
+	maps := n.newMapKeeper(state)
 	workers := workers{ctx: ctx}
 	workers.Go(func() { n.watch(ctx, client) })
 	workers.Go(func() { n.keepAdvertised(ctx, client, state.store) })
@@ -249,6 +253,7 @@ func (n *Node) work(ctx context.Context, state *state, server *tsnet.Server, cli
 	workers.Go(func() { n.awaitAnnounced(ctx, client) })
 	workers.Go(func() { n.keepEndpointsAdvertised(ctx) })
 	workers.Go(func() { n.watchRivals(ctx) })
+	workers.Go(func() { maps.run(ctx) })
 	workers.Go(func() { n.keepRecentPeers(ctx, state.store, recent) })
 	workers.Go(func() {
 		if n.callRecentPeers(ctx, recent) {
@@ -261,6 +266,7 @@ func (n *Node) work(ctx context.Context, state *state, server *tsnet.Server, cli
 	}
 	workers.Go(func() { n.certs.run(ctx, issuer, n.orderSpacer(server.Store)) })
 	workers.Wait()
+	maps.saveLast(context.WithoutCancel(ctx))
 	if !n.cfg.Ephemeral && !n.isDisplaced() {
 		n.handOver(state.store, uncalled)
 	}

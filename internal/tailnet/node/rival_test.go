@@ -49,7 +49,7 @@ func TestTheRightfulHolderPrevailsAndTheOtherIsTold(t *testing.T) {
 	}
 }
 
-func TestARestartIsNoRival(t *testing.T) {
+func TestARestartOrAnOutageOfControlIsNoRival(t *testing.T) {
 	t.Parallel()
 	network, store := startTailnet(t), newMemoryStore()
 	var told atomic.Bool
@@ -57,6 +57,10 @@ func TestARestartIsNoRival(t *testing.T) {
 		n := runStored(t, network, store, Hooks{Unsure: func() bool { return true }, Rival: func() { told.Store(true) }})
 		inner := n.internals.Load()
 		awaitCondition(t, "control shows this process", func() bool { return n.State().Announced && inner.Self().DiscoKey() == inner.DiscoKey() })
+		network.ControlGate.SetShut(true)
+		awaitCondition(t, "control is away", func() bool { return !inner.HearsControl() })
+		network.ControlGate.SetShut(false)
+		awaitCondition(t, "control is back", inner.HearsControl)
 		n.stop()
 	}
 	if told.Load() {

@@ -44,7 +44,7 @@ func (s *fileStore) removeFiles() error {
 			errs = append(errs, err)
 		}
 	}
-	if profile, found := s.currentProfile(); found {
+	if profile, found := currentProfile(s); found {
 		for _, name := range s.certificateFiles(profile) {
 			remove(certDir, name)
 		}
@@ -67,10 +67,10 @@ func (s *fileStore) removeFiles() error {
 
 var profileID = regexp.MustCompile(`^[0-9a-f]+$`)
 
-func (s *fileStore) currentProfile() (_ ipn.LoginProfile, found bool) {
+func currentProfile(store ipn.StateStore) (_ ipn.LoginProfile, found bool) {
 	var profiles map[ipn.ProfileID]ipn.LoginProfile
-	text, _ := s.ReadState(ipn.KnownProfilesStateKey)
-	current, _ := s.ReadState(ipn.CurrentProfileStateKey)
+	text, _ := store.ReadState(ipn.KnownProfilesStateKey)
+	current, _ := store.ReadState(ipn.CurrentProfileStateKey)
 	_ = json.Unmarshal(text, &profiles) // without them there is none
 	for _, profile := range profiles {
 		if profile.Key == ipn.StateKey(current) && profileID.MatchString(string(profile.ID)) {

@@ -155,6 +155,7 @@ func (n *Node) watchOnce(ctx context.Context, client *local.Client) error {
 func (n *Node) changeSeen(change func(*observed)) {
 	defer n.hooks.Changed()
 	defer retry.Wake(n.seenChanged)
+	defer retry.Wake(n.mapChanged)
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	wasRunning := n.seen.running()

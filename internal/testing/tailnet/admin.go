@@ -10,7 +10,7 @@ import (
 	"tailscale.com/types/key"
 )
 
-// Admin has the switches of the hosted admin console: flow logs, key expiry and tailnet
+// Admin has the switches of the hosted admin console: flow logs, key expiry, cached maps and tailnet
 // lock. Each applies to the nodes that there are, and to those that join later.
 type Admin struct {
 	tailnet *Tailnet
@@ -20,6 +20,7 @@ type Admin struct {
 	mu       *sync.Mutex
 	nodes    *map[key.NodePublic]*tailcfg.Node
 	flowLogs bool
+	mapCache bool
 	lockKey  key.NLPrivate // zero until the lock is enabled
 	lifetime time.Duration
 	expiries map[key.NodePublic]time.Time
@@ -41,6 +42,9 @@ func NewAdmin(t *Tailnet) *Admin {
 // SetFlowLogs turns network flow logs on or off. While they are on, a node that
 // uploads no logs stops itself. No node is told where to send them.
 func (a *Admin) SetFlowLogs(on bool) { a.change(func() { a.flowLogs = on }) }
+
+// SetMapCache grants or withdraws the node attribute cache-network-maps.
+func (a *Admin) SetMapCache(on bool) { a.change(func() { a.mapCache = on }) }
 
 // SetKeyLifetime makes the key of each untagged node expire after lifetime, counted
 // from now or from its login. Zero turns expiry off.
@@ -79,6 +83,7 @@ func (a *Admin) change(edit func()) {
 func (a *Admin) applyLocked() {
 	for _, node := range *a.nodes {
 		setCapability(node, tailcfg.CapabilityDataPlaneAuditLogs, a.flowLogs)
+		setCapability(node, tailcfg.NodeAttrCacheNetworkMaps, a.mapCache)
 		setCapability(node, tailcfg.CapabilityTailnetLock, !a.lockKey.IsZero())
 		if _, set := a.expiries[node.Key]; !set && a.lifetime > 0 && len(node.Tags) == 0 {
 			node.KeyExpiry = time.Now().Add(a.lifetime)
