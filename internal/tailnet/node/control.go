@@ -5,6 +5,8 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
@@ -14,7 +16,7 @@ func (n *Node) watchControl(ctx context.Context) {
 	const quietFor = 10 * time.Second
 	inner := n.internals.Load()
 	warned := warnings{redact: n.secrets.redact}
-	for heard := time.Now(); retry.Sleep(ctx, time.Second, n.controlChanged); {
+	for heard := time.Now(); retry.Sleep(ctx, untilTick(time.Second), n.controlChanged); {
 		s := n.latest()
 		if inner.HearsControl() {
 			n.deleted.Store(false)
@@ -30,12 +32,16 @@ func (n *Node) watchControl(ctx context.Context) {
 	}
 }
 
+// membershipChecks spaces those of all nodes in the process. headscale sends something
+// to every node of the tailnet for each, so their cost grows with the square of the nodes.
+var membershipChecks = rate.NewLimiter(rate.Every(3*time.Second), 5)
+
 // checkMembership makes control say whether it still knows the node. headscale keeps
 // the poll of a deleted node open, and objects only to its next request. That objection
 // changes nothing by itself: the node counts as deleted once a new poll is refused too.
 func (n *Node) checkMembership(ctx context.Context) {
 	backoff := retry.Backoff{Min: 10 * time.Second, Max: time.Minute}
-	for backoff.Wait(ctx) {
+	for backoff.Wait(ctx) && membershipChecks.Wait(ctx) == nil {
 		if !n.isUnsure() {
 			n.internals.Load().SendUpdate()
 		}

@@ -30,7 +30,7 @@ func (n *Node) keepEndpointsAdvertised(ctx context.Context) {
 	}
 	inner := n.internals.Load()
 	finder := endpointFinder{lookup: net.DefaultResolver.LookupNetIP}
-	for again := true; again; again = retry.Sleep(ctx, time.Second, nil) {
+	for again := true; again; again = retry.Sleep(ctx, untilTick(time.Second), nil) {
 		addrs, problems := finder.find(ctx, n.cfg.Endpoints(), inner.NATReport(ctx))
 		last := n.latest()
 		if last.running() && last.Port != n.cfg.Port {

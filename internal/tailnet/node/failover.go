@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"tailscale.com/client/local"
 	"tailscale.com/tailcfg"
 	"tailscale.com/types/views"
 
@@ -15,15 +14,18 @@ import (
 
 // awaitAnnounced waits until control knows this process's relay and an endpoint of it. A peer
 // that is sent here sooner loses its handshake, and WireGuard tries again only after five seconds.
-func (n *Node) awaitAnnounced(ctx context.Context, client *local.Client) {
+func (n *Node) awaitAnnounced(ctx context.Context) {
 	const tick, limit = 50 * time.Millisecond, 5 * time.Second
+	if !woken(ctx, n.hasRun) {
+		return
+	}
 	runningSince, pathsSince := time.Now(), time.Now()
 	for retry.Sleep(ctx, tick, nil) {
 		if !n.latest().running() {
 			runningSince, pathsSince = time.Now(), time.Now()
 			continue
 		}
-		endpoints := ownEndpoints(ctx, client)
+		endpoints := n.internals.Load().Endpoints()
 		if len(endpoints) == 0 {
 			pathsSince = time.Now()
 		}
@@ -35,23 +37,14 @@ func (n *Node) awaitAnnounced(ctx context.Context, client *local.Client) {
 	}
 }
 
-// ownEndpoints returns none until the node has chosen its relay too. tsnet sends both to control at once.
-func ownEndpoints(ctx context.Context, client *local.Client) []string {
-	status, err := client.StatusWithoutPeers(ctx)
-	if err != nil || status.Self == nil || status.Self.Relay == "" {
-		return nil
-	}
-	return status.Self.Addrs
-}
-
 // controlKnowsPaths judges by how control describes the node, which has had endpoints for age.
 // Hosted control never repeats a node's own relay, and need not repeat its endpoints. So where
 // the relay is not repeated, the time that an update takes is enough.
-func controlKnowsPaths(self tailcfg.NodeView, endpoints []string, age time.Duration) bool {
+func controlKnowsPaths(self tailcfg.NodeView, endpoints []netip.AddrPort, age time.Duration) bool {
 	if !self.Valid() {
 		return false
 	}
-	repeated := self.Endpoints().ContainsFunc(func(e netip.AddrPort) bool { return slices.Contains(endpoints, e.String()) })
+	repeated := self.Endpoints().ContainsFunc(func(e netip.AddrPort) bool { return slices.Contains(endpoints, e) })
 	return repeated || self.HomeDERP() == 0 && age > updateTakes
 }
 
@@ -95,7 +88,7 @@ func (n *Node) peerRoutes() []netip.Prefix {
 // routes. To be told of those, the node would have to hear of every change of every peer.
 func (n *Node) followPrimaries(ctx context.Context) {
 	var last []netip.Prefix
-	for retry.Sleep(ctx, time.Second, nil) {
+	for retry.Sleep(ctx, untilTick(time.Second), nil) {
 		before := routingIn(n.latest().grants)
 		elsewhere := n.RoutedToPeers()
 		if now := n.routing(elsewhere); !now.equal(before) {

@@ -9,8 +9,7 @@ import (
 )
 
 func TestControlNeedNotRepeatThePaths(t *testing.T) {
-	const endpoint = "192.0.2.1:41641"
-	ours := []netip.AddrPort{netip.MustParseAddrPort(endpoint)}
+	ours := []netip.AddrPort{netip.MustParseAddrPort("192.0.2.1:41641")}
 	stale := []netip.AddrPort{netip.MustParseAddrPort("192.0.2.9:41641")}
 	for title, c := range map[string]struct {
 		self *tailcfg.Node
@@ -24,7 +23,7 @@ func TestControlNeedNotRepeatThePaths(t *testing.T) {
 		"nothing ever repeated":        {&tailcfg.Node{Endpoints: stale}, 3 * time.Second, true},
 		"the last process's, repeated": {&tailcfg.Node{HomeDERP: 1, Endpoints: stale}, 3 * time.Second, false},
 	} {
-		if got := controlKnowsPaths(c.self.View(), []string{endpoint}, c.age); got != c.want {
+		if got := controlKnowsPaths(c.self.View(), ours, c.age); got != c.want {
 			t.Errorf("%s: got %t, want %t", title, got, c.want)
 		}
 	}

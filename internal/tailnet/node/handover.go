@@ -50,9 +50,7 @@ func (n *Node) callRecentPeers(ctx context.Context, recent recentPeers) bool {
 	if len(recent.Peers) == 0 {
 		return true
 	}
-	select {
-	case <-n.hasRun:
-	case <-ctx.Done():
+	if !woken(ctx, n.hasRun) {
 		return false
 	}
 	inner := n.internals.Load()

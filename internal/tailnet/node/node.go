@@ -250,7 +250,7 @@ func (n *Node) work(ctx context.Context, state *state, server *tsnet.Server, cli
 	workers.Go(func() { n.resumeAfterFlowLogs(ctx, client) })
 	workers.Go(func() { n.recoverLostUpdates(ctx) })
 	workers.Go(func() { n.followPrimaries(ctx) })
-	workers.Go(func() { n.awaitAnnounced(ctx, client) })
+	workers.Go(func() { n.awaitAnnounced(ctx) })
 	workers.Go(func() { n.keepEndpointsAdvertised(ctx) })
 	workers.Go(func() { n.watchRivals(ctx) })
 	workers.Go(func() { maps.run(ctx) })

@@ -3,11 +3,13 @@ package node
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/tailscale/wireguard-go/tun/tuntest"
 	"go.uber.org/zap"
+	"tailscale.com/tailcfg"
 
 	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
@@ -56,7 +58,9 @@ func joinNode(t *testing.T, network *tailnet.Tailnet, hostname string) testNode 
 
 // runNode is joinNode with any settings.
 func runNode(t *testing.T, cfg Config, hooks Hooks, hostname string) testNode {
-	hooks.Changed = func() {}
+	if hooks.Changed == nil {
+		hooks.Changed = func() {}
+	}
 	n := New(cfg, zap.NewNop(), hooks)
 	n.Advertise(Adverts{Hostname: hostname})
 	ctx, cancel := context.WithCancel(context.Background())
@@ -99,4 +103,23 @@ func TestAQuietDeletionIsNoticed(t *testing.T) {
 		self := inner.Self()
 		return n.latest().deleted || self.Valid() && self.Key() != first
 	})
+}
+
+func TestAnUpdateWithoutNewsDoesNotWakeTheOwner(t *testing.T) {
+	t.Parallel()
+	const updates = 60 // fewer than tsnet queues for a watcher
+	var changes atomic.Int64
+	network := startTailnet(t)
+	n := runStored(t, network, newMemoryStore(), Hooks{Changed: func() { changes.Add(1) }})
+	awaitCondition(t, "the node has settled", func() bool { return n.State().Announced })
+	self, before := network.Node("pinned"), changes.Load()
+	for range updates {
+		network.Control.AddRawMapResponse(self.Key, &tailcfg.MapResponse{UserProfiles: []tailcfg.UserProfile{{ID: self.User}}})
+	}
+	// A warning is passed on only after some seconds, by when the watcher has read all the others.
+	network.Control.AddRawMapResponse(self.Key, &tailcfg.MapResponse{Health: []string{"the end"}})
+	awaitCondition(t, "the last update has arrived", func() bool { return len(n.latest().warnings) > 0 })
+	if got := changes.Load() - before; got >= updates/2 {
+		t.Errorf("the owner was woken %d times", got)
+	}
 }

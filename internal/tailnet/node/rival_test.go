@@ -67,3 +67,27 @@ func TestARestartOrAnOutageOfControlIsNoRival(t *testing.T) {
 		t.Error("a node was told of a rival")
 	}
 }
+
+func TestAnUnsureNodeDoesNotPollAfresh(t *testing.T) {
+	t.Parallel()
+	var sure atomic.Bool
+	var asked atomic.Int64
+	network := startTailnet(t)
+	server := runStored(t, network, newMemoryStore(), Hooks{Unsure: func() bool {
+		asked.Add(1)
+		return !sure.Load()
+	}})
+	newcomer := joinUnannounced(t, network, server)
+	awaitCondition(t, "the node has had several reasons to poll", func() bool {
+		server.NoteUngranted()
+		return asked.Load() >= 3
+	})
+	if server.knows(newcomer) {
+		t.Error("the node has polled")
+	}
+	sure.Store(true)
+	awaitCondition(t, "the node polls once it is sure", func() bool {
+		server.NoteUngranted()
+		return server.knows(newcomer)
+	})
+}

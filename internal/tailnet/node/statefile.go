@@ -135,7 +135,7 @@ func (s *fileStore) unsaved() error {
 // keepSaved repeats a write that failed, for the last time when ctx ends.
 func (s *fileStore) keepSaved(ctx context.Context) {
 	for live := s != nil; live; {
-		live = retry.Sleep(ctx, saveRetry, nil)
+		live = retry.Sleep(ctx, untilTick(saveRetry), nil)
 		if s.unsaved() != nil {
 			s.mu.Lock()
 			s.saveLocked()

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"net/netip"
+	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -126,10 +127,17 @@ func (n *Node) watchOnce(ctx context.Context, client *local.Client) error {
 		return err
 	}
 	defer watcher.Close()
+	var peerNews uint64
 	for {
 		notify, err := watcher.Next()
 		if err != nil {
 			return err
+		}
+		// headscale sends every node an update with nothing in it for each change of a node that it cannot see.
+		lastNews := peerNews
+		peerNews = n.internals.Load().PeerNews()
+		if peerNews == lastNews && isEmpty(notify) {
+			continue
 		}
 		wasStopped := n.internals.Load().IsStopped()
 		status, err := client.StatusWithoutPeers(ctx)
@@ -150,6 +158,12 @@ func (n *Node) watchOnce(ctx context.Context, client *local.Client) error {
 			retry.Wake(n.stopped)
 		}
 	}
+}
+
+// isEmpty is true of news about peers and users too, which tsnet takes out for a watcher that has not asked for it.
+func isEmpty(notify ipn.Notify) bool {
+	notify.Version = ""
+	return reflect.ValueOf(notify).IsZero()
 }
 
 func (n *Node) changeSeen(change func(*observed)) {

@@ -200,6 +200,11 @@ func (ext *extension) Init(host ipnext.Host) error {
 			ext.hooks.Described(self.DiscoKey(), ext.DiscoKey())
 		}
 	})
+	host.Hooks().MutateNotifyLocked.Add(func(notify *ipn.Notify) {
+		if len(notify.PeersChanged)+len(notify.PeersRemoved)+len(notify.PeerChangedPatch) > 0 {
+			ext.peerNews.Add(1)
+		}
+	})
 	ext.backend.SetTCPHandlerForFunnelFlow(func(src netip.AddrPort, port uint16) func(net.Conn) {
 		if ext.hooks.Funnel == nil {
 			return nil

@@ -47,15 +47,19 @@ func (d *discoState) peers() reflect.Value {
 func (d *discoState) addressesSeenBy(peer key.NodePublic) []netip.AddrPort {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	var addrs []netip.AddrPort
-	for _, endpoint := range *d.endpoints {
-		addrs = append(addrs, endpoint.Addr)
-	}
+	addrs := d.endpointsLocked()
 	if info := d.peers().MapIndex(reflect.ValueOf(peer)); info.IsValid() {
 		addrs = append(addrs, pongSources(info)...)
 	}
 	slices.SortFunc(addrs, netip.AddrPort.Compare)
 	return slices.Compact(addrs)
+}
+
+func (d *discoState) endpointsLocked() (addrs []netip.AddrPort) {
+	for _, endpoint := range *d.endpoints {
+		addrs = append(addrs, endpoint.Addr)
+	}
+	return addrs
 }
 
 // pongSources reads the latest pong on each path of a *magicsock.peerInfo.
@@ -95,6 +99,16 @@ func (inner *Internals) HomeRelay() int {
 	inner.disco.mu.Lock()
 	defer inner.disco.mu.Unlock()
 	return *inner.disco.homeRelay
+}
+
+// Endpoints returns none until the node has chosen its relay too. tsnet sends both to control at once.
+func (inner *Internals) Endpoints() []netip.AddrPort {
+	if inner.HomeRelay() == 0 {
+		return nil
+	}
+	inner.disco.mu.Lock()
+	defer inner.disco.mu.Unlock()
+	return inner.disco.endpointsLocked()
 }
 
 // DiscoKey returns the key by which peers find a path to this process. Each start makes a new one.

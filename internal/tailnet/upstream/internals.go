@@ -27,6 +27,8 @@ type Internals struct {
 	buffers *bufferBudget
 	// counters has tsnet's counts of bytes, by path.
 	counters map[string]byteCounters
+	// peerNews counts the updates that have changed a peer.
+	peerNews atomic.Uint64
 	// sessions and disco are nil if a reach for them found nothing.
 	sessions *sessionTable
 	disco    *discoState
@@ -151,6 +153,9 @@ func (inner *Internals) OnlinePeers() []tailcfg.NodeView {
 		return peer.Online().GetOr(true)
 	})
 }
+
+// PeerNews grows with each update from control that adds, changes or removes a peer.
+func (inner *Internals) PeerNews() uint64 { return inner.peerNews.Load() }
 
 // peerList is tsnet's table of the peers. Unlike AppendMatchingPeers, it does not sort them.
 type peerList interface{ Peers() []tailcfg.NodeView }

@@ -110,6 +110,21 @@ func TestSteeringGivesUpOnARelayThatIsAway(t *testing.T) {
 	ext.SteerToRelay([]key.NodePublic{peer}, 50*time.Millisecond)
 }
 
+func TestAPeersArrivalIsNewsAndTheEndpointsAreControls(t *testing.T) {
+	t.Parallel()
+	ext, network := startNode(t, Hooks{})
+	awaitCondition(t, "control has the node's endpoints", func() bool {
+		own, told := ext.Endpoints(), network.Node("pinned").Endpoints
+		return len(told) > 0 && slices.Contains(own, told[0])
+	})
+	// The control server of the tests sends only whole maps by itself.
+	before := ext.PeerNews()
+	network.Control.AddRawMapResponse(ext.Self().Key(), &tailcfg.MapResponse{
+		PeersChanged: []*tailcfg.Node{{ID: 99, StableID: "new", Key: key.NewNode().Public(), DiscoKey: key.NewDisco().Public()}},
+	})
+	awaitCondition(t, "the peer is news", func() bool { return ext.PeerNews() > before })
+}
+
 func TestANestedFieldThatHasGoneIsMissing(t *testing.T) {
 	type outer struct {
 		first  int
