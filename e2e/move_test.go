@@ -140,3 +140,28 @@ func TestANodeSeesASecondProcessWithItsKeyOnHeadscale(t *testing.T) {
 		})
 	}
 }
+
+// headscale 0.28 looks for a node once a second after its poll has ended, and
+// calls it offline a second after the tenth look, even if it is back by then.
+func TestANodeThatReturnsAsHeadscaleGivesUpIsShownOnline(t *testing.T) {
+	t.Parallel()
+	const lastSecond = 9 * time.Second
+	h := newHeadscale(t)
+	client, pod := h.Client(t, "tag:member"), h.Pod(t, "tag:app")
+	first := pod.Run(t, "--dnat", lab.Silent.String())
+	client.Reach(t, first)
+	first.Kill(t)
+	killed := time.Now()
+	time.Sleep(lastSecond - 400*time.Millisecond) // this is the fault; a start then takes 0.5 to 1 s to reach headscale
+	pod.Run(t, "--dnat", lab.Silent.String())
+	wasOffline := false
+	lab.WaitFor(t, "the client to see the node online, after headscale's wait", func() error {
+		online := peerStatusAt(t, client, first.Node4).Online
+		wasOffline = wasOffline || !online
+		if since := time.Since(killed); !online || since < lastSecond+4*time.Second {
+			return fmt.Errorf("online is %t after %v", online, since)
+		}
+		return nil
+	})
+	t.Logf("online %v after the kill; the start hit the fault: %t", time.Since(killed).Round(time.Second), wasOffline)
+}

@@ -20,6 +20,9 @@ func (n *Node) watchControl(ctx context.Context) {
 		s := n.latest()
 		if inner.HearsControl() {
 			n.deleted.Store(false)
+			if self := inner.Self(); self.Valid() && !self.Online().GetOr(true) {
+				n.shownOffline.raise(time.Now())
+			}
 		}
 		if inner.HearsControl() || s.Stopped { // a stopped node is not listening
 			heard = time.Now()

@@ -25,6 +25,8 @@ const (
 //   - It loses updates while many nodes change at once. A new peer then keeps trying in vain.
 //   - It may send a node's new tags without their access rules.
 //   - It keeps the poll of a deleted node open, and refuses only its updates.
+//   - It marks a node as offline, and takes its routes away, if it returns 9 to 10 s after its last poll ended.
+//     That lasts until the next poll.
 func (n *Node) recoverLostUpdates(ctx context.Context) {
 	rulesBackoff := retry.Backoff{Min: 2 * time.Second, Max: time.Minute}
 	rulesOverdue := time.AfterFunc(time.Hour, func() { retry.Wake(n.retagged) })
@@ -35,6 +37,10 @@ func (n *Node) recoverLostUpdates(ctx context.Context) {
 		select {
 		case <-n.ungranted.raised:
 			n.pollAfresh()
+		case <-n.shownOffline.raised:
+			if !n.hasHostedControl() && !draining() {
+				n.pollAfresh()
+			}
 		case <-n.updateRefused:
 			n.pollAfresh()
 		case <-n.attempts.repeated.raised:

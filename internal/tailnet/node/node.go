@@ -153,6 +153,7 @@ type Node struct {
 	seenChanged    chan struct{}
 	controlChanged chan struct{}
 	ungranted      *sign
+	shownOffline   *sign
 	attempts       *attempts
 	stopped        chan struct{}
 	updateRefused  chan struct{}
@@ -182,8 +183,9 @@ func New(cfg Config, log *zap.Logger, hooks Hooks) *Node {
 		tagsChanged: make(chan struct{}, 1), hadTags: make(chan struct{}),
 		attempts: newAttempts(), retagged: make(chan struct{}, 1),
 		hasRun: make(chan struct{}), mapChanged: make(chan struct{}, 1),
-		rivalry:   rivalry{changed: make(chan struct{}, 1)},
-		ungranted: newSign(retry.Backoff{Min: 300 * time.Millisecond, Max: 5 * time.Second}, 10*time.Second),
+		rivalry:      rivalry{changed: make(chan struct{}, 1)},
+		shownOffline: newSign(retry.Backoff{Min: 10 * time.Second, Max: 5 * time.Minute}, 5*time.Minute),
+		ungranted:    newSign(retry.Backoff{Min: 300 * time.Millisecond, Max: 5 * time.Second}, 10*time.Second),
 	}
 }
 
