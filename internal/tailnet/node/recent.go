@@ -13,10 +13,11 @@ import (
 	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 )
 
+// recentPeersKey holds recentPeers, in JSON.
+const recentPeersKey ipn.StateKey = "tsappliance-peers"
+
 const (
-	// recentPeersKey holds recentPeers, in JSON.
-	recentPeersKey ipn.StateKey = "tsappliance-peers"
-	maxRecentPeers              = 256
+	maxRecentPeers = 256
 	// recentFor is how long after a stop its peers are worth a call.
 	recentFor = 10 * time.Minute
 )

@@ -10,8 +10,9 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 	"tailscale.com/ipn"
+
+	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 )
 
 // The files of a state directory, beside stateFile, certDir and the logs. All but the lock are tsnet's.

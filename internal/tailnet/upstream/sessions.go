@@ -70,6 +70,10 @@ func (inner *Internals) RecentPeers() []key.NodePublic {
 	return peers
 }
 
+func wireGuardKey(nodeKey key.NodePublic) device.NoisePublicKey {
+	return device.NoisePublicKey(nodeKey.AppendTo(nil))
+}
+
 // Session is WireGuard's view of one peer.
 type Session struct {
 	// Established is set if packets can be sent, and no handshake of the peer's waits to be confirmed.
@@ -86,7 +90,7 @@ func (inner *Internals) Session(with key.NodePublic) Session {
 	if table == nil {
 		return Session{}
 	}
-	peer, found := table.device.LookupActivePeer(with.Raw32())
+	peer, found := table.device.LookupActivePeer(wireGuardKey(with))
 	if !found {
 		return Session{}
 	}
@@ -106,7 +110,7 @@ func (inner *Internals) Call(nodeKey key.NodePublic, spacing time.Duration) bool
 	if table == nil {
 		return false
 	}
-	peer := table.device.LookupPeer(nodeKey.Raw32())
+	peer := table.device.LookupPeer(wireGuardKey(nodeKey))
 	if peer == nil {
 		return false
 	}
