@@ -25,8 +25,9 @@ const (
 //   - It loses updates while many nodes change at once. A new peer then keeps trying in vain.
 //   - It may send a node's new tags without their access rules.
 //   - It keeps the poll of a deleted node open, and refuses only its updates.
+//   - It marks a node as offline, and takes its routes away, if it returns 9 to 10 s after its last poll ended.
+//     That lasts until the next poll.
 func (n *Node) recoverLostUpdates(ctx context.Context) {
-	inner := n.internals.Load()
 	rulesBackoff := retry.Backoff{Min: 2 * time.Second, Max: time.Minute}
 	rulesOverdue := time.AfterFunc(time.Hour, func() { retry.Wake(n.retagged) })
 	defer rulesOverdue.Stop()
@@ -35,18 +36,23 @@ func (n *Node) recoverLostUpdates(ctx context.Context) {
 	for {
 		select {
 		case <-n.ungranted.raised:
-			inner.PollAfresh()
+			n.pollAfresh()
+		case <-n.shownOffline.raised:
+			if !n.hasHostedControl() && !draining() {
+				n.pollAfresh()
+			}
 		case <-n.updateRefused:
-			inner.PollAfresh()
+			n.pollAfresh()
 		case <-n.attempts.repeated.raised:
 			if !n.hasHostedControl() && !draining() {
 				n.log.Debug("a peer keeps calling in vain; asking control for the whole network map")
-				inner.PollAfresh()
+				n.pollAfresh()
 			}
 		case <-n.retagged:
 			if counts := n.latest().retaggings; counts.awaitRules() && !draining() {
-				inner.PollAfresh()
-				n.changeSeen(func(s *observed) { s.retaggings.polled = counts.seen })
+				if n.pollAfresh() {
+					n.changeSeen(func(s *observed) { s.retaggings.polled = counts.seen })
+				}
 				rulesOverdue.Reset(rulesBackoff.Next())
 			} else {
 				rulesBackoff.Reset()

@@ -27,6 +27,12 @@ type Internals struct {
 	buffers *bufferBudget
 	// counters has tsnet's counts of bytes, by path.
 	counters map[string]byteCounters
+	// peerNews counts the updates that have changed a peer.
+	peerNews atomic.Uint64
+	// sessions and disco are nil if a reach for them found nothing.
+	sessions *sessionTable
+	disco    *discoState
+	echoes   atomic.Pointer[echoes] // nil unless some are awaited
 }
 
 // Peer returns the node that has or routes src. Unlike WhoIs, it does not take tsnet's main lock,
@@ -66,7 +72,7 @@ func (inner *Internals) PollAfresh() {
 // whenever an endpoint changes. That is one small request, in order with its others.
 func (inner *Internals) SendUpdate() {
 	if client := inner.control.Load(); client != nil && inner.HearsControl() {
-		(*client).SetDiscoPublicKey(inner.backend.MagicConn().DiscoPublicKey())
+		(*client).SetDiscoPublicKey(inner.DiscoKey())
 	}
 }
 
@@ -147,6 +153,9 @@ func (inner *Internals) OnlinePeers() []tailcfg.NodeView {
 		return peer.Online().GetOr(true)
 	})
 }
+
+// PeerNews grows with each update from control that adds, changes or removes a peer.
+func (inner *Internals) PeerNews() uint64 { return inner.peerNews.Load() }
 
 // peerList is tsnet's table of the peers. Unlike AppendMatchingPeers, it does not sort them.
 type peerList interface{ Peers() []tailcfg.NodeView }
