@@ -39,6 +39,7 @@ type Client struct {
 	// Instance, set before use, is the label app.kubernetes.io/instance of all that is created.
 	Instance string
 
+	config     *rest.Config
 	api        dynamic.Interface
 	discovery  *discovery
 	namespaces []string
@@ -57,7 +58,14 @@ func NewClient(config *rest.Config, namespaces []string, pod Pod) (*Client, erro
 		return nil, err
 	}
 	plain, err := rest.UnversionedRESTClientFor(dynamic.ConfigFor(config))
-	return &Client{api: api, discovery: &discovery{api: plain}, namespaces: namespaces, pod: pod, manager: FieldManager}, err
+	return &Client{config: config, api: api, discovery: &discovery{api: plain}, namespaces: namespaces, pod: pod, manager: FieldManager}, err
+}
+
+// Unqueued returns a Client whose requests do not wait behind those of c.
+func (c *Client) Unqueued() *Client {
+	other := *c
+	other.api = dynamic.NewForConfigOrDie(c.config) // NewClient has made one of the same
+	return &other
 }
 
 // failureTap ends a request's retries at its first broken connection, if its
@@ -154,16 +162,20 @@ func (c *Client) GetOrCreate(ctx context.Context, ref Ref, into metav1.Object) e
 }
 
 // Merge patches in the fields that are set. If they include a resource version, it
-// fails with a conflict unless the object still has that.
+// fails with a conflict unless the object still has that. It gives them the new version.
 func (c *Client) Merge(ctx context.Context, ref Ref, fields metav1.Object) error {
 	body, err := json.Marshal(fields)
 	if err != nil {
 		return err
 	}
-	return c.Patch(ctx, ref, types.MergePatchType, body)
+	written, err := c.patch(ctx, ref, types.MergePatchType, body)
+	if err == nil {
+		fields.SetResourceVersion(written.GetResourceVersion())
+	}
+	return err
 }
 
-// Save creates an object, or replaces the version of it that value names.
+// Save creates an object, or replaces the version of it that value names. It gives value the new version.
 func (c *Client) Save(ctx context.Context, ref Ref, value metav1.Object) error {
 	fields, err := runtime.DefaultUnstructuredConverter.ToUnstructured(value)
 	if err != nil {
@@ -173,9 +185,12 @@ func (c *Client) Save(ctx context.Context, ref Ref, value metav1.Object) error {
 	defer cancel()
 	raw := &unstructured.Unstructured{Object: fields}
 	if value.GetResourceVersion() == "" {
-		_, err = c.Resource(ref).Create(ctx, raw, metav1.CreateOptions{FieldManager: c.manager})
+		raw, err = c.Resource(ref).Create(ctx, raw, metav1.CreateOptions{FieldManager: c.manager})
 	} else {
-		_, err = c.Resource(ref).Update(ctx, raw, metav1.UpdateOptions{FieldManager: c.manager})
+		raw, err = c.Resource(ref).Update(ctx, raw, metav1.UpdateOptions{FieldManager: c.manager})
+	}
+	if err == nil {
+		value.SetResourceVersion(raw.GetResourceVersion())
 	}
 	return err
 }
@@ -213,12 +228,16 @@ func Apply[S comparable](ctx context.Context, c *Client, ref Ref, uid types.UID,
 
 // Patch writes one object. An apply takes fields from other managers.
 func (c *Client) Patch(ctx context.Context, ref Ref, kind types.PatchType, body []byte, subresource ...string) error {
+	_, err := c.patch(ctx, ref, kind, body, subresource...)
+	return err
+}
+
+func (c *Client) patch(ctx context.Context, ref Ref, kind types.PatchType, body []byte, subresource ...string) (*unstructured.Unstructured, error) {
 	ctx, cancel := context.WithTimeout(ctx, RequestTimeout)
 	defer cancel()
 	options := metav1.PatchOptions{FieldManager: c.manager}
 	if kind == types.ApplyPatchType {
 		options.Force = new(true)
 	}
-	_, err := c.Resource(ref).Patch(ctx, ref.Name, kind, body, options, subresource...)
-	return err
+	return c.Resource(ref).Patch(ctx, ref.Name, kind, body, options, subresource...)
 }

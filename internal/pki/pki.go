@@ -1,4 +1,4 @@
-// Package pki makes keys: that of an ACME account, and a throwaway certificate authority
+// Package pki makes keys: that of an ACME account, the one that pods share, and a throwaway certificate authority
 // for `tsappliance dev` and for tests. It stores none.
 package pki
 
@@ -68,6 +68,14 @@ func (a *Authority) Issue(notAfter time.Time, hosts ...string) (Certificate, err
 		}
 	}
 	return create(template, &a.root.TLS)
+}
+
+// SelfSigned returns a certificate that serves a name and its clients alike.
+func SelfSigned(notAfter time.Time, name string) (Certificate, error) {
+	return create(&x509.Certificate{
+		Subject: pkix.Name{CommonName: name}, DNSNames: []string{name}, NotAfter: notAfter, KeyUsage: x509.KeyUsageDigitalSignature,
+		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
+	}, nil)
 }
 
 // create signs template with parent, or with its own new key if parent is nil.

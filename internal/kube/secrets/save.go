@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -14,6 +15,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"tailscale.com/tailcfg"
+
+	"github.com/tsappliance/tsappliance/internal/placement"
 )
 
 const (
@@ -24,6 +27,23 @@ const (
 )
 
 var errDisplaced = errors.New("another pod has taken over this node")
+
+// keyTerm holds a termClaim.
+const keyTerm = "tsappliance-term"
+
+// termClaim is the taking of a Secret by one of several pods. Its JSON form is a stored format.
+type termClaim struct {
+	placement.Term
+	Holder string `json:"podUID"`
+}
+
+// claimIn returns none if the Secret was last taken by a pod that has no Term.
+func claimIn(secret *corev1.Secret) (c termClaim) {
+	if json.Unmarshal(secret.Data[keyTerm], &c) != nil || c.Holder != string(secret.Data[keyPodUID]) {
+		return termClaim{}
+	}
+	return c
+}
 
 // Run takes the Secret and keeps it up to date until ctx ends. It fails if
 // another pod takes it: two that share a node key would take turns at being reachable.
@@ -39,7 +59,9 @@ func (s *State) Run(ctx context.Context, changed func()) error {
 			return s.save(ctx)
 		})
 	}
-	if errors.Is(err, errDisplaced) {
+	if errors.Is(err, errDisplaced) && s.Term != (placement.Term{}) {
+		return fmt.Errorf("%s: %w", s.Ref(), err)
+	} else if errors.Is(err, errDisplaced) {
 		return fmt.Errorf("%s: %w; give each pod its own --state-secret, and delete this pod", s.Ref(), err)
 	}
 	if s.dirty() {
@@ -78,17 +100,23 @@ func (s *State) claim(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	holder, last := string(secret.Data[keyPodUID]), claimIn(secret)
 	displaced := strings.Fields(secret.Annotations[annotationDisplaced])
+	takesTurns, isAnothers := s.Term != placement.Term{}, holder != "" && holder != s.holder
+	if takesTurns && s.Term.IsBefore(last.Term) || isAnothers && !takesTurns && slices.Contains(displaced, s.holder) {
+		return errDisplaced
+	}
 	var annotations map[string]string
-	if holder := string(secret.Data[keyPodUID]); holder != "" && holder != s.holder {
-		if slices.Contains(displaced, s.holder) {
-			return errDisplaced
-		}
+	s.displacedLone = isAnothers && last.Holder == ""
+	if s.displacedLone {
 		displaced = append(displaced[max(0, len(displaced)-maxDisplaced+1):], holder)
 		annotations = map[string]string{annotationDisplaced: strings.Join(displaced, " ")}
 	}
 	ours := map[string][]byte{
-		keyPodUID: []byte(s.holder), keyCapVer: []byte(strconv.Itoa(int(tailcfg.CurrentCapabilityVersion))), keyHTTPSEndpoint: nil,
+		keyPodUID: []byte(s.holder), keyCapVer: []byte(strconv.Itoa(int(tailcfg.CurrentCapabilityVersion))), keyHTTPSEndpoint: nil, keyTerm: nil,
+	}
+	if takesTurns {
+		ours[keyTerm], _ = json.Marshal(termClaim{s.Term, s.holder}) // it always encodes
 	}
 	if err := s.saver.Patch(ctx, secret, ours, annotations); err != nil {
 		return err
@@ -102,7 +130,7 @@ func (s *State) claim(ctx context.Context) error {
 		}
 	}
 	maps.Copy(s.data, ours)
-	delete(s.data, keyHTTPSEndpoint)
+	maps.DeleteFunc(s.data, func(_ string, value []byte) bool { return value == nil })
 	s.looked = time.Now()
 	close(s.opened)
 	return nil

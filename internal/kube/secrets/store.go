@@ -20,6 +20,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
+	"github.com/tsappliance/tsappliance/internal/placement"
 )
 
 // These keys are the operator's, so either of us can take over the other's Secret.
@@ -44,6 +45,8 @@ type State struct {
 	// Unwatched, set before Run, is for a Role that allows no watch. A pod then learns
 	// that it is displaced only when it next looks.
 	Unwatched bool
+	// Term, set before Run, is for one of several pods that take turns with the Secret. A later Term displaces an earlier.
+	Term placement.Term
 
 	client *kube.Client
 	saver  *Saver
@@ -52,6 +55,8 @@ type State struct {
 	opened chan struct{}
 	// looked is when the Secret was last asked for. It belongs to Run.
 	looked time.Time
+	// displacedLone is set, before opened is closed, if the Secret was taken from a pod that has no Term.
+	displacedLone bool
 
 	mu   sync.Mutex
 	data map[string][]byte
