@@ -118,7 +118,7 @@ func parse(t *testing.T, text []byte) map[string]object {
 }
 
 func TestLint(t *testing.T) {
-	for _, values := range []string{everything, everything + group, "{watch: [egress], egress: {dns: {enabled: true}}}"} {
+	for _, values := range []string{everything, everything + group, apps + "replicas: 2", "{watch: [egress], egress: {dns: {enabled: true}}}"} {
 		_, err := helm(t, values, "lint", "--strict", "./chart")
 		lab.Must(t, "helm lint", err)
 	}
@@ -164,7 +164,6 @@ func TestRefusals(t *testing.T) {
 		`watch: [ingress], kernel: {privileged: true}`:     "set engine=kernel",
 		`watch: [ingress], kernel: {ipv6Forwarding: true}`: "set engine=kernel",
 
-		`watch: [ingress], nodePerObject: true, replicas: 2`:          "a node cannot be replicated",
 		`watch: [ingress], nodePerObject: true, service: "svc:a"`:     "an address of its own",
 		`watch: [ingress], nodePerObject: true, hostname: a`:          "for a single node",
 		`watch: [ingress], nodePerObject: true, forgetAfter: 1d`:      "forgetAfter",
@@ -172,6 +171,10 @@ func TestRefusals(t *testing.T) {
 		`watch: [ingress/web], allNamespaces: true`:                   "a whole kind",
 		`watch: [ingress], allNamespaces: true, namespaces: [a]`:      "has no effect",
 		`watch: [ingress], ingressClass: {create: true, name: nginx}`: "add it to classes",
+
+		`watch: [ingress], nodePerObject: true, replicas: 2, ephemeral: true`:             "unset ephemeral, or set replicas=1",
+		`watch: [ingress, egress], nodePerObject: true, replicas: 2`:                      "egress in watch needs a node in every pod",
+		`watch: [ingress], nodePerObject: true, replicas: 2, extraArgs: [-v, --socks5=1]`: "replicas: --socks5 in extraArgs needs",
 
 		`watch: [egress], inCluster: {enabled: true}`:             "could take them",
 		`watch: [egress, ingress], replicas: 2`:                   "need a shared address",

@@ -26,7 +26,7 @@ func TestEachWayToADirectPath(t *testing.T) {
 	} {
 		wantLines(t, "with "+values+" the pod", render(t, "tsappliance", "{watch: [ingress], "+values+"}")["StatefulSet/tsappliance"].pod(), want...)
 	}
-	if pod := render(t, "tsappliance", "{watch: [ingress], nodePerObject: true, direct: {via: hostNetwork}}")["StatefulSet/tsappliance"].pod(); slices.Contains(pod, port) {
+	if pod := render(t, "tsappliance", "{watch: [ingress], nodePerObject: true, direct: {via: hostNetwork}}")["Deployment/tsappliance"].pod(); slices.Contains(pod, port) {
 		t.Error("many nodes are given one port")
 	}
 }

@@ -57,10 +57,15 @@ gatewayClass:
   # whose class is among classes are served.
   read: true
 
-# Make each object a node of its own, as the Tailscale operator does. The pod may
-# then get and write any Secret of the release's namespace, so give it one to
-# itself. Set expected, for their memory. Egress, proxyGroup, vipPool and the flags
+# Make each object a node of its own, as the Tailscale operator does. The pods may
+# then get and write any Secret and Lease of the release's namespace, so give it one
+# to itself. Set expected, for their memory. Egress, proxyGroup, vipPool and the flags
 # in extraArgs share one more node, which hostname names.
+#
+# The pods share the nodes, and reach each other on TCP port 9003. An upgrade starts
+# a new pod and hands the nodes over, even with one replica. These allow only a single
+# pod, which stops before the next starts: ephemeral, egress in watch, and in extraArgs
+# --egress, --egress-udp, --egress-dns, --socks5, --http-proxy or --socket.
 nodePerObject: false
 # The most nodes.
 maxNodes: 200
@@ -77,7 +82,8 @@ kubeAPIProxy:
   tlsSecret: ""
 
 # Each replica is a node. Several need one of the shared addresses below,
-# unless they only carry egress.
+# unless they only carry egress. With nodePerObject they need none: they share
+# the objects' nodes, and each of those runs in one pod at a time.
 replicas: 1
 # Serve on these IP addresses, advertised as routes, and not on the node's own.
 vips: []
@@ -100,7 +106,7 @@ podDisruptionBudget:
   maxUnavailable: 1
 
 # The node's name. It asks for that instead of the objects' own. Several replicas
-# are named HOSTNAME-ORDINAL, or by default after their pods.
+# are named HOSTNAME-ORDINAL, or by default after their pods. nodePerObject adds no ordinal.
 hostname: ""
 # The node's ACL tags, instead of the objects' own. With nodePerObject they are those
 # of each node whose object asks for none, and an object that asks for any other is
@@ -146,6 +152,7 @@ direct:
 # Keep the identity in memory, so that each pod is a new node.
 ephemeral: false
 # The Secret that holds a single replica's identity. The default is the pod's name.
+# With nodePerObject all pods share it, and the default is the workload's name and -0.
 stateSecret: ""
 
 # userspace, or kernel. That runs the container as root with NET_ADMIN and the
@@ -185,7 +192,7 @@ egress:
 
 cleanup:
   # On uninstall, remove the devices, the objects' status and the state Secrets,
-  # and the Lease, Secrets and Tailscale Services that replicas share.
+  # and the Leases, Secrets and Tailscale Services that replicas share.
   enabled: false
 
 podMonitor:
@@ -203,15 +210,17 @@ imagePullSecrets: []
 
 # With service, proxyGroup or egress: how long a stopping pod serves on while its
 # clients are moved, and how long a new one is ready before the next may go.
+# With nodePerObject: how long a stopping pod waits for one that can take its apps.
 handoverSeconds: 20
-# How long open flows may go on after that. The pod gets both and 5 seconds more,
-# or 10 with a shared address.
+# How long open flows may go on after that, and apps may take to move. The pod gets
+# both and 5 seconds more, or 10 with a shared address or apps to hand over.
 drainSeconds: 25
 
 # The memory request is 64Mi, 4Mi for each object's node, and 16Ki for each peer
-# that each node sees. It is 64Mi if resources has a memory limit.
+# that each node sees. It is 64Mi if resources has a memory limit. Several replicas
+# each count their share of the nodes while one pod is away.
 expected:
-  # How many objects get nodes, with nodePerObject.
+  # How many objects get nodes, with nodePerObject, in all pods together.
   nodes: 10
   # How many other devices each node sees, online or not.
   peers: 50
@@ -242,9 +251,11 @@ annotations: {}
 podLabels: {}
 podAnnotations: {}
 nodeSelector: {}
+# Pods that hand over apps also tolerate node.kubernetes.io/unreachable and not-ready
+# for 30 s, in place of Kubernetes' 300 s, unless an entry here covers the key.
 tolerations: []
-# Several replicas prefer different nodes and zones, unless podAntiAffinity or
-# topologySpreadConstraints is set.
+# Several replicas, and pods that hand over apps, prefer different nodes and zones,
+# unless podAntiAffinity or topologySpreadConstraints is set.
 affinity: {}
 topologySpreadConstraints: []
 priorityClassName: ""

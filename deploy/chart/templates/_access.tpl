@@ -126,7 +126,17 @@ A named object is looked for only in the release's namespace.
 {{- define "tsappliance.ownRules" -}}
 {{- $verbs := printf "[get, list, watch, patch, create%s]" (ternary "" ", delete" (empty .hook)) }}
 {{- $secrets := include "tsappliance.stateSecrets" .root | splitList " " | compact }}
-{{- with $lease := include "tsappliance.lease" .root }}
+{{- $lease := include "tsappliance.lease" .root }}
+{{- $hasLeader := $lease }}
+{{- if include "tsappliance.spreadsApps" .root }}
+{{- $hasLeader = or .root.Values.proxyGroup (regexMatch "(^| )--proxy-group([= ]|$)" (join " " (.root.Values.extraArgs | default list))) }}
+{{- $secrets = append $secrets (printf "%s-placement" $lease) }}
+# Each pod has a Lease, whose name cannot be known here.
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [get, list, watch, create, update, delete]
+{{- end }}
+{{- if $hasLeader }}
 {{- $secrets = append $secrets (printf "%s-shared" $lease) }}
 {{- range until 8 }}{{ $secrets = append $secrets (printf "%s-certs-%d" $lease .) }}{{ end }}
 - apiGroups: [coordination.k8s.io]

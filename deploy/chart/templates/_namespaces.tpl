@@ -19,6 +19,10 @@ and none is left out. The answer is kept in .Values, so that every template gets
     {{- $account := lookup "v1" "ServiceAccount" .Release.Namespace $name }}
     {{- $known := dig "metadata" "annotations" "tsappliance.io/deleted-namespaces" "" $account | splitList " " }}
     {{- $workload := lookup "apps/v1" (include "tsappliance.kind" .) .Release.Namespace $name }}
+    {{- if and .Values.nodePerObject (not $workload) }}
+      {{- /* This upgrade may change the kind. */}}
+      {{- $workload = lookup "apps/v1" (ternary "StatefulSet" "Deployment" (eq (include "tsappliance.kind" .) "Deployment")) .Release.Namespace $name }}
+    {{- end }}
     {{- range dig "spec" "template" "spec" "containers" list $workload }}
       {{- range .args }}{{ $known = append $known (trimPrefix "--namespace=" .) }}{{ end }}
     {{- end }}

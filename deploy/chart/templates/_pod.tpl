@@ -44,7 +44,7 @@
 {{- end }}
 {{- if .Values.ephemeral }}
 - --ephemeral
-{{- else if include "tsappliance.several" . }}
+{{- else if include "tsappliance.numbered" . }}
 - {{ printf "--state-secret=%s-%s" (include "tsappliance.fullname" .) $ordinal | quote }}
 {{- else }}
 - {{ printf "--state-secret=%s" (include "tsappliance.stateSecrets" .) | quote }}
@@ -79,7 +79,7 @@ env:
   {{- end }}
   - name: TSAPPLIANCE_INSTANCE
     value: {{ .root.Release.Name | quote }}
-  {{- if include "tsappliance.several" .root }}
+  {{- if include "tsappliance.numbered" .root }}
   - name: POD_ORDINAL
     valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
   {{- end }}
@@ -180,9 +180,10 @@ volumes:
   {{- with $values.extraVolumes }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
+{{- $settings := set (omit $values "tolerations") "tolerations" (include "tsappliance.tolerations" . | fromJsonArray) }}
 {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" "dnsPolicy" "dnsConfig" }}
-{{- if get $values $key }}
-{{ pick $values $key | toYaml }}
+{{- if get $settings $key }}
+{{ pick $settings $key | toYaml }}
 {{- end }}
 {{- end }}
 {{- end }}

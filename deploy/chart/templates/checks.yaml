@@ -64,8 +64,11 @@
 {{- fail "egress.proxyGroup: a release is one group, and proxyGroup names another; install one release for each" }}
 {{- end }}
 {{- if .Values.nodePerObject }}
-{{- if include "tsappliance.several" . }}
-{{- fail "replicas: a node cannot be replicated, so nodePerObject runs in one pod; for replicas, set proxyGroup and servicePerObject instead" }}
+{{- if and (include "tsappliance.several" .) .Values.ephemeral }}
+{{- fail "replicas: an ephemeral node keeps no state, so nodePerObject cannot move it to another pod; unset ephemeral, or set replicas=1" }}
+{{- end }}
+{{- with and (include "tsappliance.several" .) (include "tsappliance.singlePodCause" .) }}
+{{- fail (printf "replicas: %s needs a node in every pod, and with nodePerObject each node runs in only one; move it to another release, or set replicas=1" .) }}
 {{- end }}
 {{- if and (or .Values.vips .Values.service) (not .Values.extraArgs) }}
 {{- fail "nodePerObject gives each object an address of its own, so vips and service have nothing to serve; add a flag such as --tcp to extraArgs, or unset them" }}
@@ -91,7 +94,7 @@
 {{- fail "allNamespaces and namespaceSelector need a whole kind to look for, as in --set 'watch={ingress}'" }}
 {{- end }}
 {{- end }}
-{{- if include "tsappliance.several" . }}
+{{- if include "tsappliance.numbered" . }}
 {{- if not (or (include "tsappliance.sharesAddress" .) (eq (join "," $watch) "egress")) }}
 {{- fail "replicas: several replicas need a shared address; set vips, service or proxyGroup, or annotatedVIPs=true if the watched objects carry tailscale.com/expose-via-vip" }}
 {{- end }}

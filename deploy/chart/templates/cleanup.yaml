@@ -9,7 +9,7 @@ kind: Job
 metadata:
   {{- include "tsappliance.metadata" (merge (dict "weight" 1) $hook) | nindent 2 }}
 spec:
-  {{- if and (include "tsappliance.several" .) (not .Values.ephemeral) }}
+  {{- if and (include "tsappliance.numbered" .) (not .Values.ephemeral) }}
   # One pod for each state Secret. One that keeps failing does not stop the others.
   completionMode: Indexed
   completions: {{ int .Values.replicas }}

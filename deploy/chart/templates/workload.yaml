@@ -1,7 +1,8 @@
 {{- $name := include "tsappliance.fullname" . }}
 {{- $appliance := dict "root" . "name" $name }}
 {{- $kind := include "tsappliance.kind" . }}
-{{- $several := include "tsappliance.several" . }}
+{{- $numbered := include "tsappliance.numbered" . }}
+{{- $spreadsApps := include "tsappliance.spreadsApps" . }}
 {{- $via := include "tsappliance.via" . }}
 {{- $port := include "tsappliance.wireguardPort" . }}
 {{- $security := deepCopy (.Values.podSecurityContext | default dict) }}
@@ -32,7 +33,15 @@ metadata:
   {{- end }}
 spec:
   replicas: {{ int .Values.replicas | max 1 }}
-  {{- if eq $kind "Deployment" }}
+  {{- if $spreadsApps }}
+  # The new pod starts first, and is handed the apps. With hostNetwork it may need the old one's machine.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: {{ ternary 1 0 (eq $via "hostNetwork") }}
+  minReadySeconds: 5
+  {{- else if eq $kind "Deployment" }}
   # Two pods would be two nodes, contending for one name and one status.
   strategy:
     type: Recreate
@@ -41,7 +50,7 @@ spec:
   # With OrderedReady, an upgrade could not replace a pod that is not ready.
   podManagementPolicy: Parallel
   {{- end }}
-  {{- if $several }}
+  {{- if $numbered }}
   # One pod at a time, whatever the policy above. Control takes as long to count on
   # a new replica as to move clients from an old one, so the next must wait.
   updateStrategy:
@@ -65,7 +74,7 @@ spec:
           args:
             - run
             {{- include "tsappliance.args" $appliance | trim | nindent 12 }}
-            {{- if $several }}
+            {{- if $numbered }}
             - {{ printf "--hostname=%s-$(POD_ORDINAL)" (.Values.hostname | default $name) | quote }}
             {{- else if .Values.hostname }}
             - {{ printf "--hostname=%s" .Values.hostname | quote }}
@@ -123,6 +132,9 @@ spec:
             {{- end }}
           ports:
             - {name: admin, containerPort: 9002}
+            {{- if $spreadsApps }}
+            - {name: replica, containerPort: 9003}
+            {{- end }}
             {{- if .Values.inCluster.enabled }}
             - {name: http, containerPort: 80}
             - {name: https, containerPort: 443}
