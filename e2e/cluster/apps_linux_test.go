@@ -2,11 +2,13 @@ package cluster
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -30,6 +32,9 @@ const (
 	}`
 	adminProxy, guestProxy, laterProxy = "127.0.0.1:1056", "127.0.0.1:1057", "127.0.0.1:1059"
 )
+
+// serving matches the state of a node in the table of `tsappliance status`.
+var serving = regexp.MustCompile(`(?m)  serving(  |$)`)
 
 // headscale is the real one, in the box.
 type headscale struct {
@@ -138,13 +143,13 @@ spec:
 
 // serveManyApps installs once, under PodSecurity restricted, and gives each of 25 Ingresses a node on headscale.
 func (r *release) serveManyApps(t *testing.T) {
-	const name, pod = "apps", "apps-tsappliance-0"
+	const name = "apps"
 	h := r.headscale
 	r.kubectl(t, "delete", "ingress", "--all", "--all-namespaces") // those of the earlier steps
 	cert, key := r.issue(t, "apps", "*.headscale.test")
 	r.kubectl(t, "create", "secret", "tls", "wildcard", "--cert="+cert, "--key="+key)
 	r.Run(t, r.programs["helm"], "install", name, abs(t, root+"/deploy/chart"), "--wait", "--timeout="+patience.String(),
-		"--set=watch={ingress},nodePerObject=true,allNamespaces=true,defaultTLSSecret=wildcard,cleanup.enabled=true,drainSeconds=1",
+		"--set=watch={ingress},nodePerObject=true,allNamespaces=true,defaultTLSSecret=wildcard,cleanup.enabled=true,handoverSeconds=1,drainSeconds=1",
 		"--set=ingressClass.create=true,ingressClass.name=tailscale,image.tag=test,image.pullPolicy=Never",
 		"--set=controlURL="+h.url, "--set=auth.authKey="+h.key(t, "tag:k8s"), `--set-json=extraEnv=[{"name":"TS_DISABLE_PORTMAPPER","value":"true"}]`)
 	for _, team := range []string{"red", "green", "blue", "black", "white"} {
@@ -169,16 +174,21 @@ func (r *release) serveManyApps(t *testing.T) {
 		}
 	}
 
+	pod := r.awaitPod(t, name)
 	r.kubectl(t, "delete", "pod/"+pod)
-	r.awaitKubectl(t, "wait", "--for=condition=Ready", "pod/"+pod)
+	pod = r.awaitPod(t, name, pod)
 	r.Join(t, "later", laterProxy, h.url, h.key(t, "tag:admin"))
 	r.reachApps(t, addrs, laterProxy)
 	if now, nodes := r.appAddresses(t), h.nodes(t); !maps.Equal(now, addrs) || len(nodes) != appCount+3 {
 		t.Errorf("the new pod has the addresses %v and the tailnet %d nodes; before, %v", now, len(nodes), addrs)
 	}
-	if n := strings.Count(r.kubectl(t, "exec", pod, "--", "tsappliance", "status")+"\n", "serving\n"); n != appCount {
-		t.Errorf("status says that %d nodes serve", n)
-	}
+	await(t, "status to say that every node serves", func() error {
+		status, err := r.tryKubectl("exec", pod, "--", "tsappliance", "status")
+		if err == nil && len(serving.FindAllString(status, -1)) != appCount {
+			err = errors.New(status)
+		}
+		return err
+	})
 	r.Run(t, r.programs["helm"], "uninstall", name, "--timeout="+patience.String())
 	r.awaitGone(t, name+"-tsappliance")
 }

@@ -54,25 +54,26 @@ type load struct {
 	failures []error
 }
 
-func (r *release) startLoad(t *testing.T, addr string) *load {
-	r.fetch(t, "http://shop", addr, "--socks5", socks)
+// startLoad calls the app that has a name and an address. A request fails unless it is done within timeout.
+func (r *release) startLoad(t *testing.T, name, addr string, timeout time.Duration) *load {
+	r.fetch(t, "http://"+name, addr, "--socks5", socks)
 	dial := func(ctx context.Context, _, _ string) (net.Conn, error) { return r.dialThrough(ctx, socks, addr+":80") }
-	client := &http.Client{Timeout: lab.Patience, Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}}
+	client := &http.Client{Timeout: timeout, Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}}
 	l := new(load)
 	var sending sync.WaitGroup
 	t.Cleanup(sending.Wait)
 	sending.Go(func() {
 		for retry.Sleep(t.Context(), 20*time.Millisecond, nil) {
 			began := time.Now()
-			l.note(upload(client), time.Since(began))
+			l.note(upload(client, name), time.Since(began))
 		}
 	})
 	return l
 }
 
-func upload(client *http.Client) error {
+func upload(client *http.Client, host string) error {
 	body := lab.Random(64 << 10)
-	resp, err := client.Post("http://shop/sum", "application/octet-stream", bytes.NewReader(body))
+	resp, err := client.Post("http://"+host+"/sum", "application/octet-stream", bytes.NewReader(body))
 	if err != nil {
 		return err
 	}

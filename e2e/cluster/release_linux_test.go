@@ -29,7 +29,7 @@ const (
 )
 
 // TestChart follows a release of one pod, one of two, one with the kernel engine, one
-// with many nodes, one for egress and two for the API, from install to uninstall.
+// with many nodes, one whose apps move, one for egress and two for the API, from install to uninstall.
 func TestChart(t *testing.T) {
 	c := newCluster(t)
 	c.buildImages(t)
@@ -60,6 +60,7 @@ func TestChart(t *testing.T) {
 		{"uninstall replicas", r.uninstallReplicas},
 		{"kernel engine", r.testKernelEngine},
 		{"a node for each of 25 apps", r.serveManyApps},
+		{"apps move between pods", r.moveApps},
 		{"egress to PostgreSQL", r.carryEgress},
 		{"the API behind a VIP on headscale", r.proxyAPIBehindVIP},
 		{"the API behind a Service, with no secret", r.proxyAPIBehindService},
@@ -217,7 +218,7 @@ func (r *release) awaitGone(t *testing.T, name string) {
 	t.Helper()
 	await(t, "the release's objects to go", func() error {
 		names, err := r.tryKubectl("get", "--output=name",
-			"statefulsets,jobs,pods,services,secrets,serviceaccounts,roles,rolebindings,leases,poddisruptionbudgets")
+			"statefulsets,deployments,jobs,pods,services,secrets,serviceaccounts,roles,rolebindings,leases,poddisruptionbudgets")
 		if err == nil && strings.Contains(names, name) {
 			err = fmt.Errorf("the namespace has:\n%s", names)
 		}

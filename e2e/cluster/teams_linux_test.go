@@ -37,7 +37,7 @@ func TestOneTeamCannotHurtAnother(t *testing.T) {
 	c.giveNodeTheDefaultImage(t, s.tailnet)
 	c.explainFailure(t)
 	s.install(t)
-	load := s.startLoad(t, s.addrOf(t, namespace, "ingress/web"))
+	load := s.startLoad(t, "shop", s.addrOf(t, namespace, "ingress/web"), lab.Patience)
 
 	for _, step := range []struct {
 		name string
@@ -65,9 +65,9 @@ func TestOneTeamCannotHurtAnother(t *testing.T) {
 	}
 }
 
-func (s *teams) apply(t *testing.T, in string, objects ...string) {
-	file := s.write(t, "objects.yaml", []byte(strings.Join(objects, "\n---\n")))
-	s.kubectl(t, "apply", "--server-side", "--namespace="+in, "--filename="+file)
+func (c *cluster) apply(t *testing.T, in string, objects ...string) {
+	file := c.write(t, "objects.yaml", []byte(strings.Join(objects, "\n---\n")))
+	c.kubectl(t, "apply", "--server-side", "--namespace="+in, "--filename="+file)
 }
 
 func teamIngress(name, annotations, spec string) string {
@@ -108,9 +108,9 @@ func (s *teams) install(t *testing.T) {
 	s.fetch(t, "http://rival", s.rivalsAddr, "--socks5", rivalsProxy)
 }
 
-func (s *teams) addrOf(t *testing.T, in, object string) (addr string) {
+func (c *cluster) addrOf(t *testing.T, in, object string) (addr string) {
 	await(t, "the address of "+object, func() (err error) {
-		addr, err = s.tryKubectl("get", object, "--namespace="+in, "--output=jsonpath={.status.loadBalancer.ingress[0].ip}")
+		addr, err = c.tryKubectl("get", object, "--namespace="+in, "--output=jsonpath={.status.loadBalancer.ingress[0].ip}")
 		if err == nil {
 			_, err = netip.ParseAddr(addr)
 		}
