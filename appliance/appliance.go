@@ -8,6 +8,7 @@ package appliance
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"sync/atomic"
@@ -24,6 +25,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
 	"github.com/tsappliance/tsappliance/internal/host/podnet"
 	"github.com/tsappliance/tsappliance/internal/kube/group"
+	"github.com/tsappliance/tsappliance/internal/placement"
 	"github.com/tsappliance/tsappliance/internal/tailnet/localapi"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
@@ -52,8 +54,10 @@ type Config struct {
 	ForgetAfter time.Duration
 	// Node is the home node's. Its state also has the list of the other nodes.
 	Node node.Config
-	// StoreOf is as in nodeset.Config.
-	StoreOf func(name string) nodeset.Store
+	// StoreOf is as in nodeset.Config. The Term is that in which this pod has the node.
+	StoreOf func(id string, in placement.Term) nodeset.Store
+	// Spread, if set, shares the nodes with other pods.
+	Spread *Spread
 
 	// Firewall, if set, chooses the kernel engine.
 	Firewall        dnat.Firewall
@@ -62,7 +66,7 @@ type Config struct {
 	DrainTimeout    time.Duration
 	HeaderTimeout   time.Duration
 	AccessLog       bool
-	// HandoverDelay is how long Services are served after they are withdrawn, before the drain.
+	// HandoverDelay is how long Services are served after they are withdrawn, or a pod waits for another to take its apps.
 	HandoverDelay time.Duration
 	// MemoryLimit is how many bytes the process may use, the kernel's socket buffers included.
 	// With zero, only Limits bound what flows hold.
@@ -140,12 +144,20 @@ func New(cfg Config) (*Appliance, error) {
 	process.down.Store(new(map[netip.AddrPort]string))
 	process.accessLog.Store(cfg.AccessLog)
 	f := newFleet(cfg, process)
+	if cfg.Spread != nil {
+		var err error
+		if f.pods, err = newPods(cfg); err != nil {
+			return nil, err
+		}
+	}
 	server, err := admin.Listen(admin.Options{
 		Addr: cfg.AdminAddr, Socket: cfg.AdminSocket, HideMetrics: cfg.HideMetrics, Version: cfg.Version, Logger: cfg.Logger,
 		LogLevel: cfg.LogLevel, AccessLog: &process.accessLog, Registry: process.registry, Memory: process.memory, Snapshot: f.snapshot,
 		Forget: f.forgetNow,
 	})
-	if err != nil {
+	if err != nil && f.pods != nil {
+		return nil, errors.Join(err, f.pods.listener.Close())
+	} else if err != nil {
 		return nil, err
 	}
 	process.adminPort = server.Addr().AddrPort().Port()
@@ -163,6 +175,9 @@ func (*Appliance) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[appliance]") }
 // Plan returns that of the home node.
 func (a *Appliance) Plan() *exposure.Plan { return a.fleet.state.Load().home().Plan }
 
+// Reload resolves the backends' names again.
+func (a *Appliance) Reload() { a.fleet.resolver.Reload() }
+
 // SkipDrain cuts the handover and the drain short, whether they have begun or not.
 func (a *Appliance) SkipDrain() { a.fleet.skipDrain() }
 
@@ -174,6 +189,9 @@ func (a *Appliance) Run(ctx context.Context) error {
 	// The workers outlive ctx: a Spec that removes draining flows still applies.
 	workers := startWorkers(ctx, f.failure)
 	workers.start(a.Server.Run)
+	if f.pods != nil {
+		workers.start(func(ctx context.Context) error { return f.pods.serve(ctx, a.ForPods()) })
+	}
 	for i, source := range f.cfg.Sources {
 		workers.start(func(ctx context.Context) error { return source(ctx, func(spec exposure.Spec) { f.publish(i, spec) }) })
 	}

@@ -2,7 +2,7 @@ package appliance
 
 import (
 	"context"
-	"errors"
+	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -16,143 +16,105 @@ import (
 )
 
 const (
-	// pauseLimit is how long new connections are ignored so that the last ones can
-	// end. With control's own delay, it should stay within a client's first retry.
-	pauseLimit = 200 * time.Millisecond
 	// retryWithin is how soon a client sends its SYN again after the first or second was dropped.
 	retryWithin = 2100 * time.Millisecond
 	// withdrawLimit bounds the wait for control to confirm. It is not part of the drain timeout.
 	withdrawLimit = 3 * time.Second
 )
 
-func (n *nodeLoop) drain(ctx context.Context) {
+// drain returns once the nodes may stop. ctx ends when it is to be cut short.
+//
+// Nobody else answers at a node's own address, nor perhaps at its VIPs. So the nodes take new
+// connections to the last, and stop together: one that stopped sooner would be down while another waits.
+func (f *fleet) drain(ctx context.Context, jobs map[string]*job) {
+	f.cfg.Logger.Info("draining", zap.Duration("timeout", f.cfg.DrainTimeout))
+	nodes := leaversOf(slices.Collect(maps.Values(jobs))...)
+	for _, n := range nodes {
+		n.beginDrain()
+	}
+	if f.pods == nil {
+		nodes.retire()
+		nodes.each(ctx, (*nodeLoop).awaitMovedClients)
+	} else if f.leave(ctx, jobs) {
+		return
+	}
+	limited, cancel := context.WithTimeout(ctx, f.cfg.DrainTimeout)
+	defer cancel()
+	nodes.each(limited, (*nodeLoop).awaitHeldClients)
+	nodes.each(limited, func(n *nodeLoop, limited context.Context) { n.passOnVIPs(ctx, limited) })
+	if !nodes.quiet(limited, everywhere) {
+		nodes.lastCall(ctx, f.cfg.DrainTimeout)
+		f.cfg.Logger.Info("the drain was cut short; resetting the flows that are still open")
+	}
+	nodes.each(ctx, (*nodeLoop).withdraw)
+}
+
+// each takes a step on all nodes at once.
+func (nodes leavers) each(ctx context.Context, step func(*nodeLoop, context.Context)) {
+	var steps sync.WaitGroup
+	for _, n := range nodes {
+		steps.Go(contain.Worker(ctx, func() { step(n, ctx) }))
+	}
+	steps.Wait()
+}
+
+func (n *nodeLoop) beginDrain() {
 	n.draining.Store(true)
 	n.changed()
 	n.engine.beginDrain()
-	n.log.Info("draining", zap.Duration("timeout", n.cfg.DrainTimeout))
-	var waits sync.WaitGroup
-	defer waits.Wait()
-	ctx, skip := context.WithCancel(ctx)
-	defer skip()
-	waits.Go(func() {
-		select {
-		case <-n.hurry:
-			skip()
-		case <-ctx.Done():
-		}
-	})
-
-	steps := handoverFor(n.plan().VIPs, n.cfg.HandoverDelay)
-	if steps.retire {
-		waits.Go(contain.Worker(ctx, func() { _ = n.web.Retire(ctx) })) // Drain reports what is left
-	}
-	if steps.serveOn {
-		n.handOverServices(ctx)
-	} else if n.plan().Outbound.HasClusterIPs() {
-		n.log.Info("taking connections while Kubernetes moves the callers of egress Services", zap.Duration("delay", n.cfg.HandoverDelay))
-		retry.Sleep(ctx, n.cfg.HandoverDelay, nil)
-	}
-	limited, cancel := context.WithTimeout(ctx, n.cfg.DrainTimeout)
-	defer cancel()
-	if steps.withdraw {
-		n.quietVIPs(ctx, limited, steps.insist)
-		n.withdraw(ctx)
-	}
-	web := make(chan error, 1)
-	go func() { web <- contain.Node(func() error { return n.web.Drain(limited) }) }()
-	if err := errors.Join(n.engine.drain(limited), <-web, n.egress.Drain(limited)); err != nil {
-		n.log.Info("the drain was cut short; resetting the flows that are still open")
-	}
 }
 
-// handover is the steps that come before a drain, in order.
-type handover struct {
-	// retire tells HTTP clients to reconnect.
-	retire bool
-	// serveOn withdraws the Services, and serves them for the delay.
-	serveOn bool
-	// withdraw waits for a quiet moment first. With insist, it tries until the drain's time is up.
-	withdraw, insist bool
-}
-
-// vipMix is all about a node's VIPs that its handover depends on.
-type vipMix struct{ plain, services, delayed bool }
-
-var handovers = map[vipMix]handover{
-	{}:                              {},
-	{plain: true}:                   {retire: true, withdraw: true, insist: true},
-	{services: true}:                {retire: true, withdraw: true},
-	{services: true, delayed: true}: {retire: true, serveOn: true},
-	{plain: true, services: true}:   {retire: true, withdraw: true, insist: true},
-	{plain: true, services: true, delayed: true}: {retire: true, serveOn: true, withdraw: true, insist: true},
-}
-
-func handoverFor(vips []exposure.PlannedSite, delay time.Duration) handover {
-	var mix vipMix
-	for _, site := range vips {
-		isService := site.VIP.Service != ""
-		mix.plain = mix.plain || !isService
-		mix.services = mix.services || isService
-		mix.delayed = mix.delayed || isService && site.State.Active() && delay > 0
-	}
-	return handovers[mix]
-}
-
-// handOverServices withdraws the Services, and lets them be served while control moves their
+// awaitMovedClients withdraws the Services, and lets them be served while control moves their
 // clients. Control gives no sign that the clients have heard, so the wait is for a fixed time.
 //
 // Plain VIPs cannot do the same. tsnet's filter admits a Service for as long as the node is an
 // approved host, but a route only while it is advertised.
-func (n *nodeLoop) handOverServices(ctx context.Context) {
-	n.handingOver.Store(true)
-	n.changed()
-	n.log.Info("withdrawing the Services, and serving on while control moves their clients",
-		zap.Duration("delay", n.cfg.HandoverDelay))
-	retry.Sleep(ctx, n.cfg.HandoverDelay, nil)
+func (n *nodeLoop) awaitMovedClients(ctx context.Context) {
+	delay := n.cfg.HandoverDelay
+	switch {
+	case servesOn(n.plan().VIPs, delay):
+		n.handingOver.Store(true)
+		n.changed()
+		n.log.Info("withdrawing the Services, and serving on while control moves their clients", zap.Duration("delay", delay))
+	case n.plan().Outbound.HasClusterIPs():
+		n.log.Info("taking connections while Kubernetes moves the callers of egress Services", zap.Duration("delay", delay))
+	default:
+		return
+	}
+	retry.Sleep(ctx, delay, nil)
 }
 
-// quietVIPs waits for a moment at which no connection is open on a VIP, and leaves
-// them paused. None survives the withdrawal of a plain one: tsnet's filter closes at
-// once, and the client's packets go to another replica. Nor can the others take new
-// connections before it, so until that moment comes, this replica goes on taking them.
-//
-// Services come here only without a handover delay. They may drain after they are
-// withdrawn, so they get one try and half the time.
-func (n *nodeLoop) quietVIPs(unhurried, ctx context.Context, plain bool) {
-	if !plain {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, n.cfg.DrainTimeout/2)
-		defer cancel()
-	}
-	// Clients that waited through one handover should not have to wait through the next.
+// servesOn reports whether a node has Services that are withdrawn first, and served for the delay.
+func servesOn(vips []exposure.PlannedSite, delay time.Duration) bool {
+	return delay > 0 && slices.ContainsFunc(vips, func(site exposure.PlannedSite) bool { return site.VIP.Service != "" && site.State.Active() })
+}
+
+// withdrawsLast reports whether a node has VIPs that it keeps until it stops.
+func withdrawsLast(vips []exposure.PlannedSite, servedOn bool) bool {
+	return slices.ContainsFunc(vips, func(site exposure.PlannedSite) bool { return site.VIP.Service == "" || !servedOn })
+}
+
+// awaitHeldClients spares those that waited through one handover from waiting through the next.
+func (n *nodeLoop) awaitHeldClients(ctx context.Context) {
 	if left := time.Until(time.Unix(0, n.lastHeld.Load()).Add(retryWithin)); left > 0 {
 		retry.Sleep(ctx, left, nil)
 	}
-	for {
-		inTime := n.awaitEnd(ctx, n.flowsAtRisk())
-		n.engine.PauseVIPs(true)
-		pause, cancel := context.WithTimeout(unhurried, pauseLimit)
-		quiet := n.awaitEnd(pause, n.flowsAtRisk())
-		cancel()
-		if quiet || !inTime || !plain {
-			return
-		}
-		n.engine.PauseVIPs(false)
-	}
 }
 
-// flowsAtRisk returns the connections that a withdrawal would cut. Those of a Service that
-// has been handed over are not among them, and may never end, since their clients have moved.
-func (n *nodeLoop) flowsAtRisk() []exposure.Flow {
-	flows := n.engine.VIPFlows()
-	if !n.handingOver.Load() {
-		return flows
+// passOnVIPs withdraws the VIPs of a node that is known to be a replica as soon as they are at rest. No connection
+// survives that: tsnet's filter closes at once, and the client's packets go elsewhere. Those of a Service
+// that has been handed over do not count, and may never end, since their clients have moved.
+func (n *nodeLoop) passOnVIPs(ctx, limited context.Context) {
+	plan, servedOn := n.plan(), n.handingOver.Load()
+	if n.cfg.Group == nil && !servedOn || n.cfg.tenure != nil || !withdrawsLast(plan.VIPs, servedOn) {
+		return
 	}
-	plan := n.plan()
-	return slices.DeleteFunc(flows, func(f exposure.Flow) bool {
-		site := plan.SiteAt(f.Dst.Addr())
-		return site == nil || site.VIP.Service != ""
-	})
+	isKept := func(addr netip.Addr) bool {
+		return plan.IsVIP(addr) && (!servedOn || plan.SiteAt(addr).VIP.Service == "")
+	}
+	if (leavers{n}).quiet(limited, isKept) {
+		n.withdraw(ctx)
+	}
 }
 
 // onHeld leaves control alone during a drain, when a fresh poll could overtake the withdrawal.
@@ -163,19 +125,10 @@ func (n *nodeLoop) onHeld() {
 	}
 }
 
-// awaitEnd reports whether all of flows ended before ctx did.
-func (n *nodeLoop) awaitEnd(ctx context.Context, flows []exposure.Flow) bool {
-	for backoff := (retry.Backoff{Min: 2 * time.Millisecond, Max: 25 * time.Millisecond}); len(flows) > 0 && backoff.Wait(ctx); {
-		open := map[exposure.Flow]bool{}
-		for _, f := range n.engine.VIPFlows() {
-			open[f] = true
-		}
-		flows = slices.DeleteFunc(flows, func(f exposure.Flow) bool { return !open[f] })
-	}
-	return ctx.Err() == nil
-}
-
 func (n *nodeLoop) withdraw(ctx context.Context) {
+	if n.withdrawn.Load() || !withdrawsLast(n.plan().VIPs, n.handingOver.Load()) {
+		return
+	}
 	var addrs []netip.Addr
 	for _, site := range n.plan().VIPs {
 		if site.State.Advertised() {

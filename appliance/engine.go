@@ -1,7 +1,6 @@
 package appliance
 
 import (
-	"context"
 	"errors"
 	"net"
 	"syscall"
@@ -102,12 +101,11 @@ func (e engine) beginDrain() {
 	}
 }
 
-func (e engine) drain(ctx context.Context) error {
-	err := e.Drain(ctx)
-	if e.kernel != nil {
-		err = errors.Join(err, e.kernel.Drain(ctx))
+func (e engine) work() []exposure.Work {
+	if e.kernel == nil {
+		return e.Work()
 	}
-	return err
+	return append(e.Work(), e.kernel.Work()...)
 }
 
 // reset ends every flow, while the tunnel can still say so.

@@ -22,6 +22,9 @@ import (
 // startLimit is how long an object's node that is still starting may keep the process from becoming ready.
 const startLimit = 20 * time.Second
 
+// longestRest bounds the pause after a turn of the fleet's loop.
+const longestRest = 10 * time.Millisecond
+
 // fleet runs the nodes of a process. Its loop assigns objects to them, starts and stops them, and sums up their states.
 type fleet struct {
 	*shared
@@ -35,9 +38,16 @@ type fleet struct {
 	set      atomic.Pointer[nodeset.Set]
 	state    atomic.Pointer[fleetState]
 	draining atomic.Bool
-	hurried  atomic.Bool
+	// drained is set once the nodes may stop. hurried ends when the drain is to be cut short.
+	drained   atomic.Bool
+	hurried   context.Context
+	skipDrain context.CancelFunc
+	// pods is nil unless several share the nodes.
+	pods *pods
 	// These are set while there is a Spec to assign, news of DNS or health for the nodes, and news of a Recorder for the home node.
 	published, stale, recorded atomic.Bool
+	// stateChanged is set once another pod may have written the process's own state.
+	stateChanged atomic.Bool
 	// listChanged is set once a stored node has been renamed or removed.
 	listChanged     atomic.Bool
 	wake, choreSlot chan struct{}
@@ -55,6 +65,7 @@ type fleet struct {
 	waiting map[string]time.Time
 	room    nodeRoom
 	began   time.Time
+	part    podsPart
 }
 
 func newFleet(cfg Config, process *shared) *fleet {
@@ -67,6 +78,7 @@ func newFleet(cfg Config, process *shared) *fleet {
 		assigner: exposure.Assigner{Placement: cfg.Placement}, wake: make(chan struct{}, 1), choreSlot: make(chan struct{}, 1),
 		forgetRequests: make(chan forgetRequest, maxForgetRequests), holders: holderStore{group: cfg.Group, log: cfg.Logger},
 	}
+	f.hurried, f.skipDrain = context.WithCancel(context.Background())
 	f.state.Store(&fleetState{nodes: map[string]*nodeState{exposure.Home: startingState()}})
 	return f
 }
@@ -74,10 +86,13 @@ func newFleet(cfg Config, process *shared) *fleet {
 // Format prints none of the credentials that the fleet holds, whatever the verb.
 func (*fleet) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[nodes]") }
 
-func (f *fleet) changed()         { retry.Wake(f.wake) }
-func (f *fleet) refresh()         { f.signal(&f.stale) }
-func (f *fleet) skipDrain()       { f.signal(&f.hurried) }
-func (f *fleet) recorderChanged() { f.signal(&f.recorded) }
+func (f *fleet) changed() { retry.Wake(f.wake) }
+func (f *fleet) refresh() { f.signal(&f.stale) }
+
+func (f *fleet) recorderChanged() {
+	f.stateChanged.Store(true)
+	f.signal(&f.recorded)
+}
 
 func (f *fleet) signal(flag *atomic.Bool) {
 	flag.Store(true)
@@ -107,14 +122,53 @@ func (f *fleet) run(ctx context.Context) {
 	if f.opensStore() {
 		store.start(f.keepStoreOpen)
 	}
+	if f.pods != nil {
+		store.start(f.joinPods)
+	}
+	moves := startWorkers(ctx, f.failure)
+	defer moves.stop()
+	defer context.AfterFunc(f.hurried, moves.cancel)()
+	if f.pods != nil {
+		moves.start(func(context.Context) error { return f.keepEven(ctx) })
+	}
 	defer context.AfterFunc(ctx, f.changed)()
-	for {
+	for isDraining := false; ; {
+		began := time.Now()
 		wait := f.turn(ctx)
-		if ctx.Err() != nil && len(f.jobs) == 0 {
+		if f.draining.Load() && len(f.jobs) == 0 && f.part.lead == nil {
 			return
 		}
+		if f.draining.Load() && !isDraining {
+			isDraining = true
+			jobs := f.servingJobs()
+			moves.start(func(ctx context.Context) error {
+				defer f.signal(&f.drained)
+				f.drain(ctx, jobs)
+				return nil
+			})
+		}
+		// A turn's cost grows with the nodes, and each that starts asks for several. A short rest joins them.
+		retry.Sleep(store.ctx, min(4*time.Since(began), longestRest), nil)
 		retry.Sleep(store.ctx, wait, f.wake)
 	}
+}
+
+func (f *fleet) servingJobs() map[string]*job {
+	jobs := maps.Clone(f.jobs)
+	maps.DeleteFunc(jobs, func(_ string, j *job) bool { return !j.serves() })
+	return jobs
+}
+
+// stopWhatMust stops the nodes that have drained or are to move, and forgets the jobs that have ended.
+func (f *fleet) stopWhatMust(ctx context.Context) {
+	for id, j := range f.jobs {
+		if j.isDone() {
+			delete(f.jobs, id)
+		} else if f.drained.Load() || j.tenure.IsEnding() {
+			j.stopAtOnce()
+		}
+	}
+	f.draining.Store(ctx.Err() != nil) // after that, so that a node which has stopped is never reported as missing
 }
 
 // opensStore reports whether the process keeps more in its own state than the home node does.
@@ -130,7 +184,7 @@ func (f *fleet) keepStoreOpen(ctx context.Context) error {
 		return err
 	}
 	if f.cfg.Placement.NodePerObject {
-		set := nodeset.New(nodeset.Config{StoreOf: f.cfg.StoreOf, ForgetAfter: f.cfg.ForgetAfter}, f.cfg.Node, store)
+		set := nodeset.New(nodeset.Config{StoreOf: f.storesOfNodes(), ForgetAfter: f.cfg.ForgetAfter}, f.cfg.Node, store)
 		if err := set.CheckUsable(); err != nil {
 			return errors.Join(err, store.Close())
 		}
@@ -149,7 +203,8 @@ func (f *fleet) turn(ctx context.Context) (wait time.Duration) {
 	listChanged := f.listChanged.Swap(false) // first, so that no change goes unseen
 	store, set := f.store.Load(), f.set.Load()
 	awaitsStore := f.opensStore() && store == nil
-	if listChanged {
+	f.stopWhatMust(ctx)
+	if f.followPods(ctx, set) || listChanged {
 		f.reconsider()
 	}
 	f.recall(store)
@@ -162,8 +217,6 @@ func (f *fleet) turn(ctx context.Context) (wait time.Duration) {
 	shared := f.assigned.Shared
 	next := &fleetState{nodes: map[string]*nodeState{}, objects: map[string][]string{}}
 	next.problems, next.resources = slices.Clip(shared.Problems), shared.Resources
-	maps.DeleteFunc(f.jobs, func(_ string, j *job) bool { return j.isDone() })
-	f.draining.Store(ctx.Err() != nil) // after that, so that a node which has stopped is never reported as missing
 	if !awaitsStore {
 		f.handOut(ctx, set)
 	}
@@ -179,12 +232,15 @@ func (f *fleet) turn(ctx context.Context) (wait time.Duration) {
 	}
 	if set != nil && !shared.Incomplete {
 		f.began = cmp.Or(f.began, time.Now())
+	}
+	if set != nil && !shared.Incomplete && f.leads() {
 		names = f.keepNames(set, next)
 		wait = min(wait, f.forgetDue(ctx, set, next))
 	}
-	if !shared.Incomplete {
+	if !shared.Incomplete && f.leads() {
 		next.problems = append(next.problems, f.holders.save(store, f.assigner.Stored.Holders)...)
 	}
+	f.informPods(set, next)
 	f.record(next, names)
 
 	last := f.state.Load()
@@ -227,7 +283,7 @@ func (f *fleet) assign(set *nodeset.Set, awaitsStore bool) {
 func (f *fleet) handOut(ctx context.Context, set *nodeset.Set) {
 	isNew := f.assigned != f.handedOut
 	refitted := f.fitNodes()
-	if !isNew && !refitted && len(f.unlisted)+len(f.waiting) == 0 {
+	if !isNew && !refitted && len(f.unlisted)+len(f.waiting) == 0 && f.pods == nil {
 		return
 	}
 	f.handedOut, f.unlisted = f.assigned, nil
@@ -252,12 +308,14 @@ func (f *fleet) handOut(ctx context.Context, set *nodeset.Set) {
 			if isNew || hasWaited {
 				last.publish(f.specOf(n))
 			}
-		case ctx.Err() != nil, waits && n.Hostname == "":
-		case n.ID == exposure.Home || set.Enter(n.ID):
-			f.jobs[n.ID] = f.startNode(ctx, n, f.specOf(n), set, last)
-		default:
+		case f.draining.Load(), waits && n.Hostname == "":
+		case n.ID != exposure.Home && f.leads() && !set.Enter(n.ID):
 			f.unlisted = append(f.unlisted, exposure.NewProblem(exposure.Origin{Object: n.Object()}, exposure.NodeLimit,
 				"it gets no node, since too many are kept for objects that have gone", "run `tsappliance forget` on some, or lower --forget-after"))
+		default:
+			if tenure, mayRun := f.beginTenure(n, rivals.nodes); mayRun {
+				f.jobs[n.ID] = f.startNode(ctx, n, f.specOf(n), set, last, tenure)
+			}
 		}
 	}
 	f.waiting = waiting
@@ -271,81 +329,10 @@ func (f *fleet) specOf(n exposure.FleetNode) exposure.Spec {
 }
 
 func (f *fleet) passOnSignals() {
-	stale, recorded, hurried := f.stale.Swap(false), f.recorded.Swap(false), f.hurried.Load()
+	stale, recorded := f.stale.Swap(false), f.recorded.Swap(false)
 	for id, j := range f.jobs {
 		if stale || recorded && id == exposure.Home {
 			j.refresh()
 		}
-		if hurried {
-			j.skipDrain()
-		}
-	}
-}
-
-func (f *fleet) collect(next *fleetState) {
-	next.problems = append(next.problems, f.unlisted...)
-	for n := range f.assigned.Running {
-		if j := f.jobs[n.ID]; j != nil && j.serves() {
-			next.nodes[n.ID], next.objects[n.ID] = j.state(), n.Objects
-		} else if problem, isRefused := f.room.refused[n.ID]; isRefused {
-			next.problems = append(next.problems, exposure.About([]exposure.Problem{problem}, n.Objects...)...)
-		}
-	}
-	for _, id := range slices.Sorted(maps.Keys(f.jobs)) {
-		if j := f.jobs[id]; j.task != runs && !j.stopped {
-			next.problems = append(next.problems, j.problems()...)
-		}
-	}
-}
-
-// record tells the StatusWriter, and also the Recorders if there is no home node to do that.
-func (f *fleet) record(next *fleetState, names map[string]string) {
-	shared, home := f.assigned.Shared, next.home()
-	process := exposure.Report{Revision: shared.Revision, Plan: home.Plan, Incomplete: shared.Incomplete, Draining: f.draining.Load()}
-	if next.nodes[exposure.Home] == nil {
-		process.Problems = next.problems
-		next.problems = record(f.cfg.Recorders, process)
-	} else {
-		process.Revision = home.revision
-		process.Follower = !home.leading && !f.cfg.Placement.NodePerObject // no other pod speaks for the nodes of objects
-	}
-	if f.cfg.StatusWriter == nil {
-		return
-	}
-	report := exposure.FleetReport{Nodes: make(map[string]exposure.Report, len(next.nodes)), StoredNames: names}
-	report.Addresses, report.Copies = f.assigned.Addresses, f.assigned.Copies
-	for id, node := range next.nodes {
-		own := exposure.Report{Revision: node.revision, Plan: node.Plan, Objects: next.objects[id], Problems: node.problems}
-		if len(node.Plan.Addrs) == 0 || node.heldBack { // what ails the node is then why its objects are not served
-			own.Problems = exposure.About(node.problems, own.Objects...)
-		}
-		report.Nodes[id] = own
-	}
-	process.Problems = slices.Concat(home.problems, next.problems)
-	report.Nodes[exposure.Home] = process
-	next.problems = append(next.problems, f.cfg.StatusWriter.Record(report)...)
-}
-
-// judge makes the process ready once each node serves or has a fault, unless none serves. Once it is
-// ready, a node that starts is no reason to take that back. A process of one node is as ready as that is.
-func (f *fleet) judge(last, next *fleetState) {
-	serving, starting := 0, 0
-	for _, node := range next.nodes {
-		switch {
-		case node.Ready:
-			serving++
-		case !slices.ContainsFunc(node.problems, func(p exposure.Problem) bool { return isFault(p) && !isStarting(p) }):
-			starting++
-		}
-	}
-	switch home := next.nodes[exposure.Home]; {
-	case home != nil && !home.Ready && !f.cfg.Placement.NodePerObject, slices.ContainsFunc(next.problems, isStarting):
-	case starting > 0 && last.ready:
-		next.ready = true
-	case starting > 0 && (serving == 0 || time.Since(f.began) < startLimit):
-	case serving == 0 && len(next.resources)+len(next.nodes) > 0 && !f.draining.Load():
-		next.problems = append(next.problems, nothingServed())
-	default:
-		next.ready = true
 	}
 }

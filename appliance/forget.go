@@ -29,6 +29,11 @@ func (f *fleet) forgetNow(ctx context.Context, name string) error {
 	if f.set.Load() == nil {
 		return errors.New("it has no nodes of apps; to remove its one node, stop it and run `tsappliance cleanup`")
 	}
+	if state := f.state.Load(); state.lead.Pod != "" {
+		return f.pods.askToForget(ctx, state.lead, name)
+	} else if len(state.pods) > 0 && !state.pods[0].Leads {
+		return errors.New("no pod leads at this moment; try again")
+	}
 	request := forgetRequest{name, make(chan error, 1)}
 	select {
 	case f.forgetRequests <- request:
@@ -72,7 +77,7 @@ func (f *fleet) findIdleNode(nodes map[string]exposure.StoredNode, name string) 
 		if name == "" || !slices.Contains(append([]string{n.FQDN, n.Label(), n.Name}, n.ObjectsOf(id)...), name) {
 			continue
 		}
-		if j := f.jobs[id]; j != nil && j.serves() {
+		if j := f.jobs[id]; j != nil && j.serves() || !f.mayDoChore(id) {
 			problem = fmt.Errorf("%s is serving %s; delete its objects first", cmp.Or(n.FQDN, name), n.ObjectsOf(id)[0])
 		} else {
 			idle = append(idle, id)
@@ -117,7 +122,7 @@ func (f *fleet) forgetDue(ctx context.Context, set *nodeset.Set, next *fleetStat
 			gone.ForgetAt = now.Add(fate.Left).UTC().Round(time.Second)
 		}
 		next.gone = append(next.gone, gone)
-		if last := f.jobs[id]; fate.Kept == "" && fate.Due && (last == nil || last.task == freesName) && ctx.Err() == nil {
+		if last := f.jobs[id]; fate.Kept == "" && fate.Due && (last == nil || last.task == freesName) && ctx.Err() == nil && f.mayDoChore(id) {
 			f.jobs[id] = f.startChore(ctx, id, forgets, last, func(ctx context.Context, log *zap.Logger) error { return set.Forget(ctx, id, log) })
 		}
 	}

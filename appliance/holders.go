@@ -20,7 +20,8 @@ type holderStore struct {
 	group *group.Group
 	log   *zap.Logger
 
-	isLoaded bool
+	// isStale is set once another pod may have written the process's own state.
+	isLoaded, isStale bool
 	// encoded is as it was last read or written, and saved is what it says.
 	encoded []byte
 	saved   exposure.Holders
@@ -32,9 +33,9 @@ func (s *holderStore) load(own *node.Store, into *exposure.Holders) (changed boo
 	encoded, isKnown := s.encoded, s.isLoaded
 	if s.group != nil {
 		encoded, isKnown = s.group.Holders()
-	} else if own != nil && !s.isLoaded {
+	} else if own != nil && (!s.isLoaded || s.isStale) {
 		encoded, _ = own.ReadState(holdersKey) // at first there are none
-		isKnown = true
+		isKnown, s.isStale = true, false
 	}
 	if !isKnown || s.isLoaded && bytes.Equal(encoded, s.encoded) {
 		return false
@@ -45,7 +46,7 @@ func (s *holderStore) load(own *node.Store, into *exposure.Holders) (changed boo
 	}
 	s.isLoaded, s.encoded, s.saved = true, encoded, saved
 	into.Holdings = slices.Concat(saved.Holdings, into.Holdings)
-	if into.HomeNames == nil {
+	if into.HomeNames == nil || s.group == nil {
 		into.HomeNames = saved.HomeNames
 	}
 	return true

@@ -12,6 +12,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/admin"
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/placement"
 	"github.com/tsappliance/tsappliance/internal/retry"
 	"github.com/tsappliance/tsappliance/internal/tailnet/localapi"
 	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
@@ -29,6 +30,8 @@ const (
 	forgets
 	forgetsNow
 	freesName
+	// leads holds the state that pods share.
+	leads
 )
 
 // job runs one node, renames it or removes it. It tries again after each failure, until it is stopped.
@@ -38,12 +41,14 @@ type job struct {
 	cancel  context.CancelFunc
 	done    chan struct{}
 	stopped bool // belongs to the fleet's loop
+	// tenure is nil in a lone process. The job ends it, unless it is borrowed from the job that leads.
+	tenure     *placement.Tenure
+	isBorrowed bool
 
 	mu      sync.Mutex
 	spec    exposure.Spec
 	loop    *nodeLoop // nil between attempts
 	failure []exposure.Problem
-	hurried bool
 }
 
 // Format prints none of the credentials that the job holds, whatever the verb.
@@ -57,6 +62,9 @@ func (f *fleet) startJob(ctx context.Context, j *job, last *job, backoff retry.B
 		defer f.changed()
 		defer close(j.done)
 		defer j.cancel()
+		if !j.isBorrowed {
+			defer j.tenure.End()
+		}
 		if last != nil {
 			last.cancel()
 			<-last.done
@@ -73,12 +81,14 @@ func (f *fleet) startJob(ctx context.Context, j *job, last *job, backoff retry.B
 	return j
 }
 
-func (f *fleet) startNode(ctx context.Context, n exposure.FleetNode, spec exposure.Spec, set *nodeset.Set, last *job) *job {
-	j := &job{log: f.cfg.Logger, spec: spec}
+// startNode makes a job that outlives ctx, since it serves through the drain.
+func (f *fleet) startNode(ctx context.Context, n exposure.FleetNode, spec exposure.Spec, set *nodeset.Set, last *job, tenure *placement.Tenure) *job {
+	j := &job{log: f.cfg.Logger, spec: spec, tenure: tenure, isBorrowed: n.ID == exposure.Home}
 	if n.ID != exposure.Home {
 		j.log = j.log.With(zap.String("node", n.Object()))
 	}
-	return f.startJob(ctx, j, last, retry.Backoff{Min: 2 * time.Second, Max: time.Minute}, func(ctx context.Context) []exposure.Problem {
+	backoff := retry.Backoff{Min: 2 * time.Second, Max: time.Minute}
+	return f.startJob(context.WithoutCancel(ctx), j, last, backoff, func(ctx context.Context) []exposure.Problem {
 		err := contain.Node(func() error { return f.runNode(ctx, j, n.ID, set) })
 		if err == nil || set == nil { // a process that can have no other node ends with this one
 			f.failure.note(err)
@@ -100,6 +110,7 @@ func (f *fleet) runNode(ctx context.Context, j *job, id string, set *nodeset.Set
 	} else if set != nil {
 		cfg.Node = set.Home()
 	}
+	cfg.tenure = j.tenure
 	loop, err := newNodeLoop(cfg, f.shared, j.log, f.changed)
 	if err != nil {
 		return err
@@ -123,7 +134,7 @@ func (f *fleet) appsConfig(id string, set *nodeset.Set) nodeConfig {
 
 // startChore renames or removes a node. Since that starts tsnet, only one does so at a time.
 func (f *fleet) startChore(ctx context.Context, id string, what task, last *job, do func(context.Context, *zap.Logger) error) *job {
-	j := &job{log: f.cfg.Logger.With(zap.String("node", id)), task: what}
+	j := &job{log: f.cfg.Logger.With(zap.String("node", id)), task: what, tenure: f.leadTenure(), isBorrowed: true}
 	action, result := "removal", "the node is forgotten"
 	if what == freesName {
 		action, result = "change of its name", "the node has given its name to another"
@@ -160,17 +171,14 @@ func (j *job) isDone() bool {
 
 func (j *job) stopAtOnce() {
 	j.stopped = true
-	j.skipDrain()
 	j.cancel()
 }
 
-func (j *job) skipDrain() {
+// currentLoop may return nil.
+func (j *job) currentLoop() *nodeLoop {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if !j.hurried {
-		j.hurried = true
-		j.informLocked()
-	}
+	return j.loop
 }
 
 func (j *job) publish(spec exposure.Spec) {
@@ -194,13 +202,9 @@ func (j *job) refresh() {
 }
 
 func (j *job) informLocked() {
-	if j.loop == nil {
-		return
+	if j.loop != nil {
+		j.loop.publish(j.spec)
 	}
-	if j.hurried {
-		j.loop.skipDrain()
-	}
-	j.loop.publish(j.spec)
 }
 
 func (j *job) fail(problems []exposure.Problem) {

@@ -28,10 +28,10 @@ type localPorts struct {
 }
 
 // apply opens and closes ports to match the Plan.
-func (l *localPorts) apply(plan *exposure.Plan, draining bool) (problems []exposure.Problem) {
+func (l *localPorts) apply(plan *exposure.Plan) (problems []exposure.Problem) {
 	next := map[uint16]net.Listener{}
 	for _, want := range plan.Listeners {
-		if !want.InCluster || !want.Open || draining {
+		if !want.InCluster || !want.Open {
 			continue
 		}
 		ln, err := l.listener(want.Port)
@@ -82,6 +82,6 @@ func (l *localPorts) listener(port uint16) (net.Listener, error) {
 }
 
 func (l *localPorts) close() {
-	l.apply(&exposure.Plan{}, true)
+	l.apply(&exposure.Plan{})
 	l.wg.Wait()
 }

@@ -55,7 +55,7 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *nodeState) *nodeState {
 	next := &nodeState{
 		Node:     admin.Node{Plan: n.compiler.Compile(spec, facts), LockedOut: state.LockedOut, Firewall: n.engine.firewall(), Live: n},
 		revision: spec.Revision, leading: n.replica.leading(), withdrawn: facts.Withdrawn, heldBack: state.HeldBack,
-		peers: n.node.PeerCount(),
+		peers: n.node.PeerCount(), runsFromStore: state.RunsFromStore,
 	}
 	if next.Plan != last.Plan {
 		n.web.Apply(next.Plan)
@@ -66,7 +66,7 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *nodeState) *nodeState {
 		n.egress.Apply(next.Plan)
 	}
 	next.problems = slices.Concat(state.Problems, n.engine.problems(), podProblems, next.Plan.Problems,
-		n.local.apply(next.Plan, n.draining.Load()), n.replica.register(spec, next.leading), n.traffic.Load().problems)
+		n.local.apply(next.Plan), n.replica.register(spec, next.leading), n.traffic.Load().problems)
 	next.Expiries = admin.FindExpiries(time.Now(), state.KeyExpiry, spec, next.Plan, last.Expiries)
 	next.problems = append(next.problems, next.Expiries.Problems...)
 	if !spec.Incomplete {

@@ -24,8 +24,12 @@ func (f *fleet) keepNames(set *nodeset.Set, next *fleetState) map[string]string 
 				continue
 			}
 			entry.StoredNode = n.Stored(entry.StoredNode)
-			if node := next.nodes[n.ID]; node != nil && len(node.Plan.Addrs) > 0 {
-				joined := entry.Joined(node.Plan.FQDN, node.Plan.GivenTags)
+			standing := f.part.view.Apps[n.ID].Standing
+			if node := next.nodes[n.ID]; node != nil {
+				standing = node.standing(n.ID)
+			}
+			if standing.HasJoined {
+				joined := entry.Joined(standing.FQDN, standing.Tags)
 				if entry.GivenTags != nil && (joined.FQDN != entry.FQDN || !slices.Equal(joined.GivenTags, entry.GivenTags)) {
 					f.reconsider() // another app may be waiting for the name that it had
 				}
@@ -79,7 +83,7 @@ func (f *fleet) awaitsName(ctx context.Context, n exposure.FleetNode, rivals nam
 		}
 		// Two running nodes that swap their names would wait for each other.
 		isTaken = isTaken || !rivals.running[id] || rivals.nodes[n.ID].FQDN == ""
-		if last := f.jobs[id]; !rivals.running[id] && (last == nil || last.stopped) {
+		if last := f.jobs[id]; !rivals.running[id] && (last == nil || last.stopped) && f.mayDoChore(id) {
 			f.jobs[id] = f.startChore(ctx, id, freesName, last, func(ctx context.Context, log *zap.Logger) error { return set.FreeName(ctx, id, log) })
 		}
 	}

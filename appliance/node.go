@@ -15,6 +15,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/flow/egress"
+	"github.com/tsappliance/tsappliance/internal/placement"
 	"github.com/tsappliance/tsappliance/internal/retry"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 	"github.com/tsappliance/tsappliance/serve"
@@ -27,6 +28,8 @@ type nodeConfig struct {
 	runsRecorders bool
 	// app is whose share all its traffic counts against. On the home node it is empty, and each namespace has its own.
 	app string
+	// tenure is nil unless pods share the nodes.
+	tenure *placement.Tenure
 }
 
 // nodeLoop is one node, with the engine and the HTTP server that only its traffic reaches.
@@ -45,8 +48,7 @@ type nodeLoop struct {
 	compiler exposure.Cache // belongs to the loop
 
 	wake      chan struct{} // something that the Plan depends on has changed
-	hurry     chan struct{}
-	failed    chan error // from the parts that were made before run
+	failed    chan error    // from the parts that were made before run
 	spec      atomic.Pointer[exposure.Spec]
 	state     atomic.Pointer[nodeState]
 	traffic   atomic.Pointer[recentTraffic]
@@ -60,16 +62,17 @@ type nodeLoop struct {
 
 // newNodeLoop sets up the engine. The caller must call run, which releases it.
 func newNodeLoop(cfg nodeConfig, process *shared, log *zap.Logger, turned func()) (*nodeLoop, error) {
-	n := &nodeLoop{shared: process, cfg: cfg, log: log, turned: turned, wake: make(chan struct{}, 1), hurry: make(chan struct{}, 1)}
+	n := &nodeLoop{shared: process, cfg: cfg, log: log, turned: turned, wake: make(chan struct{}, 1)}
 	n.failed = make(chan error, 1)
 	n.state.Store(startingState())
 	n.traffic.Store(new(recentTraffic))
 	cfg.Node.ReadsRoutes = cfg.PodNetwork != nil
 	n.node = node.New(cfg.Node, log, node.Hooks{
-		Changed:  n.changed,
-		Draining: n.draining.Load,
-		Funnel:   func(conn net.Conn, src netip.AddrPort, port uint16) { n.web.ServeFunnel(conn, src, port) },
-		Denied:   func(flow exposure.Flow) { n.engine.Egress().Denied(flow) },
+		Changed:   n.changed,
+		Draining:  n.draining.Load,
+		Moving: cfg.tenure.IsMoving, Displaced: cfg.tenure.IsLost, Unsure: cfg.tenure.IsUnsure, Rival: cfg.tenure.NoteRival,
+		Funnel: func(conn net.Conn, src netip.AddrPort, port uint16) { n.web.ServeFunnel(conn, src, port) },
+		Denied: func(flow exposure.Flow) { n.engine.Egress().Denied(flow) },
 		TakeAnswer: func(flow exposure.Flow, packet []byte) bool {
 			return n.engine.Egress().TakeAnswer(flow, packet)
 		},
@@ -99,7 +102,6 @@ func newNodeLoop(cfg nodeConfig, process *shared, log *zap.Logger, turned func()
 func (*nodeLoop) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[node]") }
 
 func (n *nodeLoop) plan() *exposure.Plan { return n.state.Load().Plan }
-func (n *nodeLoop) skipDrain()           { retry.Wake(n.hurry) }
 func (n *nodeLoop) changed()             { retry.Wake(n.wake) }
 
 // Peers, Metrics and Traffic are for the admin port.
@@ -129,10 +131,10 @@ func (n *nodeLoop) awaitFailure(ctx context.Context) error {
 	}
 }
 
+// run stops the node at once when ctx ends.
 func (n *nodeLoop) run(ctx context.Context) error {
-	ctx, failure := watchForFailure(ctx, n.skipDrain)
-	// The workers outlive ctx: draining flows need the tunnel, and a Plan that
-	// removes them still applies.
+	ctx, failure := watchForFailure(ctx, func() {})
+	// The workers outlive ctx, since the resets of the last flows need the tunnel.
 	workers := startWorkers(ctx, failure)
 	device := n.device()
 	workers.start(n.awaitFailure)
@@ -151,8 +153,7 @@ func (n *nodeLoop) run(ctx context.Context) error {
 
 	<-ctx.Done()
 	// A step that panics must not spare the others, or the node's state would stay open.
-	drain := func() { n.drain(workers.ctx) }
-	for _, step := range []func(){drain, n.engine.reset, workers.stop, n.egress.Close, recorders.stop, n.web.Close} {
+	for _, step := range []func(){n.engine.reset, workers.stop, n.egress.Close, recorders.stop, n.web.Close} {
 		contain.Worker(ctx, step)()
 	}
 	return errors.Join(failure.result(), n.engine.release())

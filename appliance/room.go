@@ -167,6 +167,9 @@ func (f *fleet) fitNodes() (changed bool) {
 func (f *fleet) candidates() (all []candidate) {
 	records := make(map[string]nodeRecord, len(f.room.records))
 	for n := range f.assigned.Running {
+		if !f.has(n.ID) {
+			continue
+		}
 		record, isKnown := f.room.records[n.ID]
 		if !isKnown {
 			record.peers = unknownPeers

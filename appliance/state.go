@@ -7,6 +7,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/admin"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/placement"
 )
 
 // nodeState is the outcome of one turn of a node's loop. It is never changed.
@@ -16,6 +17,8 @@ type nodeState struct {
 	leading, withdrawn bool
 	// heldBack is set while it serves nothing for want of its tags.
 	heldBack bool
+	// runsFromStore is set until it has heard from control, if it started from a stored map.
+	runsFromStore bool
 	problems []exposure.Problem
 	// peers is how many it sees.
 	peers int
@@ -23,6 +26,14 @@ type nodeState struct {
 
 func startingState() *nodeState {
 	return &nodeState{Node: admin.Node{Plan: new(exposure.Plan)}, problems: []exposure.Problem{exposure.Wait("starting")}}
+}
+
+// standing is empty until the node has joined.
+func (s *nodeState) standing(id string) placement.Standing {
+	if len(s.Plan.Addrs) == 0 {
+		return placement.Standing{}
+	}
+	return placement.Standing{HasJoined: true, FQDN: s.Plan.FQDN, Tags: s.Plan.GivenTags, Cost: candidate{id: id, peers: s.peers}.cost(0)}
 }
 
 // fleetState is the outcome of one turn of the fleet's loop. It is never changed.
@@ -35,6 +46,13 @@ type fleetState struct {
 	// problems are those that no node has.
 	problems  []exposure.Problem
 	resources []exposure.Resource
+
+	// The rest is empty in a lone process. pods has this one first, and lead is empty unless another leads.
+	pods []admin.Pod
+	lead placement.Contact
+	// jobs are those of the nodes, and elsewhere has the apps that do not run here.
+	jobs      map[string]*job
+	elsewhere []exposure.NodeStatus
 }
 
 // home returns an idle state if that node does not run.
@@ -51,6 +69,7 @@ func (f *fleet) snapshot() admin.Snapshot {
 	now := admin.Snapshot{
 		Ready: state.ready && !draining, Engine: "userspace", NodePerObject: f.cfg.Placement.NodePerObject,
 		Gone: state.gone, Problems: slices.Concat(state.home().problems, state.problems), Resources: state.resources, Down: *f.down.Load(),
+		Pods: state.pods, Elsewhere: state.elsewhere,
 	}
 	if f.cfg.Firewall != "" {
 		now.Engine = "kernel"

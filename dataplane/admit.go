@@ -45,9 +45,10 @@ func (e *Engine) admit(proto exposure.Protocol, t tuple) (exposure.Verdict, []ne
 	} else if why != admitted {
 		return verdict, nil, why
 	}
-	if (e.draining || e.paused && proto == exposure.TCP) && plan.IsVIP(dst.Addr()) {
+	isPaused := e.paused != nil && e.paused(dst.Addr())
+	if isPaused && (proto == exposure.TCP || e.closed) || e.closed && plan.IsVIP(dst.Addr()) {
 		return verdict, nil, refusedHandover
-	} else if e.draining {
+	} else if e.closed {
 		return verdict, nil, refusedDraining
 	}
 	if verdict.Action == exposure.Serve && e.serveConn != nil {

@@ -27,7 +27,6 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
-	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
 // Options configure an Engine. Only Limits is required.
@@ -89,9 +88,8 @@ type Engine struct {
 	// it, so Apply cannot miss a flow that an older Plan admitted.
 	mu        sync.Mutex
 	plan      atomic.Pointer[exposure.Plan] // written under mu
-	draining  bool
-	paused    bool
-	pending   map[tuple]*flow // flows whose handshake has not finished
+	paused    func(netip.Addr) bool         // nil unless some address is
+	pending   map[tuple]*flow               // flows whose handshake has not finished
 	flows     map[*flow]struct{}
 	sessions  map[tuple]*session
 	mappings  mappings
@@ -176,60 +174,43 @@ func (e *Engine) Apply(plan *exposure.Plan) {
 	}
 }
 
-// PauseVIPs makes the engine ignore new connections to VIPs, or take them again.
-// Their clients retry, and by then may have another replica to go to.
-func (e *Engine) PauseVIPs(paused bool) {
+// Pause makes the engine ignore new connections to some addresses, or with nil take all again.
+// Their clients retry, and by then may have another process to go to.
+func (e *Engine) Pause(paused func(netip.Addr) bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.paused = paused
 }
 
-// VIPFlows returns the TCP connections that are open on VIPs, but for those of silent clients.
-func (e *Engine) VIPFlows() []exposure.Flow {
+// Work returns what a stop would cut, but for the connections of silent clients.
+func (e *Engine) Work() (work []exposure.Work) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	var flows []exposure.Flow
 	for f := range e.flows {
-		if e.plan.Load().IsVIP(f.dst.Addr()) && !e.silence.has(f) {
-			flows = append(flows, f.flow())
+		kind := exposure.Lasting
+		if f.admission.Action == exposure.Serve {
+			kind = exposure.WebConnection
+		}
+		if !e.silence.has(f) {
+			work = append(work, exposure.Work{Kind: kind, Began: f.began, At: f.dst.Addr()})
 		}
 	}
-	return flows
-}
-
-// Drain refuses new flows from peers and waits for the open ones to end, or for ctx. A UDP
-// session has no end, so it counts as over once it has been quiet for a second.
-// So does the flow of a silent client.
-func (e *Engine) Drain(ctx context.Context) error {
-	e.mu.Lock()
-	e.draining = true
-	e.mu.Unlock()
-	for {
-		e.silence.endServed()
-		if !e.busy() {
-			return nil
-		}
-		if !retry.Sleep(ctx, 20*time.Millisecond, nil) {
-			return ctx.Err()
+	addActive := func(f *udpFlow) {
+		if f.idleFor() < exposure.DatagramsRest {
+			work = append(work, exposure.Work{Kind: exposure.Datagrams, Began: f.began})
 		}
 	}
-}
-
-func (e *Engine) busy() bool {
-	e.mu.Lock()
-	defer e.mu.Unlock()
 	for _, s := range e.sessions {
-		if s.idleFor() < time.Second {
-			return true
-		}
+		addActive(&s.udpFlow)
 	}
 	for _, c := range e.calls {
-		if c.idleFor() < time.Second {
-			return true
-		}
+		addActive(&c.udpFlow)
 	}
-	return len(e.flows) > e.silence.count()
+	return work
 }
+
+// EndSilentWebFlows resets the silent clients' connections to an HTTP server, which would wait for them.
+func (e *Engine) EndSilentWebFlows() { e.silence.endServed() }
 
 // Close resets every flow and stops the engine. Call it before the tunnel
 // closes, so that the resets reach their clients. The device is the tunnel's to close.
@@ -249,7 +230,7 @@ func (e *Engine) Close() {
 func (e *Engine) endSessions() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.draining, e.closed = true, true
+	e.closed = true
 	for _, s := range e.sessions {
 		contain.Run(s.endLocked, nil)
 	}

@@ -73,7 +73,7 @@ func (e *Engine) probe(p packets.IP, verdict exposure.Verdict) refusal {
 	peer := e.peerOf(t.src.Addr())
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if e.draining {
+	if e.closed {
 		return refusedDraining
 	}
 	ctx, cancel := context.WithTimeout(e.ctx, 3*time.Second)

@@ -255,17 +255,24 @@ func TestApplyEndsOnlyRemovedFlows(t *testing.T) {
 	}
 }
 
-func TestDrain(t *testing.T) {
+func TestAPausedEngineFinishesItsWork(t *testing.T) {
 	w := newWire(t)
 	client, server := w.connect()
-	expired, cancel := context.WithCancel(t.Context())
-	cancel()
-	if w.engine.Drain(expired) == nil {
-		t.Fatal("Drain ignored an open flow")
+	if work := w.engine.Work(); len(work) != 1 || work[0].Kind != exposure.Lasting {
+		t.Fatalf("an open flow counts as %v", work)
 	}
-	if _, err := w.tryDial(client4, 80); err == nil || w.refused(labelTCP, refusedDraining) != 1 {
-		t.Errorf("a new flow during the drain: %v", err)
-	}
+	w.engine.Pause(func(addr netip.Addr) bool { return addr == node4 })
+	late := make(chan error, 1)
+	go func() {
+		conn, err := w.tryDial(client4, 80)
+		if err == nil {
+			conn.ep.Abort()
+		}
+		late <- err
+	}()
+	eventually(t, "a new flow is ignored", func() bool { return w.refused(labelTCP, refusedHandover) > 0 })
+	w.engine.Pause(nil)
+	must(t, <-late)
 
 	// Both ends have closed, but the client has not been given everything.
 	must(t, client.CloseWrite())
@@ -282,11 +289,11 @@ func TestDrain(t *testing.T) {
 	_, err = server.Write(payload)
 	must(t, errors.Join(err, server.Close()))
 	eventually(t, "the data is retransmitted", func() bool { return lost.Load() > 5 })
-	if w.engine.Drain(expired) == nil {
-		t.Fatal("Drain ignored unacknowledged data")
+	if len(w.engine.Work()) == 0 {
+		t.Fatal("unacknowledged data do not count as work")
 	}
 	w.drop.Store(nil)
-	must(t, w.engine.Drain(t.Context()))
+	eventually(t, "the work is done", func() bool { return len(w.engine.Work()) == 0 })
 	w.engine.Close()
 	if got, err := io.ReadAll(client); err != nil || !bytes.Equal(got, payload) {
 		t.Errorf("the client got %d bytes, %v", len(got), err)
@@ -321,7 +328,8 @@ func TestQueuedUploadIsDelivered(t *testing.T) {
 			must(t, errors.Join(server.CloseWrite(), client.CloseWrite()))
 		}
 		brief, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
-		if w.engine.Drain(brief) == nil {
+		<-brief.Done()
+		if len(w.engine.Work()) == 0 {
 			t.Errorf("after a %s, the flow ended with data still queued", ending)
 		}
 		cancel()

@@ -51,7 +51,7 @@ func TestADrainDoesNotWaitForASleepingClient(t *testing.T) {
 	w := newWire(t, sleepy)
 	client, _ := w.connect()
 	w.putToSleep(client)
-	must(t, w.engine.Drain(t.Context()))
+	eventually(t, "there is no work", func() bool { return len(w.engine.Work()) == 0 })
 	if w.openFlows() != 1 {
 		t.Error("the flow had ended anyway")
 	}
@@ -145,7 +145,8 @@ func TestADrainEndsTheRequestOfASleepingClient(t *testing.T) {
 	w.engine.Apply(exposure.Compile(spec,
 		exposure.Facts{Grants: exposure.Grants{Addrs: []netip.Addr{node4, node6}}}))
 	w.putToSleep(w.dial(80))
-	must(t, w.engine.Drain(t.Context()))
+	eventually(t, "there is no work", func() bool { return len(w.engine.Work()) == 0 })
+	w.engine.EndSilentWebFlows()
 	eventually(t, "the read ends", func() bool { return len(failed) > 0 })
 	if <-failed == nil {
 		t.Error("it ended as if the client had closed")

@@ -27,6 +27,7 @@ type flow struct {
 	tuple
 	engine    *Engine
 	owner     limit.Owner
+	began     time.Time
 	firstSeq  uint32
 	admission exposure.Admission
 	pool      *exposure.PlannedPool // nil for a routed flow
@@ -112,6 +113,7 @@ func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {
 
 func (e *Engine) enterLocked(f *flow) {
 	f.ctx, f.cancel = context.WithCancel(e.ctx)
+	f.began = time.Now()
 	e.flows[f] = struct{}{}
 	e.metrics.pending.Inc()
 	e.wg.Add(1)

@@ -16,6 +16,7 @@ type udpFlow struct {
 	engine *Engine
 	owner  limit.Owner
 	place  place
+	began  time.Time
 	route  *stack.Route // to the tuple's source
 	active atomic.Int64 // when it last carried a datagram, by the clock
 	expiry *time.Timer  // nil unless it is open; guarded by Engine.mu
@@ -53,6 +54,7 @@ func (f *udpFlow) openLocked(s ender) {
 	e := f.engine
 	e.metrics.udp.total.Inc()
 	e.metrics.udp.open.Inc()
+	f.began = time.Now()
 	f.touch()
 	f.expiry = time.AfterFunc(e.limits.UDPIdleTimeout, contain.Func(func() {
 		e.mu.Lock()

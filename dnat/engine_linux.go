@@ -197,16 +197,8 @@ func (e *Engine) report(err error) {
 // whose client is asleep, and those of which one side has gone unnoticed.
 func (e *Engine) BeginDrain() { e.flows.draining.Store(true) }
 
-// Drain waits until no UDP session has carried anything for a second, or for ctx.
-// TCP connections are in the relay's tables.
-func (e *Engine) Drain(ctx context.Context) error {
-	for e.flows.datagramsFlow() {
-		if !retry.Sleep(ctx, 20*time.Millisecond, nil) {
-			return ctx.Err()
-		}
-	}
-	return nil
-}
+// Work returns the UDP sessions. TCP connections are in the relay's tables.
+func (e *Engine) Work() []exposure.Work { return e.flows.activeSessions() }
 
 // ResetFlows ends every flow. Call it before the tunnel closes, so that the resets
 // reach their clients.

@@ -3,7 +3,6 @@
 package dnat
 
 import (
-	"context"
 	"errors"
 
 	"github.com/tailscale/wireguard-go/tun"
@@ -24,6 +23,6 @@ func (*Engine) Device() tun.Device           { return nil }
 func (*Engine) Apply(*exposure.Plan)         {}
 func (*Engine) Problems() []exposure.Problem { return nil }
 func (*Engine) BeginDrain()                  {}
-func (*Engine) Drain(context.Context) error  { return nil }
+func (*Engine) Work() []exposure.Work        { return nil }
 func (*Engine) ResetFlows()                  {}
 func (*Engine) Close() error                 { return nil }

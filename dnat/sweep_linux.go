@@ -80,12 +80,14 @@ func (t *table) review() {
 	})
 }
 
-func (t *table) datagramsFlow() (busy bool) {
+func (t *table) activeSessions() (work []exposure.Work) {
 	t.visit(func(f *flow) []segment {
-		busy = busy || f.udp && f.idleFor(t.now) < time.Second
+		if f.udp && f.idleFor(t.now) < exposure.DatagramsRest {
+			work = append(work, exposure.Work{Kind: exposure.Datagrams, Began: t.epoch.Add(f.since)})
+		}
 		return nil
 	})
-	return busy
+	return work
 }
 
 func (t *table) keepSwept(ctx context.Context) {

@@ -94,6 +94,30 @@ func (w *writer) writeEvents(ctx context.Context, p *pass, in *inputs, problems 
 	w.events, w.young = written, young
 }
 
+// writePlacements gives an app's objects one Event as it starts in this pod. That is not renewed, so an idle pod writes nothing.
+func (w *writer) writePlacements(ctx context.Context, p *pass, in *inputs, report exposure.FleetReport) {
+	if report.Pod == "" {
+		return
+	}
+	subjects, placed := w.subjects(in), map[string]bool{}
+	for _, node := range report.Nodes {
+		for _, object := range node.Objects[:min(len(node.Objects), mostInAPass)] {
+			placed[object] = w.placed[object]
+			if subject := subjects[object]; !placed[object] && len(node.Plan.Addrs) > 0 && subject.Namespace != "" {
+				event := newEvent(subject, exposure.Problem{Reason: "Placed", Message: report.Pod})
+				event.Type, event.Labels = corev1.EventTypeNormal, w.client.Labels()
+				event.Message = fmt.Sprintf("%s runs in the pod %s", node.Plan.FQDN, report.Pod)
+				once := new(pass)
+				placed[object] = w.writeEvent(ctx, once, event, writtenEvent{}) != writtenEvent{}
+				for _, problem := range once.problems {
+					p.fail(problem)
+				}
+			}
+		}
+	}
+	w.placed = placed
+}
+
 // writeEvent writes an Event if that is due.
 func (w *writer) writeEvent(ctx context.Context, p *pass, event *corev1.Event, last writtenEvent) writtenEvent {
 	if !time.Now().Before(last.due) {

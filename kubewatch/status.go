@@ -47,6 +47,9 @@ func (w *writer) writeStatuses(ctx context.Context, p *pass, subjects []*manifes
 	for _, s := range subjects {
 		uid, outcome := s.Value.GetUID(), outcomes[s.String()]
 		node := report.Nodes[outcome.Node]
+		if !report.SpeaksFor(s.String()) {
+			continue
+		}
 		if node.Revision != home.Revision || p.tooNew[outcome.Node] || !isFinal(node) {
 			written[uid] = w.written[uid]
 			continue

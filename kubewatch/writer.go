@@ -39,6 +39,7 @@ type writer struct {
 	joinedAt map[string]time.Time // by node
 	written  map[types.UID]*lastWrite
 	events   map[string]writtenEvent
+	placed   map[string]bool      // the objects that have an Event which names this pod
 	young    map[string]time.Time // when the Events that are held back were first due
 }
 
@@ -51,7 +52,7 @@ func (w *writer) record(report exposure.FleetReport) []exposure.Problem {
 	defer w.mu.Unlock()
 	if report.Nodes[exposure.Home].Draining {
 		w.report = exposure.FleetReport{}
-	} else if !maps.EqualFunc(report.Nodes, w.report.Nodes, sameForStatus) {
+	} else if !maps.EqualFunc(report.Nodes, w.report.Nodes, sameForStatus) || !maps.Equal(report.Speakers, w.report.Speakers) {
 		w.report = report
 		retry.Wake(w.wake)
 	}
@@ -91,7 +92,8 @@ func (w *writer) run(ctx context.Context, changed func()) {
 		if in.revision != home.Revision || home.Plan == nil {
 			continue // another Report is on its way
 		}
-		if home.Follower {
+		writesStatus := !home.Follower || report.Speakers != nil
+		if !writesStatus {
 			w.joinedAt, w.written = nil, nil
 		}
 		p := &pass{due: due}
@@ -102,8 +104,11 @@ func (w *writer) run(ctx context.Context, changed func()) {
 		}
 		if !home.Follower {
 			w.writeProxyServices(ctx, p, in.proxies)
+		}
+		if writesStatus {
 			w.writeStatuses(ctx, p, in.subjects, report)
 		}
+		w.writePlacements(ctx, p, in, report)
 		w.writeEvents(ctx, p, in, slices.Concat(p.reportedProblems(report), p.problems))
 		w.mu.Lock()
 		w.problems, due = p.problems, p.due
@@ -128,15 +133,15 @@ func (w *writer) findNewNodes(p *pass, report exposure.FleetReport) {
 	w.joinedAt = joinedAt
 }
 
-// reportedProblems returns those that are to have Events. A follower leaves those about objects to its leader.
+// reportedProblems returns those that are to have Events. Each pod finds those of the home Report, so only one reports each object's.
 func (p *pass) reportedProblems(report exposure.FleetReport) (problems []exposure.Problem) {
 	for _, id := range slices.Sorted(maps.Keys(report.Nodes)) {
-		if node := report.Nodes[id]; !p.tooNew[id] {
-			problems = append(problems, exposure.About(node.Problems, node.Objects...)...)
+		node := report.Nodes[id]
+		for _, problem := range exposure.About(node.Problems, node.Objects...) {
+			if !p.tooNew[id] && (id != exposure.Home || problem.Object == "" || report.SpeaksFor(problem.Object)) {
+				problems = append(problems, problem)
+			}
 		}
-	}
-	if report.Nodes[exposure.Home].Follower {
-		return slices.DeleteFunc(problems, func(p exposure.Problem) bool { return p.Object != "" })
 	}
 	return problems
 }

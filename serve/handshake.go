@@ -80,7 +80,7 @@ func (c *callerConn) peekServerName(timeout time.Duration) (name string, isTLS b
 }
 
 // sortByName is for a port on which some names are Streams.
-func (s *Server) sortByName(c *callerConn, server *httpServer) {
+func (s *Server) sortByName(c *callerConn) {
 	defer contain.Connection(c.reset)
 	stop := context.AfterFunc(s.ctx, contain.Func(c.reset, nil))
 	defer stop()
@@ -98,7 +98,7 @@ func (s *Server) sortByName(c *callerConn, server *httpServer) {
 	case stream != nil:
 		s.stream(c, stream, table.pools)
 	case isHTTP:
-		server.give(tls.Server(c, s.tls))
+		s.taking.Load().give(tls.Server(c, s.tls))
 	default:
 		s.metrics.refuse(refusedNoRule)
 		c.reset()

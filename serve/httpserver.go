@@ -3,13 +3,14 @@ package serve
 import (
 	"context"
 	"crypto/tls"
-	"log"
 	"net"
 	"net/http"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/zap"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/retry"
@@ -18,12 +19,13 @@ import (
 // firstRequestGrace is how long a shutdown waits for a new connection to say something.
 const firstRequestGrace = time.Second
 
-// httpServer is one HTTP server and the way into it. There are two, because only
+// httpServer is one HTTP server and the way into it. There are several, because only
 // Shutdown tells an idle HTTP/2 client to leave, and that also ends the listening.
 type httpServer struct {
 	*handoff
 	http     *http.Server
 	timeouts prometheus.Counter
+	conns    *atomic.Int32
 
 	mu sync.Mutex
 	// silent holds the connections whose first request is still to come.
@@ -31,11 +33,12 @@ type httpServer struct {
 }
 
 // startHTTPServer makes one that serves each connection only once, if parting is set.
-func (s *Server) startHTTPServer(ctx context.Context, errorLog *log.Logger, parting bool) *httpServer {
-	h := &httpServer{handoff: newHandoff(), timeouts: s.metrics.slow, silent: map[net.Conn]struct{}{}}
+func (s *Server) startHTTPServer(parting bool) *httpServer {
+	errorLog, _ := zap.NewStdLogAt(s.log, zap.DebugLevel) // fails only for an unknown level
+	h := &httpServer{handoff: newHandoff(), timeouts: s.metrics.slow, conns: &s.httpConns, silent: map[net.Conn]struct{}{}}
 	h.http = &http.Server{
 		Handler: http.HandlerFunc(s.handleAlone), ErrorLog: errorLog, Protocols: new(http.Protocols),
-		BaseContext: func(net.Listener) context.Context { return ctx }, ConnState: h.note,
+		BaseContext: func(net.Listener) context.Context { return s.ctx }, ConnState: h.note,
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context { return withCaller(ctx, unframed(conn)) },
 		// There is no ReadTimeout or WriteTimeout: a body may stream for ever.
 		ReadHeaderTimeout: s.opts.HeaderTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderBytes,
@@ -97,8 +100,12 @@ func (h *httpServer) note(conn net.Conn, state http.ConnState) {
 	defer h.mu.Unlock()
 	if state == http.StateNew {
 		h.silent[conn] = struct{}{}
-	} else {
-		delete(h.silent, conn)
+		h.conns.Add(1)
+		return
+	}
+	delete(h.silent, conn)
+	if state == http.StateClosed || state == http.StateHijacked {
+		h.conns.Add(-1)
 	}
 }
 
@@ -110,13 +117,15 @@ func (h *httpServer) expecting() bool {
 
 // shut lets the connections that have just arrived make their request first.
 // Shutdown would read it and hang up, and no client retries that.
-func (h *httpServer) shut(ctx context.Context) error {
+func (h *httpServer) shut(ctx context.Context) {
 	h.http.SetKeepAlivesEnabled(false)
 	grace, cancel := context.WithTimeout(ctx, firstRequestGrace)
 	defer cancel()
 	for retry.Sleep(grace, 5*time.Millisecond, nil) && h.expecting() {
 	}
-	return h.http.Shutdown(ctx)
+	if h.http.Shutdown(ctx) != nil {
+		_ = h.http.Close() // its error is the listener's, which has none
+	}
 }
 
 // handoff is the listener through which connections reach the HTTP server.

@@ -172,7 +172,7 @@ func TestRetiredServerTakesOneHTTP2RequestOnEachConnection(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
 	r.route(rule("", "/", startBackend(t, reporter("b"))))
-	must(t, r.Retire(t.Context()))
+	r.Retire()
 	transport := &http.Transport{Protocols: new(http.Protocols), DialContext: func(context.Context, string, string) (net.Conn, error) {
 		return r.dial(viaTailnet).Conn, nil
 	}}

@@ -10,7 +10,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
-	"errors"
 	"net"
 	"net/netip"
 	"sync"
@@ -25,7 +24,6 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
-	"github.com/tsappliance/tsappliance/internal/retry"
 	"github.com/tsappliance/tsappliance/internal/web/auth"
 	"github.com/tsappliance/tsappliance/internal/web/httpclient"
 )
@@ -74,9 +72,13 @@ type Server struct {
 	// failureLog spaces the lines about backends.
 	failureLog    rate.Sometimes
 	http2Backends http2Backends
-	// usual takes the new connections until Retire, and parting from then on.
-	usual, parting *httpServer
-	retired        atomic.Bool
+	// taking gets the new connections. From Retire to Resume it is parting.
+	taking  atomic.Pointer[httpServer]
+	parting *httpServer
+	// httpConns counts the connections that the HTTP servers have.
+	httpConns atomic.Int32
+	// lastAccepted is when the latest connection came, in Unix nanoseconds.
+	lastAccepted atomic.Int64
 	// These count open connections. They are apart so that the internet cannot starve the cluster.
 	funnelConns, clusterConns *limit.Quota
 	closing                   atomic.Int32 // kernel sockets that still have something to deliver
@@ -102,14 +104,14 @@ func New(opts Options) *Server {
 	s.inFlight = newInFlight(opts, s.metrics.inFlight)
 	s.client = httpclient.New(opts.Dialer, s.memory)
 	s.table.Store(s.build(&exposure.Plan{}, &table{}))
-	errorLog, _ := zap.NewStdLogAt(s.log, zap.DebugLevel) // fails only for an unknown level
 	s.tls = &tls.Config{
 		MinVersion: tls.VersionTLS12, NextProtos: []string{"h2", "http/1.1"},
 		GetCertificate: s.certificateFor, GetConfigForClient: s.configFor,
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	s.ctx, s.stop = ctx, stop
-	s.usual, s.parting = s.startHTTPServer(ctx, errorLog, false), s.startHTTPServer(ctx, errorLog, true)
+	s.parting = s.startHTTPServer(true)
+	s.taking.Store(s.startHTTPServer(false))
 	s.wg.Go(func() { s.keepChecking(ctx) })
 	s.wg.Go(func() { s.client.Run(ctx) })
 	return s
@@ -170,10 +172,7 @@ func (s *Server) acceptPublic(conn net.Conn, room *limit.Quota, from caller) {
 
 func (s *Server) accept(c *callerConn) {
 	defer contain.Connection(c.reset)
-	server := s.usual
-	if s.retired.Load() {
-		server = s.parting
-	}
+	s.lastAccepted.Store(time.Now().UnixNano())
 	table := s.table.Load()
 	l := table.siteOf(&c.caller).listeners[c.caller.dialled.Port()]
 	if l == nil {
@@ -194,41 +193,44 @@ func (s *Server) accept(c *callerConn) {
 	case len(l.Streams) > 0:
 		go s.stream(c, &l.Streams[0], table.pools) // inFlight counts it, and Close ends it
 	case l.hasNames:
-		go s.sortByName(c, server) // the header timeout bounds it
+		go s.sortByName(c) // the header timeout bounds it
 	case l.TLS:
-		server.give(tls.Server(c, s.tls))
+		s.taking.Load().give(tls.Server(c, s.tls))
 	default:
-		server.give(c)
+		s.taking.Load().give(c)
 	}
 }
 
 // Retire tells every client to reconnect once its request is answered, and closes
-// idle connections. New ones are still served, for one request each. It returns when
-// those that were open have closed, or ctx ends.
-func (s *Server) Retire(ctx context.Context) error {
-	s.retired.Store(true)
-	return s.usual.shut(ctx)
+// idle connections. New ones are still served, for one request each.
+func (s *Server) Retire() {
+	if last := s.taking.Swap(s.parting); last != s.parting {
+		go last.shut(s.ctx) // Close ends it
+	}
 }
 
-// Drain closes idle connections, tells the others to reconnect, and waits for
-// the requests in flight or for ctx.
-func (s *Server) Drain(ctx context.Context) error {
-	if err := errors.Join(s.Retire(ctx), s.parting.shut(ctx)); err != nil {
-		return err
+// Resume lets new connections last again.
+func (s *Server) Resume() {
+	if s.taking.Load() == s.parting {
+		s.taking.Store(s.startHTTPServer(false))
 	}
-	// Shutdown does not wait for upgraded connections.
-	for len(s.inFlight.list()) > 0 || s.closing.Load() > 0 {
-		if !retry.Sleep(ctx, 20*time.Millisecond, nil) {
-			return ctx.Err()
-		}
+}
+
+// Work returns the requests that are with a backend. One more entry stands for all connections, and began with the latest.
+func (s *Server) Work() (work []exposure.Work) {
+	for _, x := range s.inFlight.list() {
+		work = append(work, exposure.Work{Kind: exposure.Lasting, Began: x.out.started})
 	}
-	return nil
+	if s.httpConns.Load()+s.closing.Load() > 0 {
+		work = append(work, exposure.Work{Kind: exposure.WebConnection, Began: time.Unix(0, s.lastAccepted.Load())})
+	}
+	return work
 }
 
 // Close ends every request and connection.
 func (s *Server) Close() {
 	s.stop()
-	_, _ = s.usual.http.Close(), s.parting.http.Close() // their errors are the listeners', which have none
+	_, _ = s.taking.Load().http.Close(), s.parting.http.Close() // their errors are the listeners', which have none
 	s.wg.Wait()
 	s.Apply(&exposure.Plan{})
 }

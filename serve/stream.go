@@ -26,7 +26,7 @@ func (s *Server) stream(c *callerConn, stream *exposure.PlannedStream, pools map
 	defer c.Close()
 	defer contain.Connection(c.reset)
 	defer context.AfterFunc(ctx, contain.Func(c.reset, nil))()
-	x := &exchange{caller: &c.caller, conn: c, stream: stream, owner: s.ownerOf(&c.caller, stream.Origin)}
+	x := &exchange{caller: &c.caller, conn: c, stream: stream, owner: s.ownerOf(&c.caller, stream.Origin), out: recorder{started: time.Now()}}
 	c.countAgainst(x.owner.App)
 	x.upgraded.Store(&cancel)
 	if !s.inFlight.add(x) {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/kube/lifecycle"
 	"github.com/tsappliance/tsappliance/internal/kube/secrets"
+	"github.com/tsappliance/tsappliance/internal/placement"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
 	"github.com/tsappliance/tsappliance/internal/tailnet/tsapi"
@@ -116,7 +117,11 @@ func (c *cleanupCommand) cleanUp(cfg node.Config, cluster cluster, pods []lifecy
 
 // removeNodes keeps the process's own state for as long as it lists a node that could not be removed.
 func removeNodes(ctx context.Context, cfg node.Config, secret *secrets.State, log *zap.Logger) error {
-	set, err := nodeset.Open(ctx, nodeset.Config{StoreOf: storesBeside(secret)}, cfg, func() {})
+	var stored nodeset.Config
+	if secret != nil {
+		stored.StoreOf = func(id string) nodeset.Store { return storesBeside(secret)(id, placement.Term{}) }
+	}
+	set, err := nodeset.Open(ctx, stored, cfg, func() {})
 	if err != nil {
 		return err
 	}
@@ -144,6 +149,9 @@ func (c *cleanupCommand) removeShared(ctx context.Context, cfg node.Config, clus
 	}
 	if err == nil && c.DeleteRole != "" {
 		err = lifecycle.DeleteRole(ctx, cluster.client, c.DeleteRole)
+	}
+	if cluster.spread != nil {
+		err = errors.Join(err, cluster.spread.Dissolve(ctx))
 	}
 	if cluster.group == nil {
 		return err

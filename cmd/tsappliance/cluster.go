@@ -18,6 +18,8 @@ import (
 	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/kube/group"
 	"github.com/tsappliance/tsappliance/internal/kube/secrets"
+	"github.com/tsappliance/tsappliance/internal/kube/spread"
+	"github.com/tsappliance/tsappliance/internal/placement"
 	"github.com/tsappliance/tsappliance/internal/source/manifest"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
@@ -37,7 +39,8 @@ type clusterFlags struct {
 	AllNamespaces     bool     `short:"A" help:"Look for the kinds of --watch, and a proxy group's objects, in every namespace."`
 	NamespaceSelector string   `placeholder:"SELECTOR" help:"The same, in the namespaces that have these labels, as in tailnet=true."`
 	AnyTLSSecret      bool     `name:"any-tls-secret" help:"Read the Secrets that objects name with get alone, and again every 10 s, instead of watching them."`
-	Lease             string   `placeholder:"NAME" help:"Be one of the replicas that share this Lease (default: the proxy group's name)."`
+	Lease             string   `placeholder:"NAME" help:"Be one of the replicas that share this Lease (default: the proxy group's name). With --node-per-object they share the apps."`
+	ReplicaAddr       string   `placeholder:"[HOST]:PORT" default:":9003" help:"Where pods that share apps call each other (default ${default})."`
 	Kubeconfig        string   `placeholder:"FILE" help:"Reach the API server with this, instead of the pod's own credentials or KUBECONFIG."`
 	StateSecret       string   `placeholder:"NAME" help:"The Secret that keeps the identity, in a cluster ($$TS_KUBE_SECRET; default tsappliance)."`
 	Instance          string   `placeholder:"NAME" env:"TSAPPLIANCE_INSTANCE" help:"The label app.kubernetes.io/instance of the Secrets, Lease and Events that are created."`
@@ -49,6 +52,7 @@ type cluster struct {
 	watcher *kubewatch.Watcher
 	secret  *secrets.State
 	group   *group.Group
+	spread  *spread.Store
 }
 
 func (f clusterFlags) isWide() bool {
@@ -63,6 +67,7 @@ func (f clusterFlags) watchesEgress() bool {
 func (s *settings) connect(cfg *node.Config, opts manifest.Options, log *zap.Logger) (c cluster, err error) {
 	f := &s.Cluster
 	var selectors []kubewatch.Selector
+	spreads := s.spreadsApps() // before the Lease gets its default
 	if s.watchesGroup() {
 		selectors, f.Lease = kubewatch.Members(), cmp.Or(f.Lease, opts.ProxyGroup)
 	}
@@ -82,7 +87,7 @@ func (s *settings) connect(cfg *node.Config, opts manifest.Options, log *zap.Log
 	if s.Expose.IsSet() || s.hasObjectFiles() {
 		opts.PoolSuffix = " in the cluster"
 	}
-	secret, err := s.stateSecret()
+	secret, err := s.stateSecret(spreads)
 	if err == nil && secret == "" && cfg.StateDir == "" && !cfg.Ephemeral {
 		cfg.StateDir, err = defaultStateDir()
 	}
@@ -103,7 +108,10 @@ func (s *settings) connect(cfg *node.Config, opts manifest.Options, log *zap.Log
 		c.secret = secrets.NewState(client, secret, log)
 		cfg.OpenStore = c.secret.Open
 	}
-	if f.Lease != "" {
+	if spreads {
+		c.spread = spread.New(client, f.Lease, log)
+	}
+	if f.Lease != "" && (!spreads || opts.ProxyGroup != "") {
 		c.group, err = group.New(client, f.Lease, log)
 	}
 	return c, err
@@ -138,7 +146,7 @@ func clusterDomain() string {
 }
 
 // stateSecret returns "" if the state is kept elsewhere.
-func (s *settings) stateSecret() (name string, err error) {
+func (s *settings) stateSecret(spreads bool) (name string, err error) {
 	f := s.Cluster
 	fromEnv, isSet := os.LookupEnv("TS_KUBE_SECRET")
 	inCluster := os.Getenv("KUBERNETES_SERVICE_HOST") != "" || f.Kubeconfig != "" || len(f.Watch) > 0 || f.Lease != ""
@@ -147,13 +155,16 @@ func (s *settings) stateSecret() (name string, err error) {
 		return "", nil
 	case f.StateSecret != "" || inCluster && isSet:
 		name = cmp.Or(f.StateSecret, fromEnv)
-	case f.Lease != "" && (s.Files.Select.ProxyGroup != "" || !s.PerObject.NodePerObject): // replicas run with the same flags, and must not share a node
+	case f.Lease != "" && !spreads && (s.Files.Select.ProxyGroup != "" || !s.PerObject.NodePerObject): // replicas run with the same flags, and must not share a node
 		name = os.Getenv("POD_NAME")
 		if name == "" {
 			return "", usagef("--state-secret: each replica needs its own; name one, set POD_NAME, or use --ephemeral")
 		}
 	case inCluster:
 		name = defaultStateSecret
+	}
+	if spreads && name == "" {
+		return "", usagef("TS_KUBE_SECRET is empty, and pods that share apps keep them in Secrets; unset it, or give --state-secret")
 	}
 	return name, checkSecretName(name)
 }
@@ -206,10 +217,11 @@ func (f *clusterFlags) client() (*kube.Client, error) {
 	return client, nil
 }
 
-// storesBeside keeps each object's node in a Secret that is named after the process's own, if it has one.
-func storesBeside(own *secrets.State) func(name string) nodeset.Store {
-	if own == nil {
-		return nil
+// storesBeside keeps each object's node in a Secret that is named after the process's own.
+func storesBeside(own *secrets.State) func(id string, in placement.Term) nodeset.Store {
+	return func(id string, in placement.Term) nodeset.Store {
+		state := own.Beside(nodeset.Name(id))
+		state.Term = in
+		return state
 	}
-	return func(name string) nodeset.Store { return own.Beside(name) }
 }

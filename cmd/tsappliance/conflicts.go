@@ -55,8 +55,8 @@ func (s *settings) modeConflicts() []conflict {
 		{perObject && s.serveConfig != "", "--node-per-object is for manifests; leave out --serve-config"},
 		{perObject && !hasSource, "--node-per-object needs objects; use `tsappliance run` with -f or --watch"},
 		{perObject && s.Engine.Engine == "kernel", "--node-per-object runs its nodes in the userspace engine; leave out --engine kernel"},
-		{perObject && s.Cluster.Lease != "" && where.ProxyGroup == "" && !s.Cluster.watchesEgress(), // for those it names the group
-			"--node-per-object excludes --lease, since a node cannot be replicated; for replicas use --proxy-group with --service-per-object"},
+		{perObject && s.Cluster.Lease != "" && s.needsOnePod() != "" && where.ProxyGroup == "" && !s.Cluster.watchesEgress(), // for those it names the group
+			"--node-per-object with --lease moves nodes between pods, and " + s.needsOnePod() + " ties them to one; leave out one of the two"},
 		{perObject && s.Endpoints.isSet(),
 			"an endpoint leads to one port, and with --node-per-object each node has its own; leave out --advertise-endpoint and --endpoint-service"},
 		{perObject && s.Node.hasPort(), "--wireguard-port is one port, and with --node-per-object each node chooses and keeps its own; leave it out"},
@@ -133,6 +133,26 @@ func second(values []string) string {
 		return ""
 	}
 	return values[1]
+}
+
+// needsOnePod returns a flag under which the nodes cannot move to another pod, or "".
+func (s *settings) needsOnePod() string {
+	switch {
+	case s.Node.Ephemeral:
+		return "--ephemeral"
+	case s.Node.StateDir != "":
+		return "--state-dir"
+	case s.Socket != "":
+		return "--socket"
+	case s.Egress.Listens() || s.Cluster.watchesEgress():
+		return "egress"
+	}
+	return ""
+}
+
+// spreadsApps reports whether several pods may share the nodes.
+func (s *settings) spreadsApps() bool {
+	return s.PerObject.NodePerObject && s.Cluster.Lease != "" && s.needsOnePod() == ""
 }
 
 func (s *settings) readsObjects() bool {

@@ -15,10 +15,11 @@ func TestOnlyRealConflictsAreRefused(t *testing.T) {
 		perObject + "--socket /run/ts.sock --hostname home":                        "",
 		perObject + "--vip 100.64.200.1 --tcp 5432=db:5432":                        "",
 		perObject + "--service svc:db --tcp 5432=db:5432":                          "",
+		perObject + "--lease edge":                                                 "",
 		perObject + "--vip-pool 100.64.200.0/24":                                   "",
 		perObject + "--proxy-group edge --service-per-object --lease edge":         "",
 
-		perObject + "--lease edge":                       "a node cannot be replicated",
+		perObject + "--lease edge --socket /run/ts.sock": "ties them to one",
 		perObject + "--engine kernel":                    "leave out --engine kernel",
 		perObject + "--wireguard-port 41641":             "is one port",
 		perObject + "--advertise-endpoint :41641":        "leads to one port",

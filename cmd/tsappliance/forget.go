@@ -21,7 +21,7 @@ func (*forgetCommand) Help() string {
 Examples:
 
   tsappliance forget shop
-  kubectl exec tsappliance-0 -- tsappliance forget ingress/shop/web`
+  kubectl exec deployment/tsappliance -- tsappliance forget ingress/shop/web`
 }
 
 func (c *forgetCommand) Run() error {

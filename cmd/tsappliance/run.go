@@ -14,6 +14,7 @@ import (
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/host/memory"
+	"github.com/tsappliance/tsappliance/internal/kube/spread"
 	"github.com/tsappliance/tsappliance/internal/source/manifest"
 	"github.com/tsappliance/tsappliance/internal/tailnet/localapi"
 	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
@@ -68,6 +69,11 @@ func (s *settings) config(opts manifest.Options, sidecarSpec exposure.Spec) (cfg
 	}
 	cfg.Placement.MintsKeys = s.credentials.HasOAuth()
 	cfg.Node.HasServeConfig = opts.NodePerObject // an object says all that the operator's said
+	if s.spreadsApps() {
+		if err := checkListenAddr("--replica-addr", s.Cluster.ReplicaAddr); err != nil {
+			return cfg, err
+		}
+	}
 	if cfg.Sources, err = s.localSources(opts, sidecarSpec); err != nil {
 		return cfg, err
 	}
@@ -79,7 +85,11 @@ func (s *settings) config(opts manifest.Options, sidecarSpec exposure.Spec) (cfg
 		return cfg, err
 	}
 	cfg.Group, cfg.ManageServices = cluster.group, opts.ProxyGroup != "" && s.credentials.HasOAuth()
-	if cluster.secret != nil {
+	if cluster.spread != nil {
+		state := cluster.secret.Share()
+		cfg.Spread = &appliance.Spread{ID: spread.IDOf(cluster.client.Pod()), Store: cluster.spread, State: state, Addr: s.Cluster.ReplicaAddr}
+		cfg.Recorders, cfg.StoreOf, cfg.Node.OpenStore = append(cfg.Recorders, state), storesBeside(cluster.secret), state.Open
+	} else if cluster.secret != nil {
 		cluster.secret.Unwatched = s.sidecar != nil
 		cfg.Recorders, cfg.StoreOf = append(cfg.Recorders, cluster.secret), storesBeside(cluster.secret)
 	}
@@ -104,6 +114,12 @@ func (s *settings) serve(cfg appliance.Config, stopLimit time.Duration) error {
 	if err == nil {
 		ctx, stop := untilSignal(a.SkipDrain)
 		defer stop()
+		go func(signals <-chan os.Signal) {
+			for range signals {
+				cfg.Logger.Info("reloading")
+				a.Reload()
+			}
+		}(hangups())
 		err = runWithin(ctx, stopLimit, cfg.Logger, a.Run)
 	}
 	if err != nil {
@@ -122,6 +138,13 @@ func warnOfFileLimit(cfg appliance.Config) {
 		cfg.Logger.Warn("one peer could use up this process's file descriptors; raise the nofile limit or lower --max-flows-per-peer",
 			zap.Uint64("nofile", files.Cur), zap.Int("onePeer", onePeer))
 	}
+}
+
+// hangups returns a channel of its own for SIGHUP, which from then on does not end the process.
+func hangups() <-chan os.Signal {
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, syscall.SIGHUP)
+	return signals
 }
 
 // untilSignal returns a context that the first SIGTERM or SIGINT ends. A second

@@ -72,6 +72,7 @@ func (s *settings) localSources(opts manifest.Options, sidecarSpec exposure.Spec
 		if _, err := source.load(); err != nil {
 			return nil, err
 		}
+		source.Reload = hangups()
 		sources = append(sources, source.Watch)
 	}
 	return sources, nil

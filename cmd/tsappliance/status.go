@@ -55,6 +55,9 @@ func printStatus(out io.Writer, s exposure.Status) error {
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	console.Fprintf(w, "Node:\t%s\nAddresses:\t%s\nEngine:\t%s\nReady:\t%s\n",
 		cmp.Or(s.FQDN, s.Hostname), cmp.Or(joinAddrs(s.Addresses), "none"), strings.TrimSpace(s.Engine+" "+s.Firewall), yesOrNo(s.Ready))
+	for _, pod := range s.Pods {
+		console.Fprintf(w, "Pod:\t%s\n", pod.Name)
+	}
 	if s.Leader != nil {
 		console.Fprintf(w, "Leader:\t%s\n", yesOrNo(*s.Leader))
 	}

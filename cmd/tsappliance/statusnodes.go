@@ -13,7 +13,13 @@ import (
 )
 
 func homeNode(s exposure.Status) exposure.NodeStatus {
-	return exposure.NodeStatus{Object: exposure.Home, Hostname: s.Hostname, FQDN: s.FQDN, Addresses: s.Addresses, Ready: s.Ready, Peers: s.Peers}
+	home := exposure.NodeStatus{Object: exposure.Home, Hostname: s.Hostname, FQDN: s.FQDN, Addresses: s.Addresses, Ready: s.Ready, Peers: s.Peers}
+	for _, pod := range s.Pods {
+		if pod.Leads {
+			home.Pod, home.Ready = pod.Name, pod.Ready
+		}
+	}
+	return home
 }
 
 // nodesOfObjects returns a function that gives exposure.Home for what has no node of its own.
@@ -38,6 +44,7 @@ func statusOfNode(all exposure.Status, name string) (exposure.Status, error) {
 	}
 	node, one := nodes[i], all
 	one.Nodes = nil
+	one.Pods = slices.DeleteFunc(one.Pods, func(pod exposure.PodStatus) bool { return pod.Name != node.Pod })
 	if node.Object != exposure.Home {
 		one.VIPs, one.Leader = []exposure.VIPStatus{}, nil
 	}
@@ -62,12 +69,23 @@ func printNodes(out io.Writer, s exposure.Status) error {
 	}
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	console.Fprintf(w, "Ready:\t%s\n", yesOrNo(s.Ready))
+	// A row is a node, its addresses, its object, its pod and its state.
+	row := "%[1]s\t%[2]s\t%[3]s\t%[5]s\n"
+	if s.Pods != nil {
+		row = "%s\t%s\t%s\t%s\t%s\n"
+	}
+	if len(s.Pods) > 1 {
+		console.Fprintf(w, "\nPOD\tREADY\n")
+		for _, pod := range s.Pods {
+			console.Fprintf(w, "%s\t%s\n", pod.Name, yesOrNo(pod.Ready))
+		}
+	}
 	nodes := s.Nodes
 	if s.Hostname != "" {
 		nodes = slices.Insert(nodes, 0, homeNode(s))
 	}
 	if len(nodes) > 0 {
-		console.Fprintf(w, "\nNODE\tADDRESSES\tOBJECT\tSTATE\n")
+		console.Fprintf(w, "\n"+row, "NODE", "ADDRESSES", "OBJECT", "POD", "STATE")
 	}
 	for _, n := range nodes {
 		state := cmp.Or(lacks[n.Object], string(exposure.Serving))
@@ -76,7 +94,7 @@ func printNodes(out io.Writer, s exposure.Status) error {
 		} else if n.Kept != "" {
 			state = "kept: " + n.Kept
 		}
-		console.Fprintf(w, "%s\t%s\t%s\t%s\n", cmp.Or(n.FQDN, n.Hostname, "-"), cmp.Or(joinAddrs(n.Addresses), "-"), cmp.Or(n.Object, "(home)"), state)
+		console.Fprintf(w, row, cmp.Or(n.FQDN, n.Hostname, "-"), cmp.Or(joinAddrs(n.Addresses), "-"), cmp.Or(n.Object, "(home)"), cmp.Or(n.Pod, "-"), state)
 	}
 	if err := w.Flush(); err != nil {
 		return err

@@ -26,6 +26,23 @@ type Snapshot struct {
 	Resources []exposure.Resource
 	// Down says why each endpoint that has stopped answering did.
 	Down map[netip.AddrPort]string
+	// Pods is empty unless several share the nodes, and has this one first. Elsewhere has the apps that do not run in it.
+	Pods      []Pod
+	Elsewhere []exposure.NodeStatus
+}
+
+// Pod is one of those that share the nodes.
+type Pod struct {
+	exposure.PodStatus
+	// Ask gets a path of what that pod's ForPods serves. It is nil for this pod.
+	Ask func(ctx context.Context, path string) ([]byte, error)
+}
+
+func (s Snapshot) podName() string {
+	if len(s.Pods) == 0 {
+		return ""
+	}
+	return s.Pods[0].Name
 }
 
 // Node is one node of a Snapshot.

@@ -20,9 +20,17 @@ import (
 // askTimeout bounds the time in which the nodes are asked for one answer.
 const askTimeout = 2 * time.Second
 
-// Status reports what the process is doing.
+// Status reports what the process is doing, and what the other pods are.
 func (s *Server) Status(ctx context.Context) exposure.Status {
 	now := s.opts.Snapshot()
+	status := s.ownStatus(ctx, now)
+	if len(now.Pods) > 0 {
+		addOtherPods(ctx, &status, now)
+	}
+	return status
+}
+
+func (s *Server) ownStatus(ctx context.Context, now Snapshot) exposure.Status {
 	status := exposure.Status{
 		Version: s.opts.Version, Ready: now.Ready, Engine: now.Engine, Leader: now.Leader,
 		Addresses: []netip.Addr{}, VIPs: []exposure.VIPStatus{}, Exposures: []exposure.Exposure{}, Peers: []exposure.Peer{},
@@ -34,7 +42,7 @@ func (s *Server) Status(ctx context.Context) exposure.Status {
 	for _, n := range now.Nodes {
 		status.VIPs = append(status.VIPs, n.Plan.VIPStatuses()...)
 		status.Exposures = append(status.Exposures, n.Plan.Exposures()...)
-		own := s.nodeStatus(ctx, n)
+		own := s.nodeStatus(ctx, n, now.podName())
 		if n.Object != exposure.Home {
 			status.Nodes = append(status.Nodes, own)
 			continue
@@ -46,9 +54,9 @@ func (s *Server) Status(ctx context.Context) exposure.Status {
 	return status
 }
 
-func (s *Server) nodeStatus(ctx context.Context, n Node) exposure.NodeStatus {
+func (s *Server) nodeStatus(ctx context.Context, n Node, pod string) exposure.NodeStatus {
 	status := exposure.NodeStatus{
-		Object: n.Object, Objects: n.Objects, Hostname: n.Plan.Hostname,
+		Object: n.Object, Objects: n.Objects, Hostname: n.Plan.Hostname, Pod: pod,
 		Addresses: append([]netip.Addr{}, n.Plan.Addrs...), Ready: n.Ready, Peers: []exposure.Peer{},
 	}
 	if len(n.Plan.Addrs) > 0 {
@@ -95,10 +103,20 @@ func (s *Server) showPage(w http.ResponseWriter, r *http.Request) {
 	ctx, cancel := context.WithTimeout(r.Context(), askTimeout)
 	defer cancel()
 	now := s.opts.Snapshot()
+	shown := s.ownPage(ctx, now)
+	if len(now.Pods) > 0 {
+		drawOtherPods(ctx, &shown, now)
+	}
+	if err := page.Serve(w, shown); err != nil {
+		s.opts.Logger.Debug("show the page", zap.Error(err))
+	}
+}
+
+func (s *Server) ownPage(ctx context.Context, now Snapshot) page.Snapshot {
 	shown := page.Snapshot{Version: s.opts.Version, Ready: now.Ready, Taken: time.Now(), Problems: now.Problems, Down: now.Down}
 	for _, n := range now.Nodes {
 		node := page.Node{
-			NodeStatus: s.nodeStatus(ctx, n), VIPs: n.Plan.VIPStatuses(), Exposures: n.Plan.Details(),
+			NodeStatus: s.nodeStatus(ctx, n, now.podName()), VIPs: n.Plan.VIPStatuses(), Exposures: n.Plan.Details(),
 			Certificates: n.Expiries.leaves, KeyExpiry: n.Expiries.key,
 		}
 		if n.Live != nil {
@@ -109,7 +127,5 @@ func (s *Server) showPage(w http.ResponseWriter, r *http.Request) {
 	for _, gone := range now.Gone {
 		shown.Nodes = append(shown.Nodes, page.Node{NodeStatus: gone})
 	}
-	if err := page.Serve(w, shown); err != nil {
-		s.opts.Logger.Debug("show the page", zap.Error(err))
-	}
+	return shown
 }

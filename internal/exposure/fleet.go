@@ -46,6 +46,22 @@ func (n FleetNode) Object() string {
 	return n.Objects[0]
 }
 
+// AllObjects also has those that have only added rules or streams, as routes do. One may come several times.
+func (n FleetNode) AllObjects() []string {
+	objects := slices.Clone(n.Objects)
+	for _, site := range n.Sites {
+		for _, l := range site.Listeners {
+			for _, r := range l.Rules {
+				objects = append(objects, r.Origin.Object)
+			}
+			for _, stream := range l.Streams {
+				objects = append(objects, stream.Origin.Object)
+			}
+		}
+	}
+	return slices.Compact(objects)
+}
+
 // Stored returns what is to be stored for a node that runs. It keeps what control has given last.
 func (n FleetNode) Stored(last StoredNode) StoredNode {
 	stored := StoredNode{FQDN: last.FQDN, Name: n.Hostname, Tags: TagSet(n.Tags), Alias: n.Alias, Objects: n.listed(last)}
@@ -131,4 +147,16 @@ type FleetReport struct {
 	Copies    map[string]Problem
 	// StoredNames has the FQDN of each object's last node, running or not.
 	StoredNames map[string]string
+	// Pod and Speakers are empty unless pods share the nodes. Pod is this one's name, and Speakers says for
+	// each object that is on an app's node whether this pod records it.
+	Pod      string
+	Speakers map[string]bool
+}
+
+// SpeaksFor reports whether this process is the one to record an object.
+func (r FleetReport) SpeaksFor(object string) bool {
+	if speaks, isOnApp := r.Speakers[object]; isOnApp {
+		return speaks
+	}
+	return !r.Nodes[Home].Follower
 }

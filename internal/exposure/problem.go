@@ -38,6 +38,8 @@ const (
 	NodeLimit          Reason = "NodeLimit"
 	NotEnoughMemory    Reason = "NotEnoughMemory"
 	NodeNotRemoved     Reason = "NodeNotRemoved"
+	NodeMoving         Reason = "NodeMoving"
+	PodUnreachable     Reason = "PodUnreachable"
 
 	InvalidManifest          Reason = "InvalidManifest"
 	NothingExposed           Reason = "NothingExposed"

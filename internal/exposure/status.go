@@ -24,6 +24,16 @@ type Status struct {
 	Problems  []Problem   `json:"problems"`
 	// Nodes is present only where each object has one. The name and the addresses above are those of the home node, if it runs.
 	Nodes []NodeStatus `json:"nodes,omitzero"`
+	// Pods is present only where several share the nodes. The one that has answered comes first.
+	Pods []PodStatus `json:"pods,omitzero"`
+}
+
+// PodStatus describes one of the pods that share the nodes.
+type PodStatus struct {
+	Name  string `json:"name"`
+	Ready bool   `json:"ready"`
+	// Leads is set for the one that keeps the list of nodes, and has the home node.
+	Leads bool `json:"leads"`
 }
 
 // VIPStatus says whether this node serves a VIP.
@@ -45,6 +55,8 @@ type NodeStatus struct {
 	Addresses []netip.Addr `json:"addresses"`
 	Ready     bool         `json:"ready"`
 	Peers     []Peer       `json:"peers"`
+	// Pod has the node, where several share them.
+	Pod string `json:"pod,omitempty"`
 	// ForgetAt is set once the object has gone. The node is removed then, if all runs well meanwhile.
 	ForgetAt time.Time `json:"forgetAt,omitzero"`
 	// Kept is set instead while the object only seems to have gone, and says why.

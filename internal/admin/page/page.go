@@ -35,6 +35,35 @@ type Snapshot struct {
 	Nodes    []Node
 	// Down has the cause for each endpoint that does not answer.
 	Down map[netip.AddrPort]string
+	// Others are drawn beside Nodes. Their Problems are not, unless they are among the Snapshot's.
+	Others []Part
+}
+
+// Part is what one pod adds to the page of another. It is sent as JSON.
+type Part struct {
+	Problems  []exposure.Problem
+	Nodes     []nodeView
+	Exposures int
+}
+
+// Part leaves out the Others.
+func (s Snapshot) Part() Part {
+	part := Part{Problems: s.Problems}
+	for _, n := range s.Nodes {
+		part.Nodes = append(part.Nodes, s.nodeView(n))
+		part.Exposures += len(n.Exposures)
+	}
+	return part
+}
+
+// Running returns the holder of each app that the pod runs.
+func (p Part) Running() (objects []string) {
+	for _, n := range p.Nodes {
+		if n.Pod != "" {
+			objects = append(objects, n.Object)
+		}
+	}
+	return objects
 }
 
 // Node is one of its machines on the tailnet.

@@ -61,6 +61,7 @@ type problemView struct {
 
 type nodeView struct {
 	Name, Object, Addresses string
+	Pod                     string
 	State                   note
 	Key                     note
 	VIPs                    list[note]
@@ -103,11 +104,14 @@ func (s Snapshot) view() view {
 	slices.SortStableFunc(problems, func(a, b problemView) int { return cmp.Compare(min(len(a.Object), 1), min(len(b.Object), 1)) })
 	v.Problems = worstFirst(problems, mostProblems, func(p problemView) health { return p.Health })
 
-	var nodes []nodeView
-	exposures := 0
-	for _, n := range s.Nodes {
-		nodes = append(nodes, s.nodeView(n))
-		exposures += len(n.Exposures)
+	own := s.Part()
+	nodes, exposures := own.Nodes, own.Exposures
+	for _, other := range s.Others {
+		nodes = append(nodes, other.Nodes...)
+		exposures += other.Exposures
+	}
+	if len(s.Others) > 0 {
+		slices.SortStableFunc(nodes, func(a, b nodeView) int { return cmp.Compare(a.Object, b.Object) })
 	}
 	v.Nodes = worstFirst(nodes, mostNodes, func(n nodeView) health { return n.State.Health })
 	v.Summary = strings.Join([]string{count(len(nodes), "node"), count(exposures, "exposure"), count(len(problems), "problem")}, ", ")
@@ -125,7 +129,7 @@ func count(n int, noun string) string {
 }
 
 func healthOf(p exposure.Problem) health {
-	if p.Warning || p.Reason == exposure.Starting || p.Reason == exposure.Draining {
+	if p.Warning || p.Reason == exposure.Starting || p.Reason == exposure.Draining || p.Reason == exposure.NodeMoving {
 		return doubtful
 	}
 	return bad
@@ -140,6 +144,7 @@ func stateNote(state exposure.State) note {
 
 func (s Snapshot) nodeView(n Node) nodeView {
 	v := nodeView{Name: cmp.Or(n.FQDN, n.Hostname, "no name yet"), Object: n.Object, Addresses: joinAddrs(n.Addresses), Plot: plotOf(n.Traffic)}
+	v.Pod = n.Pod
 	if !n.KeyExpiry.IsZero() {
 		v.Key = s.expiry("key", n.KeyExpiry)
 	}

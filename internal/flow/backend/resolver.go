@@ -104,6 +104,15 @@ func (r *Resolver) Suspect(addr netip.AddrPort) {
 	}
 }
 
+// Reload looks up every name again, soon.
+func (r *Resolver) Reload() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, w := range r.names {
+		retry.Wake(w.again)
+	}
+}
+
 // Close stops every lookup and waits for them.
 func (r *Resolver) Close() {
 	r.Follow(nil)

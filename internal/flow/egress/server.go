@@ -163,14 +163,12 @@ func (s *Server) review() time.Duration {
 	return time.Hour
 }
 
-// Drain waits for the tunnels that do not lead into the tailnet.
-func (s *Server) Drain(ctx context.Context) error {
-	for s.directCalls.Load() > 0 {
-		if !retry.Sleep(ctx, 20*time.Millisecond, nil) {
-			return ctx.Err()
-		}
+// Work stands for the tunnels that do not lead into the tailnet, whatever their age. The engine has the others.
+func (s *Server) Work() []exposure.Work {
+	if s.directCalls.Load() == 0 {
+		return nil
 	}
-	return nil
+	return []exposure.Work{{Kind: exposure.Lasting}}
 }
 
 // Close resets every flow.

@@ -50,7 +50,7 @@ func (c *collector) adjust() {
 	var unused int64
 	if c.manyNodes {
 		unused = withHeadroom(max(upstream.BufferMemory()-oneNodesBuffers, 0))
-		c.adjustPercent(percentFor(c.gogc, liveHeap(), upstream.BufferMemory()))
+		c.adjustPercent(percentFor(c.gogc, liveHeap(), upstream.BufferMemory(), upstream.BufferMemory()-c.buffers))
 		c.giveBackAfterStarts()
 	} else {
 		c.adjustPercent(percentAlone(c.gogc, liveHeap(), upstream.BufferMemory()))
@@ -83,11 +83,12 @@ func (c *collector) adjustPercent(percent int) {
 }
 
 // percentFor lets as much garbage pile up as gogc would without the buffers. Of a large heap only half counts,
-// since that is mostly the nodes' lists of peers, which seldom change.
-func percentFor(gogc int, live, buffers int64) int {
-	const large = 48 << 20
-	resident := live - buffers
-	return percentAllowing(max(min(resident, large), resident/2, leastGarbage), gogc, live)
+// since that is mostly the nodes' lists of peers, which seldom change. While nodes start, which grown
+// shows, it also leaves room for the buffers of the next ones. Each would otherwise cost a collection.
+func percentFor(gogc int, live, buffers, grown int64) int {
+	const large, mostToCome = 48 << 20, 400 << 20
+	resident, toCome := live-buffers, min(max(2*grown, 0), mostToCome)
+	return percentAllowing(max(min(resident, large), resident/2, leastGarbage)+toCome, gogc, live)
 }
 
 func percentAlone(gogc int, live, buffers int64) int {

@@ -11,8 +11,13 @@ func TestGarbageFollowsWhatIsResident(t *testing.T) {
 		live, buffers int64
 		want          int
 	}{{100, 0, 0, 100}, {100, 1050 * mb, 1000 * mb, 4}, {200, 1050 * mb, 1000 * mb, 9}, {100, 9000 * mb, 8990 * mb, 1}, {100, 2000 * mb, 1000 * mb, 25}} {
-		if got := percentFor(c.gogc, c.live, c.buffers); got != c.want {
+		if got := percentFor(c.gogc, c.live, c.buffers, 0); got != c.want {
 			t.Errorf("%+v: got %d", c, got)
+		}
+	}
+	for grown, want := range map[int64]int{-80 * mb: 4, 80 * mb: 19, 1000 * mb: 42} {
+		if got := percentFor(100, 1050*mb, 1000*mb, grown); got != want {
+			t.Errorf("with %d MB of new buffers: got %d, want %d", grown/mb, got, want)
 		}
 	}
 }

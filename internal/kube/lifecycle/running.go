@@ -55,10 +55,17 @@ func running(ctx context.Context, client *kube.Client, namespace string, steps [
 	return names, err
 }
 
-// Appliances returns the state Secret of each StatefulSet of ours that runs with --node-per-object.
+// Appliances returns the state Secret of each workload of ours that runs with --node-per-object.
 // The namespace may be empty, for all.
 func Appliances(ctx context.Context, client *kube.Client, namespace string) (secrets []kube.Ref, err error) {
-	workloads, err := kube.List[workload](ctx, client, kube.Ref{Kind: kube.KindStatefulSet, Namespace: namespace}, "app.kubernetes.io/name=tsappliance")
+	var workloads []workload
+	for _, kind := range []kube.Kind{kube.KindDeployment, kube.KindStatefulSet} {
+		ofKind, err := kube.List[workload](ctx, client, kube.Ref{Kind: kind, Namespace: namespace}, "app.kubernetes.io/name=tsappliance")
+		if err != nil {
+			return nil, err
+		}
+		workloads = append(workloads, ofKind...)
+	}
 	for _, w := range workloads {
 		for _, container := range w.Spec.Template.Spec.Containers {
 			for _, arg := range container.Args {
@@ -69,5 +76,5 @@ func Appliances(ctx context.Context, client *kube.Client, namespace string) (sec
 			}
 		}
 	}
-	return secrets, err
+	return secrets, nil
 }

@@ -27,6 +27,8 @@ type Source struct {
 	Paths []string
 	// Stdin is what the path "-" reads.
 	Stdin io.Reader
+	// Reload, if set, has Watch look at the files now.
+	Reload <-chan os.Signal
 	// MayBeMissing reads a file that does not exist as an empty one.
 	MayBeMissing bool
 	// Translate returns a Problem, from Broken, if the files make no Spec at all.

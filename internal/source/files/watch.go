@@ -104,6 +104,7 @@ func (f Source) notifications() (changed <-chan struct{}, stop func()) {
 			select {
 			case _, open = <-watcher.Events:
 			case _, open = <-watcher.Errors:
+			case <-f.Reload:
 			}
 		}
 	}()

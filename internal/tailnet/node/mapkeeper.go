@@ -16,9 +16,14 @@ import (
 // mapSaveInterval bounds how far the stored map is behind, and how often it is written.
 const mapSaveInterval = 25 * time.Second
 
+// handedMapLasts is how long after a move its map may be started from, where the tailnet does not grant
+// a cache. It is then no older than that of a running node which has just lost control.
+const handedMapLasts = 30 * time.Second
+
 // mapKeeper keeps the network map in a store that is not a directory. Where the tailnet grants
 // cache-network-maps, tsnet keeps the map in its directory and can start from it while control is away.
-// A node with a Secret gets a new directory at each start.
+// A node with a Secret gets a new directory at each start. On any tailnet, one that moves hands its map to
+// the next process, which then need not wait for control.
 type mapKeeper struct {
 	node     *Node
 	state    *state
@@ -54,6 +59,12 @@ func (k *mapKeeper) restore(ctx context.Context) {
 			k.node.log.Warn("the stored network map cannot be used, so the node waits for control", zap.Error(err))
 		}
 	}
+	if nm, err := cache.Map(ctx); err == nil && !nm.SelfNode.HasCap(tailcfg.NodeAttrCacheNetworkMaps) {
+		k.forget()
+		if time.Since(readRecentPeers(k.state.store, time.Now()).Stopped).Abs() > handedMapLasts {
+			cache = nil
+		}
+	}
 	if err := cache.Install(ctx, k.state.dir, profile.ID); err != nil {
 		k.node.log.Warn("the stored network map cannot be given to tsnet, so the node waits for control", zap.Error(err))
 	}
@@ -85,7 +96,21 @@ func (k *mapKeeper) saveLast(ctx context.Context) {
 	}
 	if nm := k.mapToKeep(); nm != nil {
 		k.save(ctx, nm)
+	} else if nm := k.mapToHandOver(); nm != nil {
+		k.save(ctx, nm)
 	}
+}
+
+// mapToHandOver returns nil unless the node moves, has clients, and hears control.
+func (k *mapKeeper) mapToHandOver() *netmap.NetworkMap {
+	n, inner := k.node, k.node.internals.Load()
+	if n.hooks.Moving == nil || !n.hooks.Moving() || !n.latest().running() || !inner.HearsControl() || len(inner.RecentPeers()) == 0 {
+		return nil
+	}
+	if nm := inner.NetworkMap(); nm != nil && !nm.Cached && !nm.TKAEnabled {
+		return nm
+	}
+	return nil
 }
 
 // mapToKeep returns nil if there is nothing to store. It removes a stored map that must not be used again.

@@ -73,6 +73,8 @@ type Hooks struct {
 	// Displaced, if set, reports whether another process runs the node by now. One that stops then
 	// leaves its clients and its state alone.
 	Displaced func() bool
+	// Moving, if set, reports whether another process is to start the node as soon as this one has stopped it.
+	Moving func() bool
 	// Unsure, if set, reports whether another process may have the right to the node. Meanwhile
 	// the node does not remind control of this process. Otherwise it does, as soon as it sees a rival.
 	Unsure func() bool
@@ -135,6 +137,8 @@ type State struct {
 	Routes []netip.Prefix
 	// Port is WireGuard's.
 	Port uint16
+	// RunsFromStore is set while the node has only the map that was stored, and none from control.
+	RunsFromStore bool
 }
 
 // Node is one machine on a tailnet.
@@ -342,7 +346,7 @@ func (n *Node) State() State {
 	state := State{ID: n.seen.id, Issued: n.certs.snapshot(), Problems: n.seen.problems(), Advertised: n.want != nil && n.told == n.want}
 	state.StoredRoutes = n.seen.storedRoutes
 	state.LockedOut, state.KeyExpiry = n.seen.lockedOut(), n.seen.keyExpiry
-	state.Announced, state.Port = n.seen.announced, n.seen.Port
+	state.Announced, state.Port, state.RunsFromStore = n.seen.announced, n.seen.Port, n.seen.IsCached
 	if routes := n.routes.Load(); routes != nil {
 		state.Routes = *routes
 	}

@@ -11,10 +11,13 @@ import (
 // account is a node.Vault that shares only the ACME account. Each node keeps its own certificate.
 type account struct{ set *Set }
 
-func (a account) Account() ([]byte, error) {
-	a.set.mu.Lock()
-	defer a.set.mu.Unlock()
-	stored, _ := a.set.ReadState(node.AccountKey)
+func (a account) Account() ([]byte, error) { return a.set.Account() }
+
+// Account returns the key of the ACME account that the nodes share, and makes one if there is none.
+func (s *Set) Account() ([]byte, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	stored, _ := s.ReadState(node.AccountKey)
 	if block, _ := pem.Decode(stored); block != nil { // a damaged key would fail every node's orders
 		return stored, nil
 	}
@@ -22,7 +25,7 @@ func (a account) Account() ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return key, a.set.WriteState(node.AccountKey, key)
+	return key, s.WriteState(node.AccountKey, key)
 }
 
 func (account) ReadCertificate(string) (exposure.KeyPair, error) { return exposure.KeyPair{}, nil }

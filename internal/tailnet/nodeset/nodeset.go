@@ -4,6 +4,7 @@
 package nodeset
 
 import (
+	"bytes"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
@@ -38,8 +39,8 @@ const (
 
 // Config says where the nodes are stored, and for how long.
 type Config struct {
-	// StoreOf returns the Store for a node's Name. If it is nil, the nodes are kept in directories, or in memory.
-	StoreOf func(name string) Store
+	// StoreOf returns the Store for a node's ID. If it is nil, the nodes are kept in directories, or in memory.
+	StoreOf func(id string) Store
 	// ForgetAfter is how long a node outlasts its object, in running time.
 	ForgetAfter time.Duration
 }
@@ -69,12 +70,14 @@ type Set struct {
 	cfg    Config
 	base   node.Config
 	orders *rate.Limiter
-	// damage is why the stored list cannot be read. It is then left as it is, and a new one is kept in memory.
-	damage error
-	ledger *absence.Ledger // belongs to Review
+	ledger *absence.Ledger // belongs to Review and Reload
 
 	mu      sync.Mutex // held while the store is written
 	entries map[string]Entry
+	// text is the list as it was last read or written.
+	text []byte
+	// damage is why the stored list cannot be read. It is then left as it is, and a new one is kept in memory.
+	damage error
 	// unsaved is set by a change that the next Update stores.
 	unsaved bool
 }
@@ -91,9 +94,21 @@ func Open(ctx context.Context, cfg Config, base node.Config, changed func()) (*S
 // New is Open for a process that has opened its own state.
 func New(cfg Config, base node.Config, store *node.Store) *Set {
 	s := &Set{Store: store, cfg: cfg, base: base, orders: rate.NewLimiter(rate.Every(orderInterval), 1)}
-	s.damage = store.Damage()
-	if text, _ := store.ReadState(listKey); len(text) > 0 && json.Unmarshal(text, &s.entries) != nil {
-		s.damage = fmt.Errorf("the state in %v is damaged: %s cannot be read; remove that key, which loses only the nodes whose objects have gone", store, listKey)
+	s.Reload()
+	return s
+}
+
+// Reload reads the list again, and reports whether another process has changed it. Only the caller of Review may call it.
+func (s *Set) Reload() (changed bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	text, _ := s.ReadState(listKey) // at first there is none
+	if s.entries != nil && bytes.Equal(text, s.text) {
+		return false
+	}
+	s.text, s.entries, s.damage = text, nil, s.Damage()
+	if len(text) > 0 && json.Unmarshal(text, &s.entries) != nil {
+		s.damage = fmt.Errorf("the state in %v is damaged: %s cannot be read; remove that key, which loses only the nodes whose objects have gone", s.Store, listKey)
 	}
 	if s.entries == nil || s.damage != nil {
 		s.entries = map[string]Entry{}
@@ -102,8 +117,8 @@ func New(cfg Config, base node.Config, store *node.Store) *Set {
 	for id, entry := range s.entries {
 		missing[id] = entry.MissingFor
 	}
-	s.ledger = absence.New(cfg.ForgetAfter, missing)
-	return s
+	s.ledger = absence.New(s.cfg.ForgetAfter, missing)
+	return true
 }
 
 // CheckUsable fails if the state directory holds no node, and could not take one.
@@ -164,7 +179,7 @@ func (s *Set) Node(id string) (node.Config, Store) {
 	cfg.Vault, cfg.Orders, cfg.NeedsTags = account{s}, s.orders, true
 	cfg.SpareName = "retired-" + Name(id)[strings.LastIndexByte(Name(id), '-')+1:]
 	if s.cfg.StoreOf != nil {
-		store := s.cfg.StoreOf(Name(id))
+		store := s.cfg.StoreOf(id)
 		cfg.OpenStore = store.Open
 		return cfg, store
 	}
@@ -206,5 +221,6 @@ func (s *Set) Update(change func(map[string]Entry)) error {
 	if err != nil {
 		return err
 	}
+	s.text = text
 	return s.WriteState(listKey, text)
 }

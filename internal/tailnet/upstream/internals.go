@@ -104,6 +104,8 @@ type Details struct {
 	PeerAPIPorts []uint16
 	// Port is WireGuard's.
 	Port uint16
+	// IsCached is set while the network map is not from control.
+	IsCached bool
 }
 
 // IsStopped reports whether tsnet has stopped itself.
@@ -121,6 +123,7 @@ func (inner *Internals) Details(addrs []netip.Addr) Details {
 	if nm == nil || !nm.SelfNode.Valid() {
 		return s
 	}
+	s.IsCached = nm.Cached
 	s.LogsRequired = envknob.NoLogsNoSupport() && nm.HasCap(tailcfg.CapabilityDataPlaneAuditLogs)
 	// tsnet checks its signature only if it could fetch and store the lock's authority.
 	unsigned := nm.TKAEnabled && nm.HasCap(tailcfg.CapabilityTailnetLock) && nm.SelfNode.KeySignature().Len() == 0
