@@ -32,6 +32,9 @@ func (p *proxy) perObjectArgs(b *testing.B) []string {
 	return writeApps(b, p.Tailnet.URL, p.pod, p.backend.IPv4, p.nodes)
 }
 
+// appsApart lets the clients reach the apps, which do not see each other.
+const appsApart = `{"tagOwners": {"tag:app": [], "tag:member": []}, "acls": [{"action": "accept", "src": ["tag:member"], "dst": ["tag:app:*"]}]}`
+
 // nodesCost is that of one process.
 type nodesCost struct {
 	restart       time.Duration
@@ -57,12 +60,14 @@ func BenchmarkNodes(b *testing.B) {
 	var goals targets
 	goals.atMost("25 nodes: memory", costs[25].megabytes, 200, " MB")
 	goals.atMost("25 nodes: restart", costs[25].restart.Seconds(), 10, " s")
+	goals.atMost("100 nodes: restart", costs[100].restart.Seconds(), 10, " s")
+	goals.atMost("100 nodes: idle CPU", costs[100].percentOfCore, 5, "%")
 	goals.atMost("100 nodes: memory, to that of 25", costs[100].megabytes/costs[25].megabytes, 4, "x")
 	docsSection.publish(b, out.String()+"\n"+goals.String())
 }
 
 func measureNodes(b *testing.B, count int) (cost nodesCost) {
-	h := lab.NewHeadscale(b, `{"tagOwners": {"tag:app": [], "tag:member": []}, "acls": [{"action": "accept", "src": ["tag:member"], "dst": ["tag:app:*"]}]}`)
+	h := lab.NewHeadscale(b, appsApart)
 	backend, pod := h.Backend(b), h.Pod(b, "tag:app")
 	server := &httptest.Server{Listener: backend.ListenTCP(b, rawWebPort), Config: &http.Server{Handler: http.NotFoundHandler()}}
 	server.Start()

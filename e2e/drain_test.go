@@ -25,8 +25,9 @@ func testDrainLetsOpenFlowsFinish(t *testing.T, e lab.Engine) {
 	a.WaitProblem(t, exposure.Draining)
 	wantAdmin(t, a, "/readyz", http.StatusServiceUnavailable, string(exposure.Draining))
 	wantAdmin(t, a, "/livez", http.StatusOK)
-	wantRefusedAs(t, a, "draining", s.client, "tcp", at(a.Node4, 80))
-	wantRefusedAs(t, a, "draining", s.client, "udp", at(a.Node4, 80))
+	// Nobody else answers at this address, so it is served until the exit.
+	wantName(t, s.client, "tcp", at(a.Node4, 80), "backend")
+	wantName(t, s.client, "udp", at(a.Node4, 80), "backend")
 
 	// The backend is done well before the client has it all, and the exit must
 	// not cut off what is still on its way.

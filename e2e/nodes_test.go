@@ -14,6 +14,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -245,4 +246,33 @@ func TestHeadscaleNodeWaitsForItsTags(t *testing.T) {
 	wantShutOut(t, s.client, at(vault, 80))
 	s.client = h.Client(t, "tag:admin")
 	s.waitApps(t, addrs)
+}
+
+func TestOneAppsStreamKeepsNoOtherDownAtAStop(t *testing.T) {
+	s := newWebSite(t, tailnet.Options{})
+	s.write(t, app("wiki", ""), app("shop", ""))
+	a := s.startNodes(t, "--drain-timeout", forever)
+	addrs := a.WaitNodes(t, "wiki", "shop")
+	s.waitApps(t, addrs)
+	stream := s.browserAt(t, addrs["wiki"], http1).openEvents(t, s.app, "http://wiki/wiki")
+
+	a.Signal(t, syscall.SIGHUP)
+	lab.WaitFor(t, "the reload in the log", func() error {
+		if !strings.Contains(a.Stderr.String(), "reloading") {
+			return errors.New("it is not there")
+		}
+		return nil
+	})
+	wantAdmin(t, a, "/readyz", http.StatusOK)
+
+	a.Signal(t, syscall.SIGTERM)
+	a.WaitProblem(t, exposure.Draining)
+	for range 20 {
+		stream.pass(t, "while draining")
+		for name, addr := range addrs {
+			s.browserAt(t, addr, http1).get(t, "http://"+name+"/"+name, http.StatusOK)
+		}
+	}
+	stream.finish(t)
+	a.WantExit(t, 0)
 }

@@ -26,7 +26,7 @@ func TestDrainLetsRequestsFinish(t *testing.T) {
 
 	a.Signal(t, syscall.SIGTERM)
 	a.WaitProblem(t, exposure.Draining)
-	wantRefused(t, s.client, "tcp", at(a.Node4, 80))
+	s.browser(t, a, http1).get(t, s.plain+"/", http.StatusOK)
 	for _, stream := range streams {
 		stream.pass(t, "while draining")
 		stream.finish(t)

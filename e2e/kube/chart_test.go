@@ -63,7 +63,7 @@ type apiProxyValues struct {
 	Mode string `json:"mode"`
 }
 
-// workload is what a StatefulSet and a Job have in common.
+// workload is what a StatefulSet, a Deployment and a Job have in common.
 type workload struct {
 	Spec struct{ Template corev1.PodTemplateSpec }
 }
@@ -77,7 +77,7 @@ func watching(selectors ...string) values { return values{Watch: selectors} }
 // install applies the chart's accounts and rights. It returns its workloads, which nothing would run.
 func (s scope) install(t *testing.T, v values) (workloads map[string]corev1.PodSpec) {
 	t.Helper()
-	if v.Replicas <= 1 && !v.Ephemeral {
+	if (v.Replicas <= 1 || v.NodePerObject) && !v.Ephemeral {
 		v.StateSecret = cmp.Or(v.StateSecret, stateSecret)
 	}
 	input, err := json.Marshal(v)
@@ -97,7 +97,7 @@ func (s scope) install(t *testing.T, v values) (workloads map[string]corev1.PodS
 		switch o.GetKind() {
 		case "ServiceAccount", "Role", "RoleBinding":
 			lab.Must(t, "apply "+o.GetName(), scope{s.cluster, o.GetNamespace()}.put(t.Context(), o))
-		case "StatefulSet", "Job":
+		case "StatefulSet", "Deployment", "Job":
 			workloads[o.GetKind()] = convert[workload](t, o).Spec.Template.Spec
 		case "ClusterRole", "ClusterRoleBinding":
 			lab.Must(t, "apply "+o.GetName(), s.global().put(t.Context(), o))

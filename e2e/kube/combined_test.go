@@ -128,7 +128,7 @@ func TestNodePerObjectBesideAProxyGroup(t *testing.T) {
 	g := newGroup(t)
 	workloads := g.install(t, values{Watch: []string{"ingress"}, NodePerObject: true, ProxyGroup: groupName, Hostname: "home"})
 	own, service := g.addApp(t, "tsappliance", "own"), g.addDB(t, "db")
-	pod := g.chartPod(t, workloads["StatefulSet"], 0)
+	pod := g.chartPod(t, workloads["Deployment"], 0)
 	g.giveAPI(t, pod, release)
 	a := pod.Start(t, briefDrain, briefHandover)
 	g.callService(t, service, 5432).wait(t, "db")
@@ -137,4 +137,16 @@ func TestNodePerObjectBesideAProxyGroup(t *testing.T) {
 	waitShown(t, g.shownOnService, "db", g.entry(t, service))
 	g.call(addrs[own], 80).wait(t, "own")
 	g.call(addrs[own], 5432).wantNoAnswer(t)
+
+	// The home node moves like an app, and its Services with it.
+	pod = g.chartPod(t, workloads["Deployment"], 0)
+	g.giveAPI(t, pod, release)
+	next := pod.Run(t)
+	a.Stop(t)
+	lab.Must(t, "the nodes", differs(fmt.Sprint(next.WaitNodes(t, "home", own)), fmt.Sprint(addrs)))
+	g.callService(t, service, 5432).wait(t, "db")
+	g.call(addrs[own], 80).wait(t, "own")
+	later := g.addDB(t, "later")
+	g.callService(t, later, 5432).wait(t, "later")
+	waitShown(t, g.shownOnService, "later", g.entry(t, later))
 }

@@ -132,7 +132,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cluster-
 	}
 	nodes := s.Tailnet.Control.NumNodes()
 
-	pod := s.chartPod(t, s.install(t, v)["StatefulSet"], 0)
+	pod := s.chartPod(t, s.install(t, v)["Deployment"], 0)
 	s.pebble.Serve(t, pod)
 	a := pod.Start(t, "--forget-after=0")
 	a.WaitProblem(t, exposure.ManagedByOperator)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 
@@ -21,7 +22,7 @@ import (
 // sibling returns another namespace, with these labels, whose Services the same backend answers for.
 func (s *site) sibling(t *testing.T, suffix, labels string) *site {
 	t.Helper()
-	other := &site{scope: scope{s.cluster, s.namespace + "-" + suffix}, Lab: s.Lab, backend: s.backend, client: s.client}
+	other := &site{scope: scope{s.cluster, s.namespace + "-" + suffix}, Lab: s.Lab, backend: s.backend, client: s.client, stalls: s.stalls}
 	s.global().apply(t, fmt.Sprintf("{apiVersion: v1, kind: Namespace, metadata: {name: %s, labels: {%s}}}", other.namespace, labels))
 	return other
 }
@@ -72,13 +73,19 @@ func (s *site) secretNames(t *testing.T) (names []string) {
 	return names
 }
 
+// alone makes a pod share its nodes with no other.
+func alone(p *lab.Pod) *lab.Pod {
+	p.Flags = slices.DeleteFunc(p.Flags, func(flag string) bool { return strings.HasPrefix(flag, "--lease=") })
+	return p
+}
+
 func TestNodePerObjectAcrossNamespaces(t *testing.T) {
 	s, workloads := newWideSite(t, values{Watch: []string{"ingress"}, NodePerObject: true, NamespaceSelector: "site=SITE", Cleanup: toggle{true}})
 	selected := "site: " + s.namespace
 	shop, outside := s.sibling(t, "shop", selected), s.sibling(t, "out", "")
 	web := shop.addApp(t, s.namespace, "web")
 	hidden := outside.addApp(t, s.namespace, "hidden")
-	a := s.chartPod(t, workloads["StatefulSet"], 0).Run(t)
+	a := alone(s.chartPod(t, workloads["Deployment"], 0)).Run(t)
 	a.WaitNodes(t, web)
 
 	// Neither a new namespace nor a new label needs a restart.
@@ -105,7 +112,7 @@ func TestNodePerObjectAcrossNamespaces(t *testing.T) {
 	// A new pod is the same nodes, and takes them from one that still runs.
 	shop.delete(t, ingresses, "web")
 	a.WaitNodes(t, wiki)
-	next := s.chartPod(t, workloads["StatefulSet"], 0).Run(t, "--drain-timeout=0")
+	next := alone(s.chartPod(t, workloads["Deployment"], 0)).Run(t, "--drain-timeout=0")
 	a.WantExit(t, 1)
 	shop.apply(t, ingress("web", "", "web", "ingressClassName: "+s.namespace))
 	lab.Must(t, "the nodes", differs(fmt.Sprint(next.WaitNodes(t, web, wiki)), fmt.Sprint(addrs)))
@@ -113,7 +120,7 @@ func TestNodePerObjectAcrossNamespaces(t *testing.T) {
 	lab.Must(t, "the number of Secrets", differs(len(s.secretNames(t)), 4))
 
 	next.Stop(t)
-	next = s.chartPod(t, workloads["StatefulSet"], 0).Run(t, "--drain-timeout=0", "--forget-after=1ms")
+	next = s.chartPod(t, workloads["Deployment"], 0).Run(t, "--drain-timeout=0", "--handover-delay=0", "--forget-after=1ms")
 	lab.WaitFor(t, "the unselected object's Secret to go", func() error {
 		_, err := s.resource(secrets).Get(t.Context(), stateSecret+"-"+nodeset.Name("ingress/"+outside.namespace+"/hidden"), metav1.GetOptions{})
 		return differs(apierrors.IsNotFound(err), true)

@@ -107,14 +107,20 @@ func (f storedFleet) record(t *testing.T, path string, read func() map[string]ma
 
 // compareOrRecord has no certificate authority unless it records, so that no certificate can be ordered again.
 func (f storedFleet) compareOrRecord(t *testing.T, restore func(map[string]map[string][]byte), read func() map[string]map[string][]byte) {
-	f.client = f.Client(t) // first, so that it has the one address that the stored nodes lack
-	path := filepath.Join("testdata", "format-2", t.Name()+".json")
-	if *record {
-		f.record(t, path, read)
+	if !*record {
+		f.compare(t, t.Name(), restore)
 		return
 	}
+	f.client = f.Client(t)
+	f.record(t, storedNodesPath(t.Name()), read)
+}
+
+func storedNodesPath(test string) string { return filepath.Join("testdata", "format-2", test+".json") }
+
+func (f storedFleet) compare(t *testing.T, recordedBy string, restore func(map[string]map[string][]byte)) {
+	f.client = f.Client(t) // first, so that it has the one address that the stored nodes lack
 	var want storedNodes
-	text, err := os.ReadFile(path)
+	text, err := os.ReadFile(storedNodesPath(recordedBy))
 	lab.Must(t, "read what the release stored", err)
 	lab.Must(t, "decode it", json.Unmarshal(text, &want))
 	for _, device := range want.Devices {
@@ -143,4 +149,12 @@ func TestReleasedNodesInSecrets(t *testing.T) {
 	storedFleet{s, s.newPod(t)}.compareOrRecord(t,
 		func(stores map[string]map[string][]byte) { s.restoreSecrets(t, stores) },
 		func() map[string]map[string][]byte { return s.readSecrets(t) })
+}
+
+func TestReleasedNodesInPodsThatShareThem(t *testing.T) {
+	s := newSiteWithHTTPS(t)
+	s.install(t, values{Watch: []string{"ingress"}, NodePerObject: true})
+	p := s.newPod(t)
+	p.Flags = append(p.Flags, "--lease", release)
+	storedFleet{s, p}.compare(t, "TestReleasedNodesInSecrets", func(stores map[string]map[string][]byte) { s.restoreSecrets(t, stores) })
 }

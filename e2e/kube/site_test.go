@@ -3,6 +3,8 @@
 package kube
 
 import (
+	"cmp"
+	"context"
 	"crypto/rand"
 	"encoding/base64"
 	"fmt"
@@ -13,9 +15,11 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"tailscale.com/tstest/integration/testcontrol"
 
+	"github.com/tsappliance/tsappliance/internal/retry"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
@@ -30,6 +34,10 @@ type site struct {
 	taken   []netip.Addr
 	// cutOff makes the pods' new connections to the API server fail.
 	cutOff atomic.Bool
+	// stalls has a switch for each pod, which makes all its connections to the API server go silent.
+	stalls map[*lab.Pod]*atomic.Bool
+	// controlURL, if set, takes the place of the lab's own.
+	controlURL string
 
 	client *lab.Client // nil until it is needed
 }
@@ -48,7 +56,12 @@ func newSiteWith(t *testing.T, in func(*testing.T) *cluster, opts tailnet.Option
 	// Clusters start before the other tests run, which would slow them many times over.
 	c := in(t)
 	t.Parallel()
-	s := &site{scope: scope{c, "t" + strings.ToLower(rand.Text()[:8])}, Lab: lab.New(t, opts), watch: v.Watch}
+	return newSiteIn(t, c, lab.New(t, opts), v)
+}
+
+func newSiteIn(t *testing.T, c *cluster, l *lab.Lab, v values) *site {
+	t.Helper()
+	s := &site{scope: scope{c, "t" + strings.ToLower(rand.Text()[:8])}, Lab: l, watch: v.Watch, stalls: map[*lab.Pod]*atomic.Bool{}}
 	s.backend = s.Backend(t)
 	s.global().apply(t, "{apiVersion: v1, kind: Namespace, metadata: {name: "+s.namespace+"}}")
 	s.install(t, v)
@@ -60,9 +73,11 @@ func (s *site) barePod(t *testing.T) *lab.Pod {
 	t.Helper()
 	p := s.Pod(t)
 	p.AddRoute(t, clusterIPs, s.backend.IPv4)
-	p.ServeTCP(t, apiAddr, func(conn net.Conn) { s.relay(t, conn) })
+	stall := new(atomic.Bool)
+	s.stalls[p] = stall
+	p.ServeTCP(t, apiAddr, func(conn net.Conn) { s.relay(t, stalling{conn, t.Context(), stall}) })
 	p.Env = append(p.Env, "POD_NAME="+p.Name, "POD_UID="+uidOf(p), "POD_IP="+p.IPv4.String(), "TMPDIR="+lab.StateDir)
-	p.Flags = []string{"--control-url", s.Tailnet.URL}
+	p.Flags = []string{"--control-url", cmp.Or(s.controlURL, s.Tailnet.URL)}
 	for _, selector := range s.watch {
 		p.Flags = append(p.Flags, "--watch", selector)
 	}
@@ -70,6 +85,28 @@ func (s *site) barePod(t *testing.T) *lab.Pod {
 }
 
 func uidOf(p *lab.Pod) string { return "uid-of-" + p.Name }
+
+// stalling passes nothing on while its switch is set.
+type stalling struct {
+	net.Conn
+	ctx       context.Context
+	isStalled *atomic.Bool
+}
+
+func (c stalling) wait() {
+	for c.isStalled.Load() && retry.Sleep(c.ctx, 10*time.Millisecond, nil) {
+	}
+}
+
+func (c stalling) Read(p []byte) (int, error) {
+	defer c.wait()
+	return c.Conn.Read(p)
+}
+
+func (c stalling) Write(p []byte) (int, error) {
+	c.wait()
+	return c.Conn.Write(p)
+}
 
 // relay joins a pod to the API server's host, which is on no lab's network.
 // Its errors reach the pod as a closed connection.

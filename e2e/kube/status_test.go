@@ -123,13 +123,14 @@ func TestSettledApplianceWritesNothing(t *testing.T) {
 	s.waitService(t, "db")
 	s.waitEvent(t, "broken", exposure.InvalidIngressBackend)
 	s.call(a.Node4, 5432).wait(t, "db")
+	lab.WaitFor(t, "the client among the stored peers", func() error { return differs(s.state(t)["tsappliance-peers"] != "", true) })
 	settled := len(s.waitQuiet(t))
 	if settled == 0 {
 		t.Fatal("the audit log shows no write at all, so it would miss the next")
 	}
 
-	// None of this is news: a new peer, traffic, and edits that change nothing served.
-	s.Client(t).Reach(t, a)
+	// None of this is news: a new peer that sends nothing, traffic, and edits that change nothing served.
+	s.Client(t)
 	// It lasts longer than the appliance waits to repeat a write.
 	for i := range 6 {
 		s.call(a.Node4, 80).want(t, "db")

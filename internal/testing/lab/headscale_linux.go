@@ -96,6 +96,9 @@ func newHeadscale(t testing.TB, program, policy string) *Headscale {
 	return &Headscale{lab: l, server: c, process: process}
 }
 
+// Lab returns the one whose nodes it controls.
+func (h *Headscale) Lab() *Lab { return h.lab }
+
 // URL returns that of the control server.
 func (h *Headscale) URL() string { return h.lab.controlURL }
 

@@ -8,6 +8,9 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"reflect"
+	"slices"
+	"strings"
+	"time"
 
 	"tailscale.com/tailcfg"
 	"tailscale.com/tstest/integration/testcontrol"
@@ -17,6 +20,14 @@ import (
 // SilenceOpenStreams loses every further map on the streams that are open now, as
 // headscale does to a node that falls behind. A new stream works.
 func (t *Tailnet) SilenceOpenStreams() { t.silencings.Add(1) }
+
+// KeepApart hides from each other the nodes whose names begin with prefix, as access rules would.
+func (t *Tailnet) KeepApart(prefix string) { t.apart.Store(&prefix) }
+
+func (t *Tailnet) isApart(name string) bool {
+	prefix := t.apart.Load()
+	return prefix != nil && strings.HasPrefix(name, *prefix)
+}
 
 // editMaps describes a node to itself as hosted control does: without its HomeDERP, and with
 // every approved route in its AllowedIPs. The control server has a hook only for the first map of a
@@ -48,6 +59,7 @@ type mapWriter struct {
 	failed   bool
 	pending  []byte
 	silenced func() bool
+	last     []byte
 }
 
 func (w *mapWriter) WriteHeader(code int) {
@@ -60,7 +72,7 @@ func (w *mapWriter) Flush() {
 }
 
 func (w *mapWriter) Write(p []byte) (int, error) {
-	const lengthSize = 4
+	const lengthSize, longestKeepAlive = 4, 100
 	if w.failed {
 		return w.ResponseWriter.Write(p)
 	}
@@ -78,6 +90,12 @@ func (w *mapWriter) Write(p []byte) (int, error) {
 		if w.silenced() {
 			continue
 		}
+		// The server makes each node a whole map for every change, where hosted control says only what the node can see.
+		if w.tailnet.apart.Load() != nil && len(message) > longestKeepAlive && bytes.Equal(message, w.last) {
+			time.Sleep(5 * time.Second) // meanwhile it joins the changes into one
+			continue
+		}
+		w.last = bytes.Clone(message)
 		_, err = w.ResponseWriter.Write(append(binary.LittleEndian.AppendUint32(nil, uint32(len(message))), message...))
 		if err != nil {
 			return 0, err
@@ -110,10 +128,27 @@ func (t *Tailnet) editSelf(message []byte) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
+	if t.isApart(node.Name) && response["Peers"] != nil {
+		delete(response, "ControlTime")
+		if response["Peers"], err = t.withoutApart(response["Peers"]); err != nil {
+			return nil, err
+		}
+	}
 	delete(self, "HomeDERP")
 	response["Node"], err = json.Marshal(self)
 	if err != nil {
 		return nil, err
 	}
 	return json.Marshal(response)
+}
+
+func (t *Tailnet) withoutApart(peers json.RawMessage) (json.RawMessage, error) {
+	var all []json.RawMessage
+	if err := json.Unmarshal(peers, &all); err != nil {
+		return nil, err
+	}
+	return json.Marshal(slices.DeleteFunc(all, func(text json.RawMessage) bool {
+		var peer struct{ Name string }
+		return json.Unmarshal(text, &peer) == nil && t.isApart(peer.Name)
+	}))
 }

@@ -52,6 +52,7 @@ type Tailnet struct {
 
 	wg sync.WaitGroup
 	// silencings counts the calls of SilenceOpenStreams.
+	apart      atomic.Pointer[string]
 	silencings atomic.Int64
 
 	// ctx ends with Close.
