@@ -313,7 +313,7 @@ func (f *fleet) handOut(ctx context.Context, set *nodeset.Set) {
 			f.unlisted = append(f.unlisted, exposure.NewProblem(exposure.Origin{Object: n.Object()}, exposure.NodeLimit,
 				"it gets no node, since too many are kept for objects that have gone", "run `tsappliance forget` on some, or lower --forget-after"))
 		default:
-			if tenure, mayRun := f.beginTenure(n, rivals.nodes); mayRun {
+			if tenure, mayRun := f.beginTenure(n, set, rivals.nodes); mayRun {
 				f.jobs[n.ID] = f.startNode(ctx, n, f.specOf(n), set, last, tenure)
 			}
 		}

@@ -90,6 +90,7 @@ func (f *fleet) startNode(ctx context.Context, n exposure.FleetNode, spec exposu
 	backoff := retry.Backoff{Min: 2 * time.Second, Max: time.Minute}
 	return f.startJob(context.WithoutCancel(ctx), j, last, backoff, func(ctx context.Context) []exposure.Problem {
 		err := contain.Node(func() error { return f.runNode(ctx, j, n.ID, set) })
+		j.tenure.NoteFailure(err)
 		if err == nil || set == nil { // a process that can have no other node ends with this one
 			f.failure.note(err)
 			return nil

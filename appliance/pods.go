@@ -152,7 +152,7 @@ func (f *fleet) startLead(ctx context.Context) *job {
 	backoff := retry.Backoff{Min: 2 * time.Second, Max: time.Minute}
 	return f.startJob(context.WithoutCancel(ctx), j, nil, backoff, func(ctx context.Context) []exposure.Problem {
 		if err := f.pods.State.Hold(ctx, f.pods.Term(placement.Lead), f.recorderChanged); err != nil {
-			tenure.NoteRival()
+			tenure.NoteFailure(err)
 			return []exposure.Problem{exposure.ProblemFrom(exposure.Origin{}, exposure.StateNotSaved, err).AsWarning()}
 		}
 		return nil
@@ -161,7 +161,7 @@ func (f *fleet) startLead(ctx context.Context) *job {
 
 // beginTenure reports whether this process may start a node now. A pod also waits until the stored list
 // says whose the node is, since its own view of the objects may not be that of the lead.
-func (f *fleet) beginTenure(n exposure.FleetNode, stored map[string]exposure.StoredNode) (_ *placement.Tenure, mayRun bool) {
+func (f *fleet) beginTenure(n exposure.FleetNode, set *nodeset.Set, stored map[string]exposure.StoredNode) (_ *placement.Tenure, mayRun bool) {
 	if f.pods == nil || n.ID == exposure.Home {
 		return f.leadTenure(), f.leads()
 	}
@@ -170,7 +170,7 @@ func (f *fleet) beginTenure(n exposure.FleetNode, stored map[string]exposure.Sto
 		return nil, false
 	}
 	listed, isListed := stored[n.ID]
-	if !isListed || !slices.Contains(n.Objects, listed.ObjectsOf(n.ID)[0]) {
+	if agrees := isListed && slices.Contains(n.Objects, listed.ObjectsOf(n.ID)[0]); !agrees && !set.IsDamaged() {
 		return nil, false
 	}
 	tenure := f.pods.Begin(n.ID)
@@ -195,7 +195,9 @@ func (f *fleet) informPods(set *nodeset.Set, next *fleetState) {
 	names := f.assigned.Shared.Pools.Names()
 	f.part.isPrepared = f.part.isPrepared || isComplete && len(f.resolver.Answers(names)) == len(names)
 	mood := placement.Unfit
-	if f.part.isPrepared && !f.failsItsApps(next) {
+	if f.part.isPrepared && f.failsItsApps(next) {
+		mood = placement.Failing
+	} else if f.part.isPrepared {
 		mood = placement.Taking
 	}
 	f.pods.SetMood(mood)
@@ -217,15 +219,15 @@ func (f *fleet) wanted(set *nodeset.Set, isComplete bool) []string {
 	return ids
 }
 
-// failsItsApps reports whether no node of this pod has joined, though one has before and now has a fault.
-// A rollout of a broken version then stops, while one tenant's app that has never worked stops none.
+// failsItsApps reports whether no node of this pod has joined, though one worked in its last pod and has a fault here.
+// A rollout of a broken version then stops, while an app that was broken already stops none.
 func (f *fleet) failsItsApps(next *fleetState) (fails bool) {
 	for id, state := range next.nodes {
 		if len(state.Plan.Addrs) > 0 && !state.runsFromStore {
 			return false
 		}
 		hasFault := slices.ContainsFunc(state.problems, func(p exposure.Problem) bool { return isFault(p) && !isStarting(p) })
-		fails = fails || hasFault && f.part.view.Apps[id].FQDN != ""
+		fails = fails || hasFault && f.part.view.Apps[id].HadJoined
 	}
 	return fails
 }

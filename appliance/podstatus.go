@@ -23,7 +23,7 @@ func (f *fleet) describePods(next *fleetState, mood placement.Mood) {
 	}
 	switch {
 	case f.draining.Load():
-	case f.part.isPrepared && mood == placement.Unfit:
+	case mood == placement.Failing:
 		next.problems = append(next.problems, nothingServed())
 	case view.Announced != placement.Taking:
 		next.problems = append(next.problems, exposure.Wait("joining the other pods"))

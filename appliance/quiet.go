@@ -65,6 +65,7 @@ func everywhere(netip.Addr) bool { return true }
 func (nodes leavers) pause(at scope) {
 	for _, n := range nodes {
 		n.engine.Pause(at)
+		n.web.Pause(at != nil && at(netip.Addr{}))
 	}
 }
 

@@ -75,6 +75,8 @@ type Server struct {
 	// taking gets the new connections. From Retire to Resume it is parting.
 	taking  atomic.Pointer[httpServer]
 	parting *httpServer
+	// pauseEnds is nil unless Funnel and the cluster have to wait.
+	pauseEnds atomic.Pointer[chan struct{}]
 	// httpConns counts the connections that the HTTP servers have.
 	httpConns atomic.Int32
 	// lastAccepted is when the latest connection came, in Unix nanoseconds.
@@ -167,7 +169,28 @@ func (s *Server) acceptPublic(conn net.Conn, room *limit.Quota, from caller) {
 		_ = c.Close()
 		return
 	}
-	s.accept(c)
+	pauseEnds := s.pauseEnds.Load()
+	if pauseEnds == nil {
+		s.accept(c)
+		return
+	}
+	go func() { // Close ends it
+		select {
+		case <-*pauseEnds:
+			s.accept(c)
+		case <-s.ctx.Done():
+			_ = c.Close()
+		}
+	}()
+}
+
+// Pause keeps the new connections of Funnel and the cluster waiting, unread, or lets them in. No engine sees those.
+func (s *Server) Pause(paused bool) {
+	if paused {
+		s.pauseEnds.CompareAndSwap(nil, new(make(chan struct{})))
+	} else if pauseEnds := s.pauseEnds.Swap(nil); pauseEnds != nil {
+		close(*pauseEnds)
+	}
 }
 
 func (s *Server) accept(c *callerConn) {

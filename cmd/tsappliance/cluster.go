@@ -109,7 +109,7 @@ func (s *settings) connect(cfg *node.Config, opts manifest.Options, log *zap.Log
 		cfg.OpenStore = c.secret.Open
 	}
 	if spreads {
-		c.spread = spread.New(client, f.Lease, log)
+		c.spread, c.secret.Lease = spread.New(client, f.Lease, log), f.Lease
 	}
 	if f.Lease != "" && (!spreads || opts.ProxyGroup != "") {
 		c.group, err = group.New(client, f.Lease, log)

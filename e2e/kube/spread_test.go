@@ -228,7 +228,39 @@ func TestALonePodAndPodsThatShareTakeOverFromEachOther(t *testing.T) {
 	lone = alone(s.podOf(t, "Deployment")).Run(t)
 	sharing.WantExit(t, 1)
 	lab.Must(t, "the nodes", differs(fmt.Sprint(lone.WaitNodes(t, s.apps...)), fmt.Sprint(s.addrs)))
+	launch(t, sharing.Pod, "run").WantExit(t, 1) // its container is started again
 	s.waitServed(t)
+
+	// Pods with another Lease are outsiders too, the lead or not.
+	pods := s.startPods(t, 2)
+	pods[0].WaitNodes(t, s.apps...)
+	s.grant(t, release, "another", `{apiGroups: [""], resources: [secrets], resourceNames: [another-placement], verbs: [list, watch]}`)
+	s.startPods(t, 1, "--lease=another")[0].WaitNodes(t, s.apps...)
+	for _, a := range pods {
+		a.WantExit(t, 1)
+		launch(t, a.Pod, "run").WantExit(t, 1)
+	}
+	s.waitServed(t)
+}
+
+func TestABrokenVersionGoesUnreadyAndIsGivenNoMore(t *testing.T) {
+	s := newSpreadSite(t, sharedCluster)
+	s.addApps(t, 4)
+	old := s.startPods(t, 1, "--drain-timeout=1h")[0]
+	s.join(t, old)
+	broken := s.startPods(t, 1, "--control-url=http://127.0.0.1:9")[0]
+	session := s.client.Dial(t, "tcp", at(s.addrs["app3"], 80))
+	_, err := fmt.Fprint(session, "POST / HTTP/1.1\r\nHost: app3\r\nContent-Length: 2\r\n\r\n1") // a request that is under way
+	lab.Must(t, "begin a request", err)
+	old.Signal(t, syscall.SIGTERM)
+	broken.WaitProblem(t, exposure.NothingServed)
+	lab.WaitFor(t, "the pod to say so", func() error { return differs(broken.Status(t).Ready, false) })
+	lab.Must(t, "end the request", session.Close())
+	for range 30 {
+		s.call(s.addrs["app3"], 80).want(t, "web")
+		time.Sleep(loadInterval)
+	}
+	lab.Must(t, "the apps that have stayed", differs(runsIn(t, old), []string{"app3"}))
 }
 
 func printedStatus(t *testing.T, a *lab.Appliance) string {

@@ -98,10 +98,14 @@ func TestScaleOfIdlePods(t *testing.T) {
 	for _, count := range []int{1, 3} {
 		t.Run(fmt.Sprint(count), func(t *testing.T) {
 			s := spreadSiteOnHeadscale(t, sharedCluster(t))
-			pods := s.startPods(t, count)
+			pods, began := s.startPods(t, count), time.Now()
 			for range 10 * count { // headscale falls behind if all join at once
 				s.addApps(t, 10)
-				lab.WaitWithin(t, 5*time.Minute, "the new apps", func() error { return s.allReady(t, pods[0]) })
+				lab.WaitWithin(t, time.Minute, "the new apps", func() error {
+					time.Sleep(time.Second) // asking hundreds of nodes would slow them
+					return s.allReady(t, pods[0])
+				})
+				t.Logf("%d apps have joined after %v", len(s.apps), time.Since(began).Round(time.Second))
 			}
 			s.join(t, pods[0])
 			const settle, watch = 45 * time.Second, time.Minute

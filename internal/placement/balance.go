@@ -72,7 +72,7 @@ func (b *balance) move(id string, former Contact) {
 		b.loads[r.Pod] -= b.cost(id)
 	}
 	b.loads[to] += b.cost(id)
-	r.Pod, r.Since, r.HasJoined = to, b.table.Seq, false
+	r.Pod, r.Since, r.HadJoined, r.HasJoined = to, b.table.Seq, r.HasJoined, false
 	if former.Pod != "" {
 		r.From = slices.Concat(r.From[max(len(r.From)-mostFormer+1, 0):], []Contact{former})
 	}

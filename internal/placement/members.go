@@ -1,6 +1,7 @@
 package placement
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"time"
@@ -23,6 +24,8 @@ type sighting struct {
 	at time.Time
 	// isProven is unset for a Lease that was there at our start, until it changes.
 	isProven bool
+	// read is the Version that was last read afresh, if the watch has not shown it.
+	read *string
 }
 
 // roster is what a pod knows of the others.
@@ -94,6 +97,7 @@ func (r *roster) isSettled(now time.Time) bool {
 func (r *roster) overdue(now, inTouch time.Time) (members []Member) {
 	for _, id := range slices.Sorted(maps.Keys(r.sightings)) {
 		if seen := r.sightings[id]; now.Sub(seen.at) >= LostAfter && now.Sub(inTouch) >= LostAfter {
+			seen.Version = *cmp.Or(seen.read, &seen.Version)
 			members = append(members, seen.Member)
 		}
 	}
@@ -101,9 +105,9 @@ func (r *roster) overdue(now, inTouch time.Time) (members []Member) {
 }
 
 // refute takes a Lease that has been read afresh, and is not as the watch shows it, for a sign of life.
-func (r *roster) refute(now time.Time, id PodID) {
+func (r *roster) refute(now time.Time, id PodID, version string) {
 	if seen, isKnown := r.sightings[id]; isKnown {
-		seen.at, seen.isProven = now, false
+		seen.at, seen.isProven, seen.read = now, false, &version
 		r.sightings[id] = seen
 	}
 }

@@ -85,6 +85,43 @@ func TestALostPodsAppsGoToTheOthers(t *testing.T) {
 	}
 }
 
+func TestTheLastPodTakesAllEvenIfItFailsOrItsWatchHasStalled(t *testing.T) {
+	for name, ail := range map[string]func(*simPod){
+		"fails":             func(p *simPod) { p.isFailing = true },
+		"no longer watches": func(p *simPod) { p.watchStalls = true },
+	} {
+		for survivor := range 2 {
+			synctest.Test(t, func(t *testing.T) {
+				w := settled(t, 6, 10, 2)
+				pods, stops := w.living(), w.total(w.stops)
+				w.do(func() { ail(pods[survivor]) })
+				time.Sleep(time.Minute)
+				if w.total(w.stops) != stops {
+					t.Errorf("apps have moved since a pod %s", name)
+				}
+				pods[1-survivor].kill()
+				w.wantPlacedWithin(3*LostAfter, "a kill, beside a pod that "+name)
+			})
+		}
+	}
+}
+
+func TestATableFromABackupCatchesUpWithTheAppsState(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := settled(t, 7, 2, 1)
+		p := w.living()[0]
+		later := Term{p.Term("app0").Table, 1000}
+		var tenure *Tenure
+		w.do(func() { tenure = p.runs["app0"] })
+		tenure.NoteFailure(OvertakenError{later})
+		time.Sleep(2 * time.Second)
+		w.wantPlacedWithin(0, "a later Term was met")
+		if now := p.Term("app0"); !later.IsBefore(now) || w.total(w.stops) != 1 {
+			t.Errorf("the Term is %v, after %d stops", now, w.total(w.stops))
+		}
+	})
+}
+
 func TestAPodThatWakesStopsAtOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		w := settled(t, 4, 30, 3)

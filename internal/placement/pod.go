@@ -41,6 +41,8 @@ type Pod struct {
 	isVoid   bool
 	rivalled map[string]bool
 	doubts   uint64
+	// overtaken has the Seq that an app's state shows, where that is later than this pod's.
+	overtaken map[string]uint64
 	// sureAt is when the last renewal began after which the Table was known. announced is the Mood in it.
 	sureAt    time.Time
 	announced Mood
@@ -52,6 +54,7 @@ func New(self Contact, store Store, tell Tell, log *zap.Logger) *Pod {
 	return &Pod{
 		self: self, store: store, tell: tell, log: log, wake: make(chan struct{}, 1), mood: Unfit,
 		tenures: map[string]*Tenure{}, given: map[string]uint64{}, told: map[notice]progress{}, rivalled: map[string]bool{},
+		overtaken: map[string]uint64{},
 	}
 }
 
@@ -141,15 +144,22 @@ func (p *Pod) Surplus() (ids []string) {
 // takersLocked may include this pod.
 func (p *Pod) takersLocked(now time.Time) []PodID {
 	pods := p.roster.takers(now)
-	if p.mood == Taking {
+	if p.takesLocked(now) {
 		pods = append(pods, p.self.Pod)
 	}
 	return pods
 }
 
+func (p *Pod) takesLocked(now time.Time) bool {
+	return p.mood == Taking || p.mood == Failing && len(p.roster.takers(now)) == 0
+}
+
 // planLocked returns the Table as this pod would have it, with the apps of the lost pods given to others.
 func (p *Pod) planLocked(now time.Time, lost []Member) Table {
 	next := p.table.next()
+	for _, seq := range p.overtaken {
+		next.Seq = max(next.Seq, seq+1)
+	}
 	b := newBalance(next, p.takersLocked(now))
 	for _, id := range slices.Sorted(maps.Keys(next.Apps)) {
 		r := next.Apps[id]
@@ -159,7 +169,7 @@ func (p *Pod) planLocked(now time.Time, lost []Member) Table {
 			p.planOwnLocked(b, id)
 		}
 	}
-	if _, isHeld := next.Apps[Lead]; !isHeld && p.mood == Taking {
+	if _, isHeld := next.Apps[Lead]; !isHeld && p.takesLocked(now) {
 		next.Apps[Lead] = Record{Pod: p.self.Pod, Since: next.Seq}
 	}
 	if lead := p.tenures[Lead]; lead != nil && !lead.IsEnding() && p.wanted != nil && p.roster.isComplete(now) {
@@ -171,12 +181,17 @@ func (p *Pod) planLocked(now time.Time, lost []Member) Table {
 func (p *Pod) planOwnLocked(b *balance, id string) {
 	r, t := b.table.Apps[id], p.tenures[id]
 	r.From = p.untoldLocked(r)
-	r.HasJoined = false
+	stays := t != nil || !r.Dropped && p.mood != Leaving && p.given[id] != r.Since
 	if t != nil && !t.IsLost() {
 		r.Standing = t.standing
+	} else if stays {
+		r.HasJoined = false
+	}
+	if p.overtaken[id] >= r.Since && !p.rivalled[id] { // the Table has been put back from an earlier time
+		r.Since = b.table.Seq
 	}
 	b.table.Apps[id] = r
-	if t != nil || !r.Dropped && p.mood != Leaving && p.given[id] != r.Since {
+	if stays {
 		return
 	}
 	p.given[id] = r.Since // so that it does not begin while the Table is being written

@@ -199,6 +199,9 @@ func (s *session) adopt(table Table, also func()) {
 	s.table = table
 	also()
 	maps.DeleteFunc(s.given, func(id string, since uint64) bool { return table.Apps[id].Since != since })
+	maps.DeleteFunc(s.overtaken, func(id string, seq uint64) bool {
+		return table.Apps[id].Pod != s.self.Pod || table.Apps[id].Since > seq
+	})
 	s.reviewTenuresLocked()
 	s.mu.Unlock()
 	s.announce()
@@ -213,7 +216,7 @@ func (s *session) observe(members []Member) []Member {
 	isNews := s.announced != s.renewedAs || !s.roster.changedAt.Equal(lastChange)
 	s.sureAt, s.announced = s.renewedAt, s.renewedAs
 	var overdue []Member
-	if s.mood == Taking && s.isSureLocked() {
+	if s.takesLocked(now) && s.isSureLocked() {
 		overdue = s.roster.overdue(now, s.inTouch)
 	}
 	s.mu.Unlock()
@@ -235,7 +238,7 @@ func (s *session) confirmLost(ctx context.Context, overdue []Member) (lost []Mem
 			continue
 		}
 		s.mu.Lock()
-		s.roster.refute(time.Now(), m.Pod)
+		s.roster.refute(time.Now(), m.Pod, fresh.Version)
 		s.mu.Unlock()
 	}
 	return lost, nil

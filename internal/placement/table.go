@@ -7,6 +7,7 @@ package placement
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"reflect"
 	"strings"
@@ -31,6 +32,8 @@ type Record struct {
 	Since uint64 `json:"since"`
 	// From has the pods from which the app was taken without their consent. They are told before it starts.
 	From []Contact `json:"from,omitempty"`
+	// HadJoined is set if the app was on the tailnet until it left its last pod.
+	HadJoined bool `json:"hadJoined,omitempty"`
 	// Dropped is the lead's word that the app is to run nowhere.
 	Dropped bool `json:"dropped,omitempty"`
 	Standing
@@ -63,8 +66,10 @@ type Mood string
 
 // The moods.
 const (
-	// Unfit keeps its apps, and takes no more.
-	Unfit   Mood = "unfit"
+	// Unfit has yet to learn what there is to run.
+	Unfit Mood = "unfit"
+	// Failing keeps its apps, and takes more only while no other pod would.
+	Failing Mood = "failing"
 	Taking  Mood = "taking"
 	Leaving Mood = "leaving"
 )
@@ -85,6 +90,13 @@ type Term struct {
 
 // IsBefore reports whether other is known to be the later one.
 func (t Term) IsBefore(other Term) bool { return t.Table == other.Table && t.Seq < other.Seq }
+
+// OvertakenError says that an app's state was last taken in a later Term than one's own.
+type OvertakenError struct{ By Term }
+
+func (e OvertakenError) Error() string {
+	return fmt.Sprintf("it has been moved since, in change %d of the placement", e.By.Seq)
+}
 
 // Store is where the pods keep their Leases and the Table.
 type Store interface {

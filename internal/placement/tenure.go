@@ -2,6 +2,7 @@ package placement
 
 import (
 	"context"
+	"errors"
 	"reflect"
 	"sync/atomic"
 
@@ -15,8 +16,8 @@ type Tenure struct {
 	term Term
 	// ending is set once the app must stop. Then given says that it goes to another pod, and lost that one may be running it already.
 	ending, given, lost atomic.Bool
-	ended        chan struct{}
-	standing     Standing // guarded by the Pod's lock
+	ended               chan struct{}
+	standing            Standing // guarded by the Pod's lock
 }
 
 // Begin returns nil unless the app is this pod's, and no other can still be running it.
@@ -24,7 +25,7 @@ func (p *Pod) Begin(id string) *Tenure {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	r := p.table.Apps[id]
-	if !p.holdsLocked(id) || r.Dropped || p.mood == Leaving || p.tenures[id] != nil || p.given[id] == r.Since || len(p.untoldLocked(r)) > 0 {
+	if !p.holdsLocked(id) || r.Dropped || p.mood == Leaving || p.tenures[id] != nil || p.given[id] == r.Since || p.overtaken[id] >= r.Since || len(p.untoldLocked(r)) > 0 {
 		return nil
 	}
 	t := &Tenure{pod: p, id: id, term: Term{p.table.ID, r.Since}, ended: make(chan struct{}), standing: r.Standing}
@@ -65,6 +66,14 @@ func (t *Tenure) IsUnsure() bool { return t != nil && (t.lost.Load() || !t.pod.i
 func (t *Tenure) NoteRival() {
 	if t != nil {
 		t.pod.doubt(func() { t.pod.rivalled[t.id] = true })
+	}
+}
+
+// NoteFailure takes the error of the app's node or state. If a later Term has had that state, the app stops until the Table has been
+// read again. Should the app then still be this pod's, it gets a Term that is later yet.
+func (t *Tenure) NoteFailure(err error) {
+	if later, is := errors.AsType[OvertakenError](err); is && t != nil {
+		t.pod.doubt(func() { t.pod.rivalled[t.id], t.pod.overtaken[t.id] = true, later.By.Seq })
 	}
 }
 

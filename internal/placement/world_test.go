@@ -82,11 +82,12 @@ type simPod struct {
 	stop  context.CancelFunc
 
 	// The world's lock guards the rest.
-	runs                map[string]*Tenure
-	began               map[string]time.Time
-	isDead, isLeaving   bool
-	lacksAPI, lacksPods bool
-	frozenUntil         time.Time
+	runs                   map[string]*Tenure
+	began                  map[string]time.Time
+	isDead, isLeaving      bool
+	isFailing, watchStalls bool
+	lacksAPI, lacksPods    bool
+	frozenUntil            time.Time
 	// deafAt is the last time at which another pod could not tell this one.
 	deafAt time.Time
 	// What its watch shows.
@@ -147,6 +148,9 @@ func (p *simPod) request(ctx context.Context, serve func() error) (err error) {
 func (p *simPod) Watch(ctx context.Context, changed func()) {
 	for retry.Sleep(ctx, p.world.upTo(400*time.Millisecond), nil) {
 		_ = p.request(ctx, func() error { // a watch that fails shows what it last did
+			if p.watchStalls {
+				return nil
+			}
 			p.members, p.version, p.synced = slices.Collect(maps.Values(p.world.leases)), fmt.Sprint(p.world.tableVersion), true
 			return nil
 		})
@@ -243,7 +247,13 @@ func (p *simPod) runApps(ctx context.Context) {
 		isLeaving := false
 		w.do(func() { apps, runs, isLeaving = slices.Clone(w.apps), maps.Clone(p.runs), p.isLeaving })
 		p.Want(apps)
-		p.SetMood(Taking)
+		mood := Taking
+		w.do(func() {
+			if p.isFailing {
+				mood = Failing
+			}
+		})
+		p.SetMood(mood)
 		if isLeaving && leftAt.IsZero() {
 			leftAt = time.Now()
 			p.SetMood(Leaving)

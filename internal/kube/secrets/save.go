@@ -23,7 +23,7 @@ const (
 	// annotationDisplaced lists the pods that held the Secret before. Without it, the
 	// container of a displaced pod would restart and take the Secret back.
 	annotationDisplaced = "tsappliance.io/displaced-pods"
-	maxDisplaced        = 8
+	maxDisplaced        = 128
 )
 
 var errDisplaced = errors.New("another pod has taken over this node")
@@ -35,6 +35,7 @@ const keyTerm = "tsappliance-term"
 type termClaim struct {
 	placement.Term
 	Holder string `json:"podUID"`
+	Lease  string `json:"lease"`
 }
 
 // claimIn returns none if the Secret was last taken by a pod that has no Term.
@@ -43,6 +44,23 @@ func claimIn(secret *corev1.Secret) (c termClaim) {
 		return termClaim{}
 	}
 	return c
+}
+
+// sharesWith reports whether the pod that holds a Secret takes turns with this one.
+func (s *State) sharesWith(secret *corev1.Secret) bool {
+	last := claimIn(secret)
+	return last.Holder != "" && last.Lease == s.Lease
+}
+
+func (s *State) isDisplacedIn(secret *corev1.Secret) bool {
+	return slices.Contains(strings.Fields(secret.Annotations[annotationDisplaced]), s.holder)
+}
+
+// withDisplaced returns the annotations that add a pod to the displaced ones.
+func withDisplaced(secret *corev1.Secret, pod string) map[string]string {
+	displaced := strings.Fields(secret.Annotations[annotationDisplaced])
+	displaced = append(displaced[max(0, len(displaced)-maxDisplaced+1):], pod)
+	return map[string]string{annotationDisplaced: strings.Join(displaced, " ")}
 }
 
 // Run takes the Secret and keeps it up to date until ctx ends. It fails if
@@ -101,22 +119,22 @@ func (s *State) claim(ctx context.Context) error {
 		return err
 	}
 	holder, last := string(secret.Data[keyPodUID]), claimIn(secret)
-	displaced := strings.Fields(secret.Annotations[annotationDisplaced])
 	takesTurns, isAnothers := s.Term != placement.Term{}, holder != "" && holder != s.holder
-	if takesTurns && s.Term.IsBefore(last.Term) || isAnothers && !takesTurns && slices.Contains(displaced, s.holder) {
-		return errDisplaced
+	if takesTurns && s.Term.IsBefore(last.Term) {
+		return fmt.Errorf("%w: %w", errDisplaced, placement.OvertakenError{By: last.Term})
 	}
 	var annotations map[string]string
-	s.displacedLone = isAnothers && last.Holder == ""
-	if s.displacedLone {
-		displaced = append(displaced[max(0, len(displaced)-maxDisplaced+1):], holder)
-		annotations = map[string]string{annotationDisplaced: strings.Join(displaced, " ")}
+	s.displacedOutsider = isAnothers && (!takesTurns || !s.sharesWith(secret))
+	if s.displacedOutsider && s.isDisplacedIn(secret) {
+		return errDisplaced
+	} else if s.displacedOutsider {
+		annotations = withDisplaced(secret, holder)
 	}
 	ours := map[string][]byte{
 		keyPodUID: []byte(s.holder), keyCapVer: []byte(strconv.Itoa(int(tailcfg.CurrentCapabilityVersion))), keyHTTPSEndpoint: nil, keyTerm: nil,
 	}
 	if takesTurns {
-		ours[keyTerm], _ = json.Marshal(termClaim{s.Term, s.holder}) // it always encodes
+		ours[keyTerm], _ = json.Marshal(termClaim{s.Term, s.holder, s.Lease}) // it always encodes
 	}
 	if err := s.saver.Patch(ctx, secret, ours, annotations); err != nil {
 		return err

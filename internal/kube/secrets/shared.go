@@ -9,6 +9,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"tailscale.com/ipn"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -17,8 +18,8 @@ import (
 	"github.com/tsappliance/tsappliance/internal/retry"
 )
 
-// loneStopTime is how long a lone pod may take to see that it is displaced, and to stop its nodes.
-const loneStopTime = 2 * time.Second
+// outsiderStopTime is how long a pod may take to see that it is displaced, and to stop its nodes.
+const outsiderStopTime = 2 * time.Second
 
 // Shared is a process's own state, where several pods share apps. All of them read it, and the one that holds it writes.
 type Shared struct {
@@ -39,7 +40,7 @@ func (s *State) Share() *Shared {
 	return shared
 }
 
-// Run follows the Secret until ctx ends. It fails if a pod that shares with no other takes it, since that one starts every node.
+// Run follows the Secret until ctx ends. It fails if a pod that does not share with this one takes it, since that one starts every node.
 func (s *Shared) Run(ctx context.Context, changed func()) error {
 	var watching sync.WaitGroup
 	defer watching.Wait()
@@ -51,9 +52,10 @@ func (s *Shared) Run(ctx context.Context, changed func()) error {
 		for _, object := range state.Objects {
 			secret = object.(*corev1.Secret)
 		}
-		isShared := claimIn(secret).Holder != ""
-		if wasShared && !isShared && len(secret.Data[keyPodUID]) > 0 {
-			return fmt.Errorf("%s: a pod without --lease has taken over the nodes; give all pods the same flags", s.base.Ref())
+		isShared := s.base.sharesWith(secret)
+		if !isShared && len(secret.Data[keyPodUID]) > 0 && (wasShared || s.base.isDisplacedIn(secret)) {
+			s.stayDisplaced(ctx)
+			return fmt.Errorf("%s: a pod with another --lease, or none, has taken over the nodes; delete this pod", s.base.Ref())
 		}
 		wasShared = wasShared || isShared
 		if state.Synced && s.seen.Load() == nil {
@@ -66,14 +68,29 @@ func (s *Shared) Run(ctx context.Context, changed func()) error {
 	return nil
 }
 
+// stayDisplaced keeps this pod's next container from taking the nodes back. It is brief, since the nodes still run.
+func (s *Shared) stayDisplaced(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, outsiderStopTime/4)
+	defer cancel()
+	for ctx.Err() == nil {
+		secret, err := s.base.saver.Fetch(ctx)
+		if err != nil || s.base.isDisplacedIn(secret) {
+			return
+		}
+		if !apierrors.IsConflict(s.base.saver.Patch(ctx, secret, nil, withDisplaced(secret, s.base.holder))) {
+			return
+		}
+	}
+}
+
 // Hold takes the Secret, and saves it until ctx ends.
 func (s *Shared) Hold(ctx context.Context, term placement.Term, changed func()) error {
 	state := NewState(s.base.client, s.base.Ref().Name, s.base.log)
-	state.holder, state.Term = s.base.holder, term
+	state.holder, state.Lease, state.Term = s.base.holder, s.base.Lease, term
 	var opening sync.WaitGroup
 	open, stop := context.WithCancel(ctx)
 	opening.Go(func() {
-		if _, err := state.Open(open); err == nil && (!state.displacedLone || retry.Sleep(open, loneStopTime, nil)) {
+		if _, err := state.Open(open); err == nil && (!state.displacedOutsider || retry.Sleep(open, outsiderStopTime, nil)) {
 			s.held.Store(state)
 			changed()
 		}

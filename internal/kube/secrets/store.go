@@ -47,6 +47,8 @@ type State struct {
 	Unwatched bool
 	// Term, set before Run, is for one of several pods that take turns with the Secret. A later Term displaces an earlier.
 	Term placement.Term
+	// Lease, set before use, names those pods.
+	Lease string
 
 	client *kube.Client
 	saver  *Saver
@@ -55,8 +57,8 @@ type State struct {
 	opened chan struct{}
 	// looked is when the Secret was last asked for. It belongs to Run.
 	looked time.Time
-	// displacedLone is set, before opened is closed, if the Secret was taken from a pod that has no Term.
-	displacedLone bool
+	// displacedOutsider is set, before opened is closed, if the Secret was taken from a pod that does not take turns with this one.
+	displacedOutsider bool
 
 	mu   sync.Mutex
 	data map[string][]byte
@@ -80,7 +82,7 @@ func (s *State) Beside(suffix string) *State {
 	const longest = 253
 	stem := s.Ref().Name[:min(len(s.Ref().Name), longest-len(suffix)-1)]
 	other := NewState(s.client, strings.TrimRight(stem, ".")+"-"+suffix, s.log)
-	other.holder, other.saver.pollEvery = s.holder, 2*time.Minute
+	other.holder, other.Lease, other.saver.pollEvery = s.holder, s.Lease, 2*time.Minute
 	// No Role can name a Secret for each object that is to come.
 	other.saver.need.Name, other.saver.need.Verbs = "", []string{"get", "create", "patch", "delete"}
 	return other

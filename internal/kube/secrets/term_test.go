@@ -26,6 +26,7 @@ func TestALaterTermDisplacesAnEarlier(t *testing.T) {
 		{"a", placement.Term{Table: "t", Seq: 9}, false}, // the app has come back
 		{"b", placement.Term{Table: "another", Seq: 1}, false},
 		{"rolled-back", placement.Term{}, false},
+		{"b", placement.Term{Table: "another", Seq: 1}, true},
 	} {
 		state := NewState(server.Client(step.pod, "shop"), "state", zap.NewNop())
 		state.holder, state.Term = step.pod, step.term

@@ -146,7 +146,11 @@ func (k *mapKeeper) save(ctx context.Context, nm *netmap.NetworkMap) {
 		nm.SelfNode = self.View()
 	}
 	recent := latestOf(inner.RecentPeers(), readRecentPeers(k.state.store, time.Now()).Peers)
-	packed, kept, err := packMap(ctx, nm, recent, maxStoredMap)
+	room := maxStoredMap
+	if k.node.cfg.HasLittleRoom {
+		room /= 4
+	}
+	packed, kept, err := packMap(ctx, nm, recent, room)
 	switch {
 	case k.warned:
 	case err != nil:

@@ -40,6 +40,8 @@ type Config struct {
 	OpenStore func(context.Context) (ipn.StateStore, error)
 	// Opened, if set, is that place, which someone else keeps open.
 	Opened *Store
+	// HasLittleRoom is set if most of that place is for the list of the other nodes.
+	HasLittleRoom bool
 	// SpareName, if set, is what the node calls itself when it gives up its name.
 	SpareName   string
 	Ephemeral   bool

@@ -129,6 +129,13 @@ func (s *Set) CheckUsable() error {
 	return s.Unwritable()
 }
 
+// IsDamaged reports whether the list is kept only in memory.
+func (s *Set) IsDamaged() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.damage != nil
+}
+
 // Problems says why the stored list is behind.
 func (s *Set) Problems() []exposure.Problem {
 	if s.damage == nil {
@@ -166,7 +173,7 @@ func Name(id string) string {
 // Home returns the Config of the home node, which shares its state with the list.
 func (s *Set) Home() node.Config {
 	cfg := s.base
-	cfg.Opened, cfg.Orders = s.Store, s.orders
+	cfg.Opened, cfg.Orders, cfg.HasLittleRoom = s.Store, s.orders, true
 	if cfg.Vault == nil {
 		cfg.Vault = account{s}
 	}
