@@ -149,7 +149,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cluster-
 
 	theirs := s.home.secretNames(t)
 	wantText(t, "the plan", s.migrate(t, 0), "ingress/"+shop.namespace+"/web", "would move", "service/"+shop.namespace+"/out stays with the operator")
-	lab.Must(t, "the Secrets after a dry run", differs(s.secretNames(t), []string{stateSecret}))
+	lab.Must(t, "the Secrets after a dry run", differs(s.secretNames(t), []string{stateSecret, release + "-placement"}))
 	lab.Must(t, "the finalizers after a dry run", differs(len(get[networkingv1.Ingress](t, shop.scope, ingresses, "web").Finalizers), 1))
 
 	lab.Must(t, "the objects that moved", differs(strings.Count(s.migrate(t, 0, "--apply"), "has moved\n"), 3))
