@@ -19,7 +19,7 @@ type nodeState struct {
 	heldBack bool
 	// runsFromStore is set until it has heard from control, if it started from a stored map.
 	runsFromStore bool
-	problems []exposure.Problem
+	problems      []exposure.Problem
 	// peers is how many it sees.
 	peers int
 }
