@@ -142,7 +142,7 @@ func (e *endpoint) noteAnswer() {
 //
 // A backend may close an idle connection just as a request arrives, and no proxy can tell that
 // from a backend which acted on the request and then failed. So one that cannot be repeated
-// takes no idle connection, for as long as new ones can be afforded.
+// takes no idle connection, until there are so many that new ones would hold them up.
 func (e *endpoint) takeIdle(call *Call) *conn {
 	if c := call.Session.take(e); c != nil {
 		return c
@@ -150,15 +150,29 @@ func (e *endpoint) takeIdle(call *Call) *conn {
 	if call.resent || call.hasLogin() {
 		return nil
 	}
-	hasBody := call.Body != nil
-	if (hasBody || !call.isRepeatable() && e.hasIdle()) && e.group.client.fresh.Allow() {
-		call.surplus = true
-		return nil
+	if call.isRepeatable() {
+		return e.takeAnyIdle()
 	}
-	if hasBody {
-		if c := call.Session.takeBound(e); c != nil {
+	hasBody, isRush := call.Body != nil, e.group.rush.add(call)
+	if isRush {
+		if c := e.takeLeastExposed(call); c != nil {
 			return c
 		}
+	}
+	if (hasBody || e.hasIdle()) && e.group.client.fresh.Allow() {
+		call.surplus = !isRush
+		return nil
+	}
+	if c := e.takeLeastExposed(call); c != nil {
+		return c
+	}
+	return e.takeAnyIdle()
+}
+
+// takeLeastExposed leaves the connections that all callers share to the requests that have no body.
+func (e *endpoint) takeLeastExposed(call *Call) *conn {
+	if call.Body != nil {
+		return call.Session.takeBound(e)
 	}
 	return e.takeAnyIdle()
 }

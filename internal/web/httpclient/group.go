@@ -20,6 +20,7 @@ type Group struct {
 	scheme  exposure.Scheme
 	tls     *tls.Config // nil for plain HTTP
 	members atomic.Pointer[members]
+	rush    *rush
 }
 
 // members is a Group's endpoints at one moment. It is never changed.
@@ -33,7 +34,7 @@ type members struct {
 }
 
 func newGroup(c *Client, key groupKey) *Group {
-	g := &Group{client: c, scheme: key.scheme}
+	g := &Group{client: c, scheme: key.scheme, rush: newRush()}
 	if key.scheme == exposure.HTTPS {
 		g.tls = tlsConfig(key.tls)
 	}

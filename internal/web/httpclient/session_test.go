@@ -5,8 +5,10 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -95,6 +97,42 @@ func TestASessionKeepsOneSpareForWhenSocketsRunOut(t *testing.T) {
 		t.Fatal("the Session did not get its spare")
 	}
 	spare.close()
+}
+
+func TestOnlyARushOfRequestsUsesTheirCallersConnectionAgain(t *testing.T) {
+	g := busyGroup(t)
+	g.client.fresh = rate.NewLimiter(rate.Inf, 0)
+	const ordinary = 3
+	g.rush.ordinary = rate.NewLimiter(0, ordinary)
+	var one, other Session
+	shared := carrierOf(t, g, &other, "")
+	var carriers []string
+	for range ordinary + 5 {
+		carriers = append(carriers, carrierOf(t, g, &one, "body"))
+	}
+	if distinct := slices.Compact(slices.Clone(carriers)); !slices.Equal(distinct, carriers[:ordinary]) {
+		t.Errorf("the requests went over %v", carriers)
+	}
+	if got := carrierOf(t, g, &other, "body"); got == shared || slices.Contains(carriers, got) {
+		t.Error("a caller with no connection of its own took one that others use")
+	}
+}
+
+func TestARushBeginsPastTheOrdinaryRateAndEnds(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRush()
+		lastOf := func(perSecond time.Duration, length int64) (isRush bool) {
+			for range 2 * perSecond {
+				time.Sleep(time.Second / perSecond)
+				isRush = r.add(&Call{Request: &http.Request{ContentLength: length}})
+			}
+			return isRush
+		}
+		got := []bool{lastOf(1000, 100), lastOf(1500, 100), lastOf(900, 100), lastOf(240, 1<<20), lastOf(400, 1<<20)}
+		if want := []bool{false, true, false, false, true}; !slices.Equal(got, want) {
+			t.Errorf("got %v, want %v", got, want)
+		}
+	})
 }
 
 func TestSessionsKeepFewConnectionsAndNotForEver(t *testing.T) {

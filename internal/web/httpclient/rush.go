@@ -1,0 +1,41 @@
+package httpclient
+
+import (
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/time/rate"
+)
+
+const (
+	// Requests that cannot be repeated come at an ordinary rate while they keep within this.
+	ordinaryPerSecond, ordinaryBurst = 1000, 256
+	// One with more than largeBody counts largeWeight times, since a new connection also starts with small buffers.
+	largeBody, largeWeight = 32 << 10, 4
+	// rushLasts from the last request that was beyond the rate.
+	rushLasts = 50 * time.Millisecond
+)
+
+// rush notices when a Group gets so many requests that cannot be repeated that a new connection for each would hold them up.
+type rush struct {
+	ordinary *rate.Limiter
+	began    time.Time
+	// until counts from began.
+	until atomic.Int64
+}
+
+func newRush() *rush {
+	return &rush{ordinary: rate.NewLimiter(ordinaryPerSecond, ordinaryBurst), began: time.Now()}
+}
+
+// add counts a request, and reports whether there is a rush.
+func (r *rush) add(call *Call) bool {
+	weight, elapsed := 1, time.Since(r.began)
+	if call.Request.ContentLength > largeBody {
+		weight = largeWeight
+	}
+	if !r.ordinary.AllowN(r.began.Add(elapsed), weight) {
+		r.until.Store(int64(elapsed + rushLasts))
+	}
+	return int64(elapsed) < r.until.Load()
+}
