@@ -120,6 +120,7 @@ type shared struct {
 	registry  *prometheus.Registry
 	memory    *limit.Budget
 	quotas    limit.Quotas
+	paths     dataplane.Paths
 	resolver  *backend.Resolver
 	health    backend.Health
 	down      atomic.Pointer[map[netip.AddrPort]string]

@@ -20,7 +20,9 @@ func (e *Engine) screen(p packets.IP) bool {
 		return false
 	case p.IsSegment():
 		if isSYN(p.Transport()) {
-			e.makeWayFor(tupleIn(&p))
+			if !e.makeWayFor(p) {
+				return false
+			}
 			if e.plan.Load().Lookup(exposure.TCP, tupleIn(&p).flow()).Action == exposure.Hold {
 				e.held.keep(p)
 			}

@@ -44,6 +44,9 @@ type Options struct {
 	// PeerOf returns one address for all the source addresses of a peer, so
 	// that they share its limits. It runs on the packet path and must not block.
 	PeerOf func(netip.Addr) netip.Addr
+	// Paths, if set, is shared with other Engines. WayTo returns where the tunnel sends a client's packets at present.
+	Paths *Paths
+	WayTo func(netip.Addr) netip.AddrPort
 	// ServeConn takes over each connection to an HTTP listener of the Plan.
 	ServeConn func(net.Conn)
 	// OnDialFailure hears of each backend address that failed. It must not block.
@@ -139,6 +142,7 @@ func New(opts Options) (*Engine, error) {
 		Timeout: e.limits.DialTimeout, PeerTimeout: e.limits.PeerTimeout,
 		Memory: e.memory, OnFailure: opts.OnDialFailure, Shared: opts.Health,
 	}
+	e.link.findPath = cmp.Or(opts.Paths, new(Paths)).finder(opts.WayTo)
 	e.link.sendHalves.fitTo(e.memory)
 	e.plan.Store(&exposure.Plan{})
 	e.device = newDevice(e.link, e.screen)

@@ -27,6 +27,7 @@ func (h *sendHalf) receive(now time.Duration, t header.TCP) way {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if t.Flags()&(header.TCPFlagSyn|header.TCPFlagRst|header.TCPFlagAck) != header.TCPFlagAck {
+		h.sawReset = h.sawReset || t.Flags().Contains(header.TCPFlagRst)
 		if h.state == lingering && isSYN(t) {
 			h.forgetLocked()
 		}

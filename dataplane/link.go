@@ -28,12 +28,16 @@ type link struct {
 	closeOnce  sync.Once
 	dispatcher atomic.Pointer[stack.NetworkDispatcher]
 	sendHalves *sendHalves
+	findPath   pathFinder
 	// sent is set once anything has been queued.
 	sent atomic.Bool
 }
 
 func newLink() *link {
-	return &link{out: make(chan *stack.PacketBuffer, linkQueue), closed: make(chan struct{}), sendHalves: newSendHalves()}
+	return &link{
+		out: make(chan *stack.PacketBuffer, linkQueue), closed: make(chan struct{}),
+		sendHalves: newSendHalves(), findPath: new(Paths).finder(nil),
+	}
 }
 
 func newPacket(data []byte, headroom int) *stack.PacketBuffer {

@@ -236,6 +236,44 @@ func TestSYNReopensTimeWait(t *testing.T) {
 	}
 }
 
+// The client's reset reaches the engine together with its next SYN, as the tunnel would bring them.
+func TestAResetConnectionsPortCanBeUsedAtOnce(t *testing.T) {
+	w := newWire(t)
+	w.expose(forward(exposure.TCP, 80, serve(t, echo)))
+	var held [][]byte
+	w.setDrop(func(p packets.IP) bool {
+		src, _ := p.Ends()
+		if src.Addr() != client4 {
+			return false
+		}
+		isReset := p.TCP().Flags().Contains(header.TCPFlagRst)
+		if !isReset && !isSYN(p.Transport()) {
+			return false
+		}
+		held = append(held, bytes.Clone(p.Data))
+		if !isReset {
+			_, _ = w.engine.Device().Write(held, 0) // it takes everything
+			held = nil
+		}
+		return true
+	})
+	for round := range 200 {
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		c, err := w.dialFrom(ctx, netip.AddrPortFrom(client4, 40000), netip.AddrPortFrom(node4, 80))
+		cancel()
+		if err != nil {
+			t.Fatalf("connection %d: %v", round, err)
+		}
+		if round%2 == 0 {
+			say(t, c, c, "hello")
+		}
+		c.ep.Abort()
+	}
+	if syns := w.client.Stats().TCP.Retransmits.Value(); syns > 0 {
+		t.Errorf("the client sent %d segments again", syns)
+	}
+}
+
 func TestApplyEndsOnlyRemovedFlows(t *testing.T) {
 	w := newWire(t)
 	old := serve(t, echo)

@@ -54,7 +54,9 @@ type sendHalf struct {
 	mu    sync.Mutex
 	state connState
 	// due is the turn that the schedule was given.
-	due       time.Duration
+	due time.Duration
+	// pathDue is when the path is next looked up.
+	pathDue   time.Duration
 	syn       header.TCPSynOptions // the client's
 	first     uint32               // the sequence number of offset 0
 	synAckAt  time.Duration        // when it was first sent, or 0
@@ -66,6 +68,8 @@ type sendHalf struct {
 	closed    bool // for writing
 	// attached is set while the stack has an endpoint, whose segments must not reach the client.
 	attached bool
+	// sawReset is set once the client has sent one, and keptSYN once a new connection has waited for this one to end.
+	sawReset, keptSYN bool
 	// awaited is what the writer waits for.
 	awaited  need
 	acks     acks
@@ -217,10 +221,12 @@ func (h *sendHalf) await(what need) error {
 func (h *sendHalf) add(b []byte) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	now := clock()
+	h.followPathLocked(now)
 	if h.state != established || h.closed {
 		return errClientGone
 	}
-	h.addLocked(clock(), b)
+	h.addLocked(now, b)
 	return nil
 }
 
@@ -228,10 +234,11 @@ func (h *sendHalf) add(b []byte) error {
 func (h *sendHalf) offer(b []byte) (int, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	now := clock()
+	h.followPathLocked(now)
 	if h.state != established || h.closed {
 		return 0, errClientGone
 	}
-	now := clock()
 	n := min(h.roomLocked(now), len(b))
 	if n == 0 {
 		h.awaited = needRoom
@@ -271,15 +278,6 @@ func (h *sendHalf) finished() bool {
 
 func (h *sendHalf) finishedLocked() bool {
 	return h.state == established && h.closed && h.sender.Flushed()
-}
-
-func (h *sendHalf) makeWay() {
-	h.mu.Lock()
-	w := h.watcher
-	h.mu.Unlock()
-	if w != nil {
-		w.makeWay()
-	}
 }
 
 // end stops the sending for good, unless it has been. then is lingering, resetting or ended.

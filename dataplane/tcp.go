@@ -271,10 +271,3 @@ func (e *Engine) endpointIn(state tcp.EndpointState, t tuple) *tcp.Endpoint {
 	}
 	return ep
 }
-
-// makeWayFor lets a SYN reopen the tuple of a connection that is over, whose flow has yet to end.
-func (e *Engine) makeWayFor(t tuple) {
-	if h := e.link.sendHalves.find(t); h != nil {
-		h.makeWay()
-	}
-}

@@ -128,4 +128,6 @@ func (s *Sender) learn(now time.Duration, rs *sample) {
 		rs.rate = 0 // it counts all that had arrived beyond the gap
 	}
 	s.bbr.update(now, rs, &s.delivery)
+	s.learnOfPath(now, rs)
+	s.refreshResumption(now)
 }

@@ -22,6 +22,8 @@ type stamp struct {
 	delivered, lost, inFlight int64
 	deliveredAt, firstSent    time.Duration
 	appLimited                bool
+	// resumed is set if only the Path's rate allowed it.
+	resumed bool
 }
 
 // sample is what one acknowledgement has shown.
@@ -43,7 +45,10 @@ type sample struct {
 func (d *delivery) restart(now time.Duration) { d.firstSent, d.deliveredAt = now, now }
 
 func (d *delivery) stamp(inFlight int64) stamp {
-	return stamp{d.delivered, d.lost, inFlight, d.deliveredAt, d.firstSent, d.appLimitedUntil > 0}
+	return stamp{
+		delivered: d.delivered, lost: d.lost, inFlight: inFlight,
+		deliveredAt: d.deliveredAt, firstSent: d.firstSent, appLimited: d.appLimitedUntil > 0,
+	}
 }
 
 func (d *delivery) markAppLimited(inFlight int64) { d.appLimitedUntil = max(d.delivered+inFlight, 1) }

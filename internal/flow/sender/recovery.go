@@ -38,6 +38,7 @@ func (s *Sender) lose(now time.Duration, p *packet) {
 	s.flight.markLost(p)
 	s.delivery.lost += p.Len()
 	s.bbr.noteLoss(now, p, &s.delivery, s.sack)
+	s.noteResumedLoss(now, p)
 }
 
 // checkEcho finds a needless recovery by the timestamp that answers its first resending (RFC 3522).

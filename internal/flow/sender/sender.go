@@ -1,6 +1,6 @@
 // Package sender decides what one direction of a TCP connection sends, and when. It finds
 // losses by time (RACK-TLP, RFC 8985), models the path as BBR does (draft-ietf-ccwg-bbr-07),
-// and paces.
+// and paces. The connections to one peer share a [Path], from whose rate each starts.
 //
 // It has no I/O, no clock and no data. Its owner keeps the bytes, and names them by their
 // offset in the stream; a FIN takes one offset. Every time is a duration since a moment of
@@ -68,6 +68,8 @@ type Sender struct {
 	delivery delivery
 	bbr      bbr
 	pacer    pacer
+
+	resumption resumption
 }
 
 // New returns the Sender of a connection that has just been established.
@@ -85,8 +87,10 @@ func (s *Sender) Write(now time.Duration, n int) {
 	s.noteAppLimited()
 	if s.acked == s.written {
 		s.timers.since = now
+		s.resumeFromIdle()
 	}
 	s.written += int64(n)
+	s.refreshResumption(now)
 }
 
 // Close adds the FIN.
@@ -145,6 +149,9 @@ func (s *Sender) Deadline() time.Duration {
 	if s.choose(MaxBurst).Len() > 0 {
 		deadline = min(deadline, s.pacer.next)
 	}
+	if s.chooseResumed(MaxBurst).Len() > 0 {
+		deadline = min(deadline, s.resumption.at)
+	}
 	return deadline
 }
 
@@ -156,7 +163,9 @@ func (s *Sender) Next(now time.Duration, segments int) (Burst, bool) {
 	s.runTimers(now)
 	due := s.timers.due
 	s.timers.due = noProbe
+	s.refreshResumption(now)
 	var burst Burst
+	isResumed := false
 	switch due {
 	case windowProbe:
 		return Burst{}, true
@@ -166,18 +175,21 @@ func (s *Sender) Next(now time.Duration, segments int) (Burst, bool) {
 		if now >= s.pacer.next {
 			burst = s.choose(int64(segments))
 		}
+		if burst.Len() <= 0 && now >= s.resumption.at {
+			burst, isResumed = s.chooseResumed(int64(segments)), true
+		}
 	}
 	if burst.Len() <= 0 {
 		return Burst{}, false
 	}
-	s.transmit(now, burst)
+	s.transmit(now, burst, isResumed)
 	return burst, true
 }
 
 // pending is the next range that should be sent: the first that was lost, or else the new.
 func (s *Sender) pending() Burst {
 	burst := Burst{Range: Range{s.next, s.written}}
-	if s.flight.lost > 0 {
+	if s.flight.lost > 0 && !s.prefersNew() {
 		burst = Burst{Range: s.flight.firstLost(), Resent: true}
 	}
 	return burst
@@ -193,16 +205,20 @@ func (s *Sender) sendableEnd() int64 {
 
 // choose returns what the windows allow, whatever the pacer says. It may be empty.
 func (s *Sender) choose(segments int64) Burst {
+	return s.chooseWithin(s.bbr.window, min(s.bbr.quantum(), segments*s.mss))
+}
+
+func (s *Sender) chooseWithin(window, most int64) Burst {
 	burst, inFlight := s.pending(), s.inFlight()
-	want := min(burst.Len(), s.bbr.quantum(), segments*s.mss)
-	room := min(s.bbr.window-inFlight, s.sendableEnd()-burst.Start)
+	want := min(burst.Len(), most)
+	room := min(window-inFlight, s.sendableEnd()-burst.Start)
 	size := want
 	if room < want {
 		size = room - room%s.mss
 	}
 	// An acknowledgement is on its way in both cases, and will allow a larger burst.
 	crowded := size < s.mss && s.flight.full(s.next-s.acked)
-	slight := room < want && room < min(s.bbr.window, s.windowEnd-s.acked)/3
+	slight := room < want && room < min(window, s.windowEnd-s.acked)/3
 	switch {
 	case inFlight == 0 && size == 0:
 		size = min(room, want)
@@ -213,7 +229,7 @@ func (s *Sender) choose(segments int64) Burst {
 	return burst
 }
 
-func (s *Sender) transmit(now time.Duration, burst Burst) {
+func (s *Sender) transmit(now time.Duration, burst Burst, isResumed bool) {
 	if s.inFlight() == 0 {
 		s.timers.since = now
 		if s.delivery.appLimitedUntil > 0 {
@@ -227,6 +243,7 @@ func (s *Sender) transmit(now time.Duration, burst Burst) {
 	s.timers.lastSent = max(now, s.timers.lastSent+1)
 	p := packet{Range: burst.Range, sent: s.timers.lastSent, resent: burst.Resent}
 	p.stamp = s.delivery.stamp(s.inFlight() + burst.Len())
+	p.stamp.resumed = isResumed
 	if burst.Resent {
 		s.flight.replace(p)
 		s.recovery.noteResent(now, burst.Len())
@@ -235,8 +252,14 @@ func (s *Sender) transmit(now time.Duration, burst Burst) {
 		s.next = burst.End
 	}
 	s.bbr.noteSent(s.inFlight())
-	if s.next > initialWindow*s.mss {
+	if isResumed {
+		s.resumption.sent += burst.Len()
+		s.resumption.end = burst.End
+	} else if s.next > initialWindow*s.mss {
 		s.pacer.spend(now, burst.Len(), s.bbr.pacingRate)
+	}
+	if s.resumption.path != nil {
+		s.resumption.path.spend(now, burst.Len())
 	}
 }
 
@@ -244,7 +267,7 @@ func (s *Sender) transmit(now time.Duration, burst Burst) {
 func (s *Sender) inFlight() int64 { return max(0, s.flight.out-s.recovery.duplicates*s.mss) }
 
 func (s *Sender) noteAppLimited() {
-	if s.next == s.written && s.flight.lost == 0 && s.inFlight() < s.bbr.window {
+	if s.next == s.written && s.flight.lost == 0 && s.inFlight() < max(s.bbr.window, s.resumedWindow()) {
 		s.delivery.markAppLimited(s.inFlight())
 	}
 }

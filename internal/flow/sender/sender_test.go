@@ -52,6 +52,9 @@ func TestEveryStreamArrivesWhole(t *testing.T) {
 	for seed := range uint64(3000) {
 		dice := rand.New(rand.NewPCG(seed, 0))
 		w := newWorld(t, drawPath(dice), seed)
+		if seed%2 == 1 { // it remembers a rate that has nothing to do with the path
+			w.memory = &Path{rtt: w.path.rtt, rate: recent[rate]{current: rate(between(dice, 1e3, 1e9))}}
+		}
 		c := w.connect(peer{noSACK: dice.IntN(5) == 0, noTimestamps: dice.IntN(3) == 0, buffer: int64(between(dice, 500, 8<<20))})
 		c.piece, c.closes = int64(between(dice, 1, 1e5)), true
 		size := min(int64(between(dice, 1, 2e6)), 2000*c.piece, 300*c.buffer)

@@ -67,6 +67,8 @@ type world struct {
 	free             time.Duration
 	offered, dropped int
 	queueing         time.Duration
+	// memory is nil unless its connections share a Path.
+	memory *Path
 }
 
 func newWorld(tb testing.TB, p path, seed uint64) *world {
@@ -154,7 +156,11 @@ func (w *world) connect(p peer) *connection {
 		p.buffer = 64 << 20
 	}
 	config := Config{MSS: testMSS, SACK: !p.noSACK, Window: int(p.buffer), RTT: w.path.rtt, MaxBackoff: 12 * time.Second, Seed: w.dice.Uint64()}
-	return &connection{world: w, peer: p, sender: New(w.now, config), piece: 64 << 10, wakeAt: Never, quickAcks: 16}
+	c := &connection{world: w, peer: p, sender: New(w.now, config), piece: 64 << 10, wakeAt: Never, quickAcks: 16}
+	if c.sender.NeedsPath() {
+		c.sender.Follow(w.memory)
+	}
+	return c
 }
 
 func (c *connection) write(bytes int64) {

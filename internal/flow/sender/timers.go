@@ -77,7 +77,7 @@ func (s *Sender) runTimers(now time.Duration) {
 		t.due, t.probed, t.since = tailProbe, true, now
 	case now >= s.timeoutAt():
 		if !s.blocked() {
-			s.timeOut()
+			s.timeOut(now)
 		}
 		if s.blocked() {
 			t.due = windowProbe
@@ -98,7 +98,7 @@ func (s *Sender) chooseTailProbe() Burst {
 }
 
 // timeOut counts the whole flight as lost.
-func (s *Sender) timeOut() {
+func (s *Sender) timeOut(now time.Duration) {
 	s.beginRecovery()
 	r := &s.recovery
 	r.timedOut, r.end, r.duplicates = true, s.next, 0
@@ -109,6 +109,7 @@ func (s *Sender) timeOut() {
 		s.flight.add(packet{Range: Range{s.acked, s.next}, stamp: s.delivery.stamp(0), sent: s.timers.lastSent, resent: true})
 	}
 	for i := range s.flight.packets {
+		s.noteResumedLoss(now, &s.flight.packets[i])
 		s.flight.markLost(&s.flight.packets[i])
 	}
 	s.bbr.noteTimeout()

@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -22,6 +23,17 @@ func (n *Node) Traffic() Traffic {
 		return inner.Traffic()
 	}
 	return Traffic{}
+}
+
+// WayTo returns where the packets for addr go at present: a peer's own UDP address, or one that stands for a relay.
+// It is the zero value if that is not known.
+func (n *Node) WayTo(addr netip.Addr) netip.AddrPort {
+	inner := n.internals.Load()
+	peer, ok := inner.Peer(addr)
+	if !ok {
+		return netip.AddrPort{}
+	}
+	return inner.WayTo(peer.Key())
 }
 
 // HasRelayedPeer reports whether some peer that is in touch has no path but DERP.

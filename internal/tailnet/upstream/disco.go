@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"reflect"
@@ -34,7 +35,9 @@ func (ext *extension) findDisco(conn *magicsock.Conn) {
 	state.keys = privateField(state.conn, "discoAtomic").Addr().Interface().(interface{ Private() key.DiscoPrivate })
 	state.endpoints = privateField(state.conn, "lastEndpoints").Addr().Interface().(*[]tailcfg.Endpoint)
 	state.homeRelay = privateField(state.conn, "myDerp").Addr().Interface().(*int)
-	pongSources(madeUpPeer(state.peers().Type().Elem()))
+	trial := madeUpPeer(state.peers().Type().Elem())
+	pongSources(trial)
+	bestWay(trial)
 	ext.disco = state
 }
 
@@ -62,11 +65,38 @@ func (d *discoState) endpointsLocked() (addrs []netip.AddrPort) {
 	return addrs
 }
 
-// pongSources reads the latest pong on each path of a *magicsock.peerInfo.
-func pongSources(info reflect.Value) (sources []netip.AddrPort) {
+// WayTo returns the address of the best path to a peer, or else the one that stands for its relay.
+func (inner *Internals) WayTo(peer key.NodePublic) netip.AddrPort {
+	d := inner.disco
+	if d == nil {
+		return netip.AddrPort{}
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if info := d.peers().MapIndex(reflect.ValueOf(peer)); info.IsValid() {
+		return bestWay(info)
+	}
+	return netip.AddrPort{}
+}
+
+// lockEndpoint returns the endpoint of a *magicsock.peerInfo, and the lock that it has taken.
+func lockEndpoint(info reflect.Value) (reflect.Value, sync.Locker) {
 	endpoint := privateField(info.Elem(), "ep").Elem()
 	mu := privateField(endpoint, "mu").Addr().Interface().(sync.Locker)
 	mu.Lock()
+	return endpoint, mu
+}
+
+func bestWay(info reflect.Value) netip.AddrPort {
+	endpoint, mu := lockEndpoint(info)
+	defer mu.Unlock()
+	best := privateField(privateField(endpoint, "bestAddr"), "ap").Interface().(netip.AddrPort)
+	return cmp.Or(best, privateField(endpoint, "derpAddr").Interface().(netip.AddrPort))
+}
+
+// pongSources reads the latest pong on each path.
+func pongSources(info reflect.Value) (sources []netip.AddrPort) {
+	endpoint, mu := lockEndpoint(info)
 	defer mu.Unlock()
 	for _, path := range privateField(endpoint, "endpointState").Seq2() {
 		pongs, latest := privateField(path.Elem(), "recentPongs"), int(privateField(path.Elem(), "recentPong").Uint())
@@ -77,7 +107,7 @@ func pongSources(info reflect.Value) (sources []netip.AddrPort) {
 	return sources
 }
 
-// madeUpPeer returns a *magicsock.peerInfo with one pong, on which pongSources can be tried at the start.
+// madeUpPeer returns a *magicsock.peerInfo with one pong, on which those can be tried at the start.
 func madeUpPeer(infoType reflect.Type) reflect.Value {
 	info := reflect.New(infoType.Elem())
 	endpoint := privateField(info.Elem(), "ep")
