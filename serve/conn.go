@@ -67,6 +67,8 @@ type callerConn struct {
 	endless atomic.Bool
 	// lingers is set if the client may still be sending what nobody wants.
 	lingers atomic.Bool
+	// spent is set if what comes next may be the rest of a body, which must never be read as a request.
+	spent atomic.Bool
 }
 
 func (s *Server) newCallerConn(conn net.Conn, from caller) *callerConn {
@@ -92,7 +94,7 @@ func (c *callerConn) boundBuffers() {
 // Read and Write are also called on goroutines of net/http that would not stop a panic.
 func (c *callerConn) Read(b []byte) (_ int, err error) {
 	defer contain.AsError(&err)
-	if c.closed.Load() {
+	if c.closed.Load() || c.spent.Load() {
 		return 0, net.ErrClosed
 	}
 	if len(c.unread) > 0 {

@@ -424,3 +424,26 @@ func TestAnOddPathIsServedIfItCannotLeaveItsRule(t *testing.T) {
 		}
 	}
 }
+
+func TestAnEarlyAcceptanceKeepsTheConnectionOnlyIfTheRestComes(t *testing.T) {
+	t.Parallel()
+	const rest = "GET /smuggled HTTP/1.1\r\nHost: web\r\n\r\n"
+	for pause, want := range map[time.Duration]string{0: "/next", 2*bodyGrace + time.Second: ""} {
+		r := newRig(t)
+		r.route(rule("", "/", startRaw(t, func(conn *net.TCPConn, r *http.Request, _ int) bool {
+			say(conn, "", r.URL.Path)
+			_, err := io.Copy(io.Discard, r.Body)
+			return err == nil
+		})))
+		c := r.dial(viaTailnet)
+		if got := c.ask("POST /first", fmt.Sprintf("Content-Length: %d\r\n\r\nx", 1+len(rest))); got != "200 /first" {
+			t.Fatalf("got %q", got)
+		}
+		time.Sleep(pause) // the subject is a client that is slower than the grace
+		_, _ = io.WriteString(c, rest+"GET /next HTTP/1.1\r\nHost: web\r\nConnection: close\r\n\r\n")
+		after, _ := io.ReadAll(c.in)
+		if _, body, _ := strings.Cut(string(after), "\r\n\r\n"); body != want {
+			t.Errorf("after %v came %q", pause, after)
+		}
+	}
+}

@@ -154,6 +154,9 @@ func (s *Server) relayAnswer(x *exchange) {
 	if len(resp.Trailer) > 0 {
 		header["Trailer"] = []string{strings.Join(slices.Sorted(maps.Keys(resp.Trailer)), ", ")}
 	}
+	if x.upload != nil {
+		x.upload.expectAfter(x.call.Request, resp)
+	}
 	x.out.WriteHeader(resp.StatusCode)
 	if err := s.copyAnswer(x); err != nil {
 		s.log.Debug("an answer was cut short", zap.Stringer("rule", x.route.Origin), zap.Error(err))

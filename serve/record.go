@@ -67,7 +67,7 @@ func (r *recorder) WriteHeader(code int) {
 	if code >= http.StatusOK {
 		r.code, r.latency = code, time.Since(r.started)
 		r.exchange.editAnswer(r.Header())
-		if r.upload.unfinished() {
+		if r.upload.unfinished() && !r.upload.isExpected {
 			// What is left of it must never be read as the next request.
 			r.Header().Set("Connection", "close")
 			r.closes = true

@@ -16,6 +16,9 @@ import (
 // bodyGrace is how long the rest of an upload may pause, once it has been answered.
 const bodyGrace = 2 * time.Second
 
+// mostExpected is the longest body whose early acceptance leaves the client's connection open.
+const mostExpected = 1 << 20
+
 // upload is a request's body. If the client has sent all of it, the backend gets all of
 // it, though the client may have gone by then. Closing it is left to the server.
 type upload struct {
@@ -23,6 +26,8 @@ type upload struct {
 	// window is nil for HTTP/1.
 	window *limit.BacklogReader
 	ended  atomic.Bool
+	// isExpected is set if the rest will probably come soon, so that the client's connection can be kept.
+	isExpected bool
 
 	mu   sync.Mutex
 	body io.Reader
@@ -72,6 +77,12 @@ func (s *Server) takeUpload(x *exchange, r *http.Request) {
 	x.upload, x.out.upload, x.call.Body = u, u, u
 }
 
+// expectAfter follows the backend's answer, which may have come before the body's end.
+func (u *upload) expectAfter(r *http.Request, answer *http.Response) {
+	isShort := 0 < r.ContentLength && r.ContentLength <= mostExpected
+	u.isExpected = isShort && answer.StatusCode < http.StatusMultipleChoices && !answer.Close && r.Header["Expect"] == nil
+}
+
 // finishUpload goes on sending to a backend that has accepted the request before its end.
 func (x *exchange) finishUpload() {
 	for moved := int64(-1); !x.upload.ended.Load() || x.upload.http1; {
@@ -101,6 +112,7 @@ func (x *exchange) endUpload() {
 		x.upload.window.Release() // the server closes the body
 	} else if x.out.closes || x.upload.unfinished() {
 		x.conn.lingers.Store(x.upload.unfinished())
+		x.conn.spent.Store(true)
 		_ = http.NewResponseController(&x.out).SetReadDeadline(time.Now()) // fails only if it is closed already
 	}
 }
