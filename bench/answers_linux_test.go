@@ -3,159 +3,128 @@ package bench
 import (
 	"bufio"
 	"bytes"
-	"context"
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"net/http"
 	"net/netip"
 	"slices"
 	"strconv"
-	"sync"
 	"testing"
 	"time"
 
+	"github.com/tsappliance/tsappliance/bench/link"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
+// history is what the proxy has seen of the client before an answer.
+type history struct {
+	title string
+	// before is the path on which the client has just downloaded warmUp bytes, and path that of the answer.
+	before, path link.Path
+}
+
+const warmUp = 2_000_000
+
+var (
+	servedBefore = history{"Served before", firstPath, firstPath}
+	withLoss     = history{"With 1% loss", lossyPath, lossyPath}
+	// What is known of a path with another round trip is dropped, which leaves as little as of a new peer.
+	neverSeen = history{"On a path never seen", link.Path{RoundTrip: 4 * ms}, firstPath}
+	slowed    = history{"The path has slowed to 5 Mb/s", firstPath, link.Path{Rate: 5, RoundTrip: 40 * ms, Queue: 40 * ms}}
+)
+
 type answerRow struct {
-	id, title string
-	size      int
-	// clients keeps the link about half idle, and runs is the length as a multiple of -seconds.
-	clients, runs int
+	id      string
+	history history
+	size    int
+	// least is the target, in times as fast as stock's kernel DNAT, or 0.
+	least float64
 }
 
 func (r answerRow) rowID() string { return r.id }
 
 var (
 	answerRows = []answerRow{
-		{id: "answer100k", title: "100 KB", size: 100_000, clients: 8, runs: 2},
-		{id: "answer1m", title: "1 MB", size: 1_000_000, clients: 3, runs: 7},
+		{"answer30k", servedBefore, 30_000, 2}, {"answer50k", servedBefore, 50_000, 2}, {"answer100k", servedBefore, 100_000, 1.8},
+		{"answer300k", servedBefore, 300_000, 1.5}, {"answer1m", servedBefore, 1_000_000, 1.2},
+		{"lossy100k", withLoss, 100_000, 1}, {"unseen100k", neverSeen, 100_000, 1},
+		{"slowed30k", slowed, 30_000, 0.8}, {"slowed100k", slowed, 100_000, 0.8},
 	}
-	answerBody = lab.Random(1_000_000)
+	answerBody = lab.Random(warmUp)
 )
 
-type answerSample struct {
-	// took has each answer's time in milliseconds, and load is their share of the link in percent.
-	took []float64
-	load float64
-}
+// milliseconds is the median of a run's times.
+type milliseconds float64
 
-func (s answerSample) String() string {
-	return fmt.Sprintf("p50 %s ms  p90 %s ms  p99 %s ms  (%d answers, %.0f%% of the link)", number(percentile(s.took, 50)),
-		number(percentile(s.took, 90)), number(percentile(s.took, 99)), len(s.took), s.load)
-}
+func (m milliseconds) String() string { return number(float64(m)) + " ms" }
 
-// percentile is by nearest rank.
-func percentile(values []float64, percent int) float64 {
-	if len(values) == 0 {
-		return math.NaN()
-	}
-	return slices.Sorted(slices.Values(values))[(len(values)*percent+99)/100-1]
-}
+func inMilliseconds(m milliseconds) float64 { return float64(m) }
 
-// BenchmarkAnswers times HTTP answers on fresh connections, where the loss of a last packet weighs most.
-// The kernel engine is the reference, since its --http listens on a kernel socket.
+// BenchmarkAnswers times one answer on a new connection through a forwarded port.
 func BenchmarkAnswers(b *testing.B) {
-	o := series[answerRow, answerSample]{
-		section: "answers", rows: answerRows, rounds: 3, contenders: []contender{ourKernel, ourUserspace},
-		prepare: serveAnswers, measure: measureAnswers,
+	o := series[answerRow, milliseconds]{
+		section: "answers", rows: answerRows, rounds: 3, contenders: []contender{stockKernel, stockTuned, ourUserspace},
+		prepare: func(b *testing.B, r *rig) { r.serveHTTP(b, rawWebPort, http.HandlerFunc(answerWithSize)) },
+		measure: measureAnswers,
 	}.run(b)
-
-	// One round has too few answers for a p99.
-	pooled := func(r answerRow, c contender) (took []float64) {
-		for _, s := range o.samples[cell{r.id, c}] {
-			took = append(took, s.took...)
-		}
-		return took
-	}
-	t := newTable(append([]string{"p50 / p99 in ms on " + lossyPath.String()}, o.titles()...)...)
+	out := newTable(slices.Concat([]string{"Milliseconds to the last byte"}, o.titles(), []string{"Times as fast as the first"})...)
 	var goals targets
 	for _, r := range o.rows {
-		cells := []string{r.title}
+		cells := []string{fmt.Sprintf("%s: %d KB", r.history.title, r.size/1000)}
 		for _, c := range o.contenders {
-			took := pooled(r, c)
-			cells = append(cells, fmt.Sprintf("%s / %s, of %d answers",
-				number(percentile(took, 50)), number(percentile(took, 99)), len(took)))
+			cells = append(cells, withRange(o.column(r, c, inMilliseconds)))
 		}
-		t.add(cells...)
-		for _, percent := range []int{50, 99} {
-			ours, kernel := percentile(pooled(r, ourUserspace), percent), percentile(pooled(r, ourKernel), percent)
-			goals.atMost(fmt.Sprintf("%s: p%d, to a kernel listener's", r.title, percent), ours/kernel, 1.25, "x")
-		}
+		lead := ratio(o.column(r, stockKernel, inMilliseconds), o.column(r, ourUserspace, inMilliseconds))
+		out.add(append(cells, bold(lead))...)
+		goals.atLeast(cells[0], lead, r.least, "x")
 	}
-	o.section.publish(b, t.String()+"\n"+goals.String())
+	o.section.publish(b, out.String())
+	goals.print()
 }
 
-func serveAnswers(b *testing.B, r *rig) {
-	mux := http.NewServeMux()
-	for _, row := range answerRows {
-		mux.HandleFunc("/"+row.id, func(w http.ResponseWriter, _ *http.Request) {
-			w.Header().Set("Content-Length", strconv.Itoa(row.size))
-			_, _ = w.Write(answerBody[:row.size]) // the client reports it
-		})
-	}
-	server, listener := &http.Server{Handler: mux}, r.backend.ListenTCP(b, rawWebPort)
-	var serving sync.WaitGroup
-	serving.Go(func() { _ = server.Serve(listener) }) // ends with Close
-	b.Cleanup(func() {
-		lab.Must(b, "stop the web server", server.Close())
-		serving.Wait()
-	})
+func answerWithSize(w http.ResponseWriter, r *http.Request) {
+	size, _ := strconv.Atoi(r.URL.Query().Get("size")) // the client reports a wrong answer
+	w.Header().Set("Content-Length", strconv.Itoa(size))
+	_, _ = w.Write(answerBody[:size])
 }
 
-func measureAnswers(b *testing.B, p *proxy, r answerRow) answerSample {
-	length := time.Duration(r.runs) * runLength()
-	undo := p.onPath(b, lossyPath, p)
+func measureAnswers(b *testing.B, p *proxy, r answerRow) milliseconds {
+	undo := p.onPath(b, r.history.before, p)
 	defer undo()
-	wait := p.profile(b, r, length)
-	defer wait()
-	took, errs := make([][]float64, r.clients), make([]error, r.clients)
-	began := time.Now()
-	var clients sync.WaitGroup
-	for i := range r.clients {
-		clients.Go(func() {
-			// Clients that start together would go through slow start together.
-			time.Sleep(time.Duration(i) * 4 * lossyPath.RoundTrip / time.Duration(r.clients))
-			buf := make([]byte, r.size)
-			for errs[i] == nil && time.Since(began) < length {
-				var one time.Duration
-				one, errs[i] = p.fetchAnswer(b.Context(), r, buf)
-				took[i] = append(took[i], one.Seconds()*1e3)
-			}
-		})
+	changes, count := r.history.before != r.history.path, 5
+	if changes {
+		count = 3
 	}
-	clients.Wait()
-	lab.Must(b, "fetch an answer through "+p.name, errors.Join(errs...))
-	all := slices.Concat(took...)
-	megabits := float64(8*len(all)*r.size) / 1e6
-	return answerSample{took: all, load: 100 * megabits / time.Since(began).Seconds() / lossyPath.Rate}
+	var took []float64
+	for i := range count {
+		if changes || i == 0 {
+			p.wire.setDirect(r.history.before)
+			p.fetchAnswer(b, warmUp)
+		}
+		time.Sleep(2 * r.history.path.RoundTrip) // for the last packets to arrive
+		p.wire.setDirect(r.history.path)
+		took = append(took, p.fetchAnswer(b, r.size).Seconds()*1e3)
+		time.Sleep(2 * r.history.path.RoundTrip)
+	}
+	return milliseconds(median(took))
 }
 
-// fetchAnswer returns the time from the request to the last byte. That leaves out the handshake: 2% of
-// them lose a packet and wait a second for the client's timer, which would be every proxy's p99.
-func (p *proxy) fetchAnswer(ctx context.Context, r answerRow, buf []byte) (time.Duration, error) {
-	conn, err := p.client.DialContext(ctx, "tcp", netip.AddrPortFrom(p.addr, httpPort).String())
-	if err != nil {
-		return 0, err
-	}
+// fetchAnswer returns the time from the end of the handshake to the last byte.
+func (p *proxy) fetchAnswer(b *testing.B, size int) time.Duration {
+	conn := p.client.Dial(b, "tcp", netip.AddrPortFrom(p.addr, rawWebPort))
 	defer conn.Close()
+	got := make([]byte, size)
 	began := time.Now()
-	_, err = fmt.Fprintf(conn, "GET /%s HTTP/1.1\r\nHost: %s\r\n\r\n", r.id, p.fqdn)
-	err = errors.Join(err, conn.SetDeadline(began.Add(lab.Patience)))
-	if err != nil {
-		return 0, err
-	}
+	_, err := fmt.Fprintf(conn, "GET /?size=%d HTTP/1.1\r\nHost: %s\r\n\r\n", size, p.fqdn)
+	lab.Must(b, "ask through "+p.name, errors.Join(err, conn.SetDeadline(began.Add(lab.Patience))))
 	resp, err := http.ReadResponse(bufio.NewReader(conn), nil)
-	if err != nil {
-		return 0, err
-	}
+	lab.Must(b, "read an answer through "+p.name, err)
 	defer resp.Body.Close()
-	_, err = io.ReadFull(resp.Body, buf)
+	_, err = io.ReadFull(resp.Body, got)
 	took := time.Since(began)
-	if err != nil || !bytes.Equal(buf, answerBody[:r.size]) {
-		return 0, errors.Join(err, fmt.Errorf("the answer, %s, is not the file", resp.Status))
+	if err != nil || !bytes.Equal(got, answerBody[:size]) {
+		b.Fatalf("%s: the answer, %s, is not the file: %v", p.name, resp.Status, err)
 	}
-	return took, nil
+	return took
 }

@@ -11,7 +11,7 @@ import (
 // BenchmarkCompare measures what the CPU limits, on a link with no bottleneck. Like a series, it
 // starts every proxy afresh for each round, and lets them take turns.
 func BenchmarkCompare(b *testing.B) {
-	all := results{beforeFlood: map[contender][]float64{}, peaks: map[contender][]float64{}}
+	all := results{peaks: map[contender][]float64{}}
 	all.rows = chosenRows(b, works)
 	all.contenders = chosenContenders(b, slices.Concat(compared, []contender{ourLimited, ourCramped}))
 	all.samples = map[cell][]sample{}
@@ -27,26 +27,20 @@ func BenchmarkCompare(b *testing.B) {
 		all.section = docsSection
 	}
 	all.section.publish(b, all.report())
-	all.section.publishChart(b, "performance-local.svg", all.chart())
+	all.printTargets()
 }
 
 func (r *results) round(b *testing.B, round, cpu int) {
 	shared := newRig(b, cpu)
-	if slices.ContainsFunc(r.rows, func(w work) bool { return w.needs >= needsNginx }) {
+	if slices.ContainsFunc(r.rows, func(w work) bool { return w.needsNginx }) {
 		shared.startNginx(b)
 	}
-	if slices.ContainsFunc(r.rows, func(w work) bool { return w.needs >= needsCertificate }) {
-		shared.pebble = shared.Pebble(b, 90*24*time.Hour)
-	}
-	// The run under a memory limit is there to pass, not to be compared.
-	chosen := slices.DeleteFunc(slices.Clone(r.contenders), func(c contender) bool { return c == ourLimited && round > 0 })
+	// The runs under a memory limit and with small buffers are there to pass, not to be compared.
+	chosen := slices.DeleteFunc(slices.Clone(r.contenders), func(c contender) bool { return (c == ourLimited || c == ourCramped) && round > 0 })
 	proxies := shared.startAll(b, chosen)
 	for i, w := range r.rows {
 		for turn := range proxies {
 			p := proxies[(turn+round+i)%len(proxies)]
-			if w.id == flood {
-				r.beforeFlood[p.contender] = append(r.beforeFlood[p.contender], p.memory(b, "VmHWM"))
-			}
 			if p.cramped && !strings.HasPrefix(w.id, "up") {
 				continue
 			}

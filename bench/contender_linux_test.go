@@ -20,8 +20,10 @@ type contender struct {
 	memoryLimit int
 	// cramped has small socket buffers, and does only the uploads.
 	cramped bool
-	// nginx leaves HTTP to an nginx in the same pod, on the same core.
-	nginx bool
+	// server, if set, does the HTTP.
+	server *webServer
+	// firstWindow, if set, is the backend's initial congestion window, in segments.
+	firstWindow int
 	// nodes, if set, is how many objects get a node each. All but one are idle.
 	nodes int
 }
@@ -34,7 +36,9 @@ var (
 	stockCubic = contender{
 		name: "stock-cubic", title: "Stock kernel, CUBIC", colour: "#858e99", stock: true, kernel: true, cubic: true,
 	}
-	stockNginx   = contender{name: "nginx", title: "nginx behind stock kernel", stock: true, kernel: true, nginx: true}
+	stockTuned   = contender{name: "stock-tuned", title: "The same, with `initcwnd 100`", stock: true, kernel: true, firstWindow: 100}
+	stockNginx   = contender{name: "nginx", title: "nginx", stock: true, kernel: true, server: nginxServer}
+	stockHAProxy = contender{name: "haproxy", title: "HAProxy", stock: true, kernel: true, server: haproxyServer}
 	ourUserspace = contender{name: "userspace", title: "tsappliance userspace", colour: "#0b6bcb"}
 	ourKernel    = contender{name: "kernel", title: "tsappliance kernel", colour: "#0a9470", kernel: true}
 	ourLimited   = contender{name: "userspace-256MiB", memoryLimit: 256 << 20}

@@ -61,7 +61,8 @@ func BenchmarkCopy(b *testing.B) {
 		slower := ratio(o.column(r, ourUserspace, copySeconds), o.column(r, ourKernel, copySeconds))
 		goals.atMost(r.title+": time, to the kernel engine's", slower, 1.5, "x")
 	}
-	o.section.publish(b, t.String()+"\n"+goals.String())
+	o.section.publish(b, t.String())
+	goals.print()
 }
 
 func (t *copyTest) prepare(b *testing.B, r *rig) {

@@ -6,20 +6,29 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 // section is one benchmark's part of performance.md. A nil section writes nothing.
-type section struct{ name string }
+type section struct {
+	name  string
+	began time.Time
+	// stolen is the CPU time that other guests had taken by then.
+	stolen time.Duration
+}
 
-// findSection returns nil without -docs. It fails now, and not after the runs, if the marks are missing.
+// A run is fit for the docs if it has leastRounds, and other guests took no more than mostStolen of the CPUs.
+const leastRounds, mostStolen = 3, 0.05
+
+// findSection returns nil without -docs, or a name, or enough rounds. It fails now, and not after the runs, if the marks are missing.
 func findSection(b *testing.B, name string) *section {
 	b.Helper()
-	if *docs == "" {
+	if *docs == "" || name == "" || roundsOr(leastRounds) < leastRounds {
 		return nil
 	}
-	s := &section{name}
+	s := &section{name, time.Now(), stolenTime(b)}
 	s.pageWith(b, "")
 	return s
 }
@@ -46,20 +55,24 @@ func replaceSection(page, name, text string) (string, error) {
 	return before + begin + text + end + after, nil
 }
 
-// publish prints text, and puts it in the docs unless the benchmark failed.
+func (s *section) isFit(b *testing.B) bool {
+	return s != nil && !b.Failed() && (stolenTime(b)-s.stolen).Seconds() <= mostStolen*time.Since(s.began).Seconds()
+}
+
+// publish prints text, and puts it in the docs if the run is fit for them.
 func (s *section) publish(b *testing.B, text string) {
 	b.Helper()
 	fmt.Printf("\n%s\n", text)
-	if s != nil && !b.Failed() {
+	if s.isFit(b) {
 		lab.Must(b, "write the docs", os.WriteFile(pagePath(), []byte(s.pageWith(b, text)), 0o644))
 	} else if *docs != "" {
-		fmt.Println("A row or a proxy failed or was left out, so the docs are left alone.")
+		fmt.Println("The docs are left alone: they take only a whole, undisturbed run of three rounds.")
 	}
 }
 
 func (s *section) publishChart(b *testing.B, name string, c chart) {
 	b.Helper()
-	if s != nil && !b.Failed() {
+	if s.isFit(b) {
 		lab.Must(b, "write the chart", os.WriteFile(filepath.Join(*docs, name), []byte(c.svg()), 0o644))
 	}
 }

@@ -2,7 +2,6 @@ package bench
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"net/netip"
@@ -34,7 +33,7 @@ func (r egressRow) title() string {
 
 func egressRows() (rows []egressRow) {
 	for _, r := range append([]pathRow{{id: "clean"}}, realPaths...) {
-		if r.id == "clean" || r.path.Loss > 0 {
+		if r.id == "clean" || r.path == lossyPath || r.path.RoundTrip > 100*ms {
 			rows = append(rows, egressRow{pathRow{r.id + "-out", r.path}, true}, egressRow{pathRow{r.id + "-in", r.path}, false})
 		}
 	}
@@ -102,5 +101,6 @@ func BenchmarkEgress(b *testing.B) {
 			goals.atLeast(r.title()+": to stock kernel's", ratio(ours, o.column(r, stockKernel, pathRate)), leastRatio, "x")
 		}
 	}
-	o.section.publish(b, fmt.Sprint(out, "\n", &goals))
+	o.section.publish(b, out.String())
+	goals.print()
 }

@@ -7,8 +7,8 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+	"time"
 
-	"github.com/tsappliance/tsappliance/bench/link"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
@@ -46,41 +46,24 @@ const (
 	datagrams unit = "datagrams/s"
 )
 
-// needs says what a work needs started. Each includes those before it.
-type needs int
-
-const (
-	needsNothing needs = iota
-	needsNginx
-	needsCertificate
-)
-
 type work struct {
-	id, title string
-	unit      unit
-	needs     needs
-	run       func(*proxy, *testing.B) sample
+	id, title  string
+	unit       unit
+	needsNginx bool
+	run        func(*proxy, *testing.B) sample
 }
 
 func (w work) rowID() string { return w.id }
 
-// flood fills whatever queues a proxy has, so memory is read before it as well as at the end.
-const flood = "udp"
-
 var works = []work{
-	{"up1", "TCP upload, 1 stream", gigabits, needsNothing, bulk("-P 1")},
-	{"up8", "TCP upload, 8 streams", gigabits, needsNothing, bulk("-P 8")},
-	{"down1", "TCP download, 1 stream", gigabits, needsNothing, bulk("-R -P 1")},
-	{"down8", "TCP download, 8 streams", gigabits, needsNothing, bulk("-R -P 8")},
-	{"http", "HTTP, 1 KiB", requests, needsNginx, web("http://%s:80/small", 32, 1)},
-	{"https", "HTTPS, 1 KiB", requests, needsCertificate, web("https://%s:443/small", 32, 1)},
-	{"large", "HTTP, 1 MiB", requests, needsNginx, (*proxy).largeBodies},
-	{"loss", "Download, 1% loss", gigabits, needsNothing, impaired(link.Path{Loss: 0.01})},
-	{"delay", "Download, 20 ms round trip", gigabits, needsNothing, impaired(link.Path{RoundTrip: 20 * ms, Jitter: 2 * ms})},
-	{"connect", "New connections", requests, needsNginx, web("-H 'Connection: close' http://%s:8080/small", 16, 15)},
-	{flood, "UDP, 100 bytes", datagrams, needsNothing, (*proxy).udp},
-	{"echo", "One-byte round trips", requests, needsNothing, (*proxy).roundTrips},
-	{"beside", "One-byte round trips beside a download", requests, needsNothing, (*proxy).besideBulk},
+	{"up1", "TCP upload, 1 stream", gigabits, false, bulk("-P 1")},
+	{"up8", "TCP upload, 8 streams", gigabits, false, bulk("-P 8")},
+	{"down1", "TCP download, 1 stream", gigabits, false, bulk("-R -P 1")},
+	{"down8", "TCP download, 8 streams", gigabits, false, bulk("-R -P 8")},
+	{"connect", "New connections", requests, true, wrk{arguments: "-H 'Connection: close' http://PROXY:8080/small"}.run},
+	{"udp", "UDP, 100 bytes", datagrams, false, (*proxy).udp},
+	{"echo", "One-byte round trips", requests, false, (*proxy).roundTrips},
+	{"beside", "One-byte round trips beside a download", requests, false, (*proxy).besideBulk},
 }
 
 // iperfReport has what is read of iperf3's JSON.
@@ -126,15 +109,6 @@ func bulk(args string) func(*proxy, *testing.B) sample {
 	}
 }
 
-// impaired runs for twice as long, since slow start and each timeout weigh more.
-func impaired(path link.Path) func(*proxy, *testing.B) sample {
-	return func(p *proxy, b *testing.B) sample {
-		undo := p.onPath(b, path, p)
-		defer undo()
-		return bulk(fmt.Sprint("-R -t ", 2**seconds))(p, b)
-	}
-}
-
 // udp floods the proxy, and counts what comes out.
 func (p *proxy) udp(b *testing.B) sample {
 	const size = 100
@@ -148,12 +122,30 @@ const wrkScript = `done = function(s, latency)
 		latency:percentile(50) / 1e3, latency:percentile(99) / 1e3, e.connect + e.read + e.write + e.status + e.timeout))
 end`
 
-func web(target string, connections, leastSeconds int) func(*proxy, *testing.B) sample {
-	return func(p *proxy, b *testing.B) (s sample) {
-		p.client.WriteFile(b, "/report.lua", wrkScript)
-		out := sh(b, p.client.Container, "wrk -t 1 -c %d -d %d --timeout %.0f -s /report.lua %s",
-			connections, max(*seconds, leastSeconds), stalled.Seconds(), fmt.Sprintf(target, p.fqdn))
-		lab.Must(b, "read wrk's report "+out, json.Unmarshal([]byte(out[strings.LastIndexByte(out, '\n'):]), &s))
-		return s
+const wrkConnections = 32
+
+// wrk is a load of HTTP/1.1 requests.
+type wrk struct {
+	// arguments have PROXY for the proxy's name.
+	arguments string
+	// body, if set, makes them POSTs of so many bytes.
+	body int
+	// pause is that of each connection between its requests.
+	pause time.Duration
+}
+
+func (p *proxy) named(text string) string { return strings.ReplaceAll(text, "PROXY", p.fqdn) }
+
+func (w wrk) run(p *proxy, b *testing.B) (s sample) {
+	script := wrkScript
+	if w.body > 0 {
+		script += fmt.Sprintf("\nwrk.method = 'POST'\nwrk.body = string.rep('x', %d)", w.body)
 	}
+	if w.pause > 0 {
+		script += fmt.Sprintf("\ndelay = function() return math.random(0, %d) end", 2*w.pause/ms)
+	}
+	p.client.WriteFile(b, "/report.lua", script)
+	out := sh(b, p.client.Container, "wrk -t 1 -c %d -d %d --timeout %.0f -s /report.lua %s", wrkConnections, *seconds, stalled.Seconds(), p.named(w.arguments))
+	lab.Must(b, "read wrk's report "+out, json.Unmarshal([]byte(out[strings.LastIndexByte(out, '\n'):]), &s))
+	return s
 }

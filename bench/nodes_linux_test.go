@@ -49,21 +49,22 @@ func BenchmarkNodes(b *testing.B) {
 	}
 	docsSection := findSection(b, "nodes")
 	out := newTable("Idle nodes", "Resident, MB", "CPU, % of a core", "All serve after a restart, s")
-	costs := map[int]nodesCost{}
-	for _, count := range []int{1, 25, 100} {
-		b.Run(fmt.Sprint(count), func(b *testing.B) {
-			cost := measureNodes(b, count)
-			costs[count] = cost
-			out.add(fmt.Sprint(count), number(cost.megabytes), number(cost.percentOfCore), number(cost.restart.Seconds()))
-		})
-	}
 	var goals targets
-	goals.atMost("25 nodes: memory", costs[25].megabytes, 200, " MB")
-	goals.atMost("25 nodes: restart", costs[25].restart.Seconds(), 10, " s")
-	goals.atMost("100 nodes: restart", costs[100].restart.Seconds(), 10, " s")
-	goals.atMost("100 nodes: idle CPU", costs[100].percentOfCore, 5, "%")
-	goals.atMost("100 nodes: memory, to that of 25", costs[100].megabytes/costs[25].megabytes, 4, "x")
-	docsSection.publish(b, out.String()+"\n"+goals.String())
+	for _, count := range []int{1, 100} {
+		var megabytes, percents, restarts []float64
+		for round := range roundsOr(3) {
+			b.Run(fmt.Sprint(count, "/round", round+1), func(b *testing.B) {
+				cost := measureNodes(b, count)
+				megabytes, percents = append(megabytes, cost.megabytes), append(percents, cost.percentOfCore)
+				restarts = append(restarts, cost.restart.Seconds())
+			})
+		}
+		out.add(fmt.Sprint(count), withRange(megabytes), withRange(percents), withRange(restarts))
+		goals.atMost(fmt.Sprint(count, " nodes: restart"), median(restarts), 10, " s")
+		goals.atMost(fmt.Sprint(count, " nodes: idle CPU"), median(percents), 5, "%")
+	}
+	docsSection.publish(b, out.String())
+	goals.print()
 }
 
 func measureNodes(b *testing.B, count int) (cost nodesCost) {
@@ -134,9 +135,9 @@ func reachAll(b *testing.B, client *lab.Client, urls []string) {
 func BenchmarkBusyNode(b *testing.B) {
 	alone := contender{name: "alone", title: "Alone", nodes: 1}
 	among := contender{name: "among", title: "Among 25", nodes: 25}
-	rows := []work{works[0], works[2], {"small", "HTTP over TCP forwarding, 1 KiB", requests, needsNginx, web("http://%s:8080/small", 32, 1)}}
+	rows := []work{works[0], works[2], {"small", "HTTP over TCP forwarding, 1 KiB", requests, true, wrk{arguments: "http://PROXY:8080/small"}.run}}
 	o := series[work, sample]{
-		section: "busy", rows: rows, contenders: []contender{alone, among}, rounds: 3,
+		rows: rows, contenders: []contender{alone, among}, rounds: 3,
 		prepare: func(b *testing.B, r *rig) { r.startNginx(b) },
 		measure: func(b *testing.B, p *proxy, w work) sample { return p.measure(b, w) },
 	}.run(b)

@@ -28,11 +28,13 @@ var (
 		{"path5", lossyPath},
 		{"path6", link.Path{Rate: 100, RoundTrip: 40 * ms, Queue: 40 * ms, Reordered: 0.01, Lateness: 2 * ms}},
 		{"path7", link.Path{Rate: 100, RoundTrip: 150 * ms, Queue: 100 * ms, Loss: 0.0005}},
+		{"path8", link.Path{Rate: 500, RoundTrip: 2 * ms, Queue: 2 * ms}},
+		{"path9", link.Path{Rate: 353, RoundTrip: 5 * ms, Queue: 2 * ms, Loss: 0.00045}},
 	}
 )
 
 // leastRatio is the target for a download's rate, as a share of stock's kernel DNAT with BBR.
-const leastRatio = 0.9
+const leastRatio = 0.95
 
 // pathSample is one download.
 type pathSample struct {
@@ -70,9 +72,10 @@ func measurePath(b *testing.B, p *proxy, r pathRow) pathSample {
 func BenchmarkPaths(b *testing.B) {
 	o := series[pathRow, pathSample]{
 		section: "paths", rows: realPaths, rounds: 3, measure: measurePath,
-		contenders: []contender{stockKernel, stockCubic, stockUserspace, ourUserspace},
+		contenders: []contender{stockKernel, stockUserspace, ourUserspace},
 	}.run(b)
-	o.section.publish(b, pathRates(o)+"\n"+pathCosts(o)+"\n"+pathTargets(o))
+	o.section.publish(b, pathRates(o)+"\n"+pathCosts(o))
+	printPathTargets(o)
 
 	bars := chart{contenders: o.contenders}
 	for _, r := range o.rows {
@@ -112,7 +115,7 @@ func pathCosts(o pathOutcome) string {
 	return t.String()
 }
 
-func pathTargets(o pathOutcome) string {
+func printPathTargets(o pathOutcome) {
 	var t targets
 	for _, r := range o.rows {
 		t.atLeast(r.path.String()+": rate, to stock kernel's", pathRatio(o, r), leastRatio, "x")
@@ -123,5 +126,5 @@ func pathTargets(o pathOutcome) string {
 			t.atMost(r.path.String()+": mean queueing (twice stock kernel's)", ours, 2*kernel, " ms")
 		}
 	}
-	return t.String()
+	t.print()
 }

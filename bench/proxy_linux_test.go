@@ -25,6 +25,8 @@ type proxy struct {
 	contender
 	pod     *lab.Pod
 	process *lab.Process
+	// serving is nil unless it has a web server.
+	serving *lab.Process
 	addr    netip.Addr
 	fqdn    string
 	// routed is an address of the backend that only this proxy routes. Stock serve has no UDP.
@@ -54,7 +56,7 @@ func (r *rig) start(b *testing.B, c contender) *proxy {
 	r.backend.AddAddr(b, "lan", netip.PrefixFrom(p.routed, 32))
 	setUpTCP(b, p.pod.Host)
 	// With DNAT the sender is the backend's kernel. A namespace may not make CUBIC its default.
-	r.backend.Command(b, "ip", "route", "add", p.pod.IPv4.String(), "dev", "lan", "congctl", c.congestion())
+	r.backend.Command(b, "ip", "route", "add", p.pod.IPv4.String(), "dev", "lan", "congctl", c.congestion(), "initcwnd", strconv.Itoa(c.firstWindow))
 	uid, env := lab.Nobody, p.pod.Env
 	if c.kernel {
 		uid = 0
@@ -91,6 +93,9 @@ func (p *proxy) startOurs(b *testing.B) {
 		"--http", "80=http://"+p.backendAt(rawWebPort))
 	if p.pebble != nil {
 		args = append(args, "--https", "443=http://"+p.backendAt(rawWebPort))
+	}
+	if p.hasAllOfWeb {
+		args = append(args, p.webArgs(b)...)
 	}
 	if p.kernel {
 		args = append(args, "--engine", "kernel")
@@ -131,8 +136,8 @@ func (p *proxy) startStock(b *testing.B) {
 	})
 	sh(b, p.pod.Container, "tailscale --socket %s up --login-server %s --hostname %s --accept-dns=false --advertise-routes %s/32", socket, p.Tailnet.URL, p.pod.Name, p.routed)
 
-	if p.nginx {
-		p.startNginxProxy(b, socket)
+	if p.server != nil {
+		p.startWebServer(b, socket)
 		return
 	}
 	config := &ipn.ServeConfig{TCP: map[uint16]*ipn.TCPPortHandler{httpPort: {HTTP: true}}}
@@ -169,7 +174,7 @@ func (p *proxy) confirm(b *testing.B) {
 	if p.pebble != nil {
 		lab.WaitFor(b, "the certificate of "+p.fqdn, func() error { return p.shakeHands(b.Context()) })
 	}
-	if p.hasNginx && !p.nginx && p.nodes == 0 {
+	if p.hasNginx && p.server == nil && p.nodes == 0 {
 		lab.WaitFor(b, "identity headers from "+p.fqdn, func() error {
 			login := sh(b, p.client.Container, "curl -s http://%s/whoami || true", p.fqdn)
 			if !strings.Contains(login, "@") {
@@ -232,7 +237,15 @@ func (p *proxy) wantDirect(b *testing.B) {
 // not that of packets from the backend, which runs in the backend's.
 func (p *proxy) cpuTime(b *testing.B) time.Duration {
 	b.Helper()
-	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", p.process.PID()))
+	if p.serving != nil {
+		return cpuTimeOf(b, p.process) + cpuTimeOf(b, p.serving)
+	}
+	return cpuTimeOf(b, p.process)
+}
+
+func cpuTimeOf(b *testing.B, process *lab.Process) time.Duration {
+	b.Helper()
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", process.PID()))
 	lab.Must(b, "read the proxy's CPU time", err)
 	const userAt = 13
 	var sum time.Duration

@@ -48,7 +48,7 @@ func (s relaySample) String() string {
 // BenchmarkRelay downloads through DERP, and while the direct path comes or goes.
 func BenchmarkRelay(b *testing.B) {
 	o := series[relayRow, relaySample]{
-		section: "relay", rows: relayRows, rounds: 1, contenders: []contender{stockKernel, ourUserspace},
+		rows: relayRows, rounds: 1, contenders: []contender{stockKernel, ourUserspace},
 		prepare: distanceRelay, measure: measureRelay,
 	}.run(b)
 

@@ -35,19 +35,6 @@ const (
 	tick = 10 * time.Millisecond
 )
 
-const nginxConfig = `
-user root; worker_processes 1; daemon off; pid /state/nginx.pid; error_log stderr;
-events { worker_connections 16384; }
-http {
-	access_log off; sendfile on; keepalive_requests 100000000; keepalive_timeout 1h;
-	client_body_temp_path /state/t; proxy_temp_path /state/t; fastcgi_temp_path /state/t; uwsgi_temp_path /state/t; scgi_temp_path /state/t;
-	server {
-		listen 8080 backlog=4096;
-		root /www;
-		location = /whoami { return 200 $http_tailscale_user_login; }
-	}
-}`
-
 // rig is what the proxies of one round have in common.
 type rig struct {
 	*lab.Lab
@@ -57,9 +44,9 @@ type rig struct {
 	// cpu is the proxies', and started counts them.
 	cpu, started int
 	// Only the rows that need them have these.
-	pebble   *lab.Pebble
-	hasNginx bool
-	egress   *net.TCPListener
+	pebble                *lab.Pebble
+	hasNginx, hasAllOfWeb bool
+	egress                *net.TCPListener
 
 	hosts string // the client's /etc/hosts
 }
@@ -68,7 +55,7 @@ type rig struct {
 // to the others.
 func proxyCPU(b *testing.B) int {
 	b.Helper()
-	for _, tool := range []string{"iperf3", "wrk", "h2load", "nginx", "taskset", "ip", "nft"} {
+	for _, tool := range []string{"iperf3", "wrk", "h2load", "nginx", "haproxy", "taskset", "ip", "nft"} {
 		_, err := exec.LookPath(tool)
 		lab.Need(b, tool+"; `make bench` installs it", err)
 	}
@@ -104,6 +91,7 @@ func newRig(b *testing.B, proxyCPU int) *rig {
 	}
 	r.backend.ServeTCP(b, netip.AddrPortFrom(r.backend.IPv4, echoPort), echo)
 	r.backend.ServeTCP(b, netip.AddrPortFrom(r.backend.IPv4, sourcePort), source)
+	r.client.WriteFile(b, "/etc/services", "http 80/tcp\nhttps 443/tcp\n") // wrk looks them up
 	for _, c := range []*lab.Container{r.client.Container, r.backend} {
 		// iperf3 fills its buffers from there, and keeps them in a file.
 		c.Env = append(c.Env, "TMPDIR="+lab.StateDir)
@@ -118,22 +106,6 @@ func setUpTCP(b *testing.B, h *lab.Host) {
 	b.Helper()
 	h.Sysctl(b, "ipv4/tcp_congestion_control", "bbr")
 	h.Sysctl(b, "ipv4/tcp_no_metrics_save", "1")
-}
-
-func (r *rig) startNginx(b *testing.B) {
-	b.Helper()
-	r.hasNginx = true
-	r.backend.WriteFile(b, "/nginx.conf", nginxConfig)
-	writeRootUser(b, r.backend)
-	r.backend.WriteFile(b, "/www/small", string(lab.Random(1<<10)))
-	r.backend.WriteFile(b, "/www/large", string(lab.Random(largeSize)))
-	r.backend.Shell(b, "ulimit -n $(ulimit -Hn); exec /usr/sbin/nginx -e stderr -c /nginx.conf -g 'master_process off;'")
-}
-
-// writeRootUser gives nginx a user to look up.
-func writeRootUser(b *testing.B, c *lab.Container) {
-	c.WriteFile(b, "/etc/passwd", "root:x:0:0::/:\n")
-	c.WriteFile(b, "/etc/group", "root:x:0:\n")
 }
 
 func echo(conn net.Conn) {
@@ -184,15 +156,26 @@ func procField(b *testing.B, path, key string) float64 {
 
 // idleTime returns how long the CPUs before the proxy's have had nothing to do, on average.
 func idleTime(b *testing.B, proxyCPU int) time.Duration {
+	const idleAt = 4
+	return meanCPUTime(b, proxyCPU, idleAt)
+}
+
+// stolenTime returns how long each CPU has been given to other guests, on average.
+func stolenTime(b *testing.B) time.Duration {
+	const stolenAt = 8
+	return meanCPUTime(b, runtime.NumCPU(), stolenAt)
+}
+
+// meanCPUTime reads one column of /proc/stat for the first CPUs.
+func meanCPUTime(b *testing.B, cpus, column int) time.Duration {
 	b.Helper()
 	text, err := os.ReadFile("/proc/stat")
 	lab.Must(b, "read the CPUs' times", err)
 	var sum time.Duration
-	for _, line := range strings.Split(string(text), "\n")[1 : 1+proxyCPU] {
-		const idleAt = 4
-		ticks, err := strconv.Atoi(strings.Fields(line)[idleAt])
+	for _, line := range strings.Split(string(text), "\n")[1 : 1+cpus] {
+		ticks, err := strconv.Atoi(strings.Fields(line)[column])
 		lab.Must(b, "read the CPUs' times", err)
 		sum += time.Duration(ticks) * tick
 	}
-	return sum / time.Duration(proxyCPU)
+	return sum / time.Duration(cpus)
 }

@@ -18,7 +18,7 @@ type cell struct {
 
 // series is a benchmark in which contenders take turns at rows, and each run gives an S.
 type series[R row, S fmt.Stringer] struct {
-	// section names its part of performance.md.
+	// section names its part of performance.md, if it has one.
 	section    string
 	rows       []R
 	contenders []contender

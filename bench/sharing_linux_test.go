@@ -61,7 +61,8 @@ func BenchmarkSharing(b *testing.B) {
 		t.add(cells...)
 		goals.atLeast(r.title+": the smaller share", median(o.column(r, ourUserspace, smaller)), 25, "%")
 	}
-	o.section.publish(b, t.String()+"\n"+goals.String())
+	o.section.publish(b, t.String())
+	goals.print()
 }
 
 func measureSharing(b *testing.B, r sharingRow, first, second *proxy) sharingSample {

@@ -50,7 +50,7 @@ func logScale(least, most, place float64) float64 { return least * math.Pow(most
 // BenchmarkSpread downloads over paths that nobody chose, to expose a sender that is tuned to a few.
 func BenchmarkSpread(b *testing.B) {
 	o := series[pathRow, pathSample]{
-		section: "spread", rows: drawPaths(*spreadSeed, *spreadCount), rounds: 1, measure: measurePath,
+		rows: drawPaths(*spreadSeed, *spreadCount), rounds: 1, measure: measurePath,
 		contenders: []contender{stockKernel, ourUserspace},
 	}.run(b)
 	text := pathRates(o) + "\n" + pathCosts(o)

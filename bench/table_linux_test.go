@@ -20,6 +20,14 @@ func median(values []float64) float64 {
 	return (sorted[len(sorted)/2] + sorted[(len(sorted)-1)/2]) / 2
 }
 
+// percentile is by nearest rank.
+func percentile(values []float64, percent int) float64 {
+	if len(values) == 0 {
+		return math.NaN()
+	}
+	return slices.Sorted(slices.Values(values))[(len(values)*percent+99)/100-1]
+}
+
 // ratio is the median of each round's own.
 func ratio(ours, theirs []float64) float64 {
 	var each []float64
@@ -86,15 +94,16 @@ func (t *targets) add(what, bound string, got, limit float64, unit string, met b
 	t.rows = append(t.rows, []string{what, bound + number(limit) + unit, number(got) + unit, verdict})
 }
 
-func (t *targets) String() string {
+// print is for whoever runs the benchmark. The docs have no targets.
+func (t *targets) print() {
 	if len(t.rows) == 0 {
-		return ""
+		return
 	}
-	out := newTable("The userspace engine", "Target", "Measured", "Met")
+	out := newTable("What", "Target", "Measured", "Met")
 	for _, cells := range t.rows {
 		out.add(cells...)
 	}
-	return out.String()
+	fmt.Println(out)
 }
 
 func TestTargetsJudgeOnlyWhatWasMeasured(t *testing.T) {

@@ -8,7 +8,6 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
-	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -17,26 +16,32 @@ import (
 // stalled is when a request counts as failed.
 const stalled = 2 * time.Second
 
-// takeTurns repeats an exchange on each of some connections. Unlike wrk it waits for the
-// last answers, so a request that hangs is seen. The rate leaves that wait out.
-func (p *proxy) takeTurns(b *testing.B, port uint16, connections int, length time.Duration, exchange func(net.Conn, *bufio.Reader) error) (s sample) {
+// takeTurns repeats an exchange on each of some connections.
+func (p *proxy) takeTurns(b *testing.B, port uint16, connections int, length time.Duration, exchange func(net.Conn, *bufio.Reader) error) sample {
+	var exchanges []func() error
+	for range connections {
+		conn := p.client.Dial(b, "tcp", netip.AddrPortFrom(p.addr, port))
+		defer conn.Close()
+		in := bufio.NewReaderSize(conn, 64<<10)
+		exchanges = append(exchanges, func() error { return exchange(conn, in) })
+	}
+	return repeat(exchanges, length)
+}
+
+// repeat runs each exchange again and again. Unlike wrk it waits for the last answers, so a request that hangs
+// is seen. The rate leaves that wait out.
+func repeat(exchanges []func() error, length time.Duration) (s sample) {
 	var (
 		mu      sync.Mutex
 		took    []float64
 		inTime  int
 		clients sync.WaitGroup
 	)
-	conns := make([]net.Conn, connections)
-	for i := range conns {
-		conns[i] = p.client.Dial(b, "tcp", netip.AddrPortFrom(p.addr, port))
-	}
 	end := time.Now().Add(length)
-	for _, conn := range conns {
+	for _, exchange := range exchanges {
 		clients.Go(func() {
-			defer conn.Close()
-			in := bufio.NewReaderSize(conn, 64<<10)
 			for err, began := error(nil), time.Now(); err == nil && began.Before(end); began = time.Now() {
-				err = exchange(conn, in)
+				err = exchange()
 				now := time.Now()
 				mu.Lock()
 				if took = append(took, now.Sub(began).Seconds()*1e3); err != nil || now.Sub(began) > stalled {
@@ -49,9 +54,7 @@ func (p *proxy) takeTurns(b *testing.B, port uint16, connections int, length tim
 		})
 	}
 	clients.Wait()
-	slices.Sort(took)
-	n := len(took)
-	s.Rate, s.Done, s.P50, s.P99 = float64(inTime)/length.Seconds(), float64(n), took[n/2], took[n*99/100]
+	s.Rate, s.Done, s.P50, s.P99 = float64(inTime)/length.Seconds(), float64(len(took)), median(took), percentile(took, 99)
 	return s
 }
 

@@ -41,6 +41,7 @@ if [[ ${1:-} == bench ]]; then
 	need wrk wrk
 	need nghttp2-client h2load
 	need nginx-light nginx
+	need haproxy haproxy
 fi
 
 if ((${#missing[@]} == 0)); then

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/netip"
 	"os/exec"
 	"syscall"
 	"testing"
@@ -21,6 +22,12 @@ type Chromium struct {
 
 // Chromium starts one, in which every name but localhost leads to loopback.
 func (h *Host) Chromium(t testing.TB) *Chromium {
+	t.Helper()
+	return h.ChromiumWith(t, nil)
+}
+
+// ChromiumWith starts one that has other addresses for some names, and more flags.
+func (h *Host) ChromiumWith(t testing.TB, names map[string]netip.Addr, flags ...string) *Chromium {
 	t.Helper()
 	browser, browserErr := exec.LookPath("chromium")
 	driver, driverErr := exec.LookPath("chromedriver")
@@ -41,14 +48,18 @@ func (h *Host) Chromium(t testing.TB) *Chromium {
 		_, _, err := h.Get(t.Context(), driverURL+"/status")
 		return err
 	})
+	rules := "--host-resolver-rules="
+	for name, addr := range names {
+		rules += fmt.Sprintf("MAP %s %s, ", name, addr)
+	}
 	// Only root has a Host, and Chromium has no sandbox for root.
+	args, err := json.Marshal(append(flags,
+		"--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--no-first-run", "--disable-background-networking",
+		"--disable-component-update", "--disable-sync", rules+"MAP * 127.0.0.1, EXCLUDE localhost"))
+	Must(t, "list the flags", err)
 	c.session = "/" + command[struct{ SessionID string }](t, c, "", fmt.Sprintf(`{"capabilities": {"alwaysMatch": {
-		"goog:loggingPrefs": {"browser": "WARNING"},
-		"goog:chromeOptions": {"binary": %q, "args": [
-			"--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--no-first-run", "--disable-background-networking",
-			"--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * 127.0.0.1, EXCLUDE localhost"
-		]}
-	}}}`, browser)).SessionID
+		"goog:loggingPrefs": {"browser": "WARNING"}, "goog:chromeOptions": {"binary": %q, "args": %s}
+	}}}`, browser, args)).SessionID
 	return c
 }
 
