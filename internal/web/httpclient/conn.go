@@ -10,8 +10,10 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"runtime"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -59,7 +61,9 @@ type conn struct {
 	}
 	secure *tls.Conn
 	in     *bufio.Reader
+	// head is the request's, and headMu is held while it is written.
 	head   []byte
+	headMu sync.Mutex
 
 	// room is what may still be read of a header.
 	room int
@@ -139,16 +143,12 @@ func (c *conn) roundTrip(call *Call) error {
 	c.headSent.Store(false)
 	err := call.use(c, c.wire.Conn, body)
 	if err == nil {
-		c.head = appendHead(c.head[:0], call, c.endpoint.addr)
-		_, err = c.stream.Write(c.head)
+		err = c.begin(call, body)
+	} else {
+		body.end(false)
 	}
 	if err != nil {
-		body.end(false)
 		return unansweredError{err}
-	}
-	c.headSent.Store(true)
-	if body != nil {
-		go body.send(call, c)
 	}
 	movable := call.isRepeatable() && !call.resent
 	c.movable.Store(movable)
@@ -160,6 +160,46 @@ func (c *conn) roundTrip(call *Call) error {
 		return unansweredError{fmt.Errorf("await the backend's answer: %w", err)}
 	}
 	return c.readAnswer(call, body)
+}
+
+// begin sends the request's head, and starts its body. A short body has usually come already, and
+// then leaves with the head. The head never waits for one.
+func (c *conn) begin(call *Call, body *upload) error {
+	c.head = appendHead(c.head[:0], call, c.endpoint.addr)
+	if body == nil {
+		return c.writeAfterHead(nil)
+	}
+	length := call.Request.ContentLength
+	if isShort := 0 < length && length < limit.SmallBuffer; isShort && body.permit == nil {
+		go body.send(call, c)
+		runtime.Gosched()
+		_ = c.writeAfterHead(nil) // a broken connection shows in the read
+		return nil
+	}
+	err := c.writeAfterHead(nil)
+	if err != nil {
+		body.end(false)
+		return err
+	}
+	go body.send(call, c)
+	return nil
+}
+
+// writeAfterHead writes some of a body, with the head in front if that has not left.
+func (c *conn) writeAfterHead(piece []byte) error {
+	var err error
+	c.headMu.Lock()
+	if !c.headSent.Load() {
+		c.head = append(c.head, piece...)
+		piece = nil
+		_, err = c.stream.Write(c.head)
+		c.headSent.Store(true)
+	}
+	c.headMu.Unlock()
+	if len(piece) > 0 {
+		_, err = c.stream.Write(piece)
+	}
+	return err
 }
 
 func (c *conn) readAnswer(call *Call, body *upload) error {

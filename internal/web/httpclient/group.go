@@ -34,7 +34,7 @@ type members struct {
 }
 
 func newGroup(c *Client, key groupKey) *Group {
-	g := &Group{client: c, scheme: key.scheme, rush: newRush()}
+	g := &Group{client: c, scheme: key.scheme, rush: newRush(key.scheme == exposure.HTTPS)}
 	if key.scheme == exposure.HTTPS {
 		g.tls = tlsConfig(key.tls)
 	}

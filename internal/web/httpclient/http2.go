@@ -71,7 +71,7 @@ func (e *endpoint) startHTTP2(c *conn) (*http2Conn, error) {
 		transport = e.group.client.narrow
 	}
 	var err error
-	if shared.ClientConn, err = transport.NewClientConn(c.stream); err != nil { //nolint:staticcheck // see newHTTP2
+	if shared.ClientConn, err = transport.NewClientConn(&gatherer{Conn: c.stream, onPanic: c.reset}); err != nil { //nolint:staticcheck // see newHTTP2
 		c.reset()
 		return nil, fmt.Errorf("start HTTP/2 with the backend: %w", err)
 	}

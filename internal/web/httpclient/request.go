@@ -187,10 +187,7 @@ func (u *upload) send(call *Call, c *conn) {
 		if call.Request.ContentLength < 0 {
 			out = frameChunk(room, n, last, call.Request.Trailer)
 		}
-		var err error
-		if len(out) > 0 {
-			_, err = c.stream.Write(out)
-		}
+		err := c.writeAfterHead(out)
 		call.moved.Add(int64(n))
 		if last {
 			u.end(err == nil)

@@ -10,8 +10,9 @@ import (
 const (
 	// Requests that cannot be repeated come at an ordinary rate while they keep within this.
 	ordinaryPerSecond, ordinaryBurst = 1000, 256
-	// One with more than largeBody counts largeWeight times, since a new connection also starts with small buffers.
-	largeBody, largeWeight = 32 << 10, 4
+	// One counts heavyWeight times if a new connection costs it more: with TLS, or with a body
+	// past largeBody, since a connection starts with small buffers.
+	largeBody, heavyWeight = 32 << 10, 4
 	// rushLasts from the last request that was beyond the rate.
 	rushLasts = 50 * time.Millisecond
 )
@@ -19,20 +20,21 @@ const (
 // rush notices when a Group gets so many requests that cannot be repeated that a new connection for each would hold them up.
 type rush struct {
 	ordinary *rate.Limiter
+	hasTLS bool
 	began    time.Time
 	// until counts from began.
 	until atomic.Int64
 }
 
-func newRush() *rush {
-	return &rush{ordinary: rate.NewLimiter(ordinaryPerSecond, ordinaryBurst), began: time.Now()}
+func newRush(hasTLS bool) *rush {
+	return &rush{ordinary: rate.NewLimiter(ordinaryPerSecond, ordinaryBurst), hasTLS: hasTLS, began: time.Now()}
 }
 
 // add counts a request, and reports whether there is a rush.
 func (r *rush) add(call *Call) bool {
 	weight, elapsed := 1, time.Since(r.began)
-	if call.Request.ContentLength > largeBody {
-		weight = largeWeight
+	if call.Request.ContentLength > largeBody || r.hasTLS {
+		weight = heavyWeight
 	}
 	if !r.ordinary.AllowN(r.began.Add(elapsed), weight) {
 		r.until.Store(int64(elapsed + rushLasts))

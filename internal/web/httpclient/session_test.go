@@ -120,7 +120,7 @@ func TestOnlyARushOfRequestsUsesTheirCallersConnectionAgain(t *testing.T) {
 
 func TestARushBeginsPastTheOrdinaryRateAndEnds(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r := newRush()
+		r := newRush(false)
 		lastOf := func(perSecond time.Duration, length int64) (isRush bool) {
 			for range 2 * perSecond {
 				time.Sleep(time.Second / perSecond)
@@ -131,6 +131,10 @@ func TestARushBeginsPastTheOrdinaryRateAndEnds(t *testing.T) {
 		got := []bool{lastOf(1000, 100), lastOf(1500, 100), lastOf(900, 100), lastOf(240, 1<<20), lastOf(400, 1<<20)}
 		if want := []bool{false, true, false, false, true}; !slices.Equal(got, want) {
 			t.Errorf("got %v, want %v", got, want)
+		}
+		r = newRush(true)
+		if slow, fast := lastOf(240, 100), lastOf(400, 100); slow || !fast {
+			t.Errorf("with TLS, 240 a second are a rush: %v; and 400: %v", slow, fast)
 		}
 	})
 }
