@@ -206,9 +206,9 @@ func (e *Engine) accept(f *flow, req *tcp.ForwarderRequest) *clientEnd {
 	return newClientEnd(f, ep, queue, &e.silence)
 }
 
-// abandon releases what a flow that never opened had taken.
+// abandon releases what a flow that never opened had taken. A client that has finished its handshake gets a reset.
 func (f *flow) abandon() {
-	f.out.end(ended)
+	f.out.end(resetting)
 	f.receiveBuffer.Close()
 }
 
