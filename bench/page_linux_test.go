@@ -82,7 +82,8 @@ func (r *rig) startBrowser(b *testing.B) *lab.Chromium {
 		addr, name, _ := strings.Cut(strings.TrimSpace(line), " ")
 		names[name] = netip.MustParseAddr(addr)
 	}
-	return r.client.ChromiumWith(b, names, "--ignore-certificate-errors", "--enable-benchmarking", "--enable-net-benchmarking")
+	return r.client.ChromiumWith(b, names, "--ignore-certificate-errors", "--disable-features=HttpsUpgrades",
+		"--enable-benchmarking", "--enable-net-benchmarking")
 }
 
 func (p *proxy) measurePage(b *testing.B, browser *lab.Chromium, r pageRow) milliseconds {

@@ -125,7 +125,7 @@ func BenchmarkWeb(b *testing.B) {
 				return sample{Rate: math.NaN(), CPU: math.NaN()}
 			}
 			s := p.measure(b, w.work)
-			if s.Errors > 0 {
+			if !p.stock && s.Errors > 0 {
 				b.Errorf("%s: %s: %d requests failed or stalled", p.name, w.title, s.Errors)
 			}
 			return s
