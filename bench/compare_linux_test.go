@@ -48,9 +48,6 @@ func (r *results) round(b *testing.B, round, cpu int) {
 			printSample(w, p, s)
 			key := cell{w.id, p.contender}
 			r.samples[key] = append(r.samples[key], s)
-			if !p.stock && s.Errors > 0 {
-				b.Errorf("%s: %s: %d requests failed or stalled", p.name, w.title, s.Errors)
-			}
 		}
 	}
 	for _, p := range proxies {
@@ -64,6 +61,9 @@ func (p *proxy) measure(b *testing.B, w work) sample {
 	defer wait()
 	before, idle, began := p.cpuTime(b), idleTime(b, p.cpu), time.Now()
 	s := w.run(p, b)
+	if !p.stock && s.Errors > 0 {
+		b.Errorf("%s: %s: %d requests failed or stalled", p.name, w.title, s.Errors)
+	}
 	s.unit = w.unit
 	s.Others = 100 * (1 - (idleTime(b, p.cpu)-idle).Seconds()/time.Since(began).Seconds())
 	if used := p.cpuTime(b) - before; s.Done > 0 && w.unit == gigabits {

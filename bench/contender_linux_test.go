@@ -14,6 +14,8 @@ type contender struct {
 	// name is for -proxies, title for tables, and colour for charts.
 	name, title, colour string
 	stock, kernel       bool
+	// sidecar has its backend in its own pod, behind a TUN. apiProxy serves nothing but the Kubernetes API.
+	sidecar, apiProxy bool
 	// cubic has a backend that sends with CUBIC, and not BBR.
 	cubic bool
 	// memoryLimit is in bytes.

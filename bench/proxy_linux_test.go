@@ -66,9 +66,15 @@ func (r *rig) start(b *testing.B, c contender) *proxy {
 	if r.pebble != nil {
 		r.pebble.Serve(b, p.pod)
 	}
-	if c.stock {
+	if c.sidecar {
+		p.serveInPod(b)
+	}
+	switch {
+	case c.stock:
 		p.startStock(b)
-	} else {
+	case c.sidecar:
+		p.startOurSidecar(b)
+	default:
 		p.startOurs(b)
 	}
 	lab.WaitFor(b, c.name+" to join", func() error {
@@ -106,6 +112,9 @@ func (p *proxy) startOurs(b *testing.B) {
 	if p.nodes > 0 {
 		args = p.perObjectArgs(b)
 	}
+	if p.apiProxy {
+		args = p.apiProxyArgs(b)
+	}
 	if p.memoryLimit == 0 {
 		p.process = p.pod.Shell(b, fmt.Sprintf("exec taskset -c %d tsappliance run %s", p.cpu, strings.Join(args, " ")))
 		return
@@ -138,6 +147,8 @@ func (p *proxy) startStock(b *testing.B) {
 
 	if p.server != nil {
 		p.startWebServer(b, socket)
+	}
+	if p.server != nil || p.sidecar {
 		return
 	}
 	config := &ipn.ServeConfig{TCP: map[uint16]*ipn.TCPPortHandler{httpPort: {HTTP: true}}}
@@ -170,11 +181,13 @@ EOF`, p.Tailnet.Node(p.pod.Name).Addresses[0].Addr(), p.backend.IPv4, egressPort
 func (p *proxy) confirm(b *testing.B) {
 	b.Helper()
 	p.wantDirect(b)
-	p.wake(b)
+	if !p.apiProxy {
+		p.wake(b)
+	}
 	if p.pebble != nil {
 		lab.WaitFor(b, "the certificate of "+p.fqdn, func() error { return p.shakeHands(b.Context()) })
 	}
-	if p.hasNginx && p.server == nil && p.nodes == 0 {
+	if p.hasNginx && p.server == nil && p.nodes == 0 && !p.apiProxy {
 		lab.WaitFor(b, "identity headers from "+p.fqdn, func() error {
 			login := sh(b, p.client.Container, "curl -s http://%s/whoami || true", p.fqdn)
 			if !strings.Contains(login, "@") {

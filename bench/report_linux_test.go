@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"testing"
 )
 
 // results are those of BenchmarkCompare.
@@ -16,6 +17,8 @@ var compared = []contender{stockUserspace, stockKernel, ourUserspace, ourKernel}
 
 func rate(s sample) float64 { return s.Rate }
 func cost(s sample) float64 { return s.CPU }
+
+const rateAndCostHeading = "Rate; CPU, in s for a GB or µs for each"
 
 // rateAndCost describes the rounds of one row and one proxy.
 func rateAndCost(rounds []sample) string {
@@ -44,7 +47,7 @@ func (r results) lead(w work, c contender) float64 {
 
 func (r results) report() string {
 	shown := slices.DeleteFunc(slices.Clone(r.contenders), func(c contender) bool { return c.title == "" })
-	headings, peaks := []string{"Rate; CPU, in s for a GB or µs for each"}, []string{"Peak memory, MB"}
+	headings, peaks := []string{rateAndCostHeading}, []string{"Peak memory, MB"}
 	for _, c := range shown {
 		headings, peaks = append(headings, c.title), append(peaks, withRange(r.peaks[c]))
 	}
@@ -75,4 +78,24 @@ func (r results) printTargets() {
 	for _, c := range []contender{ourLimited, ourCramped} {
 		fmt.Printf("%s peaked at %s MB.\n", c.name, withRange(r.peaks[c]))
 	}
+}
+
+// compareTwo runs and publishes a series of works, whose contenders are a peer and then ours.
+func compareTwo(b *testing.B, s series[work, sample]) {
+	s.rounds = leastRounds
+	s.measure = func(b *testing.B, p *proxy, w work) sample { return p.measure(b, w) }
+	o := s.run(b)
+	out := newTable(slices.Concat([]string{rateAndCostHeading}, o.titles(), []string{"Ratio"})...)
+	var goals targets
+	for _, w := range o.rows {
+		cells := []string{fmt.Sprintf("%s, %s", w.title, w.unit)}
+		for _, c := range o.contenders {
+			cells = append(cells, rateAndCost(o.samples[cell{w.id, c}]))
+		}
+		lead := ratio(o.column(w, s.contenders[1], rate), o.column(w, s.contenders[0], rate))
+		out.add(append(cells, bold(lead))...)
+		goals.atLeast(w.title, lead, 1, "x")
+	}
+	o.section.publish(b, out.String())
+	goals.print()
 }

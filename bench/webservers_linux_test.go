@@ -150,7 +150,7 @@ var nginxServer = &webServer{"/usr/sbin/nginx -e stderr -c /proxy.conf -g 'maste
 		}
 	}
 	server { listen 81; location /route { if ($http_x_team != blue) { return 404; } add_header X-Route blue; proxy_pass http://app; } }
-	server { listen 8443; location / { proxy_pass https://secure; } }
+	server { listen 8443; listen 6443 ssl http2; location / { proxy_pass https://secure; } }
 	server { listen 8081 http2; location / { grpc_pass grpc://rpc; } }
 	server { listen 8082; location / { proxy_pass http://BACKEND:8082; } }
 	server { listen 8083; location / { proxy_pass http://reloading; } }
