@@ -61,6 +61,9 @@ func (c *clientEnd) notify(events waiter.EventMask) {
 		if c.receivedFIN() && c.out.finished() {
 			c.out.end(lingering) // both sides had said all that they had to
 		}
+		if c.flow.ctx.Err() != nil {
+			c.reset() // it was we who ended the endpoint, as its handshake finished
+		}
 		c.out.end(ended)
 	}
 	retry.Wake(c.readable)

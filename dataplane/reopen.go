@@ -26,24 +26,35 @@ func (e *Engine) makeWayFor(syn packets.IP) bool {
 		return true
 	}
 	h.makeWay()
-	if !e.isTaken(t) || !h.keepsSYN() {
+	if !e.isTaken(t) || !h.isEnding() {
 		return true
 	}
 	kept := bytes.Clone(syn.Data[:min(len(syn.Data), mtu)])
-	go contain.Run(func() { e.deliverOnceFree(t, kept) }, nil)
+	if earlier := h.nextSYN.Swap(&kept); earlier == nil {
+		go contain.Run(func() { e.deliverOnceFree(h) }, nil)
+	}
 	return false
 }
 
-func (e *Engine) deliverOnceFree(t tuple, syn []byte) {
+// deliverOnceFree lets the latest SYN that has waited for h go on, unless another has got there first.
+func (e *Engine) deliverOnceFree(h *sendHalf) {
 	ctx, cancel := context.WithTimeout(e.ctx, reopenWait)
 	defer cancel()
+	isOvertaken := func() bool {
+		holder := e.link.sendHalves.find(h.tuple)
+		return holder != nil && holder != h
+	}
 	backoff := retry.Backoff{Min: 100 * time.Microsecond, Max: 20 * time.Millisecond}
-	for e.isTaken(t) {
+	for e.isTaken(h.tuple) && !isOvertaken() {
 		if !backoff.Wait(ctx) {
+			h.forgetReset()
+			h.nextSYN.Store(nil)
 			return
 		}
 	}
-	e.device.writeRun(syn, nil, 0)
+	if syn := h.nextSYN.Swap(nil); !isOvertaken() {
+		e.device.writeRun(*syn, nil, 0)
+	}
 }
 
 func (e *Engine) isTaken(t tuple) bool {
@@ -63,14 +74,15 @@ func (h *sendHalf) makeWay() {
 	}
 }
 
-// keepsSYN reports whether the connection is about to end, for the first SYN that finds it so.
-func (h *sendHalf) keepsSYN() bool {
+func (h *sendHalf) isEnding() bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	isEnding := h.sawReset || h.state != handshaking && h.state != established
-	if !isEnding || h.keptSYN {
-		return false
-	}
-	h.keptSYN = true
-	return true
+	return h.sawReset || h.state != handshaking && h.state != established
+}
+
+// forgetReset follows one that the stack has turned down.
+func (h *sendHalf) forgetReset() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.sawReset = false
 }

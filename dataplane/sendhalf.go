@@ -50,6 +50,8 @@ type sendHalf struct {
 	gone chan struct{}
 	// dropped counts the segments for which the stack has had no memory.
 	dropped atomic.Pointer[tcpip.StatCounter]
+	// nextSYN is that of a new connection, which waits for this one to end.
+	nextSYN atomic.Pointer[[]byte]
 
 	mu    sync.Mutex
 	state connState
@@ -68,8 +70,8 @@ type sendHalf struct {
 	closed    bool // for writing
 	// attached is set while the stack has an endpoint, whose segments must not reach the client.
 	attached bool
-	// sawReset is set once the client has sent one, and keptSYN once a new connection has waited for this one to end.
-	sawReset, keptSYN bool
+	// sawReset is set once the client has sent one.
+	sawReset bool
 	// awaited is what the writer waits for.
 	awaited  need
 	acks     acks
