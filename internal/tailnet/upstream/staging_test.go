@@ -3,10 +3,12 @@ package upstream
 import (
 	"net/netip"
 	"reflect"
+	"runtime"
 	"testing"
 
 	"github.com/tailscale/wireguard-go/device"
 	"github.com/tailscale/wireguard-go/tun/tuntest"
+	"tailscale.com/util/racebuild"
 
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
@@ -50,10 +52,18 @@ func TestPacketsForOfflinePeersAreBounded(t *testing.T) {
 		}
 		return held <= mostStaged
 	})
-	ext.buffers.mu.Lock()
-	defer ext.buffers.mu.Unlock()
-	if most := ext.buffers.held + ext.buffers.spare; ext.buffers.made > most {
-		t.Errorf("the node has %d buffers, and its budget is %d", ext.buffers.made, most)
+	made, most := func() int {
+		ext.buffers.mu.Lock()
+		defer ext.buffers.mu.Unlock()
+		return ext.buffers.made
+	}, ext.buffers.held+ext.buffers.spare
+	if racebuild.On { // a Pool then throws away a quarter of what it is given, and those count until they are collected
+		awaitCondition(t, "the buffers that the pool threw away are collected", func() bool {
+			runtime.GC()
+			return made() <= most
+		})
+	} else if made() > most {
+		t.Errorf("the node has %d buffers, and its budget is %d", made(), most)
 	}
 }
 
