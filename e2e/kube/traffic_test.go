@@ -30,6 +30,9 @@ func serveName(t *testing.T, h *lab.Host, addr netip.AddrPort, name string) {
 	h.ServeTCP(t, addr, func(conn net.Conn) {
 		for stream := bufio.NewReader(conn); ; {
 			req, err := http.ReadRequest(stream)
+			if err == nil {
+				_, err = io.Copy(io.Discard, req.Body) // a request is under way until it is whole
+			}
 			if err != nil {
 				return
 			}
