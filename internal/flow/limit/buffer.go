@@ -24,6 +24,8 @@ type CopyBuffer struct {
 	budget *Budget
 	small  *[SmallBuffer]byte
 	large  *[largeBuffer]byte
+	// wasShort is set if the last read was.
+	wasShort bool
 }
 
 // CopyBuffer returns a small one, which must be closed.
@@ -40,14 +42,17 @@ func (c *CopyBuffer) Bytes() []byte {
 	return c.small[:]
 }
 
-// Follow chooses the size for the next read from that of the last.
+// Follow chooses the size for the next read from that of the last two. One short read may
+// only be the rest of what a reader further down had buffered.
 func (c *CopyBuffer) Follow(read int) {
-	if read < SmallBuffer/2 || c.budget.Short() {
+	isShort := read < SmallBuffer/2
+	if isShort && c.wasShort || c.budget.Short() {
 		c.shrink()
-	} else if c.large == nil {
+	} else if !isShort && c.large == nil {
 		c.large = largeBuffers.Get().(*[largeBuffer]byte)
 		c.budget.add(largeBuffer)
 	}
+	c.wasShort = isShort
 }
 
 func (c *CopyBuffer) shrink() {

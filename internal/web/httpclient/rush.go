@@ -10,9 +10,9 @@ import (
 const (
 	// Requests that cannot be repeated come at an ordinary rate while they keep within this.
 	ordinaryPerSecond, ordinaryBurst = 1000, 256
-	// One counts heavyWeight times if a new connection costs it more: with TLS, or with a body
-	// past largeBody, since a connection starts with small buffers.
-	largeBody, heavyWeight = 32 << 10, 4
+	// One counts more if a new connection costs it more: tlsWeight times with TLS, and once more for
+	// each bodyStep, up to mostWeight, since a connection starts with small buffers.
+	tlsWeight, bodyStep, mostWeight = 4, 32 << 10, 16
 	// rushLasts from the last request that was beyond the rate.
 	rushLasts = 50 * time.Millisecond
 )
@@ -32,11 +32,12 @@ func newRush(hasTLS bool) *rush {
 
 // add counts a request, and reports whether there is a rush.
 func (r *rush) add(call *Call) bool {
-	weight, elapsed := 1, time.Since(r.began)
-	if call.Request.ContentLength > largeBody || r.hasTLS {
-		weight = heavyWeight
+	weight, elapsed := int64(1), time.Since(r.began)
+	if r.hasTLS {
+		weight = tlsWeight
 	}
-	if !r.ordinary.AllowN(r.began.Add(elapsed), weight) {
+	weight = min(weight+call.Request.ContentLength/bodyStep, mostWeight)
+	if !r.ordinary.AllowN(r.began.Add(elapsed), int(weight)) {
 		r.until.Store(int64(elapsed + rushLasts))
 	}
 	return int64(elapsed) < r.until.Load()

@@ -128,8 +128,8 @@ func TestARushBeginsPastTheOrdinaryRateAndEnds(t *testing.T) {
 			}
 			return isRush
 		}
-		got := []bool{lastOf(1000, 100), lastOf(1500, 100), lastOf(900, 100), lastOf(240, 1<<20), lastOf(400, 1<<20)}
-		if want := []bool{false, true, false, false, true}; !slices.Equal(got, want) {
+		got := []bool{lastOf(1000, 100), lastOf(1500, 100), lastOf(900, 100), lastOf(240, 100_000), lastOf(400, 100_000), lastOf(50, 1<<30), lastOf(100, 1<<20)}
+		if want := []bool{false, true, false, false, true, false, true}; !slices.Equal(got, want) {
 			t.Errorf("got %v, want %v", got, want)
 		}
 		r = newRush(true)
