@@ -113,6 +113,9 @@ func (b *bbr) quantum() int64 {
 	forShortPath := min(MaxBurst*b.mss>>(b.minRTT/time.Millisecond), bytesIn(longestBurst, b.bandwidth()))
 	// A limit that loss has set shows how much the queue holds.
 	forQueue := max((b.loss.longTerm-bytesIn(b.minRTT, b.maxRate.max()))/3, bytesIn(time.Millisecond/2, b.pacingRate))
+	if b.isTight() {
+		forQueue /= 2
+	}
 	size := min(bytesIn(time.Millisecond, b.pacingRate)+forShortPath, forQueue)
 	return min(max(size/b.mss, 2), MaxBurst) * b.mss
 }
@@ -196,6 +199,9 @@ func (b *bbr) setWindow(rs *sample, d *delivery) {
 	case drain, down, refill, up:
 		limit = min(limit, b.loss.longTerm)
 	case startup:
+	}
+	if b.isTight() {
+		limit = max(limit, bytesIn(b.minRTT+timingSlack/2, b.bandwidth()))
 	}
 	if b.phase == probeRTT {
 		limit = min(limit, b.delay.window)

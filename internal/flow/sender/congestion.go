@@ -2,8 +2,14 @@ package sender
 
 import "time"
 
-// startupLosses is how many gaps in one round it takes to end startup.
-const startupLosses = 6
+const (
+	// startupLosses is how many gaps in one round it takes to end startup.
+	startupLosses = 6
+	// A path is tight if its round trip is under tightRTT, and its queue has held no more than tightQueue.
+	tightRTT, tightQueue = 10 * time.Millisecond, 3 * timingSlack
+	// mostBurstLoss is the share of a round that our own bursts can lose there.
+	mostBurstLoss = 0.1
+)
 
 // lossModel is the limits that loss has put on the model of the path.
 type lossModel struct {
@@ -41,6 +47,11 @@ func (l *lossModel) forgetShortTerm() { l.shortTerm, l.shortRate = unbounded, un
 // lostTooMuch reports whether a flight has lost more than probing may, on top of what the path loses anyway.
 func (b *bbr) lostTooMuch(lost, inFlight int64) bool {
 	return float64(lost) > lossThreshold*float64(inFlight)+b.noise.explains(inFlight, b.mss)
+}
+
+// isTight reports whether one late timer can overflow the path's queue. A little loss then says nothing of its rate.
+func (b *bbr) isTight() bool {
+	return b.minRTT < tightRTT && b.noise.peak.max() < b.minRTT+tightQueue
 }
 
 func (b *bbr) limitWithHeadroom() int64 {
@@ -98,7 +109,9 @@ func (b *bbr) followLoss(rs *sample, d *delivery) {
 			l.shortTerm, l.shortRate = b.window, b.maxRate.max()
 		}
 		l.shortTerm = max(r.delivered, int64(beta*float64(l.shortTerm)))
-		l.shortRate = max(r.rate, beta*l.shortRate)
+		if !b.isTight() || float64(r.lost) > mostBurstLoss*float64(r.delivered+r.lost) {
+			l.shortRate = max(r.rate, beta*l.shortRate)
+		}
 	}
 }
 

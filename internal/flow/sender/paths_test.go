@@ -23,6 +23,8 @@ func TestPathsAreFilledAndNotFlooded(t *testing.T) {
 		{path{megabits: 100, rtt: 40 * ms, queue: 40 * ms, late: 0.01, lateBy: 2 * ms}, 0.93, 0.01, 10 * ms},
 		{path{megabits: 100, rtt: 150 * ms, queue: 100 * ms, loss: 0.0005}, 0.72, 0.05, 50 * ms},
 		{path{megabits: 20, rtt: 30 * ms, queue: 100 * ms, policed: true}, 0.9, 0.2, 0},
+		{path{megabits: 353, rtt: 5 * ms, queue: 2 * ms, loss: 0.00045}, 0.95, 0.01, 2 * ms},
+		{path{megabits: 100, rtt: 5 * ms, queue: 20 * ms, policed: true}, 0.9, 0.2, 0},
 	} {
 		w := newWorld(t, c.path, 1)
 		conn := w.connect(peer{})
