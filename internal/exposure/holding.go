@@ -150,6 +150,7 @@ type ledger struct {
 	// won has one bid for each owner, the holder's first. narrower has the Assets that are won under each wider one.
 	won      map[Asset][]bid
 	narrower map[Asset][]Asset
+	places   map[seat]int      // in won, by owner
 	leave    map[seat][]string // by owner
 	lost     map[seat]Holding  // by object
 	order    []bid
@@ -158,7 +159,8 @@ type ledger struct {
 func newLedger(stored []Holding, isStalled func(object string) bool) *ledger {
 	l := &ledger{
 		stored: stored, isStalled: isStalled, ranks: map[seat]int{}, objectRanks: map[seat]int{},
-		won: map[Asset][]bid{}, narrower: map[Asset][]Asset{}, leave: map[seat][]string{}, lost: map[seat]Holding{},
+		won: map[Asset][]bid{}, narrower: map[Asset][]Asset{}, places: map[seat]int{},
+		leave: map[seat][]string{}, lost: map[seat]Holding{},
 	}
 	for i, h := range slices.Backward(stored) {
 		l.ranks[seat{h.Asset, h.owner()}], l.objectRanks[seat{h.Asset, h.Object}] = i, i
@@ -222,12 +224,16 @@ func (l *ledger) win(b bid) {
 			l.narrower[wider] = append(l.narrower[wider], b.Asset)
 		}
 	}
+	l.places[seat{b.Asset, b.owner()}] = len(l.won[b.Asset])
 	l.won[b.Asset] = append(l.won[b.Asset], b)
 	l.order = append(l.order, b)
 }
 
 func (l *ledger) indexOf(h Holding) int {
-	return slices.IndexFunc(l.won[h.Asset], func(other bid) bool { return other.owner() == h.owner() })
+	if place, hasWon := l.places[seat{h.Asset, h.owner()}]; hasWon {
+		return place
+	}
+	return -1
 }
 
 // rivalOf returns a Holding that keeps the bid from winning. It notes in the bid whether that is a guest's.

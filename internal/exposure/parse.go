@@ -14,10 +14,8 @@ import (
 )
 
 var (
-	// Underscores are not legal in host names, but Compose puts them there.
-	hostLabel = regexp.MustCompile(`^[a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?$`)
-	dnsLabel  = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
-	tagName   = regexp.MustCompile(`^tag:[a-zA-Z][a-zA-Z0-9-]*$`)
+	dnsLabel = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
+	tagName  = regexp.MustCompile(`^tag:[a-zA-Z][a-zA-Z0-9-]*$`)
 )
 
 // ParseHost reads an IP address or a DNS name.
@@ -38,13 +36,19 @@ func ParseHost(s string) (Host, error) {
 	labels := strings.Split(strings.TrimSuffix(name, "."), ".")
 	valid := len(name) <= 254
 	for _, label := range labels {
-		valid = valid && hostLabel.MatchString(label)
+		valid = valid && isHostLabel(label)
 	}
 	// A numeric last label is a mistyped address, such as 10.0.0.256.
 	if !valid || strings.Trim(labels[len(labels)-1], "0123456789") == "" {
 		return Host{}, Mistakef("%q is neither an IP address nor a DNS name", s).Cure("write one such as 10.0.0.7 or db.internal")
 	}
 	return Host{Name: name}, nil
+}
+
+// isHostLabel allows underscores, which are not legal in host names, since Compose puts them there.
+func isHostLabel(label string) bool {
+	const longest, allowed = 63, "abcdefghijklmnopqrstuvwxyz0123456789_-"
+	return label != "" && len(label) <= longest && strings.Trim(label, allowed) == "" && strings.Trim(label, "-") == label
 }
 
 // ParsePort reads a port number.
