@@ -114,17 +114,19 @@ func TestScaleOfNamespaces(t *testing.T) {
 		return host, began
 	}
 	serveName(t, s.backend, at(s.backend.IPv4, 5432), "app")
-	var last *site
+	var teams []*site
 	for i := range 200 {
-		last = s.sibling(t, fmt.Sprint(i), "")
+		teams = append(teams, s.sibling(t, fmt.Sprint(i), ""))
 		for j := range 5 {
-			add(last, fmt.Sprint("app", j))
+			add(teams[i], fmt.Sprint("app", j))
 		}
 	}
 	began := time.Now()
 	a := s.reach(t, s.chartPod(t, workloads["StatefulSet"], 0).Start(t))
 	ready := time.Since(began)
-	lab.WaitWithin(t, 5*time.Minute, "the last status", func() error { return differs(len(last.ingressStatus(t, "app4")), 2) })
+	for _, team := range teams { // they are not written in this order
+		lab.WaitWithin(t, 5*time.Minute, "every status", func() error { return differs(len(team.ingressStatus(t, "app4")), 2) })
+	}
 
 	var took []time.Duration
 	for i := range 20 {
