@@ -150,7 +150,7 @@ type ledger struct {
 	// won has one bid for each owner, the holder's first. narrower has the Assets that are won under each wider one.
 	won      map[Asset][]bid
 	narrower map[Asset][]Asset
-	places   map[seat]int      // in won, by owner
+	guests   map[seat]int      // the places in won after the first, by owner
 	leave    map[seat][]string // by owner
 	lost     map[seat]Holding  // by object
 	order    []bid
@@ -158,8 +158,8 @@ type ledger struct {
 
 func newLedger(stored []Holding, isStalled func(object string) bool) *ledger {
 	l := &ledger{
-		stored: stored, isStalled: isStalled, ranks: map[seat]int{}, objectRanks: map[seat]int{},
-		won: map[Asset][]bid{}, narrower: map[Asset][]Asset{}, places: map[seat]int{},
+		stored: stored, isStalled: isStalled, ranks: make(map[seat]int, len(stored)), objectRanks: make(map[seat]int, len(stored)),
+		won: make(map[Asset][]bid, len(stored)), narrower: map[Asset][]Asset{}, guests: map[seat]int{},
 		leave: map[seat][]string{}, lost: map[seat]Holding{},
 	}
 	for i, h := range slices.Backward(stored) {
@@ -201,9 +201,11 @@ func (l *ledger) ranked(bids []bid, kinds ...AssetKind) []bid {
 func (l *ledger) settle(bids []bid, kinds ...AssetKind) {
 	for i, b := range bids {
 		bids[i].isProvisional = b.isProvisional || l.isBroken[b.Object]
-		own := seat{b.Asset, b.owner()}
-		l.leave[own] = append(l.leave[own], b.sharesWith...)
+		if own := (seat{b.Asset, b.owner()}); len(b.sharesWith) > 0 {
+			l.leave[own] = append(l.leave[own], b.sharesWith...)
+		}
 	}
+	l.order = slices.Grow(l.order, len(bids))
 	for _, b := range l.ranked(bids, kinds...) {
 		if rival, loses := l.rivalOf(&b); loses {
 			l.lost[seat{b.Asset, b.Object}] = rival
@@ -219,18 +221,22 @@ func (l *ledger) win(b bid) {
 		first.isKept, first.isWeak = first.isKept && b.isKept, first.isWeak && b.isWeak
 		return
 	}
-	if len(l.won[b.Asset]) == 0 {
+	if place := len(l.won[b.Asset]); place > 0 {
+		l.guests[seat{b.Asset, b.owner()}] = place
+	} else {
 		for _, wider := range b.wider() {
 			l.narrower[wider] = append(l.narrower[wider], b.Asset)
 		}
 	}
-	l.places[seat{b.Asset, b.owner()}] = len(l.won[b.Asset])
 	l.won[b.Asset] = append(l.won[b.Asset], b)
 	l.order = append(l.order, b)
 }
 
 func (l *ledger) indexOf(h Holding) int {
-	if place, hasWon := l.places[seat{h.Asset, h.owner()}]; hasWon {
+	if holder, isHeld := l.holderOf(h.Asset); isHeld && holder.owner() == h.owner() {
+		return 0
+	}
+	if place, hasWon := l.guests[seat{h.Asset, h.owner()}]; hasWon {
 		return place
 	}
 	return -1
