@@ -152,10 +152,9 @@ func (c *callerConn) Close() error {
 // discardUpload lets a client finish its writing. A reset would fail that, and many
 // clients would then never look at the answer.
 func (c *callerConn) discardUpload() {
-	const longest = 30 * time.Second
 	_ = c.CloseWrite() // a client that has gone shows in the read
 	buf := make([]byte, 32<<10)
-	for end := time.Now().Add(longest); time.Now().Before(end) && c.server.ctx.Err() == nil; {
+	for end := time.Now().Add(longestDiscard); time.Now().Before(end) && c.server.ctx.Err() == nil; {
 		_ = c.accepted.SetReadDeadline(time.Now().Add(bodyGrace))
 		if _, err := c.accepted.Read(buf); err != nil {
 			return

@@ -447,3 +447,38 @@ func TestAnEarlyAcceptanceKeepsTheConnectionOnlyIfTheRestComes(t *testing.T) {
 		}
 	}
 }
+
+func TestAnEarlyAcceptanceKeepsTheConnectionThoughTheBackendWantsNoMore(t *testing.T) {
+	t.Parallel()
+	for name, start := range map[string]func(*rig){
+		"HTTP/2": func(r *rig) {
+			startH2C(t, r.routeH2C(), func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok") })
+		},
+		"it closes": func(r *rig) {
+			r.route(rule("", "/", startRaw(t, func(conn *net.TCPConn, _ *http.Request, _ int) bool {
+				say(conn, "", "ok")
+				return false
+			})))
+		},
+	} {
+		r := newRig(t)
+		start(r)
+		c := r.dial(viaTailnet)
+		const pieces, size = 10, 5000
+		for request := range 2 {
+			_, err := fmt.Fprintf(c, "POST / HTTP/1.1\r\nHost: web\r\nContent-Length: %d\r\n\r\nx", 1+pieces*size)
+			must(t, err)
+			resp, err := http.ReadResponse(c.in, nil)
+			if err != nil || resp.StatusCode != http.StatusOK || resp.Close {
+				t.Fatalf("%s: request %d got %v, %v", name, request, resp, err)
+			}
+			must(t, resp.Body.Close())
+			for range pieces {
+				time.Sleep(5 * time.Millisecond) // each is then a write of its own to the backend
+				_, err = c.Write(make([]byte, size))
+				must(t, err)
+			}
+		}
+		must(t, c.Close())
+	}
+}

@@ -199,6 +199,9 @@ func (s *Server) copyAnswer(x *exchange) error {
 
 // cutShort does not return. HTTP/1.0 has only a reset to show that an answer is not whole.
 func (x *exchange) cutShort() {
+	if x.upload != nil {
+		x.upload.isExpected = false
+	}
 	if x.call.Request.ProtoMajor == 1 {
 		x.out.flush()
 	}

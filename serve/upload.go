@@ -16,6 +16,9 @@ import (
 // bodyGrace is how long the rest of an upload may pause, once it has been answered.
 const bodyGrace = 2 * time.Second
 
+// longestDiscard bounds the reading of what nobody wants.
+const longestDiscard = 30 * time.Second
+
 // mostExpected is the longest body whose early acceptance leaves the client's connection open.
 const mostExpected = 1 << 20
 
@@ -92,7 +95,11 @@ func (x *exchange) finishUpload() {
 		default:
 		}
 		// gRPC waits for the trailers, and has nothing more to send after them.
-		if moved == x.call.Progress() || x.call.Response.ProtoMajor == 2 {
+		if x.call.Response.ProtoMajor == 2 {
+			return
+		}
+		if moved == x.call.Progress() {
+			x.upload.isExpected = false
 			return
 		}
 		moved = x.call.Progress()
@@ -106,8 +113,24 @@ func (x *exchange) finishUpload() {
 	}
 }
 
-// endUpload ends a read that still waits for the client.
+// discardExpected takes the rest of a body that the backend will not get, since the client has been told that it may go on.
+func (x *exchange) discardExpected() {
+	x.out.flush()
+	client, buf := http.NewResponseController(&x.out), make([]byte, limit.SmallBuffer)
+	for end := time.Now().Add(longestDiscard); time.Now().Before(end); {
+		_ = client.SetReadDeadline(time.Now().Add(bodyGrace)) // fails only if it is closed already
+		if _, err := x.upload.Read(buf); err != nil {
+			break
+		}
+	}
+	_ = client.SetReadDeadline(time.Time{})
+}
+
+// endUpload follows the end of the Call, and ends a read that still waits for the client.
 func (x *exchange) endUpload() {
+	if x.upload.isExpected && x.upload.unfinished() {
+		x.discardExpected()
+	}
 	if x.upload.window != nil {
 		x.upload.window.Release() // the server closes the body
 	} else if x.out.closes || x.upload.unfinished() {
