@@ -9,6 +9,8 @@ const (
 	tightRTT, tightQueue = 10 * time.Millisecond, 3 * timingSlack
 	// mostBurstLoss is the share of a round that our own bursts can lose there.
 	mostBurstLoss = 0.1
+	// mostTightLoss is the same over a whole connection. More is a policer's doing, or that of other flows.
+	mostTightLoss = 0.03
 )
 
 // lossModel is the limits that loss has put on the model of the path.
@@ -20,6 +22,8 @@ type lossModel struct {
 	shortRate rate
 	round     lossRound
 	saved     savedModel
+	// share is what has been lost for each byte that was delivered.
+	share float64
 }
 
 // lossRound is a round trip that begins with its first loss.
@@ -51,7 +55,7 @@ func (b *bbr) lostTooMuch(lost, inFlight int64) bool {
 
 // isTight reports whether one late timer can overflow the path's queue. A little loss then says nothing of its rate.
 func (b *bbr) isTight() bool {
-	return b.minRTT < tightRTT && b.noise.peak.max() < b.minRTT+tightQueue
+	return b.minRTT < tightRTT && b.loss.share < mostTightLoss && b.noise.peak.max() < b.minRTT+tightQueue
 }
 
 func (b *bbr) limitWithHeadroom() int64 {
@@ -98,7 +102,7 @@ func (b *bbr) followLoss(rs *sample, d *delivery) {
 	if !r.ended {
 		return
 	}
-	r.end = d.delivered
+	r.end, l.share = d.delivered, float64(d.lost)/float64(d.delivered)
 	switch {
 	case b.phase == startup:
 		if rs.inRecovery && r.gaps >= startupLosses && b.lostTooMuch(rs.lost, rs.newest.stamp.inFlight) {

@@ -28,6 +28,10 @@ type Path struct {
 	// provenAt is when the path last carried the rate, or a flight that was paced at it.
 	provenAt time.Duration
 	pacer    pacer
+	// flight is what all connections have sent in the present round trip.
+	flight tally
+	// collapsedAt is when the path last turned out to be far slower than it was.
+	collapsedAt time.Duration
 
 	heardAt time.Duration
 	// sample lasts a round trip, and full counts those in which the path was the limit.
@@ -73,6 +77,13 @@ func (p *Path) spend(now time.Duration, bytes int64) {
 	}
 	p.pacer.spend(now, bytes, known)
 	p.pacer.next = min(p.pacer.next, now+p.rtt)
+	if now-p.flight.since >= p.rtt {
+		p.flight = tally{since: now}
+	}
+	p.flight.bytes += bytes
+	if p.flight.bytes >= bytesIn(p.rtt, resumedShare*known) {
+		p.pacer.next = max(p.pacer.next, p.flight.since+p.rtt)
+	}
 }
 
 // report is what one acknowledgement has shown a connection.
@@ -84,8 +95,8 @@ type report struct {
 	isFull, isOnTrial bool
 }
 
-// learn reports whether the path has turned out to be far slower than it was.
-func (p *Path) learn(now time.Duration, r report) (hasCollapsed bool) {
+// learn returns when the path last turned out to be far slower than it was, or 0.
+func (p *Path) learn(now time.Duration, r report) (collapsedAt time.Duration) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if now-p.provenAt > pathLife || p.rtt == 0 || otherPath(min(r.least, p.rtt), max(r.least, p.rtt)) {
@@ -93,13 +104,13 @@ func (p *Path) learn(now time.Duration, r report) (hasCollapsed bool) {
 		p.rtt = r.least
 	}
 	p.rtt = min(p.rtt, r.least)
-	hasCollapsed = p.judgeLocked(now, r)
+	p.judgeLocked(now, r)
 	p.sampleLocked(now, r)
-	return hasCollapsed
+	return p.collapsedAt
 }
 
 // judgeLocked looks at how a resumed flight arrives. What a path delivers while it has a queue is all that it can.
-func (p *Path) judgeLocked(now time.Duration, r report) (hasCollapsed bool) {
+func (p *Path) judgeLocked(now time.Duration, r report) {
 	isOnTime := r.rtt > 0 && r.rtt <= r.least*9/8+timingSlack
 	wasSilent := now-p.heardAt > r.least
 	p.heardAt = now
@@ -108,19 +119,21 @@ func (p *Path) judgeLocked(now time.Duration, r report) (hasCollapsed bool) {
 		p.queued = tally{since: now}
 	}
 	if !r.isOnTrial || r.rtt == 0 {
-		return false
+		return
 	}
 	if isOnTime {
 		p.provenAt = now
 	}
 	if now-p.queued.since < max(r.least/4, leastSampleTime/2) {
-		return false
+		return
 	}
 	known, present := p.rate.max(), p.queued.rateAt(now)
 	if present < slowerShare*known {
 		p.restartLocked(now, present)
 	}
-	return present < collapsedShare*known
+	if present < collapsedShare*known {
+		p.collapsedAt = now
+	}
 }
 
 func (p *Path) sampleLocked(now time.Duration, r report) {

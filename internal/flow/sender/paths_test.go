@@ -25,6 +25,7 @@ func TestPathsAreFilledAndNotFlooded(t *testing.T) {
 		{path{megabits: 20, rtt: 30 * ms, queue: 100 * ms, policed: true}, 0.9, 0.2, 0},
 		{path{megabits: 353, rtt: 5 * ms, queue: 2 * ms, loss: 0.00045}, 0.95, 0.01, 2 * ms},
 		{path{megabits: 100, rtt: 5 * ms, queue: 20 * ms, policed: true}, 0.9, 0.2, 0},
+		{path{megabits: 100, rtt: 2 * ms, queue: 20 * ms, policed: true}, 0.9, 0.12, 0},
 	} {
 		w := newWorld(t, c.path, 1)
 		conn := w.connect(peer{})

@@ -5,7 +5,7 @@ import "time"
 const (
 	// leastResumedRTT is the round trip below which slow start is over too soon to be worth skipping.
 	leastResumedRTT = 2 * time.Millisecond
-	// resumedShare is the part of what the path once held that a connection may have in flight on the strength of that.
+	// resumedShare is the part of what the path once held that all connections may send in a round trip on the strength of that.
 	resumedShare = 0.5
 	// resumedRounds is for how long after a pause a connection that has found its own rate still takes the path's.
 	resumedRounds = 2
@@ -28,6 +28,8 @@ type resumption struct {
 	sent, lost, end int64
 	// withdrawn is set once they have been taken out of the flight.
 	withdrawn bool
+	// sentAt is when the last of them left.
+	sentAt time.Duration
 }
 
 // NeedsPath reports whether the round trip is long enough for a Path to be of use.
@@ -75,7 +77,8 @@ func (s *Sender) learnOfPath(now time.Duration, rs *sample) {
 	if mayHaveBeenHeld {
 		seen.rtt = 0
 	}
-	if r.path.learn(now, seen) {
+	collapsedAt := r.path.learn(now, seen)
+	if seen.isOnTrial && (collapsedAt == now || collapsedAt > r.sentAt && !r.withdrawn) {
 		s.withdrawResumed()
 	}
 }

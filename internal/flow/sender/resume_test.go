@@ -126,6 +126,34 @@ func TestAPathThatHasBecomeSlowIsForgotten(t *testing.T) {
 	}
 }
 
+func TestSixConnectionsRiskLittleMoreThanOne(t *testing.T) {
+	firstFlight := func(count int) (sent int64) {
+		w := served(t, usualPath, 1, true)
+		var conns []*connection
+		for range count {
+			conns = append(conns, w.connect(peer{}))
+		}
+		for _, c := range conns {
+			c.write(1_000_000)
+		}
+		w.run(usualPath.rtt*9/10, nil)
+		for _, c := range conns {
+			sent += c.sender.Sent()
+		}
+		return sent
+	}
+	if one, six := firstFlight(1), firstFlight(6); six > one*5/4 {
+		t.Errorf("one sends %d bytes in its first round trip, and six send %d", one, six)
+	}
+	times, _, _ := gain(t, usualPath, func(w *world) time.Duration {
+		w.path.megabits = 5
+		return fetch(100_000, 6)(w)
+	})
+	if times < 0.8 {
+		t.Errorf("on a path that has slowed, six answers come %.2f times sooner", times)
+	}
+}
+
 func TestAnotherPathOrAnOldRateIsNotUsed(t *testing.T) {
 	for name, change := range map[string]func(*world){
 		"a longer round trip":  func(w *world) { w.path.rtt *= 2 },

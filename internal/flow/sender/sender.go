@@ -255,6 +255,7 @@ func (s *Sender) transmit(now time.Duration, burst Burst, isResumed bool) {
 	if isResumed {
 		s.resumption.sent += burst.Len()
 		s.resumption.end = burst.End
+		s.resumption.sentAt = now
 	} else if s.next > initialWindow*s.mss {
 		s.pacer.spend(now, burst.Len(), s.bbr.pacingRate)
 	}
