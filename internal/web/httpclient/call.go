@@ -226,6 +226,9 @@ func (c *Call) TakeUpgraded() Upgraded {
 
 // Finish keeps the connection if it is fit for another request. A read of the Body may still be waiting.
 func (c *Call) Finish() {
+	if c.group != nil && !c.isRepeatable() {
+		c.Session.notePosted()
+	}
 	c.release()
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -154,6 +154,7 @@ func (e *endpoint) takeIdle(call *Call) *conn {
 		return e.takeAnyIdle()
 	}
 	hasBody, isRush := call.Body != nil, e.group.rush.add(call)
+	isRush = isRush && call.Session.isRushing() // another caller's rush puts no risk on this one
 	if isRush {
 		if c := e.takeLeastExposed(call); c != nil {
 			return c

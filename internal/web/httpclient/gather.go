@@ -4,6 +4,7 @@ import (
 	"net"
 	"runtime"
 	"sync"
+	"time"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 )
@@ -58,4 +59,21 @@ func (g *gatherer) flushLocked() {
 		_, g.err = g.Conn.Write(g.pending)
 	}
 	g.pending = g.pending[:0]
+}
+
+// Close first sends what is pending, unless the peer is not reading.
+func (g *gatherer) Close() error {
+	g.flushAtOnce()
+	return g.Conn.Close()
+}
+
+func (g *gatherer) flushAtOnce() {
+	if !g.mu.TryLock() {
+		return
+	}
+	defer g.mu.Unlock()
+	if len(g.pending) > 0 {
+		_ = g.SetWriteDeadline(time.Now().Add(lastWriteTimeout)) // a broken connection shows in the write
+		g.flushLocked()
+	}
 }

@@ -43,6 +43,7 @@ func newHTTP2(window int) *http2.Transport {
 type http2Conn struct {
 	*http2.ClientConn
 	under  *conn
+	out    *gatherer
 	window int
 }
 
@@ -70,8 +71,9 @@ func (e *endpoint) startHTTP2(c *conn) (*http2Conn, error) {
 	if shared.window == narrowWindow {
 		transport = e.group.client.narrow
 	}
+	shared.out = &gatherer{Conn: c.stream, onPanic: c.reset}
 	var err error
-	if shared.ClientConn, err = transport.NewClientConn(&gatherer{Conn: c.stream, onPanic: c.reset}); err != nil { //nolint:staticcheck // see newHTTP2
+	if shared.ClientConn, err = transport.NewClientConn(shared.out); err != nil { //nolint:staticcheck // see newHTTP2
 		c.reset()
 		return nil, fmt.Errorf("start HTTP/2 with the backend: %w", err)
 	}
@@ -99,6 +101,7 @@ func (c *http2Conn) closeIfIdle(now bool) {
 	}
 	e.mu.Unlock()
 	if !reserved || state.Closed {
+		c.out.flushAtOnce()
 		c.under.close()
 	}
 }

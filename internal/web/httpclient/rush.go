@@ -15,12 +15,14 @@ const (
 	tlsWeight, bodyStep, mostWeight = 4, 32 << 10, 16
 	// rushLasts from the last request that was beyond the rate.
 	rushLasts = 50 * time.Millisecond
+	// rushPause is the longest that a client may rest between two of them, and still be part of the rush.
+	rushPause = 100 * time.Millisecond
 )
 
 // rush notices when a Group gets so many requests that cannot be repeated that a new connection for each would hold them up.
 type rush struct {
 	ordinary *rate.Limiter
-	hasTLS bool
+	hasTLS   bool
 	began    time.Time
 	// until counts from began.
 	until atomic.Int64
@@ -41,4 +43,14 @@ func (r *rush) add(call *Call) bool {
 		r.until.Store(int64(elapsed + rushLasts))
 	}
 	return int64(elapsed) < r.until.Load()
+}
+
+var epoch = time.Now()
+
+func (s *Session) notePosted() { s.postedAt.Store(int64(time.Since(epoch))) }
+
+// isRushing reports whether the client sends one such request after another.
+func (s *Session) isRushing() bool {
+	last := s.postedAt.Load()
+	return last != 0 && time.Since(epoch)-time.Duration(last) < rushPause
 }

@@ -22,6 +22,8 @@ const maxBound = 256
 type Session struct {
 	// used spares the lock to the Sessions that have never logged in.
 	used atomic.Bool
+	// postedAt is when its last request that could not be repeated ended, from epoch on.
+	postedAt atomic.Int64
 
 	mu   sync.Mutex
 	kept map[*Group]*conn

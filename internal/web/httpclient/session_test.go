@@ -118,6 +118,18 @@ func TestOnlyARushOfRequestsUsesTheirCallersConnectionAgain(t *testing.T) {
 	}
 }
 
+func TestAnotherCallersRushLeavesAQuietOneItsNewConnections(t *testing.T) {
+	g := busyGroup(t)
+	g.client.fresh = rate.NewLimiter(rate.Inf, 0)
+	g.rush.ordinary = rate.NewLimiter(0, 0)
+	var quiet Session
+	first := carrierOf(t, g, &quiet, "body")
+	quiet.postedAt.Add(-int64(rushPause))
+	if carrierOf(t, g, &quiet, "body") == first {
+		t.Error("it has used its idle connection")
+	}
+}
+
 func TestARushBeginsPastTheOrdinaryRateAndEnds(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := newRush(false)
