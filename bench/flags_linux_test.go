@@ -11,7 +11,7 @@ import (
 
 var (
 	roundsFlag  = flag.Int("rounds", 0, "how many times to run each row; 0 leaves it to each benchmark")
-	seconds     = flag.Int("seconds", 3, "how long a run on the clean link lasts; other runs last a multiple of it")
+	seconds     = flag.Int("seconds", 2, "how long a run on the clean link lasts; other runs last a multiple of it")
 	onlyRows    = flag.String("rows", ".*", "run only the rows with these IDs, a regular expression")
 	onlyProxies = flag.String("proxies", ".*", "run only these proxies, a regular expression")
 	baselineDir = flag.String("baseline", "", "also run the tsappliance in this directory, with its userspace engine")
