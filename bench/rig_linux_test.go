@@ -52,7 +52,7 @@ type rig struct {
 }
 
 // proxyCPU returns the last CPU, and confines this process, and so all that it starts,
-// to the others.
+// to the others until the benchmark ends.
 func proxyCPU(b *testing.B) int {
 	b.Helper()
 	for _, tool := range []string{"iperf3", "wrk", "h2load", "nginx", "haproxy", "taskset", "ip", "nft"} {
@@ -65,19 +65,26 @@ func proxyCPU(b *testing.B) int {
 	if last == 0 {
 		b.Fatal("the proxy needs a CPU of its own")
 	}
-	var others unix.CPUSet
+	var all, others unix.CPUSet
+	lab.Must(b, "read this process's CPUs", unix.SchedGetaffinity(0, &all))
 	for cpu := range last {
 		others.Set(cpu)
 	}
+	confineTo(b, others)
+	b.Cleanup(func() { confineTo(b, all) })
+	// The wire must not wait for another goroutine to yield, as it would if Go followed the CPUs.
+	runtime.GOMAXPROCS(last + 3)
+	return last
+}
+
+func confineTo(b *testing.B, cpus unix.CPUSet) {
+	b.Helper()
 	threads, err := os.ReadDir("/proc/self/task")
 	lab.Must(b, "list threads", err)
 	for _, thread := range threads {
 		id, _ := strconv.Atoi(thread.Name())
-		_ = unix.SchedSetaffinity(id, &others) // it may have ended
+		_ = unix.SchedSetaffinity(id, &cpus) // it may have ended
 	}
-	// The wire must not wait for another goroutine to yield, as it would if Go followed the CPUs.
-	runtime.GOMAXPROCS(last + 3)
-	return last
 }
 
 func newRig(b *testing.B, proxyCPU int) *rig {
