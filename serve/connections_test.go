@@ -288,8 +288,8 @@ func TestAPausedHTTP2AnswerIsChargedForItsWindow(t *testing.T) {
 	}
 }
 
-// It runs alone. Beside a test that fills the CPUs, each of its requests waits for many turns.
 func TestAnHTTP2BackendMaySendItsClientsAway(t *testing.T) {
+	t.Parallel()
 	r := newRig(t)
 	var served atomic.Int32
 	startH2C(t, r.routeH2C(), func(w http.ResponseWriter, req *http.Request) {

@@ -237,7 +237,7 @@ func ofNamespace(answers map[probe]served, namespace string) map[probe]served {
 
 // rapid prints the seed of a run that fails, and takes it back with -rapid.seed.
 func TestNoEditInOneNamespaceChangesWhatAnotherServes(t *testing.T) {
-	t.Parallel()
+	// Its cases fill the CPUs, so no other test runs beside them.
 	pool := netip.MustParsePrefix("10.98.0.0/30")
 	for name, opts := range map[string]manifest.Options{
 		"one node":            {Placement: exposure.Placement{Hostname: "shop"}},
