@@ -153,13 +153,7 @@ func (c *callerConn) Close() error {
 // clients would then never look at the answer.
 func (c *callerConn) discardUpload() {
 	_ = c.CloseWrite() // a client that has gone shows in the read
-	buf := make([]byte, 32<<10)
-	for end := time.Now().Add(longestDiscard); time.Now().Before(end) && c.server.ctx.Err() == nil; {
-		_ = c.accepted.SetReadDeadline(time.Now().Add(bodyGrace))
-		if _, err := c.accepted.Read(buf); err != nil {
-			return
-		}
-	}
+	discardRest(c.server.ctx, c.accepted, c.accepted.SetReadDeadline)
 }
 
 // reset tells the client that what it has read is not all. tsnet's stack, which

@@ -2,6 +2,7 @@ package serve
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"io"
 	"maps"
@@ -15,9 +16,6 @@ import (
 
 // bodyGrace is how long the rest of an upload may pause, once it has been answered.
 const bodyGrace = 2 * time.Second
-
-// longestDiscard bounds the reading of what nobody wants.
-const longestDiscard = 30 * time.Second
 
 // mostExpected is the longest body whose early acceptance leaves the client's connection open.
 const mostExpected = 1 << 20
@@ -116,14 +114,21 @@ func (x *exchange) finishUpload() {
 // discardExpected takes the rest of a body that the backend will not get, since the client has been told that it may go on.
 func (x *exchange) discardExpected() {
 	x.out.flush()
-	client, buf := http.NewResponseController(&x.out), make([]byte, limit.SmallBuffer)
-	for end := time.Now().Add(longestDiscard); time.Now().Before(end); {
-		_ = client.SetReadDeadline(time.Now().Add(bodyGrace)) // fails only if it is closed already
-		if _, err := x.upload.Read(buf); err != nil {
-			break
+	client := http.NewResponseController(&x.out)
+	discardRest(x.server.ctx, x.upload, client.SetReadDeadline)
+	_ = client.SetReadDeadline(time.Time{}) // fails only if it is closed already
+}
+
+// discardRest reads what nobody wants, until it ends, pauses for bodyGrace or has taken too long.
+func discardRest(ctx context.Context, from io.Reader, setDeadline func(time.Time) error) {
+	const longest = 30 * time.Second
+	buf := make([]byte, 32<<10)
+	for end := time.Now().Add(longest); time.Now().Before(end) && ctx.Err() == nil; {
+		_ = setDeadline(time.Now().Add(bodyGrace)) // a client that has gone shows in the read
+		if _, err := from.Read(buf); err != nil {
+			return
 		}
 	}
-	_ = client.SetReadDeadline(time.Time{})
 }
 
 // endUpload follows the end of the Call, and ends a read that still waits for the client.
