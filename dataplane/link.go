@@ -34,10 +34,7 @@ type link struct {
 }
 
 func newLink() *link {
-	return &link{
-		out: make(chan *stack.PacketBuffer, linkQueue), closed: make(chan struct{}),
-		sendHalves: newSendHalves(), findPath: new(Paths).finder(nil),
-	}
+	return &link{out: make(chan *stack.PacketBuffer, linkQueue), closed: make(chan struct{}), sendHalves: newSendHalves()}
 }
 
 func newPacket(data []byte, headroom int) *stack.PacketBuffer {

@@ -201,7 +201,8 @@ func (l *ledger) ranked(bids []bid, kinds ...AssetKind) []bid {
 func (l *ledger) settle(bids []bid, kinds ...AssetKind) {
 	for i, b := range bids {
 		bids[i].isProvisional = b.isProvisional || l.isBroken[b.Object]
-		if own := (seat{b.Asset, b.owner()}); len(b.sharesWith) > 0 {
+		if len(b.sharesWith) > 0 {
+			own := seat{b.Asset, b.owner()}
 			l.leave[own] = append(l.leave[own], b.sharesWith...)
 		}
 	}
