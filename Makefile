@@ -52,7 +52,7 @@ conformance: deps ## Run Gateway API's conformance suite, as root, and write its
 
 precompile: ## Fill Go's cache with what the later tests build, in the order in which they need it
 	$(GO) -C tools/stock list -export tailscale.com/cmd/tailscaled tailscale.com/cmd/tailscale >/dev/null
-	for module in headscale headscale29 pebble stock; do $(GO) -C tools/$$module list -export tool >/dev/null; done
+	for module in headscale headscale29 pebble sso stock; do $(GO) -C tools/$$module list -export tool >/dev/null; done
 	$(GO) -C tools/conformance list -export -test . tool >/dev/null
 	$(MAKE) others
 

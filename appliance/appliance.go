@@ -127,6 +127,8 @@ type shared struct {
 	adminPort uint16
 	// suspects are those of all Specs, since one node's Service may be another's ExternalName.
 	suspects atomic.Pointer[[]exposure.Suspect]
+	// sites says how the tailnet knows each Site of the Fleet, in whichever pod that is.
+	sites atomic.Pointer[map[exposure.SiteID]exposure.SiteAddress]
 	// closed holds the home node's ways into the tailnet. No node may lead a peer to one.
 	closed    backend.ClosedSockets
 	accessLog atomic.Bool
@@ -143,6 +145,7 @@ func New(cfg Config) (*Appliance, error) {
 	}
 	process.registry.MustRegister(process.tunnelBytes)
 	process.down.Store(new(map[netip.AddrPort]string))
+	process.sites.Store(new(map[exposure.SiteID]exposure.SiteAddress))
 	process.accessLog.Store(cfg.AccessLog)
 	f := newFleet(cfg, process)
 	if cfg.Spread != nil {

@@ -226,6 +226,7 @@ func (f *fleet) turn(ctx context.Context) (wait time.Duration) {
 	wait = min(wait, f.room.recheckIn())
 	f.passOnSignals()
 	f.collect(next)
+	f.noteSites(next)
 	var names map[string]string
 	if next.nodes[exposure.Home] == nil && shared.Incomplete {
 		next.problems = append(next.problems, exposure.Wait("reading what to expose"))

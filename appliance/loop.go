@@ -51,6 +51,7 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *nodeState) *nodeState {
 		HandingOver: n.handingOver.Load(), RoutedToPeers: n.node.RoutedToPeers(), Down: *n.down.Load(), Egress: n.egress.Facts(spec.Outbound),
 	}
 	facts.AdminAddrs = exposure.AdminAddrs(*n.suspects.Load(), facts.DNS, backend.IsLocal)
+	facts.Sites = n.sitesOf(spec.Logins)
 	n.replica.inform(&facts)
 	next := &nodeState{
 		Node:     admin.Node{Plan: n.compiler.Compile(spec, facts), LockedOut: state.LockedOut, Firewall: n.engine.firewall(), Live: n},

@@ -33,7 +33,7 @@ func (s *nodeState) standing(id string) placement.Standing {
 	if len(s.Plan.Addrs) == 0 {
 		return placement.Standing{}
 	}
-	return placement.Standing{HasJoined: true, FQDN: s.Plan.FQDN, Tags: s.Plan.GivenTags, Cost: candidate{id: id, peers: s.peers}.cost(0)}
+	return placement.Standing{HasJoined: true, FQDN: s.Plan.FQDN, Tags: s.Plan.GivenTags, Addrs: s.Plan.Addrs, Cost: candidate{id: id, peers: s.peers}.cost(0)}
 }
 
 // fleetState is the outcome of one turn of the fleet's loop. It is never changed.

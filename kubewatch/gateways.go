@@ -2,6 +2,9 @@ package kubewatch
 
 import (
 	"cmp"
+	"context"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
@@ -39,6 +42,9 @@ func doesWithout(ref kube.Ref, state kube.FeedState) (exposure.Problem, bool) {
 			p.Message, p.Warning = "the cluster lacks some of the Gateway API's resources at the version v1", true
 		}
 		return p, true
+	case ref.Kind == kube.KindListenerSet && p.Reason == exposure.MissingPermission:
+		p.Message, p.Warning = p.Message+", so none is served", true
+		return p, true
 	case ref == gatewayClasses && p.Reason == exposure.MissingPermission:
 		p.Message, p.Warning = p.Message+", so the Gateways whose class is in --class are served", true
 		return p, true
@@ -58,4 +64,19 @@ func standInForPolicies(ref kube.Ref, state kube.FeedState, options *manifest.Ga
 		state.Synced = state.Problem.Reason != ""
 	}
 	return state
+}
+
+// writeGatewayService keeps the Service that bears the labels and annotations of a Gateway's infrastructure.
+func (w *writer) writeGatewayService(ctx context.Context, p *pass, s *manifest.Subject, standing manifest.Standing) {
+	var err error
+	switch save, remove := s.ServiceChange(standing); {
+	case save != nil:
+		err = w.client.Save(ctx, kube.RefOf(kube.KindService, save), save)
+	case remove != nil:
+		err = w.client.Delete(ctx, *remove)
+	}
+	if err != nil && !apierrors.IsConflict(err) && !apierrors.IsAlreadyExists(err) && !apierrors.IsNotFound(err) {
+		need := kube.Access{Ref: kube.Ref{Kind: kube.KindService, Namespace: s.Namespace}, Verbs: []string{"create", "update", "delete"}}
+		p.fail(need.Explain(err, exposure.StatusNotWritten))
+	}
 }

@@ -45,9 +45,9 @@ func (w *writer) writeStatuses(ctx context.Context, p *pass, subjects []*manifes
 	home, outcomes := report.Nodes[exposure.Home], report.Outcomes()
 	written := map[types.UID]*lastWrite{}
 	for _, s := range subjects {
-		uid, outcome := s.Value.GetUID(), outcomes[s.String()]
+		uid, outcome := s.Value.GetUID(), outcomes[s.StandsAs()]
 		node := report.Nodes[outcome.Node]
-		if !report.SpeaksFor(s.String()) {
+		if !report.SpeaksFor(s.StandsAs()) {
 			continue
 		}
 		if node.Revision != home.Revision || p.tooNew[outcome.Node] || !isFinal(node) {
@@ -57,8 +57,9 @@ func (w *writer) writeStatuses(ctx context.Context, p *pass, subjects []*manifes
 		observed := s.Observed()
 		var desired *manifest.Status // nil takes our fields off an object that has stopped being ours
 		if s.Exposed || s.IsShared() {
-			standing := w.standing(s, node.Plan, outcome, report.Addresses[s.String()])
+			standing := w.standing(s, node.Plan, outcome, report.Addresses[s.StandsAs()])
 			desired = s.Desired(standing)
+			w.writeGatewayService(ctx, p, s, standing)
 			// An object of another class may have a public address, which must stay.
 			if heldByAnother(observed, standing) && !slices.Contains(w.classes, manifest.ClassOf(s.Value)) {
 				observed.LoadBalancer, desired.LoadBalancer = nil, nil

@@ -79,7 +79,7 @@ func TestHeadersThatAppsTrustAreDropped(t *testing.T) {
 	}
 	r := newRig(t)
 	app, other := rule("", "/", startBackend(t, note)), exposure.Backend{Pool: "/other"}
-	app.Policy = &exposure.Policy{Forward: &exposure.ForwardAuth{Backend: other, Host: "auth", Target: "/", Method: http.MethodGet}}
+	app.Policy = &exposure.Policy{Forward: &exposure.ForwardAuth{Backend: other, At: exposure.LoginPath{Host: "auth"}, Target: "/", Method: http.MethodGet}}
 	app.Filters.Edits = &exposure.Edits{Mirrors: []exposure.Mirror{{Backend: other, Share: 1}}}
 	r.route(app, rule("", "/other", startBackend(t, note)))
 	for rest, requests := range map[string]int{

@@ -33,7 +33,8 @@ type caller struct {
 	// peer is whose share it counts against. The whole internet is one, the zero value, so that it cannot starve the tailnet.
 	peer netip.Addr
 	// serverName is what a TLS client has asked for, and clientCA what its certificate was checked against.
-	serverName, clientCA string
+	serverName, clientCA   string
+	wasAskedForCertificate bool
 }
 
 // callerConn is a client's connection, whichever stack it is on. What was written before
@@ -53,6 +54,9 @@ type callerConn struct {
 	session, authSession, mirrorSession httpclient.Session
 	// described is the header fields of its last request.
 	described atomic.Pointer[description]
+	// verdicts are on its client's certificate.
+	verdictsMu sync.Mutex
+	verdicts   map[*authority]verdict
 	// charge is its part of the budget, and slot its place among maxPublicConns. appMu guards app, which both count against.
 	charge  limit.Charge
 	slot    limit.Hold
@@ -69,6 +73,8 @@ type callerConn struct {
 	lingers atomic.Bool
 	// spent is set if what comes next may be the rest of a body, which must never be read as a request.
 	spent atomic.Bool
+	// mayHaveLength is set once it has carried a Content-Length. net/http hides one that comes beside chunks.
+	mayHaveLength atomic.Bool
 }
 
 func (s *Server) newCallerConn(conn net.Conn, from caller) *callerConn {

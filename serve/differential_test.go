@@ -72,12 +72,14 @@ func drawScript(t *rapid.T) (s script) {
 
 // describeMessage leaves out the framing, which is each hop's own, and the fields that only we add.
 func describeMessage(first string, header, trailer http.Header, body []byte) string {
-	maps.DeleteFunc(header, func(name string, _ []string) bool { return isReserved(name) || name == "Content-Length" })
+	maps.DeleteFunc(header, func(name string, _ []string) bool {
+		return isReserved(name) || name == "Content-Length" || name == "X-Request-Id"
+	})
 	return fmt.Sprintf("%s %v %v %d bytes %x\n", first, header, trailer, len(body), sha256.Sum256(body))
 }
 
-// play returns all that the backend and the client saw.
-func play(c *rawConn, s script, backendSaw <-chan string) (seen string) {
+// play returns all that the backend and the client saw, and whether the answer said that the connection ends.
+func play(c *rawConn, s script, backendSaw <-chan string) (seen string, closes bool) {
 	c.send(s.request)
 	for {
 		resp, err := http.ReadResponse(c.in, &http.Request{Method: s.method})
@@ -86,7 +88,7 @@ func play(c *rawConn, s script, backendSaw <-chan string) (seen string) {
 		must(c.t, errors.Join(err, resp.Body.Close()))
 		seen += describeMessage(resp.Status, resp.Header, resp.Trailer, body)
 		if resp.StatusCode >= http.StatusOK {
-			return <-backendSaw + seen
+			return <-backendSaw + seen, resp.Close
 		}
 	}
 }
@@ -119,7 +121,12 @@ func TestExchangesAgreeWithReverseProxy(t *testing.T) {
 		for range 5 {
 			s := drawScript(t)
 			current.Store(&s)
-			if got, want := play(ours, s, backendSaw), play(theirs, s, backendSaw); got != want {
+			got, closes := play(ours, s, backendSaw)
+			want, _ := play(theirs, s, backendSaw)
+			if closes {
+				ours = r.dial(viaTailnet)
+			}
+			if got != want {
 				t.Fatalf("through us:\n%s\nthrough ReverseProxy:\n%s", got, want)
 			}
 		}

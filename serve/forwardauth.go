@@ -1,7 +1,6 @@
 package serve
 
 import (
-	"cmp"
 	"maps"
 	"net/http"
 	"net/url"
@@ -15,14 +14,16 @@ import (
 
 // isOursToSet reports whether no client may supply a header.
 func (x *exchange) isOursToSet(name string) bool {
-	isVouchedFor := func(c *check) bool { return c.Forward != nil && spelledLike(name, c.Forward.Headers) }
+	isVouchedFor := func(c *check) bool {
+		return c.Forward != nil && spelledLike(name, c.Forward.Headers) || c.Certificate != nil && beginsLike(name, certificateFields)
+	}
 	return isReserved(name) || slices.ContainsFunc(x.checks, isVouchedFor)
 }
 
 // askAuthService sends the request's header, and what ingress-nginx adds to it.
 func (x *exchange) askAuthService(r *http.Request, c *check) refusal {
 	s, auth := x.server, c.Forward
-	target := x.fillVariables(auth.Target, r)
+	target := x.fillURL(auth.Target)
 	service := exposure.Closest(c.authServices, x.fullHost, func(s *authService) string { return s.host })
 	if service == nil || service.group == nil {
 		return refusedAuthFailed
@@ -41,9 +42,8 @@ func (x *exchange) askAuthService(r *http.Request, c *check) refusal {
 	}
 	defer charge.Release()
 
-	whole := x.fillVariables(exposure.VariableScheme+"://"+exposure.VariableHost+exposure.VariableURI, r)
-	uri := x.fillVariables(exposure.VariableURI, r)
-	call.Request.Method, call.Request.Host = auth.Method, cmp.Or(auth.Host, r.Host)
+	whole, uri := x.fillURL(wholeURL), x.value(exposure.VariableURI)
+	call.Request.Method = auth.Method
 	describing := []httpclient.Field{
 		{Name: "X-Original-Url", Value: whole}, {Name: "X-Original-Uri", Value: uri}, {Name: "X-Original-Method", Value: r.Method},
 		{Name: "X-Forwarded-Uri", Value: uri}, {Name: "X-Forwarded-Method", Value: r.Method}, {Name: "X-Auth-Request-Redirect", Value: uri},
@@ -52,15 +52,22 @@ func (x *exchange) askAuthService(r *http.Request, c *check) refusal {
 		maps.DeleteFunc(call.Request.Header, func(name string, _ []string) bool { return spelledLike(name, []string{field.Name}) })
 	}
 	call.Fields = slices.Concat(call.Fields, describing)
+	if x.certificate != nil {
+		setFields(call, x.certificate.fields(x.passesCertificateOn()))
+	}
+	x.editCall(call, &auth.Edits)
 	x.failure = s.subrequest(service.group, call)
 	if x.failure != nil {
 		return refusedAuthFailed
 	}
-	return x.takeVerdict(c, call.Response, r, whole)
+	return x.takeVerdict(c, call.Response, whole)
 }
 
-func (x *exchange) takeVerdict(c *check, answer *http.Response, r *http.Request, whole string) refusal {
+func (x *exchange) takeVerdict(c *check, answer *http.Response, whole string) refusal {
 	auth := c.Forward
+	if answer.StatusCode/100 == 2 {
+		x.services = append(x.services, auth)
+	}
 	x.authCookies = append(x.authCookies, answer.Header["Set-Cookie"]...)
 	switch code := answer.StatusCode; {
 	case code/100 == 2 && c.namespace != x.route.Origin.Namespace():
@@ -68,15 +75,15 @@ func (x *exchange) takeVerdict(c *check, answer *http.Response, r *http.Request,
 	case code/100 == 2:
 		for _, name := range auth.Headers {
 			if values := answer.Header[name]; len(values) > 0 {
-				x.vouched = append(x.vouched, exposure.Header{Name: name, Value: strings.Join(values, ", ")})
+				x.vouched = append(x.vouched, httpclient.Field{Name: name, Value: strings.Join(values, ", ")})
 			}
 		}
 		return admitted
 	case code == http.StatusUnauthorized && auth.SignIn != "":
-		x.out.Header().Set("Location", withReturn(x.fillVariables(auth.SignIn, r), whole))
+		x.out.Header().Set("Location", withReturn(x.fillURL(auth.SignIn), auth.ReturnParameter, whole))
 		return refusedSignIn
 	case code == http.StatusUnauthorized:
-		x.out.Header()["Www-Authenticate"] = answer.Header["Www-Authenticate"]
+		x.out.Header()["Www-Authenticate"] = append(x.out.Header()["Www-Authenticate"], answer.Header["Www-Authenticate"]...)
 		return refusedNoLogin
 	case code == http.StatusForbidden:
 		return refusedPolicy
@@ -85,13 +92,13 @@ func (x *exchange) takeVerdict(c *check, answer *http.Response, r *http.Request,
 }
 
 // withReturn tells the sign-in page where the caller was going, unless its URL does.
-func withReturn(signIn, whole string) string {
+func withReturn(signIn, parameter, whole string) string {
 	_, query, hasQuery := strings.Cut(signIn, "?")
 	switch {
 	case !hasQuery:
-		return signIn + "?rd=" + url.QueryEscape(whole)
-	case strings.Contains("&"+query, "&rd="):
+		return signIn + "?" + parameter + "=" + url.QueryEscape(whole)
+	case strings.Contains("&"+query, "&"+parameter+"="):
 		return signIn
 	}
-	return signIn + "&rd=" + url.QueryEscape(whole)
+	return signIn + "&" + parameter + "=" + url.QueryEscape(whole)
 }

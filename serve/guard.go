@@ -1,6 +1,7 @@
 package serve
 
 import (
+	"regexp"
 	"slices"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -14,6 +15,10 @@ type check struct {
 	namespace string
 	// authServices are those that Forward may ask, in order of precedence.
 	authServices []authService
+	// authority and subject are for its Certificate, and meters for its Rate.
+	authority *authority
+	subject   *regexp.Regexp
+	meters    *meters
 }
 
 // authService answers for the requests to a host. It has no group if it cannot be asked.
@@ -22,28 +27,37 @@ type authService struct {
 	group *httpclient.Group
 }
 
-// guard has no check if it closes its place to everyone.
+// guard has no checks if it closes its place to everyone.
 type guard struct {
-	check *check
-	when  match.Conditions
+	checks []*check
+	when   match.Conditions
 }
 
-// check returns nil for no policy.
-func (b builder) check(site *exposure.PlannedSite, origin exposure.Origin, policy *exposure.Policy) *check {
-	if policy == nil {
-		return nil
+// checks returns one for each policy of a chain, the widest first.
+func (b builder) checks(site *exposure.PlannedSite, origin exposure.Origin, policy *exposure.Policy) (checks []*check) {
+	for p := range policy.Chain {
+		c := &check{Policy: p, namespace: origin.Namespace()}
+		if p.Forward != nil {
+			c.authServices = b.authServices(site, p.Forward)
+		}
+		if p.Certificate != nil {
+			b.askForCertificate(c)
+		}
+		if p.Rate != nil {
+			c.meters = carry(b.next.meters, b.old.meters, p.Rate.Object, func(string) *meters { return new(meters) })
+		}
+		checks = append(checks, c)
 	}
-	c := &check{Policy: policy, namespace: origin.Namespace()}
-	if at, isOnOwnHost := policy.LoginPath(origin); isOnOwnHost {
-		c.authServices = b.authServices(site, at)
-	} else if policy.Forward != nil {
-		c.authServices = []authService{{group: b.group(policy.Forward.Backend)}}
-	}
-	return c
+	slices.Reverse(checks)
+	return checks
 }
 
-func (b builder) authServices(site *exposure.PlannedSite, at exposure.LoginPath) (services []authService) {
-	for _, login := range site.Logins[at] {
+func (b builder) authServices(site *exposure.PlannedSite, auth *exposure.ForwardAuth) (services []authService) {
+	logins, isOurs := site.Logins[auth.At]
+	if !isOurs {
+		logins = []exposure.Login{{Backend: auth.Backend}}
+	}
+	for _, login := range logins {
 		service := authService{host: login.Host}
 		if login.Backend.Pool != "" {
 			service.group = b.group(login.Backend)
@@ -58,7 +72,7 @@ func (b builder) guards(site *site) {
 	site.guards = make(map[*exposure.Guard]guard, len(site.Guards))
 	for i := range site.Guards {
 		g := &site.Guards[i]
-		site.guards[g] = guard{b.check(site.PlannedSite, g.Origin, g.Policy), match.NewConditions(g.When, b.pattern)}
+		site.guards[g] = guard{b.checks(site.PlannedSite, g.Origin, g.Policy), match.NewConditions(g.When, b.pattern)}
 		site.guardsHaveConditions = site.guardsHaveConditions || g.When != nil
 	}
 }
@@ -75,11 +89,21 @@ func (s *site) checksFor(rt *route, host string, paths []string, asked *match.Re
 		g := s.guards[planned]
 		switch {
 		case asked != nil && !g.when.MayHold(asked): // a request that came before the guard's conditions may meet them
-		case g.check == nil:
+		case g.checks == nil:
 			return nil, false
-		case !slices.ContainsFunc(checks, func(c *check) bool { return c.Policy == g.check.Policy }):
-			checks = append(slices.Clip(checks), g.check)
+		default:
+			checks = withChecks(checks, g.checks)
 		}
 	}
 	return checks, true
+}
+
+// withChecks adds those of more that checks lacks, and does not change it.
+func withChecks(checks, more []*check) []*check {
+	for _, next := range more {
+		if !slices.ContainsFunc(checks, func(c *check) bool { return c.Policy == next.Policy }) {
+			checks = append(slices.Clip(checks), next)
+		}
+	}
+	return checks
 }

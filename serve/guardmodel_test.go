@@ -2,11 +2,15 @@ package serve
 
 import (
 	"fmt"
+	"maps"
+	"net/http"
+	"net/http/httptest"
 	"net/netip"
 	"regexp"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"pgregory.net/rapid"
 
@@ -41,7 +45,7 @@ var lonePath = modelPath{"/api", "Prefix", "", "/api", `^/api(/|$)`}
 type modelObject struct {
 	name, namespace, kind, host string
 	path                        modelPath
-	// restriction is "", "allow", "refused", "tags" for other tags than the node's, or "allow+tags".
+	// restriction is "", one of modelRestrictions, "allow", "refused", "tags" for other tags than the node's, or "allow+tags".
 	// ports says how an Ingress comes by its ports, or names a route's listener, which may not exist.
 	restriction, ports string
 }
@@ -61,7 +65,10 @@ func drawObject(t *rapid.T, name string, gatewayIsRefused bool) modelObject {
 	} else {
 		o.ports = pick("ports", "plain", "tls", "both", "redirect")
 	}
-	o.restriction = pick("restriction", "", "", "", "", "allow", "allow", "allow", "refused", "tags", "allow+tags")
+	o.restriction = pick("restriction", "", "", "", "", "allow", "allow", "password", "rate", "certificate", "refused", "tags", "allow+tags")
+	if o.kind == "canary" && o.restriction == "rate" { // a canary's limit is that of the Ingress which it joins
+		o.restriction = "allow"
+	}
 	switch {
 	case o.kind == "canary" && o.restriction != "":
 		o.path = lonePath
@@ -74,6 +81,29 @@ func drawObject(t *rapid.T, name string, gatewayIsRefused bool) modelObject {
 		o.restriction = "its Gateway's tags"
 	}
 	return o
+}
+
+// modelRestrictions are those whose stages need a request. A stranger has no password, no certificate and no requests left.
+var modelRestrictions = map[string]string{
+	"password":    "nginx.ingress.kubernetes.io/auth-url: 'http://10.0.0.9/', nginx.ingress.kubernetes.io/satisfy: any, nginx.ingress.kubernetes.io/allowlist-source-range: 100.64.9.9,",
+	"rate":        "nginx.ingress.kubernetes.io/limit-connections: '1',",
+	"certificate": "nginx.ingress.kubernetes.io/auth-tls-secret: ca,",
+}
+
+// stopsAStranger runs the stages of a route that come before its backend, with each limit used up.
+func (r *rig) stopsAStranger(x *exchange) bool {
+	x.server, x.conn, x.request = r.Server, new(callerConn), httptest.NewRequest(http.MethodGet, "/", nil)
+	x.out = recorder{ResponseWriter: httptest.NewRecorder(), exchange: x}
+	x.caller.wasAskedForCertificate = true
+	for _, c := range x.checks {
+		if c.Rate != nil {
+			c.meters.others.take(x.rateKey(c.Rate.By), c.Rate, time.Now())
+		}
+		for i := range c.authServices {
+			c.authServices[i].group = nil
+		}
+	}
+	return x.admit(x.request) != admitted
 }
 
 const modelGateway = `{apiVersion: gateway.networking.k8s.io/v1, kind: Gateway, metadata: {name: edge, namespace: ours}, spec: {gatewayClassName: tailscale, listeners: [
@@ -97,6 +127,7 @@ func (o modelObject) manifest() string {
 		"allow": "tsappliance.io/allow: ann@example.com,", "refused": nginx + "auth-snippet: deny,", "canary": nginx + "canary: 'true', " + nginx + "canary-weight: '50',",
 		"passthrough": nginx + "ssl-passthrough: 'true',", "both": "tailscale.com/http-endpoint: enabled,", "redirect": nginx + "ssl-redirect: 'true',",
 	}
+	maps.Copy(annotations, modelRestrictions)
 	annotations["tags"] = "tailscale.com/tags: 'tag:secret',"
 	annotations["allow+tags"] = annotations["allow"] + annotations["tags"]
 	written, pathType := annotations[o.restriction]+annotations[o.kind]+annotations[o.ports], o.path.ingressType
@@ -158,12 +189,13 @@ type modelAnswer struct {
 	isRefused bool
 }
 
-func (r *rig) answersOf(t *rapid.T, gateway string, objects []modelObject) map[modelRequest]modelAnswer {
+func (r *rig) answersOf(t *rapid.T, authority, gateway string, objects []modelObject) map[modelRequest]modelAnswer {
 	var docs []string
 	for _, o := range objects {
 		docs = append(docs, o.manifest())
 	}
 	docs = slices.Insert(docs, rapid.IntRange(0, len(docs)).Draw(t, "the Gateway's age"), gateway)
+	docs = append(docs, authority, strings.Replace(authority, "ours", "theirs", 1))
 	decoded, err := manifest.Decode("all.yaml", []byte(strings.Join(docs, "\n---\n")))
 	if err != nil {
 		t.Fatal(err)
@@ -189,9 +221,11 @@ func (r *rig) answersOf(t *rapid.T, gateway string, objects []modelObject) map[m
 			}
 			continue
 		}
-		route, checks, why := site.decide(&exchange{caller: from, tls: l.TLS, host: request.host, path: request.path})
+		x := &exchange{caller: from, tls: l.TLS, host: request.host, path: request.path}
+		route, checks, why := site.decide(x)
+		x.route, x.checks = route, checks
 		switch {
-		case why == refusedDenied, why == admitted && !r.admitsCaller(from, checks):
+		case why == refusedDenied, why == admitted && r.stopsAStranger(x):
 			answers[request] = modelAnswer{isRefused: true}
 		case why == admitted && len(route.backends) > 0:
 			answers[request] = modelAnswer{servedBy: nameOf(route.Origin)}
@@ -215,13 +249,14 @@ func guardsAgainst(o modelObject, request modelRequest, all []modelObject) []mod
 func TestOnlyADeliberateHoleOpensAGuardedPlace(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
+	authority := fmt.Sprintf("{apiVersion: v1, kind: Secret, metadata: {namespace: ours, name: ca}, stringData: {ca.crt: %q}}", selfSigned(t, "ca").CertPEM)
 	var served, refused, throughHoles int
 	rapid.Check(t, func(t *rapid.T) {
 		gateway, gatewayIsRefused := drawGateway(t)
 		var objects []modelObject
 		for i := range rapid.IntRange(2, 6).Draw(t, "objects") {
 			objects = slices.Insert(objects, rapid.IntRange(0, i).Draw(t, "age"), drawObject(t, fmt.Sprint("o", i), gatewayIsRefused))
-			for request, answer := range r.answersOf(t, gateway, objects) {
+			for request, answer := range r.answersOf(t, authority, gateway, objects) {
 				isGuarded := func(o modelObject) bool { return o.restriction != "" && o.hasHost(request.host) }
 				if answer.isRefused {
 					refused++

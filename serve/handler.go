@@ -17,8 +17,12 @@ import (
 
 // exchange is one request, and what was decided about it.
 type exchange struct {
-	server *Server
-	caller *caller
+	server  *Server
+	caller  *caller
+	request *http.Request
+	// id is the request's. It lies in idRoom, unless the client has given a longer one.
+	id     []byte
+	idRoom [32]byte
 	tls    bool
 	host   string // as rules spell it
 	// fullHost has the FQDN in place of a short name of the site.
@@ -35,9 +39,19 @@ type exchange struct {
 	asked *match.Request
 	// origin is a browser's, and user has given its password.
 	origin, user string
-	// vouched and authCookies come from an authentication service.
-	vouched     []exposure.Header
+	// passwords and services are those that have admitted it. authorization is the field that had the password.
+	passwords     []exposure.PasswordHash
+	services      []*exposure.ForwardAuth
+	authorization string
+	// vouched and authCookies come from an authentication service, or from the client's certificate.
+	vouched     []httpclient.Field
 	authCookies []string
+	certificate *shownCertificate
+	metered     []*meter
+	// mostBodyBytes is zero for no limit. held and pauses are nil unless a stage sets them.
+	mostBodyBytes int64
+	held          *heldBody
+	pauses        *pauseWatch
 	// These are for a request to the Kubernetes API.
 	nodeCaps string
 	kubeUser *auth.KubeUser
@@ -79,15 +93,20 @@ func (x *exchange) abort(cause error) {
 func (s *Server) handle(w http.ResponseWriter, r *http.Request) {
 	conn := connOf(r.Context())
 	x := &exchange{caller: &conn.caller, conn: conn, out: recorder{ResponseWriter: w, started: time.Now()}, tls: r.TLS != nil}
-	x.server, x.out.exchange = s, x
+	x.server, x.out.exchange, x.request = s, x, r
+	x.takeID()
+	defer x.release()
 	defer s.record(x, r) // an answer is cut short by a panic
 	why := s.serve(x, r)
-	if why == admitted || why == answered {
-		return
+	if why != admitted && why != answered {
+		x.refuse(why)
 	}
-	s.metrics.refuse(why)
-	if why == refusedUnknownPeer || why == refusedMemoryLimit && r.ProtoMajor == 1 {
-		w.Header().Set("Connection", "close")
+}
+
+func (x *exchange) refuse(why refusal) {
+	x.server.metrics.refuse(why)
+	if why == refusedUnknownPeer || why == refusedMemoryLimit && x.request.ProtoMajor == 1 {
+		x.out.Header().Set("Connection", "close")
 	}
 	http.Error(&x.out, why.text, why.code)
 }
@@ -128,9 +147,12 @@ func (s *Server) act(site *site, x *exchange, r *http.Request) refusal {
 	case len(x.route.backends) == 0:
 		return refusedNoBackend
 	}
-	chosen := x.route.choose(r)
+	x.call.Key = x.fillHeader(x.route.edits().HashBy)
+	chosen := x.route.choose(x, r)
 	x.backend, x.group = &x.route.backends[chosen], x.route.groups[chosen]
 	switch {
+	case x.backend.Pool == "" && x.route.Filters.IsGRPC:
+		return refusedBadGRPCBackend
 	case x.backend.Pool == "":
 		return refusedBadBackend
 	case x.group.IsEmpty():

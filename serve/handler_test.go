@@ -76,6 +76,8 @@ func TestIdentityHeaders(t *testing.T) {
 		want["X-Real-Ip"], want["X-Forwarded-Proto"] = want["X-Forwarded-For"], []string{"http"}
 		want["X-Forwarded-Port"] = []string{fmt.Sprint(addrPort(r.ln.Addr()).Port())}
 		_, got := c.get("web", "/", spoofed)
+		want["X-Scheme"], want["X-Forwarded-Scheme"] = []string{"http"}, []string{"http"}
+		got.Header.Del("X-Request-Id")
 		if diff := cmp.Diff(want, got.Header); diff != "" {
 			t.Error(diff)
 		}

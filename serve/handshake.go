@@ -4,13 +4,16 @@ import (
 	"bytes"
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"io"
 	"net"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
+	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
 // greet notes the name that a TLS client asks for, and returns the virtual host for that, if any.
@@ -38,18 +41,37 @@ func (s *Server) certificateFor(hello *tls.ClientHelloInfo) (_ *tls.Certificate,
 // configFor returns nil unless the client is to be asked for a certificate.
 func (s *Server) configFor(hello *tls.ClientHelloInfo) (_ *tls.Config, err error) {
 	defer contain.AsError(&err)
-	from, h := s.table.Load().greet(hello)
-	if h == nil || h.clientCAs == nil && !h.AsksForCertificate {
+	table := s.table.Load()
+	from, h := table.greet(hello)
+	asked := table.siteOf(from).guardIndex.CertificatesFor(from.serverName)
+	if h == nil || h.clientCAs == nil && !h.AsksForCertificate && asked == nil {
 		return nil, nil
 	}
+	from.wasAskedForCertificate = true
 	config := s.tls.Clone()
-	if h.clientCAs == nil {
-		config.ClientAuth = tls.RequestClientCert
+	config.SessionTicketsDisabled = true
+	if h.clientCAs != nil {
+		from.clientCA = h.ClientCA
+		config.ClientAuth, config.ClientCAs = tls.RequireAndVerifyClientCert, h.clientCAs
 		return config, nil
 	}
-	from.clientCA = h.ClientCA
-	config.ClientAuth, config.ClientCAs, config.SessionTicketsDisabled = tls.RequireAndVerifyClientCert, h.clientCAs, true
+	config.ClientAuth, config.ClientCAs = tls.RequestClientCert, issuersOf(asked) // each request is judged by its own policy
 	return config, nil
+}
+
+// issuersOf names to a browser the authorities whose certificates it should offer. With nil, it may offer any.
+func issuersOf(asked []*exposure.ClientCertificate) *x509.CertPool {
+	if asked == nil || slices.ContainsFunc(asked, func(c *exposure.ClientCertificate) bool { return c.AnyIssuer }) {
+		return nil
+	}
+	issuers, seen := x509.NewCertPool(), map[string]bool{}
+	for _, c := range asked {
+		if !seen[c.CA] {
+			seen[c.CA] = true
+			issuers.AppendCertsFromPEM([]byte(c.CA))
+		}
+	}
+	return issuers
 }
 
 // helloReader lets TLS read a client's first message, and answer nothing.
@@ -98,7 +120,8 @@ func (s *Server) sortByName(c *callerConn) {
 	case stream != nil:
 		s.stream(c, stream, table.pools)
 	case isHTTP:
-		s.taking.Load().give(tls.Server(c, s.tls))
+		s.httpConns.Add(1)
+		s.serveTLS(c)
 	default:
 		s.metrics.refuse(refusedNoRule)
 		c.reset()

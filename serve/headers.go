@@ -121,6 +121,8 @@ func (x *exchange) describeCaller(host string) []httpclient.Field {
 	add("X-Forwarded-For", client)
 	add("X-Real-Ip", client)
 	add("X-Forwarded-Proto", x.scheme())
+	add("X-Forwarded-Scheme", x.scheme())
+	add("X-Scheme", x.scheme())
 	add("X-Forwarded-Port", strconv.Itoa(int(x.caller.dialled.Port())))
 	if x.caller.via == viaFunnel {
 		add("Tailscale-Funnel-Request", "?1")

@@ -9,7 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/net/http2"
+
 	"go.uber.org/zap"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
@@ -23,9 +24,8 @@ const firstRequestGrace = time.Second
 // Shutdown tells an idle HTTP/2 client to leave, and that also ends the listening.
 type httpServer struct {
 	*handoff
-	http     *http.Server
-	timeouts prometheus.Counter
-	conns    *atomic.Int32
+	http  *http.Server
+	conns *atomic.Int32
 
 	mu sync.Mutex
 	// silent holds the connections whose first request is still to come.
@@ -35,7 +35,7 @@ type httpServer struct {
 // startHTTPServer makes one that serves each connection only once, if parting is set.
 func (s *Server) startHTTPServer(parting bool) *httpServer {
 	errorLog, _ := zap.NewStdLogAt(s.log, zap.DebugLevel) // fails only for an unknown level
-	h := &httpServer{handoff: newHandoff(), timeouts: s.metrics.slow, conns: &s.httpConns, silent: map[net.Conn]struct{}{}}
+	h := &httpServer{handoff: newHandoff(), conns: &s.httpConns, silent: map[net.Conn]struct{}{}}
 	h.http = &http.Server{
 		Handler: http.HandlerFunc(s.handleAlone), ErrorLog: errorLog, Protocols: new(http.Protocols),
 		BaseContext: func(net.Listener) context.Context { return s.ctx }, ConnState: h.note,
@@ -70,17 +70,32 @@ func (s *Server) handleAlone(w http.ResponseWriter, r *http.Request) {
 	s.handle(w, r)
 }
 
-// give takes a callerConn, or TLS over one.
-func (h *httpServer) give(conn net.Conn) {
-	under := conn
-	if secure, ok := conn.(*tls.Conn); ok {
-		under = secure.NetConn()
-	} else {
-		conn = newFramedConn(conn, h.http.ReadHeaderTimeout)
+// servePlain gives the HTTP server a connection without TLS.
+func (s *Server) servePlain(c *callerConn) {
+	s.watchHeaders(c)
+	s.taking.Load().give(newFramedConn(c, c, s.opts.HeaderTimeout))
+}
+
+// serveTLS makes the handshake itself, since net/http would leave no place for a framedConn above TLS.
+// The caller has counted the connection in httpConns, until the HTTP server has it.
+func (s *Server) serveTLS(c *callerConn) {
+	defer s.httpConns.Add(-1)
+	defer contain.Connection(c.reset)
+	s.watchHeaders(c)
+	secure := tls.Server(c, s.tls)
+	_ = c.SetReadDeadline(time.Now().Add(s.opts.HeaderTimeout)) // a closed connection shows in the handshake
+	_ = c.SetWriteDeadline(time.Now().Add(s.opts.HeaderTimeout))
+	err := secure.HandshakeContext(s.ctx)
+	_ = c.SetWriteDeadline(time.Time{})
+	if err != nil || secure.ConnectionState().NegotiatedProtocol == http2.NextProtoTLS {
+		s.taking.Load().give(secure) // which tells a client of plain HTTP what has gone wrong
+		return
 	}
-	c := under.(*callerConn)
-	c.Conn = &timedConn{Conn: c.Conn, timeout: h.http.ReadHeaderTimeout, timeouts: h.timeouts}
-	h.handoff.give(conn)
+	s.taking.Load().give(framedTLS{newFramedConn(secure, c, s.opts.HeaderTimeout), secure})
+}
+
+func (s *Server) watchHeaders(c *callerConn) {
+	c.Conn = &timedConn{Conn: c.Conn, timeout: s.opts.HeaderTimeout, timeouts: s.metrics.slow}
 }
 
 // unframed returns the connection as the httpServer was given it.

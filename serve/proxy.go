@@ -49,12 +49,24 @@ func (s *Server) forward(x *exchange, r *http.Request) refusal {
 	defer x.call.Finish()
 
 	for _, stage := range x.route.stages {
-		if end := stage.begin(x); end != nil {
+		end, err := stage.begin(x)
+		if end != nil {
 			defer end()
+		}
+		if err != nil {
+			x.fail(err)
+			return admitted
 		}
 	}
 
-	err := x.group.Do(&x.call)
+	var err error
+	if retry := x.route.edits().Retry; retry != nil {
+		var stop func()
+		stop, err = x.sendWithRetries(retry)
+		defer stop()
+	} else {
+		err = x.group.Do(&x.call)
+	}
 	switch {
 	case err != nil:
 		x.fail(err)
@@ -83,11 +95,7 @@ func (x *exchange) prepare(r *http.Request) {
 	}
 	cleanRequest(r.Header)
 	call.Fields, call.Target = x.describeCaller(r.Host), x.backendTarget(r)
-	if name := x.backend.Cookie.Name; name != "" {
-		if cookie, err := r.Cookie(name); err == nil {
-			call.Token = cookie.Value
-		}
-	}
+	call.ID, call.Token = x.id, affinityToken(r, x.backend.Cookie)
 	for _, stage := range x.route.stages {
 		stage.editRequest(x)
 	}
@@ -130,12 +138,16 @@ func (x *exchange) fail(err error) {
 	switch {
 	case errors.Is(err, errClientGone), errors.Is(err, errGaveWay), r.ProtoMajor > 1 && r.Context().Err() != nil:
 		x.out.WriteHeader(statusClientGone)
+	case errors.Is(err, errBodySize):
+		x.refuse(refusedBodySize)
+	case errors.Is(err, errNoMemory):
+		x.refuse(refusedMemoryLimit)
 	case x.call.PassedOnFIN(): // the backend is not at fault, and the client may yet be reading
 		http.Error(&x.out, "the backend did not answer", http.StatusBadGateway)
 		x.out.code = statusClientGone
 	case badBody:
 		http.Error(&x.out, "the request's body is malformed", http.StatusBadRequest)
-	case errors.Is(err, errTimeout):
+	case errors.Is(err, httpclient.ErrTimeout):
 		x.failure = err
 		http.Error(&x.out, "the backend did not answer in time", http.StatusGatewayTimeout)
 	default:

@@ -72,6 +72,9 @@ func (r *recorder) WriteHeader(code int) {
 			r.Header().Set("Connection", "close")
 			r.closes = true
 		}
+		if x := r.exchange; x.request.TransferEncoding != nil && x.conn.mayHaveLength.Load() { // RFC 9112, section 6.1
+			r.Header().Set("Connection", "close")
+		}
 		if _, typed := r.Header()["Content-Type"]; !typed {
 			r.Header()["Content-Type"] = nil // or the server would guess one
 		}

@@ -30,9 +30,11 @@ var (
 	refusedDenied       = refusal{"denied", http.StatusForbidden, forbidden}
 	refusedUnknownPeer  = refusal{"unknown_peer", http.StatusForbidden, forbidden}
 	refusedBadBackend   = refusal{"invalid_backend", http.StatusInternalServerError, "the route has no valid backend"}
-	refusedNoBackend    = refusal{"no_backend", http.StatusServiceUnavailable, "no backend is available"}
-	refusedRequestLimit = refusal{"request_limit", http.StatusServiceUnavailable, tooManyOpen}
-	refusedMemoryLimit  = refusal{"memory_limit", http.StatusServiceUnavailable, tooManyOpen}
-	refusedGaveWay      = refusal{reason: "gave_way"}
-	refusedConnLimit    = refusal{reason: "connection_limit"}
+	// A client of gRPC takes this status for UNAVAILABLE.
+	refusedBadGRPCBackend = refusal{"invalid_backend", http.StatusServiceUnavailable, "the route has no valid backend"}
+	refusedNoBackend      = refusal{"no_backend", http.StatusServiceUnavailable, "no backend is available"}
+	refusedRequestLimit   = refusal{"request_limit", http.StatusServiceUnavailable, tooManyOpen}
+	refusedMemoryLimit    = refusal{"memory_limit", http.StatusServiceUnavailable, tooManyOpen}
+	refusedGaveWay        = refusal{reason: "gave_way"}
+	refusedConnLimit      = refusal{reason: "connection_limit"}
 )

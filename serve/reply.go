@@ -20,7 +20,7 @@ func (s *site) reply(x *exchange, w *recorder, r *http.Request) refusal {
 		w.WriteHeader(http.StatusOK)
 		_, _ = io.WriteString(w, action.Text) // fails only if the client has gone
 	case exposure.Redirect:
-		http.Redirect(w, r, x.fillVariables(action.Location, r), action.Code)
+		http.Redirect(w, r, x.fillURL(action.Location), action.Code)
 	case exposure.Relocate:
 		return s.relocate(x, action, w, r)
 	case exposure.Files:

@@ -1,7 +1,6 @@
 package serve
 
 import (
-	"net/http"
 	"net/url"
 	"regexp"
 	"strconv"
@@ -36,28 +35,6 @@ func (x *exchange) rewrite(target string) (path, query string, ok bool) {
 	query = fill(query, func(text string) string { return url.QueryEscape(exposure.DecodePath(text)) })
 	// Two slashes at the start would make the next segment a host, to some.
 	return "/" + strings.TrimLeft(path, "/"), query, groups != nil && !match.HasParent("/"+path)
-}
-
-// requestURI returns the path and the query, even of a target that was a whole URL.
-func (x *exchange) requestURI(r *http.Request) string {
-	if _, query, hasQuery := strings.Cut(r.RequestURI, "?"); hasQuery {
-		return x.path + "?" + query
-	}
-	return x.path
-}
-
-func (x *exchange) scheme() string {
-	if x.tls {
-		return "https"
-	}
-	return "http"
-}
-
-func (x *exchange) fillVariables(text string, r *http.Request) string {
-	uri := exposure.EscapeTarget(x.requestURI(r))
-	return strings.NewReplacer(
-		exposure.VariableScheme, x.scheme(), exposure.VariableHost, r.Host, exposure.VariableURI, uri, exposure.VariableEscapedURI, url.QueryEscape(uri),
-	).Replace(text)
 }
 
 // backendPath returns what the backend is asked for, still as the client encoded it. It

@@ -1,9 +1,12 @@
 package serve
 
 import (
+	"crypto/sha256"
+	"encoding/binary"
 	"math/rand/v2"
 	"net/http"
 	"regexp"
+	"slices"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/web/httpclient"
@@ -57,9 +60,7 @@ func (b builder) route(site *site, host *exposure.PlannedHost, rule *exposure.Pl
 	if r.Match.Kind == exposure.Pattern {
 		r.pattern = b.pattern(r.Match.Path)
 	}
-	if r.Policy != nil {
-		r.checks = []*check{b.check(site.PlannedSite, r.Origin, r.Policy)}
-	}
+	r.checks = b.checks(site.PlannedSite, r.Origin, r.Policy)
 	if site.guardIndex != nil {
 		r.routed = exposure.NewRouted(&rule.Rule)
 	}
@@ -68,19 +69,51 @@ func (b builder) route(site *site, host *exposure.PlannedHost, rule *exposure.Pl
 }
 
 // choose returns the index of the backend for a request. There must be one.
-func (r *route) choose(request *http.Request) int {
-	switch {
-	case len(r.backends) == 1:
+func (r *route) choose(x *exchange, request *http.Request) int {
+	if len(r.backends) == 1 {
 		return 0
-	case r.backends[1].Canary == nil:
-		return exposure.Weighted(r.backends, rand.Uint64())
-	case !r.groups[1].IsEmpty() && r.isForCanary(request):
+	}
+	canary := r.backends[1].Canary
+	for i, backend := range r.backends {
+		if (canary == nil || !canary.IgnoresAffinity) && r.groups[i].Has(affinityToken(request, backend.Cookie)) {
+			return i
+		}
+	}
+	switch {
+	case canary == nil:
+		return exposure.Weighted(r.backends, r.draw(x))
+	case !r.groups[1].IsEmpty() && r.isForCanary(request, r.draw(x)):
 		return 1
 	}
 	return 0
 }
 
-func (r *route) isForCanary(request *http.Request) bool {
+// draw returns a random number. It is always the same one for requests that are to stay on one endpoint.
+func (r *route) draw(x *exchange) uint64 {
+	key := x.call.Key
+	if key == "" && slices.ContainsFunc(r.groups, (*httpclient.Group).HasClientAffinity) {
+		key = x.caller.addr.Addr().String()
+	}
+	if key == "" {
+		return rand.Uint64()
+	}
+	sum := sha256.Sum256([]byte(r.Origin.Object + " " + key))
+	return binary.BigEndian.Uint64(sum[:])
+}
+
+// affinityToken returns "" unless the request has the cookie.
+func affinityToken(r *http.Request, cookie exposure.AffinityCookie) string {
+	if cookie.Name == "" {
+		return ""
+	}
+	sent, err := r.Cookie(cookie.Name)
+	if err != nil {
+		return ""
+	}
+	return sent.Value
+}
+
+func (r *route) isForCanary(request *http.Request, drawn uint64) bool {
 	const always, never = "always", "never"
 	canary := r.backends[1].Canary
 	switch value := request.Header.Get(canary.Header); {
@@ -99,5 +132,5 @@ func (r *route) isForCanary(request *http.Request) bool {
 	if cookie, err := request.Cookie(canary.Cookie); err == nil && (cookie.Value == always || cookie.Value == never) {
 		return cookie.Value == always
 	}
-	return rand.Float64() < canary.Share
+	return float64(drawn>>11)/(1<<53) < canary.Share
 }

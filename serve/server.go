@@ -218,9 +218,10 @@ func (s *Server) accept(c *callerConn) {
 	case l.hasNames:
 		go s.sortByName(c) // the header timeout bounds it
 	case l.TLS:
-		s.taking.Load().give(tls.Server(c, s.tls))
+		s.httpConns.Add(1)
+		go s.serveTLS(c) // the header timeout bounds it
 	default:
-		s.taking.Load().give(c)
+		s.servePlain(c)
 	}
 }
 

@@ -19,11 +19,14 @@ type table struct {
 	pools map[exposure.PoolID]*exposure.PlannedPool
 	sites map[*exposure.PlannedSite]*site
 	// These carry over from one table to the next, as far as it still needs them.
-	keyPairs map[exposure.KeyPair]*tls.Certificate
-	groups   map[*httpclient.Group]bool
-	counters map[string]*resourceMetrics
-	patterns map[string]*regexp.Regexp
-	stages   map[stageKey]stage
+	keyPairs    map[exposure.KeyPair]*tls.Certificate
+	groups      map[*httpclient.Group]bool
+	counters    map[string]*resourceMetrics
+	patterns    map[string]*regexp.Regexp
+	stages      map[stageKey]stage
+	authorities map[authorityKey]*authority
+	// meters is by object.
+	meters map[string]*meters
 }
 
 type site struct {
@@ -76,7 +79,7 @@ func (s *Server) build(plan *exposure.Plan, old *table) *table {
 	next := &table{
 		plan: plan, pools: plan.Pools, sites: map[*exposure.PlannedSite]*site{}, keyPairs: map[exposure.KeyPair]*tls.Certificate{},
 		groups: map[*httpclient.Group]bool{}, counters: map[string]*resourceMetrics{}, patterns: map[string]*regexp.Regexp{},
-		stages: map[stageKey]stage{},
+		stages: map[stageKey]stage{}, authorities: map[authorityKey]*authority{}, meters: map[string]*meters{},
 	}
 	for _, planned := range plan.Sites() {
 		next.sites[planned] = builder{s, next, old}.site(planned)

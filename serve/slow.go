@@ -55,10 +55,13 @@ func closeWrite(conn net.Conn) error {
 }
 
 // framedConn follows the frames of HTTP/2, whose server has no deadline for headers, and
-// sets one while a block of them is unfinished. It leaves other protocols alone.
+// sets one while a block of them is unfinished. In HTTP/1 it only looks for a Content-Length.
 type framedConn struct {
 	net.Conn
 	timeout time.Duration
+	caller  *callerConn
+	// matched is how much of lengthField the last read has ended in.
+	matched int
 
 	preface string // what is still to come of it
 	other   bool
@@ -70,8 +73,8 @@ type framedConn struct {
 
 const frameHeadSize = 9
 
-func newFramedConn(conn net.Conn, timeout time.Duration) *framedConn {
-	return &framedConn{Conn: conn, timeout: timeout, preface: http2.ClientPreface}
+func newFramedConn(conn net.Conn, caller *callerConn, timeout time.Duration) *framedConn {
+	return &framedConn{Conn: conn, caller: caller, timeout: timeout, preface: http2.ClientPreface}
 }
 
 func (c *framedConn) CloseWrite() error { return closeWrite(c.Conn) }
@@ -82,6 +85,9 @@ func (c *framedConn) Read(b []byte) (n int, err error) {
 	got := b[:n]
 	if size := min(len(c.preface), n); size > 0 && !c.other {
 		c.other, c.preface, got = string(got[:size]) != c.preface[:size], c.preface[size:], got[size:]
+	}
+	if c.other && len(b) <= headerBuffer && !c.caller.mayHaveLength.Load() {
+		c.findLength(b[:n])
 	}
 	for len(got) > 0 && !c.other {
 		got = c.follow(got)
@@ -95,6 +101,26 @@ func (c *framedConn) Read(b []byte) (n int, err error) {
 		}
 	}
 	return n, err
+}
+
+// headerBuffer is the size of the reads by which net/http takes in a header.
+const headerBuffer, lengthField = 4096, "\ncontent-length:"
+
+func (c *framedConn) findLength(got []byte) {
+	for _, b := range got {
+		switch {
+		case b == '\n':
+			c.matched = 1
+		case c.matched == 0:
+		case b|0x20 != lengthField[c.matched]:
+			c.matched = 0
+		case c.matched == len(lengthField)-1:
+			c.caller.mayHaveLength.Store(true)
+			return
+		default:
+			c.matched++
+		}
+	}
 }
 
 // follow takes the part of got that belongs to the current frame, and returns the rest.
@@ -117,7 +143,7 @@ func (c *framedConn) follow(got []byte) []byte {
 	return got[size:]
 }
 
-// framedTLS still shows the HTTP/2 server that it is secure.
+// framedTLS still shows the HTTP server that it is secure.
 type framedTLS struct {
 	*framedConn
 	secure *tls.Conn
@@ -143,7 +169,7 @@ func followSecureFrames(server *http.Server, memory *limit.Budget) {
 			config = narrow
 			conn.NetConn().(*callerConn).uploadWindow = narrowUploadWindow
 		}
-		h2.ServeConn(framedTLS{newFramedConn(conn, server.ReadHeaderTimeout), conn}, &http2.ServeConnOpts{
+		h2.ServeConn(framedTLS{newFramedConn(conn, conn.NetConn().(*callerConn), server.ReadHeaderTimeout), conn}, &http2.ServeConnOpts{
 			Context: h.(interface{ BaseContext() context.Context }).BaseContext(), Handler: h, BaseConfig: config,
 		})
 	}

@@ -45,7 +45,7 @@ func TestDeadlineIsSetOnlyInsideHTTP2Headers(t *testing.T) {
 	}
 	hasDeadline := func(sent []byte, piece int) bool {
 		conn := &scriptedConn{rest: bytes.NewReader(sent), piece: piece}
-		got, err := io.ReadAll(newFramedConn(conn, time.Minute))
+		got, err := io.ReadAll(newFramedConn(conn, new(callerConn), time.Minute))
 		if err != nil || !bytes.Equal(got, sent) {
 			t.Fatalf("read %d of %d bytes: %v", len(got), len(sent), err)
 		}

@@ -1,7 +1,9 @@
 package serve
 
 import (
+	"maps"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -33,8 +35,12 @@ func (corsStage) editAnswer(x *exchange, h http.Header) {
 	if cors.Credentials {
 		h.Set(corsPrefix+"Allow-Credentials", "true")
 	}
-	if cors.Expose != "" {
-		h.Set(corsPrefix+"Expose-Headers", cors.Expose)
+	exposed := cors.Expose
+	if exposed == "*" && cors.Credentials && !cors.KeepsStar { // a browser would take the star for a name
+		exposed = strings.Join(slices.Sorted(maps.Keys(h)), ", ")
+	}
+	if exposed != "" {
+		h.Set(corsPrefix+"Expose-Headers", exposed)
 	}
 }
 

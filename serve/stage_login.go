@@ -1,6 +1,7 @@
 package serve
 
 import (
+	"cmp"
 	"maps"
 	"net/http"
 	"slices"
@@ -20,31 +21,53 @@ type loginStage struct{ passes }
 
 func (loginStage) admit(x *exchange, r *http.Request) refusal {
 	for _, c := range x.checks {
-		why := admitted
-		if c.Basic != nil {
-			why = x.checkPassword(r, c.Basic)
-		}
-		if c.Forward != nil && why == admitted {
-			why = x.askAuthService(r, c)
-		}
-		if why != admitted {
+		if why := x.logIn(r, c); why != admitted {
 			return why
 		}
 	}
 	return admitted
 }
 
-// editRequest removes what only the checks may see or set, and adds what an authentication service has vouched for.
+func (x *exchange) logIn(r *http.Request, c *check) refusal {
+	if c.isExcused(x.caller) {
+		return admitted
+	}
+	byPassword := admitted
+	if c.Basic != nil {
+		byPassword = x.checkPassword(r, c.Basic)
+		if c.Forward == nil || c.AnyOne == (byPassword == admitted) {
+			return byPassword
+		}
+	}
+	if c.Forward == nil {
+		return admitted
+	}
+	byService := x.askAuthService(r, c)
+	if byService == admitted {
+		x.out.Header().Del("WWW-Authenticate")
+	} else if byService == refusedPolicy {
+		return cmp.Or(byPassword, byService) // a password could still let the caller in
+	}
+	return byService
+}
+
+// isExcused reports whether the caller's address stands in for the policy's logins.
+func (c *check) isExcused(from *caller) bool {
+	return c.AnyOne && c.Allow != nil && c.AllowsSource(from.addr.Addr())
+}
+
+// editRequest removes what only the checks may see or set, and adds what they have vouched for.
 func (loginStage) editRequest(x *exchange) {
 	if x.checks == nil {
 		return
 	}
 	header := x.call.Request.Header
 	if slices.ContainsFunc(x.checks, func(c *check) bool { return c.Basic != nil }) {
+		x.authorization = header.Get("Authorization")
 		delete(header, "Authorization")
 	}
 	maps.DeleteFunc(header, func(name string, _ []string) bool { return x.isOursToSet(name) })
-	editCall(&x.call, &exposure.Edits{Request: exposure.HeaderChanges{Set: x.vouched}})
+	setFields(&x.call, x.vouched)
 }
 
 func (loginStage) editAnswer(x *exchange, h http.Header) {
@@ -60,7 +83,7 @@ func (x *exchange) checkPassword(r *http.Request, basic *exposure.BasicAuth) ref
 		if !checked {
 			return refusedRequestLimit
 		} else if matches {
-			x.user = user
+			x.user, x.passwords = user, append(x.passwords, hash)
 			return admitted
 		}
 	}

@@ -36,10 +36,10 @@ func (b builder) mirrorStage(mirrors []exposure.Mirror) stage {
 }
 
 // begin may wait for the body.
-func (m mirrorStage) begin(x *exchange) (end func()) {
+func (m mirrorStage) begin(x *exchange) (end func(), _ error) {
 	r := x.call.Request
 	if r.ContentLength < 0 || r.ContentLength > longestMirrored || x.call.Upgrade != "" {
-		return nil
+		return nil, nil
 	}
 	var body []byte
 	if x.call.Body != nil {
@@ -52,14 +52,14 @@ func (m mirrorStage) begin(x *exchange) (end func()) {
 		}
 		call := &httpclient.Call{
 			Request: &http.Request{Method: r.Method, Host: r.Host, Header: r.Header.Clone(), ContentLength: r.ContentLength, ProtoMajor: r.ProtoMajor},
-			Target:  x.call.Target, Fields: x.call.Fields, Session: &x.conn.mirrorSession, Listener: deaf{},
+			Target:  x.call.Target, Fields: x.call.Fields, ID: x.call.ID, Session: &x.conn.mirrorSession, Listener: deaf{},
 		}
 		if len(body) > 0 {
 			call.Body = bytes.NewReader(body)
 		}
 		x.server.startMirror(m.groups[i], call, x.owner, requestCost+len(body))
 	}
-	return nil
+	return nil, nil
 }
 
 // startMirror drops a copy for which there is no room.

@@ -39,22 +39,26 @@ func (s *Server) policyAdmits(from *caller, policy *exposure.Policy) bool {
 			return false
 		}
 	}
-	return policy.AdmitsSource(from.addr.Addr())
+	return !policy.DeniesSource(from.addr.Addr()) && (policy.AnyOne || policy.AllowsSource(from.addr.Addr()))
 }
 
 // stillAdmits reports whether what x has shown would pass the checks that have replaced its own.
 func (s *Server) stillAdmits(x *exchange, checks []*check) bool {
 	for _, now := range checks {
-		samePassword := func(passed *check) bool {
-			return passed.Basic != nil && passed.Basic.Users[x.user] == now.Basic.Users[x.user]
-		}
-		sameService := func(passed *check) bool { return reflect.DeepEqual(passed.Forward, now.Forward) }
-		if now.Basic != nil && !slices.ContainsFunc(x.checks, samePassword) {
-			return false
-		}
-		if now.Forward != nil && !slices.ContainsFunc(x.checks, sameService) {
+		if now.Certificate != nil && now.judgeCertificate(now.authority.verify(x)) != admitted || !x.hasLoggedIn(now) {
 			return false
 		}
 	}
 	return s.admitsCaller(x.caller, checks)
+}
+
+// hasLoggedIn reports whether the logins that x has passed are enough for a check.
+func (x *exchange) hasLoggedIn(c *check) bool {
+	isSame := func(passed *exposure.ForwardAuth) bool { return reflect.DeepEqual(passed, c.Forward) }
+	byPassword := c.Basic != nil && slices.Contains(x.passwords, c.Basic.Users[x.user])
+	byService := slices.ContainsFunc(x.services, isSame)
+	if c.AnyOne {
+		return byPassword || byService || c.isExcused(x.caller)
+	}
+	return (c.Basic == nil || byPassword) && (c.Forward == nil || byService)
 }

@@ -2,7 +2,6 @@ package serve
 
 import (
 	"context"
-	"errors"
 	"io"
 	"maps"
 	"net/http"
@@ -14,8 +13,6 @@ import (
 
 // subrequestTimeout bounds a request to a mirror or to an authentication service.
 const subrequestTimeout = 10 * time.Second
-
-var errTimeout = errors.New("the backend took longer than the rule allows")
 
 // deaf is the Listener of a request whose answer goes to no client.
 type deaf struct{}
@@ -32,7 +29,7 @@ func (x *exchange) copyOf(r *http.Request, target string) *httpclient.Call {
 	})
 	return &httpclient.Call{
 		Request: &http.Request{Method: r.Method, Host: r.Host, Header: header, ProtoMajor: 1, ProtoMinor: 1},
-		Target:  target, Fields: x.describeCaller(r.Host), Client: x.caller.addr.Addr(), Session: &x.conn.authSession, Listener: deaf{},
+		Target:  target, Fields: x.describeCaller(r.Host), ID: x.id, Client: x.caller.addr.Addr(), Session: &x.conn.authSession, Listener: deaf{},
 	}
 }
 
@@ -40,7 +37,7 @@ func (x *exchange) copyOf(r *http.Request, target string) *httpclient.Call {
 func (s *Server) subrequest(group *httpclient.Group, call *httpclient.Call) error {
 	ctx, cancel := context.WithTimeout(s.ctx, subrequestTimeout)
 	defer cancel()
-	defer context.AfterFunc(ctx, contain.Func(func() { call.Abort(errTimeout) }, nil))()
+	defer context.AfterFunc(ctx, contain.Func(func() { call.Abort(httpclient.ErrTimeout) }, nil))()
 	err := group.Do(call)
 	if err == nil {
 		_, _ = io.CopyN(io.Discard, call, longestMirrored) // only so that the connection can be kept

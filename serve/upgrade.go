@@ -10,6 +10,8 @@ import (
 
 	"go.uber.org/zap"
 	"golang.org/x/net/http/httpguts"
+
+	"github.com/tsappliance/tsappliance/internal/web/httpclient"
 )
 
 // switchProtocols carries an upgraded connection to its end. It fails only before it has begun.
@@ -33,13 +35,16 @@ func (s *Server) switchProtocols(x *exchange) error {
 	x.editAnswer(resp.Header)
 	setAffinityCookie(resp.Header, x.backend.Cookie, x.call.Token, x.call.EndpointToken())
 	head := *resp
-	head.Body = nil
+	head.Body, head.Header = nil, make(http.Header, len(resp.Header))
+	for name, values := range resp.Header {
+		head.Header[httpclient.UsualSpelling(name)] = values
+	}
 	_ = head.Write(buffered) // a client that has gone shows in the stream
 	_ = buffered.Flush()
 
 	server := x.call.TakeUpgraded()
-	client := side{io.MultiReader(bytes.NewReader(early), conn), conn.(halfCloser)}
-	if err := s.splice(ctx, client, x.conn, side{server.Reader, server.Writer}, server.Socket); err != nil {
+	client := side{x.pauses.follow(io.MultiReader(bytes.NewReader(early), conn)), conn.(halfCloser)}
+	if err := s.splice(ctx, client, x.conn, side{x.pauses.follow(server.Reader), server.Writer}, server.Socket); err != nil {
 		s.log.Debug("stream", zap.Stringer("client", x.caller.addr), zap.Stringer("rule", x.route.Origin), zap.Error(err))
 	}
 	return nil

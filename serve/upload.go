@@ -26,12 +26,14 @@ type upload struct {
 	http1 bool
 	// window is nil for HTTP/1.
 	window *limit.BacklogReader
-	ended  atomic.Bool
+	// isReading is set while the client is being waited for.
+	ended, isReading atomic.Bool
 	// isExpected is set if the rest will probably come soon, so that the client's connection can be kept.
 	isExpected bool
 
 	mu   sync.Mutex
 	body io.Reader
+	read int64
 	// trailer is the request's, which the server fills in as the body ends.
 	trailer *http.Header
 	of      *exchange
@@ -40,7 +42,13 @@ type upload struct {
 func (u *upload) Read(b []byte) (int, error) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
+	u.isReading.Store(true)
 	n, err := u.body.Read(b)
+	u.isReading.Store(false)
+	u.read += int64(n)
+	if most := u.of.mostBodyBytes; most > 0 && u.read > most {
+		return 0, errBodySize
+	}
 	if errors.Is(err, io.EOF) {
 		maps.DeleteFunc(*u.trailer, func(name string, _ []string) bool { return u.of.isOursToSet(name) })
 		u.ended.Store(true)

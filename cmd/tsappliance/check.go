@@ -7,6 +7,8 @@ import (
 	"strings"
 	"text/tabwriter"
 
+	"github.com/alecthomas/kong"
+
 	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/source/manifest"
@@ -17,6 +19,7 @@ type checkCommand struct {
 	Files       fileFlags      `embed:""`
 	Engine      engineFlags    `embed:""`
 	PerObject   perObjectFlags `embed:""`
+	Survey      surveyFlags    `embed:""`
 	ServeConfig string         `placeholder:"FILE" help:"Check a file for TS_SERVE_CONFIG instead."`
 	Hostname    string         `placeholder:"NAME" env:"TS_HOSTNAME" help:"The name that run would be given."`
 	Tags        []string       `placeholder:"TAG" help:"The tags that run would be given."`
@@ -35,8 +38,12 @@ type checkReport struct {
 	// Nodes is present only where each object has one. Hostname and Tags are then those of the home node, if it runs.
 	Nodes []checkedNode `json:"nodes,omitzero"`
 
+	// Verdicts is present only for a cluster.
+	Verdicts []verdict `json:"verdicts,omitzero"`
+
 	// all has the home node too.
-	all []checkedNode
+	all      []checkedNode
+	isServed map[string]bool
 }
 
 type checkedNode struct {
@@ -49,6 +56,7 @@ type checkedNode struct {
 
 func newCheckReport(fleet exposure.Fleet, p exposure.Placement) checkReport {
 	r := checkReport{Tags: []string{}, Exposures: []exposure.Exposure{}, Problems: []exposure.Problem{}, Warnings: []exposure.Problem{}}
+	r.isServed = map[string]bool{}
 	if p.NodePerObject {
 		r.Nodes = []checkedNode{}
 	}
@@ -65,6 +73,7 @@ func newCheckReport(fleet exposure.Fleet, p exposure.Placement) checkReport {
 		}
 		r.Exposures, r.all = append(r.Exposures, checked.exposures...), append(r.all, checked)
 		r.addProblems(plan.Problems)
+		r.noteServed(plan)
 		if n.Object() == exposure.Home {
 			r.Hostname, r.Tags = checked.Hostname, checked.Tags
 		} else {
@@ -86,21 +95,25 @@ func (r *checkReport) addProblems(problems []exposure.Problem) {
 }
 
 func (*checkCommand) Help() string {
-	return `It contacts nothing, so it cannot know what the tailnet will grant or what DNS will answer.
+	return `It contacts nothing, or with --cluster only reads, so it cannot know what the tailnet will grant or what DNS will answer.
 
 Examples:
 
   tsappliance check -f manifests/
+  tsappliance check --cluster --all-namespaces
   helm template ./chart | tsappliance check -f - --class nginx -o json`
 }
 
-func (c *checkCommand) Run() error {
+func (c *checkCommand) Run(parsed *kong.Context) error {
 	s := settings{
-		Files: c.Files, Engine: c.Engine, PerObject: c.PerObject, serveConfig: c.ServeConfig,
+		Files: c.Files, Engine: c.Engine, PerObject: c.PerObject, serveConfig: c.ServeConfig, surveys: c.Survey.Cluster,
 		Node: nodeFlags{Hostname: strings.TrimSpace(c.Hostname), Tags: c.Tags},
 	}
-	if !s.hasObjectFiles() && c.ServeConfig == "" {
-		return usagef("there is nothing to check; add -f FILE, -f DIR, -f - or --serve-config FILE")
+	if err := c.Survey.check(); err != nil {
+		return err
+	}
+	if !s.hasObjectFiles() && c.ServeConfig == "" && !c.Survey.Cluster {
+		return usagef("there is nothing to check; add -f FILE, -f DIR, -f -, --cluster or --serve-config FILE")
 	}
 	opts, err := s.options()
 	if err := cmp.Or(err, c.PerObject.check()); err != nil {
@@ -110,12 +123,23 @@ func (c *checkCommand) Run() error {
 	if err != nil {
 		return err
 	}
+	if c.Survey.Cluster {
+		spec, err := c.Survey.survey(opts, !isGiven(parsed, "class"))
+		if err != nil {
+			return err
+		}
+		specs = append(specs, spec)
+	}
 	fleet := opts.Assign(specs...)
 	report := newCheckReport(fleet, opts.Placement)
 	if c.Engine.firewall() != "" {
 		report.Ruleset = exampleRuleset(fleet.HomeSpec(), exposure.Compile(fleet.HomeSpec(), exposure.Facts{Hostname: opts.Hostname}))
 	}
 	write := printReport
+	if c.Survey.Cluster {
+		report.Problems = slices.DeleteFunc(report.Problems, func(p exposure.Problem) bool { return p.Reason == exposure.NoEndpoints })
+		report.Verdicts, write = verdictsOn(fleet.Shared.Resources, report), printVerdicts
+	}
 	if c.Output == "json" {
 		write = printJSON
 	}

@@ -43,7 +43,7 @@ func (s *settings) credentialConflicts() []conflict {
 
 // modeConflicts are those of a sidecar, of a node for each object, and of the API proxy.
 func (s *settings) modeConflicts() []conflict {
-	where, hasSource := s.Files.Select, s.hasObjectFiles() || len(s.Cluster.Watch) > 0
+	where, hasSource := s.Files.Select, s.hasObjectFiles() || len(s.Cluster.Watch) > 0 || s.surveys
 	isSidecar, perObject, apiProxy := s.sidecar != nil, s.PerObject.NodePerObject && !s.onlyCleans, s.KubeAPIProxy != ""
 	return []conflict{
 		{isSidecar && where.addressFlag() != "", "TSAPPLIANCE_ARGS: " + where.addressFlag() + ": " + sidecar.OnlyOwnAddress},
@@ -156,7 +156,7 @@ func (s *settings) spreadsApps() bool {
 }
 
 func (s *settings) readsObjects() bool {
-	return s.hasObjectFiles() || len(s.Cluster.Watch) > 0 || s.Files.Select.ProxyGroup != ""
+	return s.hasObjectFiles() || len(s.Cluster.Watch) > 0 || s.Files.Select.ProxyGroup != "" || s.surveys
 }
 
 // watchesGroup reports whether a proxy group is looked for in the cluster, as it is unless only files are read.

@@ -25,6 +25,7 @@ type selectFlags struct {
 	ServicePerObject bool   `help:"With --proxy-group, also take each Ingress and Service of our class that has no such annotation."`
 	HTTPRedirect     bool   `name:"http-redirect" help:"Send port 80 to HTTPS for every TLS host."`
 	DefaultTLSSecret string `name:"default-tls-secret" placeholder:"[NAMESPACE/]NAME" help:"The certificate of the TLS hosts that name no Secret."`
+	GatewayServices  bool   `help:"Put the labels and annotations of a Gateway's infrastructure on a Service for its address, as external-dns needs."`
 	IgnoreObjectTags bool   `env:"TSAPPLIANCE_IGNORE_OBJECT_TAGS" help:"Serve each object under whatever tags its node or Service has, and not only under those that it asks for."`
 
 	NamespaceSettings string `placeholder:"FILE" help:"What the objects of each namespace may ask for: names, hosts, tags, Funnel, egress, backends and apps."`
@@ -59,7 +60,7 @@ func (s *settings) options() (opts manifest.Options, err error) {
 	if opts.DefaultTLSSecret, err = parseSecretName(f.DefaultTLSSecret); err != nil {
 		return opts, usagef("--default-tls-secret: %w", err)
 	}
-	opts.MaxRules = f.MaxRules
+	opts.MaxRules, opts.Gateways.MakesServices = f.MaxRules, f.GatewayServices
 	if f.MaxRules < 0 {
 		return opts, usagef("--max-rules: %d is below zero; write a number such as %d", f.MaxRules, manifest.DefaultMaxRules)
 	}

@@ -42,6 +42,8 @@ type settings struct {
 	sidecar *sidecar.Settings
 	// serveConfig is the file that check is given.
 	serveConfig string
+	// surveys is set if check reads a cluster.
+	surveys bool
 	// onlyCleans is set for cleanup, which may be given less than run was.
 	onlyCleans bool
 }

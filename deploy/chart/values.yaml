@@ -36,6 +36,8 @@ tlsSecrets: []
 # Let the pod get any Secret of the watched namespaces by name, so that tlsSecrets
 # need not list them. It may not list or watch them, and sees a change within 10 s.
 anyTLSSecret: false
+# The ConfigMaps that Ingresses name in custom-headers and auth-proxy-set-headers.
+configMaps: []
 # The certificate of the TLS hosts that name no Secret: NAME, or NAMESPACE/NAME.
 defaultTLSSecret: ""
 # Send port 80 to HTTPS for every TLS host.
@@ -56,6 +58,9 @@ gatewayClass:
   # Read GatewayClasses and Namespaces, with a ClusterRole. Without it, the Gateways
   # whose class is among classes are served.
   read: true
+# Put the labels and annotations of a Gateway's infrastructure on a Service for its address,
+# as external-dns needs. The pod may then write Services wherever it reads Gateways.
+gatewayServices: false
 
 # Make each object a node of its own, as the Tailscale operator does. The pods may
 # then get and write any Secret and Lease of the release's namespace, so give it one

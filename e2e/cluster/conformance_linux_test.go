@@ -99,10 +99,10 @@ func TestConformance(t *testing.T) {
 		}
 	})
 
-	c.kubectl(t, "apply", "--server-side", "--filename="+box.GatewayCRDs(t))
+	c.kubectl(t, "apply", "--server-side", "--kustomize="+filepath.Join(box.GatewayCRDs(t), "../experimental")) // only those have retry
 	c.awaitKubectl(t, "wait", "--for=condition=Established", "crd", "--all")
 	c.Run(t, c.programs["helm"], "install", "tsappliance", abs(t, root+"/deploy/chart"),
-		"--set=watch={gateway},allNamespaces=true,anyTLSSecret=true,vipPool=100.64.200.0/24,image.tag=test,image.pullPolicy=Never",
+		"--set=watch={gateway},allNamespaces=true,anyTLSSecret=true,gatewayServices=true,vipPool=100.64.200.0/24,image.tag=test,image.pullPolicy=Never",
 		"--set=controlURL="+network.URL, "--set=auth.authKey="+authKey, `--set-json=extraEnv=[{"name":"TS_DISABLE_PORTMAPPER","value":"true"}]`)
 	c.awaitKubectl(t, "wait", "--for=condition=Accepted", "gatewayclass/tsappliance")
 

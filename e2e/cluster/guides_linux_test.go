@@ -67,7 +67,7 @@ func (r *release) prepareNginx(t *testing.T) guide.Reader {
 	r.kubectl(t, "create", "--namespace=blog", "secret", "tls", "blog-tls", "--cert="+cert, "--key="+key)
 	r.kubectl(t, "apply", "--namespace=blog", "--filename="+abs(t, root+"/deploy/examples/app.yaml"))
 	r.kubectl(t, "create", "--namespace=blog", "ingress", "blog", "--class=nginx", "--rule=blog.example.com/*=web:80,tls=blog-tls",
-		"--annotation=nginx.ingress.kubernetes.io/proxy-body-size=50m", "--annotation=nginx.ingress.kubernetes.io/limit-rps=10")
+		"--annotation=nginx.ingress.kubernetes.io/proxy-body-size=50m", "--annotation=nginx.ingress.kubernetes.io/limit-rate=100")
 	return r.reader(t, socks)
 }
 

@@ -18,7 +18,7 @@ const (
 	baseImage   = "localhost/base:test"
 )
 
-// kernelFlags are those of docs/engines.md.
+// kernelFlags are those of docs/forwarding.md.
 var kernelFlags = []string{"--user=0", "--cap-add=NET_ADMIN", "--device=/dev/net/tun"}
 
 func testCures(t *testing.T, b *box.Box, s site) {

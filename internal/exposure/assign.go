@@ -138,6 +138,7 @@ func (p Placement) assign(specs []Spec, stored Stored) Fleet {
 	for _, app := range apps {
 		fleet.add(a.nodeOf(app))
 	}
+	fleet.findNamedLogins()
 	fleet.Shared.Problems = Compile(Spec{Problems: fleet.Shared.Problems}, Facts{}).Problems // each once
 	fleet.Holdings = append(stored.ruleHoldings(all.Inventory), a.ledger.holdings()...)
 	return fleet

@@ -35,6 +35,9 @@ func (c *Cache) withNewPools(spec Spec, facts Facts) *Plan {
 	if c.plan == nil || !reflect.DeepEqual(lastFacts, facts) || !reflect.DeepEqual(lastSpec, spec) {
 		return nil
 	}
+	if len(spec.Logins) > 0 && !reflect.DeepEqual(facts.DNS, c.facts.DNS) { // DNS may decide among them
+		return nil
+	}
 	sameHealth := maps.Equal(facts.Down, c.facts.Down)
 	if !sameHealth && len(spec.Outbound.Egress) > 0 {
 		return nil

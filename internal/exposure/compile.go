@@ -66,6 +66,8 @@ type Facts struct {
 	// RoutedToPeers holds the routes and plain VIPs that control sends to another node.
 	RoutedToPeers []netip.Prefix
 	Egress        EgressFacts
+	// Sites has those that the Spec's Logins are at, as far as they have joined.
+	Sites map[SiteID]SiteAddress
 }
 
 // Compile makes the Plan for a Spec. A part that cannot be served becomes a
@@ -74,6 +76,7 @@ func Compile(spec Spec, facts Facts) *Plan {
 	spec = spec.underGivenTags(facts)
 	c := compiler{
 		facts: facts, pools: spec.Pools, supplied: spec.Supplied, reported: map[Problem]bool{}, lost: map[Origin]bool{}, namesAHost: map[string]bool{},
+		loginBackends: map[LoginPath]Backend{},
 		plan: &Plan{
 			PlannedSite: PlannedSite{Addrs: facts.Grants.Addrs}, AdminPort: facts.AdminPort, GivenTags: facts.Grants.Tags,
 			byAddr: map[netip.Addr]int{}, Pools: map[PoolID]*PlannedPool{}, Outcomes: map[string]Outcome{},
@@ -83,6 +86,7 @@ func Compile(spec Spec, facts Facts) *Plan {
 		c.report(p)
 	}
 	c.names(spec.Node)
+	c.namedLogins(spec.Logins)
 	defined := map[ServiceName]bool{}
 	for _, s := range spec.Services {
 		defined[s.Name] = true
@@ -115,6 +119,8 @@ type compiler struct {
 	reported   map[Problem]bool
 	lost       map[Origin]bool // the rules that have lost a conflict
 	namesAHost map[string]bool // by object
+	// loginBackends has the authentication services that are named by a host of the appliance's own.
+	loginBackends map[LoginPath]Backend
 }
 
 func (c *compiler) report(p Problem) {

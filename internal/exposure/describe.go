@@ -106,18 +106,24 @@ func (r Rule) frontend(port uint16, tls bool) string {
 
 // names lists the parts of a Policy that are set.
 func (p *Policy) names() (names []string) {
-	if p == nil {
-		return nil
-	}
-	for _, part := range []struct {
-		name  string
-		isSet bool
-	}{{"sources", p.Allow != nil || p.Deny != nil}, {"audience", p.Audiences != nil}, {"password", p.Basic != nil}, {"forward-auth", p.Forward != nil}} {
-		if part.isSet {
+	for _, part := range policyParts {
+		if p.has(part.isSet) {
 			names = append(names, part.name)
 		}
 	}
 	return names
+}
+
+var policyParts = []struct {
+	name  string
+	isSet func(*Policy) bool
+}{
+	{"sources", func(p *Policy) bool { return p.Allow != nil || p.Deny != nil }},
+	{"audience", func(p *Policy) bool { return p.Audiences != nil }},
+	{"certificate", func(p *Policy) bool { return p.Certificate != nil }},
+	{"password", func(p *Policy) bool { return p.Basic != nil }},
+	{"forward-auth", func(p *Policy) bool { return p.Forward != nil }},
+	{"rate-limit", func(p *Policy) bool { return p.Rate != nil }},
 }
 
 // describer lists exposures. Those with the same Pool share their lists of endpoints.

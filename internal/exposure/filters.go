@@ -3,6 +3,7 @@ package exposure
 import (
 	"fmt"
 	"net/url"
+	"slices"
 	"strings"
 	"time"
 )
@@ -14,6 +15,8 @@ type Filters struct {
 	Mount   Mount
 	// NameServer adds a Server header to an answer that has none.
 	NameServer bool
+	// IsGRPC is set if every request is taken for one of gRPC.
+	IsGRPC bool
 	// Edits is nil for the many rules that have none.
 	Edits *Edits
 	// KubeAPI is set if the backend is a Kubernetes API server.
@@ -38,7 +41,7 @@ type Mount struct{ From, To, Query string }
 type Edits struct {
 	Request, Answer HeaderChanges
 	// Host replaces the request's.
-	Host string
+	Host Template
 	// Target replaces the whole path, and may bring a query. It is percent-encoded. With a Match
 	// of the kind Pattern, $1 to $9 are what that has captured.
 	Target  string
@@ -46,16 +49,75 @@ type Edits struct {
 	Mirrors []Mirror
 	// Timeout bounds the time from the request to the end of its answer.
 	Timeout time.Duration
+	Limits  Limits
+	Retry   *Retry
+	// BuffersBody reads a body of unknown length whole, so that the backend is told the length.
+	BuffersBody bool
+	// HSTS is the value of Strict-Transport-Security, for the answers over TLS to which port 80 redirects.
+	HSTS string
+	// HashBy sends the requests for which it has the same value to the same endpoint.
+	HashBy Template
+}
+
+// Limits protect a backend, or its callers from one that hangs. Any that is zero is not set.
+type Limits struct {
+	BodyBytes int64
+	// Connect bounds the making of a connection. Send and Read bound each wait for the backend to take or to give some bytes.
+	Connect, Send, Read time.Duration
+}
+
+// Inside returns the narrower of each.
+func (l Limits) Inside(wider Limits) Limits {
+	return Limits{
+		Narrower(l.BodyBytes, wider.BodyBytes), Narrower(l.Connect, wider.Connect), Narrower(l.Send, wider.Send), Narrower(l.Read, wider.Read),
+	}
+}
+
+// Narrower returns the lesser of two limits, of which zero is none.
+func Narrower[T int64 | time.Duration](a, b T) T {
+	if a == 0 || b == 0 {
+		return max(a, b)
+	}
+	return min(a, b)
+}
+
+// Retry sends a request again after a failure, or after an answer with one of its Codes.
+type Retry struct {
+	Attempts int
+	Codes    []int
+	// Backoff is the pause before each further attempt. Timeout, if set, bounds one attempt.
+	Backoff, Timeout time.Duration
 }
 
 // HeaderChanges are made in the order of its fields. Names are in their canonical form.
 type HeaderChanges struct {
 	Remove   []string
 	Set, Add []Header
+	// AddIfWell is only for an answer that is a success or a redirect, as with nginx's add_header.
+	AddIfWell []Header
 }
 
-// Header is one field of a message.
-type Header struct{ Name, Value string }
+// IsEmpty reports whether it changes nothing.
+func (c HeaderChanges) IsEmpty() bool {
+	return len(c.Remove)+len(c.Set)+len(c.Add)+len(c.AddIfWell) == 0
+}
+
+// Then returns the changes of both. Where they differ about a header, the later wins.
+func (c HeaderChanges) Then(later HeaderChanges) HeaderChanges {
+	isUndone := func(h Header) bool {
+		return slices.Contains(later.Remove, h.Name) || slices.ContainsFunc(later.Set, func(set Header) bool { return set.Name == h.Name })
+	}
+	join := func(first, second []Header) []Header {
+		return slices.Concat(slices.DeleteFunc(slices.Clone(first), isUndone), second)
+	}
+	return HeaderChanges{slices.Concat(c.Remove, later.Remove), join(c.Set, later.Set), join(c.Add, later.Add), join(c.AddIfWell, later.AddIfWell)}
+}
+
+// Header is one field of a message. One whose Value comes to nothing is left out.
+type Header struct {
+	Name  string
+	Value Template
+}
 
 // Mirror gets a copy of some requests. Its answers are dropped.
 type Mirror struct {
@@ -104,6 +166,8 @@ type Canary struct {
 	Header, Value, Pattern, Cookie string
 	// Share is its part of the rest, from 0 to 1.
 	Share float64
+	// IgnoresAffinity decides afresh for a browser that has the cookie of an endpoint.
+	IgnoresAffinity bool
 }
 
 // EscapeTarget percent-encodes what cannot stand in a request line, and keeps the escapes that text has.

@@ -101,7 +101,13 @@ func (f Fleet) SpecOf(n FleetNode) Spec {
 			own.Pools[b.Pool] = f.Shared.Pools[b.Pool]
 		}
 	}
+	for _, login := range n.Logins {
+		take([]Backend{login.Backend})
+	}
 	for _, site := range n.Sites {
+		for _, g := range site.Guards {
+			take(g.Policy.backends())
+		}
 		for _, l := range site.Listeners {
 			for _, r := range l.Rules {
 				take(r.AllBackends())

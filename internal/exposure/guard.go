@@ -139,7 +139,7 @@ func (c *compiler) reportGuarded(index *GuardIndex, l *PlannedListener, r *Rule)
 	routed := NewRouted(r)
 	for _, g := range index.AppendMet(nil, routed, r.Host, routed.beginning) {
 		coversAll := g.When == nil && (g.Match.Kind == Prefix || g.Match.Kind == Default || r.Match.Kind == Exact)
-		if !coversAll || g.Policy != nil && reflect.DeepEqual(g.Policy, r.Policy) {
+		if !coversAll || r.Policy.has(func(own *Policy) bool { return reflect.DeepEqual(own, g.Policy) }) {
 			continue
 		}
 		place, other := r.frontend(l.Port, l.TLS), g.Origin.Object

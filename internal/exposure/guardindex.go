@@ -13,7 +13,8 @@ import (
 type GuardIndex struct {
 	site *PlannedSite
 	// hosts keys a wildcard by what follows its star, so a lookup builds no string.
-	hosts map[string]*hostGuards
+	hosts               map[string]*hostGuards
+	asksForCertificates bool
 }
 
 type hostGuards struct {
@@ -39,6 +40,7 @@ func NewGuardIndex(site *PlannedSite, compile func(pattern string) *regexp.Regex
 	index := &GuardIndex{site: site, hosts: map[string]*hostGuards{}}
 	for i := range site.Guards {
 		g := &indexedGuard{Guard: &site.Guards[i], namespace: site.Guards[i].Origin.Namespace()}
+		index.asksForCertificates = index.asksForCertificates || g.Policy.has(func(p *Policy) bool { return p.Certificate != nil })
 		key := strings.TrimPrefix(g.Host, "*")
 		if index.hosts[key] == nil {
 			index.hosts[key] = &hostGuards{byPath: map[string][]*indexedGuard{}}
@@ -162,11 +164,11 @@ func (index *GuardIndex) binds(g *indexedGuard, r Routed, host string) bool {
 	switch {
 	case g.spares(r.rule.Host) && g.namespace != r.namespace:
 		return false
-	case g.Origin.Object == r.rule.Origin.Object && g.Policy != nil && g.Policy == r.rule.Policy:
+	case g.Origin.Object == r.rule.Origin.Object && r.rule.Policy.has(func(own *Policy) bool { return own == g.Policy }):
 		return false // the rule has that policy itself
 	case g.Origin == r.rule.Origin && r.rule.Unenforced:
 		return false // the rule left the guard, and has its own way to refuse
-	case r.rule.leadsToHTTPS():
+	case r.rule.LeadsToHTTPS():
 		return false // the request comes again, and meets the guard then
 	case g.Host == "" && g.namespace != r.namespace && index.site.OwnersOf(host) != nil:
 		return false // a rule with no host never answers for this one
@@ -174,8 +176,8 @@ func (index *GuardIndex) binds(g *indexedGuard, r Routed, host string) bool {
 	return !g.isHole(r)
 }
 
-// leadsToHTTPS reports whether the Rule only sends the client to the same host and path over TLS.
-func (r *Rule) leadsToHTTPS() bool {
+// LeadsToHTTPS reports whether the Rule only sends the client to the same host and path over TLS.
+func (r *Rule) LeadsToHTTPS() bool {
 	switch action := r.Action.(type) {
 	case ToHTTPS:
 		return true
@@ -210,6 +212,21 @@ func (index *GuardIndex) ofHost(host string) iter.Seq[*indexedGuard] {
 			return true
 		})
 	}
+}
+
+// CertificatesFor returns what the guards of a host ask of a TLS client.
+func (index *GuardIndex) CertificatesFor(host string) (asked []*ClientCertificate) {
+	if index == nil || !index.asksForCertificates {
+		return nil
+	}
+	for g := range index.ofHost(host) {
+		for p := range g.Policy.Chain {
+			if p.Certificate != nil && !slices.Contains(asked, p.Certificate) {
+				asked = append(asked, p.Certificate)
+			}
+		}
+	}
+	return asked
 }
 
 // AppendMet adds the guards that a request for a host and a decoded path meets on its way to r,

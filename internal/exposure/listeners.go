@@ -187,7 +187,7 @@ func (c *compiler) listener(owner portOwner, rules []ruleOffer, streams []stream
 			l.Funnel = l.Funnel || len(r.Reach.Funnel) > 0
 			l.InCluster = l.InCluster || r.Reach.Cluster
 			l.Rules = append(l.Rules, r.PlannedRule)
-			c.usePools(r.Origin, r.sideBackends())
+			c.usePools(r.Origin, c.sideBackends(r.Rule))
 			hasAddress := c.usePools(r.Origin, r.Backends())
 			answers = answers || hasAddress || r.hasContent() && r.Action.Reply() != ""
 		}

@@ -8,8 +8,17 @@ import (
 	"strings"
 )
 
-// LoginPath is where, on a request's own host, a policy expects its authentication service.
-type LoginPath struct{ Namespace, Path string }
+// LoginPath is where a policy expects its authentication service.
+type LoginPath struct {
+	// Namespace is that of the policy's author. Host is empty for a request's own.
+	Namespace, Host string
+	Port            uint16
+	Path            string
+}
+
+func (p LoginPath) compare(other LoginPath) int {
+	return cmp.Or(cmp.Compare(p.Namespace, other.Namespace), cmp.Compare(p.Host, other.Host), cmp.Compare(p.Port, other.Port), cmp.Compare(p.Path, other.Path))
+}
 
 // Login is a rule that was written for a LoginPath. Its Backend has no Pool if it cannot be asked.
 type Login struct {
@@ -17,33 +26,51 @@ type Login struct {
 	Backend Backend
 }
 
-// LoginPath returns where the service of a policy from origin is, if that is on the request's own host.
-func (p *Policy) LoginPath(origin Origin) (LoginPath, bool) {
-	if p == nil || p.Forward == nil || p.Forward.Host != "" {
-		return LoginPath{}, false
+// LoginPath is the zero value for a policy that asks no service.
+func (p *Policy) LoginPath() LoginPath {
+	if p.Forward == nil {
+		return LoginPath{}
 	}
-	path, _, _ := strings.Cut(p.Forward.Target, "?")
-	return LoginPath{origin.Namespace(), DecodePath(path)}, true
+	return p.Forward.At
 }
 
 // logins fills in the Site's Logins, and reports each policy that has none.
 func (c *compiler) logins() {
 	for _, g := range c.site.Guards {
-		at, isOnOwnHost := g.Policy.LoginPath(g.Origin)
-		if !isOnOwnHost {
-			continue
+		for p := range g.Policy.Chain {
+			if p.Forward != nil {
+				c.login(g, p.Forward)
+			}
 		}
-		if c.site.Logins == nil {
-			c.site.Logins = map[LoginPath][]Login{}
-		}
-		if _, known := c.site.Logins[at]; !known {
-			c.site.Logins[at] = c.loginsAt(at)
-		}
-		if !canAsk(c.site.Logins[at], g.Host) {
-			c.report(NewProblem(g.Origin.Whole(), InvalidPolicy,
-				fmt.Sprintf("nobody is served, because no rule of this namespace leads %s on the same host to an authentication service", at.Path),
-				"add an Ingress with no auth-url for that path or its first segment, or name the service's own host in auth-url"))
-		}
+	}
+}
+
+func (c *compiler) login(g Guard, auth *ForwardAuth) {
+	at := auth.At
+	backend, isOurs := c.loginBackends[at]
+	if at.Host != "" && !isOurs {
+		c.usePools(g.Origin, []Backend{auth.Backend})
+		return
+	}
+	if c.site.Logins == nil {
+		c.site.Logins = map[LoginPath][]Login{}
+	}
+	if _, known := c.site.Logins[at]; isOurs {
+		c.site.Logins[at] = []Login{{Backend: backend}}
+		c.usePools(g.Origin, []Backend{backend})
+	} else if !known {
+		c.site.Logins[at] = c.loginsAt(at)
+	}
+	switch {
+	case canAsk(c.site.Logins[at], g.Host):
+	case isOurs:
+		c.report(NewProblem(g.Origin.Whole(), InvalidPolicy,
+			fmt.Sprintf("nobody is served, because the rule for %s%s has no backend, or an auth-url of its own", at.Host, at.Path),
+			"mend that rule, or name the authentication service's Service in auth-url"))
+	default:
+		c.report(NewProblem(g.Origin.Whole(), InvalidPolicy,
+			fmt.Sprintf("nobody is served, because no rule of this namespace leads %s on the same host to an authentication service", at.Path),
+			"add an Ingress with no auth-url for that path or its first segment, or name the service's own host in auth-url"))
 	}
 }
 
@@ -55,38 +82,56 @@ func canAsk(logins []Login, host string) bool {
 	return slices.ContainsFunc(logins, func(l Login) bool { return l.Backend.Pool != "" && l.Host != host && Covers(host, l.Host) })
 }
 
-// loginsAt returns the rules of any port that take the path, and spell out a segment or more of it: the longest
-// first, and then those over TLS. A rule for every path is the app's, which may answer 200 to anything.
-func (c *compiler) loginsAt(at LoginPath) (logins []Login) {
-	type candidate struct {
-		Routed
-		tls bool
+// portRule is a rule on one of its ports.
+type portRule struct {
+	*Rule
+	port uint16
+	tls  bool
+}
+
+// takesLogin reports whether the rule is for a path. With mustSpell, it has to spell out a segment or more
+// of that: a rule for every path is then the app's, which may answer 200 to anything.
+func (r portRule) takesLogin(path string, mustSpell bool) bool {
+	deny, _ := r.Action.(Deny)
+	if r.When != nil || r.LeadsToHTTPS() || deny.OnlyThisPort {
+		return false
 	}
-	var candidates []candidate
-	path := oneCase(at.Path)
+	prefix := strings.TrimSuffix(oneCase(r.Match.beginning()), "/")
+	return (!mustSpell || prefix != "" && UnderPrefix(oneCase(path), prefix)) && r.Match.takes(path)
+}
+
+// compare puts the longest first, and then those over TLS.
+func (r portRule) compare(other portRule) int {
+	return cmp.Or(len(other.Match.beginning())-len(r.Match.beginning()), compareBools(r.Match.Kind == Default, other.Match.Kind == Default),
+		compareBools(other.tls, r.tls))
+}
+
+// loginBackend has no Pool if the rule cannot be asked.
+func (r portRule) loginBackend() Backend {
+	for p := range r.Policy.Chain {
+		if p.Forward != nil {
+			return Backend{}
+		}
+	}
+	if backends := r.Backends(); len(backends) > 0 {
+		return backends[0]
+	}
+	return Backend{}
+}
+
+// loginsAt returns the rules of any port that take a path on a request's own host.
+func (c *compiler) loginsAt(at LoginPath) (logins []Login) {
+	var candidates []portRule
 	for _, l := range c.site.Listeners {
 		for i := range l.Rules {
-			r := &l.Rules[i].Rule
-			if r.When != nil || r.Origin.Namespace() != at.Namespace || r.leadsToHTTPS() {
-				continue
-			}
-			routed := NewRouted(r)
-			prefix := strings.TrimSuffix(oneCase(routed.beginning), "/")
-			if prefix != "" && UnderPrefix(path, prefix) && r.Match.takes(at.Path) {
-				candidates = append(candidates, candidate{routed, l.TLS})
+			if r := (portRule{&l.Rules[i].Rule, l.Port, l.TLS}); r.Origin.Namespace() == at.Namespace && r.takesLogin(at.Path, true) {
+				candidates = append(candidates, r)
 			}
 		}
 	}
-	slices.SortStableFunc(candidates, func(a, b candidate) int {
-		return cmp.Or(len(b.beginning)-len(a.beginning), compareBools(b.tls, a.tls))
-	})
-	for _, candidate := range candidates {
-		r := candidate.rule
-		login := Login{Host: r.Host}
-		if backends := r.Backends(); len(backends) > 0 && (r.Policy == nil || r.Policy.Forward == nil) {
-			login.Backend = backends[0]
-		}
-		logins = append(logins, login)
+	slices.SortStableFunc(candidates, portRule.compare)
+	for _, r := range candidates {
+		logins = append(logins, Login{r.Host, r.loginBackend()})
 	}
 	return logins
 }
@@ -98,6 +143,8 @@ func (m Match) takes(path string) bool {
 		return path == m.Path
 	case Pattern:
 		return regexp.MustCompile(m.Path).MatchString(path) // every source checks its patterns first
+	case Default:
+		return true
 	default:
 		return UnderPrefix(path, m.Path)
 	}

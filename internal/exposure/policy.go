@@ -1,25 +1,55 @@
 package exposure
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
 )
 
-// Policy says whom a Rule serves. Every part that is set must agree.
+// Policy says whom a Rule serves, and how often. Every part that is set must agree.
 type Policy struct {
 	// Allow, unless it is nil, holds the only sources that are admitted. Deny wins over it.
 	Allow, Deny []netip.Prefix
 	Audiences   []Audience
 	Basic       *BasicAuth
 	Forward     *ForwardAuth
+	// AnyOne makes one of Allow, Basic and Forward enough. It is set only beside one of the last two.
+	AnyOne      bool
+	Certificate *ClientCertificate
+	Rate        *RateLimit
+	// Within is a wider one that must agree too, such as a Gateway's.
+	Within *Policy
 }
 
-// AdmitsSource reports whether a caller's address passes.
-func (p *Policy) AdmitsSource(addr netip.Addr) bool {
-	return (p.Allow == nil || within(p.Allow, addr)) && !within(p.Deny, addr)
+// Chain yields the Policy, which may be nil, and each that it lies within.
+func (p *Policy) Chain(yield func(*Policy) bool) {
+	for p != nil && yield(p) {
+		p = p.Within
+	}
 }
+
+// Inside returns the Policy that holds where both do. Either may be nil, and neither is changed.
+func (p *Policy) Inside(wider *Policy) *Policy {
+	if p == nil || wider == nil {
+		return cmp.Or(p, wider)
+	}
+	both := *p
+	both.Within = p.Within.Inside(wider)
+	return &both
+}
+
+// has reports whether some Policy of the Chain meets a condition.
+func (p *Policy) has(meets func(*Policy) bool) bool {
+	return p != nil && (meets(p) || p.Within.has(meets))
+}
+
+// AllowsSource reports whether a caller's address is among those of Allow, if that is set.
+func (p *Policy) AllowsSource(addr netip.Addr) bool { return p.Allow == nil || within(p.Allow, addr) }
+
+// DeniesSource reports whether it is among those of Deny.
+func (p *Policy) DeniesSource(addr netip.Addr) bool { return within(p.Deny, addr) }
 
 // DeniesPeer reports whether either of a peer's addresses is denied, since it may use the other.
 func (p *Policy) DeniesPeer(who Identity) bool {
@@ -95,22 +125,60 @@ func (PasswordHash) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[hash]") }
 // MarshalText writes the placeholder.
 func (h PasswordHash) MarshalText() ([]byte, error) { return fmt.Append(nil, h), nil }
 
-// ForwardAuth asks another service about each request. Target and SignIn may hold Variables.
+// ForwardAuth asks another service about each request.
 type ForwardAuth struct {
-	// Backend and Host are empty if the service is at the request's own host, under another rule.
-	Backend        Backend
-	Host           string
-	Method, Target string
-	// SignIn is where a caller is sent whom the service does not know.
-	SignIn string
+	At LoginPath
+	// Backend is empty if the service is at the request's own host, under another rule.
+	Backend Backend
+	Method  string
+	Target  Template
+	// Edits change the question's header and host.
+	Edits Edits
+	// SignIn is where a caller is sent whom the service does not know. ReturnParameter tells that page where the caller was going.
+	SignIn          Template
+	ReturnParameter string
 	// Headers are those of its answer that the backend gets, and that no client can supply.
 	Headers []string
 }
 
-// These stand for parts of a request in a Location, or in a ForwardAuth.
+// ClientCertificate asks a TLS client for one.
+type ClientCertificate struct {
+	// CA and Revoked are in PEM. The second may be empty.
+	CA, Revoked string
+	// MostIntermediates bounds the certificates between the client's and the authority's.
+	MostIntermediates int
+	// Optional also admits a client that shows none, and AnyIssuer one whose certificate is not valid.
+	Optional, AnyIssuer bool
+	// Subject is a pattern that the certificate's distinguished name must match.
+	Subject string
+	// ErrorPage, if set, is where a client without a valid one is sent.
+	ErrorPage Template
+	// PassedOn gives the backend the whole certificate, and not only its names.
+	PassedOn bool
+}
+
+// RateKey says which callers count as one.
+type RateKey string
+
+// The keys. A caller that has no user counts by its node, and one that has no node by its address.
 const (
-	VariableScheme     = "${SCHEME}"
-	VariableHost       = "${HOST}"
-	VariableURI        = "${REQUEST_URI}"
-	VariableEscapedURI = "${ESCAPED_REQUEST_URI}"
+	ByAddress RateKey = "address"
+	ByNode    RateKey = "node"
+	ByUser    RateKey = "user"
 )
+
+// RateLimit bounds each caller's requests. A number that is zero sets no bound.
+type RateLimit struct {
+	// Object is the one that asks for it, as in Origin. All of its rules share one count.
+	Object               string
+	PerSecond, PerMinute int
+	// Burst times a rate may come at once.
+	Burst int
+	// InFlight bounds those that have not ended.
+	InFlight int
+	By       RateKey
+	Exempt   []netip.Prefix
+}
+
+// Exempts reports whether a caller's address is not counted.
+func (l *RateLimit) Exempts(addr netip.Addr) bool { return within(l.Exempt, addr) }

@@ -166,6 +166,9 @@ type Backend struct {
 	Scheme Scheme
 	TLS    BackendTLS
 	Cookie AffinityCookie
+	// Service and Port are as the object names them, for Variables.
+	Service string
+	Port    uint16
 	// Edits, if set, follow the Rule's. Only their headers and host count.
 	Edits *Edits
 	// Canary is set for the second of two that share no weights.
@@ -206,6 +209,10 @@ type BackendTLS struct {
 	AltNames string
 	// Client is shown to a backend that asks for a certificate.
 	Client KeyPair
+	// LongestChain, if set, bounds the certificates from the backend's to the authority's.
+	LongestChain int
+	// MinVersion and MaxVersion are those of crypto/tls, or zero.
+	MinVersion, MaxVersion uint16
 }
 
 // PlannedPool is a Pool with its names resolved.

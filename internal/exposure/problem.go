@@ -53,6 +53,7 @@ const (
 	NoEndpoints              Reason = "NoEndpoints"
 	AccessControlNotEnforced Reason = "AccessControlNotEnforced"
 	AnnotationIgnored        Reason = "AnnotationIgnored"
+	NoTailnetSource          Reason = "NoTailnetSource"
 	SettingIgnored           Reason = "SettingIgnored"
 	IdentityConflict         Reason = "IdentityConflict"
 	HostConflict             Reason = "HostConflict"

@@ -1,6 +1,9 @@
 package exposure
 
-import "strings"
+import (
+	"slices"
+	"strings"
+)
 
 // NodeHost stands for a Site's own name where a Spec cannot know it.
 const NodeHost = "@"
@@ -18,6 +21,8 @@ type Rule struct {
 	Match      Match
 	// OpenEnded is set if the author may have meant all that begins with the path, as nginx reads it.
 	OpenEnded bool
+	// EndsInSlash is set if a prefix was written so. nginx counts that in its length.
+	EndsInSlash bool
 	// When holds what else a request must have.
 	When []Condition
 	// Priority decides between rules for the same host whose paths fit equally well: the higher wins, and then the older.
@@ -43,15 +48,23 @@ func (r Rule) Backends() []Backend {
 }
 
 // AllBackends also returns those of its mirrors and its policy.
-func (r Rule) AllBackends() []Backend { return append(r.sideBackends(), r.Backends()...) }
+func (r Rule) AllBackends() []Backend {
+	return slices.Concat(r.mirrorBackends(), r.Policy.backends(), r.Backends())
+}
 
-func (r Rule) sideBackends() (backends []Backend) {
-	if r.Policy != nil && r.Policy.Forward != nil && r.Policy.Forward.Host != "" {
-		backends = append(backends, r.Policy.Forward.Backend)
-	}
+func (r Rule) mirrorBackends() (backends []Backend) {
 	if r.Filters.Edits != nil {
 		for _, mirror := range r.Filters.Edits.Mirrors {
 			backends = append(backends, mirror.Backend)
+		}
+	}
+	return backends
+}
+
+func (p *Policy) backends() (backends []Backend) {
+	for part := range p.Chain {
+		if part.LoginPath().Host != "" {
+			backends = append(backends, part.Forward.Backend)
 		}
 	}
 	return backends
@@ -116,9 +129,9 @@ type Action interface{ Reply() Reply }
 type (
 	// Proxy passes the request on to one of its Backends. With no endpoint to go to, it answers 503.
 	Proxy struct{ Backends []Backend }
-	// Redirect sends the client to Location, which may hold Variables.
+	// Redirect sends the client to Location.
 	Redirect struct {
-		Location string
+		Location Template
 		Code     int
 	}
 	// Relocate sends the client to the path that the Filters give. What it leaves empty stays as it is.
@@ -171,7 +184,7 @@ func (r Rule) hasContent() bool { return !r.Denies() && r.Action.Reply() != Repl
 func withNodeName(action Action, fqdn string) Action {
 	switch a := action.(type) {
 	case Redirect:
-		a.Location = strings.ReplaceAll(a.Location, NodeName, fqdn)
+		a.Location = Template(strings.ReplaceAll(string(a.Location), NodeName, fqdn))
 		return a
 	case Respond:
 		return Respond{strings.ReplaceAll(a.Text, NodeName, fqdn)}

@@ -86,6 +86,8 @@ type Node struct {
 	// KeepRoutes adds the subnet routes that the node had when it last ran.
 	KeepRoutes bool
 	Outbound   Outbound
+	// Logins are filled in by Assign.
+	Logins []NamedLogin
 }
 
 // Site is what is asked for at one address: the node's own, or a VIP.

@@ -156,7 +156,7 @@ func (c *compiler) virtualHosts(all []Listener) {
 		for _, r := range l.Rules {
 			r.Host = c.canonical(r.Host)
 			r.Reach.Funnel = c.publishedPaths(ruleOffer{PlannedRule{Rule: r}, offer{port: l.Port, tls: l.isTLS()}})
-			c.usePools(r.Origin, r.AllBackends())
+			c.usePools(r.Origin, append(c.sideBackends(r), r.Backends()...))
 			planned.Funnel = planned.Funnel || len(r.Reach.Funnel) > 0
 			planned.Rules = append(planned.Rules, PlannedRule{Rule: r})
 		}

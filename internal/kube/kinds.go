@@ -25,6 +25,7 @@ const (
 
 	KindGatewayClass     Kind = "gatewayclass"
 	KindGateway          Kind = "gateway"
+	KindListenerSet      Kind = "listenerset"
 	KindHTTPRoute        Kind = "httproute"
 	KindGRPCRoute        Kind = "grpcroute"
 	KindTLSRoute         Kind = "tlsroute"
@@ -68,6 +69,7 @@ var kinds = []KindInfo{
 
 	gatewayKind("GatewayClass", "gatewayclasses", "v1beta1").clusterScoped(),
 	gatewayKind("Gateway", "gateways", "v1beta1"),
+	gatewayKind("ListenerSet", "listenersets"),
 	gatewayKind("HTTPRoute", "httproutes", "v1beta1"),
 	gatewayKind("GRPCRoute", "grpcroutes", "v1alpha2"),
 	gatewayKind("TLSRoute", "tlsroutes", "v1alpha3", "v1alpha2"),

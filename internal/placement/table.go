@@ -9,6 +9,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"net/netip"
 	"reflect"
 	"strings"
 )
@@ -42,9 +43,10 @@ type Record struct {
 // Standing is what a pod says of an app that it runs.
 type Standing struct {
 	// HasJoined is set while its node is on the tailnet. The rest is as it last was then.
-	HasJoined bool     `json:"joined,omitempty"`
-	FQDN      string   `json:"fqdn,omitempty"`
-	Tags      []string `json:"tags,omitzero"`
+	HasJoined bool         `json:"joined,omitempty"`
+	FQDN      string       `json:"fqdn,omitempty"`
+	Tags      []string     `json:"tags,omitzero"`
+	Addrs     []netip.Addr `json:"addrs,omitzero"`
 	// Cost is in bytes of memory, or zero if it is not known.
 	Cost int64 `json:"cost,omitempty"`
 }

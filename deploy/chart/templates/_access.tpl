@@ -62,6 +62,17 @@ A named object is looked for only in the release's namespace.
   resources: [endpointslices]
   verbs: [list, watch]
 {{- end }}
+{{- if and $gateway $values.gatewayServices }}
+- apiGroups: [""]
+  resources: [services]
+  verbs: [create, update, delete]
+{{- end }}
+{{- with $values.configMaps }}
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: {{ toJson . }}
+  verbs: [list, watch]
+{{- end }}
 {{- if $values.anyTLSSecret }}
 - apiGroups: [""]
   resources: [secrets]

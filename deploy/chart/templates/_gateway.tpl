@@ -6,10 +6,10 @@
 {{/* The rules for what Gateways bring with them, in one namespace or across the cluster. */}}
 {{- define "tsappliance.routeRules" -}}
 - apiGroups: [gateway.networking.k8s.io]
-  resources: [httproutes, grpcroutes, tlsroutes, tcproutes, udproutes, referencegrants, backendtlspolicies]
+  resources: [listenersets, httproutes, grpcroutes, tlsroutes, tcproutes, udproutes, referencegrants, backendtlspolicies]
   verbs: [list, watch]
 - apiGroups: [gateway.networking.k8s.io]
-  resources: [httproutes/status, grpcroutes/status, tlsroutes/status, tcproutes/status, udproutes/status, backendtlspolicies/status]
+  resources: [listenersets/status, httproutes/status, grpcroutes/status, tlsroutes/status, tcproutes/status, udproutes/status, backendtlspolicies/status]
   verbs: [patch]
 # A route that one of these restricts is refused. If the cluster has one of the kinds and it cannot be read, all routes are.
 - apiGroups: [gateway.envoyproxy.io]

@@ -94,6 +94,9 @@ spec:
             {{- if $settings }}
             - --namespace-settings=/etc/tsappliance/namespaces/settings.json
             {{- end }}
+            {{- if .Values.gatewayServices }}
+            - --gateway-services
+            {{- end }}
             {{- if .Values.anyTLSSecret }}
             - --any-tls-secret
             {{- end }}

@@ -83,7 +83,7 @@ func (d *Dialer) DialTCPWithin(ctx context.Context, memory *limit.Budget, addrs 
 	err := ErrNoAddress
 	for i, addr := range addrs {
 		var conn *Conn
-		conn, err = d.dialOne(ctx, memory, addr, i < len(addrs)-1)
+		conn, err = d.dialOne(ctx, memory, addr, d.Timeout, i < len(addrs)-1)
 		if err == nil {
 			d.Health().Answered(addr)
 		}
@@ -94,25 +94,25 @@ func (d *Dialer) DialTCPWithin(ctx context.Context, memory *limit.Budget, addrs 
 	return nil, err
 }
 
-// DialOne connects to one address. hurried says that others are waiting their turn.
-func (d *Dialer) DialOne(ctx context.Context, addr netip.AddrPort, hurried bool) (*Conn, error) {
-	return d.dialOne(ctx, d.Memory, addr, hurried)
+// DialOne connects to one address, within timeout if that is set. hurried says that others are waiting their turn.
+func (d *Dialer) DialOne(ctx context.Context, addr netip.AddrPort, timeout time.Duration, hurried bool) (*Conn, error) {
+	return d.dialOne(ctx, d.Memory, addr, cmp.Or(timeout, d.Timeout), hurried)
 }
 
-func (d *Dialer) dialOne(ctx context.Context, memory *limit.Budget, addr netip.AddrPort, hurried bool) (dialled *Conn, _ error) {
+func (d *Dialer) dialOne(ctx context.Context, memory *limit.Budget, addr netip.AddrPort, timeout time.Duration, hurried bool) (dialled *Conn, _ error) {
 	conn := newConn(cmp.Or(memory, unlimited))
 	defer func() {
 		if dialled == nil {
 			conn.release()
 		}
 	}()
-	dialer := net.Dialer{KeepAliveConfig: KeepAlive(d.PeerTimeout), Timeout: d.Timeout}
+	dialer := net.Dialer{KeepAliveConfig: KeepAlive(d.PeerTimeout), Timeout: timeout}
 	dialer.Control = func(_, _ string, raw syscall.RawConn) error {
 		socket{raw}.prepare(conn.in.allowance.Size())
 		return CheckReserve(raw)
 	}
 	if hurried {
-		dialer.Timeout = min(d.Timeout, attemptTimeout)
+		dialer.Timeout = min(timeout, attemptTimeout)
 	}
 	stream, err := d.connect(ctx, dialer, addr)
 	if err == nil {

@@ -74,7 +74,7 @@ func connectDistant(t testing.TB, h *lab.Host, memory *limit.Budget) (near *Conn
 	ln := h.ListenTCP(t, 0)
 	must(t, h.Do(func() (err error) {
 		d := &Dialer{Timeout: lab.Patience, Memory: memory}
-		near, err = d.DialOne(t.Context(), netip.AddrPortFrom(mirror, uint16(ln.Addr().(*net.TCPAddr).Port)), false)
+		near, err = d.DialOne(t.Context(), netip.AddrPortFrom(mirror, uint16(ln.Addr().(*net.TCPAddr).Port)), 0, false)
 		return err
 	}))
 	t.Cleanup(near.Reset)

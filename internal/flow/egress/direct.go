@@ -28,7 +28,7 @@ type directCall struct {
 
 func (s *Server) dialDirectTCP(ctx context.Context, memory *limit.Budget, to netip.AddrPort) (dial.Call, error) {
 	dialer := backend.Dialer{Timeout: s.opts.Dialer.Timeout, PeerTimeout: s.opts.Dialer.PeerTimeout, Memory: memory}
-	far, err := dialer.DialOne(ctx, to, false)
+	far, err := dialer.DialOne(ctx, to, 0, false)
 	if err != nil {
 		return nil, err
 	}

@@ -107,7 +107,7 @@ func (p proxy) spec(token string, secure exposure.BackendTLS) (spec exposure.Spe
 		Origin: origin, Match: exposure.Match{Kind: exposure.Prefix, Path: "/"},
 		Action: exposure.ProxyTo(exposure.Backend{Pool: spec.Pools.Add(p.endpoint), Scheme: exposure.HTTPS, TLS: secure}),
 		Filters: exposure.Filters{
-			AppCaps: auth.KubeCapabilities(), Edits: &exposure.Edits{Host: p.host},
+			AppCaps: auth.KubeCapabilities(), Edits: &exposure.Edits{Host: exposure.Template(p.host)},
 			KubeAPI: &exposure.KubeAPI{Impersonate: p.Mode == Auth, Token: token},
 		},
 	}

@@ -106,8 +106,8 @@ func (t *translator) sketch(o *Object) {
 		t.askForName(o.origin(""), a.reason, name)
 		t.at.Name.Yields = o.Kind == kube.KindIngress && t.firstLabel(o.Value.(*networkingv1.Ingress)) == ""
 	}
-	if ing, ok := o.Value.(*networkingv1.Ingress); ok && a.mayProtect() {
-		t.closeGuards(t.at, ingressPaths(o.origin("spec"), ing))
+	if o.Kind == kube.KindIngress && a.mayProtect() {
+		t.closeGuards(t.at, ingressPaths(o.origin("spec"), t.withAliases(o)))
 	}
 }
 

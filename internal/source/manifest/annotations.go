@@ -50,30 +50,6 @@ const (
 	annotationCookieExpires    = "nginx.ingress.kubernetes.io/session-cookie-expires"
 )
 
-// Annotations returns the annotations that are honoured on a kind.
-func Annotations(kind kube.Kind) []string {
-	switch kind {
-	case kube.KindService:
-		return []string{
-			annotationExpose, annotationHostname, annotationTags, annotationProxyProtocol, annotationVIP, annotationProxyGroup, annotationSourceRanges,
-			annotationShareWith,
-		}
-	case kube.KindGateway:
-		return []string{annotationHostname, annotationTags, annotationProxyGroup, annotationFunnel, annotationFunnelPaths, annotationAllow, annotationShareWith}
-	case kube.KindHTTPRoute, kube.KindGRPCRoute:
-		return []string{annotationFunnel, annotationFunnelPaths, annotationAppCaps, annotationServiceUpstream, annotationAllow, annotationTags, annotationShareWith}
-	case kube.KindTLSRoute, kube.KindTCPRoute, kube.KindUDPRoute:
-		return []string{annotationServiceUpstream, annotationProxyProtocol, annotationTags}
-	}
-	return slices.Concat([]string{
-		annotationHostname, annotationTags, annotationFunnel, annotationHTTPEndpoint, annotationHTTPRedirect, annotationInCluster, annotationFunnelPaths,
-		annotationAppCaps, annotationBackendProtocol, annotationBackendCA, annotationBackendName, annotationNginxProtocol, annotationAllowHTTP,
-		annotationVIP, annotationProxyGroup, annotationServiceUpstream, annotationNginxUpstream, annotationAffinity, annotationAffinityMode,
-		annotationCookieName, annotationCookiePath, annotationCookieDomain, annotationCookieSameSite, annotationCookieSecure,
-		annotationCookieMaxAge, annotationCookieExpires, annotationSSLRedirect, annotationForceSSLRedirect, annotationShareWith,
-	}, filterAnnotations, canaryAnnotations, policyAnnotations)
-}
-
 var (
 	// otherController matches the annotation prefixes of other Ingress controllers.
 	otherController = regexp.MustCompile(`(^|\.)(ingress\.kubernetes\.io|nginx\.(org|com)|haproxy\.(org|com)|haproxy-ingress\.github\.io|` +
@@ -86,9 +62,10 @@ var (
 	plainlyAccessControl = regexp.MustCompile(`^auth($|-)|basic-auth|(white|black|allow|deny)-?list|source-?range`)
 	// allowList matches the names that hold the only sources to admit.
 	allowList = regexp.MustCompile(`^((white|allow)-?list(-source-range)?|load-balancer-source-ranges)$`)
-	// moot matches the names that lift limits which we do not have, and those that
-	// only look like access control.
+	// moot matches the names that are about limits, and those that only look like access control.
 	moot = regexp.MustCompile(`body-size|buffer|timeout|websocket|^service-upstream$|(ssl|retry)-policy$`)
+	// changesAnswers matches those among them that set a limit.
+	changesAnswers = regexp.MustCompile(`body-size|timeout|request-buffering|(ssl|retry)-policy$`)
 )
 
 // annotations reads those of one object.
@@ -113,7 +90,7 @@ func plainKey(key string) string { return strings.ToLower(strings.TrimSpace(key)
 func annotation(object metav1.Object, key string) (value string, ok bool) {
 	var found string
 	for written, text := range object.GetAnnotations() {
-		if strings.EqualFold(strings.TrimSpace(written), key) && (!ok || written < found) {
+		if len(written) >= len(key) && strings.EqualFold(strings.TrimSpace(written), key) && (!ok || written < found) {
 			found, value, ok = written, strings.TrimSpace(text), true
 		}
 	}
@@ -154,7 +131,13 @@ func (a annotations) vet() bool {
 		case slices.Contains(honoured, plainKey(key)) && repeated:
 			safe = false
 			a.report(a.origin(key), a.reason, "the annotation is given twice, so the object is not served", "keep one of the two")
+		case slices.Contains(honoured, plainKey(key)) && slices.Contains(snippetAnnotations, plainKey(key)):
+			safe = a.vetSnippet(key, all[key]) && safe
 		case slices.Contains(honoured, plainKey(key)):
+		case foreign && prefix+"/" == nginx && unheededRowOf(name) != nil:
+			if instead := unheededRowOf(name).instead; instead != "" {
+				a.warn(a.origin(key), exposure.AnnotationIgnored, "this annotation has no effect: "+instead, "check that the app works so, then remove it")
+			}
 		// A misspelt funnel-paths or backend-ca-secret would open more than was meant.
 		case meantDomain(prefix) == "tsappliance.io", strings.Contains(name, "funnel") && a.object.Kind != kube.KindService:
 			safe = false
@@ -166,9 +149,9 @@ func (a annotations) vet() bool {
 			a.warn(a.origin(key), exposure.AnnotationIgnored, "there is no such annotation, so it has no effect", "write "+meantKey(key, honoured))
 		case isOurKey(key):
 			a.warn(a.origin(key), exposure.AnnotationIgnored, "this annotation has no effect here", cureForOperators(name))
-		case !foreign || moot.MatchString(name):
+		case !foreign || moot.MatchString(name) && !changesAnswers.MatchString(name):
 		case allowList.MatchString(name) && admitsEveryone(value):
-		case accessControl.MatchString(name) && value != "" && value != "false":
+		case accessControl.MatchString(name) && !moot.MatchString(name) && value != "" && value != "false":
 			safe = false
 			a.reportAccessControl(key)
 		default:

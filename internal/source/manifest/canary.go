@@ -15,18 +15,15 @@ import (
 )
 
 const (
-	annotationCanary        = nginx + "canary"
-	annotationCanaryHeader  = nginx + "canary-by-header"
-	annotationCanaryValue   = nginx + "canary-by-header-value"
-	annotationCanaryPattern = nginx + "canary-by-header-pattern"
-	annotationCanaryCookie  = nginx + "canary-by-cookie"
-	annotationCanaryWeight  = nginx + "canary-weight"
-	annotationCanaryTotal   = nginx + "canary-weight-total"
+	annotationCanary         = nginx + "canary"
+	annotationCanaryHeader   = nginx + "canary-by-header"
+	annotationCanaryValue    = nginx + "canary-by-header-value"
+	annotationCanaryPattern  = nginx + "canary-by-header-pattern"
+	annotationCanaryCookie   = nginx + "canary-by-cookie"
+	annotationCanaryWeight   = nginx + "canary-weight"
+	annotationCanaryTotal    = nginx + "canary-weight-total"
+	annotationCanaryAffinity = nginx + "affinity-canary-behavior"
 )
-
-var canaryAnnotations = []string{
-	annotationCanary, annotationCanaryHeader, annotationCanaryValue, annotationCanaryPattern, annotationCanaryCookie, annotationCanaryWeight, annotationCanaryTotal,
-}
 
 func isCanary(o *Object) bool {
 	value, _ := annotation(o.Value, annotationCanary)
@@ -56,7 +53,7 @@ func (t *translator) noteCanary(o *Object) {
 	if tooLarge := t.tooLarge[o]; tooLarge != nil {
 		t.add(tooLarge.Problem)
 		if a.mayProtect() && !t.NodePerObject && !t.isMember(o) {
-			t.closeGuards(&draft{Object: exposure.Object{Address: t.addressOf(o)}}, ingressPaths(o.origin("spec"), o.Value.(*networkingv1.Ingress)))
+			t.closeGuards(&draft{Object: exposure.Object{Address: t.addressOf(o)}}, ingressPaths(o.origin("spec"), t.withAliases(o)))
 		}
 		return
 	}
@@ -72,10 +69,10 @@ func (t *translator) noteCanary(o *Object) {
 		}
 		t.allCanaries = append(t.allCanaries, c)
 	}
-	spec := o.Value.(*networkingv1.Ingress).Spec
+	spec := t.withAliases(o).Spec
 	for i, rule := range spec.Rules {
 		for j, path := range ptr.Deref(rule.HTTP, networkingv1.HTTPIngressRuleValue{}).Paths {
-			note(fmt.Sprintf("spec.rules[%d].http.paths[%d]", i, j), rule.Host, cmp.Or(path.Path, "/"), path.Backend)
+			note(fmt.Sprintf("%s.http.paths[%d]", ruleField(o, i), j), rule.Host, cmp.Or(path.Path, "/"), path.Backend)
 		}
 	}
 	if spec.DefaultBackend != nil {
@@ -88,7 +85,8 @@ func (c *canary) readTerms() bool {
 	c.Canary = exposure.Canary{
 		Object: c.object.String(), Header: http.CanonicalHeaderKey(c.text(annotationCanaryHeader)), Cookie: c.text(annotationCanaryCookie),
 		Value: c.text(annotationCanaryValue), Pattern: c.text(annotationCanaryPattern),
-		Share: float64(c.number(annotationCanaryWeight, 0)) / float64(max(c.number(annotationCanaryTotal, 100), 1)),
+		Share:           float64(c.number(annotationCanaryWeight, 0)) / float64(max(c.number(annotationCanaryTotal, 100), 100)),
+		IgnoresAffinity: c.oneOf(annotationCanaryAffinity, "sticky", "legacy") == "legacy",
 	}
 	err := checkPattern(c.Pattern)
 	if err != nil {
@@ -109,7 +107,7 @@ func (a annotations) asksForPolicy() bool {
 }
 
 // withCanary gives the canary the Ingress's own filters and policy, as nginx does. One that asks for another policy gets nothing.
-func (in *ingress) withCanary(proxy exposure.Proxy, host, path string) exposure.Proxy {
+func (in *ingress) withCanary(proxy exposure.Proxy, host, path, cookiePath string) exposure.Proxy {
 	c := in.canaries[canaryKey{in.object.Namespace, host, cmp.Or(path, "/")}]
 	if c == nil && host == in.cutTo && host != "" {
 		c = in.canaries[canaryKey{in.object.Namespace, in.cutHost, cmp.Or(path, "/")}]
@@ -128,7 +126,7 @@ func (in *ingress) withCanary(proxy exposure.Proxy, host, path string) exposure.
 	}
 	origin := c.object.origin(c.field + ".backend")
 	delete(in.backends, origin.Object) // each path is judged by itself
-	backend, err := in.resolve(origin, c.backend)
+	backend, err := in.resolve(origin, c.backend, cookiePath)
 	if refused := c.judgeJoiner(); refused != nil {
 		in.add(refused.Problem)
 		return proxy
@@ -141,6 +139,9 @@ func (in *ingress) withCanary(proxy exposure.Proxy, host, path string) exposure.
 		return proxy
 	}
 	backend.Canary = &c.Canary
+	if in.text(annotationCanaryAffinity) == "legacy" {
+		c.IgnoresAffinity = true
+	}
 	return exposure.Proxy{Backends: append(proxy.Backends, backend)}
 }
 

@@ -11,25 +11,25 @@ import (
 )
 
 // affinityCookie reads ingress-nginx's annotations. Without a path, each rule gives its own.
-func (in *ingress) affinityCookie() exposure.AffinityCookie {
-	if in.oneOf(annotationAffinity, "cookie") == "" {
+func (a annotations) affinityCookie() exposure.AffinityCookie {
+	if a.oneOf(annotationAffinity, "cookie") == "" {
 		return exposure.AffinityCookie{}
 	}
 	cookie := exposure.AffinityCookie{
-		Name: cmp.Or(in.text(annotationCookieName), "INGRESSCOOKIE"), Path: in.text(annotationCookiePath),
-		Domain: in.text(annotationCookieDomain), SameSite: in.oneOf(annotationCookieSameSite, "none", "lax", "strict"),
-		Secure: in.isTrue(annotationCookieSecure),
+		Name: cmp.Or(a.text(annotationCookieName), "INGRESSCOOKIE"), Path: a.text(annotationCookiePath),
+		Domain: a.text(annotationCookieDomain), SameSite: a.oneOf(annotationCookieSameSite, "none", "lax", "strict"),
+		Secure: a.isTrue(annotationCookieSecure),
 	}
 	for _, key := range []string{annotationCookieExpires, annotationCookieMaxAge} {
-		text, set := in.lookup(key)
+		text, set := a.lookup(key)
 		if seconds, err := strconv.ParseUint(text, 10, 31); err == nil {
 			cookie.MaxAge = int(seconds)
 		} else if set {
-			in.report(in.origin(key), in.reason, fmt.Sprintf("%q is not a number of seconds", text), "write one such as 3600")
+			a.report(a.origin(key), a.reason, fmt.Sprintf("%q is not a number of seconds", text), "write one such as 3600")
 		}
 	}
 	if err := (&http.Cookie{Name: cookie.Name, Path: cookie.Path, Domain: cookie.Domain}).Valid(); err != nil {
-		in.report(in.origin(annotationAffinity), in.reason, "no cookie is set: "+strings.TrimPrefix(err.Error(), "http: "),
+		a.report(a.origin(annotationAffinity), a.reason, "no cookie is set: "+strings.TrimPrefix(err.Error(), "http: "),
 			"correct the cookie's name, path or domain")
 		return exposure.AffinityCookie{}
 	}

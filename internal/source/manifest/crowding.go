@@ -55,11 +55,11 @@ func (c *crowding) add(host, path string, isPattern bool) (tries int) {
 // weigh adds the paths of an object, and returns as how many rules their tries count.
 func (c *crowding) weigh(a annotations) int {
 	tries := 0
-	if ing, ok := a.object.Value.(*networkingv1.Ingress); ok {
+	if a.object.Kind == kube.KindIngress {
 		usesPatterns := a.mayUsePatterns()
-		for _, rule := range ing.Spec.Rules {
+		for _, rule := range a.withAliases(a.object).Spec.Rules {
 			for _, path := range ptr.Deref(rule.HTTP, networkingv1.HTTPIngressRuleValue{}).Paths {
-				tries += c.add(rule.Host, path.Path, usesPatterns || strings.ContainsAny(path.Path, patternMarks))
+				tries += c.add(rule.Host, path.Path, usesPatterns || a.hostOf(a.object, rule.Host).hasPatterns || strings.ContainsAny(path.Path, patternMarks))
 			}
 		}
 	}

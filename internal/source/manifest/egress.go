@@ -34,10 +34,23 @@ type EgressOptions struct {
 	Group string
 }
 
+// isEgress is also true of a Service with a near miss of a target's annotation. One that is less
+// near counts only on the operator's form of an egress Service, which is an ExternalName that is not exposed.
 func isEgress(o *Object) bool {
-	return o.Kind == kube.KindService && slices.ContainsFunc(slices.Collect(maps.Keys(o.Value.GetAnnotations())), func(key string) bool {
-		return strings.HasPrefix(plainKey(key), "tailscale.com/") && strings.Contains(plainKey(key), "tailnet-")
-	})
+	svc, isService := o.Value.(*corev1.Service)
+	if !isService {
+		return false
+	}
+	for written := range svc.Annotations {
+		if key := plainKey(written); !strings.HasPrefix(key, "tailscale.com/") || !strings.Contains(key, "tailnet-") {
+			continue
+		}
+		_, isExposed := annotation(svc, annotationExpose)
+		if meantKey(written, EgressAnnotations()) != "" || isExternal(svc) && !isExposed {
+			return true
+		}
+	}
+	return false
 }
 
 // carries reports whether o is an egress Service of ours.

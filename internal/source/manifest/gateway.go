@@ -2,6 +2,7 @@ package manifest
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
@@ -17,10 +18,13 @@ import (
 // gateway is the translation of one Gateway.
 type gateway struct {
 	annotations
+	// annotations are those of a ListenerSet while that is read. own is the Gateway then too.
+	own       *Object
 	spec      *gatewayv1.GatewaySpec
 	listeners []*gatewayListener
 	// These are for each of its routes.
-	policy     exposure.Policy
+	policy     *exposure.Policy
+	settings   httpSettings
 	funnel     funnelTerms
 	clientPair exposure.KeyPair
 }
@@ -28,8 +32,12 @@ type gateway struct {
 // gatewayListener is one listener, what is said of it, and what it serves.
 type gatewayListener struct {
 	gatewayv1.Listener
+	// owner is the Gateway, or one of its ListenerSets.
+	owner *Object
 	field string
-	kinds []kube.Kind
+	// routeKinds has the kind of the routes that each namespace has for a host.
+	routeKinds map[hostInNamespace]kube.Kind
+	kinds      []kube.Kind
 	// attached counts the routes.
 	attached                       int32
 	accepted, resolved, conflicted verdict
@@ -50,7 +58,7 @@ var listenerKinds = map[gatewayv1.ProtocolType]struct {
 }
 
 func (t *translator) gateway(o *Object) {
-	g := &gateway{annotations: annotations{t, o, exposure.InvalidGateway}, spec: &o.Value.(*gatewayv1.Gateway).Spec}
+	g := &gateway{annotations: annotations{t, o, exposure.InvalidGateway}, own: o, spec: &o.Value.(*gatewayv1.Gateway).Spec}
 	v := t.subject(o).verdicts
 	if v.accepted.holds() {
 		v.accepted = g.vetSpec()
@@ -65,6 +73,11 @@ func (t *translator) gateway(o *Object) {
 	for i, spec := range g.spec.Listeners {
 		g.listeners = append(g.listeners, g.readListener(fmt.Sprintf("spec.listeners[%d]", i), spec))
 	}
+	v.listeners = slices.Clip(g.listeners)
+	for _, set := range t.gateways.sets[o.Ref] {
+		g.addSet(set)
+	}
+	g.readInfrastructure()
 	g.findConflicts()
 	for _, r := range t.gateways.routes[o.Ref] {
 		g.attach(routeOf(r))
@@ -80,16 +93,25 @@ func (t *translator) gateway(o *Object) {
 			t.at.part.Listeners = append(t.at.part.Listeners, l.served)
 		}
 	}
-	v.listeners = g.listeners
 }
 
 func (g *gateway) vetSpec() verdict {
+	before := len(g.translator.spec.Problems)
+	isSound := g.sound(g.object) && g.vet()
+	if isSound {
+		g.policy, isSound = g.readPolicy()
+		g.settings = g.readHTTPSettings()
+		if !isSound { // its routes' guards must not hold to only a part of it
+			g.policy = &exposure.Policy{Allow: []netip.Prefix{}}
+		}
+	}
 	switch {
-	case !g.sound(g.object) || !g.vet() || !g.readAudience(&g.policy) || !g.askForTags(g.origin(annotationTags), g.reason, g.text(annotationTags)):
-		return verdict{string(gatewayv1.GatewayReasonInvalid), Describe(g.translator.spec.Problems[len(g.translator.spec.Problems)-1])}
+	case !isSound || !g.askForTags(g.origin(annotationTags), g.reason, g.text(annotationTags)):
+		return verdict{string(gatewayv1.GatewayReasonInvalid), g.firstFaultSince(before)}
 	case g.spec.Infrastructure != nil && g.spec.Infrastructure.ParametersRef != nil:
 		return g.reject("spec.infrastructure.parametersRef", string(gatewayv1.GatewayReasonInvalidParameters),
-			exposure.Mistakef("no parameters are read").Cure("remove the field"))
+			exposure.Mistakef("it names the %.60s %.100q, which is for another controller", g.spec.Infrastructure.ParametersRef.Kind, g.spec.Infrastructure.ParametersRef.Name).
+				Cure("remove the line parametersRef under spec.infrastructure, with its group, kind and name"))
 	case len(g.spec.Listeners) == 0 || len(g.spec.Listeners) > maxListeners:
 		return g.reject("spec.listeners", string(gatewayv1.GatewayReasonListenersNotValid),
 			exposure.Mistakef("there are %d listeners", len(g.spec.Listeners)).Cure("give from 1 to %d", maxListeners))
@@ -98,7 +120,7 @@ func (g *gateway) vetSpec() verdict {
 }
 
 func (g *gateway) readListener(field string, spec gatewayv1.Listener) *gatewayListener {
-	l := &gatewayListener{Listener: spec, field: field}
+	l := &gatewayListener{Listener: spec, owner: g.object, field: field}
 	protocol, known := listenerKinds[spec.Protocol]
 	host, err := parseGatewayHost(string(ptr.Deref(spec.Hostname, "")))
 	switch {
@@ -145,7 +167,7 @@ func (g *gateway) readKinds(l *gatewayListener, possible []kube.Kind) {
 	}
 }
 
-// findConflicts lets neither of two listeners win, if a client could mean either.
+// findConflicts is for two listeners of which a client could mean either. Within one object neither wins, and otherwise the first does.
 func (g *gateway) findConflicts() {
 	family := func(l *gatewayListener) exposure.Kind {
 		if l.served.Kind == exposure.KindHTTPS {
@@ -153,8 +175,11 @@ func (g *gateway) findConflicts() {
 		}
 		return l.served.Kind
 	}
-	for _, l := range g.listeners {
-		for _, other := range g.listeners {
+	for i, l := range g.listeners {
+		for j, other := range g.listeners {
+			if l.owner != other.owner && (j > i || !other.conflicted.holds()) {
+				continue
+			}
 			if l == other || l.served.Kind == "" || l.served.Port != other.served.Port || (family(l) == exposure.KindUDP) != (family(other) == exposure.KindUDP) {
 				continue
 			}
@@ -164,7 +189,7 @@ func (g *gateway) findConflicts() {
 			} else if l.Protocol == other.Protocol {
 				reason = gatewayv1.ListenerReasonHostnameConflict
 			}
-			l.conflicted = g.reject(l.field, string(reason),
+			l.conflicted = annotations{g.translator, l.owner, g.reason}.reject(l.field, string(reason),
 				exposure.Mistakef("it cannot be told from the listener %.60q on port %d", other.Name, l.Port).Cure("give each its own port, or its own hostname"))
 			l.accepted = l.conflicted
 		}
@@ -177,13 +202,18 @@ func (g *gateway) allows(l *gatewayListener, o *Object) bool {
 	if !slices.Contains(l.kinds, o.Kind) {
 		return false
 	}
-	switch ptr.Deref(namespaces.From, gatewayv1.NamespacesFromSame) {
+	return g.admitsNamespace(ptr.Deref(namespaces.From, gatewayv1.NamespacesFromSame), namespaces.Selector, l.owner.Namespace, o.Namespace)
+}
+
+// admitsNamespace reports whether an object of the namespace own lets one of other join it.
+func (t *translator) admitsNamespace(from gatewayv1.FromNamespaces, selector *metav1.LabelSelector, own, other string) bool {
+	switch from {
 	case gatewayv1.NamespacesFromAll:
 		return true
 	case gatewayv1.NamespacesFromSame:
-		return o.Namespace == g.object.Namespace
+		return other == own
 	case gatewayv1.NamespacesFromSelector:
-		return g.selects(namespaces.Selector, o.Namespace)
+		return t.selects(selector, other)
 	}
 	return false
 }

@@ -24,17 +24,19 @@ type GatewayOptions struct {
 	Namespaces []string
 	// Unread keeps the routes that those policies could restrict from being served.
 	Unread []UnreadPolicies
+	// MakesServices gives a Service to each Gateway whose infrastructure has labels or annotations.
+	MakesServices bool
 }
 
 // gatewayIndex finds what concerns a Gateway. Each list is oldest first.
 type gatewayIndex struct {
-	routes   map[kube.Ref][]*Object // by Gateway
-	grants   map[string][]*Object   // by namespace
-	policies map[kube.Ref][]*Object // by Service; one with no Name has those whose targets cannot be read
+	routes, sets map[kube.Ref][]*Object // by Gateway
+	grants       map[string][]*Object   // by namespace
+	policies     map[kube.Ref][]*Object // by Service; one with no Name has those whose targets cannot be read
 }
 
 func (t *translator) indexGatewayAPI(objects []*Object) {
-	index := gatewayIndex{routes: map[kube.Ref][]*Object{}, grants: map[string][]*Object{}, policies: map[kube.Ref][]*Object{}}
+	index := gatewayIndex{routes: map[kube.Ref][]*Object{}, sets: map[kube.Ref][]*Object{}, grants: map[string][]*Object{}, policies: map[kube.Ref][]*Object{}}
 	add := func(to map[kube.Ref][]*Object, key kube.Ref, o *Object) {
 		if list := to[key]; len(list) == 0 || list[len(list)-1] != o {
 			to[key] = append(list, o)
@@ -44,7 +46,10 @@ func (t *translator) indexGatewayAPI(objects []*Object) {
 		if !o.Kind.Info().OfGatewayAPI || o.Unselected && o.Kind != kube.KindGatewayClass {
 			continue
 		}
-		t.subject(o).verdicts = &verdicts{seen: t.Gateways.Namespaces}
+		t.subject(o).verdicts = &verdicts{seen: t.Gateways.Namespaces, hasServices: t.Gateways.MakesServices}
+		if gateway, isSet := parentOfSet(o); isSet {
+			add(index.sets, gateway, o)
+		}
 		switch value := o.Value.(type) {
 		case *gatewayv1.ReferenceGrant:
 			index.grants[o.Namespace] = append(index.grants[o.Namespace], o)
@@ -59,7 +64,7 @@ func (t *translator) indexGatewayAPI(objects []*Object) {
 			}
 		}
 		for _, parent := range routeOf(o).parents {
-			if gateway, ok := gatewayNamed(parent, o.Namespace); ok {
+			if gateway, ok := t.gatewayNamed(parent, o.Namespace); ok {
 				add(index.routes, gateway, o)
 			}
 		}
@@ -67,9 +72,26 @@ func (t *translator) indexGatewayAPI(objects []*Object) {
 	t.gateways = index
 }
 
-func gatewayNamed(parent gatewayv1.ParentReference, namespace string) (kube.Ref, bool) {
+// parentNamed reports false unless the parent is a Gateway or a ListenerSet.
+func parentNamed(parent gatewayv1.ParentReference, namespace string) (kube.Ref, bool) {
+	kind := ptr.Deref(parent.Kind, "Gateway")
 	ref := kube.Ref{Kind: kube.KindGateway, Namespace: string(ptr.Deref(parent.Namespace, gatewayv1.Namespace(namespace))), Name: string(parent.Name)}
-	return ref, ptr.Deref(parent.Group, gatewayv1.GroupName) == gatewayv1.GroupName && ptr.Deref(parent.Kind, "Gateway") == "Gateway"
+	if kind == "ListenerSet" {
+		ref.Kind = kube.KindListenerSet
+	}
+	return ref, ptr.Deref(parent.Group, gatewayv1.GroupName) == gatewayv1.GroupName && string(kind) == ref.Kind.Info().Name
+}
+
+// gatewayNamed follows a ListenerSet to its Gateway.
+func (t *translator) gatewayNamed(parent gatewayv1.ParentReference, namespace string) (kube.Ref, bool) {
+	ref, ok := parentNamed(parent, namespace)
+	if !ok || ref.Kind == kube.KindGateway {
+		return ref, ok
+	}
+	if set := t.byRef[ref]; set != nil {
+		return parentOfSet(set)
+	}
+	return ref, false
 }
 
 func (t *translator) ownsGateway(o *Object) bool {
@@ -83,10 +105,7 @@ func (t *translator) ownsGateway(o *Object) bool {
 
 // mayMatter reports whether an object of a common kind could be served, if it were not the second of its name.
 func (t *translator) mayMatter(o *Object) bool {
-	return o.Kind == kube.KindGateway && t.ownsGateway(o) || slices.ContainsFunc(routeOf(o).parents, func(parent gatewayv1.ParentReference) bool {
-		ref, _ := gatewayNamed(parent, o.Namespace)
-		return t.byRef[ref] != nil && t.ownsGateway(t.byRef[ref])
-	})
+	return o.Kind == kube.KindGateway && t.ownsGateway(o) || t.joinsOurGateway(o)
 }
 
 // reportLoneRoutes names, in files that have a Gateway of ours, the routes whose own is missing or cannot be read.
@@ -103,7 +122,7 @@ func (t *translator) reportLoneRoutes(objects []*Object) {
 			t.warn(o.origin("spec.parentRefs"), exposure.Skipped, "the route names no Gateway", "name one")
 		}
 		for i, parent := range r.parents {
-			if ref, ok := gatewayNamed(parent, o.Namespace); ok && t.byRef[ref] == nil {
+			if ref, ok := parentNamed(parent, o.Namespace); ok && t.byRef[ref] == nil {
 				t.warn(o.origin(fmt.Sprintf("spec.parentRefs[%d]", i)), exposure.Skipped, fmt.Sprintf("no file has %.200q", ref), "add it, or correct its name and namespace")
 			}
 		}

@@ -31,11 +31,14 @@ type verdicts struct {
 	isJudged, isInsecure           bool
 	accepted, programmed, resolved verdict
 	listeners                      []*gatewayListener
+	// sets are those of a Gateway's ListenerSets.
+	sets []*verdicts
 	// parents are a route's Gateways, or a policy's.
 	parents    []parentVerdict
 	backendTLS exposure.BackendTLS
-	// seen is GatewayOptions.Namespaces.
-	seen []string
+	// These two are GatewayOptions.Namespaces and MakesServices.
+	seen        []string
+	hasServices bool
 }
 
 type parentVerdict struct {
@@ -84,14 +87,14 @@ var supportedFeatures = []gatewayv1.FeatureName{
 	"BackendTLSPolicy", "BackendTLSPolicySANValidation", "GRPCRoute", "GRPCRouteNamedRouteRule",
 	"Gateway", "GatewayAddressEmpty", "GatewayBackendClientCertificate", "GatewayFrontendClientCertificateValidation",
 	"GatewayFrontendClientCertificateValidationInsecureFallback", "GatewayHTTPListenerIsolation",
-	"GatewayHTTPSListenerDetectMisdirectedRequests", "GatewayPort8080", "GatewayStaticAddresses",
+	"GatewayHTTPSListenerDetectMisdirectedRequests", "GatewayInfrastructure", "GatewayPort8080", "GatewayStaticAddresses",
 	"HTTPRoute", "HTTPRoute303RedirectStatusCode", "HTTPRoute307RedirectStatusCode", "HTTPRoute308RedirectStatusCode",
 	"HTTPRouteBackendProtocolH2C", "HTTPRouteBackendProtocolWebSocket", "HTTPRouteBackendRequestHeaderModification", "HTTPRouteBackendTimeout",
 	"HTTPRouteCORS", "HTTPRouteDestinationPortMatching", "HTTPRouteHostRewrite", "HTTPRouteMethodMatching", "HTTPRouteNamedRouteRule",
 	"HTTPRouteParentRefPort", "HTTPRoutePathRedirect", "HTTPRoutePathRewrite", "HTTPRoutePortRedirect", "HTTPRouteQueryParamMatching",
 	"HTTPRouteRequestMirror", "HTTPRouteRequestMultipleMirrors", "HTTPRouteRequestPercentageMirror", "HTTPRouteRequestTimeout",
-	"HTTPRouteResponseHeaderModification", "HTTPRouteSchemeRedirect",
-	"ReferenceGrant", "TCPRoute", "TLSRoute", "TLSRouteModeMixed", "TLSRouteModeTerminate", "UDPRoute",
+	"HTTPRouteResponseHeaderModification", "HTTPRouteRetry", "HTTPRouteRetryBackendTimeout", "HTTPRouteRetryConnectionError",
+	"HTTPRouteSchemeRedirect", "ListenerSet", "ReferenceGrant", "TCPRoute", "TLSRoute", "TLSRouteModeMixed", "TLSRouteModeTerminate", "UDPRoute",
 }
 
 func observeClass(o *Subject) *Status {
@@ -110,13 +113,15 @@ func renderClass(o *Subject, s *Standing) *Status {
 	class, status := o.Value.(*gatewayv1.GatewayClass), new(Status)
 	var v verdict
 	if class.Spec.ParametersRef != nil {
-		v = verdict{string(gatewayv1.GatewayClassReasonInvalidParameters), "spec.parametersRef: no parameters are read; remove the field"}
+		v = verdict{string(gatewayv1.GatewayClassReasonInvalidParameters), "spec.parametersRef: they are another controller's, and none are read; remove spec.parametersRef"}
 	}
 	c := o.conditionsAfter(class.Status.Conditions)
 	c.affirm(accepted, v)
 	status.Conditions = c.list
 	for _, name := range supportedFeatures {
-		status.SupportedFeatures = append(status.SupportedFeatures, gatewayv1.SupportedFeature{Name: name})
+		if name != "GatewayInfrastructure" || o.verdicts.hasServices {
+			status.SupportedFeatures = append(status.SupportedFeatures, gatewayv1.SupportedFeature{Name: name})
+		}
 	}
 	return status
 }
@@ -146,7 +151,7 @@ func observeGateway(o *Subject) *Status {
 		return nil
 	}
 	last := o.Value.(*gatewayv1.Gateway).Status
-	return &Status{Conditions: last.Conditions, Addresses: last.Addresses, Listeners: last.Listeners}
+	return &Status{Conditions: last.Conditions, Addresses: last.Addresses, Listeners: last.Listeners, AttachedListenerSets: last.AttachedListenerSets}
 }
 
 func renderGateway(o *Subject, s *Standing) *Status {
@@ -154,9 +159,7 @@ func renderGateway(o *Subject, s *Standing) *Status {
 	v, c := o.verdicts, o.conditionsAfter(last.Conditions)
 	status := &Status{Addresses: []gatewayv1.GatewayStatusAddress{}, Listeners: []gatewayv1.ListenerStatus{}}
 	if s == nil {
-		for _, kind := range []string{accepted, programmed} {
-			c.put(kind, metav1.ConditionUnknown, verdict{string(gatewayv1.GatewayReasonPending), "the appliance has been removed"})
-		}
+		c.markRemoved()
 		status.Conditions = c.list
 		return status
 	}
@@ -170,6 +173,12 @@ func renderGateway(o *Subject, s *Standing) *Status {
 		}
 		if !l.resolved.holds() {
 			resolved = cmp.Or(resolved, verdict{string(gatewayv1.GatewayReasonListenersNotResolved), l.resolved.message})
+		}
+	}
+	status.AttachedListenerSets = new(int32)
+	for _, set := range v.sets {
+		if set.setVerdict(v, s).holds() {
+			*status.AttachedListenerSets++
 		}
 	}
 	notValid := verdict{string(gatewayv1.GatewayReasonListenersNotValid), fmt.Sprintf("%d of its listeners are not accepted", unaccepted)}
@@ -244,6 +253,8 @@ func (o *Subject) renderListener(l *gatewayListener, all []gatewayv1.ListenerSta
 	}
 	isRelayed := l.served.Kind == exposure.KindTCP || l.served.Kind == exposure.KindUDP
 	switch {
+	case !l.conflicted.holds():
+		reached = l.conflicted
 	case !l.isValid():
 		reached = verdict{string(gatewayv1.ListenerReasonInvalid), cmp.Or(l.accepted.message, l.resolved.message)}
 	case !reached.holds():

@@ -28,7 +28,7 @@ func (g *gateway) readTLS(l *gatewayListener) {
 	served.SiteCertificate = strings.EqualFold(string(config.Options[optionCertificate]), "tailnet")
 	switch {
 	case served.SiteCertificate:
-		g.at.part.Certificates = append(g.at.part.Certificates, exposure.Certificate{Origin: served.Origin, Host: exposure.NodeHost})
+		g.at.part.Certificates = append(g.at.part.Certificates, exposure.Certificate{Origin: g.own.origin(l.field), Host: exposure.NodeHost})
 	case len(config.CertificateRefs) > 0:
 	case g.HasCertificateFiles || g.DefaultTLSSecret.Name != "":
 		served.TakesSupplied = true
@@ -48,7 +48,9 @@ func (g *gateway) readTLS(l *gatewayListener) {
 	}
 	l.isClosed = !served.SiteCertificate && !served.TakesSupplied && len(served.Pairs) == 0
 	if l.Protocol == gatewayv1.HTTPSProtocolType {
-		g.readClientValidation(l)
+		whole := *g
+		whole.object = g.own
+		whole.readClientValidation(l)
 	}
 }
 
@@ -123,18 +125,17 @@ func holdsCA(group gatewayv1.Group, kind gatewayv1.Kind) bool {
 
 // authority returns the PEM of a ConfigMap or a Secret.
 func (t *translator) authority(ref kube.Ref) (string, error) {
-	const key = "ca.crt"
 	var ca string
 	if o := t.find(ref); o != nil && t.sound(o) {
 		switch value := o.Value.(type) {
 		case *corev1.ConfigMap:
-			ca = value.Data[key]
+			ca = value.Data[caKey]
 		case *corev1.Secret:
-			ca = secretValue(value, key)
+			ca = secretValue(value, caKey)
 		}
 	}
 	if !x509.NewCertPool().AppendCertsFromPEM([]byte(ca)) {
-		return "", exposure.Mistakef("%.200q is missing, or has no certificate in %s", ref, key).Cure("put the authority's PEM there")
+		return "", exposure.Mistakef("%.200q is missing, or has no certificate in %s", ref, caKey).Cure("put the authority's PEM there")
 	}
 	return ca + "\n", nil
 }

@@ -115,8 +115,8 @@ func results(objects []*Object, opts Options, https bool) []txtar.File {
 
 	outcomes := report.Outcomes()
 	for _, s := range result.Subjects {
-		if outcome := outcomes[s.String()]; s.Exposed || s.IsShared() {
-			standing := s.Standing(report.Nodes[outcome.Node].Plan, outcome, fleet.Addresses[s.String()])
+		if outcome := outcomes[s.StandsAs()]; s.Exposed || s.IsShared() {
+			standing := s.Standing(report.Nodes[outcome.Node].Plan, outcome, fleet.Addresses[s.StandsAs()])
 			fmt.Fprintf(&statuses, "%s\n", strings.ReplaceAll(s.String()+": "+describeStatus(s.Desired(standing)), " \n", "\n"))
 		}
 	}

@@ -2,7 +2,6 @@ package manifest
 
 import (
 	"cmp"
-	"net/url"
 	"slices"
 	"strings"
 
@@ -36,10 +35,7 @@ type ingress struct {
 	redirect, nginxRedirect bool
 	plainToo, onPod         bool
 	funnel, appCaps         []string
-	scheme                  exposure.Scheme
-	ca                      string
-	caOK, viaClusterIP      bool
-	cookie                  exposure.AffinityCookie
+	viaClusterIP            bool
 	policy                  *exposure.Policy
 	nginxFilters
 }
@@ -47,7 +43,7 @@ type ingress struct {
 func (t *translator) ingress(o *Object) {
 	in := &ingress{annotations: annotations{t, o, exposure.InvalidIngress}}
 	t.at.Name.IsHost = true
-	ing := in.asTheOperatorReads(o.Value.(*networkingv1.Ingress))
+	ing := in.asTheOperatorReads(t.withAliases(o))
 	in.refused = !t.sound(o) || !in.vet() || !t.askForTags(in.origin(annotationTags), in.reason, in.text(annotationTags))
 	in.readAnnotations()
 	var enforced bool
@@ -77,9 +73,10 @@ func (t *translator) ingress(o *Object) {
 	})
 	rules := in.rules(ing)
 	t.suggestName(o.Namespace, o.Name, "ingress")
-	for _, r := range append(in.appRootRules(rules), rules...) {
+	for _, r := range slices.Concat(in.appRootRules(rules), rules, in.wwwRules()) {
 		in.listen(r)
 	}
+	in.guardHosts(rules)
 	if len(rules) == 0 && !in.refused {
 		in.report(o.origin("spec"), exposure.NoValidBackends, "the Ingress has no usable path and no default backend", "add one")
 	}
@@ -103,6 +100,26 @@ func (in *ingress) nameHosts(ing *networkingv1.Ingress) {
 	}
 	for _, host := range hosts {
 		in.at.part.Hosts = append(in.at.part.Hosts, exposure.NamedHost{Origin: in.object.origin(""), Host: host})
+	}
+}
+
+// guardHosts asks for a client's certificate on all paths of the Ingress's hosts, as nginx does. If that cannot be, they are closed.
+func (in *ingress) guardHosts(rules []ingressRule) {
+	if in.text(annotationClientCA) == "" || isOff(cmp.Or(in.text(annotationClientVerify), "on")) {
+		return
+	}
+	guard := exposure.Guard{Origin: in.origin(annotationClientCA), Match: exposure.Match{Kind: exposure.Prefix, Path: "/", First: true}}
+	for p := range in.policy.Chain {
+		if p.Certificate != nil && !in.refused {
+			guard.Policy = p
+		}
+	}
+	seen := map[string]bool{"": true}
+	for _, r := range rules {
+		if !seen[r.Host] {
+			seen[r.Host], guard.Host = true, r.Host
+			in.at.part.Guards = append(in.at.part.Guards, guard)
+		}
 	}
 }
 
@@ -135,13 +152,20 @@ func (in *ingress) readAnnotations() {
 		in.warn(in.origin(annotationInCluster), exposure.AnnotationIgnored, "with --node-per-object, nothing is served on the pod's address",
 			"call the backend's Service from inside the cluster")
 	}
-	in.viaClusterIP = in.isTrue(annotationServiceUpstream) || in.isTrue(annotationNginxUpstream)
-	in.cookie = in.affinityCookie()
-	in.ca, in.caOK = in.backendCA()
-	in.scheme, _ = schemeNamed(cmp.Or(
-		in.oneOf(annotationBackendProtocol, "http", "h2c", "https"), in.oneOf(annotationNginxProtocol, "http", "https", "grpc", "grpcs")))
 	in.appCaps, in.funnel = in.readAppCaps(), in.published(in.readFunnel())
 	in.readFilters()
+	in.reportAliases()
+	in.viaClusterIP = in.usesClusterIP(in.httpSettings)
+}
+
+// usesClusterIP reports whether the backends are dialled there, and not at their pods.
+func (a annotations) usesClusterIP(s httpSettings) bool {
+	uses := a.isTrue(annotationServiceUpstream) || a.isTrue(annotationNginxUpstream)
+	if uses && (s.cookie.Name != "" || s.edits.HashBy != "") {
+		a.warn(a.object.origin("metadata.annotations"), exposure.AnnotationIgnored, "with service-upstream, the ClusterIP chooses the pod, and no cookie or hash does",
+			"keep one or the other")
+	}
+	return uses
 }
 
 func (a annotations) readAppCaps() []string {
@@ -173,27 +197,23 @@ func (in *ingress) action(r exposure.Rule, written, cookiePath string, named net
 	if in.redirectTo.Location != "" && !in.isBroken {
 		return in.redirectTo
 	}
-	return in.withCanary(in.proxy(r.Origin, cookiePath, named), r.Host, written)
+	return in.withCanary(in.proxy(r.Origin, cookiePath, named), r.Host, written, cookiePath)
 }
 
 // proxy has no backend if that cannot be used, so its rule answers 503.
 func (in *ingress) proxy(origin exposure.Origin, path string, named networkingv1.IngressBackend) exposure.Proxy {
-	if in.refused || in.isBroken || !in.caOK {
+	if in.refused || in.isBroken {
 		return exposure.Proxy{}
 	}
-	backend, err := in.resolve(origin, named)
+	backend, err := in.resolve(origin, named, path)
 	if err != nil {
 		in.add(exposure.ProblemFrom(origin, exposure.InvalidIngressBackend, err))
 		return exposure.Proxy{}
 	}
-	if in.cookie.Name != "" {
-		backend.Cookie = in.cookie
-		backend.Cookie.Path = cmp.Or(in.cookie.Path, (&url.URL{Path: path}).EscapedPath())
-	}
 	return exposure.ProxyTo(backend)
 }
 
-func (in *ingress) resolve(origin exposure.Origin, named networkingv1.IngressBackend) (b exposure.Backend, err error) {
+func (in *ingress) resolve(origin exposure.Origin, named networkingv1.IngressBackend, cookiePath string) (b exposure.Backend, err error) {
 	if named.Service == nil || named.Service.Name == "" {
 		return b, exposure.Mistakef("the backend is not a Service").Cure("set service.name and service.port")
 	}
@@ -210,14 +230,8 @@ func (in *ingress) resolve(origin exposure.Origin, named networkingv1.IngressBac
 		return b, err
 	}
 	in.checkEndpoints(origin, b.Pool, svc, port)
-	b.Scheme = cmp.Or(in.scheme, schemeOf(port))
-	if in.ca != "" {
-		b.Scheme = exposure.HTTPS // whoever names an authority expects TLS
-	}
-	if b.Scheme == exposure.HTTPS {
-		name := cmp.Or(in.text(annotationBackendName), strings.TrimSuffix(svc.Spec.ExternalName, "."), ref.Name+"."+ref.Namespace+".svc")
-		b.TLS = exposure.BackendTLS{ServerName: name, CA: in.ca}
-	}
+	b.Scheme = schemeOf(port)
+	in.applyTo(&b, ref, port, strings.TrimSuffix(svc.Spec.ExternalName, "."), cookiePath)
 	return b, nil
 }
 

@@ -60,6 +60,7 @@ func init() {
 		kube.KindConfigMap:        {create: kube.New[corev1.ConfigMap], isCommon: true},
 		kube.KindNamespace:        {create: kube.New[corev1.Namespace], isCommon: true},
 		kube.KindGatewayClass:     {create: kube.New[gatewayv1.GatewayClass], isCommon: true, observe: observeClass, render: renderClass},
+		kube.KindListenerSet:      {create: kube.New[gatewayv1.ListenerSet], isCommon: true, observe: observeSet, render: renderSet},
 		kube.KindHTTPRoute:        {create: kube.New[gatewayv1.HTTPRoute], isCommon: true, observe: observeRoute, render: renderRoute},
 		kube.KindGRPCRoute:        {create: kube.New[gatewayv1.GRPCRoute], isCommon: true, observe: observeRoute, render: renderRoute},
 		kube.KindTLSRoute:         {create: kube.New[gatewayv1.TLSRoute], isCommon: true, observe: observeRoute, render: renderRoute},

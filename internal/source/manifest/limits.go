@@ -4,12 +4,14 @@ import "github.com/tsappliance/tsappliance/internal/exposure"
 
 // These bound the time and memory that objects can cost. docs/manifests.md states them.
 const (
-	maxObjects   = 20_000
-	maxVIPs      = 16   // of one object
-	maxListeners = 64   // of one Gateway
-	maxSecrets   = 256  // that one object names
-	maxTagsText  = 1024 // bytes of one object's tags, which are stored
-	maxPattern   = 1024 // bytes
+	maxObjects      = 20_000
+	maxVIPs         = 16   // of one object
+	maxListeners    = 64   // of one Gateway
+	maxAllListeners = 1024 // with those of its ListenerSets
+	maxRetries      = 16
+	maxSecrets      = 256  // that one object names
+	maxTagsText     = 1024 // bytes of one object's tags, which are stored
+	maxPattern      = 1024 // bytes
 	// maxObjectRules bounds one object, as weight.go counts.
 	maxObjectRules = 10_000
 	// DefaultMaxRules bounds all objects together.

@@ -18,8 +18,6 @@ const (
 	annotationRewrite         = nginx + "rewrite-target"
 	annotationUseRegex        = nginx + "use-regex"
 	annotationAppRoot         = nginx + "app-root"
-	annotationForwardedPrefix = nginx + "x-forwarded-prefix"
-	annotationUpstreamHost    = nginx + "upstream-vhost"
 	annotationPermanent       = nginx + "permanent-redirect"
 	annotationPermanentCode   = nginx + "permanent-redirect-code"
 	annotationTemporal        = nginx + "temporal-redirect"
@@ -34,22 +32,16 @@ const (
 	annotationCORSMaxAge      = nginx + "cors-max-age"
 )
 
-var filterAnnotations = []string{
-	annotationRewrite, annotationUseRegex, annotationAppRoot, annotationForwardedPrefix, annotationUpstreamHost,
-	annotationPermanent, annotationPermanentCode, annotationTemporal, annotationTemporalCode, annotationPassthrough, annotationCORS,
-	annotationCORSOrigin, annotationCORSMethods, annotationCORSHeaders, annotationCORSExpose, annotationCORSCredentials, annotationCORSMaxAge,
-}
-
 // nginxFilters are those of one Ingress.
 type nginxFilters struct {
-	edits *exposure.Edits
+	httpSettings
+	// plain and rewritten are the edits of a rule whose path stays, and of one whose path does not. Either may be nil.
+	plain, rewritten *exposure.Edits
 	// redirectTo stands in for every backend, if it has a Location.
 	redirectTo exposure.Redirect
 	appRoot    string
 	// usesPatterns makes a pattern of each path that is not exact, as rewriting it does.
 	usesPatterns bool
-	// isBroken is set if a backend would not get the requests that are meant for it.
-	isBroken bool
 }
 
 func (in *ingress) breakWith(key string, err error) {
@@ -72,18 +64,18 @@ func (in *ingress) plainValue(key string) string {
 var otherVariable = regexp.MustCompile(`\$([^1-9]|$)`)
 
 func (in *ingress) readFilters() {
-	edits := exposure.Edits{Host: in.plainValue(annotationUpstreamHost), Target: exposure.EscapeTarget(in.text(annotationRewrite)), CORS: in.readCORS()}
-	if !httpguts.ValidHostHeader(edits.Host) {
-		in.breakWith(annotationUpstreamHost, exposure.Mistakef("%q is not a host", edits.Host).Cure("write one such as app.internal:8080"))
-	}
+	in.httpSettings = in.readHTTPSettings()
+	edits := in.edits
+	edits.CORS = in.readCORS()
+	in.plain = orNil(edits)
+	edits.Target = exposure.EscapeTarget(in.text(annotationRewrite))
 	if edits.Target != "" && (edits.Target[0] != '/' && edits.Target[0] != '$' || otherVariable.MatchString(edits.Target)) {
 		in.breakWith(annotationRewrite, exposure.Mistakef("%q is not a path with only $1 to $9 in it", edits.Target).Cure("write one such as /$2"))
 	}
-	if prefix := in.plainValue(annotationForwardedPrefix); prefix != "" {
-		edits.Request.Set = []exposure.Header{{Name: "X-Forwarded-Prefix", Value: prefix}}
-	}
-	if edits.Host != "" || edits.Target != "" || edits.CORS != nil || edits.Request.Set != nil {
-		in.edits = &edits
+	in.rewritten = orNil(edits)
+	if edits.HSTS != "" && !in.redirects() {
+		in.warn(in.origin(annotationHSTS), exposure.AnnotationIgnored, "it is sent only where port 80 redirects to HTTPS",
+			"add "+annotationSSLRedirect+`: "true", or run with --http-redirect`)
 	}
 	in.usesPatterns = in.isTrue(annotationUseRegex)
 	in.redirectTo = cmp.Or(
@@ -97,23 +89,21 @@ func (in *ingress) readFilters() {
 
 // rewrites is false for a path that is its own target, which nginx leaves alone.
 func (in *ingress) rewrites(path string) bool {
-	return in.edits != nil && in.edits.Target != "" && strings.TrimSuffix(in.edits.Target, "/") != strings.TrimSuffix(path, "/")
+	return in.rewritten != nil && in.rewritten.Target != "" && in.rewritten.Target != exposure.EscapeTarget(path)
 }
 
-func (in *ingress) editsFor(m exposure.Match) *exposure.Edits {
-	if in.edits == nil || in.edits.Target == "" || in.rewrites(strings.TrimPrefix(m.Path, exposure.NginxAnchor)) {
-		return in.edits
+func (in *ingress) editsFor(path string) *exposure.Edits {
+	if in.rewrites(path) {
+		return in.rewritten
 	}
-	others := *in.edits
-	others.Target = ""
-	return &others
+	return in.plain
 }
 
 func (in *ingress) readRedirect(key, codeKey string, usual int) exposure.Redirect {
 	if in.text(key) == "" {
 		return exposure.Redirect{}
 	}
-	location, err := withVariables(in.text(key))
+	location, err := parseURLTemplate(in.text(key))
 	in.breakWith(key, err)
 	code, _ := strconv.Atoi(in.oneOf(codeKey, "301", "302", "303", "307", "308")) // it reports any other
 	return exposure.Redirect{Location: location, Code: cmp.Or(code, usual)}
@@ -177,7 +167,7 @@ func (in *ingress) appRootRules(rules []ingressRule) (roots []ingressRule) {
 		}
 		seen[r.Host] = true
 		r.Origin, r.Match = in.origin(annotationAppRoot), exposure.Match{Kind: exposure.Exact, Path: "/"}
-		r.Action = exposure.Redirect{Location: in.appRoot, Code: http.StatusFound}
+		r.Action = exposure.Redirect{Location: exposure.Template(in.appRoot), Code: http.StatusFound}
 		roots = append(roots, r)
 	}
 	return roots

@@ -6,17 +6,17 @@ import (
 	"maps"
 	"net/http"
 	"net/netip"
-	"net/url"
+	"reflect"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
+
+	"tailscale.com/net/tsaddr"
 
 	"golang.org/x/net/http/httpguts"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
-	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/web/auth"
 )
 
@@ -24,23 +24,20 @@ const (
 	annotationAllow        = "tsappliance.io/allow"
 	annotationSourceRanges = "service.beta.kubernetes.io/load-balancer-source-ranges"
 
-	nginx                     = "nginx.ingress.kubernetes.io/"
-	annotationWhitelist       = nginx + "whitelist-source-range"
-	annotationAllowlist       = nginx + "allowlist-source-range"
-	annotationDenylist        = nginx + "denylist-source-range"
-	annotationAuthType        = nginx + "auth-type"
-	annotationAuthSecret      = nginx + "auth-secret"
-	annotationAuthSecretType  = nginx + "auth-secret-type"
-	annotationAuthRealm       = nginx + "auth-realm"
-	annotationAuthURL         = nginx + "auth-url"
-	annotationAuthMethod      = nginx + "auth-method"
-	annotationAuthSignIn      = nginx + "auth-signin"
-	annotationAuthHeadersBack = nginx + "auth-response-headers"
+	nginx                    = "nginx.ingress.kubernetes.io/"
+	annotationWhitelist      = nginx + "whitelist-source-range"
+	annotationAllowlist      = nginx + "allowlist-source-range"
+	annotationDenylist       = nginx + "denylist-source-range"
+	annotationAuthType       = nginx + "auth-type"
+	annotationAuthSecret     = nginx + "auth-secret"
+	annotationAuthSecretType = nginx + "auth-secret-type"
+	annotationAuthRealm      = nginx + "auth-realm"
+	annotationSatisfy        = nginx + "satisfy"
 )
 
 var policyAnnotations = []string{
 	annotationAllow, annotationWhitelist, annotationAllowlist, annotationDenylist, annotationAuthType, annotationAuthSecret, annotationAuthSecretType,
-	annotationAuthRealm, annotationAuthURL, annotationAuthMethod, annotationAuthSignIn, annotationAuthHeadersBack,
+	annotationAuthRealm, annotationAuthURL, annotationAuthMethod, annotationAuthSignIn, annotationAuthHeadersBack, annotationClientCA, annotationClientSubject,
 }
 
 // refuse reports a policy that cannot be enforced as it is written. It returns false.
@@ -70,14 +67,33 @@ func (a annotations) readAudience(policy *exposure.Policy) bool {
 	return err == nil || a.refuse(annotationAllow, err)
 }
 
-// readPolicy returns nil for an Ingress that has none.
+// readPolicy returns nil for an object that has none. The part about certificates is the last of its chain.
 func (a annotations) readPolicy() (_ *exposure.Policy, ok bool) {
-	policy := new(exposure.Policy)
-	ok = a.readAudience(policy) && a.readRanges(policy) && a.readBasicAuth(policy) && a.readForwardAuth(policy)
-	if policy.Audiences == nil && policy.Allow == nil && policy.Deny == nil && policy.Basic == nil && policy.Forward == nil {
-		return nil, ok
+	if len(a.object.Value.GetAnnotations()) == 0 {
+		return nil, true
 	}
-	return policy, ok
+	policy := new(exposure.Policy)
+	ok = a.readAudience(policy) && a.readRanges(policy) && a.readBasicAuth(policy) && a.readForwardAuth(policy) && a.readRateLimit(policy)
+	policy.AnyOne = a.oneOf(annotationSatisfy, "any", "all") == "any" && (policy.Basic != nil || policy.Forward != nil)
+	if policy.AnyOne && policy.Allow == nil && admitsEveryone(a.text(annotationAllowlist)+" "+a.text(annotationWhitelist)) {
+		policy.Allow = []netip.Prefix{netip.PrefixFrom(netip.IPv4Unspecified(), 0), netip.PrefixFrom(netip.IPv6Unspecified(), 0)}
+	}
+	if reflect.ValueOf(*policy).IsZero() {
+		policy = nil
+	}
+	certificate, certificateOK := a.readCertificatePolicy()
+	return policy.Inside(certificate), ok && certificateOK
+}
+
+// checkSources warns of a list that no peer is in. A cluster's lists were written for another network.
+func (a annotations) checkSources(origin exposure.Origin, allowed []netip.Prefix) {
+	hasPeers := func(p netip.Prefix) bool {
+		return p.Overlaps(tsaddr.CGNATRange()) || p.Overlaps(tsaddr.TailscaleULARange())
+	}
+	if allowed != nil && !slices.ContainsFunc(allowed, hasPeers) && plainKey(a.text(annotationFunnel)) != "true" {
+		a.warn(origin, exposure.NoTailnetSource, "no range holds a tailnet address, so it admits no peer that calls from its own",
+			fmt.Sprintf("add %s and %s, or the peers' own addresses", tsaddr.CGNATRange(), tsaddr.TailscaleULARange()))
+	}
 }
 
 func (a annotations) readRanges(policy *exposure.Policy) bool {
@@ -92,6 +108,7 @@ func (a annotations) readRanges(policy *exposure.Policy) bool {
 	if err != nil {
 		return a.refuse(key, err)
 	}
+	a.checkSources(a.origin(key), policy.Allow)
 	policy.Deny, err = exposure.ParseRanges(a.text(annotationDenylist))
 	if admitsEveryone(a.text(annotationDenylist)) {
 		policy.Deny = append(policy.Deny, netip.PrefixFrom(netip.IPv6Unspecified(), 0)) // each peer has both
@@ -100,18 +117,15 @@ func (a annotations) readRanges(policy *exposure.Policy) bool {
 }
 
 func (a annotations) readBasicAuth(policy *exposure.Policy) bool {
-	kind, name := strings.ToLower(a.text(annotationAuthType)), strings.TrimPrefix(a.text(annotationAuthSecret), a.object.Namespace+"/")
-	switch {
-	case kind == "" && name == "":
+	switch kind := strings.ToLower(a.text(annotationAuthType)); {
+	case kind == "" && a.text(annotationAuthSecret) == "":
 		return true
 	case kind != "basic":
 		return a.refuse(annotationAuthType, exposure.Mistakef("the type %q is not enforced", kind).Cure("use basic"))
-	case name == "" || strings.Contains(name, "/"):
-		return a.refuse(annotationAuthSecret, exposure.Mistakef("no Secret of this namespace is named").Cure("name one"))
 	}
-	o, err := a.secret(kube.Ref{Kind: kube.KindSecret, Namespace: a.object.Namespace, Name: name})
+	o, err := a.ownSecret(annotationAuthSecret)
 	if err != nil {
-		return a.refuse(annotationAuthSecret, exposure.Mistakef("%w", err).Cure("create it, and in the chart name it in tlsSecrets"))
+		return a.refuse(annotationAuthSecret, err)
 	}
 	secret := o.Value.(*corev1.Secret)
 	lines := []string{secretValue(secret, "auth")}
@@ -123,84 +137,10 @@ func (a annotations) readBasicAuth(policy *exposure.Policy) bool {
 	}
 	users, err := auth.ParsePasswordFile(strings.Join(lines, "\n"))
 	if err != nil {
-		return a.refuse(annotationAuthSecret, fmt.Errorf("in the Secret %q, whose key auth is to hold an htpasswd file, %w", name, err))
+		return a.refuse(annotationAuthSecret, fmt.Errorf("in the Secret %q, whose key auth is to hold an htpasswd file, %w", o.Name, err))
 	}
 	policy.Basic = &exposure.BasicAuth{Realm: cmp.Or(a.text(annotationAuthRealm), "Authentication Required"), Users: users}
 	return true
-}
-
-var (
-	nginxVariable  = regexp.MustCompile(`\$(\{[^}]*\}|\w*)`)
-	nginxVariables = map[string]string{
-		"scheme": exposure.VariableScheme, "pass_access_scheme": exposure.VariableScheme,
-		"host": exposure.VariableHost, "http_host": exposure.VariableHost, "best_http_host": exposure.VariableHost,
-		"request_uri": exposure.VariableURI, "escaped_request_uri": exposure.VariableEscapedURI,
-	}
-)
-
-// withVariables gives a URL of nginx's our own variables.
-func withVariables(text string) (_ string, err error) {
-	text = nginxVariable.ReplaceAllStringFunc(exposure.EscapeTarget(text), func(written string) string {
-		ours, known := nginxVariables[strings.Trim(written, "${}")]
-		if !known {
-			err = exposure.Mistakef("the variable %s is not known", written).Cure("use $scheme, $host, $request_uri or $escaped_request_uri")
-		}
-		return ours
-	})
-	return text, err
-}
-
-func (a annotations) readForwardAuth(policy *exposure.Policy) bool {
-	if a.text(annotationAuthURL) == "" {
-		return a.text(annotationAuthSignIn) == "" ||
-			a.refuse(annotationAuthSignIn, exposure.Mistakef("nothing checks the login").Cure("add %s, or remove this", annotationAuthURL))
-	}
-	auth := &exposure.ForwardAuth{Method: strings.ToUpper(cmp.Or(a.text(annotationAuthMethod), http.MethodGet))}
-	policy.Forward = auth
-	if err := a.locateAuthService(auth); err != nil {
-		return a.refuse(annotationAuthURL, err)
-	}
-	if !slices.Contains([]string{http.MethodGet, http.MethodHead, http.MethodPost, http.MethodPut}, auth.Method) {
-		return a.refuse(annotationAuthMethod, exposure.Mistakef("%q is not a method for this", auth.Method).Cure("use GET, HEAD, POST or PUT"))
-	}
-	for _, name := range splitList(a.text(annotationAuthHeadersBack)) {
-		if err := checkHeader(name, ""); err != nil {
-			return a.refuse(annotationAuthHeadersBack, err)
-		}
-		auth.Headers = append(auth.Headers, http.CanonicalHeaderKey(name))
-	}
-	var err error
-	auth.SignIn, err = withVariables(a.text(annotationAuthSignIn))
-	return err == nil || a.refuse(annotationAuthSignIn, err)
-}
-
-// locateAuthService never lets a request choose the host that is dialled.
-func (a annotations) locateAuthService(auth *exposure.ForwardAuth) error {
-	text, err := withVariables(a.text(annotationAuthURL))
-	if err != nil {
-		return err
-	}
-	scheme, rest, _ := strings.Cut(text, "://")
-	host, target, _ := strings.Cut(rest, "/")
-	auth.Target = "/" + target
-	if path, _, _ := strings.Cut(target, "?"); host == exposure.VariableHost && !strings.Contains(path, "$") {
-		return nil
-	}
-	ports := map[string]string{"http": "80", "https": "443"}
-	parsed, err := url.Parse(scheme + "://" + host)
-	if err != nil || ports[scheme] == "" || parsed.Host != host {
-		return exposure.Mistakef("it is not a URL with a fixed host, or with $host and a fixed path").Cure("write one such as http://auth.example.svc:4180/verify")
-	}
-	port, err := strconv.ParseUint(cmp.Or(parsed.Port(), ports[scheme]), 10, 16)
-	if err != nil || port == 0 {
-		return exposure.Mistakef("%q is not a port", parsed.Port()).Cure("use a number from 1 to %d", maxPort)
-	}
-	auth.Host, auth.Backend.Scheme = host, exposure.Scheme(scheme)
-	if auth.Backend.Scheme == exposure.HTTPS {
-		auth.Backend.TLS = exposure.BackendTLS{ServerName: parsed.Hostname(), Public: true}
-	}
-	auth.Backend.Pool, err = a.hostPool(a.origin(annotationAuthURL), parsed.Hostname(), int32(port))
-	return err
 }
 
 func splitList(text string) []string { return strings.Fields(strings.ReplaceAll(text, ",", " ")) }

@@ -13,7 +13,10 @@ func (in *ingress) redirects() bool { return in.redirect || in.nginxRedirect }
 
 // listen puts a rule on port 443, port 80 or both.
 func (in *ingress) listen(r ingressRule) {
-	r.Filters, r.Policy = exposure.Filters{AppCaps: in.appCaps, NameServer: true, Edits: in.editsFor(r.Match)}, in.policy
+	r.Filters.AppCaps, r.Filters.NameServer = in.appCaps, true
+	if !r.isOpen {
+		r.Policy = in.policy
+	}
 	r.Reach.Cluster = in.onPod && !in.refused
 	if in.refused {
 		r.Action, r.Policy = exposure.Deny{}, nil
@@ -28,6 +31,8 @@ func (in *ingress) listen(r ingressRule) {
 
 	plain := exposure.Listener{Port: httpPort, Kind: exposure.KindHTTP, Implied: r.implied}
 	switch {
+	case r.isOpen:
+		in.addRule(plain, r.Rule)
 	case in.plainToo || in.refused:
 		// Were it served, it would leave other hosts on port 80 to others.
 		plain.Implied = plain.Implied || secure && !in.plainToo && r.Host == ""

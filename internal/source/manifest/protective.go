@@ -20,6 +20,7 @@ import (
 var protectiveAnnotations = []string{
 	annotationAllow, annotationFunnelPaths, annotationBackendCA, annotationSourceRanges,
 	annotationWhitelist, annotationAllowlist, annotationDenylist, annotationAuthType, annotationAuthSecret, annotationAuthURL, annotationAuthSignIn,
+	annotationClientCA,
 }
 
 var (
@@ -143,7 +144,8 @@ func (a annotations) asksToVerifyBackend(written, value string) bool {
 	if key.name == "proxysslsecret" && isSet && isOff(verify) {
 		return false // it is then only a certificate to show, and a backend that needs one says so
 	}
-	return a.object.Kind != kube.KindIngress || a.text(annotationBackendCA) == ""
+	verifies := a.text(annotationBackendCA) != "" || !isOff(verify)
+	return !verifies || !slices.Contains(onRequests, a.object.Kind)
 }
 
 // meantRestriction returns the annotation for tags, or the one that switches Funnel off, if a key of the object's own
@@ -155,7 +157,7 @@ func (a annotations) meantRestriction(written, value string) string {
 	asksForTags := namesTags || key.isOurs && strings.HasPrefix(key.name, "tag") && !isOff(value)
 	isRead := plainKey(written) == annotationTags && a.object.Kind != kube.KindConnector
 	isFunnel := key.isOurs && isLike("funnel") || key.isBare && key.name == "funnel"
-	canPublish := slices.Contains(Annotations(a.object.Kind), annotationFunnel) && a.object.Kind != kube.KindConnector
+	canPublish := slices.Contains(Annotations(a.object.Kind), annotationFunnel)
 	switch {
 	case asksForTags && !isRead && !a.IgnoreTags:
 		return annotationTags
@@ -187,7 +189,7 @@ func (a annotations) refuseUnenforced(origin exposure.Origin, key, value string,
 	meant := a.meantProtection(key, value)
 	if meant == "" && a.asksToVerifyBackend(key, value) {
 		a.report(origin, exposure.AccessControlNotEnforced, "the backend would not be verified as this asks, so the object is not served",
-			"on an Ingress, name a Secret with the authority's ca.crt in "+annotationBackendCA+"; for a route, use a BackendTLSPolicy")
+			"name a Secret with the authority's ca.crt in "+annotationBackendCA+", or for a route use a BackendTLSPolicy")
 		return true
 	} else if meant == "" {
 		return false
@@ -263,8 +265,8 @@ func plainMap[K, V ~string](entries map[K]V) map[string]string {
 func (a annotations) enforces(key, value string) bool {
 	holders := []*Object{a.object}
 	for _, parent := range routeOf(a.object).parents {
-		if ref, ok := gatewayNamed(parent, a.object.Namespace); ok && a.byRef[ref] != nil && a.ownsGateway(a.byRef[ref]) {
-			holders = append(holders, a.byRef[ref])
+		if gateway := a.gatewayOf(parent, a.object); gateway != nil {
+			holders = append(holders, gateway)
 		}
 	}
 	has := func(o *Object) bool {

@@ -106,8 +106,8 @@ func TestATypoDoesNotLeaveFunnelOn(t *testing.T) {
 func TestAProtectionIsEnforcedOrRefused(t *testing.T) {
 	for entry, enforcedOn := range map[string]string{
 		"tsappliance.io/allow: ann":                                             "Ingress Gateway HTTPRoute",
-		nginx + "whitelist-source-range: 100.64.0.7":                            "Ingress",
-		nginx + "auth-url: 'http://sso/'":                                       "Ingress",
+		nginx + "whitelist-source-range: 100.64.0.7":                            "Ingress Gateway HTTPRoute TCPRoute",
+		nginx + "auth-url: 'http://sso/'":                                       "Ingress Gateway HTTPRoute",
 		nginx + "auth-tls-secret: ca":                                           "",
 		nginx + "proxy-ssl-verify: 'on'":                                        "",
 		"haproxy.org/server-ca: ca":                                             "",

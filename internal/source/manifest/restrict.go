@@ -67,7 +67,8 @@ func (t *translator) indexRestrictions(o *Object) {
 	kind, spec := foreignKinds[o.Kind], o.Value.(*foreignPolicy).Spec
 	r := restriction{
 		kind: kind, message: fmt.Sprintf("%s restricts access to it, and is not enforced", o),
-		cure: "restrict access with " + annotationAllow + ", in the tailnet's policy or in the backend, then take the route out of that policy's targets",
+		cure: "keep its login with " + annotationAuthURL + ", auth-type, auth-tls-secret or " + annotationAllow +
+			" on the route or its Gateway, then take the route out of that policy's targets",
 	}
 	for _, r.policyTarget = range targetsOf(o) {
 		t.restrictions.add(r)
@@ -161,7 +162,11 @@ func (a *attachment) checkRestrictions() {
 
 // mayBeRefused reports whether the route is refused on any listener, for all that is known before its rules are read.
 func (a *attachment) mayBeRefused() bool {
-	return !a.refused.holds() || len(a.restrictionsOn(a.gateway.object.Ref)) > 0
+	isRestricted := func(parent gatewayv1.ParentReference) bool {
+		ref, _ := parentNamed(parent, a.route.object.Namespace)
+		return len(a.restrictionsOn(ref)) > 0
+	}
+	return !a.refused.holds() || len(a.restrictionsOn(a.gateway.object.Ref)) > 0 || slices.ContainsFunc(a.parents, isRestricted)
 }
 
 // refusalOn says why the route is not served on one listener. A policy for a listener that does not exist is for all.
@@ -169,10 +174,12 @@ func (a *attachment) refusalOn(l *gatewayListener) verdict {
 	if !a.refused.holds() {
 		return a.refused
 	}
-	for _, r := range a.restrictionsOn(a.gateway.object.Ref) {
-		isNamed := func(other *gatewayListener) bool { return string(other.Name) == r.SectionName }
-		if isNamed(l) || !slices.ContainsFunc(a.gateway.listeners, isNamed) {
-			return a.notEnforced(r.message, r.cure)
+	for _, owner := range []*Object{a.gateway.object, l.owner} {
+		for _, r := range a.restrictionsOn(owner.Ref) {
+			isNamed := func(other *gatewayListener) bool { return other.owner == owner && string(other.Name) == r.SectionName }
+			if isNamed(l) || !slices.ContainsFunc(a.gateway.listeners, isNamed) {
+				return a.notEnforced(r.message, r.cure)
+			}
 		}
 	}
 	// What passes through is TLS all the way, under the client's own checks.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
@@ -62,6 +63,7 @@ type attachment struct {
 	refused, invalid, resolved verdict
 	invalidRules, allRules     int
 	viaClusterIP               bool
+	settings                   httpSettings
 	// wantsBackendTLS is a BackendTLSPolicy of a stream's backend, if there is one.
 	wantsBackendTLS *Object
 	// reported holds the Problems of notEnforced.
@@ -137,7 +139,7 @@ func (a *attachment) findListeners() (parents []parentListeners, all []*gatewayL
 }
 
 func (a *attachment) isThisGateway(parent gatewayv1.ParentReference) bool {
-	ref, ok := gatewayNamed(parent, a.route.object.Namespace)
+	ref, ok := a.gatewayNamed(parent, a.route.object.Namespace)
 	return ok && ref == a.gateway.object.Ref
 }
 
@@ -156,8 +158,9 @@ func (a *attachment) leaveOut(why *refusal, firstProblem int) {
 func (a *attachment) read() {
 	o := a.route.object
 	before := len(a.spec.Problems)
-	policy := exposure.Policy{Audiences: slices.Clip(a.gateway.policy.Audiences)}
-	safe := a.sound(o) && a.vet() && a.readAudience(&policy)
+	safe := a.sound(o) && a.vet()
+	policy, isEnforced := a.readPolicy()
+	policy, safe = policy.Inside(a.gatewayPolicy()), safe && isEnforced
 	safe = safe && a.joinsUnderTags()
 	for i, written := range a.hostnames {
 		host, err := exposure.ParseRuleHost(string(written))
@@ -168,16 +171,15 @@ func (a *attachment) read() {
 			a.hosts = append(a.hosts, host)
 		}
 	}
-	a.viaClusterIP = a.isTrue(annotationServiceUpstream)
 	isHTTP := o.Kind == kube.KindHTTPRoute || o.Kind == kube.KindGRPCRoute
-	if safe && !isHTTP && policy.Audiences != nil {
-		a.report(o.origin(""), exposure.AccessControlNotEnforced, "its Gateway has "+annotationAllow+", which holds only for requests, so the route is not served",
-			"give it a Gateway of its own, and restrict that in the tailnet's policy")
-		safe = false
+	if isHTTP {
+		a.settings = a.readHTTPSettings().inside(a.gateway.settings)
+	} else {
+		safe = safe && a.readStreamSources(policy)
 	}
+	a.viaClusterIP = a.usesClusterIP(a.settings)
 	if !safe {
-		faults := a.spec.Problems[before:]
-		a.refused = verdict{string(gatewayv1.RouteReasonUnsupportedValue), Describe(faults[slices.IndexFunc(faults, func(p exposure.Problem) bool { return !p.Warning })])}
+		a.refused = verdict{string(gatewayv1.RouteReasonUnsupportedValue), a.firstFaultSince(before)}
 	}
 	a.checkRestrictions()
 	if isHTTP {
@@ -187,9 +189,44 @@ func (a *attachment) read() {
 	}
 }
 
+// gatewayPolicy returns the one that the route lies within. The Gateway's own namespace may
+// spare a route the login, as the route to the authentication service itself needs.
+func (a *attachment) gatewayPolicy() *exposure.Policy {
+	policy := a.gateway.policy
+	if policy == nil || policy.Forward == nil || plainKey(a.text(annotationGatewayAuth)) != "false" {
+		return policy
+	}
+	if a.route.object.Namespace != a.gateway.object.Namespace {
+		a.warn(a.origin(annotationGatewayAuth), exposure.AnnotationIgnored, "only a route of the Gateway's own namespace can be spared its login",
+			"move the route there, or remove the annotation")
+		return policy
+	}
+	spared := *policy
+	spared.Forward = nil
+	if spared.AnyOne { // any caller could have passed by the service
+		spared.AnyOne, spared.Allow, spared.Basic = false, nil, nil
+	}
+	return &spared
+}
+
+// readStreamSources reports whether the policy can be enforced without seeing requests.
+func (a *attachment) readStreamSources(policy *exposure.Policy) bool {
+	allowed, isEnforced := a.sourcesOfStream(policy)
+	switch {
+	case !isEnforced:
+		a.report(a.route.object.origin(""), exposure.AccessControlNotEnforced, "its Gateway has a policy that holds only for requests, so the route is not served",
+			"give it a Gateway of its own, and restrict that by its sources or in the tailnet's policy")
+		return false
+	case allowed != nil && len(allowed) == 0:
+		return a.refuse(annotationAllowlist, exposure.Mistakef("its Gateway allows none of these sources").Cure("give the two lists a range in common"))
+	}
+	a.stream.Allow = allowed
+	return true
+}
+
 func (a *attachment) readStream() {
 	o := a.route.object
-	a.stream = exposure.Stream{Origin: o.origin("spec.rules")}
+	a.stream.Origin = o.origin("spec.rules")
 	if o.Kind != kube.KindUDPRoute {
 		a.stream.ProxyProtocol = exposure.ProxyProtocol(a.oneOf(annotationProxyProtocol, string(exposure.ProxyV1), string(exposure.ProxyV2)))
 	}
@@ -213,13 +250,14 @@ func addWeighted(backends []exposure.Backend, b exposure.Backend, weight *int32)
 // listenersFor says, if there are none, how far the best one came.
 func (a *attachment) listenersFor(field string, parent gatewayv1.ParentReference) ([]*gatewayListener, verdict) {
 	listeners := slices.Clone(a.gateway.listeners)
+	owner, _ := parentNamed(parent, a.route.object.Namespace)
 	for _, step := range []struct {
 		keeps         func(*gatewayListener) bool
 		reason        gatewayv1.RouteConditionReason
 		message, cure string
 	}{{
 		func(l *gatewayListener) bool {
-			return ptr.Deref(parent.SectionName, l.Name) == l.Name && ptr.Deref(parent.Port, l.Port) == l.Port
+			return l.owner.Ref == owner && ptr.Deref(parent.SectionName, l.Name) == l.Name && ptr.Deref(parent.Port, l.Port) == l.Port
 		},
 		gatewayv1.RouteReasonNoMatchingParent, "has that name and port", "correct sectionName or port",
 	}, {
@@ -228,13 +266,26 @@ func (a *attachment) listenersFor(field string, parent gatewayv1.ParentReference
 	}, {
 		func(l *gatewayListener) bool { return len(a.hostsOn(l)) > 0 },
 		gatewayv1.RouteReasonNoMatchingListenerHostname, "has one of its hostnames", "give the two a host in common",
+	}, {
+		func(l *gatewayListener) bool { return !a.meetsOtherKind(l) },
+		gatewayv1.RouteReasonNotAllowedByListeners, "can take it, since an HTTPRoute and a GRPCRoute cannot share a host, and the other is older",
+		"give each its own hostname, or make both HTTPRoutes",
 	}} {
 		listeners = slices.DeleteFunc(listeners, func(l *gatewayListener) bool { return !step.keeps(l) })
 		if len(listeners) == 0 {
-			return nil, a.reject(field, string(step.reason), exposure.Mistakef("no listener of %s %s", a.gateway.object, step.message).Cure("%s", step.cure))
+			return nil, a.reject(field, string(step.reason), exposure.Mistakef("no listener of %s %s", owner, step.message).Cure("%s", step.cure))
 		}
 	}
 	return listeners, verdict{}
+}
+
+// meetsOtherKind reports whether the listener has a route of the same namespace and host, and of the other kind for requests.
+func (a *attachment) meetsOtherKind(l *gatewayListener) bool {
+	o := a.route.object
+	return slices.ContainsFunc(a.hostsOn(l), func(host string) bool {
+		kind := l.routeKinds[hostInNamespace{o.Namespace, host}]
+		return kind != "" && kind != o.Kind
+	})
 }
 
 // hostsOn returns those that the route and the listener have in common. "" is any.
@@ -283,6 +334,9 @@ func (a *attachment) serveOn(l *gatewayListener, counts, isRefused bool) {
 			l.served.Rules = make([]exposure.Rule, 0, len(a.gateways.routes[a.gateway.object.Ref])/len(a.gateway.listeners))
 		}
 		for _, host := range a.hostsOn(l) {
+			if counts && host != "" {
+				mak.Set(&l.routeKinds, hostInNamespace{a.route.object.Namespace, host}, a.route.object.Kind)
+			}
 			for _, r := range a.rules {
 				r.Host = host
 				if isRefused {
@@ -327,19 +381,24 @@ func (a *attachment) backend(field string, named gatewayv1.BackendObjectReferenc
 		a.wantsBackendTLS = cmp.Or(a.wantsBackendTLS, policy)
 		return b
 	}
-	b.Scheme, _ = schemeNamed(ptr.Deref(port.AppProtocol, ""))
+	protocol := ptr.Deref(port.AppProtocol, "")
+	var isKnown bool
+	b.Scheme, isKnown = schemeNamed(protocol)
+	settings := a.settings
+	settings.tls.Client = cmp.Or(settings.tls.Client, a.gateway.clientPair)
 	switch {
-	case policy != nil && a.subject(policy).verdicts.backendTLS.ServerName == "":
+	case settings.isBroken, policy != nil && a.subject(policy).verdicts.backendTLS.ServerName == "":
 		return exposure.Backend{}
 	case policy != nil:
-		b.Scheme, b.TLS = exposure.HTTPS, a.subject(policy).verdicts.backendTLS
-		b.TLS.Client = a.gateway.clientPair
-	case b.Scheme == exposure.HTTPS:
-		b.TLS = exposure.BackendTLS{ServerName: ref.Name + "." + ref.Namespace + ".svc", Client: a.gateway.clientPair}
-	case o.Kind == kube.KindGRPCRoute:
+		settings.scheme, settings.tls = exposure.HTTPS, joinBackendTLS(settings.tls, a.subject(policy).verdicts.backendTLS)
+	case !isKnown && settings.scheme == "" && protocol != "" && !strings.EqualFold(protocol, "tcp"):
+		return fail(gatewayv1.RouteReasonUnsupportedProtocol, exposure.Mistakef("the Service %q has the appProtocol %.60q", svc.Name, protocol).
+			Cure("write http, https, kubernetes.io/h2c or kubernetes.io/ws, or remove it"))
+	case o.Kind == kube.KindGRPCRoute && b.Scheme != exposure.HTTPS:
 		b.Scheme = exposure.H2C
 	}
 	b.Scheme = cmp.Or(b.Scheme, exposure.HTTP)
+	settings.applyTo(&b, ref, port, "", "/")
 	return b
 }
 

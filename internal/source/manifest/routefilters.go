@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"net/http"
-	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -33,8 +32,12 @@ func unsupported(what string) error {
 // read resolves every backend even if it fails, so that the route's status is whole.
 func (r *routeRule) read(written gatewayv1.HTTPRouteRule) (err error) {
 	var proxy exposure.Proxy
+	cookie := r.readPersistence(written.SessionPersistence)
 	for i, named := range written.BackendRefs {
 		backend := r.backend(fmt.Sprintf("%s.backendRefs[%d]", r.field, i), named.BackendObjectReference)
+		if backend.Pool != "" {
+			backend.Cookie = cmp.Or(cookie, backend.Cookie)
+		}
 		var edits exposure.Edits
 		for _, f := range named.Filters {
 			err = cmp.Or(err, readHeaderFilter(&edits, f))
@@ -50,14 +53,26 @@ func (r *routeRule) read(written gatewayv1.HTTPRouteRule) (err error) {
 	for _, f := range written.Filters {
 		err = cmp.Or(err, r.readFilter(&edits, f))
 	}
-	err = cmp.Or(err, readTimeouts(&edits, ptr.Deref(written.Timeouts, gatewayv1.HTTPRouteTimeouts{})))
-	if written.Retry != nil || written.SessionPersistence != nil {
-		r.warn(r.Origin, exposure.SettingIgnored, "retry and sessionPersistence have no effect", "remove them; a Service's sessionAffinity is honoured")
-	}
-	if !reflect.ValueOf(edits).IsZero() {
-		r.Filters.Edits = &edits
-	}
+	err = cmp.Or(err, readTiming(&edits, written))
+	r.Filters.Edits = orNil(joinEdits(r.settings.edits, edits))
 	return err
+}
+
+// readPersistence returns a cookie with no Name unless the rule asks for one.
+func (r *routeRule) readPersistence(written *gatewayv1.SessionPersistence) (cookie exposure.AffinityCookie) {
+	if written == nil {
+		return cookie
+	}
+	cookie = exposure.AffinityCookie{Name: ptr.Deref(written.SessionName, "INGRESSCOOKIE"), Path: "/"}
+	lasts, err := parseDuration(written.AbsoluteTimeout)
+	if written.CookieConfig != nil && ptr.Deref(written.CookieConfig.LifetimeType, "") == gatewayv1.PermanentCookieLifetimeType {
+		cookie.MaxAge = int(lasts.Seconds())
+	}
+	if err != nil || ptr.Deref(written.Type, "") == gatewayv1.HeaderBasedSessionPersistence || (&http.Cookie{Name: cookie.Name}).Valid() != nil {
+		r.warn(r.Origin, exposure.SettingIgnored, "sessionPersistence has no effect as it stands", "use the type Cookie, with a plain sessionName")
+		return exposure.AffinityCookie{}
+	}
+	return cookie
 }
 
 // knownFilters are those that say nothing of who is served.
@@ -74,18 +89,33 @@ func hasUnknownFilter(rule gatewayv1.HTTPRouteRule) bool {
 	return slices.ContainsFunc(rule.Filters, isUnknown) || slices.ContainsFunc(rule.BackendRefs, hasUnknown)
 }
 
-// readTimeouts takes the shorter, since a request is sent to its backend once.
-func readTimeouts(edits *exposure.Edits, written gatewayv1.HTTPRouteTimeouts) error {
-	for _, text := range []*gatewayv1.Duration{written.Request, written.BackendRequest} {
-		limit, err := time.ParseDuration(string(ptr.Deref(text, "0s")))
-		if err != nil || limit < 0 {
-			return exposure.Mistakef("%.60q is not a time", *text).Cure("write one such as 30s")
-		}
-		if limit > 0 && (edits.Timeout == 0 || limit < edits.Timeout) {
-			edits.Timeout = limit
-		}
+// parseDuration takes nil for none.
+func parseDuration(text *gatewayv1.Duration) (time.Duration, error) {
+	duration, err := time.ParseDuration(string(ptr.Deref(text, "0s")))
+	if err != nil || duration < 0 {
+		return 0, exposure.Mistakef("%.60q is not a time", *text).Cure("write one such as 30s")
 	}
-	return nil
+	return duration, nil
+}
+
+// readTiming reads timeouts and retry. A request that is sent only once has the shorter of its two time-outs.
+func readTiming(edits *exposure.Edits, rule gatewayv1.HTTPRouteRule) error {
+	timeouts := ptr.Deref(rule.Timeouts, gatewayv1.HTTPRouteTimeouts{})
+	whole, wholeErr := parseDuration(timeouts.Request)
+	each, eachErr := parseDuration(timeouts.BackendRequest)
+	if rule.Retry == nil {
+		edits.Timeout = exposure.Narrower(whole, each)
+		return cmp.Or(wholeErr, eachErr)
+	}
+	backoff, err := parseDuration(rule.Retry.Backoff)
+	edits.Timeout, edits.Retry = whole, &exposure.Retry{Attempts: ptr.Deref(rule.Retry.Attempts, 1), Backoff: backoff, Timeout: each}
+	for _, code := range rule.Retry.Codes {
+		edits.Retry.Codes = append(edits.Retry.Codes, int(code))
+	}
+	if attempts := edits.Retry.Attempts; attempts < 0 || attempts > maxRetries {
+		err = exposure.Mistakef("it asks for %d further attempts", attempts).Cure("give up to %d", maxRetries)
+	}
+	return cmp.Or(wholeErr, eachErr, err)
 }
 
 func (r *routeRule) readFilter(edits *exposure.Edits, f gatewayv1.HTTPRouteFilter) error {
@@ -93,8 +123,8 @@ func (r *routeRule) readFilter(edits *exposure.Edits, f gatewayv1.HTTPRouteFilte
 	case f.Type == gatewayv1.HTTPRouteFilterRequestRedirect && f.RequestRedirect != nil:
 		return r.readRedirect(edits, f.RequestRedirect)
 	case f.Type == gatewayv1.HTTPRouteFilterURLRewrite && f.URLRewrite != nil:
-		edits.Host = cmp.Or(string(ptr.Deref(f.URLRewrite.Hostname, "")), edits.Host)
-		return cmp.Or(checkHost(edits.Host), r.readPath(edits, f.URLRewrite.Path))
+		edits.Host = cmp.Or(exposure.Template(ptr.Deref(f.URLRewrite.Hostname, "")), edits.Host)
+		return cmp.Or(checkHost(string(edits.Host)), r.readPath(edits, f.URLRewrite.Path))
 	case f.Type == gatewayv1.HTTPRouteFilterRequestMirror && f.RequestMirror != nil:
 		r.readMirror(edits, f.RequestMirror)
 		return nil
@@ -123,11 +153,11 @@ func readHeaderFilter(edits *exposure.Edits, f gatewayv1.HTTPRouteFilter) (err e
 	}
 	read := func(fields []gatewayv1.HTTPHeader) (headers []exposure.Header) {
 		for _, field := range fields {
-			h := exposure.Header{Name: http.CanonicalHeaderKey(string(field.Name)), Value: field.Value}
+			h := exposure.Header{Name: http.CanonicalHeaderKey(string(field.Name)), Value: exposure.Template(field.Value)}
 			if h.Name == "Host" && changes == &edits.Request {
-				edits.Host, err = h.Value, cmp.Or(err, checkHost(h.Value))
+				edits.Host, err = h.Value, cmp.Or(err, checkHost(field.Value))
 			} else if !slices.ContainsFunc(headers, func(other exposure.Header) bool { return other.Name == h.Name }) {
-				headers, err = append(headers, h), cmp.Or(err, checkHeader(h.Name, h.Value))
+				headers, err = append(headers, h), cmp.Or(err, checkHeader(h.Name, field.Value))
 			}
 		}
 		return headers

@@ -12,6 +12,7 @@ import (
 	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/kube"
 )
 
 // httpRules returns those of an HTTPRoute, or those that mean the same as a GRPCRoute's.
@@ -69,13 +70,11 @@ func methodPath(m gatewayv1.GRPCMethodMatch) *gatewayv1.HTTPPathMatch {
 }
 
 // readRules keeps a rule whose filters cannot be honoured, to answer 500: its requests must not go to a wider one.
-func (a *attachment) readRules(policy exposure.Policy) {
+func (a *attachment) readRules(policy *exposure.Policy) {
 	o := a.route.object
-	shared := exposure.Rule{ManyLabels: true, Filters: exposure.Filters{AppCaps: a.readAppCaps(), NameServer: true}}
+	shared := exposure.Rule{ManyLabels: true, Policy: policy}
+	shared.Filters = exposure.Filters{AppCaps: a.readAppCaps(), NameServer: true, IsGRPC: o.Kind == kube.KindGRPCRoute}
 	shared.Reach.Funnel = a.publishedWithin(a.readFunnel(), a.gateway.funnel)
-	if policy.Audiences != nil {
-		shared.Policy = &policy
-	}
 	for i, written := range httpRules(o) {
 		field := fmt.Sprintf("spec.rules[%d]", i)
 		rule := &routeRule{attachment: a, Rule: shared, field: field}
@@ -89,7 +88,7 @@ func (a *attachment) readRules(policy exposure.Policy) {
 		for _, m := range matches {
 			r, matchErr := rule.matching(m)
 			if err != nil {
-				r.Action, r.Filters = exposure.ProxyTo(exposure.Backend{}), exposure.Filters{}
+				r.Action, r.Filters = exposure.ProxyTo(exposure.Backend{}), exposure.Filters{IsGRPC: shared.Filters.IsGRPC}
 			}
 			if !a.refused.holds() {
 				r.Action = exposure.Deny{}

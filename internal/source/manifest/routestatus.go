@@ -18,7 +18,8 @@ func renderRoute(o *Subject, s *Standing) *Status {
 }
 
 func sameParent(a, b gatewayv1.ParentReference) bool {
-	return a.Name == b.Name && ptr.Equal(a.Namespace, b.Namespace) && ptr.Equal(a.SectionName, b.SectionName) && ptr.Equal(a.Port, b.Port)
+	return ptr.Deref(a.Kind, "Gateway") == ptr.Deref(b.Kind, "Gateway") && a.Name == b.Name &&
+		ptr.Equal(a.Namespace, b.Namespace) && ptr.Equal(a.SectionName, b.SectionName) && ptr.Equal(a.Port, b.Port)
 }
 
 // planVerdict is what only the Plan knows of a route: whether its tags, a guard or a holder refuse all or some of it.
@@ -43,7 +44,7 @@ func (o *Subject) renderParents(last []gatewayv1.RouteParentStatus, isServing bo
 	const most = 32
 	v, isPolicy := o.verdicts, o.Kind == kube.KindBackendTLSPolicy
 	parents := slices.DeleteFunc(append([]gatewayv1.RouteParentStatus{}, last...), func(entry gatewayv1.RouteParentStatus) bool {
-		gateway, _ := gatewayNamed(entry.ParentRef, o.Namespace)
+		gateway, _ := parentNamed(entry.ParentRef, o.Namespace)
 		isJudged := slices.ContainsFunc(v.parents, func(p parentVerdict) bool { return sameParent(p.ref, entry.ParentRef) })
 		isNamed := isPolicy || slices.ContainsFunc(routeOf(o.Object).parents, func(ref gatewayv1.ParentReference) bool { return sameParent(ref, entry.ParentRef) })
 		isSeen := slices.Contains(v.seen, "") || slices.Contains(v.seen, gateway.Namespace)

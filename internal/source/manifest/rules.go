@@ -22,12 +22,14 @@ type ingressRule struct {
 	implied bool
 	// forName marks the copy of a rule with no host that is bound to the Ingress's name. It is on the same ports as that rule.
 	forName bool
+	// isOpen marks a redirect to another of its hosts. That is on both ports, and needs no login.
+	isOpen bool
 }
 
 func (in *ingress) rules(ing *networkingv1.Ingress) (rules []ingressRule) {
 	var hosts []string
 	for i, rule := range ing.Spec.Rules {
-		field, host := fmt.Sprintf("spec.rules[%d]", i), ""
+		field, host := ruleField(in.object, i), ""
 		if rule.Host != "" {
 			var err error
 			if host, err = exposure.ParseRuleHost(rule.Host); err != nil {
@@ -45,7 +47,7 @@ func (in *ingress) rules(ing *networkingv1.Ingress) (rules []ingressRule) {
 		return rules
 	}
 	origin := in.object.origin(defaultBackendField)
-	fallback := exposure.Rule{Origin: origin, Match: exposure.Match{Kind: exposure.Default}}
+	fallback := exposure.Rule{Origin: origin, Match: exposure.Match{Kind: exposure.Default}, Filters: exposure.Filters{Edits: in.editsFor("/")}}
 	fallback.Action = in.action(fallback, defaultBackendField, "/", *ing.Spec.DefaultBackend)
 	return append(rules, in.bind(fallback, slices.Concat(hosts, in.secureHosts))...)
 }
@@ -86,7 +88,8 @@ func (in *ingress) pathRule(field, host string, path networkingv1.HTTPIngressPat
 	}
 	written := cmp.Or(path.Path, "/")
 	at := exposure.Rule{Origin: r.Origin.At(field + ".backend"), Host: host}
-	if r.Match.Kind == exposure.Prefix && (in.usesPatterns || in.rewrites(written)) {
+	r.Filters.Edits = in.editsFor(written)
+	if r.Match.Kind == exposure.Prefix && (in.usesPatterns || in.rewrites(written) || in.isPatternForHost(host, written)) {
 		pattern := strings.TrimPrefix(written, "^")
 		err := checkPattern(pattern)
 		if !strings.HasPrefix(pattern, "/") {
@@ -118,8 +121,17 @@ func (in *ingress) pathRule(field, host string, path networkingv1.HTTPIngressPat
 	} else if isPattern {
 		in.warn(r.Origin.At(field+".path"), in.reason, fmt.Sprintf("%q is matched as it stands, not as a pattern", path.Path), "write the plain prefix, or add "+annotationUseRegex)
 	}
+	r.EndsInSlash = r.Match.Kind == exposure.Prefix && len(written) > 1 && strings.HasSuffix(written, "/")
 	r.Action = in.action(at, path.Path, r.Match.Path, path.Backend)
 	return r
+}
+
+// isPatternForHost reports whether another Ingress makes a pattern of a path. Beside a
+// policy a plain one stays as it is, since /pub would otherwise open /public too.
+func (in *ingress) isPatternForHost(host, path string) bool {
+	h := in.hostOf(in.object, host)
+	isMeantSo := strings.ContainsAny(path, patternMarks)
+	return h.hasPatterns && len(h.ingresses) > 1 && (isMeantSo || !h.isRestricted && path != "/") && checkPattern(path) == nil
 }
 
 const patternMarks = `*+([{?|$\`

@@ -68,6 +68,7 @@ func (a annotations) readServiceRanges(svc *corev1.Service) (allowed []netip.Pre
 	if err != nil {
 		a.add(exposure.ProblemFrom(origin, exposure.InvalidPolicy, fmt.Errorf("nobody is served, because %w", err)))
 	}
+	a.checkSources(origin, allowed)
 	return allowed, err == nil
 }
 

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	gatewayv1 "sigs.k8s.io/gateway-api/apis/v1"
+
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/kube"
 	"github.com/tsappliance/tsappliance/internal/source/files"
@@ -15,7 +17,11 @@ import (
 // explainSkip says why an Ingress, a Service or a Gateway is not ours, if it may have been meant to be.
 // In a cluster most objects are someone else's, so only likely typos are named there.
 func (t *translator) explainSkip(o *Object) {
-	if o.Kind == kube.KindGateway && !t.InCluster && (!o.mentionsUs || t.sound(o)) {
+	if class := t.byRef[kube.Ref{Kind: kube.KindGatewayClass, Name: ClassOf(o.Value)}]; o.Kind == kube.KindGateway && class != nil &&
+		class.Value.(*gatewayv1.GatewayClass).Spec.ControllerName == GatewayController && !t.ownsGateway(o) {
+		t.report(o.origin("spec.gatewayClassName"), exposure.InvalidGateway, "its class has the parameters of another controller, so it is not served",
+			"remove spec.parametersRef from "+class.String())
+	} else if o.Kind == kube.KindGateway && !t.InCluster && (!o.mentionsUs || t.sound(o)) {
 		t.warn(o.origin("spec.gatewayClassName"), exposure.Skipped, fmt.Sprintf("its class is %.60q, so it is not served", ClassOf(o.Value)),
 			"to serve it, add that to --class, which is "+strings.Join(t.Classes, ","))
 	}

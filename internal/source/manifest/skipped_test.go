@@ -111,7 +111,7 @@ func TestWhatIsSkippedIsNamedIfItMayBeOurs(t *testing.T) {
 		{object("tailscale.com/v1alpha1", "ProxyGroup", "", "type: kube-apiserver"), fault, `the kind "ProxyGroup"`},
 		{object("tailscale.com/v1alpha1", "ProxyGroup", "", "type: ingress"), warning, "--proxy-group"},
 		{object("tailscale.com/v1alpha1", "DNSConfig", "", ""), fault, "not supported"},
-		{object("gateway.networking.k8s.io/v1", "ListenerSet", "tailscale.com/expose: 'true'", ""), fault, "its kind is not served"},
+		{object("gateway.networking.x-k8s.io/v1alpha1", "XMesh", "tailscale.com/expose: 'true'", ""), fault, "its kind is not served"},
 		{object("apps/v1", "Deployment", "tailscale.com/expose: true", ""), fault, "its kind is not served"},
 		{object("v1", "Service", "tailscale.com/tailnet-fqdn: db.tail.ts.net", ""), "warning PortsGuessed: ", "only TCP 80 and 443"},
 		{object("networking.k8s.io/v1", "Ingress", "", "ingressClassName: nginx"), warning, `its class is "nginx"`},

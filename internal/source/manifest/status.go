@@ -1,6 +1,7 @@
 package manifest
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"strings"
@@ -25,11 +26,12 @@ type Status struct {
 	Conditions   []metav1.Condition `json:"conditions,omitempty"`
 
 	// These are of the Gateway API. A list that is set replaces the object's.
-	SupportedFeatures []gatewayv1.SupportedFeature     `json:"supportedFeatures,omitzero"`
-	Addresses         []gatewayv1.GatewayStatusAddress `json:"addresses,omitzero"`
-	Listeners         []gatewayv1.ListenerStatus       `json:"listeners,omitzero"`
-	Parents           []gatewayv1.RouteParentStatus    `json:"parents,omitzero"`
-	Ancestors         []gatewayv1.PolicyAncestorStatus `json:"ancestors,omitzero"`
+	SupportedFeatures    []gatewayv1.SupportedFeature     `json:"supportedFeatures,omitzero"`
+	Addresses            []gatewayv1.GatewayStatusAddress `json:"addresses,omitzero"`
+	Listeners            []gatewayv1.ListenerStatus       `json:"listeners,omitzero"`
+	AttachedListenerSets *int32                           `json:"attachedListenerSets,omitempty"`
+	Parents              []gatewayv1.RouteParentStatus    `json:"parents,omitzero"`
+	Ancestors            []gatewayv1.PolicyAncestorStatus `json:"ancestors,omitzero"`
 }
 
 var exceptForTimes = conversion.EqualitiesOrDie(func(_, _ metav1.Time) bool { return true })
@@ -53,7 +55,13 @@ type Subject struct {
 	// egress is set for a Service that is carried into the tailnet, and verdicts for a kind of the Gateway API.
 	egress   *egressState
 	verdicts *verdicts
+	// parent is the Gateway of a ListenerSet, if that is ours. service is nil unless a Gateway may have one.
+	parent  *Subject
+	service *gatewayService
 }
+
+// StandsAs returns the object whose Standing its status is made from.
+func (s *Subject) StandsAs() string { return cmp.Or(s.parent, s).String() }
 
 func (t *translator) subject(o *Object) *Subject {
 	if t.subjects[o] == nil {

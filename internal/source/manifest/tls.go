@@ -139,24 +139,3 @@ func (t *translator) checkExpiry(origin exposure.Origin, leaf *x509.Certificate)
 	}
 	return !t.Now.After(leaf.NotAfter)
 }
-
-// backendCA returns the authority that an annotation names for the backends.
-func (in *ingress) backendCA() (ca string, ok bool) {
-	name, set := in.lookup(annotationBackendCA)
-	if !set {
-		return "", true
-	}
-	o, err := in.secret(in.secretRef(name))
-	if err == nil {
-		ca = secretValue(o.Value.(*corev1.Secret), "ca.crt")
-	}
-	if err == nil && !x509.NewCertPool().AppendCertsFromPEM([]byte(ca)) {
-		err = fmt.Errorf("the Secret %q has no certificate in ca.crt", name)
-	}
-	if err != nil {
-		in.report(in.origin(annotationBackendCA), exposure.InvalidIngressBackend,
-			err.Error()+", so the backends cannot be verified", "supply a Secret with the authority's PEM in ca.crt")
-		return "", false
-	}
-	return ca, true
-}

@@ -76,9 +76,10 @@ type translator struct {
 	backends map[string][]namedBackend // by the object that names them
 	closed   closedPaths
 
-	gateways    gatewayIndex
-	canaries    map[canaryKey]*canary
-	allCanaries []*canary
+	gateways     gatewayIndex
+	canaries     map[canaryKey]*canary
+	allCanaries  []*canary
+	ingressHosts map[hostInNamespace]*ingressHost
 
 	foreignPolicies []*Object
 	restrictions    restrictionIndex
@@ -94,6 +95,7 @@ func newTranslator(opts Options) *translator {
 		Options: opts, subjects: map[*Object]*Subject{}, serviceNamespaces: map[string]string{}, inDNS: map[string]kube.Ref{},
 		byRef: map[kube.Ref]*Object{}, slices: map[kube.Ref][]*Object{}, pairs: map[kube.Ref]*secretPair{}, canaries: map[canaryKey]*canary{},
 		rights: map[string]namespaceRights{}, tooLarge: map[*Object]*refusal{}, backends: map[string][]namedBackend{}, closed: closedPaths{},
+		ingressHosts: map[hostInNamespace]*ingressHost{},
 	}
 	t.result = Result{Refs: map[kube.Ref]bool{}, followed: map[exposure.PoolID]*followedPool{}, neighbours: newNeighbours()}
 	t.spec.DefaultHostname, t.spec.GivesServices = opts.ProxyGroup, opts.ProxyGroup != ""
@@ -109,6 +111,7 @@ func Translate(all []*Object, opts Options) (exposure.Spec, Result) {
 	t.readDefaultSecret()
 	t.indexGatewayAPI(objects)
 	ours := slices.DeleteFunc(slices.Clone(objects), func(o *Object) bool { return !t.carries(o) && !t.exposes(o) && !t.joinsOurGateway(o) })
+	t.noteHosts(ours)
 	t.admit(ours)
 	for _, o := range ours {
 		if isCanary(o) {
@@ -158,6 +161,9 @@ func (t *translator) expose(o *Object) {
 }
 
 func (t *translator) joinsOurGateway(o *Object) bool {
+	if ref, isSet := parentOfSet(o); isSet {
+		return !o.Unselected && t.byRef[ref] != nil && (t.byRef[ref].Role == Named || t.ownsGateway(t.byRef[ref]))
+	}
 	return !o.Unselected && slices.ContainsFunc(routeOf(o).parents, func(parent gatewayv1.ParentReference) bool { return t.gatewayOf(parent, o) != nil })
 }
 
@@ -270,6 +276,12 @@ func (t *translator) warn(origin exposure.Origin, reason exposure.Reason, messag
 
 func (t *translator) add(problems ...exposure.Problem) {
 	t.spec.Problems = append(t.spec.Problems, problems...)
+}
+
+// firstFaultSince describes the first Problem that is no warning, of those that were added since there were so many.
+func (t *translator) firstFaultSince(count int) string {
+	added := t.spec.Problems[count:]
+	return Describe(added[slices.IndexFunc(added, func(p exposure.Problem) bool { return !p.Warning })])
 }
 
 // sound reports whether o was read whole, and its Problems if not. Those of an

@@ -27,9 +27,9 @@ func (t *translator) sizeOf(o *Object) (s size) {
 	a := annotations{translator: t, object: o}
 	switch value := o.Value.(type) {
 	case *networkingv1.Ingress:
-		s = a.ingressSize(value)
-	case *gatewayv1.Gateway:
-		s = gatewaySize(value)
+		s = a.ingressSize(t.withAliases(o))
+	case *gatewayv1.Gateway, *gatewayv1.ListenerSet:
+		s = listenersSize(listenersOf(o))
 	case *corev1.Service:
 		s.rules = len(value.Spec.Ports)
 	case *Connector:
@@ -37,10 +37,17 @@ func (t *translator) sizeOf(o *Object) (s size) {
 	default:
 		s.rules = t.routeWeight(routeOf(o))
 	}
+	if pattern := a.text(annotationClientSubject); pattern != "" {
+		s.rules += patternWeight(pattern)
+	}
 	vips := min(strings.Count(a.text(annotationVIP), ",")+strings.Count(a.text(annotationVIP), "\n")+1, maxVIPs)
 	published := strings.Count(a.text(annotationFunnelPaths), "/")
 	s.rules = max(s.rules, 1)*vips + published*published/pairsPerRule + len(o.Value.GetAnnotations())/16
 	return s
+}
+
+func (a annotations) leavesGuards() bool {
+	return a.asksForPolicy() || a.text(annotationPerSecond)+a.text(annotationPerMinute)+a.text(annotationInFlight) != ""
 }
 
 func (a annotations) mayUsePatterns() bool {
@@ -64,7 +71,7 @@ func (a annotations) ingressSize(ing *networkingv1.Ingress) (s size) {
 		}
 		for _, path := range ptr.Deref(rule.HTTP, networkingv1.HTTPIngressRuleValue{}).Paths {
 			weight := 1
-			if usesPatterns {
+			if usesPatterns || a.hostOf(a.object, rule.Host).hasPatterns {
 				weight = patternWeight(path.Path)
 			}
 			s.rules += weight * copies
@@ -76,10 +83,13 @@ func (a annotations) ingressSize(ing *networkingv1.Ingress) (s size) {
 	}
 	s.rules += s.rules * secureHosts / (2 * pairsPerRule)
 	each := 2 // on port 80 and on port 443
-	if a.asksForPolicy() {
+	if a.leavesGuards() {
 		each++
 	}
 	s.rules = each*s.rules + hosts
+	if a.text(annotationWWWRedirect) != "" {
+		s.rules += each * hosts
+	}
 	if pattern := a.text(annotationCanaryPattern); pattern != "" {
 		s.rules += patternWeight(pattern)
 	}
@@ -101,15 +111,15 @@ func (a annotations) namesInSecret(entry networkingv1.IngressTLS) int {
 	return len(pair.good.Leaf.DNSNames)
 }
 
-func gatewaySize(g *gatewayv1.Gateway) (s size) {
+func listenersSize(all []gatewayv1.Listener) (s size) {
 	secrets := map[gatewayv1.ObjectName]bool{}
-	for _, l := range g.Spec.Listeners {
+	for _, l := range all {
 		for _, named := range ptr.Deref(l.TLS, gatewayv1.ListenerTLSConfig{}).CertificateRefs {
 			secrets[named.Name] = true
 			s.rules++
 		}
 	}
-	listeners := len(g.Spec.Listeners)
+	listeners := len(all)
 	s.rules += listeners + listeners*listeners/pairsPerRule
 	s.secrets = len(secrets)
 	return s
@@ -127,14 +137,16 @@ func (t *translator) routeWeight(r route) (weight int) {
 			continue
 		}
 		spec, copies := gateway.Value.(*gatewayv1.Gateway).Spec, 0
-		for _, l := range spec.Listeners[:min(len(spec.Listeners), maxListeners)] {
+		named, _ := parentNamed(parent, r.object.Namespace)
+		listeners := listenersOf(t.byRef[named])
+		for _, l := range listeners[:min(len(listeners), maxListeners)] {
 			if ptr.Deref(parent.SectionName, l.Name) == l.Name && ptr.Deref(parent.Port, l.Port) == l.Port {
 				copies += countHostsOn(l, r.hostnames)
 			}
 		}
 		guards := 0
 		for _, o := range []*Object{r.object, gateway} {
-			if _, hasPolicy := annotation(o.Value, annotationAllow); hasPolicy {
+			if (annotations{translator: t, object: o}).leavesGuards() {
 				guards = max(len(r.hostnames), 1)
 			}
 		}
@@ -146,9 +158,9 @@ func (t *translator) routeWeight(r route) (weight int) {
 	return weight
 }
 
-// gatewayOf returns nil unless the parent is a Gateway that may be ours.
+// gatewayOf returns nil unless the parent is a Gateway that may be ours, or a ListenerSet of one.
 func (t *translator) gatewayOf(parent gatewayv1.ParentReference, route *Object) *Object {
-	ref, isGateway := gatewayNamed(parent, route.Namespace)
+	ref, isGateway := t.gatewayNamed(parent, route.Namespace)
 	if o := t.byRef[ref]; isGateway && o != nil && (o.Role == Named || t.ownsGateway(o)) {
 		return o
 	}

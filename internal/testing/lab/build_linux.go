@@ -40,6 +40,9 @@ var (
 	hostedDir = sync.OnceValues(func() (string, error) {
 		return build(".", "hosted", "CGO_ENABLED=0", "./e2e/hosted")
 	})
+	signInDir = sync.OnceValues(func() (string, error) {
+		return build("tools/sso", "sso", "CGO_ENABLED=0", ".", "github.com/oauth2-proxy/oauth2-proxy/v7")
+	})
 	pebbleDir = sync.OnceValues(func() (string, error) {
 		return build("tools/pebble", "pebble", "CGO_ENABLED=0", "github.com/letsencrypt/pebble/v2/cmd/pebble")
 	})
@@ -64,6 +67,14 @@ func HostedTrial(t testing.TB) string {
 	t.Helper()
 	dir, err := hostedDir()
 	Must(t, "build the trial", err)
+	return dir
+}
+
+// SignIn returns the directory that holds oauth2-proxy and sso, an OpenID provider, built once per run.
+func SignIn(t testing.TB) string {
+	t.Helper()
+	dir, err := signInDir()
+	Must(t, "build oauth2-proxy", err)
 	return dir
 }
 

@@ -40,7 +40,7 @@ func (e Engine) Firewall() string {
 	return name
 }
 
-// PodFor returns a new pod that has what docs/engines.md says the engine needs, and
+// PodFor returns a new pod that has what docs/forwarding.md says the engine needs, and
 // no more. As in any container that is not privileged, /proc/sys is read-only.
 func (l *Lab) PodFor(t testing.TB, e Engine) *Pod {
 	t.Helper()

@@ -75,6 +75,12 @@ func (l *Lab) Backend(t testing.TB) *Host {
 	return l.newHost(t, "backend", l.lan)
 }
 
+// Outsider returns a new host that pods and clients both reach without the tailnet.
+func (l *Lab) Outsider(t testing.TB) *Host {
+	t.Helper()
+	return l.newHost(t, "outsider", l.wan)
+}
+
 // Internet returns a new host with a public address, which pod reaches through
 // a gateway.
 func (l *Lab) Internet(t testing.TB, pod *Pod) *Host {

@@ -11,9 +11,17 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/retry"
 )
+
+// IDField is the canonical name of the field that has a request's ID.
+const IDField = "X-Request-Id"
+
+// ErrTimeout is the failure of a backend that took longer than its rule allows.
+var ErrTimeout = errors.New("the backend took longer than the rule allows")
 
 // Field is one line of a header.
 type Field struct{ Name, Value string }
@@ -35,15 +43,19 @@ type Call struct {
 	Target string
 	// Fields are added to the header.
 	Fields []Field
+	// ID, unless it is empty, is added as IDField.
+	ID []byte
 	// Body is nil if there is none. It may be read until Finish returns.
 	Body io.Reader
 	// Upgrade is the protocol to ask for, if any.
 	Upgrade string
-	// Client and Token are for affinity. Token is one that an earlier Call has given.
-	Client   netip.Addr
-	Token    string
-	Session  *Session
-	Listener Listener
+	// Client and Token are for affinity. Token is one that an earlier Call has given. Key, if set, is hashed to an endpoint.
+	Client     netip.Addr
+	Token, Key string
+	// ConnectTimeout, if set, stands in for the Dialer's.
+	ConnectTimeout time.Duration
+	Session        *Session
+	Listener       Listener
 
 	// Response is read through the Call, and not through its Body.
 	Response *http.Response
@@ -62,13 +74,15 @@ type Call struct {
 	interimAllowed bool
 
 	// mu guards the rest, which other goroutines use.
-	mu     sync.Mutex
-	cause  error
-	conn   *conn
-	socket *backend.Conn
-	upload *upload
-	ctx    context.Context
-	cancel context.CancelFunc
+	mu    sync.Mutex
+	cause error
+	// isLate is set if this attempt alone has been broken off.
+	isLate, isAnswered bool
+	conn               *conn
+	socket             *backend.Conn
+	upload             *upload
+	ctx                context.Context
+	cancel             context.CancelFunc
 }
 
 func (c *Call) isRepeatable() bool {
@@ -116,7 +130,7 @@ func (c *Call) context() context.Context {
 	if c.ctx == nil {
 		c.ctx, c.cancel = context.WithCancel(context.Background())
 	}
-	if c.cause != nil {
+	if c.causeLocked() != nil {
 		c.cancel()
 	}
 	return c.ctx
@@ -127,6 +141,81 @@ func (c *Call) Abort(cause error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.cause = cmp.Or(c.cause, cause)
+	c.breakOffLocked()
+}
+
+// AbortAttempt is Abort with ErrTimeout, except that Again may follow.
+func (c *Call) AbortAttempt() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.isLate = true
+	c.breakOffLocked()
+}
+
+func (c *Call) causeLocked() error {
+	if c.cause == nil && c.isLate {
+		return ErrTimeout
+	}
+	return c.cause
+}
+
+// IsAborted reports whether Abort has been called.
+func (c *Call) IsAborted() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.cause != nil
+}
+
+// WasSent reports whether the backend may have seen the request of a Do that has failed.
+func (c *Call) WasSent() bool { return c.resent || !c.lastFailedToDial }
+
+// Again ends an attempt, waits for pause unless the Call is aborted, and makes it ready for another Do. The caller must renew the Body.
+func (c *Call) Again(pause time.Duration) {
+	c.release()
+	c.Response, c.replay, c.resent, c.surplus, c.whole = nil, nil, false, false, false
+	c.mu.Lock()
+	if c.cancel != nil {
+		c.cancel()
+	}
+	c.ctx, c.cancel, c.socket, c.upload, c.isLate, c.isAnswered = nil, nil, nil, nil, false, false
+	c.mu.Unlock()
+	retry.Sleep(c.context(), pause, nil)
+}
+
+// Phase is how far a Call has come.
+type Phase int
+
+// The phases, in their order.
+const (
+	Connecting Phase = iota
+	Sending
+	Reading
+)
+
+// Phase may be called from any goroutine.
+func (c *Call) Phase() Phase {
+	isDelivered := c.Delivered()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case c.isAnswered || isDelivered:
+		return Reading
+	case c.socket != nil:
+		return Sending
+	}
+	return Connecting
+}
+
+// noteAnswered counts an answer's header as progress. It returns the cause of any Abort.
+func (c *Call) noteAnswered() error {
+	c.moved.Add(1)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.isAnswered = c.Response != nil
+	return c.causeLocked()
+}
+
+func (c *Call) breakOffLocked() {
 	if c.cancel != nil {
 		c.cancel()
 	}
@@ -138,7 +227,7 @@ func (c *Call) Abort(cause error) {
 func (c *Call) abortCause() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.cause
+	return c.causeLocked()
 }
 
 // use fails if the Call has been aborted.
@@ -146,7 +235,7 @@ func (c *Call) use(over *conn, socket *backend.Conn, body *upload) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.conn, c.socket, c.upload = over, socket, body
-	return c.cause
+	return c.causeLocked()
 }
 
 // CloseWrite tells an HTTP/1.1 backend that the client has finished sending, once the request is on its way.
@@ -240,7 +329,7 @@ func (c *Call) Finish() {
 // release ends one attempt.
 func (c *Call) release() {
 	c.mu.Lock()
-	used, aborted := c.conn, c.cause != nil
+	used, aborted := c.conn, c.causeLocked() != nil
 	c.conn = nil
 	c.mu.Unlock()
 	if used != nil {

@@ -1,13 +1,16 @@
 package httpclient
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
+	"encoding/binary"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -32,13 +35,16 @@ const (
 type endpoint struct {
 	group *Group
 	addr  netip.AddrPort
-	// token stands for it in a cookie.
+	// token stands for it in a cookie, and seed in a hash.
 	token string
+	seed  uint64
 	// busy counts its requests, and waiting those that have no answer yet.
 	busy, waiting atomic.Int32
 	answered      atomic.Bool // since the last tick
 	down, retired atomic.Bool
-	health        watch
+	// wantsHTTP1 is set once it has answered HTTP_1_1_REQUIRED.
+	wantsHTTP1 atomic.Bool
+	health     watch
 
 	mu sync.Mutex
 	// idle has the oldest first. bound holds those that wait for one Session, and open every HTTP/1.1 connection.
@@ -49,16 +55,15 @@ type endpoint struct {
 
 func newEndpoint(g *Group, pool exposure.PoolID, addr netip.AddrPort) *endpoint {
 	sum := sha256.Sum256([]byte(string(pool) + " " + addr.String()))
-	return &endpoint{group: g, addr: addr, token: hex.EncodeToString(sum[:16])}
+	return &endpoint{group: g, addr: addr, token: hex.EncodeToString(sum[:16]), seed: binary.BigEndian.Uint64(sum[16:])}
 }
 
 // send makes one attempt.
 func (e *endpoint) send(call *Call) error {
 	e.busy.Add(1)
 	call.endpoint, call.lastFailedToDial = e, false
-	onlyHTTP1 := call.Upgrade != "" || call.hasLogin() && e.group.scheme != exposure.H2C
-	// Only HTTP/2 can send again a body that it has begun to read.
-	onlyHTTP2 := !onlyHTTP1 && (e.group.scheme == exposure.H2C || call.isGRPC() || call.replay != nil)
+	onlyHTTP1 := call.Upgrade != "" || call.hasLogin() && e.group.scheme != exposure.H2C || e.wantsHTTP1.Load() && !call.isGRPC()
+	onlyHTTP2 := !onlyHTTP1 && (e.group.scheme == exposure.H2C || call.isGRPC())
 	var c *conn
 	if !onlyHTTP2 {
 		c = e.takeIdle(call)
@@ -71,7 +76,7 @@ func (e *endpoint) send(call *Call) error {
 	if c != nil {
 		return e.await(call, c)
 	}
-	c, err := e.dial(call.context(), protocols(onlyHTTP1, onlyHTTP2), e.group.hasOtherThan(e))
+	c, err := e.dial(call.context(), protocols(onlyHTTP1, onlyHTTP2), call.ConnectTimeout, e.group.hasOtherThan(e))
 	if errors.Is(err, syscall.EMFILE) && !onlyHTTP2 && !call.resent && !call.hasLogin() {
 		if idle := e.awaitIdle(call); idle != nil {
 			call.surplus = false
@@ -80,6 +85,9 @@ func (e *endpoint) send(call *Call) error {
 	}
 	if err != nil {
 		call.lastFailedToDial = true
+		if call.ConnectTimeout > 0 && (errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded)) {
+			return fmt.Errorf("%w: %w", ErrTimeout, err)
+		}
 		return err
 	}
 	if !onlyHTTP2 && !c.negotiatedHTTP2() {
@@ -266,13 +274,13 @@ func (e *endpoint) retire() {
 }
 
 // dial includes the TLS handshake. hurried says that another endpoint could take the request.
-func (e *endpoint) dial(ctx context.Context, protocols []string, hurried bool) (*conn, error) {
+func (e *endpoint) dial(ctx context.Context, protocols []string, timeout time.Duration, hurried bool) (*conn, error) {
 	dialer := e.group.client.dialer
 	if err := backend.CheckAdminPort(e.group.members.Load().pool, e.addr); err != nil {
 		e.noteFailure(ctx, err)
 		return nil, err
 	}
-	socket, err := dialer.DialOne(ctx, e.addr, hurried)
+	socket, err := dialer.DialOne(ctx, e.addr, timeout, hurried)
 	if err != nil {
 		e.noteFailure(ctx, err)
 		return nil, err
@@ -281,7 +289,7 @@ func (e *endpoint) dial(ctx context.Context, protocols []string, hurried bool) (
 	if e.group.tls == nil {
 		return c, nil
 	}
-	limit := dialer.Timeout
+	limit := cmp.Or(timeout, dialer.Timeout)
 	if hurried {
 		limit = min(limit, probeTimeout)
 	}

@@ -1,7 +1,9 @@
 package httpclient
 
 import (
+	"crypto/sha256"
 	"crypto/tls"
+	"encoding/binary"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -83,6 +85,9 @@ func (g *Group) choose(call *Call, tried []*endpoint) *endpoint {
 	if e := m.byToken[call.Token]; e != nil && !e.down.Load() && !slices.Contains(tried, e) {
 		return e
 	}
+	if e := m.hashed(call.Key, tried); e != nil {
+		return e
+	}
 	if len(tried) == 0 && m.pool.Affinity == 0 && m.preferred > 0 {
 		if e := lessBusyOfTwo(m.endpoints[:m.preferred]); !e.down.Load() {
 			return e
@@ -101,6 +106,32 @@ func (g *Group) choose(call *Call, tried []*endpoint) *endpoint {
 	}
 	return nil
 }
+
+// hashed returns the endpoint that ranks first for a key, or nil. Each process finds the same, and
+// an endpoint that comes or goes moves only its own share of the keys.
+func (m *members) hashed(key string, tried []*endpoint) (best *endpoint) {
+	if key == "" {
+		return nil
+	}
+	sum := sha256.Sum256([]byte(key))
+	seed, highest := binary.BigEndian.Uint64(sum[:]), uint64(0)
+	for _, e := range m.endpoints[:m.preferred] {
+		rank := rand.NewPCG(seed, e.seed).Uint64()
+		if rank >= highest && !e.down.Load() && !slices.Contains(tried, e) {
+			best, highest = e, rank
+		}
+	}
+	return best
+}
+
+// Has reports whether a token is that of an endpoint which answers.
+func (g *Group) Has(token string) bool {
+	e := g.members.Load().byToken[token]
+	return e != nil && !e.down.Load()
+}
+
+// HasClientAffinity reports whether its Pool keeps each client on one endpoint.
+func (g *Group) HasClientAffinity() bool { return g.members.Load().pool.Affinity > 0 }
 
 func lessBusyOfTwo(endpoints []*endpoint) *endpoint {
 	if len(endpoints) == 1 {
@@ -140,7 +171,7 @@ func (g *Group) Do(call *Call) error {
 		}
 		tried = append(tried, e)
 		err = e.send(call)
-		if cause := call.abortCause(); cause != nil {
+		if cause := call.noteAnswered(); cause != nil {
 			return cause
 		}
 		if err == nil || !call.lastFailedToDial && (call.resent || !call.mayResend(err)) {

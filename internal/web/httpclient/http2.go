@@ -118,7 +118,7 @@ func (c *http2Conn) roundTrip(call *Call) error {
 		body = newUpload(call)
 		trace.WroteRequest = func(info httptrace.WroteRequestInfo) { body.end(info.Err == nil) }
 		if call.replay == nil {
-			call.replay = &replay{call: call}
+			call.replay = &replay{call: call, body: call.Body}
 		}
 		out.Body = &replayReader{replay: call.replay}
 	}
@@ -129,7 +129,10 @@ func (c *http2Conn) roundTrip(call *Call) error {
 	if err != nil {
 		body.end(false)
 		err = unansweredError{err}
-		if wasTurnedAway(err) {
+		if requiresHTTP1(err) {
+			c.under.endpoint.wantsHTTP1.Store(true)
+		}
+		if wasTurnedAway(err) || requiresHTTP1(err) {
 			return turnedAwayError{err}
 		}
 		return err
@@ -168,6 +171,9 @@ func http2Request(call *Call, e *endpoint) *http.Request {
 	for _, f := range call.Fields {
 		header[f.Name] = []string{f.Value}
 	}
+	if len(call.ID) > 0 {
+		header[IDField] = []string{string(call.ID)}
+	}
 	u := &url.URL{Scheme: "http", Host: hostOf(r, e.addr)}
 	if e.group.tls != nil {
 		u.Scheme = "https"
@@ -192,9 +198,18 @@ func wasTurnedAway(err error) bool {
 	return strings.Contains(err.Error(), "graceful shutdown GOAWAY") || strings.Contains(err.Error(), "client conn not usable")
 }
 
+// requiresHTTP1 reports whether a backend has turned away a request, or its whole connection, for being HTTP/2.
+func requiresHTTP1(err error) bool {
+	stream, _ := errors.AsType[http2.StreamError](err)
+	goAway, _ := errors.AsType[http2.GoAwayError](err)
+	return stream.Code == http2.ErrCodeHTTP11Required || goAway.ErrCode == http2.ErrCodeHTTP11Required ||
+		strings.Contains(err.Error(), "GOAWAY from server ErrCode:HTTP_1_1_REQUIRED") // x/net's text for a connection's first request
+}
+
 // replay keeps the start of a body for a second attempt. The first may still be reading then.
 type replay struct {
 	call *Call
+	body io.Reader
 	// lost is set once more has been read than is kept.
 	lost atomic.Bool
 
@@ -229,7 +244,7 @@ func (r *replayReader) Read(p []byte) (_ int, err error) {
 		return 0, r.err
 	}
 	var n int
-	n, r.err = r.call.Body.Read(p)
+	n, r.err = r.body.Read(p)
 	r.call.moved.Add(int64(n))
 	r.offset, r.total = r.offset+n, r.total+n
 	if r.total <= maxReplay {

@@ -71,7 +71,7 @@ func (e *endpoint) probe(ctx context.Context) {
 	defer w.running.Store(false)
 	limited, cancel := context.WithTimeout(ctx, e.group.client.dialer.Timeout)
 	defer cancel()
-	c, err := e.dial(limited, protocols(false, false), e.group.hasOtherThan(e))
+	c, err := e.dial(limited, protocols(false, false), 0, e.group.hasOtherThan(e))
 	connected := err == nil
 	if connected {
 		defer c.close() // after a panic too

@@ -28,9 +28,10 @@ const (
 )
 
 // BodyError is a failure to read the request's own body.
-type BodyError struct{ error }
+type BodyError struct{ Err error }
 
-func (e BodyError) Unwrap() error { return e.error }
+func (e BodyError) Error() string { return e.Err.Error() }
+func (e BodyError) Unwrap() error { return e.Err }
 
 func appendField(b []byte, name, value string) []byte {
 	b = append(b, name...)
@@ -39,13 +40,40 @@ func appendField(b []byte, name, value string) []byte {
 	return append(b, "\r\n"...)
 }
 
+// UsualSpelling returns a field's name as its standard has it. Some servers and clients know it by no other.
+func UsualSpelling(canonical string) string {
+	switch canonical {
+	case "Sec-Websocket-Key":
+		return "Sec-WebSocket-Key"
+	case "Sec-Websocket-Version":
+		return "Sec-WebSocket-Version"
+	case "Sec-Websocket-Protocol":
+		return "Sec-WebSocket-Protocol"
+	case "Sec-Websocket-Extensions":
+		return "Sec-WebSocket-Extensions"
+	case "Sec-Websocket-Accept":
+		return "Sec-WebSocket-Accept"
+	case "Soapaction":
+		return "SOAPAction"
+	case "Content-Md5":
+		return "Content-MD5"
+	case "Last-Event-Id":
+		return "Last-Event-ID"
+	case "X-Real-Ip":
+		return "X-Real-IP"
+	case IDField:
+		return "X-Request-ID"
+	}
+	return canonical
+}
+
 func appendHeader(b []byte, header http.Header) []byte {
 	for name, values := range header {
 		if name == "Content-Length" || name == "Host" {
 			continue
 		}
 		for _, value := range values {
-			b = appendField(b, name, value)
+			b = appendField(b, UsualSpelling(name), value)
 		}
 	}
 	return b
@@ -61,7 +89,12 @@ func appendHead(b []byte, call *Call, endpoint netip.AddrPort) []byte {
 	b = appendField(b, "Host", hostOf(r, endpoint))
 	b = appendHeader(b, r.Header)
 	for _, f := range call.Fields {
-		b = appendField(b, f.Name, f.Value)
+		b = appendField(b, UsualSpelling(f.Name), f.Value)
+	}
+	if len(call.ID) > 0 {
+		b = append(b, "X-Request-ID: "...)
+		b = append(b, call.ID...)
+		b = append(b, "\r\n"...)
 	}
 	if call.Upgrade != "" {
 		b = appendField(b, "Connection", "Upgrade")
@@ -94,6 +127,7 @@ func hostOf(r *http.Request, endpoint netip.AddrPort) string {
 
 // upload is the sending of a body. Its methods take nil for a request that has none.
 type upload struct {
+	body io.Reader
 	// permit is nil unless the client waits for 100 Continue.
 	permit chan bool
 	done   chan struct{}
@@ -103,7 +137,10 @@ type upload struct {
 }
 
 func newUpload(call *Call) *upload {
-	u := &upload{done: make(chan struct{})}
+	u := &upload{body: call.Body, done: make(chan struct{})}
+	if call.replay != nil { // HTTP/2 has begun to read it
+		u.body = &replayReader{replay: call.replay}
+	}
 	if httpguts.HeaderValuesContainsToken(call.Request.Header["Expect"], "100-continue") {
 		u.permit = make(chan bool, 1)
 	}
@@ -175,7 +212,7 @@ func (u *upload) send(call *Call, c *conn) {
 	defer buf.Close()
 	for {
 		room := buf.Bytes()
-		n, readErr := call.Body.Read(room[chunkHeadRoom : len(room)-len("\r\n")])
+		n, readErr := u.body.Read(room[chunkHeadRoom : len(room)-len("\r\n")])
 		last := errors.Is(readErr, io.EOF)
 		if readErr != nil && !last {
 			call.Abort(BodyError{readErr})
@@ -195,7 +232,7 @@ func (u *upload) send(call *Call, c *conn) {
 		} else if err != nil {
 			u.end(false)
 			// A client that cannot finish its writing may never come to read.
-			_, _ = io.Copy(io.Discard, call.Body)
+			_, _ = io.Copy(io.Discard, u.body)
 			return
 		}
 		buf.Follow(n)

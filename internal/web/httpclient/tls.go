@@ -13,13 +13,21 @@ import (
 
 // tlsConfig verifies only if it is told how. Backends mostly sign their own certificates.
 func tlsConfig(want exposure.BackendTLS) *tls.Config {
-	config := &tls.Config{ServerName: want.ServerName, ClientSessionCache: tls.NewLRUClientSessionCache(1)}
+	config := &tls.Config{ServerName: want.ServerName, ClientSessionCache: tls.NewLRUClientSessionCache(1), MinVersion: want.MinVersion, MaxVersion: want.MaxVersion}
 	if want.CA != "" {
 		config.RootCAs = x509.NewCertPool()
 		config.RootCAs.AppendCertsFromPEM([]byte(want.CA))
 	}
 	if pair, err := tls.X509KeyPair([]byte(want.Client.Cert), []byte(want.Client.Key)); err == nil { // a source has checked any that is set
 		config.Certificates = []tls.Certificate{pair}
+	}
+	if want.LongestChain > 0 {
+		config.VerifyConnection = func(state tls.ConnectionState) error {
+			if !slices.ContainsFunc(state.VerifiedChains, func(chain []*x509.Certificate) bool { return len(chain) <= want.LongestChain }) {
+				return fmt.Errorf("the backend's chain has more than %d certificates", want.LongestChain)
+			}
+			return nil
+		}
 	}
 	if want.AltNames != "" {
 		config.InsecureSkipVerify = true // of ServerName alone
@@ -31,7 +39,7 @@ func tlsConfig(want exposure.BackendTLS) *tls.Config {
 		return config
 	}
 	// With nobody verified, a strict handshake protects little, and would shut out old devices.
-	config.InsecureSkipVerify, config.MinVersion, config.Renegotiation = true, tls.VersionTLS10, tls.RenegotiateFreelyAsClient
+	config.InsecureSkipVerify, config.MinVersion, config.Renegotiation = true, max(want.MinVersion, tls.VersionTLS10), tls.RenegotiateFreelyAsClient
 	config.CurvePreferences = []tls.CurveID{tls.X25519, tls.CurveP256, tls.CurveP384, tls.CurveP521}
 	for _, suite := range slices.Concat(tls.CipherSuites(), tls.InsecureCipherSuites()) {
 		if !strings.Contains(suite.Name, "RC4") {

@@ -4,7 +4,6 @@ package match
 import (
 	"cmp"
 	"maps"
-	"math"
 	"regexp"
 	"slices"
 	"sort"
@@ -83,15 +82,32 @@ func (r *Router) entry(host string) *hostRules {
 	return table[key]
 }
 
-// compare puts the longer path first, and then the higher priority.
+// compare puts the longer path first, and then the higher priority. Among an Ingress's, nginx then goes by reverse byte order.
 func compare(a, b candidate) int {
-	length := func(m exposure.Match) int {
-		if m.First {
-			return math.MaxInt32
-		}
-		return len(strings.TrimPrefix(m.Path, exposure.NginxAnchor))
+	if a.Match.First || b.Match.First {
+		return cmp.Or(isFirst(b)-isFirst(a), cmp.Compare(b.Priority, a.Priority))
 	}
-	return cmp.Or(cmp.Compare(length(b.Match), length(a.Match)), cmp.Compare(b.Priority, a.Priority))
+	first, second := a.written(), b.written()
+	order := cmp.Or(cmp.Compare(len(second), len(first)), cmp.Compare(b.Priority, a.Priority))
+	if order != 0 || a.ManyLabels || b.ManyLabels {
+		return order
+	}
+	return strings.Compare(second, first)
+}
+
+func isFirst(c candidate) int {
+	if c.Match.First {
+		return 1
+	}
+	return 0
+}
+
+// written returns the path as its author wrote it.
+func (c candidate) written() string {
+	if c.EndsInSlash {
+		return c.Match.Path + "/"
+	}
+	return strings.TrimPrefix(c.Match.Path, exposure.NginxAnchor)
 }
 
 // add takes a list of one, which it keeps as it is for a path that has no other rule.

@@ -61,7 +61,7 @@ func (s *site) withHandler(r exposure.Rule, entry value) exposure.Rule {
 	case redirect != "":
 		action := parseRedirect(redirect)
 		r.Action = action
-		if u, err := url.Parse(action.Location); err == nil && strings.HasPrefix(u.Scheme, "http") && u.Hostname() == "" {
+		if u, err := url.Parse(action.Location.Sample()); err == nil && strings.HasPrefix(u.Scheme, "http") && u.Hostname() == "" {
 			handler("Redirect").report(exposure.SettingIgnored, eatenMessage+" or ${HOST}", eatenCure)
 		}
 	case file != "" && !path.IsAbs(file):
@@ -80,9 +80,15 @@ func (s *site) withHandler(r exposure.Rule, entry value) exposure.Rule {
 func parseRedirect(text string) exposure.Redirect {
 	prefix, rest, _ := strings.Cut(text, ":")
 	if code, err := strconv.Atoi(prefix); err == nil && code/100 == 3 && len(prefix) == 3 {
-		return exposure.Redirect{Location: rest, Code: code}
+		return exposure.Redirect{Location: withVariables(rest), Code: code}
 	}
-	return exposure.Redirect{Location: text, Code: http.StatusFound}
+	return exposure.Redirect{Location: withVariables(text), Code: http.StatusFound}
+}
+
+// withVariables reads the two that a serve config has.
+func withVariables(text string) exposure.Template {
+	host, uri := exposure.VariableHostHeader.Template(), exposure.VariableURI.Template()
+	return exposure.Template(strings.NewReplacer("${HOST}", string(host), "${REQUEST_URI}", string(uri)).Replace(text))
 }
 
 // proxy leads r to a URL, HOST:PORT, or a port of 127.0.0.1.
