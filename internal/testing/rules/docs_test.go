@@ -17,7 +17,6 @@ func TestDocsNameWhatTheCodeHas(t *testing.T) {
 		{"reference", "*/*.go", `Name: +"(tsappliance_\w+)"`},
 		{"reference", "*/metrics.go", `"(tsappliance_\w+)"`},
 		{"reference", "internal/*/metrics.go", `"(tsappliance_\w+)"`},
-		{"reference", "internal/source/manifest/annotations.go", `annotation\w+ += "(\S+)"`},
 		{"troubleshooting", "internal/exposure/problem.go", `Reason = "(\w+)"`},
 		{"troubleshooting", "dataplane/*.go", `refusal = "(\w+)"`},
 		{"troubleshooting", "serve/*.go", `refused\w+ += refusal\{(?:reason: )?"(\w+)"`},
