@@ -10,6 +10,7 @@ import (
 
 func TestCheckJudgesALiveClusterAndWritesNothing(t *testing.T) {
 	s := newGatewaySite(t, "gateway")
+	s.installGatewayCRDs(t)
 	s.addGateway(t)
 	theirs := func(name, annotation string) string {
 		return fmt.Sprintf(`{apiVersion: networking.k8s.io/v1, kind: Ingress, metadata: {name: %s, annotations: {nginx.ingress.kubernetes.io/%s}},
@@ -28,7 +29,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cluster-
 	p.WantExit(t, 1)
 	for _, want := range []string{
 		`the same +ingress/\S+/plain\n`, `differs +ingress/\S+/slow\n.*limit-rate`, `refused +ingress/\S+/lua\n.*configuration-snippet`,
-		`refused +gateway/\S+/theirs\n.*parametersRef`,
+		`refused +gateway/\S+/theirs\n(  .*\n)*  .*parametersRef`,
 	} {
 		if !regexp.MustCompile(want).MatchString(p.Stdout.String()) {
 			t.Errorf("no %s in:\n%s", want, p.Stdout.String())
@@ -37,5 +38,4 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cluster-
 	if writes := s.requests(t, s.user("reader"), request.isWrite); len(writes) > 0 {
 		t.Errorf("check wrote: %v", writes)
 	}
-	t.Log(p.Stdout.String())
 }
