@@ -56,6 +56,8 @@ type Config struct {
 	Node node.Config
 	// StoreOf is as in nodeset.Config. The Term is that in which this pod has the node.
 	StoreOf func(id string, in placement.Term) nodeset.Store
+	// Domain may be nil.
+	Domain *Domain
 	// Spread, if set, shares the nodes with other pods.
 	Spread *Spread
 

@@ -158,6 +158,11 @@ func (s *settings) loadOnce(opts manifest.Options) (specs []exposure.Spec, err e
 		}
 		specs = append(specs, spec)
 	}
+	promised, err := s.Files.Certificates.promised()
+	if err != nil {
+		return nil, err
+	}
+	specs = append(specs, promised)
 	if s.serveConfig != "" {
 		return append(specs, loadServeConfig(s.serveConfig)), nil
 	}

@@ -70,7 +70,7 @@ func (s *settings) modeConflicts() []conflict {
 			"--kube-api-proxy serves nothing else, since its rights are the cluster's; run another appliance for the rest"},
 		{apiProxy && where.VIPPool != "", "--vip-pool is for Gateways; with --kube-api-proxy, use --vip or --service"},
 		{apiProxy && where.DefaultTLSSecret != "", "--default-tls-secret is for Ingresses; with --kube-api-proxy, use --tls-cert and --tls-key"},
-		{apiProxy && len(where.VIP) > 0 && where.Service == "" && len(s.Files.Certificates.TLSCert) == 0,
+		{apiProxy && len(where.VIP) > 0 && where.Service == "" && !s.Files.Certificates.isSet(),
 			"--kube-api-proxy: the tailnet has no certificate for a plain VIP; add --tls-cert and --tls-key, or use --service"},
 	}
 }

@@ -97,7 +97,7 @@ func (s *settings) config(opts manifest.Options, sidecarSpec exposure.Spec) (cfg
 		cfg.Sources, cfg.StatusWriter = append(cfg.Sources, cluster.watcher.Watch), cluster.watcher
 		cfg.HoldRules = cluster.watcher.HoldRules
 	}
-	err = s.Endpoints.apply(&cfg, &s.Cluster)
+	err = cmp.Or(s.Endpoints.apply(&cfg, &s.Cluster), s.applyDomain(&cfg), s.applyHost(&cfg))
 	return cfg, err
 }
 
@@ -120,6 +120,7 @@ func (s *settings) serve(cfg appliance.Config, stopLimit time.Duration) error {
 				a.Reload()
 			}
 		}(hangups())
+		go tellSystemd(ctx, a, cfg.Logger)
 		err = runWithin(ctx, stopLimit, cfg.Logger, a.Run)
 	}
 	if err != nil {

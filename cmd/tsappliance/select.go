@@ -53,7 +53,7 @@ func (s *settings) options() (opts manifest.Options, err error) {
 		return opts, err
 	}
 	f := s.Files.Select
-	opts = manifest.Options{Classes: f.Class, ServicePerObject: f.ServicePerObject, HasCertificateFiles: len(s.Files.Certificates.TLSCert) > 0}
+	opts = manifest.Options{Classes: f.Class, ServicePerObject: f.ServicePerObject, HasCertificateFiles: s.Files.Certificates.isSet()}
 	if opts.Placement, err = s.placement(); err != nil {
 		return opts, err
 	}

@@ -25,6 +25,8 @@ type settings struct {
 	Endpoints endpointFlags  `embed:"" group:"node"`
 	Engine    engineFlags    `embed:"" group:"node"`
 	PerObject perObjectFlags `embed:"" group:"node"`
+	Domain    domainFlags    `embed:"" group:"node"`
+	Host      hostFlags      `embed:"" group:"node"`
 	Cluster   clusterFlags   `embed:"" group:"cluster"`
 	Limits    limitFlags     `embed:"" group:"limits"`
 

@@ -12,11 +12,14 @@ import (
 	"github.com/tsappliance/tsappliance/internal/source/sidecar"
 )
 
-// certificateFlags name certificates that are in files.
+// certificateFlags say which certificates there are, besides the tailnet's and those of objects.
 type certificateFlags struct {
+	Domain  string   `placeholder:"DOMAIN" env:"TSAPPLIANCE_DOMAIN" help:"Get a certificate for *.DOMAIN by ACME's DNS-01. Each app of --apps and --docker is also NAME.DOMAIN."`
 	TLSCert []string `name:"tls-cert" placeholder:"FILE" sep:"none" help:"Serve this certificate chain for the hosts that it covers. Repeatable; read again when it changes."`
 	TLSKey  []string `name:"tls-key" placeholder:"FILE" sep:"none" help:"The key of the --tls-cert in the same position."`
 }
+
+func (f certificateFlags) isSet() bool { return len(f.TLSCert) > 0 || f.Domain != "" }
 
 // fileSource is some files, and the setting that names them.
 type fileSource struct {
