@@ -1,6 +1,7 @@
 package exposure
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -20,6 +21,14 @@ func (o Object) routeAsset(l Listener, host string) (_ Asset, isNeeded bool) {
 // isCommon reports whether all routes of a Gateway's listener share the host.
 func (l Listener) isCommon(host string) bool {
 	return l.Kind != KindTLS && host == l.VirtualHost.Host && (host == "" || host[0] == '*')
+}
+
+// claimant returns who must hold a host for a route to be served there.
+func (l Listener) claimant(route Origin, host string) Origin {
+	if l.Kind == KindTLS || host == "" || host != l.VirtualHost.Host {
+		return route
+	}
+	return cmp.Or(l.VirtualHost.Claimant, route)
 }
 
 // isOwnRedirect reports whether a rule of the Gateway's namespace only redirects the listener's hostname.
@@ -57,7 +66,7 @@ func (a *assignment) routeBids() (bids []bid) {
 			for i := range l.Rules {
 				r := &l.Rules[i]
 				if !o.isOwnRedirect(l, r) {
-					ask(l, r.Origin, r.Host)
+					ask(l, l.claimant(r.Origin, r.Host), r.Host)
 				}
 				serves[r.Origin.Object] = serves[r.Origin.Object] || !r.Denies()
 			}
@@ -98,7 +107,7 @@ func (a *assignment) divideGateway(o *placed) {
 	losses, isServed := map[string]Problem{}, map[string]bool{}
 	loses := func(l *Listener, route Origin, host string) bool {
 		asset, _ := o.routeAsset(*l, host)
-		rival, lost := a.ledger.lostTo(Object{Origin: route}, asset)
+		rival, lost := a.ledger.lostTo(Object{Origin: l.claimant(route, host)}, asset)
 		if lost && (o.isOthers(route) || l.Streams != nil) { // the Gateway's own namespace may add paths anywhere
 			losses[route.Object] = lossOf(route.Whole(), asset, rival)
 			return true

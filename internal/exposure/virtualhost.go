@@ -12,8 +12,10 @@ import (
 type VirtualHost struct {
 	Origin Origin
 	// Host is empty for any. A wildcard covers names of any depth.
-	Host  string
-	Pairs []KeyPair
+	Host string
+	// Claimant, if set, holds Host for all the routes that it admits, as a ListenerSet does.
+	Claimant Origin
+	Pairs    []KeyPair
 	// SiteCertificate serves the tailnet's certificate, or one that is supplied.
 	SiteCertificate bool
 	// TakesSupplied has Compile fill Pairs with the supplied certificates that cover its hosts.

@@ -167,19 +167,31 @@ func (g *gateway) readKinds(l *gatewayListener, possible []kube.Kind) {
 	}
 }
 
-// findConflicts is for two listeners of which a client could mean either. Within one object neither wins, and otherwise the first does.
+// findConflicts is for two listeners of which a client could mean either. An earlier object's wins. Of those that
+// are then left within one object, neither does.
 func (g *gateway) findConflicts() {
+	var kept []*gatewayListener
+	hasConflict := func(l *gatewayListener) bool { return !l.conflicted.holds() }
+	for rest := g.listeners; len(rest) > 0; {
+		owner := rest[0].owner
+		own := slices.DeleteFunc(slices.Clone(rest), func(l *gatewayListener) bool { return l.owner != owner })
+		rest = rest[len(own):]
+		g.rejectClashes(own, kept)
+		own = slices.DeleteFunc(own, hasConflict)
+		g.rejectClashes(own, own)
+		kept = append(kept, slices.DeleteFunc(own, hasConflict)...)
+	}
+}
+
+func (g *gateway) rejectClashes(listeners, rivals []*gatewayListener) {
 	family := func(l *gatewayListener) exposure.Kind {
 		if l.served.Kind == exposure.KindHTTPS {
 			return exposure.KindTLS
 		}
 		return l.served.Kind
 	}
-	for i, l := range g.listeners {
-		for j, other := range g.listeners {
-			if l.owner != other.owner && (j > i || !other.conflicted.holds()) {
-				continue
-			}
+	for _, l := range listeners {
+		for _, other := range rivals {
 			if l == other || l.served.Kind == "" || l.served.Port != other.served.Port || (family(l) == exposure.KindUDP) != (family(other) == exposure.KindUDP) {
 				continue
 			}

@@ -50,6 +50,7 @@ func (g *gateway) addSet(o *Object) {
 		l := set.readListener(fmt.Sprintf("spec.listeners[%d]", i), spec)
 		if l.served.VirtualHost != nil { // it is served, and has its ports, as a part of the Gateway
 			l.served.VirtualHost.Origin = g.object.origin(o.String() + ": " + l.field)
+			l.served.VirtualHost.Claimant = o.origin("")
 		}
 		v.listeners = append(v.listeners, l)
 	}
