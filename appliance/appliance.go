@@ -54,6 +54,8 @@ type Config struct {
 	ForgetAfter time.Duration
 	// Node is the home node's. Its state also has the list of the other nodes.
 	Node node.Config
+	// AdoptFrom has directories of other programs' nodes. An app with no identity takes a copy of the one that has its name.
+	AdoptFrom []string
 	// StoreOf is as in nodeset.Config. The Term is that in which this pod has the node.
 	StoreOf func(id string, in placement.Term) nodeset.Store
 	// Domain may be nil.
@@ -73,7 +75,7 @@ type Config struct {
 	// MemoryLimit is how many bytes the process may use, the kernel's socket buffers included.
 	// With zero, only Limits bound what flows hold.
 	MemoryLimit int64
-	// PodAddr is where rules for in-cluster callers listen. The zero value is every address.
+	// PodAddr is where rules for local callers listen. The zero value is every address.
 	PodAddr netip.Addr
 	// PodNetwork, if set, puts the node's addresses on the host. Run closes it.
 	PodNetwork *podnet.Network
@@ -134,6 +136,7 @@ type shared struct {
 	// closed holds the home node's ways into the tailnet. No node may lead a peer to one.
 	closed    backend.ClosedSockets
 	accessLog atomic.Bool
+	local     *localPorts
 	// tunnelBytes are counted into by every node.
 	tunnelBytes *prometheus.CounterVec
 }
@@ -145,6 +148,7 @@ func New(cfg Config) (*Appliance, error) {
 	if cfg.MemoryLimit > 0 {
 		process.memory = limit.NewBudget(cfg.MemoryLimit)
 	}
+	process.local = newLocalPorts(cfg)
 	process.registry.MustRegister(process.tunnelBytes)
 	process.down.Store(new(map[netip.AddrPort]string))
 	process.sites.Store(new(map[exposure.SiteID]exposure.SiteAddress))
@@ -181,6 +185,14 @@ func (*Appliance) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[appliance]") }
 // Plan returns that of the home node.
 func (a *Appliance) Plan() *exposure.Plan { return a.fleet.state.Load().home().Plan }
 
+// Plans returns those of the nodes that run, the home node's first.
+func (a *Appliance) Plans() (plans []*exposure.Plan) {
+	for _, n := range a.fleet.snapshot().Nodes {
+		plans = append(plans, n.Plan)
+	}
+	return plans
+}
+
 // Reload resolves the backends' names again.
 func (a *Appliance) Reload() { a.fleet.resolver.Reload() }
 
@@ -207,6 +219,7 @@ func (a *Appliance) Run(ctx context.Context) error {
 	})
 	f.run(ctx)
 	workers.stop()
+	f.local.accepting.Wait()
 	f.resolver.Close()
 	return f.failure.result()
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/placement"
 	"github.com/tsappliance/tsappliance/internal/retry"
 	"github.com/tsappliance/tsappliance/internal/tailnet/localapi"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
 )
 
@@ -108,6 +109,9 @@ func (f *fleet) runNode(ctx context.Context, j *job, id string, set *nodeset.Set
 	if id != exposure.Home {
 		cfg = f.appsConfig(id, set)
 		cfg.app = "node " + id // which no namespace can be called
+		if err := cfg.prepareToJoin(j.currentSpec(), j.log); err != nil {
+			return err
+		}
 	} else if set != nil {
 		cfg.Node = set.Home()
 	}
@@ -131,6 +135,22 @@ func (f *fleet) appsConfig(id string, set *nodeset.Set) nodeConfig {
 		cfg.Recorders, cfg.runsRecorders = []Recorder[exposure.Report]{recorder}, true
 	}
 	return cfg
+}
+
+// prepareToJoin gives an app's node what it asks for, and the identity that another program had for it.
+func (cfg *nodeConfig) prepareToJoin(spec exposure.Spec, log *zap.Logger) error {
+	if key := spec.Joining.AuthKey; key != "" {
+		cfg.Node.Credentials = node.Credentials{AuthKey: node.Secret(key)}
+	}
+	cfg.Node.Ephemeral = cfg.Node.Ephemeral || spec.Joining.Ephemeral
+	if cfg.Node.Ephemeral || cfg.Node.OpenStore != nil {
+		return nil
+	}
+	from, err := node.Adopt(cfg.Node.StateDir, spec.Hostname, cfg.AdoptFrom)
+	if from != "" {
+		log.Info("adopted a node", zap.String("from", from))
+	}
+	return err
 }
 
 // startChore renames or removes a node. Since that starts tsnet, only one does so at a time.
@@ -180,6 +200,12 @@ func (j *job) currentLoop() *nodeLoop {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	return j.loop
+}
+
+func (j *job) currentSpec() exposure.Spec {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.spec
 }
 
 func (j *job) publish(spec exposure.Spec) {

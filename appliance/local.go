@@ -5,83 +5,164 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/serve"
 )
 
-// listenRetry is how soon a port that could not be had is tried again.
-const listenRetry = 5 * time.Second
+const (
+	// listenRetry is how soon a port that could not be had is tried again.
+	listenRetry = 5 * time.Second
+	// maxUngreeted bounds the connections that have yet to name a host.
+	maxUngreeted = 1024
+)
 
-// localPorts listens on the host's own address for callers inside the cluster.
-// Only the loop uses it.
+// localPorts listens on the host's own address, for callers in the cluster, in other containers or on the LAN. All nodes share it.
 type localPorts struct {
-	addr  netip.Addr
-	serve func(net.Conn)
-	retry func()
+	addr          netip.Addr
+	headerTimeout time.Duration
+	ungreeted     *limit.Quota
+	accepting     sync.WaitGroup
 
-	open  map[uint16]net.Listener
-	timer *time.Timer
-	wg    sync.WaitGroup
+	mu   sync.Mutex
+	open map[uint16]*localPort
 }
 
-// apply opens and closes ports to match the Plan.
-func (l *localPorts) apply(plan *exposure.Plan) (problems []exposure.Problem) {
-	next := map[uint16]net.Listener{}
+type localPort struct {
+	net.Listener
+	isTLS bool
+	// users has the first to ask first.
+	users []localUser
+}
+
+// localUser is a node, and the hosts that it serves on a port.
+type localUser struct {
+	node  *nodeLoop
+	hosts []string
+}
+
+func newLocalPorts(cfg Config) *localPorts {
+	return &localPorts{addr: cfg.PodAddr, headerTimeout: cfg.HeaderTimeout, ungreeted: limit.NewQuota(maxUngreeted, maxUngreeted), open: map[uint16]*localPort{}}
+}
+
+// apply opens and closes ports to match a node's Plan.
+func (l *localPorts) apply(n *nodeLoop, plan *exposure.Plan) (problems []exposure.Problem) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	wanted := map[uint16]bool{}
 	for _, want := range plan.Listeners {
 		if !want.InCluster || !want.Open {
 			continue
 		}
-		ln, err := l.listener(want.Port)
+		err := l.use(want, localUser{n, localHosts(plan, want)})
 		if err != nil {
 			problems = append(problems, exposure.NewProblem(exposure.Origin{}, exposure.ListenFailed,
-				fmt.Sprintf("in-cluster callers are not served: %v", err),
-				"free the port, and give the pod the sysctl net.ipv4.ip_unprivileged_port_start=0, as the chart's inCluster.enabled does"))
-			continue
+				fmt.Sprintf("local callers are not served: %v", err),
+				"free the port, and allow it with the sysctl net.ipv4.ip_unprivileged_port_start=0, as Docker and the chart's inCluster.enabled do"))
 		}
-		next[want.Port] = ln
+		wanted[want.Port] = err == nil
 	}
-	for port, ln := range l.open {
-		if next[port] == nil {
-			_ = ln.Close()
+	for number, port := range l.open {
+		port.users = slices.DeleteFunc(port.users, func(u localUser) bool { return u.node == n && !wanted[number] })
+		if len(port.users) == 0 {
+			_ = port.Close()
+			delete(l.open, number)
 		}
-	}
-	l.open = next
-	if l.timer != nil {
-		l.timer.Stop()
-	}
-	if len(problems) > 0 {
-		l.timer = time.AfterFunc(listenRetry, l.retry)
 	}
 	return problems
 }
 
-func (l *localPorts) listener(port uint16) (net.Listener, error) {
-	if ln := l.open[port]; ln != nil {
-		return ln, nil
-	}
-	ln, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(l.addr, port)))
-	if err != nil {
-		return nil, err
-	}
-	l.wg.Go(func() {
-		for {
-			switch conn, err := ln.Accept(); {
-			case err == nil:
-				contain.Run(func() { l.serve(conn) }, func() { _ = conn.Close() })
-			case errors.Is(err, net.ErrClosed):
-				return
-			default:
-				time.Sleep(50 * time.Millisecond) // out of descriptors, most likely
-			}
+func localHosts(plan *exposure.Plan, l exposure.PlannedListener) (hosts []string) {
+	for _, r := range l.Rules {
+		if r.Reach.Cluster && r.Host == plan.FQDN {
+			hosts = append(hosts, plan.Aliases...)
 		}
-	})
-	return ln, nil
+		if r.Reach.Cluster && r.Host != "" {
+			hosts = append(hosts, r.Host)
+		}
+	}
+	return hosts
 }
 
-func (l *localPorts) close() {
-	l.apply(&exposure.Plan{})
-	l.wg.Wait()
+func (l *localPorts) use(want exposure.PlannedListener, user localUser) error {
+	port := l.open[want.Port]
+	if port == nil {
+		ln, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(l.addr, want.Port)))
+		if err != nil {
+			return err
+		}
+		port = &localPort{Listener: ln}
+		l.open[want.Port] = port
+		l.accepting.Go(func() { l.accept(port) })
+	}
+	isOther := func(u localUser) bool { return u.node != user.node }
+	if port.isTLS != want.TLS && slices.ContainsFunc(port.users, isOther) {
+		return fmt.Errorf("port %d cannot be both HTTP and HTTPS, and another app has it", want.Port)
+	}
+	port.isTLS = want.TLS
+	if i := slices.IndexFunc(port.users, func(u localUser) bool { return !isOther(u) }); i >= 0 {
+		port.users[i] = user
+	} else {
+		port.users = append(port.users, user)
+	}
+	return nil
+}
+
+func (l *localPorts) accept(port *localPort) {
+	for {
+		switch conn, err := port.Accept(); {
+		case err == nil:
+			go contain.Run(func() { l.handOn(port, conn) }, func() { _ = conn.Close() }) // the header timeout bounds it
+		case errors.Is(err, net.ErrClosed):
+			return
+		default:
+			time.Sleep(50 * time.Millisecond) // out of descriptors, most likely
+		}
+	}
+}
+
+// handOn gives a connection to the node that has the host which it names, or else to the home node.
+func (l *localPorts) handOn(port *localPort, conn net.Conn) {
+	l.mu.Lock()
+	isTLS, onlyHome := port.isTLS, len(port.users) == 1 && port.users[0].node.isHome()
+	l.mu.Unlock()
+	var greeting serve.Greeting
+	if !onlyHome {
+		greeting = l.greet(conn, isTLS)
+	}
+	n := l.nodeFor(port, greeting.Host)
+	if n == nil {
+		_ = conn.Close()
+		return
+	}
+	n.engine.sparingReserve(func(conn net.Conn) { n.web.ServeCluster(conn, greeting) })(conn)
+}
+
+func (l *localPorts) greet(conn net.Conn, isTLS bool) serve.Greeting {
+	var slot limit.Hold
+	hangUp := limit.Ender(func() { _ = conn.Close() })
+	if l.ungreeted.Take(&slot, limit.Owner{Peer: conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr()}, hangUp) != limit.Taken {
+		hangUp()
+		return serve.Greeting{}
+	}
+	defer slot.Release()
+	return serve.ReadGreeting(conn, isTLS, l.headerTimeout)
+}
+
+func (l *localPorts) nodeFor(port *localPort, host string) (found *nodeLoop) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, u := range port.users {
+		if slices.Contains(u.hosts, host) {
+			return u.node
+		} else if u.node.isHome() {
+			found = u.node
+		}
+	}
+	return found
 }

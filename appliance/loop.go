@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -14,11 +15,14 @@ import (
 )
 
 func (n *nodeLoop) loop(ctx context.Context) error {
-	defer n.local.close()
+	defer n.local.apply(n, new(exposure.Plan))
 	for {
 		var due <-chan time.Time
 		if recheck := n.state.Load().Expiries.Recheck; !recheck.IsZero() {
 			due = time.After(min(time.Until(recheck), time.Hour)) // the clock may be set meanwhile
+		}
+		if slices.ContainsFunc(n.state.Load().problems, func(p exposure.Problem) bool { return p.Reason == exposure.ListenFailed }) {
+			due = time.After(listenRetry)
 		}
 		select {
 		case <-n.wake:
@@ -44,6 +48,7 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *nodeState) *nodeState {
 		spec.Sites, spec.Routes = nil, nil
 	}
 	state.Problems = withoutRepeatedTagsProblem(state.Problems, spec)
+	spec = spec.WithAudiences(func(a exposure.Audience) []netip.Prefix { return n.node.Members(a, state.Grants.Addrs) })
 	names := spec.Pools.Names()
 	facts := exposure.Facts{
 		Hostname: n.cfg.Placement.Hostname, Grants: state.Grants, Issued: state.Issued, Told: state.Active, StoredRoutes: state.StoredRoutes,
@@ -67,7 +72,7 @@ func (n *nodeLoop) turn(spec exposure.Spec, last *nodeState) *nodeState {
 		n.egress.Apply(next.Plan)
 	}
 	next.problems = slices.Concat(state.Problems, n.engine.problems(), podProblems, next.Plan.Problems,
-		n.local.apply(next.Plan), n.replica.register(spec, next.leading), n.traffic.Load().problems)
+		n.local.apply(n, next.Plan), n.replica.register(spec, next.leading), n.traffic.Load().problems)
 	next.Expiries = admin.FindExpiries(time.Now(), state.KeyExpiry, spec, next.Plan, last.Expiries)
 	next.problems = append(next.problems, next.Expiries.Problems...)
 	if !spec.Incomplete {

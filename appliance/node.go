@@ -42,7 +42,6 @@ type nodeLoop struct {
 	node     *node.Node
 	engine   engine
 	web      *serve.Server
-	local    *localPorts
 	egress   *egress.Server
 	replica  *replica
 	compiler exposure.Cache // belongs to the loop
@@ -93,7 +92,6 @@ func newNodeLoop(cfg nodeConfig, process *shared, log *zap.Logger, turned func()
 		n.web.Close()
 		return nil, err
 	}
-	n.local = &localPorts{addr: cfg.PodAddr, serve: n.engine.sparingReserve(n.web.ServeCluster), retry: n.changed}
 	n.egress = n.newEgress()
 	return n, nil
 }
@@ -101,6 +99,7 @@ func newNodeLoop(cfg nodeConfig, process *shared, log *zap.Logger, turned func()
 // Format prints none of the credentials and keys that the node holds, whatever the verb.
 func (*nodeLoop) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[node]") }
 
+func (n *nodeLoop) isHome() bool         { return n.cfg.app == "" }
 func (n *nodeLoop) plan() *exposure.Plan { return n.state.Load().Plan }
 func (n *nodeLoop) changed()             { retry.Wake(n.wake) }
 

@@ -113,7 +113,7 @@ func (r *rig) answers(k kind, beforeRead func()) bool {
 	case viaFunnel:
 		r.ServeFunnel(accepted, netip.MustParseAddrPort("203.0.113.7:1234"), k.port)
 	case viaCluster:
-		r.ServeCluster(accepted)
+		r.ServeCluster(accepted, Greeting{})
 	default:
 		r.ServeConn(accepted)
 	}

@@ -32,6 +32,8 @@ type caller struct {
 	via     via
 	// peer is whose share it counts against. The whole internet is one, the zero value, so that it cannot starve the tailnet.
 	peer netip.Addr
+	// onlyHost is set if that host is why this node has the connection. Another may be another node's.
+	onlyHost string
 	// serverName is what a TLS client has asked for, and clientCA what its certificate was checked against.
 	serverName, clientCA   string
 	wasAskedForCertificate bool

@@ -50,6 +50,8 @@ func (s *site) findRoute(x *exchange, host string, paths []string, isFloor bool)
 		return nil, refusedNoRule
 	} else if public && host != s.FQDN {
 		return nil, refusedNotPublished
+	} else if only := x.caller.onlyHost; only != "" && host != s.fullName(only) {
+		return nil, refusedMisdirected
 	}
 	h := l.hostFor(host)
 	switch {

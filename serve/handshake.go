@@ -1,16 +1,11 @@
 package serve
 
 import (
-	"bytes"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
-	"errors"
-	"io"
-	"net"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -74,48 +69,22 @@ func issuersOf(asked []*exposure.ClientCertificate) *x509.CertPool {
 	return issuers
 }
 
-// helloReader lets TLS read a client's first message, and answer nothing.
-type helloReader struct {
-	net.Conn
-	read bytes.Buffer
-}
-
-func (h *helloReader) Read(b []byte) (int, error) {
-	n, err := h.Conn.Read(b)
-	h.read.Write(b[:n])
-	return n, err
-}
-
-func (*helloReader) Write([]byte) (int, error) { return 0, io.ErrClosedPipe }
-
-// peekServerName leaves what it reads to be read again. TLS bounds how much that is.
-func (c *callerConn) peekServerName(timeout time.Duration) (name string, isTLS bool) {
-	reader := &helloReader{Conn: c.Conn}
-	_ = c.SetReadDeadline(time.Now().Add(timeout)) // a closed connection shows in the read
-	_ = tls.Server(reader, &tls.Config{GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
-		name, isTLS = strings.ToLower(hello.ServerName), true
-		return nil, errors.ErrUnsupported
-	}}).Handshake() // it always fails
-	_ = c.SetReadDeadline(time.Time{})
-	c.unread = reader.read.Bytes()
-	return name, isTLS
-}
-
 // sortByName is for a port on which some names are Streams.
 func (s *Server) sortByName(c *callerConn) {
 	defer contain.Connection(c.reset)
 	stop := context.AfterFunc(s.ctx, contain.Func(c.reset, nil))
 	defer stop()
-	name, isTLS := c.peekServerName(s.opts.HeaderTimeout)
+	greeting := ReadGreeting(c, true, s.opts.HeaderTimeout)
+	c.unread = append(greeting.read, c.unread...)
 	stop()
 	table := s.table.Load()
 	site := table.siteOf(&c.caller)
 	l := site.listeners[c.caller.dialled.Port()]
-	if !isTLS || l == nil {
+	if !greeting.isWhole || l == nil {
 		c.reset()
 		return
 	}
-	c.caller.serverName = site.fullName(name)
+	c.caller.serverName = site.fullName(greeting.Host)
 	switch stream, isHTTP := site.streamFor(l, c.caller.serverName); {
 	case stream != nil:
 		s.stream(c, stream, table.pools)

@@ -133,7 +133,7 @@ func (r *rig) dial(by via) *rawConn {
 	case viaFunnel:
 		r.ServeFunnel(far, netip.MustParseAddrPort("203.0.113.7:1234"), addrPort(r.ln.Addr()).Port())
 	case viaCluster:
-		r.ServeCluster(far)
+		r.ServeCluster(far, Greeting{})
 	default:
 		r.ServeConn(far)
 	}

@@ -151,20 +151,21 @@ func (s *Server) ServeConn(conn net.Conn) {
 
 // ServeFunnel takes over a connection from the internet client at src.
 func (s *Server) ServeFunnel(conn net.Conn, src netip.AddrPort, port uint16) {
-	s.acceptPublic(conn, s.funnelConns, caller{addr: src, dialled: netip.AddrPortFrom(netip.Addr{}, port), via: viaFunnel})
+	s.acceptPublic(s.newCallerConn(conn, caller{addr: src, dialled: netip.AddrPortFrom(netip.Addr{}, port), via: viaFunnel}), s.funnelConns)
 }
 
-// ServeCluster takes over a connection to the host's own address.
-func (s *Server) ServeCluster(conn net.Conn) {
+// ServeCluster takes over a connection to the host's own address. If its Greeting has been read, it is served for that host alone.
+func (s *Server) ServeCluster(conn net.Conn, greeting Greeting) {
 	dialled := netip.AddrPortFrom(netip.Addr{}, addrPort(conn.LocalAddr()).Port())
 	src := addrPort(conn.RemoteAddr())
-	s.acceptPublic(conn, s.clusterConns, caller{addr: src, peer: src.Addr(), dialled: dialled, via: viaCluster})
+	c := s.newCallerConn(conn, caller{addr: src, peer: src.Addr(), dialled: dialled, via: viaCluster, onlyHost: greeting.Host})
+	c.unread = greeting.read
+	s.acceptPublic(c, s.clusterConns)
 }
 
-func (s *Server) acceptPublic(conn net.Conn, room *limit.Quota, from caller) {
-	c := s.newCallerConn(conn, from)
+func (s *Server) acceptPublic(c *callerConn, room *limit.Quota) {
 	// Among themselves, Funnel's visitors each have a share.
-	if room.Take(&c.slot, limit.Owner{App: c.app, Peer: from.addr.Addr()}, c) != limit.Taken {
+	if room.Take(&c.slot, limit.Owner{App: c.app, Peer: c.caller.addr.Addr()}, c) != limit.Taken {
 		s.metrics.refuse(refusedConnLimit)
 		_ = c.Close()
 		return

@@ -17,6 +17,7 @@ func (b builder) stages(site *site, r *route) []stage {
 	hasLogins := hasChecks && !r.LeadsToHTTPS() // the request comes again, over TLS
 	all := []stage{
 		identityStage{},
+		onlyIf(r.Filters.UserHeaders != "", userStage{}),
 		onlyIf(edits.HSTS != "", hstsStage{}),
 		onlyIf(hasChecks, policyStage{}),
 		onlyIf(hasLogins, certificateStage{}),

@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"os"
 	"slices"
 	"strings"
@@ -95,7 +96,7 @@ func (r *checkReport) addProblems(problems []exposure.Problem) {
 }
 
 func (*checkCommand) Help() string {
-	return `It contacts nothing, or with --cluster only reads, so it cannot know what the tailnet will grant or what DNS will answer.
+	return `It contacts nothing, or with --cluster or --docker only reads, so it cannot know what the tailnet will grant or what DNS will answer.
 
 Examples:
 
@@ -112,8 +113,8 @@ func (c *checkCommand) Run(parsed *kong.Context) error {
 	if err := c.Survey.check(); err != nil {
 		return err
 	}
-	if !s.hasObjectFiles() && c.ServeConfig == "" && !c.Survey.Cluster {
-		return usagef("there is nothing to check; add -f FILE, -f DIR, -f -, --cluster or --serve-config FILE")
+	if !s.hasLocalObjects() && c.ServeConfig == "" && !c.Survey.Cluster {
+		return usagef("there is nothing to check; add -f FILE, -f DIR, -f -, --apps FILE, --docker, --cluster or --serve-config FILE")
 	}
 	opts, err := s.options()
 	if err := cmp.Or(err, c.PerObject.check()); err != nil {
@@ -170,7 +171,12 @@ func (s *settings) loadOnce(opts manifest.Options) (specs []exposure.Spec, err e
 		spec, _ := source.Load()
 		specs = append(specs, spec)
 	}
-	return specs, nil
+	engine, err := s.containerEngine()
+	if engine != nil {
+		spec, _ := engine.Load(context.Background())
+		specs = append(specs, spec)
+	}
+	return specs, err
 }
 
 func loadServeConfig(path string) exposure.Spec {

@@ -84,7 +84,7 @@ func (s *settings) connect(cfg *node.Config, opts manifest.Options, log *zap.Log
 	if err := f.addTo(&opts); err != nil {
 		return c, err
 	}
-	if s.Expose.IsSet() || s.hasObjectFiles() {
+	if s.Expose.IsSet() || s.hasLocalObjects() {
 		opts.PoolSuffix = " in the cluster"
 	}
 	secret, err := s.stateSecret(spreads)

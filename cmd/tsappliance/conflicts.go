@@ -43,7 +43,7 @@ func (s *settings) credentialConflicts() []conflict {
 
 // modeConflicts are those of a sidecar, of a node for each object, and of the API proxy.
 func (s *settings) modeConflicts() []conflict {
-	where, hasSource := s.Files.Select, s.hasObjectFiles() || len(s.Cluster.Watch) > 0 || s.surveys
+	where, hasSource := s.Files.Select, s.hasLocalObjects() || len(s.Cluster.Watch) > 0 || s.surveys
 	isSidecar, perObject, apiProxy := s.sidecar != nil, s.PerObject.NodePerObject && !s.onlyCleans, s.KubeAPIProxy != ""
 	return []conflict{
 		{isSidecar && where.addressFlag() != "", "TSAPPLIANCE_ARGS: " + where.addressFlag() + ": " + sidecar.OnlyOwnAddress},
@@ -52,6 +52,8 @@ func (s *settings) modeConflicts() []conflict {
 		{isSidecar && s.sidecar.StateInMemory && !s.Node.Ephemeral,
 			"--state=mem: the node's keys would be stored all the same; unset TS_STATE_DIR and set TS_KUBE_SECRET empty, or remove the flag"},
 
+		{s.Files.Apps.isSet() && !perObject, "--apps and --docker give each app a node, and the other objects would get one too; add --node-per-object"},
+		{s.Files.Apps.isSet() && s.Cluster.Lease != "", "--apps and --docker are for one process; leave out --lease"},
 		{perObject && s.serveConfig != "", "--node-per-object is for manifests; leave out --serve-config"},
 		{perObject && !hasSource, "--node-per-object needs objects; use `tsappliance run` with -f or --watch"},
 		{perObject && s.Engine.Engine == "kernel", "--node-per-object runs its nodes in the userspace engine; leave out --engine kernel"},
@@ -102,8 +104,13 @@ func (s *settings) idleFlags() []conflict {
 	wholeKind := s.watchesGroup() || slices.ContainsFunc(cluster.Watch, func(text string) bool { return !strings.Contains(text, "/") })
 	return []conflict{
 		{where.ServicePerObject && where.ProxyGroup == "", "--service-per-object needs a group to host the Services; add --proxy-group NAME"},
-		{s.PerObject.NodePerObject && s.Egress.IsSet() && !s.Egress.Listens() && !cluster.watchesEgress() && !s.hasObjectFiles(),
+		{s.PerObject.NodePerObject && s.Egress.IsSet() && !s.Egress.Listens() && !cluster.watchesEgress() && !s.hasLocalObjects(),
 			"with --node-per-object, --accept-routes and --use-exit-node are only for egress; add --egress, a proxy or --watch egress"},
+		{len(s.Files.Apps.DockerFunnel) > 0 && s.Files.Apps.Docker == "", "--docker-funnel has no labels to apply to; add --docker"},
+		{s.Files.Apps.Local != "" && !s.Files.Apps.isSet(), "--local has no apps to serve; add --apps or --docker"},
+		{len(s.Host.Adopt) > 0 && !s.PerObject.NodePerObject, "--adopt is for the nodes of apps; for one node, give its directory to --state-dir"},
+		{where.NamespaceSettings != "" && s.Files.Apps.isSet() && len(s.Files.File)+len(cluster.Watch) == 0,
+			"--namespace-settings is for Kubernetes objects, and would not restrict --apps or --docker; leave it out"},
 		{where.NamespaceSettings != "" && !s.readsObjects(), "--namespace-settings has no objects to apply to; add -f or --watch"},
 		{s.Engine.Engine != "kernel" && cmp.Or(s.Engine.Firewall, "auto") != "auto",
 			"--firewall " + s.Engine.Firewall + " is for the kernel engine; add --engine kernel"},
@@ -156,12 +163,12 @@ func (s *settings) spreadsApps() bool {
 }
 
 func (s *settings) readsObjects() bool {
-	return s.hasObjectFiles() || len(s.Cluster.Watch) > 0 || s.Files.Select.ProxyGroup != "" || s.surveys
+	return s.hasLocalObjects() || len(s.Cluster.Watch) > 0 || s.Files.Select.ProxyGroup != "" || s.surveys
 }
 
 // watchesGroup reports whether a proxy group is looked for in the cluster, as it is unless only files are read.
 func (s *settings) watchesGroup() bool {
-	return s.Files.Select.ProxyGroup != "" && (!s.hasObjectFiles() || len(s.Cluster.Watch) > 0)
+	return s.Files.Select.ProxyGroup != "" && (!s.hasLocalObjects() || len(s.Cluster.Watch) > 0)
 }
 
 // usesHomeNode reports whether a flag gives the home node work beside a node for each object.

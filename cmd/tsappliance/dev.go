@@ -18,11 +18,13 @@ type devCommand struct {
 	Egress flags.Egress `embed:"" group:"egress"`
 	Limits limitFlags   `embed:"" group:"limits"`
 
-	AccessLog bool     `help:"Log each HTTP request."`
-	Once      bool     `help:"Send traffic through the tunnel, verify it, report and exit."`
-	Listen    string   `default:"127.0.0.1:8080" env:"TSAPPLIANCE_DEV_LISTEN" help:"The first local address; further ones take the next free ports."`
-	Reach     []string `placeholder:"[IP:]PORT" help:"Also give a local address to this TCP port of the node, or of a routed host. Repeatable."`
-	LogLevel  string   `default:"warn" help:"debug, info, warn or error."`
+	PerObject perObjectFlags `embed:"" group:"node"`
+	AdminAddr string         `placeholder:"[HOST]:PORT" help:"Where to serve the page (default 127.0.0.1:9002, or else any free port)."`
+	AccessLog bool           `help:"Log each HTTP request."`
+	Once      bool           `help:"Send traffic through the tunnel, verify it, report and exit."`
+	Listen    string         `default:"127.0.0.1:8080" env:"TSAPPLIANCE_DEV_LISTEN" help:"The first local address; further ones take the next free ports."`
+	Reach     []string       `placeholder:"[IP:]PORT" help:"Also give a local address to this TCP port of the node, or of a routed host. Repeatable."`
+	LogLevel  string         `default:"warn" help:"debug, info, warn or error."`
 }
 
 func (*devCommand) Help() string {
@@ -34,6 +36,7 @@ Examples:
 
   tsappliance dev --once
   tsappliance dev -f manifests/
+  tsappliance dev --apps apps.yaml
   tsappliance dev --tcp 5432=localhost:5432
   tsappliance dev --egress 8000=client:80
   tsappliance dev --dnat 10.0.0.7 --reach 5432
@@ -53,15 +56,16 @@ func (c *devCommand) Run() error {
 }
 
 func (c *devCommand) config() (opts dev.Options, cfg appliance.Config, err error) {
-	s := settings{Expose: c.Expose, Files: c.Files, Egress: c.Egress}
+	s := settings{Expose: c.Expose, Files: c.Files, Egress: c.Egress, PerObject: c.PerObject}
 	selection, err := s.options()
 	if err != nil {
 		return opts, cfg, err
 	}
-	opts = dev.Options{Once: c.Once, Out: os.Stdout, Listen: c.Listen, ServesSample: !c.Expose.IsSet() && !c.Egress.Listens() && !s.hasObjectFiles()}
-	cfg = appliance.Config{Placement: selection.Placement, AccessLog: c.AccessLog, Version: ownVersion()}
+	opts = dev.Options{Once: c.Once, Out: os.Stdout, Listen: c.Listen, ServesSample: !c.Expose.IsSet() && !c.Egress.Listens() && !s.hasLocalObjects()}
+	cfg = appliance.Config{Placement: selection.Placement, AdminAddr: c.AdminAddr, ForgetAfter: c.PerObject.ForgetAfter, AccessLog: c.AccessLog, Version: ownVersion()}
 	cfg.Sources, err = s.localSources(selection, exposure.Spec{})
-	if err := cmp.Or(err, c.Limits.apply(&cfg), checkListenAddr("--listen", c.Listen)); err != nil {
+	if err := cmp.Or(err, c.Limits.apply(&cfg), c.PerObject.check(), c.Files.Apps.applyLocal(&cfg),
+		checkListenAddr("--listen", c.Listen), checkListenAddr("--admin-addr", cmp.Or(c.AdminAddr, defaultAdminAddr))); err != nil {
 		return opts, cfg, err
 	}
 	for _, text := range c.Reach {

@@ -49,6 +49,9 @@ func (f selectFlags) addressFlag() string {
 
 // options checks the settings against each other, and reads those that say which objects are ours and where they go.
 func (s *settings) options() (opts manifest.Options, err error) {
+	if s.Files.Apps.isSet() && len(s.Files.File)+len(s.Cluster.Watch) == 0 {
+		s.PerObject.NodePerObject = true
+	}
 	if err := cmp.Or(s.Engine.check(), s.checkConflicts()); err != nil {
 		return opts, err
 	}

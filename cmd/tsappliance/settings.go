@@ -52,6 +52,7 @@ type settings struct {
 
 type fileFlags struct {
 	File         []string         `short:"f" placeholder:"FILE|DIR" sep:"none" help:"Take what to expose from Kubernetes manifests. Repeatable."`
+	Apps         appFlags         `embed:""`
 	Select       selectFlags      `embed:""`
 	Certificates certificateFlags `embed:""`
 }
@@ -69,7 +70,7 @@ type nodeFlags struct {
 type perObjectFlags struct {
 	NodePerObject bool          `help:"Make each Ingress, Service and Connector a node of its own, with the operator's name and tags."`
 	MaxNodes      int           `placeholder:"N" default:"200" help:"With --node-per-object, the most nodes (default ${default})."`
-	ForgetAfter   time.Duration `default:"24h" help:"How long an object must be gone, in running time, before its node or its Tailscale Service is removed."`
+	ForgetAfter   time.Duration `default:"24h" help:"How long an object must be gone, in running time, before its node or its Tailscale Service is removed (default 24h, or 720h with --docker)."`
 }
 
 // mostNodes keeps the list of nodes well within one Secret.

@@ -7,6 +7,7 @@ import (
 	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/source/apiproxy"
+	"github.com/tsappliance/tsappliance/internal/source/apps"
 	"github.com/tsappliance/tsappliance/internal/source/files"
 	"github.com/tsappliance/tsappliance/internal/source/manifest"
 	"github.com/tsappliance/tsappliance/internal/source/sidecar"
@@ -78,7 +79,11 @@ func (s *settings) localSources(opts manifest.Options, sidecarSpec exposure.Spec
 		source.Reload = hangups()
 		sources = append(sources, source.Watch)
 	}
-	return sources, nil
+	engine, err := s.containerEngine()
+	if engine != nil {
+		sources = append(sources, engine.Watch)
+	}
+	return sources, err
 }
 
 func (f certificateFlags) sources() (sources []fileSource) {
@@ -93,10 +98,14 @@ func (s *settings) objectFiles(opts manifest.Options) (sources []fileSource) {
 	if len(s.Files.File) > 0 {
 		sources = append(sources, s.manifests(opts))
 	}
+	if paths := s.Files.Apps.Apps; len(paths) > 0 {
+		sources = append(sources, fileSource{"--apps", apps.Files(paths, os.Stdin, s.appOptions())})
+	}
 	return sources
 }
 
-func (s *settings) hasObjectFiles() bool { return len(s.objectFiles(manifest.Options{})) > 0 }
+// hasLocalObjects reports whether objects come from anywhere but a cluster.
+func (s *settings) hasLocalObjects() bool { return len(s.Files.File) > 0 || s.Files.Apps.isSet() }
 
 // manifests leaves the default certificate to the cluster, if that is watched too.
 func (s *settings) manifests(opts manifest.Options) fileSource {

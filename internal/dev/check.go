@@ -41,7 +41,9 @@ func (d *demo) check(ctx context.Context) error {
 			console.Fprintf(w, "ok\t%s\t%s\n", name, outcome)
 		}
 	}
-	run("ping "+d.nodeAddr().String(), d.checkPing)
+	for _, plan := range d.plans {
+		run("ping "+plan.Addrs[0].String(), func(ctx context.Context) (string, error) { return d.checkPing(ctx, plan.Addrs[0]) })
+	}
 	for _, t := range d.targets() {
 		if t.web == nil {
 			run(t.String(), func(ctx context.Context) (string, error) { return d.checkTarget(ctx, t) })
@@ -71,12 +73,12 @@ func (d *demo) check(ctx context.Context) error {
 	return fmt.Errorf("%d of the checks failed", failed)
 }
 
-func (d *demo) checkPing(ctx context.Context) (string, error) {
+func (d *demo) checkPing(ctx context.Context, addr netip.Addr) (string, error) {
 	local, err := d.client.Server.LocalClient()
 	if err != nil {
 		return "", err
 	}
-	pong, err := local.Ping(ctx, d.nodeAddr(), tailcfg.PingICMP)
+	pong, err := local.Ping(ctx, addr, tailcfg.PingICMP)
 	if err != nil {
 		return "", err
 	} else if pong.Err != "" {

@@ -13,9 +13,10 @@ import (
 	"io"
 	"net/netip"
 	"slices"
-	"sync/atomic"
+	"sync"
 	"time"
 
+	"go.uber.org/zap"
 	"tailscale.com/tailcfg"
 
 	"github.com/tsappliance/tsappliance/appliance"
@@ -43,16 +44,22 @@ type Options struct {
 type demo struct {
 	Options
 	sample    *sample // nil if the user said what to expose
-	spec      atomic.Pointer[exposure.Spec]
 	ca        *authority
 	appliance *appliance.Appliance
 	client    *embedded.Client
 	status    exposure.Status
+	greeted   func()
+	// plans are those of the nodes, once all have joined.
+	plans []*exposure.Plan
+
+	mu sync.Mutex
+	// specs has the latest of each node, by its name.
+	specs map[string]exposure.Spec
 }
 
 // Run serves cfg.Sources, or the built-in sample.
 func Run(ctx context.Context, opts Options, cfg appliance.Config) (err error) {
-	d := &demo{Options: opts}
+	d := &demo{Options: opts, specs: map[string]exposure.Spec{}}
 	if opts.ServesSample {
 		if d.sample, err = startSample(); err != nil {
 			return err
@@ -73,7 +80,11 @@ func Run(ctx context.Context, opts Options, cfg appliance.Config) (err error) {
 	cfg.Node = node.Config{ControlURL: network.URL, Ephemeral: true, Issuer: d.ca.issue}
 	cfg.Prepare = func(spec exposure.Spec) exposure.Spec { return d.prepare(spec, network) }
 	// The usual port comes first, so that a plain `tsappliance status` finds it.
-	for _, cfg.AdminAddr = range []string{"127.0.0.1:9002", "127.0.0.1:0"} {
+	adminAddrs := []string{"127.0.0.1:9002", "127.0.0.1:0"}
+	if cfg.AdminAddr != "" {
+		adminAddrs = []string{cfg.AdminAddr}
+	}
+	for _, cfg.AdminAddr = range adminAddrs {
 		if d.appliance, err = appliance.New(cfg); err == nil {
 			break
 		}
@@ -82,6 +93,11 @@ func Run(ctx context.Context, opts Options, cfg appliance.Config) (err error) {
 		return err
 	}
 	d.appliance.SkipDrain()
+	d.greeted = func() {}
+	if level := cfg.LogLevel; level != nil && level.Level() == zap.WarnLevel { // the greeting comes first, and lists them
+		level.SetLevel(zap.ErrorLevel)
+		d.greeted = func() { level.SetLevel(zap.WarnLevel) }
+	}
 	runCtx, stop := context.WithCancel(ctx)
 	stopped := make(chan error, 1)
 	go func() {
@@ -100,7 +116,9 @@ func Run(ctx context.Context, opts Options, cfg appliance.Config) (err error) {
 // prepare makes up the certificates that the node's Spec lacks, and defines its Services.
 func (d *demo) prepare(spec exposure.Spec, network *embedded.Tailnet) exposure.Spec {
 	spec = d.ca.fillIn(spec)
-	d.spec.Store(&spec)
+	d.mu.Lock()
+	d.specs[spec.Hostname] = spec
+	d.mu.Unlock()
 	for _, site := range exposure.Compile(spec, exposure.Facts{}).VIPs {
 		if name := site.VIP.Service; name != "" {
 			network.DefineService(tailcfg.ServiceName(name))
@@ -119,33 +137,66 @@ func (d *demo) run(ctx context.Context, network *embedded.Tailnet) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, d.client.Close()) }()
-	if slices.ContainsFunc(d.spec.Load().Routes, func(r exposure.Route) bool { return r.Prefix.Bits() == 0 }) {
-		if err := d.client.UseExitNode(startCtx, network.Node(d.status.Hostname).StableID); err != nil {
-			return fmt.Errorf("choose the exit node: %w", err)
+	for _, plan := range d.plans {
+		if err := d.reach(startCtx, network, plan); err != nil {
+			return err
 		}
 	}
-	for _, site := range d.appliance.Plan().Sites() {
-		if !site.IsVIP() || site.State.Active() {
-			if err := d.client.Await(startCtx, site.Addrs[0]); err != nil {
-				return err
-			}
-		}
-	}
-	if d.spec.Load().Outbound.Uses() {
+	if d.specOf(d.plans[0]).Outbound.Uses() {
 		if err := d.serveOnClient(); err != nil {
 			return err
 		}
 		d.awaitTargets(startCtx)
 	}
-	console.Fprintf(d.Out, "%s is up at %s, on a tailnet inside this process.\n\n", d.status.FQDN, d.nodeAddr())
-	for _, e := range d.status.Exposures {
-		console.Fprintf(d.Out, "  %s\n", e)
-	}
-	console.Fprintf(d.Out, "\n")
+	d.greet()
 	if d.Once {
 		return d.check(ctx)
 	}
 	return d.serveLocally(ctx)
+}
+
+// specOf goes by the name that the node asks for, of which one that has none is the home node.
+func (d *demo) specOf(plan *exposure.Plan) exposure.Spec {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if spec, isNamed := d.specs[plan.Hostname]; isNamed {
+		return spec
+	}
+	return d.specs[""]
+}
+
+// reach waits until the client can reach all that one node has.
+func (d *demo) reach(ctx context.Context, network *embedded.Tailnet, plan *exposure.Plan) error {
+	if slices.ContainsFunc(d.specOf(plan).Routes, func(r exposure.Route) bool { return r.Prefix.Bits() == 0 }) {
+		if err := d.client.UseExitNode(ctx, network.Node(plan.Hostname).StableID); err != nil {
+			return fmt.Errorf("choose the exit node: %w", err)
+		}
+	}
+	for _, site := range plan.Sites() {
+		if !site.IsVIP() || site.State.Active() {
+			if err := d.client.Await(ctx, site.Addrs[0]); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (d *demo) greet() {
+	defer d.greeted()
+	for _, plan := range d.plans {
+		console.Fprintf(d.Out, "%s is up at %s, on a tailnet inside this process.\n\n", plan.FQDN, plan.Addrs[0])
+		for _, e := range plan.Exposures() {
+			console.Fprintf(d.Out, "  %s\n", e)
+		}
+		console.Fprintf(d.Out, "\n")
+	}
+	if d.Once { // its report has the Problems
+		return
+	}
+	for _, p := range d.status.Problems {
+		console.Fprintf(d.Out, "%s\n\n", p)
+	}
 }
 
 // passing holds the Problems that this tailnet mends by itself.
@@ -157,10 +208,14 @@ var passing = []exposure.Reason{
 func (d *demo) awaitAppliance(ctx context.Context) error {
 	for {
 		d.status = d.appliance.Status(ctx)
-		if len(d.status.Addresses) > 0 && !slices.ContainsFunc(d.status.Problems, func(p exposure.Problem) bool {
-			return slices.Contains(passing, p.Reason)
-		}) {
+		d.plans = d.appliance.Plans()
+		isPassing := func(p exposure.Problem) bool { return slices.Contains(passing, p.Reason) }
+		isJoining := func(plan *exposure.Plan) bool { return len(plan.Addrs) == 0 }
+		isSettled := !slices.ContainsFunc(d.status.Problems, isPassing) && !slices.ContainsFunc(d.plans, isJoining)
+		if isSettled && len(d.plans) > 0 {
 			return nil
+		} else if isSettled && (d.status.Ready || len(d.status.Problems) > 0) {
+			return fmt.Errorf("nothing is exposed: %v", d.status.Problems)
 		}
 		if !retry.Sleep(ctx, 10*time.Millisecond, nil) {
 			return fmt.Errorf("the appliance did not start: %v", d.status.Problems)
@@ -168,7 +223,7 @@ func (d *demo) awaitAppliance(ctx context.Context) error {
 	}
 }
 
-func (d *demo) nodeAddr() netip.Addr { return d.status.Addresses[0] }
+func (d *demo) nodeAddr() netip.Addr { return d.plans[0].Addrs[0] }
 
 // target is a destination on the tailnet that gets a local address and a check.
 type target struct {
@@ -181,14 +236,21 @@ type target struct {
 
 func (t target) String() string { return fmt.Sprintf("%s %s", t.proto, t.dst) }
 
-func (d *demo) targets() []target {
-	var targets []target
+func (d *demo) targets() (all []target) {
+	reach := d.Reach // of the first node
+	for _, plan := range d.plans {
+		all = append(all, targetsOf(plan, d.specOf(plan), reach)...)
+		reach = nil
+	}
+	return all
+}
+
+func targetsOf(plan *exposure.Plan, spec exposure.Spec, reach []netip.AddrPort) (targets []target) {
 	add := func(t target) {
 		if !slices.ContainsFunc(targets, func(have target) bool { return have.proto == t.proto && have.dst == t.dst }) {
 			targets = append(targets, t)
 		}
 	}
-	plan := d.appliance.Plan()
 	addrs := map[exposure.VIP]netip.Addr{}
 	for _, site := range plan.Sites() {
 		if len(site.Addrs) == 0 {
@@ -199,8 +261,8 @@ func (d *demo) targets() []target {
 			add(target{exposure.TCP, netip.AddrPortFrom(site.Addrs[0], l.Port), &site.Listeners[i], site})
 		}
 	}
-	portsOf := d.nodeAddr()
-	for _, site := range d.spec.Load().Sites {
+	portsOf := plan.Addrs[0]
+	for _, site := range spec.Sites {
 		for _, l := range site.Listeners { // in the order in which they were given
 			addr, planned := addrs[site.VIP]
 			switch {
@@ -212,7 +274,7 @@ func (d *demo) targets() []target {
 			}
 		}
 	}
-	for _, dst := range d.Reach {
+	for _, dst := range reach {
 		if !dst.Addr().IsValid() {
 			dst = netip.AddrPortFrom(portsOf, dst.Port())
 		}
@@ -223,6 +285,8 @@ func (d *demo) targets() []target {
 
 // hasWildcard reports whether more is exposed than any list of ports can show.
 func (d *demo) hasWildcard() bool {
-	spec := d.spec.Load()
-	return len(spec.Routes) > 0 || spec.HasListener(func(l exposure.Listener) bool { return l.Port == 0 })
+	return slices.ContainsFunc(d.plans, func(plan *exposure.Plan) bool {
+		spec := d.specOf(plan)
+		return len(spec.Routes) > 0 || spec.HasListener(func(l exposure.Listener) bool { return l.Port == 0 })
+	})
 }

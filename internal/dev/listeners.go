@@ -126,7 +126,7 @@ func (d *demo) hint(t target, at netip.AddrPort) string {
 }
 
 func (d *demo) exampleHost() string {
-	if !d.spec.Load().HasListener(func(l exposure.Listener) bool { return len(l.Streams) > 0 }) {
+	if !d.specOf(d.plans[0]).HasListener(func(l exposure.Listener) bool { return len(l.Streams) > 0 }) {
 		return "HOST:PORT"
 	}
 	return d.nodeAddr().String() + ":PORT"
@@ -138,8 +138,10 @@ func (d *demo) dialName(ctx context.Context, network, addr string) (net.Conn, er
 		return nil, err
 	}
 	ip := target.Host.Addr
-	if name := target.Host.Name; name == d.status.Hostname || name == d.status.FQDN {
-		ip = d.nodeAddr()
+	for _, plan := range d.plans {
+		if name := target.Host.Name; name == plan.Hostname || name == plan.FQDN {
+			ip = plan.Addrs[0]
+		}
 	}
 	return d.client.Dial(ctx, network, netip.AddrPortFrom(ip, target.Port))
 }

@@ -109,9 +109,11 @@ func (d *demo) printCurls(w io.Writer, t target, at netip.AddrPort) {
 // checkURL passes on any answer but the two that say the backend gave none.
 func (d *demo) checkURL(ctx context.Context, dst netip.AddrPort, u url.URL) (string, error) {
 	roots := d.ca.Pool()
-	for _, site := range d.spec.Load().Sites {
-		for _, cert := range site.Certificates {
-			roots.AppendCertsFromPEM([]byte(cert.Pair.Cert))
+	for _, plan := range d.plans {
+		for _, site := range plan.Sites() {
+			for _, pair := range site.Certificates {
+				roots.AppendCertsFromPEM([]byte(pair.Cert))
+			}
 		}
 	}
 	transport := &http.Transport{

@@ -11,6 +11,7 @@ func (a *assignment) nodeOf(app *app) FleetNode {
 	holder := app.holder()
 	n := FleetNode{ID: app.id, File: holder.Origin.File, Refused: app.isRefused, listsNoMore: app.listsNoMore}
 	n.Hostname, n.DefaultHostname, n.DefaultTags = app.name, holder.Name.Default, []string{DefaultTag}
+	n.Joining = holder.Joining
 	n.NamedBy = cmp.Or(holder.Name.Origin, holder.Origin)
 	if app.name != app.label {
 		n.Alias = app.label

@@ -17,11 +17,22 @@ type Filters struct {
 	NameServer bool
 	// IsGRPC is set if every request is taken for one of gRPC.
 	IsGRPC bool
+	// UserHeaders is for an app that trusts tsdproxy's.
+	UserHeaders UserHeaders
 	// Edits is nil for the many rules that have none.
 	Edits *Edits
 	// KubeAPI is set if the backend is a Kubernetes API server.
 	KubeAPI *KubeAPI
 }
+
+// UserHeaders says what becomes of Remote-User and its like. With the zero value, a client's own are passed on.
+type UserHeaders string
+
+// Either of these drops a client's own.
+const (
+	UserHeadersDropped UserHeaders = "dropped"
+	UserHeadersSet     UserHeaders = "set"
+)
 
 // KubeAPI says as whom requests reach an API server. It prints as a placeholder.
 type KubeAPI struct {

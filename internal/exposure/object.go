@@ -1,6 +1,7 @@
 package exposure
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 )
@@ -29,11 +30,22 @@ type Object struct {
 	// Rights are its namespace's. They are nil without the admin's settings.
 	Rights Rights
 
+	Joining Joining
 	// Site has no VIP.
 	Site     Site
 	Routes   []Route
 	Problems []Problem
 }
+
+// Joining is how an app's node joins the tailnet, where that differs from the others. It prints as a placeholder.
+type Joining struct {
+	// AuthKey may be file:PATH.
+	AuthKey   string `json:"-"`
+	Ephemeral bool
+}
+
+// Format covers every verb.
+func (Joining) Format(f fmt.State, _ rune) { fmt.Fprint(f, "[joining]") }
 
 // Rights judge what an Object does not ask for, but would get with a stored node.
 type Rights interface {

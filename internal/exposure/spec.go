@@ -86,6 +86,8 @@ type Node struct {
 	// KeepRoutes adds the subnet routes that the node had when it last ran.
 	KeepRoutes bool
 	Outbound   Outbound
+	// Joining is that of an app's holder.
+	Joining Joining
 	// Logins are filled in by Assign.
 	Logins []NamedLogin
 }
@@ -178,7 +180,9 @@ type Stream struct {
 	TerminateTLS bool
 	// Allow, unless it is nil, holds the only sources that are admitted.
 	Allow []netip.Prefix
-	Reach Reach
+	// Audience, if set, is for WithAudiences. Until then, Allow is empty.
+	Audience *Audience
+	Reach    Reach
 	// Publishable is set if Funnel may be switched on or off. The Stream is then carried in
 	// one way either way, so that the switch leaves the tailnet's connections open.
 	Publishable bool

@@ -84,7 +84,7 @@ func (f Expose) addStreams(site *exposure.Site, pools *exposure.Pools) error {
 				return err
 			}
 			for _, forward := range forwards {
-				l := exposure.Forward(exposure.Origin{Field: name}, flag.proto, forward.port, pools.Add(forward.to), proxy)
+				l := exposure.Forward(exposure.Origin{Field: name}, flag.proto, forward.Port, pools.Add(forward.To), proxy)
 				l.Streams[0].InRange = len(forwards) > 1
 				site.Listeners = append(site.Listeners, l)
 			}

@@ -12,36 +12,40 @@ import (
 // maxShiftedPorts bounds a range that leads to other ports. Each of those is a backend, and a firewall rule.
 const maxShiftedPorts = 256
 
-type forward struct {
-	port uint16
-	to   exposure.Endpoint
+// Forward is a port, and where it leads. An Endpoint with no port keeps the same.
+type Forward struct {
+	Port uint16
+	To   exposure.Endpoint
 }
 
 // parseForwards reads PORT=HOST:PORT, or FIRST-LAST=HOST[:PORT[-PORT]].
-func parseForwards(flag, text string, proto exposure.Protocol) ([]forward, error) {
-	if ports, target, ok := strings.Cut(text, "="); ok && strings.Index(ports, "-") > 0 {
-		forwards, err := parseRange(ports, target)
-		if err != nil {
-			return nil, fmt.Errorf("%s %s: %w", flag, text, err)
-		}
-		return forwards, nil
+func parseForwards(flag, text string, proto exposure.Protocol) ([]Forward, error) {
+	ports, target, ok := strings.Cut(text, "=")
+	if !ok {
+		return nil, fmt.Errorf("%s: %q is not PORT=HOST:PORT; write one such as 5432=10.0.0.7:5432", flag, text)
 	}
-	port, target, err := cutPort(flag, text, "PORT=HOST:PORT", "5432=10.0.0.7:5432")
+	forwards, err := ParseForwards(ports, target, proto)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("%s %s: %w", flag, text, err)
+	}
+	return forwards, nil
+}
+
+// ParseForwards reads a port and HOST:PORT, or FIRST-LAST and HOST[:PORT[-PORT]].
+func ParseForwards(ports, target string, proto exposure.Protocol) ([]Forward, error) {
+	if strings.Index(ports, "-") > 0 {
+		return parseRange(ports, target)
 	}
 	parse := exposure.ParseEndpoint
 	if proto == exposure.TCP && exposure.IsSocket(target) {
 		parse = exposure.ParseSocket
 	}
+	port, portErr := exposure.ParsePort(ports)
 	endpoint, err := parse(target)
-	if err != nil {
-		return nil, fmt.Errorf("%s %s: %w", flag, text, err)
-	}
-	return []forward{{port, endpoint}}, nil
+	return []Forward{{port, endpoint}}, cmp.Or(portErr, err)
 }
 
-func parseRange(ports, target string) (forwards []forward, err error) {
+func parseRange(ports, target string) (forwards []Forward, err error) {
 	from, err := parsePortRange(ports)
 	if err != nil {
 		return nil, err
@@ -60,7 +64,7 @@ func parseRange(ports, target string) (forwards []forward, err error) {
 		if to != from || from.size() == 1 {
 			endpoint.Port = to.first + uint16(i%to.size())
 		}
-		forwards = append(forwards, forward{from.first + uint16(i), endpoint})
+		forwards = append(forwards, Forward{from.first + uint16(i), endpoint})
 	}
 	return forwards, nil
 }

@@ -24,10 +24,11 @@ func (f Expose) addRules(site *exposure.Site, pools *exposure.Pools, hasCertific
 			return err
 		}
 		origin := exposure.Origin{Field: fmt.Sprintf("--%s %d", kind, port)}
-		backend, err := parseBackend(rest, pools)
+		backend, endpoint, err := ParseBackend(rest)
 		if err != nil {
 			return fmt.Errorf("%s: %w", origin, err)
 		}
+		backend.Pool = pools.Add(endpoint)
 		rule := exposure.Rule{
 			Origin: origin, Match: exposure.Match{Kind: exposure.Prefix, Path: "/"},
 			Filters: exposure.Filters{AppCaps: caps}, Action: exposure.ProxyTo(backend),
@@ -46,18 +47,19 @@ func (f Expose) addRules(site *exposure.Site, pools *exposure.Pools, hasCertific
 	return nil
 }
 
-func parseBackend(text string, pools *exposure.Pools) (exposure.Backend, error) {
+// ParseBackend reads a URL or unix:PATH. The Backend has no Pool yet.
+func ParseBackend(text string) (exposure.Backend, exposure.Endpoint, error) {
 	if exposure.IsSocket(text) {
 		endpoint, err := exposure.ParseSocket(text)
-		return exposure.Backend{Pool: pools.Add(endpoint), Scheme: exposure.HTTP}, err
+		return exposure.Backend{Scheme: exposure.HTTP}, endpoint, err
 	}
 	u, err := exposure.ParseBackendURL(text, "http", "h2c", "https")
 	if err != nil {
-		return exposure.Backend{}, err
+		return exposure.Backend{}, exposure.Endpoint{}, err
 	}
 	if strings.Trim(u.URL.Path, "/")+u.URL.RawQuery+u.URL.Fragment != "" {
-		return exposure.Backend{}, fmt.Errorf("%q has a path or query; leave it out, since each request keeps its own", text)
+		return exposure.Backend{}, exposure.Endpoint{}, exposure.Mistakef("%q has a path or query", text).Cure("leave it out, since each request keeps its own")
 	}
 	endpoint, err := exposure.ParseEndpoint(u.HostPort)
-	return u.Backend(pools.Add(endpoint)), err
+	return u.Backend(""), endpoint, err
 }

@@ -3,6 +3,7 @@ package node
 import (
 	"encoding/json"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"tailscale.com/tailcfg"
@@ -58,4 +59,22 @@ func (n *Node) PeerOf(src netip.Addr) netip.Addr {
 		return peer.Addresses().At(0).Addr()
 	}
 	return src
+}
+
+// Members returns, sorted, the addresses of the peers that are in an Audience. Own are the node's.
+func (n *Node) Members(audience exposure.Audience, own []netip.Addr) (members []netip.Prefix) {
+	for _, peer := range n.internals.Load().Peers() {
+		for _, address := range peer.Addresses().All() {
+			src := address.Addr()
+			i := slices.IndexFunc(own, func(dst netip.Addr) bool { return dst.Is4() == src.Is4() })
+			if i < 0 {
+				continue
+			}
+			if who, isLive := n.Identify(src, own[i], audience.Caps); isLive && audience.Includes(who) {
+				members = append(members, netip.PrefixFrom(src, src.BitLen()))
+			}
+		}
+	}
+	slices.SortFunc(members, netip.Prefix.Compare)
+	return members
 }

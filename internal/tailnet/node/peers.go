@@ -56,7 +56,7 @@ func viaName(label string) (netip.Addr, bool) {
 }
 
 // PeerCount returns how many peers the node sees. Each costs memory, even one that is offline.
-func (n *Node) PeerCount() int { return n.internals.Load().PeerCount() }
+func (n *Node) PeerCount() int { return len(n.internals.Load().Peers()) }
 
 // nodeAt leaves out a node that only routes addr.
 func (n *Node) nodeAt(addr netip.Addr) (tailcfg.NodeView, bool) {

@@ -163,15 +163,15 @@ func (inner *Internals) PeerNews() uint64 { return inner.peerNews.Load() }
 // peerList is tsnet's table of the peers. Unlike AppendMatchingPeers, it does not sort them.
 type peerList interface{ Peers() []tailcfg.NodeView }
 
-// PeerCount counts those that are offline too.
-func (inner *Internals) PeerCount() int {
+// Peers has those that are offline too.
+func (inner *Internals) Peers() []tailcfg.NodeView {
 	if inner == nil {
-		return 0
+		return nil
 	}
 	if list, ok := inner.backend.NodeBackend().(peerList); ok {
-		return len(list.Peers())
+		return list.Peers()
 	}
-	return len(inner.backend.NodeBackend().AppendMatchingPeers(nil, func(tailcfg.NodeView) bool { return true }))
+	return inner.backend.NodeBackend().AppendMatchingPeers(nil, func(tailcfg.NodeView) bool { return true })
 }
 
 // nameIndex is tsnet's table of the nodes, by their short and their full names.

@@ -31,7 +31,7 @@ func TestPacketsForOfflinePeersAreBounded(t *testing.T) {
 	s, self := ext.staging, ext.Self().Addresses().At(0).Addr()
 	awaitCondition(t, "the node knows the peers", func() bool {
 		_, found := s.lookup(self, offline[0], nil)
-		return found && ext.PeerCount() == len(offline)
+		return found && len(ext.Peers()) == len(offline)
 	})
 	flooded, quiet := offline[1:], offline[0]
 	flood := func() {
