@@ -48,6 +48,7 @@ func TestImage(t *testing.T) {
 	s := startSite(t, b)
 	t.Run("run forwards and keeps its address", func(t *testing.T) { testRun(t, b, s) })
 	t.Run("kernel engine names what it lacks", func(t *testing.T) { testCures(t, b, s) })
+	t.Run("labels", func(t *testing.T) { testLabels(t, b, s) })
 	t.Run("compat", func(t *testing.T) { testCompat(t, b, s) })
 }
 

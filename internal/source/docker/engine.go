@@ -1,5 +1,5 @@
 // Package docker makes a Spec of the labels on containers, and follows them until the context of
-// [Engine.Watch] ends. It only reads: the engine's version, its list of containers, and its events.
+// [Engine.Watch] ends. It only reads: the engine's version, its containers, and its events.
 package docker
 
 import (
@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"net"
 	"net/netip"
 	"net/url"
@@ -17,7 +18,10 @@ import (
 	"sync"
 	"time"
 
+	"github.com/containerd/errdefs"
+	"github.com/moby/moby/api/types/container"
 	"github.com/moby/moby/api/types/events"
+	"github.com/moby/moby/api/types/network"
 	"github.com/moby/moby/client"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -37,6 +41,8 @@ type Engine struct {
 	translator
 	client *client.Client
 	isHere bool
+	// exposed has the ports of each labelled container that runs, by its ID.
+	exposed map[string][]container.PortSummary
 }
 
 // New contacts nothing. The address is a socket's path, or a URL of the scheme unix or tcp.
@@ -50,7 +56,7 @@ func New(address string, opts Options) (*Engine, error) {
 	}
 	c, err := client.New(client.WithHost(address))
 	addr, _ := netip.ParseAddr(u.Hostname()) // it may be a name
-	return &Engine{translator{Options: opts}, c, u.Scheme == "unix" || addr.IsLoopback() || u.Hostname() == "localhost"}, err
+	return &Engine{translator: translator{Options: opts}, client: c, isHere: u.Scheme == "unix" || addr.IsLoopback() || u.Hostname() == "localhost"}, err
 }
 
 // Load lists the containers once. If it cannot, the Spec holds only the reason.
@@ -58,10 +64,48 @@ func (e *Engine) Load(ctx context.Context) (exposure.Spec, bool) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
 	listed, err := e.client.ContainerList(ctx, client.ContainerListOptions{All: true})
+	if err == nil {
+		err = e.addExposedPorts(ctx, listed.Items)
+	}
 	if err != nil {
 		return exposure.Spec{Problems: []exposure.Problem{unreachable(err)}}, false
 	}
 	return e.translate(newVantage(listed.Items, ownPrefixes(), e.isHere)), true
+}
+
+// addExposedPorts asks once about each container, since podman lists only the ports that are published.
+func (e *Engine) addExposedPorts(ctx context.Context, all []container.Summary) error {
+	exposed := map[string][]container.PortSummary{}
+	for i, c := range all {
+		if c.State != container.StateRunning || !isWanted(c) {
+			continue
+		}
+		ports, isKnown := e.exposed[c.ID]
+		if !isKnown {
+			inspected, err := e.client.ContainerInspect(ctx, c.ID, client.ContainerInspectOptions{})
+			if err != nil && !errdefs.IsNotFound(err) { // it may have gone since
+				return err
+			}
+			ports = portsOf(inspected.Container)
+		}
+		exposed[c.ID], all[i].Ports = ports, slices.Concat(c.Ports, ports)
+	}
+	e.exposed = exposed
+	return nil
+}
+
+func portsOf(c container.InspectResponse) (ports []container.PortSummary) {
+	var all []network.Port
+	if c.Config != nil {
+		all = slices.AppendSeq(all, maps.Keys(c.Config.ExposedPorts))
+	}
+	if c.NetworkSettings != nil {
+		all = slices.AppendSeq(all, maps.Keys(c.NetworkSettings.Ports))
+	}
+	for _, port := range all {
+		ports = append(ports, container.PortSummary{PrivatePort: port.Num(), Type: string(port.Proto())})
+	}
+	return ports
 }
 
 func unreachable(err error) exposure.Problem {

@@ -155,3 +155,6 @@ func (b *Box) Do(f func() error) error {
 	}()
 	return <-done
 }
+
+// Path returns where a file of the box is seen from outside.
+func (b *Box) Path(inside string) string { return fmt.Sprintf("/proc/%d/root%s", b.pid, inside) }

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"io"
 	"slices"
+	"sort"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -48,6 +49,8 @@ func eachRoot(data []byte, visit func(Value) error) error {
 			return nil
 		case err != nil && strings.Contains(err.Error(), "exceeded max depth"):
 			return exposure.Mistakef("values are nested deeper than the limit of %d", maxDepth).Cure("flatten them")
+		case err != nil && strings.HasSuffix(err.Error(), misplaced):
+			return exposure.Mistakef("line %d: %s", firstMisplacedLine(data), misplaced).Cure("correct the YAML there; its indent may be wrong")
 		case err != nil:
 			return exposure.Mistakef("%s", strings.TrimPrefix(err.Error(), "yaml: ")).Cure("correct the YAML there")
 		}
@@ -58,6 +61,22 @@ func eachRoot(data []byte, visit func(Value) error) error {
 			return err
 		}
 	}
+}
+
+// misplaced is the parser's word on a wrong indent, for which it names the line where the mapping began.
+const misplaced = "did not find expected key"
+
+// firstMisplacedLine returns how many lines it takes to get that error.
+func firstMisplacedLine(data []byte) int {
+	lines := slices.Collect(bytes.Lines(data))
+	return sort.Search(len(lines), func(count int) bool {
+		parser := yaml.NewDecoder(bytes.NewReader(bytes.Join(lines[:count], nil)))
+		var err error
+		for err == nil {
+			err = parser.Decode(new(yaml.Node))
+		}
+		return strings.HasSuffix(err.Error(), misplaced)
+	})
 }
 
 // requoteJSON writes the strings of a JSON text with Go's escapes, which YAML has too, and leaves every
