@@ -154,6 +154,9 @@ func TestABackendThatRequiresHTTP1GetsIt(t *testing.T) {
 	backend.TLS = &tls.Config{NextProtos: []string{"h2", "http/1.1"}}
 	backend.Config.TLSNextProto = map[string]func(*http.Server, *tls.Conn, http.Handler){"h2": func(_ *http.Server, conn *tls.Conn, _ http.Handler) {
 		_, err := io.CopyN(io.Discard, conn, int64(len(http2.ClientPreface)))
+		if err != nil {
+			return
+		}
 		framer := http2.NewFramer(conn, conn)
 		for err = framer.WriteSettings(); err == nil; {
 			var frame http2.Frame
@@ -208,5 +211,39 @@ func TestWhatTheGatewayAPIAsksBeyondItsSuite(t *testing.T) {
 	}
 	if !strings.Contains(problems, "grpcroute/default/rpc") || strings.Contains(problems, "httproute/") {
 		t.Errorf("of an HTTPRoute and a younger GRPCRoute on one host, the Problems are %s", problems)
+	}
+}
+
+func TestAnAliasHasTheGuardsOfItsHost(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	app := r.service("app", reporter("app"))
+	aliased, admin := ingress("app", "/", "app", "server-alias=old.test", "tsappliance.io/share-with=theirs"), ingress("admin", "/admin", "app", onlyCI)
+	for name, guarding := range map[string]string{
+		"another namespace's": inTheirs(admin),
+		"a refused one":       inTheirs(ingress("admin", "/admin", "app", "auth-type=digest")),
+		"a wildcard's":        strings.Replace(admin, appHost, "'*.example.com'", 1),
+	} {
+		problems := r.load(80, app, inTheirs(app), aliased, guarding)
+		for _, host := range []string{appHost, "old.test"} {
+			for path, want := range map[string]int{"/": 200, "/admin": 403} {
+				if code, _ := r.dial(viaTailnet).get(host, path, ""); code != want {
+					t.Errorf("%s: %s%s gets %d, want %d; the Problems are %s", name, host, path, code, want, problems)
+				}
+			}
+		}
+	}
+}
+
+func TestAServerSnippetNamesAnIngressThatItLeavesOut(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	const snippet = "server-snippet=more_set_headers 'X-Frame-Options: DENY';"
+	app := r.service("app", reporter("app"))
+	for other, warns := range map[string]bool{"x=y": true, snippet: false} {
+		problems := r.load(80, app, ingress("a", "/", "app", snippet), ingress("b", "/b", "app", other))
+		if strings.Contains(problems, "the whole host") != warns {
+			t.Errorf("beside %s, the Problems are %s", other, problems)
+		}
 	}
 }

@@ -23,13 +23,21 @@ func (x *exchange) isOursToSet(name string) bool {
 // askAuthService sends the request's header, and what ingress-nginx adds to it.
 func (x *exchange) askAuthService(r *http.Request, c *check) refusal {
 	s, auth := x.server, c.Forward
-	target := x.fillURL(auth.Target)
+	x.checking = c
+	defer func() { x.checking = nil }()
 	service := exposure.Closest(c.authServices, x.fullHost, func(s *authService) string { return s.host })
 	if service == nil || service.group == nil {
 		return refusedAuthFailed
 	}
+	target, isClear := service.targetFor(x.fillURL(auth.Target))
+	if !isClear {
+		return refusedAuthFailed
+	}
 	call := x.copyOf(r, target)
 	defer call.Finish()
+	if x.hasOthersPassword() {
+		delete(call.Request.Header, "Authorization")
+	}
 	giveWay := limit.Ender(func() { call.Abort(errGaveWay) })
 	var hold limit.Hold
 	if s.inFlight.room.Take(&hold, x.owner, giveWay) != limit.Taken {
@@ -63,6 +71,14 @@ func (x *exchange) askAuthService(r *http.Request, c *check) refusal {
 	return x.takeVerdict(c, call.Response, whole)
 }
 
+// targetFor returns what the service's rule makes of a path and its query.
+func (s *authService) targetFor(written string) (target string, ok bool) {
+	asked, query, _ := strings.Cut(written, "?")
+	path, added, ok := s.rewriter.backendPath(asked)
+	query = added + textIf(added != "" && query != "", "&") + query
+	return path + textIf(query != "", "?") + query, ok
+}
+
 func (x *exchange) takeVerdict(c *check, answer *http.Response, whole string) refusal {
 	auth := c.Forward
 	if answer.StatusCode/100 == 2 {
@@ -70,8 +86,8 @@ func (x *exchange) takeVerdict(c *check, answer *http.Response, whole string) re
 	}
 	x.authCookies = append(x.authCookies, answer.Header["Set-Cookie"]...)
 	switch code := answer.StatusCode; {
-	case code/100 == 2 && c.namespace != x.route.Origin.Namespace():
-		return admitted // its headers may hold tokens, which are not for another team's backend
+	case code/100 == 2 && c.namespace != x.route.Origin.Namespace() && !slices.Contains(x.route.checks, c):
+		return admitted // its headers may hold tokens, which are not for another team's backend, unless that has joined its Gateway
 	case code/100 == 2:
 		for _, name := range auth.Headers {
 			if values := answer.Header[name]; len(values) > 0 {

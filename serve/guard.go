@@ -1,6 +1,7 @@
 package serve
 
 import (
+	"cmp"
 	"regexp"
 	"slices"
 
@@ -12,6 +13,7 @@ import (
 // check is a policy that a request must pass: its rule's own, or a guard's.
 type check struct {
 	*exposure.Policy
+	// namespace is that of the policy's author.
 	namespace string
 	// authServices are those that Forward may ask, in order of precedence.
 	authServices []authService
@@ -23,8 +25,9 @@ type check struct {
 
 // authService answers for the requests to a host. It has no group if it cannot be asked.
 type authService struct {
-	host  string
-	group *httpclient.Group
+	host     string
+	group    *httpclient.Group
+	rewriter rewriter
 }
 
 // guard has no checks if it closes its place to everyone.
@@ -36,7 +39,7 @@ type guard struct {
 // checks returns one for each policy of a chain, the widest first.
 func (b builder) checks(site *exposure.PlannedSite, origin exposure.Origin, policy *exposure.Policy) (checks []*check) {
 	for p := range policy.Chain {
-		c := &check{Policy: p, namespace: origin.Namespace()}
+		c := &check{Policy: p, namespace: cmp.Or(p.Namespace, origin.Namespace())}
 		if p.Forward != nil {
 			c.authServices = b.authServices(site, p.Forward)
 		}
@@ -58,7 +61,10 @@ func (b builder) authServices(site *exposure.PlannedSite, auth *exposure.Forward
 		logins = []exposure.Login{{Backend: auth.Backend}}
 	}
 	for _, login := range logins {
-		service := authService{host: login.Host}
+		service := authService{host: login.Host, rewriter: rewriter{target: login.Target, mount: login.Mount}}
+		if login.Match.Kind == exposure.Pattern {
+			service.rewriter.pattern = b.pattern(login.Match.Path)
+		}
 		if login.Backend.Pool != "" {
 			service.group = b.group(login.Backend)
 		}

@@ -23,7 +23,6 @@ type exchange struct {
 	// id is the request's. It lies in idRoom, unless the client has given a longer one.
 	id     []byte
 	idRoom [32]byte
-	tls    bool
 	host   string // as rules spell it
 	// fullHost has the FQDN in place of a short name of the site.
 	fullHost string
@@ -31,6 +30,8 @@ type exchange struct {
 	target   string // the path for the backend
 	route    *route
 	checks   []*check
+	// checking is the one of checks whose templates are being filled, if any.
+	checking *check
 	// reached are the stages of the route that the request has come to.
 	reached []stage
 	query   string // what the rule adds
@@ -69,6 +70,8 @@ type exchange struct {
 	upgraded atomic.Pointer[context.CancelCauseFunc]
 	// writing is set while the client is being waited for.
 	writing atomic.Bool
+	// tls lies here to fill padding, since a larger exchange would take the next size of allocation.
+	tls bool
 	// failure is why the backend gave no answer.
 	failure error
 

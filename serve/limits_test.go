@@ -248,3 +248,75 @@ func TestRetries(t *testing.T) {
 		}
 	}
 }
+
+func TestBufferingEndsWithItsRequest(t *testing.T) {
+	t.Parallel()
+	const buffering = nginxKey + "proxy-request-buffering: 'on'"
+	for name, c := range map[string]struct {
+		rule string
+		end  func(r *rig, app string)
+		want int
+	}{
+		"a time-out": {"timeouts: {request: 100ms}", func(*rig, string) {}, http.StatusGatewayTimeout},
+		"eviction":   {"", func(r *rig, _ string) { r.inFlight.list()[0].abort(errGaveWay) }, statusClientGone},
+		"a new policy": {"", func(r *rig, app string) {
+			r.load(80, app, plainGateway, httpRoute("app", buffering+", tsappliance.io/allow: tag:ci", routeToApp))
+		}, http.StatusBadGateway},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			r := newRig(t)
+			app := r.service("app", reporter("app"))
+			r.load(80, app, plainGateway, httpRoute("app", buffering, routeToApp+c.rule))
+			client := r.dial(viaTailnet)
+			client.send("POST / HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\n" + inChunks + "\r\n\r\n")
+			got := client.answer() // 100, once the body is being read
+			c.end(r, app)
+			if got.code == http.StatusContinue {
+				got = client.answer()
+			}
+			if got.code != c.want {
+				t.Errorf("got %d, want %d", got.code, c.want)
+			}
+		})
+	}
+}
+
+func TestARateLimitAloneClosesNothing(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	app := r.service("app", reporter("app"))
+	broken := routeToApp + "matches: [{path: {type: RegularExpression, value: '/api/(?!x)'}}]"
+	for _, docs := range [][]string{
+		{ingress("all", "/", "app"), ingress("beta", "/api/v1+beta", "app", "limit-rps=100")},
+		{plainGateway, httpRoute("all", "", routeToApp), httpRoute("beta", nginxKey+"limit-rps: '100'", broken)},
+	} {
+		problems := r.load(80, append(docs, app)...)
+		for _, path := range []string{"/api/v1+beta", "/api/v2"} {
+			if got := r.ask(viaTailnet, "GET "+path, ""); got.code != http.StatusOK {
+				t.Errorf("%s gets %d; the Problems are %s", path, got.code, problems)
+			}
+		}
+	}
+}
+
+func TestAListenerSetSaysThatItHasNoLimits(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	app := r.service("app", reporter("app"))
+	gateway := strings.Replace(plainGateway, "spec: {", "spec: {allowedListeners: {namespaces: {from: All}}, ", 1)
+	route := strings.Replace(httpRoute("app", "", routeToApp), "{name: edge}", "{name: set, kind: ListenerSet}", 1)
+	for annotation, isServed := range map[string]bool{
+		nginxKey + "limit-rpm: '1'": true, nginxKey + "proxy-body-size: '1'": true, nginxKey + "proxy-read-timeout: '1'": true,
+		nginxKey + "auth-url: 'http://auth'": false, nginxKey + "auth-tls-secret: ca": false,
+		nginxKey + "denylist-source-range: 127.0.0.1": false, "tsappliance.io/allow: tag:ci": false,
+	} {
+		set := `{apiVersion: gateway.networking.k8s.io/v1, kind: ListenerSet, metadata: {name: set, annotations: {` + annotation + `}},
+  spec: {parentRef: {name: edge}, listeners: [{name: app, hostname: ` + appHost + `, protocol: HTTP, port: 80}]}}`
+		problems := r.load(80, app, gateway, set, route)
+		got := r.ask(viaTailnet, "GET /", "")
+		if (got.code == http.StatusOK) != isServed || strings.Contains(problems, "no effect on a ListenerSet") != isServed {
+			t.Errorf("with %s: got %d; the Problems are %s", annotation, got.code, problems)
+		}
+	}
+}

@@ -3,6 +3,8 @@ package serve
 import (
 	"bufio"
 	"crypto/tls"
+	"crypto/x509/pkix"
+	"encoding/asn1"
 	"fmt"
 	"net/http"
 	"net/netip"
@@ -178,6 +180,123 @@ func TestClientCertificates(t *testing.T) {
 		}
 		if code, _ := ask("b.example.com", &ann); want[0] == http.StatusOK && code != http.StatusMisdirectedRequest {
 			t.Errorf("with %s, a connection for another host gets %d", setting, code)
+		}
+	}
+}
+
+const nginxKey = "nginx.ingress.kubernetes.io/"
+
+// sharedGateway takes routes from every namespace.
+func sharedGateway(annotations ...string) string {
+	gateway, _, _ := strings.Cut(asRoute(true, annotations...), "\n---\n")
+	return strings.Replace(gateway, "port: 80}", "port: 80, allowedRoutes: {namespaces: {from: All}}}", 1)
+}
+
+func theirRoute(annotations string) string {
+	return strings.Replace(inTheirs(httpRoute("theirs", annotations, routeToApp)), "{name: edge}", "{name: edge, namespace: default}", 1)
+}
+
+func TestAGatewaysPasswordStaysInItsNamespace(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	app := inTheirs(r.service("app", reporter("app")))
+	echo := startBackend(t, func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("X-Seen", r.Header.Get("Authorization")+r.Header.Get("X-Copy")+r.URL.RawQuery)
+	})
+	const copying = "proxy_set_header X-Copy $http_authorization;"
+	asking := nginxKey + "auth-response-headers: X-Seen, " + nginxKey + "auth-url: 'http://" + echo
+	for _, annotations := range []string{
+		nginxKey + "configuration-snippet: '" + copying + "'", asking + "'", asking + "?$http_authorization'",
+		asking + "', " + nginxKey + "auth-snippet: '" + copying + "'",
+	} {
+		r.load(80, app, users, sharedGateway(withPassword...), theirRoute(annotations))
+		code, got := r.dial(viaTailnet).get(appHost, "/", login("sha", "secret"))
+		if code != http.StatusOK || strings.Contains(fmt.Sprint(got.Header), "Basic") {
+			t.Errorf("with %s: got %d, and the backend %v", annotations, code, got.Header)
+		}
+	}
+	own := append([]string{"auth-url=http://" + echo, "auth-snippet=" + copying, "auth-response-headers=X-Seen"}, withPassword...)
+	r.load(80, app, users, sharedGateway(own...), theirRoute(""))
+	_, got := r.dial(viaTailnet).get(appHost, "/", login("sha", "secret"))
+	if strings.Count(got.Header.Get("X-Seen"), "Basic") != 2 {
+		t.Errorf("the Gateway's own service is to get the password, and the route its answer: %v", got.Header)
+	}
+}
+
+func TestARouteCannotAmendItsGatewaysLogin(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	app := r.service("app", reporter("app"))
+	gateway := sharedGateway("auth-url=http://"+startBackend(t, cookieAuth), "auth-response-headers=X-Asked")
+	for annotation, want := range map[string]int{
+		"auth-response-headers: X-User": 403, "auth-method: POST": 403, "auth-signin-redirect-param: back": 403,
+		"auth-response-headers: x-asked": 200, "auth-method: get": 200,
+	} {
+		problems := r.load(80, app, gateway, httpRoute("app", nginxKey+annotation, routeToApp))
+		if got := r.ask(viaTailnet, "GET /", "Cookie: a\r\nX-User: forged\r\n"); got.code != want {
+			t.Errorf("with %s: got %d, want %d; the Problems are %s", annotation, got.code, want, problems)
+		}
+	}
+}
+
+func TestASparedRouteKeepsTheRestOfItsGatewaysPolicy(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	app, spared := r.service("app", reporter("app")), httpRoute("app", nginxKey+"enable-global-auth: 'false'", routeToApp)
+	const elsewhere, here = "allowlist-source-range=100.64.0.7", "allowlist-source-range=127.0.0.1"
+	for _, c := range []struct {
+		annotations []string
+		headers     string
+		want        int
+	}{
+		{nil, "", 200},
+		{[]string{elsewhere}, "", 403},
+		{append([]string{elsewhere}, withPassword...), "", 401},
+		{append([]string{elsewhere}, withPassword...), login("sha", "secret"), 200},
+		{append([]string{here}, withPassword...), "", 200},
+	} {
+		r.load(80, app, users, sharedGateway(append(c.annotations, "satisfy=any", "auth-url=http://127.0.0.1:1")...), spared)
+		if got := r.ask(viaTailnet, "GET /", c.headers); got.code != c.want {
+			t.Errorf("with %v and %q: got %d, want %d", c.annotations, c.headers, got.code, c.want)
+		}
+	}
+}
+
+func TestARouteThatLosesToTheOtherKindKeepsItsPlaceGuarded(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	app := r.service("app", reporter("app"))
+	twoPorts := strings.Replace(plainGateway, "port: 80}", "port: 80}, {name: other, protocol: HTTP, port: 81}", 1)
+	for winner, loser := range map[string]string{"HTTPRoute": "GRPCRoute", "GRPCRoute": "HTTPRoute"} {
+		older := strings.NewReplacer("HTTPRoute", winner, "{name: edge}", "{name: edge, port: 80}").Replace(httpRoute("a", "", routeToApp))
+		newer := strings.Replace(httpRoute("b", "tsappliance.io/allow: tag:ci", routeToApp), "HTTPRoute", loser, 1)
+		for _, gateway := range []string{plainGateway, twoPorts} {
+			problems := r.load(80, app, gateway, routeOn(appHost, older), routeOn(appHost, newer))
+			if got := r.ask(viaTailnet, "GET /pkg.Service/Method", ""); got.code != http.StatusForbidden {
+				t.Errorf("behind the %s: got %d; the Problems are %s", winner, got.code, problems)
+			}
+		}
+	}
+}
+
+func TestDistinguishedNamesAreWrittenAsOpenSSLWritesThem(t *testing.T) {
+	t.Parallel()
+	part := func(value string, id ...int) pkix.RelativeDistinguishedNameSET {
+		return pkix.RelativeDistinguishedNameSET{{Type: id, Value: value}}
+	}
+	for want, name := range map[string]pkix.RDNSequence{
+		"emailAddress=a@b.c,CN=ann,UID=7,DC=corp": {
+			part("corp", 0, 9, 2342, 19200300, 100, 1, 25), part("7", 0, 9, 2342, 19200300, 100, 1, 1),
+			part("ann", 2, 5, 4, 3), part("a@b.c", 1, 2, 840, 113549, 1, 9, 1),
+		},
+		`O=\#a\,CN=b\0A\ ,CN=Zo\C3\AB`:   {part("Zoë", 2, 5, 4, 3), part("#a,CN=b\n ", 2, 5, 4, 10)},
+		"1.2.3.4=#130178,serialNumber=1": {part("1", 2, 5, 4, 5), part("x", 1, 2, 3, 4)},
+		"OU=b+CN=a":                      {append(part("a", 2, 5, 4, 3), part("b", 2, 5, 4, 11)...)},
+	} {
+		raw, err := asn1.Marshal(name)
+		must(t, err)
+		if got := distinguishedName(raw); got != want {
+			t.Errorf("got %s, want %s", got, want)
 		}
 	}
 }

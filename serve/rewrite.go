@@ -12,16 +12,27 @@ import (
 
 var capture = regexp.MustCompile(`\$[1-9]`)
 
+// rewriter is what a rule does to a path. Its zero value changes none.
+type rewriter struct {
+	target  string
+	pattern *regexp.Regexp
+	mount   exposure.Mount
+}
+
+func (x *exchange) backendPath() (path, query string, ok bool) {
+	return rewriter{x.route.edits().Target, x.route.pattern, x.route.Filters.Mount}.backendPath(x.path)
+}
+
 // rewrite captures from the path as the client wrote it, so that nothing is decoded on the way. It
 // fails if that reads otherwise than the path that was matched, or would climb out of the target.
-func (x *exchange) rewrite(target string) (path, query string, ok bool) {
-	path, query, _ = strings.Cut(target, "?")
-	if !capture.MatchString(target) {
+func (r rewriter) rewrite(asked string) (path, query string, ok bool) {
+	path, query, _ = strings.Cut(r.target, "?")
+	if !capture.MatchString(r.target) {
 		return path, query, true
 	}
-	groups := []string{x.path}
-	if x.route.pattern != nil {
-		groups = x.route.pattern.FindStringSubmatch(x.path)
+	groups := []string{asked}
+	if r.pattern != nil {
+		groups = r.pattern.FindStringSubmatch(asked)
 	}
 	fill := func(text string, escape func(string) string) string {
 		return capture.ReplaceAllStringFunc(text, func(name string) string {
@@ -40,22 +51,22 @@ func (x *exchange) rewrite(target string) (path, query string, ok bool) {
 // backendPath returns what the backend is asked for, still as the client encoded it. It
 // fails for a path that does not spell its mount plainly, or could climb out of the
 // backend's own.
-func (x *exchange) backendPath() (path, query string, ok bool) {
-	if edits := x.route.Filters.Edits; edits != nil && edits.Target != "" {
-		return x.rewrite(edits.Target)
+func (r rewriter) backendPath(asked string) (path, query string, ok bool) {
+	if r.target != "" {
+		return r.rewrite(asked)
 	}
-	path, ok = x.mountedPath()
-	return path, x.route.Filters.Mount.Query, ok
+	path, ok = r.mountedPath(asked)
+	return path, r.mount.Query, ok
 }
 
-func (x *exchange) mountedPath() (string, bool) {
-	mount, base := strings.TrimSuffix(x.route.Filters.Mount.From, "/"), x.route.Filters.Mount.To
+func (r rewriter) mountedPath(asked string) (string, bool) {
+	mount, base := strings.TrimSuffix(r.mount.From, "/"), r.mount.To
 	if mount == "" && base == "" {
-		return x.path, true
+		return asked, true
 	}
-	segments := strings.SplitAfterN(x.path, "/", strings.Count(mount, "/")+2)
+	segments := strings.SplitAfterN(asked, "/", strings.Count(mount, "/")+2)
 	head := strings.TrimSuffix(strings.Join(segments[:min(len(segments), strings.Count(mount, "/")+1)], ""), "/")
-	rest := x.path[len(head):]
+	rest := asked[len(head):]
 	switch {
 	case exposure.DecodePath(head) != mount || base != "" && match.HasParent(rest):
 		return "", false

@@ -2,12 +2,14 @@ package serve
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"io"
 	"net/http"
 	"strings"
 	"time"
 
+	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
 	"github.com/tsappliance/tsappliance/internal/web/httpclient"
 )
@@ -85,6 +87,8 @@ func (x *exchange) holdBody() (release func(), err error) {
 	x.held = new(heldBody)
 	delete(x.call.Request.Header, "Expect") // the first read has the server answer it
 	client := http.NewResponseController(&x.out)
+	stop := x.endReadOnAbort(client)
+	defer stop()
 	for size := firstPiece; err == nil; size = min(2*size, longestPiece) {
 		charge := new(limit.Charge)
 		if !x.server.admit(charge, x.caller, x.owner, x, size) {
@@ -94,6 +98,10 @@ func (x *exchange) holdBody() (release func(), err error) {
 		piece := make([]byte, 0, size)
 		for len(piece) < size && err == nil {
 			_ = client.SetReadDeadline(time.Now().Add(bufferPause)) // a client that has gone shows in the read
+			// This follows the new deadline, which may have replaced the one that an abort has set.
+			if cause := x.call.AbortCause(); cause != nil {
+				return release, cause
+			}
 			var n int
 			n, err = x.call.Body.Read(piece[len(piece):size])
 			piece = piece[:len(piece)+n]
@@ -105,8 +113,23 @@ func (x *exchange) holdBody() (release func(), err error) {
 	}
 	_ = client.SetReadDeadline(time.Time{})
 	if !errors.Is(err, io.EOF) {
-		return release, httpclient.BodyError{Err: err}
+		return release, cmp.Or[error](x.call.AbortCause(), httpclient.BodyError{Err: err})
 	}
 	x.call.Body, x.call.Request.Trailer = x.held.reader(), nil
 	return release, nil
+}
+
+// endReadOnAbort has an abort end a read that waits for the client. Once stop returns, client is no longer used.
+func (x *exchange) endReadOnAbort(client *http.ResponseController) (stop func()) {
+	done := make(chan struct{})
+	cancel := x.call.AfterAbort(func() {
+		defer close(done)
+		contain.Run(func() { _ = client.SetReadDeadline(time.Now()) }, nil) // fails only if it is closed already
+	})
+	return func() {
+		isCancelled := cancel()
+		if !isCancelled {
+			<-done
+		}
+	}
 }

@@ -4,14 +4,11 @@ import (
 	"bytes"
 	"crypto/sha1"
 	"crypto/x509"
-	"crypto/x509/pkix"
-	"encoding/asn1"
 	"encoding/hex"
 	"encoding/pem"
 	"fmt"
 	"net/http"
 	"net/url"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -42,7 +39,9 @@ func (certificateStage) admit(x *exchange, _ *http.Request) refusal {
 		shown := c.authority.verify(x)
 		why := c.judgeCertificate(shown)
 		if why == refusedNoClientCertificate && c.Certificate.ErrorPage != "" {
+			x.checking = c
 			x.out.Header().Set("Location", x.fillURL(c.Certificate.ErrorPage))
+			x.checking = nil
 			return refusedToCertificatePage
 		} else if why != admitted {
 			return why
@@ -184,15 +183,6 @@ func (s *shownCertificate) value(v exposure.Variable) string {
 		return strings.ReplaceAll(url.QueryEscape(string(text)), "+", "%20")
 	}
 	return ""
-}
-
-var controlCharacter = regexp.MustCompile(`[\x00-\x1f\x7f]`)
-
-// distinguishedName follows RFC 2253, and keeps the certificate's own order.
-func distinguishedName(raw []byte) string {
-	var name pkix.RDNSequence
-	_, _ = asn1.Unmarshal(raw, &name) // TLS has parsed it
-	return controlCharacter.ReplaceAllStringFunc(name.String(), func(c string) string { return fmt.Sprintf(`\%02X`, c) })
 }
 
 func (s *shownCertificate) fields(withPEM bool) (fields []httpclient.Field) {

@@ -43,9 +43,10 @@ func (x *exchange) logIn(r *http.Request, c *check) refusal {
 		return admitted
 	}
 	byService := x.askAuthService(r, c)
-	if byService == admitted {
+	switch byService {
+	case admitted:
 		x.out.Header().Del("WWW-Authenticate")
-	} else if byService == refusedPolicy {
+	case refusedPolicy:
 		return cmp.Or(byPassword, byService) // a password could still let the caller in
 	}
 	return byService

@@ -131,9 +131,8 @@ func valueIn(list, separator, name string) string {
 
 // headerValue never gives a client's word for a field that is ours to set, nor a password that is another namespace's.
 func (x *exchange) headerValue(name string) string {
-	isOthersPassword := func(c *check) bool { return c.Basic != nil && c.namespace != x.route.Origin.Namespace() }
 	switch {
-	case name == "Authorization" && slices.ContainsFunc(x.checks, isOthersPassword):
+	case name == "Authorization" && x.hasOthersPassword():
 		return ""
 	case name == "Authorization" && x.authorization != "":
 		return x.authorization
@@ -152,6 +151,15 @@ func (x *exchange) headerValue(name string) string {
 		}
 	}
 	return ""
+}
+
+// hasOthersPassword reports whether a password is asked for by another namespace than the one that would get it.
+func (x *exchange) hasOthersPassword() bool {
+	reader := x.route.Origin.Namespace()
+	if x.checking != nil {
+		reader = x.checking.namespace
+	}
+	return slices.ContainsFunc(x.checks, func(c *check) bool { return c.Basic != nil && c.namespace != reader })
 }
 
 // requestURI returns the path and the query, even of a target that was a whole URL.

@@ -11,7 +11,7 @@ import (
 )
 
 func hasHost(host string) func(*Object) {
-	return func(o *Object) { o.Site.Hosts = []NamedHost{{o.Origin, host}} }
+	return func(o *Object) { o.Site.Hosts = []NamedHost{{Origin: o.Origin, Host: host}} }
 }
 
 func wantsTags(tags ...string) func(*Object) {

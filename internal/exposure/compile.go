@@ -76,7 +76,7 @@ func Compile(spec Spec, facts Facts) *Plan {
 	spec = spec.underGivenTags(facts)
 	c := compiler{
 		facts: facts, pools: spec.Pools, supplied: spec.Supplied, reported: map[Problem]bool{}, lost: map[Origin]bool{}, namesAHost: map[string]bool{},
-		loginBackends: map[LoginPath]Backend{},
+		loginBackends: map[LoginPath]Login{},
 		plan: &Plan{
 			PlannedSite: PlannedSite{Addrs: facts.Grants.Addrs}, AdminPort: facts.AdminPort, GivenTags: facts.Grants.Tags,
 			byAddr: map[netip.Addr]int{}, Pools: map[PoolID]*PlannedPool{}, Outcomes: map[string]Outcome{},
@@ -120,7 +120,7 @@ type compiler struct {
 	lost       map[Origin]bool // the rules that have lost a conflict
 	namesAHost map[string]bool // by object
 	// loginBackends has the authentication services that are named by a host of the appliance's own.
-	loginBackends map[LoginPath]Backend
+	loginBackends map[LoginPath]Login
 }
 
 func (c *compiler) report(p Problem) {

@@ -2,7 +2,6 @@ package exposure
 
 import (
 	"fmt"
-	"reflect"
 	"regexp"
 	"slices"
 	"strings"
@@ -24,6 +23,16 @@ type Guard struct {
 	OnlyOwnNamespace bool
 	// SparesOtherHosts leaves alone another namespace's rules for a narrower host, which is that namespace's.
 	SparesOtherHosts bool
+	// aliasIn is set on a copy for an alias of the guarded host. The copy binds only that namespace, whose alias it is.
+	aliasIn string
+}
+
+// Restricts reports whether the Guard keeps anyone out.
+func (g *Guard) Restricts() bool { return g.Policy == nil || g.Policy.Restricts() }
+
+// isForAnothersAlias reports whether the Guard is a copy that has no say over a namespace.
+func (g *Guard) isForAnothersAlias(namespace string) bool {
+	return g.aliasIn != "" && g.aliasIn != namespace
 }
 
 // spares reports whether the Guard has no say over another namespace's rule or stream for a host.
@@ -32,7 +41,8 @@ func (g *Guard) spares(host string) bool {
 }
 
 func (g *Guard) sparesStream(s *PlannedStream) bool {
-	return g.spares(s.Host) && g.Origin.Namespace() != s.Origin.Namespace()
+	namespace := s.Origin.Namespace()
+	return g.spares(s.Host) && g.Origin.Namespace() != namespace || g.isForAnothersAlias(namespace)
 }
 
 // Guard returns the one that the Rule leaves, if it has a policy or is refused.
@@ -99,6 +109,38 @@ func (c *compiler) guards(site Site) {
 			c.site.Guards = append(c.site.Guards, g)
 		}
 	}
+	c.site.Guards = append(c.site.Guards, aliasGuards(c.site, site.Hosts, c.canonical)...)
+}
+
+// aliasGuards repeats, for each alias, those guards of its host that it does not have already.
+func aliasGuards(site *PlannedSite, hosts []NamedHost, canonical func(string) string) (copies []Guard) {
+	type alias struct{ namespace, name, host string }
+	var index *GuardIndex
+	seen := map[alias]bool{}
+	for _, named := range hosts {
+		if named.AliasOf == "" {
+			continue
+		}
+		a := alias{named.Origin.Namespace(), canonical(named.Host), canonical(named.AliasOf)}
+		if seen[a] {
+			continue
+		}
+		seen[a] = true
+		if index == nil {
+			index = NewGuardIndex(site, regexp.MustCompile) // every source checks its patterns first
+		}
+		for g := range index.ofHost(a.host) {
+			isSpared := g.namespace != a.namespace && g.spares(a.host)
+			isRepeated := g.namespace == a.namespace && g.Host == a.host && slices.Contains(site.Hosts[a.name], g.Origin.Object)
+			if isSpared || isRepeated || g.coversHost(a.name) {
+				continue
+			}
+			copied := *g.Guard
+			copied.Host, copied.aliasIn = a.name, a.namespace
+			copies = append(copies, copied)
+		}
+	}
+	return copies
 }
 
 // hostsWithNginxPatterns returns the hosts on which nginx reads every path as a pattern.
@@ -127,7 +169,7 @@ func (c *compiler) applyGuards() {
 		}
 		c.closeGuardedStreams(index, l)
 	}
-	c.logins()
+	c.logins(index)
 }
 
 // reportGuarded tells the author of a rule that lies wholly inside another's Guard. If that
@@ -139,7 +181,7 @@ func (c *compiler) reportGuarded(index *GuardIndex, l *PlannedListener, r *Rule)
 	routed := NewRouted(r)
 	for _, g := range index.AppendMet(nil, routed, r.Host, routed.beginning) {
 		coversAll := g.When == nil && (g.Match.Kind == Prefix || g.Match.Kind == Default || r.Match.Kind == Exact)
-		if !coversAll || r.Policy.has(func(own *Policy) bool { return reflect.DeepEqual(own, g.Policy) }) {
+		if !coversAll || r.Policy.has(func(own *Policy) bool { return own.asksTheSame(g.Policy) }) {
 			continue
 		}
 		place, other := r.frontend(l.Port, l.TLS), g.Origin.Object

@@ -162,7 +162,7 @@ func (g *indexedGuard) hasAConditionBeyond(r Routed) bool {
 // binds reports whether a request for host that is routed to r must pass g, if g covers its path.
 func (index *GuardIndex) binds(g *indexedGuard, r Routed, host string) bool {
 	switch {
-	case g.spares(r.rule.Host) && g.namespace != r.namespace:
+	case g.spares(r.rule.Host) && g.namespace != r.namespace, g.isForAnothersAlias(r.namespace):
 		return false
 	case g.Origin.Object == r.rule.Origin.Object && r.rule.Policy.has(func(own *Policy) bool { return own == g.Policy }):
 		return false // the rule has that policy itself
@@ -200,9 +200,12 @@ func (index *GuardIndex) tables(host string, yield func(*hostGuards) bool) {
 	}
 }
 
-// ofHost yields every guard that covers a host.
+// ofHost yields every guard that covers a host. A nil index has none.
 func (index *GuardIndex) ofHost(host string) iter.Seq[*indexedGuard] {
 	return func(yield func(*indexedGuard) bool) {
+		if index == nil {
+			return
+		}
 		index.tables(host, func(h *hostGuards) bool {
 			for _, g := range h.all {
 				if g.coversHost(host) && !yield(g) {

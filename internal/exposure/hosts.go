@@ -12,6 +12,8 @@ type NamedHost struct {
 	Origin Origin
 	// Host is a name, a *.wildcard or NodeHost.
 	Host string
+	// AliasOf is set if Host is a further name for that host, and so must have its guards.
+	AliasOf string
 }
 
 // Owners are the objects that name a host, oldest first.

@@ -3,6 +3,7 @@ package exposure
 import (
 	"cmp"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -25,9 +26,9 @@ type SiteAddress struct {
 
 // NamedLogin is a rule of any node that may be the one for a LoginPath with a Host.
 type NamedLogin struct {
-	At      LoginPath
-	Site    SiteID
-	Backend Backend
+	At   LoginPath
+	Site SiteID
+	Login
 	// IsTrusted is set if the policy's own namespace has written the rule for that very host.
 	IsTrusted bool
 	// ForSiteName is set if the rule is for its Site's name, whatever that turns out to be.
@@ -37,13 +38,14 @@ type NamedLogin struct {
 // findNamedLogins fills in the Logins of each node.
 func (f *Fleet) findNamedLogins() {
 	var byHost map[string][]siteRule
+	guards := loginGuards{}
 	for i := range f.Nodes {
 		n := &f.Nodes[i]
 		for at, isOnOwnHost := range n.namedLoginPaths() {
 			if byHost == nil {
 				byHost = f.rulesByHost()
 			}
-			n.Logins = append(n.Logins, namedLoginsAt(at, isOnOwnHost, byHost)...)
+			n.Logins = append(n.Logins, namedLoginsAt(at, isOnOwnHost, byHost, guards)...)
 		}
 		slices.SortStableFunc(n.Logins, func(a, b NamedLogin) int { return a.At.compare(b.At) })
 	}
@@ -76,21 +78,23 @@ func (n Node) namedLoginPaths() (paths map[LoginPath]bool) {
 
 type siteRule struct {
 	portRule
-	site SiteID
+	id   SiteID
+	site *Site
 }
 
 // rulesByHost keeps those that are for a Site's own name under the first label of that.
 func (f *Fleet) rulesByHost() map[string][]siteRule {
 	byHost := map[string][]siteRule{}
 	for n := range f.Running {
-		for _, site := range n.Sites {
+		for s := range n.Sites {
+			site := &n.Sites[s]
 			for _, l := range site.Listeners {
 				for i := range l.Rules {
 					host := shortened(l.Rules[i].Host)
 					if host == "" || host == NodeHost {
 						host = cmp.Or(site.VIP.Service.Label(), n.Hostname)
 					}
-					byHost[host] = append(byHost[host], siteRule{portRule{&l.Rules[i], l.Port, l.isTLS()}, SiteID{n.ID, site.VIP}})
+					byHost[host] = append(byHost[host], siteRule{portRule{&l.Rules[i], l.Port, l.isTLS()}, SiteID{n.ID, site.VIP}, site})
 				}
 			}
 		}
@@ -98,21 +102,83 @@ func (f *Fleet) rulesByHost() map[string][]siteRule {
 	return byHost
 }
 
-// namedLoginsAt returns them in order of precedence. On the app's own host, a rule for every path is the app's.
-func namedLoginsAt(at LoginPath, isOnOwnHost bool, byHost map[string][]siteRule) (logins []NamedLogin) {
+// namedLoginsAt returns the best rule of each Site, in order of precedence. On the app's own host, a rule for every path is the app's.
+func namedLoginsAt(at LoginPath, isOnOwnHost bool, byHost map[string][]siteRule, guards loginGuards) (logins []NamedLogin) {
 	label, _, _ := strings.Cut(at.Host, ".")
 	isUsual := func(port uint16) bool { return port == 80 || port == 443 }
 	candidates := slices.DeleteFunc(slices.Concat(byHost[at.Host], byHost[label]), func(r siteRule) bool {
-		return r.port != at.Port && (!isUsual(r.port) || !isUsual(at.Port)) || !r.takesLogin(at.Path, isOnOwnHost)
+		return r.port != at.Port && (!isUsual(r.port) || !isUsual(at.Port)) || !r.takesLogin(at, isOnOwnHost)
 	})
-	slices.SortStableFunc(candidates, func(a, b siteRule) int { return a.compare(b.portRule) })
+	_, isSiteName := TailnetLabel(at.Host)
+	isTrusted := func(r siteRule) bool { return r.Host == at.Host && r.Origin.Namespace() == at.Namespace }
+	slices.SortStableFunc(candidates, func(a, b siteRule) int {
+		return cmp.Or(compareBools(a.Host == "", b.Host == ""), a.compare(b.portRule))
+	})
+	type place struct {
+		site        SiteID
+		forSiteName bool
+	}
+	best := map[place]siteRule{}
+	isOutranked := false // a rule of the policy's own namespace has lost, so none that is wider may be trusted
 	for _, r := range candidates {
-		isForHost := r.Host == at.Host
+		key := place{r.id, isSiteName || r.Host != at.Host}
+		if winner, hasLost := best[key]; hasLost {
+			isOutranked = isOutranked || isTrusted(r) && !isTrusted(winner)
+			continue
+		}
+		best[key] = r
 		logins = append(logins, NamedLogin{
-			At: at, Site: r.site, Backend: r.loginBackend(), ForSiteName: !isForHost, IsTrusted: isForHost && r.Origin.Namespace() == at.Namespace,
+			At: at, Site: r.id, Login: r.login(at, guards.over(r, at.Host), at.Host),
+			ForSiteName: r.Host != at.Host, IsTrusted: isTrusted(r) && !isOutranked,
 		})
 	}
 	return logins
+}
+
+// loginGuards keeps the results of guardsOver, which reads a whole Site.
+type loginGuards map[loginHost]*GuardIndex
+
+type loginHost struct {
+	site           SiteID
+	written, named string
+}
+
+func (known loginGuards) over(r siteRule, host string) *GuardIndex {
+	key := loginHost{r.id, r.Host, host}
+	if _, isKnown := known[key]; !isKnown {
+		known[key] = r.guardsOver(host)
+	}
+	return known[key]
+}
+
+// guardsOver returns the guards that the rule's Site will have on a host, if the host leads to that rule.
+func (r siteRule) guardsOver(host string) *GuardIndex {
+	canonical := func(written string) string {
+		if shortened(written) == shortened(host) || written != "" && written == r.Host || written == NodeHost && r.Host != host {
+			return host
+		}
+		return written
+	}
+	planned := &PlannedSite{Hosts: map[string]Owners{}, Guards: slices.Clone(r.site.Guards)}
+	for _, named := range r.site.Hosts {
+		name := canonical(named.Host)
+		planned.Hosts[name] = append(planned.Hosts[name], named.Origin.Object)
+	}
+	hasPatterns := false
+	for _, l := range r.site.Listeners {
+		planned.Guards = append(planned.Guards, l.Guards()...)
+		hasPatterns = hasPatterns || slices.ContainsFunc(l.Rules, func(rule Rule) bool {
+			return strings.HasPrefix(rule.Match.Path, NginxAnchor) && canonical(rule.Host) == host
+		})
+	}
+	for i := range planned.Guards {
+		g := &planned.Guards[i]
+		g.Host = canonical(g.Host)
+		g.OpenEnded = g.OpenEnded || hasPatterns && g.Host == host && !g.ManyLabels
+	}
+	planned.Guards = append(planned.Guards, aliasGuards(planned, r.site.Hosts, canonical)...)
+	planned.Guards = slices.DeleteFunc(planned.Guards, func(g Guard) bool { return !g.coversHost(host) })
+	return NewGuardIndex(planned, regexp.MustCompile) // every source checks its patterns first
 }
 
 // namedLogins chooses, for each LoginPath, the first rule that its host is known to lead to.
@@ -122,7 +188,7 @@ func (c *compiler) namedLogins(all []NamedLogin) {
 		isSites := func(addr netip.Addr) bool { return addr == login.Site.VIP.Addr || slices.Contains(site.Addrs, addr) }
 		leadsThere := !login.ForSiteName && slices.ContainsFunc(c.facts.DNS[login.At.Host].Addrs, isSites)
 		if _, isChosen := c.loginBackends[login.At]; !isChosen && (login.IsTrusted || site.FQDN == login.At.Host || leadsThere) {
-			c.loginBackends[login.At] = login.Backend
+			c.loginBackends[login.At] = login.Login
 		}
 	}
 }

@@ -131,7 +131,7 @@ func (a *assignment) reserveHosts(home *Node) {
 		held := a.ledger.won[b.Asset][a.ledger.indexOf(b.Holding)]
 		forAny, isAsked := a.ledger.holderOf(Asset{Kind: assetHost, At: b.At})
 		if isAsked && forAny.owner() != b.owner() && (held.isKept || held.isWeak && b.Name == NodeHost) {
-			home.Expose(Site{Hosts: []NamedHost{{Origin{Object: b.Object}, b.Name}}}, b.At)
+			home.Expose(Site{Hosts: []NamedHost{{Origin: Origin{Object: b.Object}, Host: b.Name}}}, b.At)
 		}
 	}
 }

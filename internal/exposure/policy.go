@@ -4,12 +4,15 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"reflect"
 	"slices"
 	"strings"
 )
 
 // Policy says whom a Rule serves, and how often. Every part that is set must agree.
 type Policy struct {
+	// Namespace is its author's. A Gateway's Policy keeps that on the routes of other namespaces.
+	Namespace string
 	// Allow, unless it is nil, holds the only sources that are admitted. Deny wins over it.
 	Allow, Deny []netip.Prefix
 	Audiences   []Audience
@@ -43,6 +46,24 @@ func (p *Policy) Inside(wider *Policy) *Policy {
 // has reports whether some Policy of the Chain meets a condition.
 func (p *Policy) has(meets func(*Policy) bool) bool {
 	return p != nil && (meets(p) || p.Within.has(meets))
+}
+
+// Restricts reports whether some Policy of the Chain keeps anyone out. A limit on a rate does not.
+func (p *Policy) Restricts() bool {
+	return p.has(func(part *Policy) bool {
+		return part.Allow != nil || part.Deny != nil || part.Audiences != nil ||
+			part.Basic != nil || part.Forward != nil || part.Certificate != nil
+	})
+}
+
+// asksTheSame compares two chains, whoever has written them.
+func (p *Policy) asksTheSame(other *Policy) bool {
+	if p == nil || other == nil {
+		return p == other
+	}
+	first := *p
+	first.Namespace, first.Within = other.Namespace, other.Within
+	return reflect.DeepEqual(&first, other) && p.Within.asksTheSame(other.Within)
 }
 
 // AllowsSource reports whether a caller's address is among those of Allow, if that is set.

@@ -81,7 +81,7 @@ var catalog = []annotationSection{
 		row(onRequests, "`on` gives the backend the length of a chunked body, of up to 64 MiB.", annotationBuffering),
 	}},
 	{"Requests and answers", []annotationRow{
-		row(onRequests, "Directives that set or clear a header.", annotationSnippet, annotationServerSnippet),
+		row(onRequests, "Directives that set or clear a header, on the object's own paths only.", annotationSnippet, annotationServerSnippet),
 		row(onRequests, "A ConfigMap of headers for each answer.", annotationCustomHeaders),
 		row(onRequests, "The backend's Host, and its `X-Forwarded-Prefix`.", annotationUpstreamHost, annotationForwardedPrefix),
 		row(slices.Concat(onIngress, onRoutes), "The capabilities to pass on.", annotationAppCaps),

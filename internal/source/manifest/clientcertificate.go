@@ -48,7 +48,7 @@ func (a annotations) readCertificatePolicy() (_ *exposure.Policy, ok bool) {
 	if err != nil {
 		return nil, a.refuse(annotationClientErrorPage, err)
 	}
-	return &exposure.Policy{Certificate: asked}, true
+	return &exposure.Policy{Namespace: a.object.Namespace, Certificate: asked}, true
 }
 
 // readRevoked fails for a list that cannot be read, since that would let in whom it names.

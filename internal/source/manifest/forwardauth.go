@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/web/match"
 )
 
 const (
@@ -92,7 +93,10 @@ func (a annotations) locateAuthService(auth *exposure.ForwardAuth) error {
 	host, target := exposure.Template(rest[:end]), "/"+strings.TrimPrefix(rest[end:], "/")
 	path, _, _ := strings.Cut(target, "?")
 	auth.Target = exposure.Template(target)
-	auth.At = exposure.LoginPath{Namespace: a.object.Namespace, Path: exposure.DecodePath(exposure.Template(path).Sample())}
+	auth.At = exposure.LoginPath{Namespace: a.object.Namespace, Method: auth.Method}
+	sample := exposure.Template(path).Sample()
+	auth.At.Path, auth.At.IsUnclear = exposure.DecodePath(sample), !match.IsPlain(sample)
+	auth.At.Stem = exposure.DecodePath(stemOf(exposure.Template(path)))
 	isOwnHost := host == exposure.VariableHost.Template() || host == exposure.VariableHostHeader.Template()
 	if isOwnHost && exposure.Template(path).IsPlain() {
 		return nil
@@ -114,3 +118,40 @@ func (a annotations) locateAuthService(auth *exposure.ForwardAuth) error {
 	auth.Backend.Pool, err = a.hostPool(a.origin(annotationAuthURL), parsed.Hostname(), int32(port))
 	return err
 }
+
+// stemOf returns the text before a path's first variable, or "" if it has none.
+func stemOf(path exposure.Template) string {
+	if path.IsPlain() {
+		return ""
+	}
+	const mark = "?" // no path has one
+	stem, _, _ := strings.Cut(path.Fill(func(exposure.Variable) string { return mark }), mark)
+	return stem
+}
+
+// vetLoginSettings refuses a route that sets a part of its Gateway's login, which only the Gateway can.
+// A client could otherwise supply a header that the route takes for the service's word.
+func (a *attachment) vetLoginSettings() bool {
+	if a.gateway.policy == nil || a.gateway.policy.Forward == nil || a.text(annotationAuthURL) != "" {
+		return true
+	}
+	auth := a.gateway.policy.Forward
+	isMissing := func(name string) bool { return !slices.Contains(auth.Headers, http.CanonicalHeaderKey(name)) }
+	var key string
+	switch {
+	case slices.ContainsFunc(splitList(a.text(annotationAuthHeadersBack)), isMissing):
+		key = annotationAuthHeadersBack
+	case a.text(annotationAuthHeadersBack) != "" && a.asksToBeSpared():
+		return a.refuse(annotationAuthHeadersBack, exposure.Mistakef("nothing checks the login").Cure("remove this, or %s", annotationGatewayAuth))
+	case !strings.EqualFold(cmp.Or(a.text(annotationAuthMethod), auth.Method), auth.Method):
+		key = annotationAuthMethod
+	case cmp.Or(a.text(annotationAuthReturnParameter), auth.ReturnParameter) != auth.ReturnParameter:
+		key = annotationAuthReturnParameter
+	default:
+		return true
+	}
+	return a.refuse(key, exposure.Mistakef("a route cannot change its Gateway's login").
+		Cure("put this on the Gateway, or give the route its own %s", annotationAuthURL))
+}
+
+func (a *attachment) asksToBeSpared() bool { return plainKey(a.text(annotationGatewayAuth)) == "false" }

@@ -17,8 +17,8 @@ func (t *translator) keepGuards(guards []exposure.Guard) {
 	t.at.Site.Guards = append(t.at.Site.Guards, guards...)
 }
 
-// isRestricted reports whether the Ingress's rules leave guards.
-func (in *ingress) isRestricted() bool { return in.policy != nil || in.refused }
+// isRestricted reports whether the Ingress keeps anyone out.
+func (in *ingress) isRestricted() bool { return in.policy.Restricts() || in.refused }
 
 // closePaths closes, on a host or on any, the paths of a restricted rule that is not served.
 func (in *ingress) closePaths(field, host string, rule networkingv1.IngressRule) {
@@ -88,6 +88,29 @@ func (a *attachment) keepUnattached() {
 			hosts = append(hosts, a.hostsOn(l)...)
 		}
 	}
+	a.guardHosts(hosts, guards)
+}
+
+// guardLostPlaces leaves guards with no holes where the route has lost to one of the other kind.
+// The winner is of the same namespace, so it would otherwise count as a hole.
+func (a *attachment) guardLostPlaces() {
+	if a.at.lost || len(a.lostTo) == 0 {
+		return
+	}
+	isGateways := func(g exposure.Guard) bool { return g.Policy != nil && g.Policy == a.gateway.policy } // the winner has that too
+	guards := slices.DeleteFunc(exposure.Listener{Rules: a.rules}.Guards(), isGateways)
+	for i := range guards {
+		guards[i].Match.First = true
+	}
+	var hosts []string
+	for _, l := range a.lostTo {
+		hosts = append(hosts, a.hostsOn(l)...)
+	}
+	a.guardHosts(hosts, guards)
+}
+
+// guardHosts repeats the guards for each of the hosts that the route may have.
+func (a *attachment) guardHosts(hosts []string, guards []exposure.Guard) {
 	hosts = slices.Compact(slices.Sorted(slices.Values(hosts)))
 	if len(hosts) > max(len(a.hosts), 1) && len(hosts)*len(guards) > maxClosedPaths { // its weight has counted fewer hosts
 		guards = []exposure.Guard{closedWhole(exposure.Guard{Origin: guards[0].Origin, ManyLabels: true}, "/")}

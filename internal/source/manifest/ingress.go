@@ -99,7 +99,7 @@ func (in *ingress) nameHosts(ing *networkingv1.Ingress) {
 		}
 	}
 	for _, host := range hosts {
-		in.at.part.Hosts = append(in.at.part.Hosts, exposure.NamedHost{Origin: in.object.origin(""), Host: host})
+		in.at.part.Hosts = append(in.at.part.Hosts, exposure.NamedHost{Origin: in.object.origin(""), Host: host, AliasOf: in.aliasOf(host)})
 	}
 }
 
@@ -155,6 +155,7 @@ func (in *ingress) readAnnotations() {
 	in.appCaps, in.funnel = in.readAppCaps(), in.published(in.readFunnel())
 	in.readFilters()
 	in.reportAliases()
+	in.reportServerSnippet()
 	in.viaClusterIP = in.usesClusterIP(in.httpSettings)
 }
 

@@ -26,7 +26,9 @@ type hostInNamespace struct{ namespace, host string }
 // ingressHost is what the Ingresses of one namespace say of a host.
 type ingressHost struct {
 	ingresses []*Object
-	aliases   []string
+	// aliases are further names for name.
+	name    string
+	aliases []string
 	// hasPatterns is set if one uses them. isRestricted is then set if one may keep somebody out.
 	hasPatterns, isRestricted bool
 	// redirected is set once the host with or without www leads here.
@@ -97,6 +99,9 @@ func (t *translator) noteAliases(o *Object, text string) {
 		return
 	}
 	h := t.hostOf(o, rules[first].Host)
+	if h.name == "" {
+		h.name, _ = exposure.ParseRuleHost(rules[first].Host) // one that cannot be read is reported with its rule
+	}
 	for _, written := range splitList(text) {
 		alias, err := exposure.ParseRuleHost(written)
 		if err == nil && t.ingressHosts[hostKey(o, alias)] == nil && len(h.aliases) < maxAliasesOfHost {
@@ -115,6 +120,35 @@ func (in *ingress) reportAliases() {
 		}
 		if err != nil {
 			in.add(exposure.ProblemFrom(in.origin(annotationAlias), in.reason, err).AsWarning())
+			return
+		}
+	}
+}
+
+// aliasOf returns the host that a name is an alias of, or "".
+func (in *ingress) aliasOf(name string) string {
+	if h := in.hostOf(in.object, name); slices.Contains(h.aliases, name) {
+		return h.name
+	}
+	return ""
+}
+
+// reportServerSnippet warns if another Ingress of one of its hosts lacks the snippet.
+func (in *ingress) reportServerSnippet() {
+	snippet := in.text(annotationServerSnippet)
+	if snippet == "" {
+		return
+	}
+	lacksIt := func(o *Object) bool {
+		text, _ := annotation(o.Value, annotationServerSnippet)
+		return text != snippet && !isCanary(o)
+	}
+	for _, rule := range in.object.Value.(*networkingv1.Ingress).Spec.Rules {
+		others := in.hostOf(in.object, rule.Host).ingresses
+		if i := slices.IndexFunc(others, lacksIt); i >= 0 {
+			in.warn(in.origin(annotationServerSnippet), exposure.AnnotationIgnored,
+				fmt.Sprintf("nginx applies this to the whole host, but here it has no effect on the paths of %s", others[i]),
+				"give each Ingress of the host the same snippet")
 			return
 		}
 	}

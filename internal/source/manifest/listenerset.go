@@ -3,7 +3,9 @@ package manifest
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
+	"strings"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
@@ -46,6 +48,7 @@ func (g *gateway) addSet(o *Object) {
 	if !v.accepted.holds() {
 		return
 	}
+	set.reportIgnoredOnSet()
 	for i, spec := range listenersOf(o) {
 		l := set.readListener(fmt.Sprintf("spec.listeners[%d]", i), spec)
 		if l.served.VirtualHost != nil { // it is served, and has its ports, as a part of the Gateway
@@ -55,6 +58,15 @@ func (g *gateway) addSet(o *Object) {
 		v.listeners = append(v.listeners, l)
 	}
 	g.listeners = append(g.listeners, v.listeners...)
+}
+
+// reportIgnoredOnSet is for the annotations that vetSet has let by. A ListenerSet honours none.
+func (a annotations) reportIgnoredOnSet() {
+	for _, key := range slices.Sorted(maps.Keys(a.object.Value.GetAnnotations())) {
+		if strings.HasPrefix(plainKey(key), nginx) || slices.Contains(Annotations(kube.KindGateway), plainKey(key)) {
+			a.warn(a.origin(key), exposure.AnnotationIgnored, "this annotation has no effect on a ListenerSet", "put it on the Gateway or on the routes")
+		}
+	}
 }
 
 func (g *gateway) vetSet(set annotations) verdict {

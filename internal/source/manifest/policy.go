@@ -80,6 +80,8 @@ func (a annotations) readPolicy() (_ *exposure.Policy, ok bool) {
 	}
 	if reflect.ValueOf(*policy).IsZero() {
 		policy = nil
+	} else {
+		policy.Namespace = a.object.Namespace
 	}
 	certificate, certificateOK := a.readCertificatePolicy()
 	return policy.Inside(certificate), ok && certificateOK

@@ -66,6 +66,8 @@ type attachment struct {
 	settings                   httpSettings
 	// wantsBackendTLS is a BackendTLSPolicy of a stream's backend, if there is one.
 	wantsBackendTLS *Object
+	// lostTo holds the listeners on which an older route of the other kind has its host.
+	lostTo []*gatewayListener
 	// reported holds the Problems of notEnforced.
 	reported []exposure.Problem
 }
@@ -119,6 +121,7 @@ func (g *gateway) attach(r route) {
 	if len(taken) == 0 {
 		a.keepUnattached()
 	}
+	a.guardLostPlaces()
 }
 
 // parentListeners are those that one of a route's parentRefs gets.
@@ -160,6 +163,7 @@ func (a *attachment) read() {
 	before := len(a.spec.Problems)
 	safe := a.sound(o) && a.vet()
 	policy, isEnforced := a.readPolicy()
+	isEnforced = isEnforced && a.vetLoginSettings()
 	policy, safe = policy.Inside(a.gatewayPolicy()), safe && isEnforced
 	safe = safe && a.joinsUnderTags()
 	for i, written := range a.hostnames {
@@ -193,7 +197,7 @@ func (a *attachment) read() {
 // spare a route the login, as the route to the authentication service itself needs.
 func (a *attachment) gatewayPolicy() *exposure.Policy {
 	policy := a.gateway.policy
-	if policy == nil || policy.Forward == nil || plainKey(a.text(annotationGatewayAuth)) != "false" {
+	if policy == nil || policy.Forward == nil || !a.asksToBeSpared() {
 		return policy
 	}
 	if a.route.object.Namespace != a.gateway.object.Namespace {
@@ -203,9 +207,7 @@ func (a *attachment) gatewayPolicy() *exposure.Policy {
 	}
 	spared := *policy
 	spared.Forward = nil
-	if spared.AnyOne { // any caller could have passed by the service
-		spared.AnyOne, spared.Allow, spared.Basic = false, nil, nil
-	}
+	spared.AnyOne = spared.AnyOne && spared.Basic != nil // source ranges that are left alone must hold
 	return &spared
 }
 
@@ -267,7 +269,7 @@ func (a *attachment) listenersFor(field string, parent gatewayv1.ParentReference
 		func(l *gatewayListener) bool { return len(a.hostsOn(l)) > 0 },
 		gatewayv1.RouteReasonNoMatchingListenerHostname, "has one of its hostnames", "give the two a host in common",
 	}, {
-		func(l *gatewayListener) bool { return !a.meetsOtherKind(l) },
+		a.contendFor,
 		gatewayv1.RouteReasonNotAllowedByListeners, "can take it, since an HTTPRoute and a GRPCRoute cannot share a host, and the other is older",
 		"give each its own hostname, or make both HTTPRoutes",
 	}} {
@@ -277,6 +279,15 @@ func (a *attachment) listenersFor(field string, parent gatewayv1.ParentReference
 		}
 	}
 	return listeners, verdict{}
+}
+
+// contendFor reports whether the route gets a listener, and notes one that it loses.
+func (a *attachment) contendFor(l *gatewayListener) bool {
+	isLost := a.meetsOtherKind(l)
+	if isLost && !slices.Contains(a.lostTo, l) {
+		a.lostTo = append(a.lostTo, l)
+	}
+	return !isLost
 }
 
 // meetsOtherKind reports whether the listener has a route of the same namespace and host, and of the other kind for requests.

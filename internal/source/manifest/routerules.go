@@ -93,10 +93,10 @@ func (a *attachment) readRules(policy *exposure.Policy) {
 			if !a.refused.holds() {
 				r.Action = exposure.Deny{}
 			}
-			_, isRestricted := r.Guard()
+			guard, leavesOne := r.Guard()
 			if matchErr == nil {
 				a.rules = append(a.rules, r)
-			} else if isRestricted || a.mayBeRefused() {
+			} else if leavesOne && guard.Restricts() || a.mayBeRefused() {
 				a.rules = append(a.rules, closing(rule.Origin, m))
 			}
 			rule.fault = cmp.Or(rule.fault, err, matchErr)

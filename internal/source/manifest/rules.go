@@ -113,7 +113,7 @@ func (in *ingress) pathRule(field, host string, path networkingv1.HTTPIngressPat
 	}
 	if isPattern := strings.ContainsAny(r.Match.Path, patternMarks); isPattern && in.refused {
 		return blocker
-	} else if isPattern && in.policy != nil && r.Match.Kind != exposure.Exact {
+	} else if isPattern && in.policy.Restricts() && r.Match.Kind != exposure.Exact {
 		// nginx reads it as a pattern if any Ingress of the host has one, so a wider rule could get what the policy is meant to cover.
 		in.report(r.Origin.At(field+".path"), exposure.InvalidPolicy, fmt.Sprintf("%q may be meant as a pattern, so nobody is served under %s", path.Path, blocker.Match.Path),
 			"write the plain prefix, or add "+annotationUseRegex)

@@ -159,6 +159,9 @@ func (c *Call) causeLocked() error {
 	return c.cause
 }
 
+// AfterAbort runs f on a goroutine of its own once the Call is aborted, unless stop comes first. stop must come before Do.
+func (c *Call) AfterAbort(f func()) (stop func() bool) { return context.AfterFunc(c.context(), f) }
+
 // IsAborted reports whether Abort has been called.
 func (c *Call) IsAborted() bool {
 	c.mu.Lock()
@@ -224,7 +227,8 @@ func (c *Call) breakOffLocked() {
 	}
 }
 
-func (c *Call) abortCause() error {
+// AbortCause returns why the Call has been broken off, or nil.
+func (c *Call) AbortCause() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.causeLocked()
@@ -286,11 +290,11 @@ func (c *Call) Read(p []byte) (int, error) {
 	if endsByClosing && c.Response.StatusCode >= http.StatusBadRequest && c.Body != nil && errors.Is(err, syscall.ECONNRESET) {
 		err = io.EOF
 	}
-	c.whole = errors.Is(err, io.EOF) && c.abortCause() == nil
+	c.whole = errors.Is(err, io.EOF) && c.AbortCause() == nil
 	if c.whole {
 		return n, io.EOF
 	}
-	return n, cmp.Or(c.abortCause(), err)
+	return n, cmp.Or(c.AbortCause(), err)
 }
 
 // Sent is closed once no more of the Body will be read.
