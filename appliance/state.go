@@ -68,7 +68,7 @@ func (f *fleet) snapshot() admin.Snapshot {
 	state, draining := f.state.Load(), f.draining.Load()
 	now := admin.Snapshot{
 		Ready: state.ready && !draining, Engine: "userspace", NodePerObject: f.cfg.Placement.NodePerObject,
-		Gone: state.gone, Problems: slices.Concat(state.home().problems, state.problems), Resources: state.resources, Down: *f.down.Load(),
+		Gone: state.gone, Problems: slices.Concat(state.home().problems, state.problems), Resources: state.resources, EndpointNews: exposure.EndpointNews{Down: *f.down.Load()},
 		Pods: state.pods, Elsewhere: state.elsewhere,
 	}
 	if f.cfg.Firewall != "" {

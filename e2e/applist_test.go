@@ -77,7 +77,7 @@ func TestAListOfApps(t *testing.T) {
 	s.listApps(t, wiki, git("ann"))
 	peer.waitGet(t, gitURL, http.StatusForbidden)
 	wantReadError(t, open, syscall.ECONNRESET)
-	wantShutOut(t, s.client, at(addr, 22))
+	wantRefused(t, s.client, "tcp", at(addr, 22))
 
 	s.listApps(t, wiki, git("tag:ci"))
 	waitSettled(t, a)
@@ -106,10 +106,9 @@ func TestLocalCallersShareOneListener(t *testing.T) {
 	a := s.startApps(t, append(pairFlags("all"), "--local=0.0.0.0")...)
 	addrs := a.WaitNodes(t, "tv", "sso", "vault")
 	s.browserAt(t, addrs["vault"], http1).waitGet(t, "https://vault.example.com/", http.StatusOK)
-	neighbour := s.Outsider(t)
 	fromLAN := func(ctx context.Context, network, addr string) (net.Conn, error) {
 		_, port, _ := net.SplitHostPort(addr)
-		return neighbour.DialContext(ctx, network, net.JoinHostPort(s.pod.IPv4.String(), port))
+		return s.backend.DialContext(ctx, network, net.JoinHostPort(s.pod.IPv4.String(), port))
 	}
 	for _, proto := range []string{http1, http2} {
 		b := newBrowser(t, fromLAN, s.roots, proto)

@@ -156,7 +156,7 @@ func testLabels(t *testing.T, b *box.Box, s site) {
 		echoService("only", "only", "expose: [8080], labels: [tsappliance.http=true]"),
 		echoService("many", "many", "expose: [22, 8080], labels: [tsappliance.http=true]"),
 		echoService("apart", "apart", "networks: [apart], labels: [tsappliance.http=8080]"),
-		echoService("published", "published", "networks: [apart], ports: ['18080:8080'], labels: [tsappliance.http=8080]"),
+		echoService("published", "published", "network_mode: bridge, ports: ['18080:8080'], labels: [tsappliance.http=8080]"),
 	}, "")
 	p.up(wiki("first"), others)
 	addr := p.addressOf("wiki")

@@ -2,7 +2,6 @@ package admin
 
 import (
 	"context"
-	"net/netip"
 	"slices"
 
 	"github.com/tsappliance/tsappliance/internal/admin/page"
@@ -24,8 +23,7 @@ type Snapshot struct {
 	// Problems holds those of the nodes too.
 	Problems  []exposure.Problem
 	Resources []exposure.Resource
-	// Down says why each endpoint that has stopped answering did.
-	Down map[netip.AddrPort]string
+	exposure.EndpointNews
 	// Pods is empty unless several share the nodes, and has this one first. Elsewhere has the apps that do not run in it.
 	Pods      []Pod
 	Elsewhere []exposure.NodeStatus

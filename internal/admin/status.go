@@ -113,7 +113,7 @@ func (s *Server) showPage(w http.ResponseWriter, r *http.Request) {
 }
 
 func (s *Server) ownPage(ctx context.Context, now Snapshot) page.Snapshot {
-	shown := page.Snapshot{Version: s.opts.Version, Ready: now.Ready, Taken: time.Now(), Problems: now.Problems, Down: now.Down}
+	shown := page.Snapshot{Version: s.opts.Version, Ready: now.Ready, Taken: time.Now(), Problems: now.Problems, EndpointNews: now.EndpointNews}
 	for _, n := range now.Nodes {
 		node := page.Node{
 			NodeStatus: s.nodeStatus(ctx, n, now.podName()), VIPs: n.Plan.VIPStatuses(), Exposures: n.Plan.Details(),

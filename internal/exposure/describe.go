@@ -148,11 +148,14 @@ func (p *Plan) Details() (details []Detail) {
 
 // VisitDetails calls visit with each of Details, and keeps none.
 func (p *Plan) VisitDetails(visit func(Detail)) {
-	d := describer{Plan: p, resolved: map[PoolID][]Endpoint{}, visit: visit}
+	d := describer{Plan: p, resolved: map[PoolID][]Endpoint{}, visit: func(d Detail) {
+		d.App = cmp.Or(d.App, d.Origin.App())
+		visit(d)
+	}}
 	for _, s := range p.Sites() {
 		for _, run := range s.Runs() {
 			e := d.exposure(s, run.Origin, run.frontend(), run.Backends)
-			e.Policy = (&Policy{Allow: run.Allow}).names()
+			e.App, e.Policy = run.App(), (&Policy{Allow: run.Allow}).names()
 			if run.LastPort != run.Port {
 				e.Frontend += fmt.Sprint("-", run.LastPort)
 			}
@@ -207,7 +210,9 @@ func (d *describer) addRules(s *PlannedSite, l *PlannedListener) {
 		if len(backends) > 0 {
 			e.Scheme = cmp.Or(backends[0].Scheme, HTTP)
 		}
-		if !l.Open || l.TLS && l.isShared() && !s.Certified(r.Host) || l.lacksSupplied(r.Host) {
+		if deny, denies := r.Action.(Deny); denies && !deny.OnlyThisPort {
+			e.State = Refused
+		} else if !l.Open || l.TLS && l.isShared() && !s.Certified(r.Host) || l.lacksSupplied(r.Host) {
 			e.State = d.state(s, false, NoCertificate)
 		} else if e.Reply != "" {
 			e.State = d.state(s, true, "")
@@ -220,7 +225,7 @@ func (d *describer) addStreams(s *PlannedSite, l *PlannedListener) {
 	for _, stream := range slices.Concat(l.Streams, l.namedStreams()) {
 		e := d.exposure(s, stream.Origin, stream.frontend(), stream.Backends)
 		e.Reply, e.Funnel = ReplyStream, stream.Reach.Funnel
-		e.Policy = (&Policy{Allow: stream.Allow}).names()
+		e.App, e.Policy = stream.App(), (&Policy{Allow: stream.Allow}).names()
 		if stream.TerminateTLS {
 			e.listener, e.host = l, stream.Host
 		}

@@ -22,6 +22,8 @@ type Status struct {
 	Exposures []Exposure  `json:"exposures"`
 	Peers     []Peer      `json:"peers"`
 	Problems  []Problem   `json:"problems"`
+	// Apps has the worst first.
+	Apps []AppStatus `json:"apps"`
 	// Nodes is present only where each object has one. The name and the addresses above are those of the home node, if it runs.
 	Nodes []NodeStatus `json:"nodes,omitzero"`
 	// Pods is present only where several share the nodes. The one that has answered comes first.
@@ -103,11 +105,14 @@ const (
 	NoCertificate State = "no-certificate"
 	NoAddress     State = "no-address"
 	NotListening  State = "not-listening"
+	Refused       State = "refused"
 )
 
 // Exposure describes one frontend and where it leads.
 type Exposure struct {
-	Origin   Origin     `json:"origin"`
+	Origin Origin `json:"origin"`
+	// App is that of its AppStatus.
+	App      string     `json:"app,omitempty"`
 	VIP      VIP        `json:"vip,omitzero"`
 	Frontend string     `json:"frontend"`
 	Backends []Endpoint `json:"backends"`

@@ -7,7 +7,6 @@ import (
 	"embed"
 	"html/template"
 	"net/http"
-	"net/netip"
 	"strings"
 	"sync"
 	"time"
@@ -33,8 +32,9 @@ type Snapshot struct {
 	Taken    time.Time
 	Problems []exposure.Problem
 	Nodes    []Node
-	// Down has the cause for each endpoint that does not answer.
-	Down map[netip.AddrPort]string
+	exposure.EndpointNews
+	// Apps are those that this pod speaks for, the worst first.
+	Apps []exposure.AppStatus
 	// Others are drawn beside Nodes. Their Problems are not, unless they are among the Snapshot's.
 	Others []Part
 }

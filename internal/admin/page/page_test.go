@@ -29,7 +29,7 @@ func TestEveryNameIsText(t *testing.T) {
 	origin := exposure.Origin{Object: name, Field: name}
 	down := netip.MustParseAddrPort("10.0.0.7:80")
 	page := render(t, Snapshot{
-		Version: name, Down: map[netip.AddrPort]string{down: name},
+		Version: name, EndpointNews: exposure.EndpointNews{Down: map[netip.AddrPort]string{down: name}},
 		Problems: []exposure.Problem{exposure.NewProblem(origin, exposure.BackendDown, name, name)},
 		Nodes: []Node{{
 			NodeStatus: exposure.NodeStatus{FQDN: name, Object: name, Peers: []exposure.Peer{{Name: name, Via: name, Active: true}}},
