@@ -27,7 +27,9 @@ func TestReleaseRunsElsewhere(t *testing.T) {
 			t.Fatalf("%v: %v\n%s", args, err, out)
 		}
 	}
-	for _, file := range []string{"LICENSE", "licenses/tailscale.com/LICENSE", "docs/reference.md", "deploy/chart/Chart.yaml"} {
+	for _, file := range []string{
+		"LICENSE", "licenses/tailscale.com/LICENSE", "docs/reference.md", "deploy/chart/Chart.yaml", "deploy/systemd/tsappliance.service",
+	} {
 		_, err := os.Stat(filepath.Join(dist, name, file))
 		lab.Must(t, "find "+file, err)
 	}

@@ -24,6 +24,9 @@ for platform in "${@:3}"; do
 	"$go" build -trimpath -ldflags "-s -w -X main.version=$version" -o "$dir/tsappliance" ./cmd/tsappliance
 	cp -r LICENSE README.md docs "$dir"
 	cp -r deploy/chart deploy/examples deploy/monitoring "$dir/deploy"
+	if [[ $GOOS == linux ]]; then
+		cp -r deploy/systemd "$dir/deploy"
+	fi
 	# The licences of what is linked in ask to travel with it.
 	"$go" list -deps -f '{{with .Module}}{{if not .Main}}{{.Path}} {{.Dir}}{{end}}{{end}}' ./cmd/tsappliance | sort -u |
 		while read -r module source; do

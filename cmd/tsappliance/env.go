@@ -2,8 +2,10 @@ package main
 
 import (
 	"cmp"
+	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 )
@@ -29,7 +31,34 @@ func (s *settings) takeCredentials() {
 	takeEnv("TS_CONTROL_URL") // the flag has it by now
 }
 
+// defaultStateDir is the one that systemd gives, unless the user's own has an identity already.
 func defaultStateDir() (string, error) {
+	ofUser, err := userStateDir()
+	ofUnit, _, _ := strings.Cut(os.Getenv("STATE_DIRECTORY"), ":")
+	if ofUnit == "" {
+		return ofUser, err
+	}
+	userState := statIdentity(ofUser)
+	if userState == nil {
+		return ofUnit, nil
+	}
+	if unitState := statIdentity(ofUnit); unitState != nil && !os.SameFile(userState, unitState) {
+		return "", usagef("--state-dir: both %s and STATE_DIRECTORY, %s, hold an identity; name the one to use", ofUser, ofUnit)
+	}
+	return ofUser, nil
+}
+
+// statIdentity returns nil unless this process can see stored nodes in dir.
+func statIdentity(dir string) fs.FileInfo {
+	for _, name := range []string{"tailscaled.state", "nodes"} {
+		if info, err := os.Stat(filepath.Join(dir, name)); dir != "" && err == nil {
+			return info
+		}
+	}
+	return nil
+}
+
+func userStateDir() (string, error) {
 	if dir := os.Getenv("XDG_STATE_HOME"); dir != "" {
 		return filepath.Join(dir, "tsappliance"), nil
 	}

@@ -88,6 +88,11 @@ func execute(args []string) error {
 	if err != nil {
 		return err
 	}
+	if len(args) == 0 || args[0] == "run" || args[0] == "cleanup" { // no other command logs in
+		if err := adoptSystemdCredentials(); err != nil {
+			return err
+		}
+	}
 	if len(args) == 0 && environment().AsksForSidecar() {
 		return runSidecar(parser)
 	} else if len(args) == 0 {
