@@ -20,7 +20,7 @@ ENV GOFLAGS="-trimpath '-ldflags=-s -w ${VERSION:+-X=main.version=}${VERSION}'"
 RUN ["go", "build", "-o", "/out/tsappliance", "./cmd/tsappliance"]
 
 # Stands in for tailscale/tailscale, so it runs as root and presets no argument,
-# TS_ variable, volume or health check. Health checks written for that image use wget.
+# TS_ variable, volume or health check. Health checks written for that image use wget or tailscale.
 FROM ${BASE} AS compat
 LABEL org.opencontainers.image.title="tsappliance" \
       org.opencontainers.image.licenses="BSD-3-Clause"
@@ -42,6 +42,8 @@ RUN set -e; \
     equipped || { echo "BASE needs apk or apt-get, or else iptables, ip6tables and wget" >&2; exit 1; }
 COPY LICENSE /LICENSE
 COPY --from=build /out/tsappliance /usr/local/bin/tsappliance
+# By this name the program answers the stock command's status, ip and ping.
+RUN ["ln", "-sf", "tsappliance", "/usr/local/bin/tailscale"]
 # Like that image, it is a sidecar even with no variable.
 ENV TSAPPLIANCE_SIDECAR=true
 ENTRYPOINT ["/usr/local/bin/tsappliance"]

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"runtime"
 	"runtime/debug"
 	"strings"
@@ -60,6 +61,9 @@ func usagef(format string, args ...any) error { return usageError{fmt.Errorf(for
 var errReported = errors.New("reported")
 
 func main() {
+	if filepath.Base(os.Args[0]) == "tailscale" {
+		os.Exit(runTailscale(os.Args[1:]))
+	}
 	err := execute(os.Args[1:])
 	if err == nil {
 		return

@@ -13,8 +13,10 @@ import (
 	"golang.org/x/sys/unix"
 	"tailscale.com/util/dnsname"
 
+	"github.com/tsappliance/tsappliance/appliance"
 	"github.com/tsappliance/tsappliance/internal/host/podnet"
 	"github.com/tsappliance/tsappliance/internal/source/sidecar"
+	"github.com/tsappliance/tsappliance/internal/tailnet/localapi"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
 )
@@ -69,7 +71,24 @@ func runSidecar(parser *kong.Kong) error {
 	if s.sidecar.AdminAddr == "" && s.AdminAddr == defaultAdminAddr {
 		cfg.AdminAddr = ""
 	}
+	serveTailscaleCommand(&cfg)
 	return s.serve(cfg, stopLimit)
+}
+
+// serveTailscaleCommand adds the sockets that the compat image has unasked, and lets `serve status` see the Plan.
+func serveTailscaleCommand(cfg *appliance.Config) {
+	api := &cfg.LocalAPI
+	if own := containerSocket(); own != "" && environment().IsCompatImage() {
+		if api.Path == "" {
+			api.Path, api.OptionalPath = own, sidecar.StockSocket
+		} else {
+			api.OptionalPath = own
+		}
+	}
+	if api.Path != "" {
+		api.Served = new(localapi.Served)
+		cfg.Recorders = append(cfg.Recorders, api.Served)
+	}
 }
 
 // readSidecar returns the flags of TSAPPLIANCE_ARGS with the variables over them, and the bound on the time of a stop.

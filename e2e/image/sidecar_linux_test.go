@@ -22,5 +22,10 @@ func testSidecar(t *testing.T, b *box.Box, s site) {
 	if status := s.reach(c); status.Hostname != "sidecar" || len(status.Problems) > 0 {
 		t.Errorf("the node is %s, with the problems %v; want sidecar, with none", status.Hostname, status.Problems)
 	}
+	c.await("the stock image's health check to pass", func() error {
+		_, err := b.Output("podman", "exec", c.id, "sh", "-c",
+			`tailscale --socket=/tmp/tailscaled.sock ip -4 && case $(tailscale status --peers=false --json) in *'"Online": true'*) ;; *) exit 1 ;; esac`)
+		return err
+	})
 	c.stop()
 }

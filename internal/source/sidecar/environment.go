@@ -25,12 +25,20 @@ func NewEnvironment(entries []string) Environment {
 // sidecarSwitch is set by the compat image, which stands in for one that needs no variable.
 const sidecarSwitch = "TSAPPLIANCE_SIDECAR"
 
+// StockSocket is where the stock image serves the tailscale command, unless TS_SOCKET says otherwise.
+const StockSocket = "/tmp/tailscaled.sock"
+
+// IsCompatImage reports whether the process is to act as that image does.
+func (env Environment) IsCompatImage() bool {
+	is, _ := strconv.ParseBool(strings.ToLower(env.Setting(sidecarSwitch)))
+	return is
+}
+
 // AsksForSidecar reports whether the environment asks for sidecar mode. That mode opens every
 // port of localhost to the tailnet, so only a variable of the stock image counts, and only
 // with a value. Other programs use the prefix TS_ too, and this one sets some for tsnet.
 func (env Environment) AsksForSidecar() bool {
-	forced, _ := strconv.ParseBool(strings.ToLower(env.Setting(sidecarSwitch)))
-	return forced || slices.ContainsFunc(env.givenVariables(), func(name string) bool {
+	return env.IsCompatImage() || slices.ContainsFunc(env.givenVariables(), func(name string) bool {
 		return slices.Contains(honoured, name) || unsupported[name] != "" || fatalVariables[name] != ""
 	})
 }

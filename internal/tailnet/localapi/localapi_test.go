@@ -7,6 +7,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"sync"
 	"testing"
@@ -29,13 +30,16 @@ func socketPath(t *testing.T) string {
 
 // serve returns a function that sends a request through the socket, to a node that answers 202 to all.
 func serve(t *testing.T, wrap func(net.Listener) net.Listener) (status func(request string) int) {
+	return serveAt(t, socketPath(t), wrap)
+}
+
+func serveAt(t *testing.T, path string, wrap func(net.Listener) net.Listener) (status func(request string) int) {
 	node := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.Host == "local-tailscaled.sock" {
 			w.WriteHeader(http.StatusAccepted)
 		}
 	}))
 	t.Cleanup(node.Close)
-	path := socketPath(t)
 	ln, err := Listen(path)
 	must(t, err)
 	var serving sync.WaitGroup
@@ -82,6 +86,20 @@ func TestAnUnknownUserGetsNoCertificate(t *testing.T) {
 	status := serve(t, func(ln net.Listener) net.Listener { return anonymous{ln} })
 	if cert, read := status("GET cert/web"), status("GET status"); cert != http.StatusForbidden || read != http.StatusAccepted {
 		t.Errorf("got %d for a certificate, and %d for the status", cert, read)
+	}
+}
+
+func TestAnAbstractSocketGivesLess(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only Linux has abstract sockets")
+	}
+	status := serveAt(t, "@"+socketPath(t), func(ln net.Listener) net.Listener { return ln })
+	if cert, read := status("GET cert/web"), status("GET status"); cert != http.StatusForbidden || read != http.StatusAccepted {
+		t.Errorf("got %d for a certificate, and %d for the status", cert, read)
+	}
+	status = serveAt(t, "@"+socketPath(t), func(ln net.Listener) net.Listener { return anonymous{ln} })
+	if read := status("GET status"); read != http.StatusForbidden {
+		t.Errorf("a process that cannot be seen got %d for the status", read)
 	}
 }
 
