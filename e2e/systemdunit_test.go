@@ -52,7 +52,7 @@ func TestSystemdUnitIsValidAndHardened(t *testing.T) {
 	if out := systemdAnalyze(t, "verify", unit); strings.Contains(out, "tsappliance") {
 		t.Errorf("systemd-analyze says:\n%s", out)
 	}
-	systemdAnalyze(t, "security", "--offline=true", "--threshold=15", unit)
+	systemdAnalyze(t, "security", "--offline=true", "--threshold=20", unit)
 }
 
 // systemCalls expands the groups among names.

@@ -44,7 +44,7 @@ func (c *Command) serve(ctx context.Context, name string, args []string) error {
 	c.printForwards(config, status)
 	c.printWeb(config, config.Web, "")
 	for _, service := range slices.Sorted(maps.Keys(config.Services)) {
-		c.printService(config, service, status.MagicDNSSuffix)
+		c.printService(config, service, tailnetDomain(status))
 	}
 	return nil
 }

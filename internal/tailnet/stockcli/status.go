@@ -117,8 +117,15 @@ func isUnlisted(peer *ipnstate.PeerStatus) bool {
 	return peer.ShareeNode || peer.ExitNodeOption && !peer.ExitNode && strings.HasSuffix(peer.DNSName, "mullvad.ts.net.")
 }
 
+func tailnetDomain(status *ipnstate.Status) string {
+	if status.CurrentTailnet == nil {
+		return ""
+	}
+	return status.CurrentTailnet.MagicDNSSuffix
+}
+
 func shortName(status *ipnstate.Status, node *ipnstate.PeerStatus) string {
-	name := dnsname.TrimSuffix(node.DNSName, status.MagicDNSSuffix)
+	name := dnsname.TrimSuffix(node.DNSName, tailnetDomain(status))
 	if name == "" {
 		return fmt.Sprintf("(%q)", dnsname.SanitizeHostname(node.HostName))
 	}
