@@ -113,7 +113,7 @@ func TestTailscaleCommandAgreesWithStock(t *testing.T) {
 	s.client.Tailscale(t, "down").WantExit(t, 0)
 	wantAsStock(t, c, "ping -c 1 --timeout 200ms --tsmp "+peer, 1, "timed out")
 	a.Stop(t)
-	for _, args := range []string{"status", "status --json", "ip -4", "ping " + peer, "serve status"} {
+	for _, args := range []string{"status --json", "ping " + peer} { // stock waits 5 seconds for each
 		wantAsStock(t, c, args, 1)
 	}
 }
@@ -202,8 +202,10 @@ func TestTailscaleCommandFindsItsOwnSidecar(t *testing.T) {
 		}
 	}
 	for name, pod := range pods {
-		got := runLine(t, pod.Container, ourCommand+" status --peers=false")
-		lab.Must(t, "name the container's own node", contains(got.stdout, "  "+name+"  "))
+		for _, command := range []string{ourCommand, ourCommand + " --socket " + stockSocket} {
+			got := runLine(t, pod.Container, command+" status --peers=false")
+			lab.Must(t, "name the container's own node", contains(got.stdout, "  "+name+"  "))
+		}
 	}
 	got := runLine(t, pods["second"].Container, stockCommand+" status --peers=false")
 	lab.Must(t, "leave the shared socket to the first", contains(got.stdout, "  first  "))

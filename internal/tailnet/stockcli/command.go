@@ -18,8 +18,11 @@ import (
 	"github.com/tsappliance/tsappliance/internal/console"
 )
 
-// defaultSocket is the stock command's.
-const defaultSocket = "/var/run/tailscale/tailscaled.sock"
+// In the stock image, both of these lead to the container's own node.
+const (
+	defaultSocket = "/var/run/tailscale/tailscaled.sock"
+	imageSocket   = "/tmp/tailscaled.sock"
+)
 
 const usage = `This is tsappliance's stand-in for the tailscale command. It only reads.
 
@@ -36,7 +39,7 @@ Usage: tailscale [--socket PATH] COMMAND [FLAGS]
 // Command is one run of the program.
 type Command struct {
 	Stdout, Stderr io.Writer
-	// OwnSocket, if set, is tried before the default socket.
+	// OwnSocket, if set, is tried before either of the stock image's sockets.
 	OwnSocket string
 	// Version is tsappliance's, and TailscaleVersion that of the module in it.
 	Version, TailscaleVersion string
@@ -113,7 +116,7 @@ func (c *Command) parse(flags *flag.FlagSet, args []string) error {
 
 func (c *Command) dial(ctx context.Context, _, _ string) (net.Conn, error) {
 	var dialer net.Dialer
-	if c.socket == defaultSocket && c.OwnSocket != "" {
+	if c.OwnSocket != "" && (c.socket == defaultSocket || c.socket == imageSocket) {
 		if conn, err := dialer.DialContext(ctx, "unix", c.OwnSocket); err == nil {
 			return conn, nil
 		}
