@@ -13,6 +13,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/tsappliance/tsappliance/internal/domain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/retry"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
@@ -32,7 +33,7 @@ type fleet struct {
 	failure *failure
 	// specs has the latest of each source, or nil.
 	specs []atomic.Pointer[exposure.Spec]
-	// store is nil unless objects are read, and the process's own state has been opened.
+	// store is nil unless objects are read or there is a Domain, and the process's own state has been opened.
 	store atomic.Pointer[node.Store]
 	// set is nil unless objects get nodes, and the list of those has been read.
 	set      atomic.Pointer[nodeset.Set]
@@ -44,6 +45,8 @@ type fleet struct {
 	skipDrain context.CancelFunc
 	// pods is nil unless several share the nodes.
 	pods *pods
+	// domain is nil unless the Config has one.
+	domain *domain.Keeper
 	// These are set while there is a Spec to assign, news of DNS or health for the nodes, and news of a Recorder for the home node.
 	published, stale, recorded atomic.Bool
 	// stateChanged is set once another pod may have written the process's own state.
@@ -66,6 +69,8 @@ type fleet struct {
 	room    nodeRoom
 	began   time.Time
 	part    podsPart
+	// ofDomain has the Domain's certificate.
+	ofDomain exposure.Spec
 }
 
 func newFleet(cfg Config, process *shared) *fleet {
@@ -77,6 +82,9 @@ func newFleet(cfg Config, process *shared) *fleet {
 		shared: process, cfg: cfg, specs: make([]atomic.Pointer[exposure.Spec], len(cfg.Sources)), jobs: map[string]*job{},
 		assigner: exposure.Assigner{Placement: cfg.Placement}, wake: make(chan struct{}, 1), choreSlot: make(chan struct{}, 1),
 		forgetRequests: make(chan forgetRequest, maxForgetRequests), holders: holderStore{group: cfg.Group, log: cfg.Logger},
+	}
+	if cfg.Domain != nil {
+		f.domain = domain.New(*cfg.Domain, cfg.Logger, f.changed)
 	}
 	f.hurried, f.skipDrain = context.WithCancel(context.Background())
 	f.state.Store(&fleetState{nodes: map[string]*nodeState{exposure.Home: startingState()}})
@@ -124,6 +132,12 @@ func (f *fleet) run(ctx context.Context) {
 	}
 	if f.pods != nil {
 		store.start(f.joinPods)
+	}
+	// This stops before the store does, so that a certificate which has just come is saved.
+	domainWork := startWorkers(ctx, f.failure)
+	defer domainWork.stop()
+	if f.domain != nil {
+		domainWork.start(f.keepDomain)
 	}
 	moves := startWorkers(ctx, f.failure)
 	defer moves.stop()
@@ -173,7 +187,7 @@ func (f *fleet) stopWhatMust(ctx context.Context) {
 
 // opensStore reports whether the process keeps more in its own state than the home node does.
 func (f *fleet) opensStore() bool {
-	return f.cfg.Placement.NodePerObject || f.cfg.ReadsObjects && f.cfg.Group == nil
+	return f.cfg.Placement.NodePerObject || (f.cfg.ReadsObjects || f.domain != nil) && f.cfg.Group == nil
 }
 
 func (f *fleet) keepStoreOpen(ctx context.Context) error {
@@ -208,6 +222,7 @@ func (f *fleet) turn(ctx context.Context) (wait time.Duration) {
 		f.reconsider()
 	}
 	f.recall(store)
+	f.followDomain(store)
 	if f.published.Swap(false) {
 		f.assign(set, awaitsStore)
 	}
@@ -227,6 +242,7 @@ func (f *fleet) turn(ctx context.Context) (wait time.Duration) {
 	f.passOnSignals()
 	f.collect(next)
 	f.noteSites(next)
+	f.informDomain(next)
 	var names map[string]string
 	if next.nodes[exposure.Home] == nil && shared.Incomplete {
 		next.problems = append(next.problems, exposure.Wait("reading what to expose"))
@@ -268,6 +284,7 @@ func (f *fleet) assign(set *nodeset.Set, awaitsStore bool) {
 		}
 		specs = append(specs, *spec)
 	}
+	specs = append(specs, f.ofDomain)
 	if awaitsStore || f.cfg.ReadsObjects && !f.holders.isLoaded {
 		specs = append(specs, exposure.Spec{Incomplete: true})
 	}

@@ -31,6 +31,7 @@ need podman podman
 need runc runc
 need containerd containerd
 need conntrack conntrack
+need knot knotd /usr/sbin/knotd
 need chromium chromium
 need chromium-driver chromedriver
 [[ -d /usr/share/fonts/truetype ]] || missing+=(fonts-dejavu-core)

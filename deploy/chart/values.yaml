@@ -40,6 +40,18 @@ anyTLSSecret: false
 configMaps: []
 # The certificate of the TLS hosts that name no Secret: NAME, or NAMESPACE/NAME.
 defaultTLSSecret: ""
+# One certificate for all hosts under a domain of your own, by ACME's DNS-01.
+domain:
+  name: ""
+  # A Secret whose keys are the DNS provider's variables, such as CF_DNS_API_TOKEN. It is read at start.
+  existingSecret: ""
+  # The authority, if it is not Let's Encrypt, and the contact of the account there.
+  directory: ""
+  email: ""
+  # HOST[:PORT] of a resolver with the public's view of the domain, if the cluster's has another.
+  resolver: ""
+  # Keep A and AAAA records for the hosts, through the same provider.
+  records: false
 # Send port 80 to HTTPS for every TLS host.
 httpRedirect: false
 

@@ -15,6 +15,9 @@ import (
 // expiryNotice is how long before an expiry the warning starts.
 const expiryNotice = 14 * 24 * time.Hour
 
+// overdueCure is for a certificate that the appliance orders itself.
+const overdueCure = "its renewal is overdue; look for CertificateFailed here, or on the replica that leads"
+
 // Expiries is when the node's key and the served certificates end, as of one moment.
 type Expiries struct {
 	// key is zero if it never expires. tailnet and own are those of the first
@@ -94,6 +97,8 @@ func (e *Expiries) addOwn(now time.Time, host string, leaf *x509.Certificate, or
 	})
 	switch {
 	case !e.reached(now, warnFrom(leaf)):
+	case origin == exposure.DomainOrigin():
+		e.warn(origin, exposure.CertificateExpiring, expiresAt(host, leaf), overdueCure)
 	case !e.reached(now, leaf.NotAfter):
 		e.warn(origin, exposure.CertificateExpiring, expiresAt(host, leaf), "renew it, and replace it in its Secret or its files")
 	case !reported:
@@ -105,8 +110,7 @@ func (e *Expiries) addOwn(now time.Time, host string, leaf *x509.Certificate, or
 func (e *Expiries) addIssued(now time.Time, host string, leaf *x509.Certificate) {
 	e.tailnet = earliest(e.tailnet, leaf.NotAfter)
 	if e.reached(now, warnFrom(leaf)) {
-		e.warn(exposure.Origin{}, exposure.CertificateExpiring, expiresAt(host, leaf),
-			"its renewal is overdue; look for CertificateFailed here, or on the replica that leads")
+		e.warn(exposure.Origin{}, exposure.CertificateExpiring, expiresAt(host, leaf), overdueCure)
 	}
 }
 

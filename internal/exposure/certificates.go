@@ -40,10 +40,16 @@ type Certificate struct {
 // Supplied is a certificate that the user gives for no host in particular.
 type Supplied struct {
 	Origin Origin
-	Pair   KeyPair
+	// Pair is empty while the certificate is awaited.
+	Pair KeyPair
 	// Names are those that Pair is valid for. With none, it stands for the node's name.
 	Names []string
+	// IsFailing is set if there is no Pair, and the last order for one has failed.
+	IsFailing bool
 }
+
+// DomainOrigin is that of the certificate which the appliance gets for the user's own domain.
+func DomainOrigin() Origin { return Origin{Field: "--domain"} }
 
 // suppliedFor returns a Certificate for each name that is supplied, if the Site has a use for any.
 func (c *compiler) suppliedFor(site Site) (certs []Certificate) {
@@ -120,12 +126,16 @@ func (c *compiler) certificates(site Site) certifiedHosts {
 		if !covered {
 			owner, covered = owners[Wildcard(host)]
 		}
+		awaited, isAwaited := c.awaitedFor(host)
 		switch {
 		case owner.Default && cert.SecretName != "" && cert.Missing != "" && host != p.FQDN:
 			c.report(NewProblem(cert.Origin, CertificateMissing,
 				fmt.Sprintf("%s has the certificate of %s, since %s", host, owner.Origin, cert.Missing),
 				"supply the Secret, or remove secretName").AsWarning())
 		case covered, host != p.FQDN && cert.Implied:
+		case isAwaited && cert.Implied:
+		case isAwaited:
+			c.report(awaited.lackedBy(cert.Origin, host))
 		case host != p.FQDN && cert.Awaited:
 			c.report(NewProblem(cert.Origin, CertificateMissing,
 				fmt.Sprintf("%s has no certificate yet: %s", host, cert.Missing),

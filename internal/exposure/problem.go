@@ -82,6 +82,9 @@ const (
 
 	CertificateExpiring Reason = "CertificateExpiring"
 
+	RecordConflict   Reason = "RecordConflict"
+	RecordNotWritten Reason = "RecordNotWritten"
+
 	RouteNotApproved   Reason = "RouteNotApproved"
 	VIPNotApproved     Reason = "VIPNotApproved"
 	InvalidVIP         Reason = "InvalidVIP"
@@ -176,6 +179,12 @@ func (m Mistake) Cure(format string, args ...any) error {
 
 func (m Mistake) Error() string { return m.cause.Error() + "; " + m.cure }
 func (m Mistake) Unwrap() error { return m.cause }
+
+// HasCure reports whether there is a Mistake in err.
+func HasCure(err error) bool {
+	_, ok := errors.AsType[Mistake](err)
+	return ok
+}
 
 // ProblemFrom takes the cure from the Mistake in err, if there is one.
 func ProblemFrom(origin Origin, reason Reason, err error) Problem {

@@ -13,7 +13,7 @@ func (c *compiler) takeSupplied(h *PlannedHost) {
 		if len(names) == 0 {
 			names = []string{c.site.FQDN}
 		}
-		if certifies(names, h.Host) {
+		if s.Pair != (KeyPair{}) && certifies(names, h.Host) {
 			h.Pairs = append(h.Pairs, s.Pair)
 			h.suppliedNames = append(h.suppliedNames, names...)
 		}
@@ -29,13 +29,43 @@ func (c *compiler) takeSupplied(h *PlannedHost) {
 	if len(uncovered) == 0 {
 		return
 	}
-	message := "no certificate of --tls-cert or --default-tls-secret covers " + describeHosts(uncovered)
-	missing := NewProblem(h.Origin, CertificateMissing, message, "supply one that does, or name a Secret in certificateRefs")
-	missing.Warning = len(uncovered) < len(hosts)
-	c.report(missing)
-	if !missing.Warning {
+	if len(uncovered) == len(hosts) {
 		h.Pairs, h.suppliedNames = nil, nil
 	}
+	var missing []string
+	for _, host := range uncovered {
+		if awaited, isAwaited := c.awaitedFor(host); isAwaited {
+			c.report(awaited.lackedBy(h.Origin, "the listener"))
+		} else {
+			missing = append(missing, host)
+		}
+	}
+	if len(missing) == 0 {
+		return
+	}
+	message := "no certificate of --tls-cert or --default-tls-secret covers " + describeHosts(missing)
+	problem := NewProblem(h.Origin, CertificateMissing, message, "supply one that does, or name a Secret in certificateRefs")
+	problem.Warning = len(missing) < len(hosts)
+	c.report(problem)
+}
+
+// awaitedFor returns the certificate that has yet to come, and will then cover host.
+func (c *compiler) awaitedFor(host string) (_ Supplied, isAwaited bool) {
+	for _, s := range c.supplied {
+		if s.Pair == (KeyPair{}) && certifies(s.Names, host) {
+			return s, true
+		}
+	}
+	return Supplied{}, false
+}
+
+// lackedBy leaves out why an order has failed, since that is for the admin and this is for the object's owner.
+func (s Supplied) lackedBy(origin Origin, subject string) Problem {
+	if s.IsFailing {
+		return NewProblem(origin, CertificateFailed, fmt.Sprintf("%s needs the certificate of %s, whose order has failed", subject, s.Origin),
+			fmt.Sprintf("mend the problem of %s in `tsappliance status`", s.Origin))
+	}
+	return NewProblem(origin, CertificatePending, fmt.Sprintf("%s awaits the certificate of %s", subject, s.Origin), "wait").AsWarning()
 }
 
 // certifies reports whether a certificate for names is valid for some name that a virtual host's host matches.

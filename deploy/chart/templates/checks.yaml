@@ -110,3 +110,13 @@
 {{- fail "namespaces: KIND/NAME is looked for only in the release's namespace; watch a whole kind, as in --set 'watch={ingress}'" }}
 {{- end }}
 {{- end }}
+{{- $domain := .Values.domain | default dict }}
+{{- if and (not $domain.name) (values $domain | compact) }}
+{{- fail "domain: the other values have no effect without domain.name; set it" }}
+{{- end }}
+{{- if and $domain.name (not $domain.existingSecret) (not .Values.extraEnv) }}
+{{- fail "domain.name needs a DNS provider; set domain.existingSecret to a Secret with its variables, such as CF_DNS_API_TOKEN" }}
+{{- end }}
+{{- if and $domain.records .Values.ephemeral (not (include "tsappliance.lease" .)) }}
+{{- fail "domain.records needs stored state, to know its records after a restart; unset ephemeral" }}
+{{- end }}

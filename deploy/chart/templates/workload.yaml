@@ -5,6 +5,7 @@
 {{- $spreadsApps := include "tsappliance.spreadsApps" . }}
 {{- $via := include "tsappliance.via" . }}
 {{- $port := include "tsappliance.wireguardPort" . }}
+{{- $domain := .Values.domain | default dict }}
 {{- $security := deepCopy (.Values.podSecurityContext | default dict) }}
 {{- $settings := include "tsappliance.namespaceSettings" . }}
 {{- $podAnnotations := deepCopy (.Values.podAnnotations | default dict) }}
@@ -103,6 +104,14 @@ spec:
             {{- with .Values.defaultTLSSecret }}
             - {{ printf "--default-tls-secret=%s" . | quote }}
             {{- end }}
+            {{- range $key, $flag := dict "name" "domain" "directory" "acme-directory" "email" "acme-email" "resolver" "acme-resolver" }}
+            {{- with get $domain $key }}
+            - {{ printf "--%s=%s" $flag . | quote }}
+            {{- end }}
+            {{- end }}
+            {{- if $domain.records }}
+            - --dns-records
+            {{- end }}
             {{- if .Values.httpRedirect }}
             - --http-redirect
             {{- end }}
@@ -133,6 +142,10 @@ spec:
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
+          {{- with $domain.existingSecret }}
+          envFrom:
+            - secretRef: {name: {{ quote . }}}
+          {{- end }}
           ports:
             - {name: admin, containerPort: 9002}
             {{- if $spreadsApps }}

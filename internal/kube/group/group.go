@@ -36,13 +36,15 @@ const (
 	keyMissing = "missing-for"
 	// keyHolders has who holds which names, hosts and addresses, as exposure.Holders.
 	keyHolders = "holders"
+	// keyDomain has the certificate of the user's own domain, and the names of its records.
+	keyDomain = "domain"
 	// keyServes is followed by a pod's name.
 	keyServes = "serves."
 )
 
 // isSharedKey reports whether replicas put key into the shared Secret.
 func isSharedKey(key string) bool {
-	fixed := []string{keyOwner, keyAccount, keyServices, keyServiceTags, keyMissing, keyHolders}
+	fixed := []string{keyOwner, keyAccount, keyServices, keyServiceTags, keyMissing, keyHolders, keyDomain}
 	return slices.Contains(fixed, key) || strings.HasPrefix(key, keyServes)
 }
 

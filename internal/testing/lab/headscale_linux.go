@@ -60,7 +60,13 @@ func HeadscaleFiles(t testing.TB, addr netip.AddrPort, stateDir, dir string, net
 // its nodes use only the relay and STUN.
 func NewHeadscale(t testing.TB, policy string) *Headscale {
 	t.Helper()
-	return newHeadscale(t, HeadscaleProgram(t), policy)
+	return newHeadscale(t, HeadscaleProgram(t), policy, "")
+}
+
+// NewHeadscaleWithRecords is NewHeadscale that follows the extra records in records.json, in a directory of the machine's.
+func NewHeadscaleWithRecords(t testing.TB, policy, dir string) *Headscale {
+	t.Helper()
+	return newHeadscale(t, HeadscaleProgram(t), policy, dir)
 }
 
 // NewHeadscale29 is NewHeadscale with version 0.29, which has grants, in place of 0.28.
@@ -68,15 +74,19 @@ func NewHeadscale29(t testing.TB, policy string) *Headscale {
 	t.Helper()
 	dir, err := headscale29Dir()
 	Must(t, "build headscale 0.29", err)
-	return newHeadscale(t, dir, policy)
+	return newHeadscale(t, dir, policy, "")
 }
 
-func newHeadscale(t testing.TB, program, policy string) *Headscale {
+func newHeadscale(t testing.TB, program, policy, recordsDir string) *Headscale {
 	t.Helper()
 	l := New(t, tailnet.Options{})
 	c := NewContainer(t, l.newHost(t, "headscale", l.wan), program, Nobody)
 	addr := netip.AddrPortFrom(c.IPv4, 8080)
 	c.Env = []string{"HEADSCALE_CONFIG=/config.yaml"}
+	if recordsDir != "" {
+		c.Install(t, recordsDir, "/records")
+		c.Env = append(c.Env, "HEADSCALE_DNS_EXTRA_RECORDS_PATH=/records/records.json")
+	}
 	for name, text := range HeadscaleFiles(t, addr, StateDir, "", l.Tailnet, policy) {
 		c.WriteFile(t, name, text)
 	}

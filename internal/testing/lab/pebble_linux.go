@@ -49,6 +49,11 @@ func (l *Lab) Pebble(t testing.TB, lifetime time.Duration) *Pebble {
 // ServePebble starts one on h, that looks for its challenges in dns.
 func (h *Host) ServePebble(t testing.TB, dns *DNS, lifetime time.Duration) *Pebble {
 	t.Helper()
+	return h.servePebble(t, dns.addr, lifetime)
+}
+
+func (h *Host) servePebble(t testing.TB, dns netip.Addr, lifetime time.Duration) *Pebble {
+	t.Helper()
 	bin, err := pebbleDir()
 	Must(t, "build pebble", err)
 	p := &Pebble{Roots: x509.NewCertPool(), host: h}
@@ -67,7 +72,7 @@ func (h *Host) ServePebble(t testing.TB, dns *DNS, lifetime time.Duration) *Pebb
 		"retryAfter": {"authz": 1, "order": 1},
 		"profiles": {"default": {"validityPeriod": %d}}
 	}}`, acmePort, managementPort, int(lifetime.Seconds())))
-	p.process = c.Exec(t, "pebble", "-config", "/pebble.json", "-dnsserver", netip.AddrPortFrom(dns.addr, 53).String())
+	p.process = c.Exec(t, "pebble", "-config", "/pebble.json", "-dnsserver", netip.AddrPortFrom(dns, 53).String())
 
 	WaitFor(t, "pebble to start", func() error {
 		root, rootErr := p.get(t, managementPort, "/roots/0")
