@@ -1,6 +1,7 @@
 package appliance
 
 import (
+	"cmp"
 	"context"
 
 	"tailscale.com/ipn"
@@ -22,14 +23,14 @@ type domainInState struct{ store *node.Store }
 
 func (s domainInState) Read() (encoded []byte, isKnown bool) {
 	encoded, _ = s.store.ReadState(domainKey) // at first there is none
-	return encoded, s.store.Damage() == nil
+	return encoded, true
 }
 
 func (s domainInState) Write(encoded []byte) error {
 	if err := s.store.WriteState(domainKey, encoded); err != nil {
 		return err
 	}
-	return s.store.Unwritable()
+	return cmp.Or(s.store.Damage(), s.store.Unwritable())
 }
 
 // domainInGroup is a domain.Store in the Secret that replicas share.

@@ -52,13 +52,13 @@ func waitDomainFailure(t *testing.T, a *lab.Appliance) exposure.Problem {
 
 func TestDomainIsCertifiedOnceAndKept(t *testing.T) {
 	s, d := newDomainSite(t, longLife)
-	lab.Must(t, "delegate the challenge", d.Add(challengeName+". CNAME proof."+lab.OtherZone+"."))
+	lab.Must(t, "delegate the challenge", d.Add(challengeName+". CNAME proof."+lab.DomainName+"."))
 	a := s.run(t, "--https", s.toApp(443))
 	waitSettled(t, a)
 	b := s.browser(t, a, http1)
 	b.get(t, "https://"+lab.DomainName+"/", http.StatusOK)
 	first := ownHost{url: shopURL, leaf: b.leaf(t, shopURL)}
-	if left := d.Values(t, "proof."+lab.OtherZone, "TXT"); len(left) > 0 {
+	if left := d.Values(t, "proof."+lab.DomainName, "TXT"); len(left) > 0 {
 		t.Errorf("the challenges %v are left", left)
 	}
 

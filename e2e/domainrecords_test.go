@@ -10,7 +10,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -35,10 +34,7 @@ func TestDomainRecordsFollowTheApps(t *testing.T) {
 	const anyHost, foreign, nasHost, blogHost = "192.0.2.1", "192.0.2.2", "nas." + lab.DomainName, "blog." + lab.DomainName
 	lab.Must(t, "add a wildcard", d.Add("*."+lab.DomainName+". A "+anyHost))
 	lab.Must(t, "add a record", d.Add(nasHost+". A "+foreign))
-	named := func(name, host string) string {
-		return strings.Replace(domainApp(host), "name: "+host+", annotations: {", "name: "+name+", annotations: {tailscale.com/hostname: "+name, 1)
-	}
-	s.write(t, named("shop", "shop"), named("blog", "blog"), named("nas", "nas"))
+	s.write(t, domainApp("shop"), domainApp("blog"), domainApp("nas"))
 	a := s.startNodes(t, "--dns-records")
 	nodes := a.WaitNodes(t, "shop", "blog", "nas")
 	waitValues(t, d, shopHost, "A", nodes["shop"].String())
@@ -54,7 +50,7 @@ func TestDomainRecordsFollowTheApps(t *testing.T) {
 
 	// A stop removes nothing, and nor does a start with a file that has a fault.
 	a.Stop(t)
-	s.write(t, named("store", "shop"))
+	s.write(t, ingress{name: "store", annotations: "tailscale.com/hostname: store", host: shopHost, paths: []string{"/"}}.yaml())
 	s.pod.WriteFile(t, manifestDir+"/broken.yaml", "{apiVersion: networking.k8s.io/v1, kind: Ingress, metadata: {name: x}, spec: 7}\n")
 	a = s.startNodes(t, "--dns-records")
 	store := a.WaitNodes(t, "store")["store"]
@@ -82,8 +78,9 @@ func TestHeadscaleReadsTheExtraRecords(t *testing.T) {
 		t.Helper()
 		lab.WaitFor(t, "the client to have the records", func() error {
 			var view struct{ DNS tailcfg.DNSConfig }
-			out := client.Tailscale(t, "debug", "netmap").Stdout.String()
-			lab.Must(t, "decode the network map", json.Unmarshal([]byte(out), &view))
+			p := client.Tailscale(t, "debug", "netmap")
+			p.WantExit(t, 0)
+			lab.Must(t, "decode the network map", json.Unmarshal([]byte(p.Stdout.String()), &view))
 			got := map[string]netip.Addr{}
 			for _, r := range view.DNS.ExtraRecords {
 				if r.Type == "A" {

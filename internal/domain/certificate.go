@@ -18,7 +18,9 @@ import (
 const (
 	// The wait after an order that brought no certificate doubles from firstRetry to lastRetry.
 	firstRetry = time.Minute
-	lastRetry  = 6 * time.Hour
+	lastRetry  = time.Hour
+	// longestRest bounds the time after a certificate has come in which no other is ordered.
+	longestRest = 6 * time.Hour
 	// saveRetry is how soon a state that could not be written is tried again.
 	saveRetry = 10 * time.Second
 )
@@ -142,7 +144,7 @@ func (k *Keeper) replaced() *x509.Certificate {
 
 // keep leaves some time before the next order, whatever the authority advises.
 func (k *Keeper) keep(got issued) {
-	rest := min(got.leaf.NotAfter.Sub(got.leaf.NotBefore)/3, lastRetry)
+	rest := min(got.leaf.NotAfter.Sub(got.leaf.NotBefore)/3, longestRest)
 	k.save(func(s *state) {
 		s.Certificate, s.Key, s.leaf, s.Directory = got.pair.Cert, got.pair.Key, got.leaf, k.cfg.Directory
 		s.Orders = attempts{Digest: k.cfg.Digest, Next: time.Now().Add(rest)}

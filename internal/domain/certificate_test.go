@@ -110,13 +110,13 @@ func TestOnlyAValidCertificateOfTheDomainIsSupplied(t *testing.T) {
 
 func TestTimeOfRenewal(t *testing.T) {
 	start := time.Now()
-	day := func(n time.Duration) time.Time { return start.Add(n * 24 * time.Hour) }
+	day := func(n int) time.Time { return start.Add(time.Duration(n) * 24 * time.Hour) }
 	leaf := &x509.Certificate{Raw: []byte("leaf"), NotBefore: day(0), NotAfter: day(120)}
 	_, ca := startKeeper(serve(t, http.NotFound), new(memoryStore))
 	if got := (renewal{}).review(t.Context(), ca, leaf).at; !got.Equal(day(80)) {
 		t.Errorf("with no advice it is after %v", got.Sub(start))
 	}
-	for _, c := range []struct{ from, to, least, most time.Duration }{{10, 12, 10, 12}, {115, 130, 90, 90}} {
+	for _, c := range []struct{ from, to, least, most int }{{10, 12, 10, 12}, {115, 130, 90, 90}} {
 		var advice acme.RenewalInfo
 		advice.SuggestedWindow.Start, advice.SuggestedWindow.End = day(c.from), day(c.to)
 		if got := advisedTime(leaf, advice); got.Before(day(c.least)) || got.After(day(c.most)) {

@@ -80,8 +80,9 @@ func (a *authority) prove(ctx context.Context, account acme.Account, proofs []pr
 			return fmt.Errorf("add the TXT record of %s: %w", p.record.Name, err)
 		}
 	}
+	deadline := time.Now().Add(propagationLimit)
 	for _, p := range proofs {
-		if err := a.cfg.Resolver.Await(ctx, p.record, propagationLimit); err != nil {
+		if err := a.cfg.Resolver.Await(ctx, p.record, deadline); err != nil {
 			return err
 		}
 	}

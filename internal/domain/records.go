@@ -138,7 +138,7 @@ func (k *Keeper) writeRecords(ctx context.Context, w *recordWriter) (problems []
 
 // list stores the names of one writer, and the owner's name if there is none.
 func (k *Keeper) list(flag string, objects map[string]string) error {
-	if s := k.state.latest(); s.Owner != "" && maps.Equal(s.Records[flag], objects) {
+	if s := k.state.latest(); s.Owner != "" && maps.Equal(s.Records[flag], objects) && !k.state.isBehind.Load() {
 		return nil
 	}
 	return k.state.update(func(s *state) {

@@ -67,6 +67,8 @@ func parseLeaf(certificate, key string) (*x509.Certificate, error) {
 // storedState is the state, and the place where it is kept.
 type storedState struct {
 	current atomic.Pointer[state]
+	// isBehind is set if the last write failed.
+	isBehind atomic.Bool
 
 	// mu is held during a write.
 	mu      sync.Mutex
@@ -107,5 +109,7 @@ func (s *storedState) update(change func(*state)) error {
 	}
 	s.encoded = encoded
 	s.current.Store(&next)
-	return s.store.Write(encoded)
+	err = s.store.Write(encoded)
+	s.isBehind.Store(err != nil)
+	return err
 }

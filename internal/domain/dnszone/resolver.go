@@ -158,14 +158,13 @@ func (r Resolver) nameServers(ctx context.Context, name string) (map[string][]st
 	return servers, nil
 }
 
-// Await waits until each of the zone's name servers has a TXT record, for up to limit. If only servers
+// Await waits until each of the zone's name servers has a TXT record, or until deadline. If only servers
 // that cannot be reached from here are left by then, it succeeds: the caller's peer may well reach them.
-func (r Resolver) Await(ctx context.Context, record Record, limit time.Duration) error {
+func (r Resolver) Await(ctx context.Context, record Record, deadline time.Time) error {
 	servers, err := r.nameServers(ctx, record.Name)
 	if err != nil {
 		return err
 	}
-	deadline := time.Now().Add(limit)
 	for {
 		lacking := ""
 		for host, addrs := range servers {
@@ -181,7 +180,7 @@ func (r Resolver) Await(ctx context.Context, record Record, limit time.Duration)
 			return ctx.Err()
 		}
 		if isLate {
-			return exposure.Mistakef("the name server %s still lacks the TXT record of %s after %v", lacking, record.Name, limit).
+			return exposure.Mistakef("the name server %s still lacks the TXT record of %s", lacking, record.Name).
 				Cure("check that the provider's variables are for the zone that the public sees")
 		}
 		if !retry.Sleep(ctx, pollInterval, nil) {

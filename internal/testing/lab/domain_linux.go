@@ -16,15 +16,14 @@ import (
 )
 
 const (
-	// DomainName is the user's own domain. OtherZone is a second zone on the same server, under the same key.
+	// DomainName is the user's own domain.
 	DomainName = "example.test"
-	OtherZone  = "other.test"
 
 	knotProgram = "/usr/sbin/knotd"
 	tsigKey     = "lab"
 )
 
-// knotConfig's verbs are the address, the key's name and secret, the directory for state, and the two zones.
+// knotConfig's verbs are the address, the key's name and secret, the directory for state, and the zone.
 const knotConfig = `
 server:
   listen: %[1]s@53
@@ -52,7 +51,6 @@ template:
     acl: update
 zone:
   - domain: %[5]s
-  - domain: %[6]s
 `
 
 // Domain is a name server that takes updates by RFC 2136, and a Pebble that validates against it. The server is Knot.
@@ -82,14 +80,12 @@ func (h *Host) ServeDomain(t testing.TB, lifetime time.Duration) *Domain {
 	c.bindSystem(t)
 	c.Install(t, t.TempDir(), "/tmp")
 	c.WriteFile(t, "/zone", fmt.Sprintf("@ 60 SOA ns admin 1 3600 600 86400 1\n@ 60 NS ns\nns 60 A %s\n", d.Addr))
-	c.WriteFile(t, "/knot.conf", fmt.Sprintf(knotConfig, d.Addr, tsigKey, d.Secret, StateDir, DomainName, OtherZone))
+	c.WriteFile(t, "/knot.conf", fmt.Sprintf(knotConfig, d.Addr, tsigKey, d.Secret, StateDir, DomainName))
 	c.start(t, knotProgram, "--config", "/knot.conf")
-	for _, zone := range []string{DomainName, OtherZone} {
-		WaitFor(t, "knot to serve "+zone, func() error {
-			_, err := d.exchange(new(dns.Msg).SetQuestion(zone+".", dns.TypeSOA))
-			return err
-		})
-	}
+	WaitFor(t, "knot to serve the zone", func() error {
+		_, err := d.exchange(new(dns.Msg).SetQuestion(DomainName+".", dns.TypeSOA))
+		return err
+	})
 	d.Pebble = h.servePebble(t, d.Addr, lifetime)
 	return d
 }
