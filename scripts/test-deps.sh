@@ -31,6 +31,11 @@ need podman podman
 need runc runc
 need containerd containerd
 need conntrack conntrack
+need procps pgrep # and kill, which the systemd unit names
+need strace strace
+need systemd systemd-analyze
+need prometheus prometheus
+need knot knotd /usr/sbin/knotd
 need chromium chromium
 need chromium-driver chromedriver
 [[ -d /usr/share/fonts/truetype ]] || missing+=(fonts-dejavu-core)

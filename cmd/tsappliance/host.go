@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"net/netip"
 	"os"
-	"strings"
 	"time"
 
 	"github.com/alecthomas/kong"
@@ -78,7 +77,7 @@ func (f appFlags) applyLocal(cfg *appliance.Config) (err error) {
 
 func (s *settings) appOptions() apps.Options {
 	certificates := s.Files.Certificates
-	domain := strings.ToLower(strings.Trim(certificates.Domain, " *."))
+	domain, _ := certificates.domainName() // options has checked it
 	return apps.Options{Domain: domain, HasCertificates: certificates.isSet(), ServesLocally: s.Files.Apps.Local != ""}
 }
 

@@ -55,6 +55,9 @@ func (s *settings) options() (opts manifest.Options, err error) {
 	if err := cmp.Or(s.Engine.check(), s.checkConflicts()); err != nil {
 		return opts, err
 	}
+	if _, err := s.Files.Certificates.domainName(); err != nil {
+		return opts, err
+	}
 	f := s.Files.Select
 	opts = manifest.Options{Classes: f.Class, ServicePerObject: f.ServicePerObject, HasCertificateFiles: s.Files.Certificates.isSet()}
 	if opts.Placement, err = s.placement(); err != nil {

@@ -137,7 +137,7 @@ func (l *gatewayListener) under(s *Standing) *gatewayListener {
 	closed.isClosed = true
 	closed.resolved = cmp.Or(l.resolved, verdict{
 		string(gatewayv1.ListenerReasonInvalidCertificateRef),
-		"it has no certificateRefs, and no certificate of --tls-cert or --default-tls-secret covers its hosts",
+		"it has no certificateRefs, and no certificate of --domain, --tls-cert or --default-tls-secret covers its hosts yet",
 	})
 	return &closed
 }
