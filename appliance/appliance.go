@@ -29,6 +29,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/tailnet/localapi"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 	"github.com/tsappliance/tsappliance/internal/tailnet/nodeset"
+	"github.com/tsappliance/tsappliance/internal/tally"
 )
 
 // Config is fixed for the life of an Appliance.
@@ -69,7 +70,8 @@ type Config struct {
 	ResolveInterval time.Duration
 	DrainTimeout    time.Duration
 	HeaderTimeout   time.Duration
-	AccessLog       bool
+	// FlowLog logs each TCP connection and UDP session that a peer opens.
+	AccessLog, FlowLog bool
 	// HandoverDelay is how long Services are served after they are withdrawn, or a pod waits for another to take its apps.
 	HandoverDelay time.Duration
 	// MemoryLimit is how many bytes the process may use, the kernel's socket buffers included.
@@ -83,6 +85,8 @@ type Config struct {
 	LocalAPI localapi.Config
 	// AdminAddr may be empty if AdminSocket, the name of a Unix socket, is not.
 	AdminAddr, AdminSocket string
+	// PageAudience, if set, may see the page on the home node.
+	PageAudience *exposure.Audience
 	// HideMetrics keeps them to loopback.
 	HideMetrics bool
 	Version     string
@@ -127,6 +131,7 @@ type shared struct {
 	paths     dataplane.Paths
 	resolver  *backend.Resolver
 	health    backend.Health
+	book      tally.Book
 	down      atomic.Pointer[map[netip.AddrPort]string]
 	adminPort uint16
 	// suspects are those of all Specs, since one node's Service may be another's ExternalName.
@@ -153,9 +158,12 @@ func New(cfg Config) (*Appliance, error) {
 	process.down.Store(new(map[netip.AddrPort]string))
 	process.sites.Store(new(map[exposure.SiteID]exposure.SiteAddress))
 	process.accessLog.Store(cfg.AccessLog)
+	tailnetPage, err := openTailnetPage(&cfg)
+	if err != nil {
+		return nil, err
+	}
 	f := newFleet(cfg, process)
 	if cfg.Spread != nil {
-		var err error
 		if f.pods, err = newPods(cfg); err != nil {
 			return nil, err
 		}
@@ -163,7 +171,7 @@ func New(cfg Config) (*Appliance, error) {
 	server, err := admin.Listen(admin.Options{
 		Addr: cfg.AdminAddr, Socket: cfg.AdminSocket, HideMetrics: cfg.HideMetrics, Version: cfg.Version, Logger: cfg.Logger,
 		LogLevel: cfg.LogLevel, AccessLog: &process.accessLog, Registry: process.registry, Memory: process.memory, Snapshot: f.snapshot,
-		Forget: f.forgetNow,
+		Forget: f.forgetNow, Book: &process.book, Answered: process.health.HaveAnswered, MemoryLimit: cfg.MemoryLimit, TailnetPage: tailnetPage,
 	})
 	if err != nil && f.pods != nil {
 		return nil, errors.Join(err, f.pods.listener.Close())
@@ -214,9 +222,10 @@ func (a *Appliance) Run(ctx context.Context) error {
 		workers.start(func(ctx context.Context) error { return source(ctx, func(spec exposure.Spec) { f.publish(i, spec) }) })
 	}
 	workers.start(func(ctx context.Context) error {
-		f.health.Follow(ctx, f.noteDown)
+		f.health.Follow(ctx, f.backends, f.noteDown)
 		return nil
 	})
+	workers.start(f.pruneBook)
 	f.run(ctx)
 	workers.stop()
 	f.local.accepting.Wait()

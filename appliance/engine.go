@@ -26,7 +26,7 @@ func (n *nodeLoop) newEngine() (e engine, err error) {
 	e.pod = n.cfg.PodNetwork
 	e.Engine, err = dataplane.New(dataplane.Options{
 		Limits: limits, Quotas: &n.quotas, Logger: n.log, Metrics: n.registry, PeerOf: n.node.PeerOf, OnDialFailure: n.resolver.Suspect,
-		App: n.cfg.app, Paths: &n.paths, WayTo: n.node.WayTo,
+		App: n.cfg.app, Tally: n.tally, Paths: &n.paths, WayTo: n.node.WayTo,
 		ServeConn: n.web.ServeConn, OnHeld: n.onHeld, Memory: n.memory, Health: &n.health, Guard: &n.closed, MayOpen: n.node.MayOpen,
 	})
 	if err != nil || n.cfg.Firewall == "" {

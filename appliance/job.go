@@ -86,7 +86,7 @@ func (f *fleet) startJob(ctx context.Context, j *job, last *job, backoff retry.B
 func (f *fleet) startNode(ctx context.Context, n exposure.FleetNode, spec exposure.Spec, set *nodeset.Set, last *job, tenure *placement.Tenure) *job {
 	j := &job{log: f.cfg.Logger, spec: spec, tenure: tenure, isBorrowed: n.ID == exposure.Home}
 	if n.ID != exposure.Home {
-		j.log = j.log.With(zap.String("node", n.Object()))
+		j.log = j.log.With(zap.String("app", n.Object()))
 	}
 	backoff := retry.Backoff{Min: 2 * time.Second, Max: time.Minute}
 	return f.startJob(context.WithoutCancel(ctx), j, last, backoff, func(ctx context.Context) []exposure.Problem {
@@ -155,7 +155,7 @@ func (cfg *nodeConfig) prepareToJoin(spec exposure.Spec, log *zap.Logger) error 
 
 // startChore renames or removes a node. Since that starts tsnet, only one does so at a time.
 func (f *fleet) startChore(ctx context.Context, id string, what task, last *job, do func(context.Context, *zap.Logger) error) *job {
-	j := &job{log: f.cfg.Logger.With(zap.String("node", id)), task: what, tenure: f.leadTenure(), isBorrowed: true}
+	j := &job{log: f.cfg.Logger.With(zap.String("app", id)), task: what, tenure: f.leadTenure(), isBorrowed: true}
 	action, result := "removal", "the node is forgotten"
 	if what == freesName {
 		action, result = "change of its name", "the node has given its name to another"

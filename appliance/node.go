@@ -18,6 +18,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/placement"
 	"github.com/tsappliance/tsappliance/internal/retry"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
+	"github.com/tsappliance/tsappliance/internal/tally"
 	"github.com/tsappliance/tsappliance/serve"
 )
 
@@ -44,6 +45,8 @@ type nodeLoop struct {
 	web      *serve.Server
 	egress   *egress.Server
 	replica  *replica
+	tally    *tally.Flows
+	flowLog  flowLog
 	compiler exposure.Cache // belongs to the loop
 
 	wake      chan struct{} // something that the Plan depends on has changed
@@ -77,9 +80,10 @@ func newNodeLoop(cfg nodeConfig, process *shared, log *zap.Logger, turned func()
 		},
 	})
 	n.replica = newReplica(cfg.Config, n.node)
+	n.tally = n.newTally()
 	n.web = serve.New(serve.Options{
 		Identify: n.node.Identify, Logger: log, Metrics: n.registry, AccessLog: &n.accessLog, HeaderTimeout: cfg.HeaderTimeout,
-		App: cfg.app, PeerOf: n.node.PeerOf,
+		App: cfg.app, PeerOf: n.node.PeerOf, Tally: n.tally,
 		MaxRequests: cfg.Limits.Flows, MaxRequestsPerClient: cfg.Limits.FlowsPerPeer, Quotas: &n.quotas, Memory: n.memory,
 		Dialer: &backend.Dialer{
 			Timeout: cfg.Limits.DialTimeout, PeerTimeout: cfg.Limits.PeerTimeout, Memory: n.memory, OnFailure: n.resolver.Suspect,
@@ -103,10 +107,12 @@ func (n *nodeLoop) isHome() bool         { return n.cfg.app == "" }
 func (n *nodeLoop) plan() *exposure.Plan { return n.state.Load().Plan }
 func (n *nodeLoop) changed()             { retry.Wake(n.wake) }
 
-// Peers, Metrics and Traffic are for the admin port.
+// These are for the admin port.
 func (n *nodeLoop) Peers(ctx context.Context) ([]exposure.Peer, error) { return n.node.Peers(ctx) }
 func (n *nodeLoop) Metrics(ctx context.Context) ([]byte, error)        { return n.node.Metrics(ctx) }
 func (n *nodeLoop) Traffic() []page.Sample                             { return n.traffic.Load().samples }
+
+func (n *nodeLoop) AddWaiting(byApp map[string]tally.Waiting) { n.web.AddWaiting(byApp) }
 
 func (n *nodeLoop) publish(spec exposure.Spec) {
 	n.spec.Store(&spec)
@@ -140,6 +146,7 @@ func (n *nodeLoop) run(ctx context.Context) error {
 	workers.start(n.loop)
 	workers.start(n.reviewPod)
 	workers.start(n.followTraffic)
+	workers.start(n.logFlows)
 	workers.start(func(ctx context.Context) error { return n.replica.keeper.run(ctx, n.changed) })
 	workers.start(n.serveLocalAPI)
 	workers.start(func(ctx context.Context) error { return n.replica.run(ctx, n.changed) })

@@ -41,7 +41,17 @@ func (f *fleet) describePods(next *fleetState, mood placement.Mood) {
 			next.lead = m.Contact
 		}
 	}
+	next.podOf = map[string]string{}
 	for n := range f.assigned.Running {
+		pod := view.Apps[n.ID].Pod
+		if n.ID == exposure.Home {
+			pod = lead
+		}
+		for _, object := range n.AllObjects() {
+			if object != "" && next.nodes[n.ID] == nil {
+				next.podOf[object] = pod.Name()
+			}
+		}
 		if r := view.Apps[n.ID]; n.ID != exposure.Home && next.nodes[n.ID] == nil {
 			next.elsewhere = append(next.elsewhere, exposure.NodeStatus{
 				Object: n.Object(), Objects: n.Objects, Hostname: n.Hostname, FQDN: r.FQDN, Pod: r.Pod.Name(),

@@ -53,6 +53,7 @@ type fleetState struct {
 	// jobs are those of the nodes, and elsewhere has the apps that do not run here.
 	jobs      map[string]*job
 	elsewhere []exposure.NodeStatus
+	podOf     map[string]string
 }
 
 // home returns an idle state if that node does not run.
@@ -69,7 +70,7 @@ func (f *fleet) snapshot() admin.Snapshot {
 	now := admin.Snapshot{
 		Ready: state.ready && !draining, Engine: "userspace", NodePerObject: f.cfg.Placement.NodePerObject,
 		Gone: state.gone, Problems: slices.Concat(state.home().problems, state.problems), Resources: state.resources, EndpointNews: exposure.EndpointNews{Down: *f.down.Load()},
-		Pods: state.pods, Elsewhere: state.elsewhere,
+		Pods: state.pods, Elsewhere: state.elsewhere, PodOf: state.podOf,
 	}
 	if f.cfg.Firewall != "" {
 		now.Engine = "kernel"

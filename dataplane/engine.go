@@ -27,6 +27,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/tally"
 )
 
 // Options configure an Engine. Only Limits is required.
@@ -41,6 +42,8 @@ type Options struct {
 	Logger *zap.Logger
 	// Metrics receives the engine's collectors.
 	Metrics prometheus.Registerer
+	// Tally, if set, counts the flows that peers open, but for those to an HTTP listener.
+	Tally *tally.Flows
 	// PeerOf returns one address for all the source addresses of a peer, so
 	// that they share its limits. It runs on the packet path and must not block.
 	PeerOf func(netip.Addr) netip.Addr
@@ -68,6 +71,7 @@ type Engine struct {
 	memory    *limit.Budget
 	log       *zap.Logger
 	metrics   *metrics
+	tally     *tally.Flows
 	peerOf    func(netip.Addr) netip.Addr
 	serveConn func(net.Conn)
 	onHeld    func()
@@ -120,6 +124,7 @@ func New(opts Options) (*Engine, error) {
 		guard: cmp.Or(opts.Guard, new(backend.ClosedSockets)), mayOpen: opts.MayOpen,
 		calls: map[tuple]*udpCall{}, lastPort: uint16(rand.Uint32()),
 		memory:    opts.Memory,
+		tally:     opts.Tally,
 		metrics:   newMetrics(opts.Metrics),
 		icmpLimit: rate.NewLimiter(icmpErrorsPerSecond, icmpErrorsPerSecond),
 		link:      newLink(),

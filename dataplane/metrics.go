@@ -4,6 +4,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
+	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/metric"
 )
 
@@ -112,6 +113,9 @@ func newMetrics(reg prometheus.Registerer) *metrics {
 // refuse counts a refusal. err may be nil.
 func (e *Engine) refuse(proto protocolLabel, t tuple, why refusal, err error) {
 	e.metrics.refused.WithLabelValues(string(proto), string(why)).Inc()
+	if e.tally != nil && why != refusedNotExposed && t.dst.IsValid() {
+		e.tally.Refuse(e.plan.Load().Lookup(exposure.Protocol(proto), t.flow()).Stream.App(), string(why))
+	}
 	if why == refusedNotApproved && e.onHeld != nil {
 		e.onHeld()
 	}

@@ -34,7 +34,7 @@ func (e *Engine) Offload(proto exposure.Protocol, key exposure.Flow, end func())
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	verdict, backends, why := e.admit(proto, f.tuple)
-	f.owner = limit.Owner{App: e.appOf(verdict), Peer: peer}
+	f.owner, f.app = limit.Owner{App: e.appOf(verdict), Peer: peer}, verdict.Stream.App()
 	if why != admitted {
 		return nil, false
 	} else if proto == exposure.UDP {
@@ -63,6 +63,7 @@ func (t *Ticket) Open() {
 	}
 	t.metrics.total.Inc()
 	t.metrics.open.Inc()
+	t.engine.tally.Open(&t.flow.tally, t.flow.app, t.proto, t.flow.flow())
 }
 
 func (t *Ticket) endDial() {
@@ -81,6 +82,7 @@ func (t *Ticket) Repeated() {
 
 // Count adds payload bytes.
 func (t *Ticket) Count(toBackend, toClient int) {
+	t.flow.tally.Carried(max(toBackend, 0), max(toClient, 0))
 	if toBackend > 0 {
 		t.metrics.toBackend.Add(float64(toBackend))
 	}
@@ -105,6 +107,7 @@ func (t *Ticket) Close(failure error) {
 	t.endDial()
 	if t.open {
 		t.metrics.open.Dec()
+		t.flow.tally.Close()
 	}
 	if failure != nil {
 		if len(t.flow.backends) == 1 { // with more, the relay tries each

@@ -141,6 +141,7 @@ func copyUp(client *clientEnd, server *backendEnd, m *protocolMetrics) (clientEr
 		var n int
 		n, clientErr, backendErr = server.upload()
 		m.toBackend.Add(float64(n))
+		client.flow.tally.Carried(n, 0)
 	}
 	return clientErr, backendErr
 }
@@ -161,5 +162,6 @@ func copyDown(client *clientEnd, server *backendEnd, m *protocolMetrics) error {
 			return err
 		}
 		m.toClient.Add(float64(n))
+		client.flow.tally.Carried(0, n)
 	}
 }

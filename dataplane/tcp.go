@@ -16,6 +16,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/tally"
 )
 
 // These are what a flow takes apart from its buffers: goroutines, the stack's endpoint and the
@@ -32,11 +33,14 @@ type flow struct {
 	admission exposure.Admission
 	pool      *exposure.PlannedPool // nil for a routed flow
 	backends  []netip.AddrPort
-	proxy     exposure.ProxyProtocol
-	ctx       context.Context
-	cancel    context.CancelFunc // resets the flow
-	place     place
-	dial      pendingDial
+	// app is the Stream's, as it is monitored.
+	app    string
+	tally  tally.Flow
+	proxy  exposure.ProxyProtocol
+	ctx    context.Context
+	cancel context.CancelFunc // resets the flow
+	place  place
+	dial   pendingDial
 	// gaveWay is set once its room has gone to another.
 	gaveWay atomic.Bool
 	// dialled is set if the node has opened it. The tuple's source is then the peer that was called.
@@ -85,7 +89,7 @@ func (e *Engine) onSYN(t tuple, pkt *stack.PacketBuffer) refusal {
 	syn := header.TCP(pkt.TransportHeader().Slice())
 	f := &flow{
 		tuple: t, owner: limit.Owner{App: e.appOf(verdict), Peer: peer},
-		admission: verdict.Admission(), pool: verdict.Pool, backends: backends, firstSeq: syn.SequenceNumber(),
+		admission: verdict.Admission(), pool: verdict.Pool, app: verdict.Stream.App(), backends: backends, firstSeq: syn.SequenceNumber(),
 	}
 	if why := e.takeFlowLocked(f, relayedFlowCost); why != admitted {
 		return why
@@ -170,6 +174,8 @@ func (e *Engine) carry(f *flow, client *clientEnd, conn *backend.Conn) {
 	if conn == nil {
 		handOver(f, client, &e.metrics.tcp, e.serveConn)
 	} else {
+		e.tally.Open(&f.tally, f.app, exposure.TCP, f.flow())
+		defer f.tally.Close()
 		relay(f, client, conn, &e.metrics.tcp)
 	}
 }

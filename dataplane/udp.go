@@ -40,6 +40,7 @@ func (e *Engine) onUDP(id stack.TransportEndpointID, pkt *stack.PacketBuffer) bo
 		return true
 	}
 	e.metrics.udp.toBackend.Add(float64(len(payload)))
+	s.tally.Carried(len(payload), 0)
 	return true
 }
 
@@ -105,6 +106,7 @@ func (e *Engine) startSessionLocked(t tuple, peer netip.Addr) (*session, refusal
 		return nil, why, err
 	}
 	e.sessions[t] = s
+	e.tally.Open(&s.tally, verdict.Stream.App(), exposure.UDP, t.flow())
 	s.openLocked(s)
 	return s, admitted, nil
 }

@@ -53,6 +53,7 @@ func (e *Engine) toClient(m *mapping, from netip.AddrPort, datagram []byte) {
 	}
 	s.touch()
 	e.dialer.Health().Answered(from)
+	s.tally.Carried(0, len(datagram)-header.UDPMinimumSize)
 	e.sendUDP(s.route, tuple{s.src, netip.AddrPortFrom(s.dst.Addr(), port)}, datagram, e.metrics.udp.toClient)
 }
 

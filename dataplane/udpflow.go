@@ -8,6 +8,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/tally"
 )
 
 // udpFlow is the room and the idle time of a session, whichever side has opened it.
@@ -17,6 +18,7 @@ type udpFlow struct {
 	owner  limit.Owner
 	place  place
 	began  time.Time
+	tally  tally.Flow
 	route  *stack.Route // to the tuple's source
 	active atomic.Int64 // when it last carried a datagram, by the clock
 	expiry *time.Timer  // nil unless it is open; guarded by Engine.mu
@@ -86,5 +88,6 @@ func (f *udpFlow) closeLocked() {
 	f.expiry.Stop()
 	f.expiry = nil
 	f.engine.metrics.udp.open.Dec()
+	f.tally.Close()
 	f.vacateLocked()
 }

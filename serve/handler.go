@@ -108,6 +108,10 @@ func (s *Server) handle(w http.ResponseWriter, r *http.Request) {
 
 func (x *exchange) refuse(why refusal) {
 	x.server.metrics.refuse(why)
+	x.out.isRefused = true
+	if x.route != nil {
+		x.route.metrics.app().Refuse(why.reason)
+	}
 	if why == refusedUnknownPeer || why == refusedMemoryLimit && x.request.ProtoMajor == 1 {
 		x.out.Header().Set("Connection", "close")
 	}

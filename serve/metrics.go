@@ -1,15 +1,13 @@
 package serve
 
 import (
-	"cmp"
 	"strconv"
 	"sync"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/metric"
+	"github.com/tsappliance/tsappliance/internal/tally"
 )
 
 // No label comes from a request: resources are those of the Plan, and codes are classes.
@@ -21,15 +19,18 @@ type metrics struct {
 	slow     prometheus.Counter
 	inFlight prometheus.Gauge
 	unrouted *resourceMetrics
+	book     *tally.Book
 }
 
 // resourceMetrics has no series until open is called.
 type resourceMetrics struct {
-	of      *metrics
-	label   string
-	opening sync.Once
-	byClass [5]prometheus.Counter
-	latency prometheus.Observer
+	of        *metrics
+	label     string
+	opening   sync.Once
+	byClass   [5]prometheus.Counter
+	abandoned prometheus.Counter
+	latency   prometheus.Observer
+	tally     *tally.App
 }
 
 func newMetrics(reg prometheus.Registerer) *metrics {
@@ -61,7 +62,8 @@ func newMetrics(reg prometheus.Registerer) *metrics {
 	return m
 }
 
-func resourceLabel(origin exposure.Origin) string { return cmp.Or(origin.Object, origin.Field) }
+// abandonedCode stands in place of a class for a request whose client left before an answer.
+const abandonedCode = "abandoned"
 
 func (m *metrics) forResource(label string) *resourceMetrics {
 	return &resourceMetrics{of: m, label: label}
@@ -69,7 +71,8 @@ func (m *metrics) forResource(label string) *resourceMetrics {
 
 func (r *resourceMetrics) open() {
 	r.opening.Do(func() {
-		r.latency = r.of.latency.WithLabelValues(r.label)
+		r.latency, r.abandoned = r.of.latency.WithLabelValues(r.label), r.of.requests.WithLabelValues(r.label, abandonedCode)
+		r.tally = r.of.book.Of(r.label)
 		for i := range r.byClass {
 			r.byClass[i] = r.of.requests.WithLabelValues(r.label, strconv.Itoa(i+1)+"xx")
 		}
@@ -80,6 +83,7 @@ func (r *resourceMetrics) open() {
 func (r *resourceMetrics) forget() {
 	r.opening.Do(func() {})
 	r.of.latency.DeleteLabelValues(r.label)
+	r.of.requests.DeleteLabelValues(r.label, abandonedCode)
 	for i := range r.byClass {
 		r.of.requests.DeleteLabelValues(r.label, strconv.Itoa(i+1)+"xx")
 	}
@@ -87,13 +91,23 @@ func (r *resourceMetrics) forget() {
 
 func (m *metrics) refuse(why refusal) { m.refused.WithLabelValues(why.reason).Inc() }
 
-func (r *resourceMetrics) observe(code int, latency time.Duration) {
+// app returns nil for requests that have no route.
+func (r *resourceMetrics) app() *tally.App {
+	r.open()
+	return r.tally
+}
+
+func (r *resourceMetrics) observe(out *recorder) {
 	r.open()
 	if r.latency == nil {
 		return // it was forgotten before its first request
 	}
-	r.byClass[min(code/100, len(r.byClass))-1].Inc()
-	if latency > 0 {
-		r.latency.Observe(latency.Seconds())
+	if out.isAbandoned {
+		r.abandoned.Inc()
+	} else {
+		r.byClass[min(out.status()/100, len(r.byClass))-1].Inc()
+	}
+	if out.latency > 0 {
+		r.latency.Observe(out.latency.Seconds())
 	}
 }

@@ -137,12 +137,15 @@ func (x *exchange) fail(err error) {
 	r := x.call.Request
 	switch {
 	case errors.Is(err, errClientGone), errors.Is(err, errGaveWay), r.ProtoMajor > 1 && r.Context().Err() != nil:
+		x.out.isRefused = errors.Is(err, errGaveWay)
+		x.out.isAbandoned = !x.out.isRefused
 		x.out.WriteHeader(statusClientGone)
 	case errors.Is(err, errBodySize):
 		x.refuse(refusedBodySize)
 	case errors.Is(err, errNoMemory):
 		x.refuse(refusedMemoryLimit)
 	case x.call.PassedOnFIN(): // the backend is not at fault, and the client may yet be reading
+		x.out.isAbandoned = true
 		http.Error(&x.out, "the backend did not answer", http.StatusBadGateway)
 		x.out.code = statusClientGone
 	case badBody:

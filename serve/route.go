@@ -47,7 +47,7 @@ func (b builder) group(backend exposure.Backend) *httpclient.Group {
 
 func (b builder) route(site *site, host *exposure.PlannedHost, rule *exposure.PlannedRule) *route {
 	r := &route{PlannedRule: rule, shared: host.Shared, backends: rule.Backends()}
-	r.metrics = carry(b.next.counters, b.old.counters, resourceLabel(r.Origin), b.metrics.forResource)
+	r.metrics = carry(b.next.counters, b.old.counters, r.Origin.App(), b.metrics.forResource)
 	if r.shared { // another virtual host may have thousands of routes, so each gets its series with its first request
 		r.metrics.open()
 	}

@@ -24,6 +24,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/tally"
 	"github.com/tsappliance/tsappliance/internal/web/auth"
 	"github.com/tsappliance/tsappliance/internal/web/httpclient"
 )
@@ -55,6 +56,8 @@ type Options struct {
 	MaxRequests, MaxRequestsPerClient int
 	// Quotas, if set, makes those two count the requests of other Servers too.
 	Quotas *limit.Quotas
+	// Tally, if set, counts by app.
+	Tally *tally.Flows
 	// AccessLog, if set, says for each request whether it is logged.
 	AccessLog *atomic.Bool
 	Logger    *zap.Logger
@@ -100,6 +103,8 @@ type Server struct {
 func New(opts Options) *Server {
 	s := &Server{opts: opts, log: cmp.Or(opts.Logger, zap.NewNop()), failureLog: rate.Sometimes{Interval: 10 * time.Second}}
 	s.metrics, s.passwords = newMetrics(opts.Metrics), auth.NewPasswords()
+	s.opts.Tally = cmp.Or(opts.Tally, new(tally.Flows))
+	s.metrics.book = s.opts.Tally.Book // after the series of requests with no route have been opened
 	s.opts.AccessLog = cmp.Or(opts.AccessLog, new(atomic.Bool))
 	s.memory = cmp.Or(opts.Memory, limit.Unlimited())
 	s.funnelConns, s.clusterConns = limit.NewQuota(maxPublicConns, maxPublicConns), limit.NewQuota(maxPublicConns, maxPublicConns)
@@ -250,6 +255,22 @@ func (s *Server) Work() (work []exposure.Work) {
 		work = append(work, exposure.Work{Kind: exposure.WebConnection, Began: time.Unix(0, s.lastAccepted.Load())})
 	}
 	return work
+}
+
+// AddWaiting adds the requests that are with a backend to those of their apps.
+func (s *Server) AddWaiting(byApp map[string]tally.Waiting) {
+	for _, x := range s.inFlight.list() {
+		if x.stream != nil {
+			continue
+		}
+		app := x.route.Origin.App()
+		waiting := byApp[app]
+		waiting.InFlight++
+		if x.call.AwaitsAnswer() && (waiting.Since.IsZero() || x.out.started.Before(waiting.Since)) {
+			waiting.Since = x.out.started
+		}
+		byApp[app] = waiting
+	}
 }
 
 // Close ends every request and connection.

@@ -15,6 +15,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/contain"
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/flow/backend"
+	"github.com/tsappliance/tsappliance/internal/tally"
 	"github.com/tsappliance/tsappliance/internal/web/httpclient"
 )
 
@@ -82,12 +83,16 @@ func (s *Server) carry(ctx context.Context, c *callerConn, stream *exposure.Plan
 	server, err := dial()
 	if err != nil {
 		s.metrics.failures.Inc()
+		s.opts.Tally.Refuse(stream.App(), "backend_unreachable")
 		if stream.Host != "" {
 			c.reset()
 		}
 		return err
 	}
-	return s.splice(ctx, client, c, side{server, server}, server)
+	var flow tally.Flow
+	s.opts.Tally.Open(&flow, stream.App(), exposure.TCP, exposure.Flow{Src: c.caller.addr, Dst: c.caller.dialled})
+	defer flow.Close()
+	return s.splice(ctx, client, c, side{server, server}, server, flow.Carried)
 }
 
 func (s *Server) dialStream(ctx context.Context, c *callerConn, stream *exposure.PlannedStream, pool *exposure.PlannedPool) (*backend.Conn, error) {

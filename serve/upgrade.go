@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/http"
 	"strings"
+	"time"
 
 	"go.uber.org/zap"
 	"golang.org/x/net/http/httpguts"
@@ -44,7 +45,9 @@ func (s *Server) switchProtocols(x *exchange) error {
 
 	server := x.call.TakeUpgraded()
 	client := side{x.pauses.follow(io.MultiReader(bytes.NewReader(early), conn)), conn.(halfCloser)}
-	if err := s.splice(ctx, client, x.conn, side{x.pauses.follow(server.Reader), server.Writer}, server.Socket); err != nil {
+	carried := func(toBackend, toClient int) { x.route.metrics.app().Carried(int64(toBackend), int64(toClient)) }
+	x.route.metrics.app().Heard(x.out.started, time.Since(x.out.started), false)
+	if err := s.splice(ctx, client, x.conn, side{x.pauses.follow(server.Reader), server.Writer}, server.Socket, carried); err != nil {
 		s.log.Debug("stream", zap.Stringer("client", x.caller.addr), zap.Stringer("rule", x.route.Origin), zap.Error(err))
 	}
 	return nil

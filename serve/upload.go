@@ -46,6 +46,7 @@ func (u *upload) Read(b []byte) (int, error) {
 	n, err := u.body.Read(b)
 	u.isReading.Store(false)
 	u.read += int64(n)
+	u.of.route.metrics.app().Carried(int64(n), 0)
 	if most := u.of.mostBodyBytes; most > 0 && u.read > most {
 		return 0, errBodySize
 	}

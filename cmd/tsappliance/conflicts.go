@@ -173,5 +173,5 @@ func (s *settings) watchesGroup() bool {
 
 // usesHomeNode reports whether a flag gives the home node work beside a node for each object.
 func (s *settings) usesHomeNode() bool {
-	return s.Expose.IsSet() || s.Egress.Listens() || s.Socket != "" || s.Cluster.watchesEgress() || s.Files.Select.addressFlag() != ""
+	return s.Expose.IsSet() || len(s.PageAllow) > 0 || s.Egress.Listens() || s.Socket != "" || s.Cluster.watchesEgress() || s.Files.Select.addressFlag() != ""
 }

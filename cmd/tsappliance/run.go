@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 	"time"
 
@@ -59,13 +60,20 @@ func (s *settings) Run() error {
 func (s *settings) config(opts manifest.Options, sidecarSpec exposure.Spec) (cfg appliance.Config, err error) {
 	cfg = appliance.Config{
 		Placement: opts.Placement, ReadsObjects: s.readsObjects(), ForgetAfter: s.PerObject.ForgetAfter, Firewall: s.Engine.firewall(),
-		AdminAddr: s.AdminAddr, AccessLog: s.AccessLog, Version: ownVersion(),
+		AdminAddr: s.AdminAddr, AccessLog: s.AccessLog, FlowLog: s.FlowLog, Version: ownVersion(),
 		LocalAPI: localapi.Config{Path: s.Socket, CertificateUID: os.Getenv("TS_PERMIT_CERT_UID")},
 	}
 	cfg.PodAddr, _ = netip.ParseAddr(os.Getenv("POD_IP")) // without one, every address
 	cfg.Node, err = s.nodeConfig()
 	if err := cmp.Or(err, s.PerObject.check(), s.Limits.apply(&cfg), checkListenAddr("--admin-addr", s.AdminAddr)); err != nil {
 		return cfg, err
+	}
+	if len(s.PageAllow) > 0 {
+		audience, err := exposure.ParseAudience(strings.Join(s.PageAllow, ","))
+		if err != nil {
+			return cfg, usagef("--page-allow: %w", err)
+		}
+		cfg.PageAudience = &audience
 	}
 	cfg.Placement.MintsKeys = s.credentials.HasOAuth()
 	cfg.Node.HasServeConfig = opts.NodePerObject // an object says all that the operator's said

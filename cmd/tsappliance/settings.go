@@ -32,10 +32,12 @@ type settings struct {
 
 	KubeAPIProxy apiproxy.Mode `name:"kube-api-proxy" placeholder:"auth|noauth" group:"expose" help:"Serve the cluster's API on port 443, and nothing else. auth makes each request as its caller on the tailnet; noauth passes on the caller's own credentials."`
 
-	AccessLog bool   `help:"Log each HTTP request."`
-	AdminAddr string `default:":9002" env:"TSAPPLIANCE_ADMIN_ADDR" help:"Where to serve probes, metrics, status and the page."`
-	Socket    string `placeholder:"PATH" help:"Serve reads to the tailscale command on this Unix socket."`
-	LogLevel  string `default:"info" help:"debug, info, warn or error."`
+	AccessLog bool     `help:"Log each HTTP request."`
+	FlowLog   bool     `help:"Log each TCP connection and UDP session, with its caller."`
+	PageAllow []string `placeholder:"WHO" help:"Show the page, read-only, on port 9004 of the node, to these logins, tag:NAME or cap:NAME."`
+	AdminAddr string   `default:":9002" env:"TSAPPLIANCE_ADMIN_ADDR" help:"Where to serve probes, metrics, status and the page."`
+	Socket    string   `placeholder:"PATH" help:"Serve reads to the tailscale command on this Unix socket."`
+	LogLevel  string   `default:"info" help:"debug, info, warn or error."`
 
 	credentials node.Credentials
 	// audience is TS_AUDIENCE, which is read only to be refused.

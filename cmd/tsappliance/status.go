@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 	"text/tabwriter"
 
@@ -69,8 +70,13 @@ func printStatus(out io.Writer, s exposure.Status) error {
 	}
 	if len(s.Exposures) > 0 {
 		console.Fprintf(w, "\nFRONTEND\tBACKEND\tSTATE\n")
+		states := statesOfApps(s)
 		for _, e := range s.Exposures {
-			console.Fprintf(w, "%s\t%s\t%s\n", e.FullFrontend(), cmp.Or(e.Destination(), "-"), e.State)
+			state := e.State
+			if app := states[e.App]; state == exposure.Serving && len(e.Backends) > 0 && slices.Contains(heardStates, app) {
+				state = app
+			}
+			console.Fprintf(w, "%s\t%s\t%s\n", e.FullFrontend(), cmp.Or(e.Destination(), "-"), describeState(state))
 		}
 	}
 	if len(s.Peers) > 0 {
@@ -84,6 +90,24 @@ func printStatus(out io.Writer, s exposure.Status) error {
 	}
 	printProblems(out, s.Problems)
 	return nil
+}
+
+// heardStates are those of an app that only its traffic shows, and so no exposure has by itself.
+var heardStates = []exposure.State{exposure.Hanging, exposure.Failing, exposure.NotCalled}
+
+func statesOfApps(s exposure.Status) map[string]exposure.State {
+	states := map[string]exposure.State{}
+	for _, app := range s.Apps {
+		states[app.App] = app.State
+	}
+	return states
+}
+
+func describeState(state exposure.State) string {
+	if state == exposure.NotCalled {
+		return "serving, not yet called"
+	}
+	return string(state)
 }
 
 func yesOrNo(is bool) string {

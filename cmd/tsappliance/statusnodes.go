@@ -50,23 +50,33 @@ func statusOfNode(all exposure.Status, name string) (exposure.Status, error) {
 	}
 	one.Ready, one.Hostname, one.FQDN, one.Addresses, one.Peers = node.Ready, node.Hostname, node.FQDN, node.Addresses, node.Peers
 	one.Exposures = slices.DeleteFunc(one.Exposures, func(e exposure.Exposure) bool { return nodeOf(e.Origin) != node.Object })
+	one.Apps = slices.DeleteFunc(one.Apps, func(app exposure.AppStatus) bool { return nodeOf(exposure.Origin{Object: app.App}) != node.Object })
 	one.Problems = slices.DeleteFunc(one.Problems, func(p exposure.Problem) bool { return nodeOf(p.Origin) != node.Object && p.Object != "" })
 	return one, nil
 }
 
-// printNodes gives each node one line.
-func printNodes(out io.Writer, s exposure.Status) error {
-	nodeOf, lacks := nodesOfObjects(s), map[string]string{}
+// statesOfNodes has the state of each node's worst app. The reason of a fault says more than "refused", or the like.
+func statesOfNodes(s exposure.Status) map[string]string {
+	nodeOf, states, isAtHome := nodesOfObjects(s), map[string]string{}, map[string]bool{}
 	for _, e := range s.Exposures {
-		if e.State != exposure.Serving {
-			lacks[nodeOf(e.Origin)] = string(e.State)
+		isAtHome[e.App] = nodeOf(e.Origin) == exposure.Home
+	}
+	for _, app := range slices.Backward(s.Apps) {
+		if node := nodeOf(exposure.Origin{Object: app.App}); node != exposure.Home || isAtHome[app.App] {
+			states[node] = describeState(app.State)
 		}
 	}
 	for _, p := range slices.Backward(s.Problems) {
 		if !p.Warning && (p.Object == "" || nodeOf(p.Origin) != exposure.Home) {
-			lacks[nodeOf(p.Origin)] = string(p.Reason)
+			states[nodeOf(p.Origin)] = string(p.Reason)
 		}
 	}
+	return states
+}
+
+// printNodes gives each node one line.
+func printNodes(out io.Writer, s exposure.Status) error {
+	states := statesOfNodes(s)
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	console.Fprintf(w, "Ready:\t%s\n", yesOrNo(s.Ready))
 	// A row is a node, its addresses, its object, its pod and its state.
@@ -88,7 +98,7 @@ func printNodes(out io.Writer, s exposure.Status) error {
 		console.Fprintf(w, "\n"+row, "NODE", "ADDRESSES", "OBJECT", "POD", "STATE")
 	}
 	for _, n := range nodes {
-		state := cmp.Or(lacks[n.Object], string(exposure.Serving))
+		state := cmp.Or(states[n.Object], string(exposure.Serving))
 		if !n.ForgetAt.IsZero() {
 			state = "gone, and kept until " + n.ForgetAt.UTC().Format(time.RFC3339)
 		} else if n.Kept != "" {

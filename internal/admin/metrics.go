@@ -19,17 +19,18 @@ import (
 )
 
 var (
-	readyDesc      = prometheus.NewDesc("tsappliance_ready", "1 while the appliance serves its Plan.", nil, nil)
-	problemsDesc   = prometheus.NewDesc("tsappliance_problems", "Present problems.", []string{"reason"}, nil)
-	resourcesDesc  = prometheus.NewDesc("tsappliance_resources", "Objects that are meant to be exposed.", []string{"kind"}, nil)
-	routersDesc    = prometheus.NewDesc("tsappliance_subnet_routers", "Objects and flags that route subnets.", nil, nil)
-	exitsDesc      = prometheus.NewDesc("tsappliance_exit_nodes", "Objects and flags that make the node an exit node.", nil, nil)
-	dnatsDesc      = prometheus.NewDesc("tsappliance_dnats", "Objects and flags that forward every port.", nil, nil)
-	leaderDesc     = prometheus.NewDesc("tsappliance_leader", "1 unless another replica leads, or none does.", nil, nil)
-	vipsDesc       = prometheus.NewDesc("tsappliance_vips", "Plain VIPs and Tailscale Services.", []string{"state"}, nil)
-	budgetDesc     = prometheus.NewDesc("tsappliance_memory_budget_bytes", "Memory that flows and their buffers may hold.", nil, nil)
-	budgetUsedDesc = prometheus.NewDesc("tsappliance_memory_budget_used_bytes", "How much of that is held or promised.", nil, nil)
-	buildDesc      = prometheus.NewDesc("tsappliance_build_info", "Always 1.", []string{"version"}, nil)
+	readyDesc       = prometheus.NewDesc("tsappliance_ready", "1 while the appliance serves its Plan.", nil, nil)
+	problemsDesc    = prometheus.NewDesc("tsappliance_problems", "Present problems.", []string{"reason"}, nil)
+	resourcesDesc   = prometheus.NewDesc("tsappliance_resources", "Objects that are meant to be exposed.", []string{"kind"}, nil)
+	routersDesc     = prometheus.NewDesc("tsappliance_subnet_routers", "Objects and flags that route subnets.", nil, nil)
+	exitsDesc       = prometheus.NewDesc("tsappliance_exit_nodes", "Objects and flags that make the node an exit node.", nil, nil)
+	dnatsDesc       = prometheus.NewDesc("tsappliance_dnats", "Objects and flags that forward every port.", nil, nil)
+	leaderDesc      = prometheus.NewDesc("tsappliance_leader", "1 unless another replica leads, or none does.", nil, nil)
+	vipsDesc        = prometheus.NewDesc("tsappliance_vips", "Plain VIPs and Tailscale Services.", []string{"state"}, nil)
+	budgetDesc      = prometheus.NewDesc("tsappliance_memory_budget_bytes", "Memory that flows and their buffers may hold.", nil, nil)
+	budgetUsedDesc  = prometheus.NewDesc("tsappliance_memory_budget_used_bytes", "How much of that is held or promised.", nil, nil)
+	memoryLimitDesc = prometheus.NewDesc("tsappliance_memory_limit_bytes", "What the process may use, or 0 if nothing says.", nil, nil)
+	buildDesc       = prometheus.NewDesc("tsappliance_build_info", "Always 1.", []string{"version"}, nil)
 
 	nodeReadyDesc = prometheus.NewDesc("tsappliance_node_ready", "1 while the node of an object serves it.", []string{"node"}, nil)
 	endpointsDesc = prometheus.NewDesc("tsappliance_backend_endpoints", "Addresses of backends, by whether they answer.", []string{"state"}, nil)
@@ -44,12 +45,20 @@ func (s *Server) registerMetrics() {
 		contain.Panics,
 		collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
-		prometheus.CollectorFunc(s.collect),
+		unchecked(s.collect),
 	)
 }
 
+// unchecked describes no series in advance, since those of apps come and go.
+type unchecked func(chan<- prometheus.Metric)
+
+func (unchecked) Describe(chan<- *prometheus.Desc)       {}
+func (u unchecked) Collect(out chan<- prometheus.Metric) { u(out) }
+
 func (s *Server) collect(out chan<- prometheus.Metric) {
-	now := s.opts.Snapshot()
+	now := s.now()
+	collectApps(out, s.apps(now), now)
+	out <- prometheus.MustNewConstMetric(memoryLimitDesc, prometheus.GaugeValue, float64(s.opts.MemoryLimit))
 	out <- flag(readyDesc, now.Ready)
 	out <- flag(leaderDesc, now.Leader == nil || *now.Leader)
 	states := map[exposure.State]float64{exposure.Serving: 0}

@@ -21,10 +21,10 @@ const podTimeout = 1500 * time.Millisecond
 func (s *Server) ForPods() http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /status", func(w http.ResponseWriter, r *http.Request) {
-		writeStatus(w, s.ownStatus(r.Context(), s.opts.Snapshot()))
+		writeStatus(w, s.ownStatus(r.Context(), s.now()))
 	})
 	mux.HandleFunc("GET /page", func(w http.ResponseWriter, r *http.Request) {
-		_ = json.NewEncoder(w).Encode(s.ownPage(r.Context(), s.opts.Snapshot()).Part()) // fails only if the caller has gone
+		_ = json.NewEncoder(w).Encode(s.ownPage(r.Context(), s.now()).Part()) // fails only if the caller has gone
 	})
 	mux.HandleFunc("DELETE /nodes", s.forget)
 	return mux
@@ -122,6 +122,7 @@ func addOtherPods(ctx context.Context, status *exposure.Status, now Snapshot) {
 		status.Pods = append(status.Pods, a.PodStatus)
 		status.Nodes = append(status.Nodes, a.said.Nodes...)
 		status.VIPs = append(status.VIPs, a.said.VIPs...)
+		status.Apps = append(status.Apps, a.said.Apps...)
 		status.Exposures = append(status.Exposures, a.said.Exposures...)
 		if a.said.Hostname != "" {
 			status.Hostname, status.FQDN, status.Addresses, status.Peers = a.said.Hostname, a.said.FQDN, a.said.Addresses, a.said.Peers

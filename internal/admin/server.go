@@ -24,6 +24,7 @@ import (
 	"github.com/tsappliance/tsappliance/internal/admin/page"
 	"github.com/tsappliance/tsappliance/internal/console"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/tally"
 )
 
 const maxConns = 256
@@ -32,6 +33,8 @@ const maxConns = 256
 type Options struct {
 	// Addr may be empty if Socket, the name of a Unix socket, is not.
 	Addr, Socket string
+	// TailnetPage, if set, has the callers from the tailnet who may see the page. Run closes it.
+	TailnetPage net.Listener
 	// HideMetrics keeps them to loopback.
 	HideMetrics bool
 	Version     string
@@ -41,6 +44,11 @@ type Options struct {
 	AccessLog *atomic.Bool
 	Registry  *prometheus.Registry
 	Memory    *limit.Budget
+	// MemoryLimit is the process's, or 0.
+	MemoryLimit int64
+	Book        *tally.Book
+	// Answered returns the backends' addresses that ever have.
+	Answered func() map[netip.AddrPort]bool
 	// Snapshot returns the latest. It must not block.
 	Snapshot func() Snapshot
 	// Forget removes a stored node, or says why not.
@@ -89,16 +97,22 @@ func (s *Server) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	server := &http.Server{
-		Handler: s.handler(), ErrorLog: errorLog, MaxHeaderBytes: 16 << 10,
-		// pprof extends the write deadline by the length of a profile.
-		ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute,
-	}
 	serving, ctx := errgroup.WithContext(ctx)
-	context.AfterFunc(ctx, func() { _ = server.Close() })
+	serve := func(ln net.Listener, handler http.Handler) {
+		server := &http.Server{
+			Handler: handler, ErrorLog: errorLog, MaxHeaderBytes: 16 << 10,
+			// pprof extends the write deadline by the length of a profile.
+			ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute,
+		}
+		context.AfterFunc(ctx, func() { _ = server.Close() })
+		serving.Go(func() error { return server.Serve(netutil.LimitListener(ln, maxConns)) })
+	}
 	for _, ln := range s.listeners {
 		s.opts.Logger.Info("admin listening", zap.Stringer("addr", ln.Addr()))
-		serving.Go(func() error { return server.Serve(netutil.LimitListener(ln, maxConns)) })
+		serve(ln, s.handler())
+	}
+	if s.opts.TailnetPage != nil {
+		serve(s.opts.TailnetPage, s.forTailnet())
 	}
 	if err := serving.Wait(); err != nil && !errors.Is(err, http.ErrServerClosed) {
 		return fmt.Errorf("serve the admin port: %w", err)

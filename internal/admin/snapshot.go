@@ -6,6 +6,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/admin/page"
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/tally"
 )
 
 // Snapshot is a process at one moment. It is never changed.
@@ -27,6 +28,8 @@ type Snapshot struct {
 	// Pods is empty unless several share the nodes, and has this one first. Elsewhere has the apps that do not run in it.
 	Pods      []Pod
 	Elsewhere []exposure.NodeStatus
+	// PodOf has each object of those apps, with the name of its pod, or "" if none has it.
+	PodOf map[string]string
 }
 
 // Pod is one of those that share the nodes.
@@ -65,6 +68,8 @@ type Live interface {
 	// Metrics returns tsnet's, as text.
 	Metrics(context.Context) ([]byte, error)
 	Traffic() []page.Sample
+	// AddWaiting adds its requests to those of their apps.
+	AddWaiting(map[string]tally.Waiting)
 }
 
 // hasAddress is true of a process that has no node to give one to.

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net/http"
 	"net/netip"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -22,10 +23,11 @@ const askTimeout = 2 * time.Second
 
 // Status reports what the process is doing, and what the other pods are.
 func (s *Server) Status(ctx context.Context) exposure.Status {
-	now := s.opts.Snapshot()
+	now := s.now()
 	status := s.ownStatus(ctx, now)
 	if len(now.Pods) > 0 {
 		addOtherPods(ctx, &status, now)
+		status.Apps = joinApps(status.Apps, now.PodOf)
 	}
 	return status
 }
@@ -34,7 +36,7 @@ func (s *Server) ownStatus(ctx context.Context, now Snapshot) exposure.Status {
 	status := exposure.Status{
 		Version: s.opts.Version, Ready: now.Ready, Engine: now.Engine, Leader: now.Leader,
 		Addresses: []netip.Addr{}, VIPs: []exposure.VIPStatus{}, Exposures: []exposure.Exposure{}, Peers: []exposure.Peer{},
-		Problems: append([]exposure.Problem{}, now.Problems...),
+		Problems: append([]exposure.Problem{}, now.Problems...), Apps: s.apps(now),
 	}
 	if now.NodePerObject {
 		status.Nodes = []exposure.NodeStatus{}
@@ -100,12 +102,21 @@ func writeStatus(w io.Writer, status exposure.Status) {
 }
 
 func (s *Server) showPage(w http.ResponseWriter, r *http.Request) {
+	s.drawPage(w, r, func(p exposure.Problem) exposure.Problem { return p })
+}
+
+// drawPage shows each Problem as fit returns it.
+func (s *Server) drawPage(w http.ResponseWriter, r *http.Request, fit func(exposure.Problem) exposure.Problem) {
 	ctx, cancel := context.WithTimeout(r.Context(), askTimeout)
 	defer cancel()
-	now := s.opts.Snapshot()
+	now := s.now()
 	shown := s.ownPage(ctx, now)
 	if len(now.Pods) > 0 {
 		drawOtherPods(ctx, &shown, now)
+	}
+	shown.Problems = slices.Clone(shown.Problems)
+	for i, p := range shown.Problems {
+		shown.Problems[i] = fit(p)
 	}
 	if err := page.Serve(w, shown); err != nil {
 		s.opts.Logger.Debug("show the page", zap.Error(err))
@@ -113,7 +124,7 @@ func (s *Server) showPage(w http.ResponseWriter, r *http.Request) {
 }
 
 func (s *Server) ownPage(ctx context.Context, now Snapshot) page.Snapshot {
-	shown := page.Snapshot{Version: s.opts.Version, Ready: now.Ready, Taken: time.Now(), Problems: now.Problems, EndpointNews: now.EndpointNews}
+	shown := page.Snapshot{Version: s.opts.Version, Ready: now.Ready, Taken: time.Now(), Problems: now.Problems, EndpointNews: now.EndpointNews, Apps: s.apps(now)}
 	for _, n := range now.Nodes {
 		node := page.Node{
 			NodeStatus: s.nodeStatus(ctx, n, now.podName()), VIPs: n.Plan.VIPStatuses(), Exposures: n.Plan.Details(),

@@ -39,8 +39,11 @@ func (s State) IsReady() bool { return CompareStates(s, Degraded) >= 0 }
 // App names what is monitored as one: an object, or a flag.
 func (o Origin) App() string { return cmp.Or(o.Object, o.Field) }
 
-// App tells the ports of one flag apart.
+// App tells the ports of one flag apart. It is empty for a nil Stream.
 func (s *PlannedStream) App() string {
+	if s == nil {
+		return ""
+	}
 	if s.Origin.Object == "" && s.Port != 0 && !s.InRange && (s.Origin.Field == "--tcp" || s.Origin.Field == "--udp") {
 		return fmt.Sprint(s.Origin.Field, " ", s.Port)
 	}

@@ -125,7 +125,7 @@ func (p *Plan) relay(stream *PlannedStream, flow Flow) Verdict {
 	case stream == nil:
 		return Verdict{Action: Refuse}
 	case !stream.Admits(flow.Src.Addr()):
-		return Verdict{Action: Forbid}
+		return Verdict{Action: Forbid, Stream: stream}
 	case len(stream.Backends) > 1:
 		chosen := Weighted(stream.Backends, maphash.Comparable(flowSeed, flow.Src))
 		return Verdict{Action: Relay, Stream: stream, Pool: p.Pools[stream.Backends[chosen].Pool]}

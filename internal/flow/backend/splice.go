@@ -32,6 +32,8 @@ type Splice struct {
 	// Conn is the connection under Server.
 	Conn   *Conn
 	Memory *limit.Budget
+	// Carried, if set, hears of the bytes that have passed.
+	Carried func(toBackend, toClient int)
 }
 
 // Run carries the stream both ways, and closes both connections. What a side sent before
@@ -48,8 +50,8 @@ func (s *Splice) Run(ctx context.Context) error {
 		ended <- contain.ErrPanic
 		s.resetBoth()
 	}
-	copying.Go(contain.Func(func() { s.pass(s.Server, s.Client, ended) }, breakOff))
-	copying.Go(contain.Func(func() { s.pass(s.Client, s.Server, ended) }, breakOff))
+	copying.Go(contain.Func(func() { s.pass(s.Server, s.Client, func(n int) { s.count(n, 0) }, ended) }, breakOff))
+	copying.Go(contain.Func(func() { s.pass(s.Client, s.Server, func(n int) { s.count(0, n) }, ended) }, breakOff))
 	for range 2 {
 		if err := <-ended; err != nil {
 			s.ResetClient()
@@ -66,6 +68,12 @@ func (s *Splice) Run(ctx context.Context) error {
 	return s.Conn.Close()
 }
 
+func (s *Splice) count(toBackend, toClient int) {
+	if s.Carried != nil {
+		s.Carried(toBackend, toClient)
+	}
+}
+
 func (s *Splice) resetBoth() {
 	s.Conn.Reset()
 	s.ResetClient()
@@ -73,7 +81,7 @@ func (s *Splice) resetBoth() {
 
 // pass copies one direction, and says once that it has ended: with an error only if from
 // broke off. If to has gone, that shows where to is read, after all that it had sent.
-func (s *Splice) pass(to, from Side, ended chan<- error) {
+func (s *Splice) pass(to, from Side, count func(int), ended chan<- error) {
 	charge := s.Memory.Open(copierCost, copierCost)
 	defer charge.Close()
 	buf := s.Memory.CopyBuffer()
@@ -81,7 +89,8 @@ func (s *Splice) pass(to, from Side, ended chan<- error) {
 	for {
 		n, err := from.Read(buf.Bytes())
 		if n > 0 {
-			_, writeErr := to.Write(buf.Bytes()[:n])
+			written, writeErr := to.Write(buf.Bytes()[:n])
+			count(written)
 			if writeErr != nil {
 				ended <- nil
 				// A sender that is left stuck in a write might never read what is still on its way.

@@ -83,7 +83,7 @@ func (s *Set) ForgetAll(ctx context.Context, log *zap.Logger) error {
 		slots <- struct{}{}
 		forgetting.Go(func() {
 			defer func() { <-slots }()
-			if err := s.Forget(ctx, id, log.With(zap.String("node", id))); err != nil {
+			if err := s.Forget(ctx, id, log.With(zap.String("app", id))); err != nil {
 				errs[i] = fmt.Errorf("the node of %s: %w", id, err)
 			}
 		})

@@ -209,6 +209,13 @@ func (c *Call) Phase() Phase {
 	return Connecting
 }
 
+// AwaitsAnswer reports whether only the backend holds the Call up: it is not being sent a body. It may be called from any goroutine.
+func (c *Call) AwaitsAnswer() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return !c.isAnswered && (c.socket == nil || c.upload.isOver())
+}
+
 // noteAnswered counts an answer's header as progress. It returns the cause of any Abort.
 func (c *Call) noteAnswered() error {
 	c.moved.Add(1)
