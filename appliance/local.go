@@ -92,7 +92,11 @@ func localHosts(plan *exposure.Plan, l exposure.PlannedListener) (hosts []string
 func (l *localPorts) use(want exposure.PlannedListener, user localUser) error {
 	port := l.open[want.Port]
 	if port == nil {
-		ln, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(l.addr, want.Port)))
+		network := "tcp"
+		if l.addr.Is4() { // or 0.0.0.0 would take in the IPv6 addresses, which may be public
+			network = "tcp4"
+		}
+		ln, err := net.ListenTCP(network, net.TCPAddrFromAddrPort(netip.AddrPortFrom(l.addr, want.Port)))
 		if err != nil {
 			return err
 		}

@@ -14,9 +14,14 @@ import (
 // appliance exports, and their reasons to those that the manual explains.
 func TestMonitoringNamesWhatExists(t *testing.T) {
 	cfg := configFor(t, startTailnet(t, tailnet.Options{}))
-	cfg.Sources = []Source{Fixed(exposure.Spec{Incomplete: true})} // so that it has a Problem
+	app := exposure.Origin{Object: "ingress/a/b"}
+	cfg.Sources = []Source{Fixed(exposure.Spec{
+		Resources: []exposure.Resource{{Object: app.Object}}, Problems: []exposure.Problem{exposure.NewProblem(app, exposure.InvalidIngress, "", "")},
+	})}
 	r := start(t, cfg)
 	eventually(t, "the node runs", func() bool { return r.fleet.snapshot().Nodes[0].Live != nil })
+	r.fleet.book.Of(app.Object).Refuse("denied")
+	eventually(t, "it has the app", func() bool { return len(r.fleet.snapshot().Resources) > 0 })
 	families, err := r.fleet.registry.Gather()
 	must(t, err)
 	labels := map[string]map[string]bool{}

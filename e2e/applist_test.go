@@ -10,12 +10,14 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
 	"testing"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/tailnet/node"
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
 )
@@ -173,6 +175,10 @@ func TestAnAppAdoptsTheNodeOfItsName(t *testing.T) {
 	}
 	delete(got, "new")
 	wantSameNodes(t, got, want)
+	own := filepath.Dir(s.nodeDir("any"))
+	if from, err := node.Adopt(own+"/second", "tv", []string{s.pod.Path("/old")}); from != "" || err != nil {
+		t.Errorf("%s is adopted a second time: %v", from, err)
+	}
 	for dir, original := range originals {
 		if now, err := os.ReadFile(s.pod.Path(dir + "/tailscaled.state")); err != nil || string(now) != original {
 			t.Errorf("the original in %s has changed: %v", dir, err)

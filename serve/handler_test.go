@@ -187,7 +187,7 @@ func TestAccessLogAndMetrics(t *testing.T) {
 		t.Errorf("%v requests were counted", got)
 	}
 	r.route()
-	if series := testutil.CollectAndCount(r.metrics.requests); series != len(resourceMetrics{}.byClass) {
+	if series := testutil.CollectAndCount(r.metrics.requests); series != len(resourceMetrics{}.byClass)+1 { // and one for the abandoned
 		t.Errorf("%d series are left, want only those of unrouted requests", series)
 	}
 }

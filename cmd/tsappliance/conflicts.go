@@ -106,7 +106,7 @@ func (s *settings) idleFlags() []conflict {
 		{where.ServicePerObject && where.ProxyGroup == "", "--service-per-object needs a group to host the Services; add --proxy-group NAME"},
 		{s.PerObject.NodePerObject && s.Egress.IsSet() && !s.Egress.Listens() && !cluster.watchesEgress() && !s.hasLocalObjects(),
 			"with --node-per-object, --accept-routes and --use-exit-node are only for egress; add --egress, a proxy or --watch egress"},
-		{len(s.Files.Apps.DockerFunnel) > 0 && s.Files.Apps.Docker == "", "--docker-funnel has no labels to apply to; add --docker"},
+		{len(s.Files.Apps.DockerFunnel)+len(s.Files.Apps.DockerAuthkey) > 0 && s.Files.Apps.Docker == "", "--docker-funnel and --docker-authkey have no labels to apply to; add --docker"},
 		{s.Files.Apps.Local != "" && !s.Files.Apps.isSet(), "--local has no apps to serve; add --apps or --docker"},
 		{len(s.Host.Adopt) > 0 && !s.PerObject.NodePerObject, "--adopt is for the nodes of apps; for one node, give its directory to --state-dir"},
 		{where.NamespaceSettings != "" && s.Files.Apps.isSet() && len(s.Files.File)+len(cluster.Watch) == 0,

@@ -18,10 +18,11 @@ const containersKeptFor = 30 * 24 * time.Hour
 
 // appFlags are for a host without Kubernetes.
 type appFlags struct {
-	Apps         []string      `placeholder:"FILE" sep:"none" help:"Give each app of this short list a node of its own. Repeatable; read again when it changes."`
-	Docker       engineAddress `help:"The same for each labelled container. A socket may follow (default: DOCKER_HOST, or /var/run/docker.sock)."`
-	DockerFunnel []string      `placeholder:"NAME" help:"The apps whose labels may ask for Funnel, or * for all."`
-	Local        string        `placeholder:"IP" help:"Also serve, on this address of the host, the apps that ask for local callers. Those have no identity."`
+	Apps          []string      `placeholder:"FILE" sep:"none" help:"Give each app of this short list a node of its own. Repeatable; read again when it changes."`
+	Docker        engineAddress `help:"The same for each labelled container. A socket may follow (default: DOCKER_HOST, or /var/run/docker.sock)."`
+	DockerFunnel  []string      `placeholder:"[PROJECT/]SERVICE" help:"The containers whose labels may ask for Funnel, or * for all."`
+	DockerAuthkey []string      `placeholder:"[PROJECT/]SERVICE" help:"Those whose labels may bring an auth key, as tsdproxy's can."`
+	Local         string        `placeholder:"IP" help:"Also serve, on this address of the host, the apps that ask for local callers. Those have no identity."`
 }
 
 func (f appFlags) isSet() bool { return len(f.Apps) > 0 || f.Docker != "" }
@@ -87,7 +88,7 @@ func (s *settings) containerEngine() (*docker.Engine, error) {
 	if f.Docker == "" {
 		return nil, nil
 	}
-	engine, err := docker.New(string(f.Docker), docker.Options{Options: s.appOptions(), MayPublish: f.DockerFunnel})
+	engine, err := docker.New(string(f.Docker), docker.Options{Options: s.appOptions(), MayPublish: f.DockerFunnel, MayBringKeys: f.DockerAuthkey})
 	if err != nil {
 		return nil, usagef("--docker: %w", err)
 	}

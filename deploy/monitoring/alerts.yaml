@@ -17,6 +17,42 @@ groups:
         annotations:
           summary: An appliance is not serving
           description: "Run tsappliance status on {{ $labels.instance }}."
+      - alert: TsapplianceAppHangs
+        expr: tsappliance_app_state{state="hanging"}
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: An app leaves its requests unanswered
+          description: "{{ $labels.resource }} takes requests from {{ $labels.instance }}, and answers none."
+      - alert: TsapplianceAppBackendDown
+        expr: max by (job, instance, resource) (tsappliance_app_state{state=~"backend-down|no-backend"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: An app has no backend that answers
+          description: "{{ $labels.instance }} reaches no backend of {{ $labels.resource }}."
+      - alert: TsapplianceAppHasNoHolder
+        # One pod's view may lag, so it must not be running in any.
+        expr: max by (job, resource) (tsappliance_app_state{state="no-holder"}) unless on (job, resource) tsappliance_app_state{state!="no-holder"}
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No pod runs an app
+          description: "{{ $labels.resource }} is in no pod of {{ $labels.job }}. Run tsappliance status in one."
+      - alert: TsapplianceAppRefused
+        expr: max by (job, resource) (tsappliance_app_state{state="refused"})
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: An app is refused
+          description: "{{ $labels.resource }} is not served. tsappliance status has the cause."
+      - alert: TsapplianceNearMemoryLimit
+        expr: process_resident_memory_bytes / on (job, instance) (tsappliance_memory_limit_bytes > 0) > 0.9 or tsappliance_memory_budget_used_bytes / (tsappliance_memory_budget_bytes > 0) > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A pod is near its memory limit
+          description: "{{ $labels.instance }} uses {{ $value | humanizePercentage }} of its limit, or of what that leaves for flows."
       - alert: TsapplianceCutOff
         expr: tsappliance_problems{reason=~"ControlUnreachable|RelayUnreachable|APIUnreachable|BackendStale"} > 0
         for: 10m

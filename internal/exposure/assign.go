@@ -116,6 +116,7 @@ func (p Placement) assign(specs []Spec, stored Stored) Fleet {
 	for _, app := range apps {
 		app.refuseFurtherGateways()
 	}
+	a.settleOwnHosts(apps)
 	a.settleDomains()
 	a.identify(apps)
 	a.settlePlaces(apps)

@@ -1,6 +1,7 @@
 package exposure
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 )
@@ -48,6 +49,27 @@ func (o *placed) domainBids() (bids []bid) {
 		}
 	}
 	return bids
+}
+
+// settleOwnHosts keeps each OwnHost for the app that has the name, running or not, whoever has held the host before.
+func (a *assignment) settleOwnHosts(apps []*app) {
+	for _, app := range apps {
+		for _, o := range app.members {
+			label, domain, hasOwnHost := strings.Cut(o.Name.OwnHost, ".")
+			if hasOwnHost && app.isRefused {
+				o.Site = Site{}
+			}
+			for _, named := range o.Site.Hosts {
+				other, isUnder := strings.CutSuffix(named.Host, "."+domain)
+				_, isHeld := a.ledger.holderOf(Asset{Kind: assetName, Name: other})
+				if hasOwnHost && isUnder && other != label && isHeld {
+					o.report(NewProblem(o.Origin, HostConflict, fmt.Sprintf("the host %s goes with the app %s", named.Host, other), "choose another"))
+					o.Site = Site{}
+					break
+				}
+			}
+		}
+	}
 }
 
 // settleDomains refuses each object and each route that names a host which another namespace has.

@@ -58,6 +58,8 @@ type Name struct {
 	// Label is empty if it asks for none. Origin is where it does.
 	Label  string
 	Origin Origin
+	// OwnHost, if set, goes with Label: whoever has that name has this host, and no other app may name it.
+	OwnHost string
 	// Default names a node for which no object asks for a name.
 	Default string
 	// IsHost is set if its rules are meant for that name. Where the node has another, they are not served there.

@@ -76,6 +76,18 @@ func (a *App) has(kinds ...exposure.Kind) bool {
 	return slices.ContainsFunc(a.Ports, func(p Port) bool { return slices.Contains(kinds, p.Kind) })
 }
 
+// funnelPort is the one whose paths Funnel names: 443, or else the only HTTPS port. It is 0 if there is none.
+func (a *App) funnelPort() uint16 {
+	secure := slices.DeleteFunc(slices.Clone(a.Ports), func(p Port) bool { return p.Kind != exposure.KindHTTPS })
+	switch {
+	case slices.ContainsFunc(secure, func(p Port) bool { return p.Number == 443 }):
+		return 443
+	case len(secure) == 1:
+		return secure[0].Number
+	}
+	return 0
+}
+
 // check finds the keys that do not go together.
 func (a *App) check() error {
 	publishesAll := slices.Contains(a.Funnel, "/") || slices.ContainsFunc(a.Ports, func(p Port) bool { return p.Funnel })
@@ -86,6 +98,12 @@ func (a *App) check() error {
 		return exposure.Mistakef("funnel has nothing to publish").Cure("add https")
 	case publishesAll && a.Audience != nil:
 		return exposure.Mistakef("funnel opens to everybody what allow keeps to some").Cure("give funnel a list of paths, or remove one of the two")
+	case a.IsLocal && slices.ContainsFunc(a.Ports, func(p Port) bool {
+		return p.Kind == exposure.KindHTTP && p.Number == 443 || p.Kind == exposure.KindHTTPS && p.Number == 80
+	}):
+		return exposure.Mistakef("all apps share the local ports, where 80 is for HTTP and 443 for HTTPS").Cure("use those so, or remove local")
+	case len(a.Funnel) > 0 && a.funnelPort() == 0:
+		return exposure.Mistakef("funnel does not say which HTTPS port it is for").Cure("put the one to publish on port 443")
 	case a.IsLocal && a.Audience != nil:
 		return exposure.Mistakef("local callers have no identity, so allow would deny them all").Cure("remove one of the two")
 	case a.IsLocal && !a.has(exposure.KindHTTP, exposure.KindHTTPS):
@@ -123,9 +141,11 @@ func (l *List) Add(a App) error {
 	if err := a.check(); err != nil {
 		return err
 	}
-	if l.Domain != "" && !slices.Contains(a.Hosts, a.Name+"."+l.Domain) {
-		a.Hosts = append(slices.Clip(a.Hosts), a.Name+"."+l.Domain)
+	ownHost := ""
+	if l.Domain != "" {
+		ownHost = a.Name + "." + l.Domain
 	}
+	a.Hosts = slices.DeleteFunc(slices.Clone(a.Hosts), func(host string) bool { return host == ownHost }) // Assign keeps that for it
 	for _, host := range a.Hosts {
 		if other := cmp.Or(l.names[[2]string{a.Origin.Namespace(), host}], a.Name); other != a.Name {
 			return exposure.Mistakef("the host %s is that of %s too", host, other).Cure("give each app its own")
@@ -139,7 +159,12 @@ func (l *List) Add(a App) error {
 		l.names[[2]string{a.Origin.Namespace(), host}] = a.Name
 	}
 	l.note(a.Origin)
-	l.Spec.Objects = append(l.Spec.Objects, a.object(l.Options))
+	if ownHost != "" {
+		a.Hosts = append(a.Hosts, ownHost)
+	}
+	o := a.object(l.Options)
+	o.Name.OwnHost = ownHost
+	l.Spec.Objects = append(l.Spec.Objects, o)
 	return nil
 }
 

@@ -86,7 +86,14 @@ func TestAMistakeNamesItsLineAndServesNothingOfItsApp(t *testing.T) {
 
 func TestAHostHasOneApp(t *testing.T) {
 	got := strings.Join(served(clean+"    host: tv.example.com\n", Options{Domain: "example.com"}), "\n")
-	if !strings.Contains(got, "the host tv.example.com is that of tv too") || strings.Contains(got, "git http") {
+	if !strings.Contains(got, "the host tv.example.com goes with the app tv") || strings.Contains(got, "git http") {
+		t.Error(got)
+	}
+}
+
+func TestFunnelOpensOnePort(t *testing.T) {
+	got := strings.Join(served(strings.Replace(clean, "http://forgejo:3000", "{443: 'forgejo:3000', 9000: 'admin:80'}", 1), Options{}), "\n")
+	if !strings.Contains(got, "git/hooks") || strings.Contains(got, "9000/hooks") {
 		t.Error(got)
 	}
 }

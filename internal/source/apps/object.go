@@ -79,9 +79,11 @@ func (a App) listeners(p Port) []exposure.Listener {
 // publishedRules are those for the node's own name, which is the only one that Funnel reaches. What is public needs no identity.
 func (a App) publishedRules(rule exposure.Rule, p Port) []exposure.Rule {
 	rule.Host = exposure.NodeHost
-	prefixes := a.Funnel
+	var prefixes []string
 	if p.Funnel {
 		prefixes = []string{"/"}
+	} else if len(a.Funnel) > 0 && p.Number == a.funnelPort() {
+		prefixes = a.Funnel
 	}
 	if a.Audience == nil {
 		rule.Reach.Funnel = prefixes

@@ -1,7 +1,6 @@
 package docker
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -25,15 +24,35 @@ const (
 // labels are a container's, by their keys in lower case and without the prefix.
 type labels map[string]string
 
-// labelsUnder drops the quotes that stay on a value when Compose's labels are written as a list.
+// plainKey reports false for a label that is not under prefix.
+func plainKey(prefix, label string) (string, bool) {
+	return strings.CutPrefix(strings.ToLower(strings.TrimSpace(label)), prefix+".")
+}
+
+// plainValue drops the quotes that stay on when Compose's labels are written as a list.
+func plainValue(value string) string { return strings.Trim(value, " \t\r\n\"'") }
+
 func labelsUnder(prefix string, c container.Summary) labels {
 	found := labels{}
-	for _, name := range slices.Sorted(maps.Keys(c.Labels)) {
-		if key, isUnder := strings.CutPrefix(strings.ToLower(strings.TrimSpace(name)), prefix+"."); isUnder {
-			found[key] = strings.Trim(c.Labels[name], " \t\r\n\"'")
+	for _, label := range slices.Sorted(maps.Keys(c.Labels)) {
+		if key, isUnder := plainKey(prefix, label); isUnder {
+			found[key] = plainValue(c.Labels[label])
 		}
 	}
 	return found
+}
+
+// contradictedLabel returns one that another spelling gives another value. An image's must not win over the admin's.
+func contradictedLabel(c container.Summary) string {
+	for _, prefix := range []string{ourPrefix, tsdproxyPrefix} {
+		read := labelsUnder(prefix, c)
+		for _, label := range slices.Sorted(maps.Keys(c.Labels)) {
+			if key, isUnder := plainKey(prefix, label); isUnder && read[key] != plainValue(c.Labels[label]) {
+				return label
+			}
+		}
+	}
+	return ""
 }
 
 // isWanted reports whether a container asks to be exposed, or may be meant to.
@@ -64,14 +83,20 @@ func nameOf(c container.Summary) string {
 	return strings.TrimPrefix(slices.MinFunc(c.Names, func(a, b string) int { return strings.Count(a, "/") - strings.Count(b, "/") }), "/")
 }
 
-// objectOf is the same for the containers of one Compose service. Its project stands for a namespace.
-func objectOf(c container.Summary) string {
-	project, service := c.Labels["com.docker.compose.project"], c.Labels["com.docker.compose.service"]
-	if project == "" || service == "" {
-		project, service = nameOf(c), nameOf(c)
+// serviceOf gives a container that is not Compose's its own name for both. An image that Compose has built carries them too, but no number.
+func serviceOf(c container.Summary) (project, service string) {
+	project, service = c.Labels["com.docker.compose.project"], c.Labels["com.docker.compose.service"]
+	if project == "" || service == "" || c.Labels["com.docker.compose.container-number"] == "" {
+		return nameOf(c), nameOf(c)
 	}
 	plain := strings.NewReplacer("/", "-").Replace
-	return fmt.Sprintf("container/%.63s/%.100s", plain(project), plain(service))
+	return fmt.Sprintf("%.63s", plain(project)), fmt.Sprintf("%.100s", plain(service))
+}
+
+// objectOf is the same for the containers of one service. Its project stands for a namespace.
+func objectOf(c container.Summary) string {
+	project, service := serviceOf(c)
+	return "container/" + project + "/" + service
 }
 
 // labelled is an App while it is read from a container.
@@ -83,7 +108,11 @@ type labelled struct {
 // readLabels reads tsdproxy's, and then ours.
 func readLabels(c container.Summary) (apps.App, *exposure.Problem) {
 	a := &labelled{apps.App{Origin: exposure.Origin{Object: objectOf(c)}}, c}
-	a.Name = dnsname.SanitizeLabel(cmp.Or(c.Labels["com.docker.compose.service"], nameOf(c)))
+	_, service := serviceOf(c)
+	a.Name = dnsname.SanitizeLabel(service)
+	if label := contradictedLabel(c); label != "" {
+		return a.App, a.fault(label, exposure.Mistakef("it is there in another spelling too, with another value").Cure("keep one; the image may bring the other"))
+	}
 	if name := misspeltLabel(c); name != "" {
 		return a.App, a.fault(name, exposure.Mistakef("this label seems to be misspelt").Cure("begin it with %s and a dot", ourPrefix))
 	}

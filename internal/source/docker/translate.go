@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/moby/moby/api/types/container"
 
@@ -15,8 +16,16 @@ import (
 // Options are the admin's word on containers.
 type Options struct {
 	apps.Options
-	// MayPublish names the apps whose labels may ask for Funnel. "*" stands for all.
-	MayPublish []string
+	// MayPublish has the containers whose labels may ask for Funnel, and MayBringKeys those whose labels may have an auth key.
+	MayPublish, MayBringKeys Leave
+}
+
+// Leave names containers by what no label of ours can choose: SERVICE, PROJECT/SERVICE, or a container's name. "*" stands for all.
+type Leave []string
+
+func (l Leave) covers(c container.Summary) bool {
+	project, service := serviceOf(c)
+	return slices.Contains(l, "*") || slices.Contains(l, service) || slices.Contains(l, project+"/"+service)
 }
 
 // translator remembers the last running container of each object, so that a node stays up while that is restarted.
@@ -47,7 +56,7 @@ func (t *translator) translate(v vantage) exposure.Spec {
 		running := slices.DeleteFunc(members[object], func(c container.Summary) bool { return c.State != container.StateRunning })
 		model, hasRun := last[object]
 		if len(running) > 0 {
-			model, hasRun = running[len(running)-1], true
+			model, hasRun = running[0], true // a newcomer cannot take the app from it
 		}
 		if !hasRun {
 			list.Hold(notRunning(object))
@@ -71,13 +80,25 @@ func (t *translator) add(list *apps.List, v vantage, model container.Summary, ru
 	if fault != nil {
 		return fault
 	}
-	t.keepPrivate(&a)
+	name := strings.TrimPrefix(a.Origin.Object, "container/")
+	if a.Joining.AuthKey != "" && !t.MayBringKeys.covers(model) {
+		return new(exposure.NewProblem(a.Origin, exposure.NotAllowed, "a label brings an auth key, which may be for any tailnet",
+			"remove it to use the appliance's own, or run with --docker-authkey "+name))
+	}
+	if a.Publishes() && !t.MayPublish.covers(model) {
+		keepPrivate(&a, name)
+	}
 	if len(running) == 0 {
 		a.Problems = append(a.Problems, notRunning(a.Origin.Object))
 	}
-	running = slices.DeleteFunc(running, func(c container.Summary) bool {
+	differs := func(c container.Summary) bool {
 		return !maps.Equal(labelsUnder(ourPrefix, c), labelsUnder(ourPrefix, model)) || !maps.Equal(labelsUnder(tsdproxyPrefix, c), labelsUnder(tsdproxyPrefix, model))
-	})
+	}
+	if i := slices.IndexFunc(running, differs); i >= 0 {
+		a.Problems = append(a.Problems, exposure.NewProblem(a.Origin, exposure.SettingIgnored,
+			fmt.Sprintf("%s has other labels than %s, which is older, and gets no traffic", nameOf(running[i]), nameOf(model)), "stop one of the two").AsWarning())
+	}
+	running = slices.DeleteFunc(running, differs)
 	for i := range a.Ports {
 		p := &a.Ports[i]
 		if p.Redirect != "" {
@@ -113,15 +134,11 @@ func poolOf(v vantage, running []container.Summary, p apps.Port) (pool exposure.
 	return pool, unreached
 }
 
-// keepPrivate takes Funnel from an app that the admin has not named.
-func (t *translator) keepPrivate(a *apps.App) {
-	if !a.Publishes() || slices.Contains(t.MayPublish, a.Name) || slices.Contains(t.MayPublish, "*") {
-		return
-	}
+func keepPrivate(a *apps.App, name string) {
 	a.Funnel = nil
 	for i := range a.Ports {
 		a.Ports[i].Funnel = false
 	}
 	a.Problems = append(a.Problems, exposure.NewProblem(a.Origin.At("funnel"), exposure.NotAllowed,
-		"a label asks for Funnel, so far without leave; the app is served on the tailnet only", "if that is meant, run with --docker-funnel "+a.Name))
+		"a label asks for Funnel, so far without leave; the app is served on the tailnet only", "if that is meant, run with --docker-funnel "+name))
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/source/apps"
+	"github.com/tsappliance/tsappliance/internal/source/flags"
 )
 
 // secretsDir is the only place from which a label may have a key read. An image can carry labels.
@@ -68,6 +69,8 @@ func (a *labelled) setTsdproxy(key, value string) (err error) {
 		a.Joining.Ephemeral, err = apps.ParseBool(value)
 	case key == "authkey" && strings.HasPrefix(value, "file:"), key == "authkeyfile" && value != "" && !strings.HasPrefix(path.Clean(value), secretsDir):
 		return exposure.Mistakef("a label may not have that file read").Cure("name one under %s in tsdproxy.authkeyfile", secretsDir)
+	case key == "authkey" && strings.Contains(strings.ToLower(value), "baseurl"):
+		return exposure.Mistakef("a label may not name an API server").Cure("remove baseURL from the key")
 	case key == "authkey":
 		a.Joining.AuthKey = value
 	case key == "authkeyfile" && value != "":
@@ -121,7 +124,11 @@ func (a *labelled) addTsdproxyPort(label, text string) error {
 	if kind == exposure.KindTCP || kind == exposure.KindUDP {
 		return a.AddPorts(p, ports, itself+":"+backPort)
 	}
-	return a.AddPorts(p, ports, cmp.Or(scheme, "http")+"://"+itself+":"+backPort)
+	forwards, err := flags.ParseForwards(ports, itself+":"+backPort, exposure.TCP)
+	for _, f := range forwards {
+		err = cmp.Or(err, a.AddPorts(p, fmt.Sprint(f.Port), fmt.Sprintf("%s://%s:%d", cmp.Or(scheme, "http"), itself, cmp.Or(f.To.Port, f.Port))))
+	}
+	return err
 }
 
 // orFirstPort guesses a port that is not named, as tsdproxy does. A stream keeps its own, if the container has that.

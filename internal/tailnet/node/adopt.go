@@ -1,6 +1,7 @@
 package node
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -36,6 +37,7 @@ func Adopt(dir, name string, roots []string) (from string, err error) {
 		more, err := findStates(filepath.Clean(root), name, adoptionDepth)
 		found, unread = append(found, more...), errors.Join(unread, err)
 	}
+	found = slices.DeleteFunc(found, func(s foreignState) bool { return isAdopted(s, filepath.Dir(dir)) })
 	switch {
 	case len(found) == 0 && unread != nil:
 		return "", fmt.Errorf("--adopt: %w; mount the other program's state there, and let user %d read it", unread, os.Getuid())
@@ -52,6 +54,20 @@ func Adopt(dir, name string, roots []string) (from string, err error) {
 		return "", unwritable(err)
 	}
 	return found[0].dir, nil
+}
+
+// isAdopted reports whether one of our nodes, each in a directory of nodes, is that one already. It may have another name by now.
+func isAdopted(foreign foreignState, nodes string) bool {
+	machineKey := func(text []byte) []byte {
+		var values map[ipn.StateKey][]byte
+		_ = json.Unmarshal(text, &values) // then there is none
+		return values[ipn.MachineKeyStateKey]
+	}
+	entries, _ := os.ReadDir(nodes) // at first there is none
+	return slices.ContainsFunc(entries, func(entry fs.DirEntry) bool {
+		text, _, isNode, _ := readStateOf(filepath.Join(nodes, entry.Name()))
+		return isNode && bytes.Equal(machineKey(text), machineKey(foreign.text))
+	})
 }
 
 // hasIdentity is true of a state that cannot be read too, which must not be overwritten.
