@@ -30,11 +30,12 @@ func waitState(t *testing.T, a *lab.Appliance, app string, want exposure.State) 
 
 // serveMoods answers each request with the code in mood, or with 0 never.
 func serveMoods(t *testing.T, h *lab.Host, port uint16, mood *atomic.Int32) {
-	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		for mood.Load() == 0 && t.Context().Err() == nil {
-			time.Sleep(10 * time.Millisecond)
+	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if mood.Load() == 0 {
+			<-r.Context().Done()
+			panic(http.ErrAbortHandler)
 		}
-		w.WriteHeader(max(int(mood.Load()), http.StatusOK))
+		w.WriteHeader(int(mood.Load()))
 	})}
 	ln := h.ListenTCP(t, port)
 	go func() { _ = server.Serve(ln) }()

@@ -74,6 +74,9 @@ gatewayClass:
 # as external-dns needs. The pod may then write Services wherever it reads Gateways.
 gatewayServices: false
 
+# The logins, tag:NAME and cap:NAME that may open the page on the tailnet, at port 9004.
+pageAllow: []
+
 # Make each object a node of its own, as the Tailscale operator does. The pods may
 # then get and write any Secret and Lease of the release's namespace, so give it one
 # to itself. Set expected, for their memory. Egress, proxyGroup, vipPool and the flags

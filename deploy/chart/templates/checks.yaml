@@ -73,7 +73,7 @@
 {{- if and (or .Values.vips .Values.service) (not .Values.extraArgs) }}
 {{- fail "nodePerObject gives each object an address of its own, so vips and service have nothing to serve; add a flag such as --tcp to extraArgs, or unset them" }}
 {{- end }}
-{{- if and .Values.hostname (not (or .Values.proxyGroup .Values.vipPool .Values.extraArgs (include "tsappliance.egress" .))) }}
+{{- if and .Values.hostname (not (or .Values.proxyGroup .Values.vipPool .Values.pageAllow .Values.extraArgs (include "tsappliance.egress" .))) }}
 {{- fail "hostname is for a single node, and with nodePerObject each object names its own; unset it" }}
 {{- end }}
 {{- if or (eq .Values.engine "kernel") .Values.inCluster.enabled }}

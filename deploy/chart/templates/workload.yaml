@@ -98,6 +98,9 @@ spec:
             {{- if .Values.gatewayServices }}
             - --gateway-services
             {{- end }}
+            {{- with .Values.pageAllow }}
+            - {{ printf "--page-allow=%s" (join "," .) | quote }}
+            {{- end }}
             {{- if .Values.anyTLSSecret }}
             - --any-tls-secret
             {{- end }}

@@ -101,7 +101,7 @@ func (a *labelled) addTsdproxyPort(label, text string) error {
 	}
 	p := apps.Port{Field: label, Kind: kind, Backend: exposure.Backend{TLS: exposure.BackendTLS{Public: true}}}
 	for _, option := range parts[1:] {
-		switch option = strings.TrimSpace(option); option {
+		switch strings.TrimSpace(option) {
 		case "no_tlsvalidate":
 			p.Backend.TLS.Public = false
 		case "tailscale_funnel":

@@ -201,7 +201,7 @@ func wasTurnedAway(err error) bool {
 // requiresHTTP1 reports whether a backend has turned away a request, or its whole connection, for being HTTP/2.
 func requiresHTTP1(err error) bool {
 	stream, _ := errors.AsType[http2.StreamError](err)
-	goAway, _ := errors.AsType[http2.GoAwayError](err)
+	goAway, _ := errors.AsType[http2.GoAwayError](err) //nolint:staticcheck // its ClientConn returns no other
 	return stream.Code == http2.ErrCodeHTTP11Required || goAway.ErrCode == http2.ErrCodeHTTP11Required ||
 		strings.Contains(err.Error(), "GOAWAY from server ErrCode:HTTP_1_1_REQUIRED") // x/net's text for a connection's first request
 }
