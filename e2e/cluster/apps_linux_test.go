@@ -34,7 +34,7 @@ const (
 )
 
 // serving matches the state of a node in the table of `tsappliance status`.
-var serving = regexp.MustCompile(`(?m)  serving(  |$)`)
+var serving = regexp.MustCompile(`(?m)  serving(, not yet called)?(  |$)`)
 
 // headscale is the real one, in the box.
 type headscale struct {
