@@ -101,12 +101,17 @@ type Pool struct {
 	Affinity time.Duration
 	// Fence, if set, keeps the answers of DNS from leading to another namespace.
 	Fence *Fence
+	// Guess is set if the one endpoint's name is that of a Service which nothing defines.
+	Guess Guess
 }
+
+// Guess is what to say, in place of advice about DNS, if a name does not resolve.
+type Guess struct{ Mistake, Cure string }
 
 // Equal minds the order of endpoints.
 func (p Pool) Equal(other Pool) bool {
 	return p.Author == other.Author && p.Pods == other.Pods && p.ClusterIP == other.ClusterIP && p.Affinity == other.Affinity &&
-		p.Fence == other.Fence && slices.Equal(p.Endpoints, other.Endpoints)
+		p.Fence == other.Fence && p.Guess == other.Guess && slices.Equal(p.Endpoints, other.Endpoints)
 }
 
 func (p Pool) hasClusterIP() bool { return p.ClusterIP != Endpoint{} }
@@ -265,6 +270,9 @@ func (p *PlannedPool) lookup(name string, answer Answer) []netip.Addr {
 	case len(answer.Addrs) > 0:
 		p.problems = append(p.problems, NewProblem(Origin{}, BackendStale,
 			fmt.Sprintf("resolve %s: %s, so its last known addresses are in use", name, answer.Err), "check the DNS server"))
+	case p.Guess != Guess{}:
+		p.problems = append(p.problems, NewProblem(Origin{}, BackendUnresolved,
+			fmt.Sprintf("%s, and DNS does not give the name either: %s", p.Guess.Mistake, answer.Err), p.Guess.Cure))
 	default:
 		p.problems = append(p.problems, NewProblem(Origin{}, BackendUnresolved,
 			fmt.Sprintf("resolve %s: %s", name, answer.Err), "check the backend's name and the DNS server"))

@@ -50,13 +50,16 @@ func servicePort(svc *corev1.Service, want networkingv1.ServiceBackendPort) (cor
 		Cure("use one of: %s", strings.Join(have, ", "))
 }
 
-// backendService takes a Service that no file defines for a bare name in DNS.
-func (t *translator) backendService(origin exposure.Origin, ref kube.Ref) (*corev1.Service, error) {
+// backendService takes a Service that no file defines for a bare name in DNS, unless its port is given by name.
+func (t *translator) backendService(origin exposure.Origin, ref kube.Ref, portName string) (*corev1.Service, error) {
 	switch o := t.find(ref); {
 	case o == nil && t.InCluster:
-		return nil, exposure.Mistakef("there is no Service %q", ref.Name).Cure("create it, or correct the name")
+		return nil, t.noService(ref, "create it, or correct the name")
 	case o == nil:
 		t.noteElsewhere(origin, ref)
+		if portName != "" {
+			return nil, t.noService(ref, "define it, or give the port as a number if the name is one in DNS")
+		}
 		return &corev1.Service{ObjectMeta: metav1.ObjectMeta{Name: ref.Name}}, nil
 	case !t.sound(o):
 		return nil, exposure.Mistakef("the Service %q cannot be read", ref.Name).Cure("correct it")
@@ -95,6 +98,9 @@ func (t *translator) pool(origin exposure.Origin, ref kube.Ref, svc *corev1.Serv
 			Cure("give one of the two a clusterIP or an externalName")
 	}
 	t.inDNS[ref.Name] = ref
+	if t.byRef[ref] == nil {
+		return t.guessedPool(ref, port.Port)
+	}
 	// With nothing to translate the port, the name leads to the container itself.
 	if validPort(port.TargetPort.IntVal) {
 		return t.fixedPool(ref.Name, port.TargetPort.IntVal)

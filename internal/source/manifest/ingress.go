@@ -219,7 +219,7 @@ func (in *ingress) resolve(origin exposure.Origin, named networkingv1.IngressBac
 		return b, exposure.Mistakef("the backend is not a Service").Cure("set service.name and service.port")
 	}
 	ref := kube.Ref{Kind: kube.KindService, Namespace: in.object.Namespace, Name: named.Service.Name}
-	svc, err := in.backendService(origin, ref)
+	svc, err := in.backendService(origin, ref, named.Service.Port.Name)
 	if err != nil {
 		return b, err
 	}

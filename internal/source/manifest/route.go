@@ -375,7 +375,7 @@ func (a *attachment) backend(field string, named gatewayv1.BackendObjectReferenc
 	} else if !a.permits(o, ref) {
 		return fail(gatewayv1.RouteReasonRefNotPermitted, notPermitted(o, ref))
 	}
-	svc, err := a.backendService(o.origin(field), ref)
+	svc, err := a.backendService(o.origin(field), ref, "")
 	if err != nil {
 		return fail(gatewayv1.RouteReasonBackendNotFound, err)
 	}

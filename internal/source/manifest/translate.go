@@ -66,6 +66,7 @@ type translator struct {
 	result            Result
 	subjects          map[*Object]*Subject
 	serviceNamespaces map[string]string
+	serviceNames      map[string][]string // by namespace
 	inDNS             map[string]kube.Ref // the Services that are reached by their bare names
 	at                *draft              // of the object in hand
 	drafts            []*draft            // those that are finished
@@ -75,6 +76,8 @@ type translator struct {
 	demands  []demand
 	backends map[string][]namedBackend // by the object that names them
 	closed   closedPaths
+	// namesCompared counts the work of looking for misspelt Services.
+	namesCompared int
 
 	gateways     gatewayIndex
 	canaries     map[canaryKey]*canary
@@ -95,7 +98,7 @@ func newTranslator(opts Options) *translator {
 		Options: opts, subjects: map[*Object]*Subject{}, serviceNamespaces: map[string]string{}, inDNS: map[string]kube.Ref{},
 		byRef: map[kube.Ref]*Object{}, slices: map[kube.Ref][]*Object{}, pairs: map[kube.Ref]*secretPair{}, canaries: map[canaryKey]*canary{},
 		rights: map[string]namespaceRights{}, tooLarge: map[*Object]*refusal{}, backends: map[string][]namedBackend{}, closed: closedPaths{},
-		ingressHosts: map[hostInNamespace]*ingressHost{},
+		ingressHosts: map[hostInNamespace]*ingressHost{}, serviceNames: map[string][]string{},
 	}
 	t.result = Result{Refs: map[kube.Ref]bool{}, followed: map[exposure.PoolID]*followedPool{}, neighbours: newNeighbours()}
 	t.spec.DefaultHostname, t.spec.GivesServices = opts.ProxyGroup, opts.ProxyGroup != ""
@@ -231,6 +234,7 @@ func (t *translator) index(o *Object) bool {
 	t.byRef[o.Ref] = o
 	if o.Kind == kube.KindService {
 		t.serviceNamespaces[o.Name] = o.Namespace
+		t.serviceNames[o.Namespace] = append(t.serviceNames[o.Namespace], o.Name)
 		t.result.neighbours.services[o.Ref] = o.Value.(*corev1.Service)
 	}
 	if o.Kind == kube.KindEndpointSlice {
