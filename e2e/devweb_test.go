@@ -81,3 +81,22 @@ func TestDevOnceChecksEachRule(t *testing.T) {
 	serveWebApp(t, c.Host)
 	check(0, "ok", "200")
 }
+
+func TestDevTakesNodesAndAnAdminAddressAndGreetsFirst(t *testing.T) {
+	const adminAddr = "127.0.0.1:9123"
+	c := devContainer(t)
+	c.WriteFile(t, manifestDir+"/warned.yaml", app("warned", "tailscale.com/no-such-thing: here"))
+	// Both streams go to one, which then shows their order.
+	dev := c.Shell(t, "exec tsappliance dev -f "+manifestDir+" --node-per-object --admin-addr "+adminAddr+" 2>&1")
+	lab.WaitFor(t, "the instructions", func() error { return contains(dev.Stdout.String(), "Its page is at http://"+adminAddr+"/", "Ctrl-C") })
+
+	out := dev.Stdout.String()
+	firstLine, _, _ := strings.Cut(out, "\n")
+	lab.Must(t, "greet first", contains(firstLine, " is up at "))
+	lab.Must(t, "warn after the last greeting", contains(out[strings.LastIndex(out, " is up at "):], "no-such-thing"))
+	_, page, err := c.Get(t.Context(), "http://"+adminAddr+"/")
+	lab.Must(t, "get the page", err)
+	lab.Must(t, "show a node for each", contains(page, "<h3>web."+tailnet.Domain, "<h3>warned."+tailnet.Domain))
+	dev.Signal(t, syscall.SIGINT)
+	dev.WantExit(t, 0)
+}

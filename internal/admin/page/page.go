@@ -33,7 +33,7 @@ type Snapshot struct {
 	Problems []exposure.Problem
 	Nodes    []Node
 	exposure.EndpointNews
-	// Apps are those that this pod speaks for, the worst first.
+	// Apps are the rows of the page, so they include those of the Others.
 	Apps []exposure.AppStatus
 	// Others are drawn beside Nodes. Their Problems are not, unless they are among the Snapshot's.
 	Others []Part
@@ -41,17 +41,18 @@ type Snapshot struct {
 
 // Part is what one pod adds to the page of another. It is sent as JSON.
 type Part struct {
-	Problems  []exposure.Problem
-	Nodes     []nodeView
-	Exposures int
+	Problems []exposure.Problem
+	Apps     []exposure.AppStatus
+	// Exposed is by app.
+	Exposed map[string]exposedView
+	Nodes   []nodeView
 }
 
 // Part leaves out the Others.
 func (s Snapshot) Part() Part {
-	part := Part{Problems: s.Problems}
+	part := Part{Problems: s.Problems, Apps: s.Apps, Exposed: s.exposedViews()}
 	for _, n := range s.Nodes {
 		part.Nodes = append(part.Nodes, s.nodeView(n))
-		part.Exposures += len(n.Exposures)
 	}
 	return part
 }
@@ -93,7 +94,7 @@ func Serve(w http.ResponseWriter, s Snapshot) error {
 	return layout().Execute(w, s.view())
 }
 
-// ServeAsset answers with the style sheet or the script.
+// ServeAsset answers with the style sheet or a script.
 func ServeAsset(w http.ResponseWriter, r *http.Request) {
 	setHeaders(w)
 	http.ServeFileFS(w, r, embedded, strings.TrimPrefix(r.URL.Path, "/"))

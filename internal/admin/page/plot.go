@@ -35,17 +35,26 @@ func plotOf(samples []Sample) plot {
 	for _, last = range samples {
 		peak = max(peak, last.Received, last.Sent)
 	}
-	var received, sent strings.Builder
-	height := func(bytes int64) float64 { return plotHeight * (1 - float64(bytes)/float64(max(peak, quietest))) }
-	for i, s := range samples {
-		x := Samples - len(samples) + i + 1
-		fmt.Fprintf(&received, "%d,%.1f ", x, height(s.Received))
-		fmt.Fprintf(&sent, "%d,%.1f ", x, height(s.Sent))
-	}
+	top := max(peak, quietest)
 	return plot{
-		Width: Samples, Height: plotHeight, Received: received.String(), Sent: sent.String(), Minutes: int(Samples * SampleInterval / time.Minute),
+		Width: Samples, Height: plotHeight, Minutes: int(Samples * SampleInterval / time.Minute),
+		Received:    points(samples, top, func(s Sample) int64 { return s.Received }),
+		Sent:        points(samples, top, func(s Sample) int64 { return s.Sent }),
 		NowReceived: rate(last.Received), NowSent: rate(last.Sent), Peak: rate(peak),
 	}
+}
+
+// points leaves out those in the middle of a level stretch, so the line of a quiet node is short and does not change.
+func points(samples []Sample, top int64, bytesOf func(Sample) int64) string {
+	y := func(i int) int64 { return plotHeight - plotHeight*bytesOf(samples[i])/top }
+	var line strings.Builder
+	for i := range samples {
+		isLevel := i > 0 && i < len(samples)-1 && y(i-1) == y(i) && y(i) == y(i+1)
+		if !isLevel {
+			fmt.Fprintf(&line, "%d,%d ", Samples-len(samples)+i+1, y(i))
+		}
+	}
+	return line.String()
 }
 
 func rate(bytes int64) string { return size(float64(bytes)/SampleInterval.Seconds()) + "/s" }

@@ -3,8 +3,7 @@ package page
 import (
 	"cmp"
 	"fmt"
-	"net/netip"
-	"net/url"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -12,255 +11,112 @@ import (
 	"github.com/tsappliance/tsappliance/internal/exposure"
 )
 
-// These bound the page. What is left out is the least urgent, and `status` has it all.
-const mostProblems, mostNodes, mostExposures, mostPeers, mostEndpoints = 100, 200, 200, 12, 4
-
-// health orders what is shown, and is its class in the style sheet.
-type health uint8
-
-const (
-	bad health = iota
-	doubtful
-	good
-)
-
-func (h health) String() string { return [...]string{"bad", "doubtful", "good"}[h] }
-
-// list is the start of a longer one.
-type list[T any] struct {
-	Items []T
-	More  int
-}
-
-func firstOf[T any](all []T, most int) list[T] {
-	return list[T]{Items: all[:min(len(all), most)], More: max(len(all)-most, 0)}
-}
-
-func worstFirst[T any](all []T, most int, healthOf func(T) health) list[T] {
-	slices.SortStableFunc(all, func(a, b T) int { return cmp.Compare(healthOf(a), healthOf(b)) })
-	return firstOf(all, most)
-}
-
-// note is a text with a colour.
-type note struct {
-	Text   string
-	Health health
-}
-
 type view struct {
-	Version, Taken, Title, Summary string
-	State                          note
-	Problems                       list[problemView]
-	Nodes                          list[nodeView]
-}
-
-type problemView struct {
-	exposure.Problem
-	Health health
-}
-
-type nodeView struct {
-	Name, Object, Addresses string
-	Pod                     string
-	State                   note
-	Key                     note
-	VIPs                    list[note]
-	Exposures               list[exposureView]
-	Peers                   list[peerView]
-	Plot                    plot
-}
-
-type exposureView struct {
-	Frontend, Link, Origin string
-	// Answer stands in place of Backends where the appliance answers by itself.
-	Answer      string
-	Backends    []backendView
-	Marks       []string
-	Certificate note
-	State       note
-}
-
-type backendView struct {
-	Name  string
-	State note
-	Down  list[string]
-}
-
-type peerView struct {
-	Name, Via, Traffic string
-	Path               note
+	Version, Taken, Title string
+	// Summary counts what there is.
+	Summary []string
+	State   note
+	// Worst is the app whose state that is, unless all is well.
+	Worst *appView
+	// Problems are those that no app's row has.
+	Problems list[problemView]
+	Apps     list[*appView]
+	Nodes    list[nodeView]
 }
 
 func (s Snapshot) view() view {
-	v := view{Version: s.Version, Taken: s.Taken.UTC().Format(time.TimeOnly) + " UTC", Title: "tsappliance", State: note{"not ready", bad}}
-	if s.Ready {
-		v.State = note{"ready", good}
+	parts := append([]Part{s.Part()}, s.Others...)
+	byName := s.appViews(parts)
+	problems := problemViews(s.Problems)
+	general := handOut(problems, byName)
+	apps := slices.SortedFunc(maps.Values(byName), compareApps)
+	nodes := joinNodes(parts, byName)
+	v := view{
+		Version: s.Version, Taken: s.Taken.UTC().Format(time.TimeOnly) + " UTC",
+		Summary:  []string{countApps(apps), count(len(nodes), "node"), count(len(problems), "problem")},
+		Problems: firstOf(general, mostProblems),
+		Apps:     firstOf(apps, mostApps),
+		Nodes:    worstFirst(nodes, mostNodes, func(n nodeView) health { return n.State.Health }),
 	}
-	var problems []problemView
-	for _, p := range exposure.JoinRepeated(s.Problems) {
-		problems = append(problems, problemView{p, healthOf(p)})
-	}
-	// Among equals, one that is about no single object comes first, since it may be the cause of the others.
-	slices.SortStableFunc(problems, func(a, b problemView) int { return cmp.Compare(min(len(a.Object), 1), min(len(b.Object), 1)) })
-	v.Problems = worstFirst(problems, mostProblems, func(p problemView) health { return p.Health })
-
-	own := s.Part()
-	nodes, exposures := own.Nodes, own.Exposures
-	for _, other := range s.Others {
-		nodes = append(nodes, other.Nodes...)
-		exposures += other.Exposures
-	}
-	if len(s.Others) > 0 {
-		slices.SortStableFunc(nodes, func(a, b nodeView) int { return cmp.Compare(a.Object, b.Object) })
-	}
-	v.Nodes = worstFirst(nodes, mostNodes, func(n nodeView) health { return n.State.Health })
-	v.Summary = strings.Join([]string{count(len(nodes), "node"), count(exposures, "exposure"), count(len(problems), "problem")}, ", ")
-	if len(nodes) == 1 {
-		v.Title = nodes[0].Name + " - " + v.Title
-	}
+	v.State, v.Worst = v.headline(s.Ready)
+	v.Title = v.title()
 	return v
 }
 
-func count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
-}
-
-func healthOf(p exposure.Problem) health {
-	if p.Warning || p.Reason == exposure.Starting || p.Reason == exposure.Draining || p.Reason == exposure.NodeMoving {
-		return doubtful
-	}
-	return bad
-}
-
-func stateNote(state exposure.State) note {
-	if state == exposure.Serving || state == exposure.Standby {
-		return note{string(state), good}
-	}
-	return note{string(state), bad}
-}
-
-func (s Snapshot) nodeView(n Node) nodeView {
-	v := nodeView{Name: cmp.Or(n.FQDN, n.Hostname, "no name yet"), Object: n.Object, Addresses: joinAddrs(n.Addresses), Plot: plotOf(n.Traffic)}
-	v.Pod = n.Pod
-	if !n.KeyExpiry.IsZero() {
-		v.Key = s.expiry("key", n.KeyExpiry)
-	}
-	var vips []note
-	for _, vip := range n.VIPs {
-		vips = append(vips, note{fmt.Sprintf("%s: %s", cmp.Or(vip.FQDN, vip.Name.String()), vip.State), stateNote(vip.State).Health})
-	}
-	v.VIPs = worstFirst(vips, mostExposures, func(vip note) health { return vip.Health })
-	details := worstFirst(n.Exposures, mostExposures, func(d exposure.Detail) health { return stateNote(d.State).Health })
-	v.Exposures.More = details.More
-	for _, d := range details.Items {
-		v.Exposures.Items = append(v.Exposures.Items, s.exposureView(n, d))
-	}
-	var peers []peerView
-	for _, p := range n.Peers {
-		peers = append(peers, viewOfPeer(p))
-	}
-	v.Peers = worstFirst(peers, mostPeers, func(p peerView) health { return p.Path.Health })
-	v.State = s.nodeState(n, v.Exposures.Items)
-	return v
-}
-
-// nodeState names the worst that is known of a node.
-func (s Snapshot) nodeState(n Node, exposures []exposureView) note {
-	if !n.ForgetAt.IsZero() {
-		return note{"gone, kept until " + n.ForgetAt.UTC().Format(time.DateTime), doubtful}
-	}
-	if n.Kept != "" {
-		return note{"kept: " + n.Kept, doubtful}
-	}
-	state := note{"not ready", doubtful}
-	if n.Ready {
-		state = note{"ready", good}
-	}
-	for _, p := range s.Problems {
-		if n.Object != "" && (p.Object == n.Object || slices.Contains(n.Objects, p.Object)) && healthOf(p) < state.Health {
-			state = note{string(p.Reason), healthOf(p)}
+// handOut gives each app its Problems, and returns those that are left.
+func handOut(problems []problemView, apps map[string]*appView) (left []problemView) {
+	for _, p := range problems {
+		if app := apps[p.App()]; app != nil {
+			app.problems = append(app.problems, p)
+		} else {
+			left = append(left, p)
 		}
 	}
-	if n.Object != "" && len(exposures) > 0 && exposures[0].State.Health < state.Health {
-		state = exposures[0].State
-	}
-	return state
+	return left
 }
 
-func (s Snapshot) exposureView(n Node, d exposure.Detail) exposureView {
-	v := exposureView{Frontend: d.FullFrontend(), Link: d.Link(), State: stateNote(d.State), Marks: slices.Clone(d.Policy)}
-	if link, err := url.Parse(v.Link); err == nil && link.Host != "" {
-		v.Frontend = strings.Replace(v.Frontend, "://*", "://"+link.Hostname(), 1) // a reader looks for the name
+func joinNodes(parts []Part, apps map[string]*appView) (nodes []nodeView) {
+	for _, part := range parts {
+		nodes = append(nodes, part.Nodes...)
 	}
-	if n.Object == "" || len(n.Objects) > 1 {
-		v.Origin = cmp.Or(d.Origin.Object, d.Origin.Field)
+	for i := range nodes {
+		nodes[i].followApps(apps)
 	}
-	if len(d.Funnel) > 0 {
-		v.Marks = append(v.Marks, "Funnel "+strings.Join(d.Funnel, " "))
-	}
-	if leaf := n.Certificates[d.Certificate()]; leaf != nil {
-		v.Certificate = s.expiry("certificate", leaf.NotAfter)
-	}
-	for _, pool := range d.Pools {
-		v.Backends = append(v.Backends, s.backendView(pool))
-	}
-	if len(d.Pools) == 0 {
-		d.Policy, d.Funnel = nil, nil
-		v.Answer = d.Destination()
-	}
-	return v
+	slices.SortStableFunc(nodes, func(a, b nodeView) int { return cmp.Compare(a.Object, b.Object) })
+	return nodes
 }
 
-func (s Snapshot) backendView(pool *exposure.PlannedPool) backendView {
-	var down []string
-	for _, addr := range pool.Addrs {
-		if cause := s.Down[addr]; cause != "" {
-			down = append(down, exposure.EndpointAt(addr).String()+": "+cause)
-		}
+// countApps gives the number in each state, the worst first.
+func countApps(apps []*appView) string {
+	inState := map[exposure.State]int{}
+	for _, app := range apps {
+		inState[app.State]++
 	}
-	v := backendView{Name: string(pool.ID), Down: firstOf(down, mostEndpoints)}
-	switch all := len(pool.Addrs); {
-	case all == 0:
-		v.State = note{"no endpoint", bad}
-	case len(down) == 0:
-		v.State = note{fmt.Sprintf("%d up", all), good}
-	case len(down) < all:
-		v.State = note{fmt.Sprintf("%d of %d down", len(down), all), doubtful}
-	default:
-		v.State = note{"down", bad}
+	var counts []string
+	for _, state := range slices.SortedFunc(maps.Keys(inState), exposure.CompareStates) {
+		counts = append(counts, fmt.Sprint(inState[state], " ", stateNote(state).Text))
 	}
-	return v
+	if len(counts) == 0 {
+		return "0 apps"
+	}
+	return fmt.Sprintf("%s (%s)", count(len(apps), "app"), strings.Join(counts, ", "))
 }
 
-func (s Snapshot) expiry(what string, at time.Time) note {
-	const day, soon = 24 * time.Hour, 14 * 24 * time.Hour
-	date := at.UTC().Format(time.DateOnly)
-	switch left := at.Sub(s.Taken); {
-	case left <= 0:
-		return note{fmt.Sprintf("%s expired on %s", what, date), bad}
-	case left < soon:
-		return note{fmt.Sprintf("%s until %s, %s left", what, date, count(int(left/day), "day")), doubtful}
+// headline is the state of the worst app, unless something else on the page is worse.
+func (v view) headline(isReady bool) (state note, app *appView) {
+	rest := note{"ready", good}
+	if !isReady {
+		rest = note{"not ready", bad}
 	}
-	return note{fmt.Sprintf("%s until %s", what, date), good}
+	if problems := v.Problems.Items; len(problems) > 0 && problems[0].Health == bad {
+		rest = note{string(problems[0].Reason), bad}
+	}
+	if nodes := v.Nodes.Items; len(nodes) > 0 && nodes[0].State.Health == bad {
+		rest = worstNote(rest, nodes[0].State)
+	}
+	if len(v.Apps.Items) == 0 {
+		return rest, nil
+	}
+	app = slices.MinFunc(v.Apps.Items, func(a, b *appView) int { return exposure.CompareStates(a.State, b.State) })
+	state = app.Badge()
+	switch {
+	case rest.Health < state.Health:
+		return rest, nil
+	case state.Health > doubtful:
+		return state, nil
+	}
+	return state, app
 }
 
-func viewOfPeer(p exposure.Peer) peerView {
-	v := peerView{Name: p.Name, Via: p.Via, Path: note{string(p.Path), good}, Traffic: size(float64(p.RxBytes)) + " in, " + size(float64(p.TxBytes)) + " out"}
-	if !p.Active { // an idle peer has no path, and tsnet calls that relayed
-		v.Path, v.Via = note{"idle", good}, ""
-	} else if p.Path == exposure.Relayed {
-		v.Path.Health = doubtful
+// title starts with the state, since a tab shows only the first words.
+func (v view) title() string {
+	marks := map[health]string{bad: "🔴 ", doubtful: "🟡 "}
+	title := marks[v.State.Health] + v.State.Text
+	if v.Worst != nil {
+		title += ": " + v.Worst.App
 	}
-	return v
-}
-
-func joinAddrs(addrs []netip.Addr) string {
-	texts := make([]string, len(addrs))
-	for i, addr := range addrs {
-		texts[i] = addr.String()
+	if len(v.Nodes.Items) == 1 {
+		title += " - " + v.Nodes.Items[0].Name
 	}
-	return strings.Join(texts, ", ")
+	return title + " - tsappliance"
 }

@@ -91,6 +91,50 @@ func (c *Chromium) Eval(t testing.TB, expression string) string {
 	return command[string](t, c, "/execute/sync", fmt.Sprintf(`{"script": %q, "args": []}`, "return String("+expression+")"))
 }
 
+// Tab is that key, for Type.
+const Tab = "\uE004"
+
+// PointAt moves the mouse to the middle of the first element that a selector finds, which must be in view.
+func (c *Chromium) PointAt(t testing.TB, selector string) {
+	t.Helper()
+	element := command[json.RawMessage](t, c, "/element", fmt.Sprintf(`{"using": "css selector", "value": %q}`, selector))
+	c.moveMouse(t, fmt.Sprintf(`{"type": "pointerMove", "duration": 0, "origin": %s, "x": 0, "y": 0}`, element))
+}
+
+// Press holds the mouse's button down.
+func (c *Chromium) Press(t testing.TB) {
+	t.Helper()
+	c.moveMouse(t, `{"type": "pointerDown", "button": 0}`)
+}
+
+// Release lets the mouse's button go.
+func (c *Chromium) Release(t testing.TB) {
+	t.Helper()
+	c.moveMouse(t, `{"type": "pointerUp", "button": 0}`)
+}
+
+// Click is PointAt, Press and Release.
+func (c *Chromium) Click(t testing.TB, selector string) {
+	t.Helper()
+	c.PointAt(t, selector)
+	c.Press(t)
+	c.Release(t)
+}
+
+func (c *Chromium) moveMouse(t testing.TB, action string) {
+	t.Helper()
+	command[json.RawMessage](t, c, "/actions", fmt.Sprintf(`{"actions": [{"type": "pointer", "id": "mouse", "actions": [%s]}]}`, action))
+}
+
+// Type presses the key of each character in turn.
+func (c *Chromium) Type(t testing.TB, text string) {
+	t.Helper()
+	for _, key := range text {
+		command[json.RawMessage](t, c, "/actions", fmt.Sprintf(`{"actions": [{"type": "key", "id": "keys", "actions": [
+			{"type": "keyDown", "value": %[1]q}, {"type": "keyUp", "value": %[1]q}]}]}`, string(key)))
+	}
+}
+
 // Complaints returns the warnings and errors of the console since the last call.
 func (c *Chromium) Complaints(t testing.TB) []struct{ Message string } {
 	t.Helper()
