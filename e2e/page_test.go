@@ -232,8 +232,12 @@ func TestPageOfServices(t *testing.T) {
 		waitEval(t, tab, textOf(rowOf("photos")), `there is no Service "phtos"`, `did you mean "photos"?`)
 		s.write(t, wiki, strings.Replace(photos, "{name: photos, port:", "{name: phtos, port:", 1))
 		waitEval(t, tab, textOf(rowOf("photos")), `there is no Service "phtos", and DNS`, `did you mean "photos"?`)
+		tab.PointAt(t, rowOf("wiki")+" h3")
+		top := tab.Eval(t, topOf(rowOf("wiki")))
 		s.write(t, wiki, photos)
 		waitEval(t, tab, textOf("#summary"), "0 problems")
+		wantEval(t, tab, topOf(rowOf("wiki")), top) // though the page is too short to scroll
+		tab.PointAt(t, "h1")
 		wantEval(t, tab, `document.querySelectorAll(".problem").length`, "0")
 		wantEval(t, tab, "getSelection()", urlOf("wiki"))
 	})

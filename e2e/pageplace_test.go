@@ -71,10 +71,10 @@ func TestPageOf200AppsKeepsTheReadersPlace(t *testing.T) {
 	})
 	t.Run("the filter outlasts a change", func(t *testing.T) {
 		tab.Click(t, "#filter")
-		tab.Type(t, "APP-19 yet")
+		tab.Type(t, "APP-19 serving")
 		wantEval(t, tab, shownApps+".length", "9")
-		b.get(t, "http://app-190.example.com/", http.StatusOK)
-		waitEval(t, tab, shownApps+".length", "8")
+		misspell(t, 190)
+		wantEval(t, tab, shownApps+".length", "8")
 		tab.Type(t, " 7.example")
 		wantEval(t, tab, shownApps, "app-197")
 	})

@@ -141,6 +141,7 @@ func drawOtherPods(ctx context.Context, shown *page.Snapshot, now Snapshot) {
 	for _, a := range askOtherPods[page.Part](ctx, now, "/page") {
 		all.add(a.Name, a.said.Problems, a.err)
 		shown.Others = append(shown.Others, a.said)
+		shown.Apps = append(shown.Apps, a.said.Apps...)
 		for _, object := range a.said.Running() {
 			all.shown[object] = true
 		}
@@ -148,5 +149,6 @@ func drawOtherPods(ctx context.Context, shown *page.Snapshot, now Snapshot) {
 	for _, app := range all.missing(now.Elsewhere) {
 		shown.Nodes = append(shown.Nodes, page.Node{NodeStatus: app})
 	}
+	shown.Apps = joinApps(shown.Apps, now.PodOf)
 	shown.Problems = all.problems
 }

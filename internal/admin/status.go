@@ -118,7 +118,7 @@ func (s *Server) drawPage(w http.ResponseWriter, r *http.Request, fit func(expos
 	for i, p := range shown.Problems {
 		shown.Problems[i] = fit(p)
 	}
-	if err := page.Serve(w, shown); err != nil {
+	if err := page.Serve(w, r, shown); err != nil {
 		s.opts.Logger.Debug("show the page", zap.Error(err))
 	}
 }

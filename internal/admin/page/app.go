@@ -73,6 +73,9 @@ func (v *appView) Problems() list[problemView] { return firstOf(v.problems, most
 // ExpiresSoon reports whether the certificate belongs in the row itself.
 func (v *appView) ExpiresSoon() bool { return v.Certificate.Text != "" && v.Certificate.Health != good }
 
+// IsHanging reports whether the Activity belongs in the row itself.
+func (v *appView) IsHanging() bool { return v.State == exposure.Hanging }
+
 // Figures come in threes, which are the columns.
 func (v *appView) Figures() (figures []figure) {
 	if v.Exposed.HasRules || v.Requests > 0 {
@@ -80,7 +83,11 @@ func (v *appView) Figures() (figures []figure) {
 		if v.Errors > 0 {
 			errors.Class += " some"
 		}
-		figures = append(figures, counted(v.Requests, "request", "requests"), errors, figure{duration(v.LatencySeconds), "latency", "latency"})
+		var latency figure
+		if v.LatencySeconds > 0 {
+			latency = figure{duration(v.LatencySeconds), "latency", "latency"}
+		}
+		figures = append(figures, counted(v.Requests, "request", "requests"), errors, latency)
 	}
 	if v.Exposed.HasStreams || v.Flows > 0 {
 		figures = append(figures, counted(v.Flows, "flow", "flows"),
@@ -119,8 +126,6 @@ func counted(n int64, one, many string) figure {
 
 func duration(seconds float64) string {
 	switch {
-	case seconds == 0:
-		return "–"
 	case seconds < 0.01:
 		return fmt.Sprintf("%.1f ms", seconds*1000)
 	case seconds < 1:

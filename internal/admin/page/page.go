@@ -1,10 +1,14 @@
 // Package page draws the admin port's page from a [Snapshot]. It is one embedded template, whose
 // escaping keeps every name as text. Who may see it is for the caller to say.
+//
+// Its script fetches it again, and changes what differs with idiomorph 0.8.0, which is in assets as npm has it.
 package page
 
 import (
+	"compress/gzip"
 	"crypto/x509"
 	"embed"
+	"errors"
 	"html/template"
 	"net/http"
 	"strings"
@@ -87,11 +91,17 @@ func setHeaders(w http.ResponseWriter) {
 	w.Header().Set("Cache-Control", "no-store")
 }
 
-// Serve answers with the page.
-func Serve(w http.ResponseWriter, s Snapshot) error {
+// Serve answers with the page. It is fetched again and again, so it is compressed for those who take that.
+func Serve(w http.ResponseWriter, r *http.Request, s Snapshot) error {
 	setHeaders(w)
 	w.Header().Set("Content-Type", "text/html; charset=utf-8")
-	return layout().Execute(w, s.view())
+	if !strings.Contains(r.Header.Get("Accept-Encoding"), "gzip") {
+		return layout().Execute(w, s.view())
+	}
+	w.Header().Set("Content-Encoding", "gzip")
+	packed := gzip.NewWriter(w)
+	err := layout().Execute(packed, s.view())
+	return errors.Join(err, packed.Close())
 }
 
 // ServeAsset answers with the style sheet or a script.

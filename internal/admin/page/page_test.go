@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/http"
 	"net/http/httptest"
 	"net/netip"
 	"regexp"
@@ -20,7 +21,7 @@ var noon = time.Date(2030, 1, 1, 12, 0, 0, 0, time.UTC)
 func render(t testing.TB, s Snapshot) string {
 	t.Helper()
 	w := httptest.NewRecorder()
-	if err := Serve(w, s); err != nil {
+	if err := Serve(w, httptest.NewRequest(http.MethodGet, "/", nil), s); err != nil {
 		t.Fatal(err)
 	}
 	return w.Body.String()
@@ -96,6 +97,14 @@ func TestEveryBadgeFollowsTheWorstApp(t *testing.T) {
 	}
 }
 
+func TestAHungAppSaysHowLongItHasWaited(t *testing.T) {
+	page := render(t, Snapshot{Apps: []exposure.AppStatus{{App: "wiki", State: exposure.Hanging, InFlight: 2, WaitSeconds: 41, Abandoned: 3}}})
+	want := []string{"2 in flight, the longest wait is 41.0 s, 3 abandoned by the client"}
+	if got := found(page, `class="cause">([^<]*)`); !slices.Equal(got, want) {
+		t.Errorf("the row says %q, want %q", got, want)
+	}
+}
+
 func TestAFaultOfNoAppIsInTheHeader(t *testing.T) {
 	s := Snapshot{Ready: true, Apps: []exposure.AppStatus{{App: "wiki", State: exposure.Serving}}}
 	s.Problems = []exposure.Problem{exposure.NewProblem(exposure.Origin{}, exposure.APIUnreachable, "message", "cure")}
@@ -161,11 +170,20 @@ func TestAppsOfOtherPodsAreShownInFull(t *testing.T) {
 
 func BenchmarkPageOf200AppsOn4Pods(b *testing.B) {
 	s := fleet(b, 4, 50)
-	var page string
-	for b.Loop() {
-		page = render(b, s)
+	for _, encoding := range []string{"identity", "gzip"} {
+		b.Run(encoding, func(b *testing.B) {
+			r := httptest.NewRequest(http.MethodGet, "/", nil)
+			r.Header.Set("Accept-Encoding", encoding)
+			var w *httptest.ResponseRecorder
+			for b.Loop() {
+				w = httptest.NewRecorder()
+				if err := Serve(w, r, s); err != nil {
+					b.Fatal(err)
+				}
+			}
+			b.ReportMetric(float64(w.Body.Len()), "bytes/page")
+		})
 	}
-	b.ReportMetric(float64(len(page)), "bytes/page")
 }
 
 func TestExpiry(t *testing.T) {

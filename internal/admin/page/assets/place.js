@@ -26,7 +26,8 @@ function pointedAt() {
 export function isReading() {
   const selection = getSelection();
   const isSelected = !selection.isCollapsed && selection.containsNode(main, true);
-  return !document.hidden && (scrollY > 0 || isSelected || pointedAt() !== null);
+  const hasFocus = main.querySelector(":focus-visible") !== null;
+  return scrollY > 0 || isSelected || hasFocus || pointedAt() !== null;
 }
 
 // holdOrder gives the rows of a fresh page the order of those that are shown, and reports whether that moved an app.
