@@ -121,6 +121,13 @@ func TestPageOfOneApp(t *testing.T) {
 		wantEval(t, tab, `document.querySelectorAll("img, main script, form, main button, main input").length`, "0")
 		wantEval(t, tab, `performance.getEntriesByType("navigation").length + performance.getEntriesByType("resource").filter(r => !r.name.startsWith(origin)).length`, "1")
 	})
+	t.Run("links to an app's own host, sooner than to its node", func(t *testing.T) {
+		s.write(t, web, `{apiVersion: networking.k8s.io/v1, kind: Ingress, metadata: {name: own}, spec: {ingressClassName: tailscale, rules: [
+  {http: {paths: [{path: /a, pathType: Prefix, backend: {service: {name: app, port: {name: http}}}}]}},
+  {host: a-longer-name.example.com, http: {paths: [{path: /, pathType: Prefix, backend: {service: {name: app, port: {name: http}}}}]}}]}}`)
+		waitEval(t, tab, element(rowOf("own"))+"?.textContent", s.fqdn+"/a")
+		wantEval(t, tab, textOf(rowOf("own")+" .address"), "http://a-longer-name.example.com/")
+	})
 	t.Run("is for loopback alone", func(t *testing.T) {
 		if code, _, err := s.backend.Get(t.Context(), "http://"+at(s.pod.IPv4, a.Admin.Port()).String()); err != nil || code != http.StatusForbidden {
 			t.Errorf("another host got %d, %v", code, err)
