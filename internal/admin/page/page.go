@@ -1,10 +1,14 @@
 // Package page draws the admin port's page from a [Snapshot]. It is one embedded template, whose
 // escaping keeps every name as text. Who may see it is for the caller to say.
+//
+// Its script fetches it again, and changes what differs with idiomorph 0.8.0, which is in assets as npm has it.
 package page
 
 import (
+	"compress/gzip"
 	"crypto/x509"
 	"embed"
+	"errors"
 	"html/template"
 	"net/http"
 	"strings"
@@ -33,7 +37,7 @@ type Snapshot struct {
 	Problems []exposure.Problem
 	Nodes    []Node
 	exposure.EndpointNews
-	// Apps are those that this pod speaks for, the worst first.
+	// Apps are the rows of the page, so they include those of the Others.
 	Apps []exposure.AppStatus
 	// Others are drawn beside Nodes. Their Problems are not, unless they are among the Snapshot's.
 	Others []Part
@@ -41,17 +45,18 @@ type Snapshot struct {
 
 // Part is what one pod adds to the page of another. It is sent as JSON.
 type Part struct {
-	Problems  []exposure.Problem
-	Nodes     []nodeView
-	Exposures int
+	Problems []exposure.Problem
+	Apps     []exposure.AppStatus
+	// Exposed is by app.
+	Exposed map[string]exposedView
+	Nodes   []nodeView
 }
 
 // Part leaves out the Others.
 func (s Snapshot) Part() Part {
-	part := Part{Problems: s.Problems}
+	part := Part{Problems: s.Problems, Apps: s.Apps, Exposed: s.exposedViews()}
 	for _, n := range s.Nodes {
 		part.Nodes = append(part.Nodes, s.nodeView(n))
-		part.Exposures += len(n.Exposures)
 	}
 	return part
 }
@@ -86,14 +91,20 @@ func setHeaders(w http.ResponseWriter) {
 	w.Header().Set("Cache-Control", "no-store")
 }
 
-// Serve answers with the page.
-func Serve(w http.ResponseWriter, s Snapshot) error {
+// Serve answers with the page. It is fetched again and again, so it is compressed for those who take that.
+func Serve(w http.ResponseWriter, r *http.Request, s Snapshot) error {
 	setHeaders(w)
 	w.Header().Set("Content-Type", "text/html; charset=utf-8")
-	return layout().Execute(w, s.view())
+	if !strings.Contains(r.Header.Get("Accept-Encoding"), "gzip") {
+		return layout().Execute(w, s.view())
+	}
+	w.Header().Set("Content-Encoding", "gzip")
+	packed := gzip.NewWriter(w)
+	err := layout().Execute(packed, s.view())
+	return errors.Join(err, packed.Close())
 }
 
-// ServeAsset answers with the style sheet or the script.
+// ServeAsset answers with the style sheet or a script.
 func ServeAsset(w http.ResponseWriter, r *http.Request) {
 	setHeaders(w)
 	http.ServeFileFS(w, r, embedded, strings.TrimPrefix(r.URL.Path, "/"))
