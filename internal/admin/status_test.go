@@ -12,7 +12,9 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
+	"github.com/tsappliance/tsappliance/internal/flow/backend"
 	"github.com/tsappliance/tsappliance/internal/flow/limit"
+	"github.com/tsappliance/tsappliance/internal/tally"
 )
 
 func nodeNamed(object, name string, addrs ...netip.Addr) Node {
@@ -38,6 +40,7 @@ func TestAnswersForEachShapeOfFleet(t *testing.T) {
 		"a node without an address":  {Snapshot{Nodes: []Node{nodeNamed(exposure.Home, "home")}}, "/healthz", http.StatusServiceUnavailable, "address", "ok"},
 	} {
 		server, err := Listen(Options{
+			Book: new(tally.Book), Answered: new(backend.Health).HaveAnswered,
 			Logger: zap.NewNop(), AccessLog: new(atomic.Bool), Registry: prometheus.NewRegistry(), Memory: limit.Unlimited(),
 			Snapshot: func() Snapshot { return c.now },
 		})
