@@ -141,7 +141,8 @@ func awaitsApproval(plan *exposure.Plan) (awaits bool) {
 
 // servesNothing is false if nothing was asked for. Nor is the appliance at fault while a Service has no pods.
 func servesNothing(spec exposure.Spec, plan *exposure.Plan) bool {
-	return !plan.Serves() && !plan.AwaitsPods() && (spec.Listens() || slices.ContainsFunc(plan.Problems, isFault))
+	isAskedFor := func(l exposure.Listener) bool { return len(l.Streams) == 0 || !l.Streams[0].IsIncidental }
+	return !plan.Serves() && !plan.AwaitsPods() && (spec.HasListener(isAskedFor) || slices.ContainsFunc(plan.Problems, isFault))
 }
 
 func (n *nodeLoop) adverts(spec exposure.Spec, plan *exposure.Plan, exitNode string) node.Adverts {

@@ -60,9 +60,11 @@ func (f *fleet) record(next *fleetState, names map[string]string) {
 // judge makes the process ready once each node serves or has a fault, unless none serves. Once it is
 // ready, a node that starts is no reason to take that back. A process of one node is as ready as that is.
 func (f *fleet) judge(last, next *fleetState) {
-	serving, starting := 0, 0
-	for _, node := range next.nodes {
+	serving, starting, asked := 0, 0, len(next.resources)+len(next.nodes)
+	for id, node := range next.nodes {
 		switch {
+		case node.Ready && id == exposure.Home && f.cfg.PageAudience != nil && f.cfg.Placement.NodePerObject && !node.Plan.Serves():
+			asked-- // it runs only for the page
 		case node.Ready:
 			serving++
 		case !slices.ContainsFunc(node.problems, func(p exposure.Problem) bool { return isFault(p) && !isStarting(p) }):
@@ -76,7 +78,7 @@ func (f *fleet) judge(last, next *fleetState) {
 	case starting > 0 && last.ready:
 		next.ready = true
 	case starting > 0 && (serving == 0 || time.Since(f.began) < startLimit):
-	case serving == 0 && len(next.resources)+len(next.nodes) > 0 && !f.draining.Load():
+	case serving == 0 && asked > 0 && !f.draining.Load():
 		next.problems = append(next.problems, nothingServed())
 	default:
 		next.ready = true

@@ -45,6 +45,7 @@ func openTailnetPage(cfg *Config) (net.Listener, error) {
 	var spec exposure.Spec
 	l := exposure.Forward(exposure.Origin{Field: "--page-allow"}, exposure.TCP, PagePort, spec.Pools.Add(endpoint), "")
 	l.Streams[0].Audience, l.Streams[0].Allow = cfg.PageAudience, []netip.Prefix{}
+	l.Streams[0].IsIncidental = true
 	spec.Expose(exposure.Site{Listeners: []exposure.Listener{l}})
 	cfg.Sources = slices.Concat([]Source{Fixed(spec)}, cfg.Sources)
 	return privateSocket{ln, dir}, nil

@@ -35,6 +35,7 @@ func (e *Engine) Offload(proto exposure.Protocol, key exposure.Flow, end func())
 	defer e.mu.Unlock()
 	verdict, backends, why := e.admit(proto, f.tuple)
 	f.owner, f.app = limit.Owner{App: e.appOf(verdict), Peer: peer}, verdict.Stream.App()
+	f.backends = backends
 	if why != admitted {
 		return nil, false
 	} else if proto == exposure.UDP {
@@ -47,7 +48,6 @@ func (e *Engine) Offload(proto exposure.Protocol, key exposure.Flow, end func())
 	} else if e.takeFlowLocked(f, offloadedFlowCost) != admitted {
 		return nil, false
 	}
-	f.backends = backends
 	t.metrics, f.admission = &e.metrics.tcp, verdict.Admission()
 	e.enterLocked(f)
 	t.stop = context.AfterFunc(f.ctx, contain.Func(end, nil))
@@ -58,12 +58,18 @@ func (e *Engine) Offload(proto exposure.Protocol, key exposure.Flow, end func())
 func (t *Ticket) Open() {
 	t.endDial()
 	t.open = true
-	for _, addr := range t.flow.backends { // which of them took it is not known
-		t.engine.dialer.Health().Answered(addr)
+	if t.proto == exposure.TCP {
+		t.noteAnswer()
 	}
 	t.metrics.total.Inc()
 	t.metrics.open.Inc()
 	t.engine.tally.Open(&t.flow.tally, t.flow.app, t.proto, t.flow.flow())
+}
+
+func (t *Ticket) noteAnswer() {
+	for _, addr := range t.flow.backends { // which of them took it is not known
+		t.engine.dialer.Health().Answered(addr)
+	}
 }
 
 func (t *Ticket) endDial() {
@@ -85,6 +91,9 @@ func (t *Ticket) Count(toBackend, toClient int) {
 	t.flow.tally.Carried(max(toBackend, 0), max(toClient, 0))
 	if toBackend > 0 {
 		t.metrics.toBackend.Add(float64(toBackend))
+	}
+	if toClient > 0 && t.proto == exposure.UDP {
+		t.noteAnswer()
 	}
 	if toClient > 0 {
 		t.metrics.toClient.Add(float64(toClient))
@@ -110,7 +119,7 @@ func (t *Ticket) Close(failure error) {
 		t.flow.tally.Close()
 	}
 	if failure != nil {
-		if len(t.flow.backends) == 1 { // with more, the relay tries each
+		if len(t.flow.backends) == 1 && t.proto == exposure.TCP { // with more, the relay tries each
 			e.dialer.Health().Failed(t.flow.backends[0], failure)
 		}
 		e.refuse(protocolLabel(t.proto), t.flow.tuple, dialRefusal(failure), failure)

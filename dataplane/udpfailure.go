@@ -76,7 +76,7 @@ func (e *Engine) failOver(s *session, u undelivered) {
 	if ignored {
 		return
 	}
-	e.dialer.Failed(u.to, u.cause)
+	e.dialer.RefusedDatagram(u.to, u.cause)
 	if !moved {
 		e.refuse(labelUDP, s.tuple, dialRefusal(u.cause), u.cause)
 		e.sendPortUnreachable(s.tuple)

@@ -17,7 +17,7 @@ func TestWhatAsksForAProtectionThatIsNotEnforcedIsForbidden(t *testing.T) {
   spec: {targetRefs: [{group: gateway.networking.k8s.io, kind: HTTPRoute, name: admin}], basicAuth: {users: {name: users}}}}`
 	s := newWebSite(t, tailnet.Options{})
 	a := s.serve(t, gateway, policy, httpRoute("open", ""), httpRoute("admin", ""),
-		httpRoute("typo", "tailscale.com/allow: ann@example.com"), httpRoute("verify", `nginx.ingress.kubernetes.io/proxy-ssl-verify: "on"`))
+		httpRoute("typo", "tailscale.com/allow: ann@example.com"), httpRoute("verify", `haproxy.org/server-ca: ca`))
 	a.WaitProblem(t, exposure.AccessControlNotEnforced)
 	b := s.browser(t, a, http1)
 	b.get(t, s.plain+"/open", http.StatusOK)

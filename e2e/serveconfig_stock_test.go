@@ -150,7 +150,7 @@ func (c contender) fetch(t *testing.T, address, proto string) (summary, detail s
 		}
 		return c.neutral(fmt.Sprint(got.code, " ", to)), ""
 	case json.Unmarshal(got.body, &backend) == nil:
-		for _, name := range []string{"Tailscale-Node-Name", "X-Real-Ip", "X-Forwarded-Port"} { // only we send these
+		for _, name := range []string{"Tailscale-Node-Name", "X-Real-Ip", "X-Forwarded-Port", "X-Forwarded-Scheme", "X-Scheme", "X-Request-Id"} { // only we send these
 			backend.Header.Del(name)
 		}
 		backend.Header.Set("X-Forwarded-Proto", cmp.Or(backend.Header.Get("X-Forwarded-Proto"), "http")) // stock leaves that one out

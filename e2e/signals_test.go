@@ -160,4 +160,7 @@ func TestThePageIsOnTheTailnetForNamedCallers(t *testing.T) {
 	for _, path := range []string{"status", "metrics", "debug/logging", "debug/pprof/"} {
 		b.get(t, "http://ops:9004/"+path, http.StatusNotFound)
 	}
+	s.listApps(t, "wiki: {http: 'nowhere.invalid:80'}")
+	a.WaitStatus(t, "the page alone not to count as ready", func(s exposure.Status) bool { return !s.Ready })
+	b.get(t, "http://ops:9004/", http.StatusOK)
 }

@@ -60,6 +60,8 @@ func traceField(r *http.Request) zap.Field {
 // outcome takes our own 503 for no error of the app's. That of a limit or of a missing endpoint is told otherwise.
 func (x *exchange) outcome() tally.Outcome {
 	switch code := x.out.status(); {
+	case x.out.isAbandoned && x.upload != nil && !x.upload.ended.Load():
+		return tally.BrokenOff
 	case x.out.isAbandoned:
 		return tally.Abandoned
 	case code >= http.StatusInternalServerError && (code != http.StatusServiceUnavailable || !x.out.isRefused):
@@ -68,12 +70,13 @@ func (x *exchange) outcome() tally.Outcome {
 	return tally.Unfailed
 }
 
-// isFromApp reports whether the answer is a backend's, or the rule's own content.
+// isFromApp reports whether the answer is a backend's, or the rule's own content. A redirect of ours says nothing of the app.
 func (x *exchange) isFromApp() bool {
 	if x.route == nil || x.out.isRefused || x.out.isAbandoned {
 		return false
 	}
-	return x.call.Response != nil || x.target != "" && x.route.Action.Reply() != "" && !x.route.LeadsToHTTPS()
+	reply := x.route.Action.Reply()
+	return x.call.Response != nil || x.target != "" && (reply == exposure.ReplyText || reply == exposure.ReplyFiles)
 }
 
 // recorder notes what was answered, and how soon.

@@ -92,8 +92,8 @@ func printStatus(out io.Writer, s exposure.Status) error {
 	return nil
 }
 
-// heardStates are those of an app that only its traffic shows, and so no exposure has by itself.
-var heardStates = []exposure.State{exposure.Hanging, exposure.Failing, exposure.NotCalled}
+// heardStates are those of an app that no exposure has by itself.
+var heardStates = []exposure.State{exposure.Hanging, exposure.Failing, exposure.Degraded, exposure.NotCalled}
 
 func statesOfApps(s exposure.Status) map[string]exposure.State {
 	states := map[string]exposure.State{}

@@ -25,6 +25,9 @@ func homeNode(s exposure.Status) exposure.NodeStatus {
 // nodesOfObjects returns a function that gives exposure.Home for what has no node of its own.
 func nodesOfObjects(s exposure.Status) func(exposure.Origin) string {
 	nodes := map[string]string{}
+	for _, app := range s.Apps { // a route is on its Gateway's
+		nodes[app.App] = app.Node
+	}
 	for _, n := range s.Nodes {
 		for _, object := range n.Objects {
 			nodes[object] = n.Object

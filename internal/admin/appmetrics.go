@@ -1,6 +1,8 @@
 package admin
 
 import (
+	"strings"
+
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
@@ -55,7 +57,9 @@ func collectApps(out chan<- prometheus.Metric, apps []exposure.AppStatus, now Sn
 	}
 	for _, app := range apps {
 		collectApp(out, app, problems[app.App])
-		if isLeftOut := app.State == exposure.Refused || app.State == exposure.NoHolder; now.NodePerObject && isLeftOut && !hasNode[app.App] {
+		kind, _, isObject := strings.Cut(app.App, "/")
+		mayHoldNode := now.NodePerObject && isObject && !strings.HasSuffix(kind, "route")
+		if mayHoldNode && !hasNode[app.App] && (app.State == exposure.Refused || app.State == exposure.NoHolder) {
 			out <- flag(nodeReadyDesc, false, app.App)
 		}
 	}

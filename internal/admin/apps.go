@@ -17,7 +17,7 @@ type appFacts struct {
 	pools  []*exposure.PlannedPool
 	expiry time.Time
 	// denies is set if some rule of it only refuses.
-	denies, hasFault, lacksEndpoints bool
+	denies, hasFault bool
 	// node is nil unless one runs for it.
 	node *Node
 }
@@ -45,7 +45,6 @@ func (s Snapshot) appFacts() factsByApp {
 	for _, p := range s.Problems {
 		if facts := all[p.App()]; facts != nil {
 			facts.hasFault = facts.hasFault || !p.Warning && p.Reason != exposure.Starting
-			facts.lacksEndpoints = facts.lacksEndpoints || p.Reason == exposure.NoEndpoints
 		}
 	}
 	delete(all, "")
@@ -66,11 +65,24 @@ func (all factsByApp) addNode(n *Node) {
 			facts.states = append(facts.states, d.State)
 		}
 		facts.pools = append(facts.pools, d.Pools...)
+		if canary, pool := d.Canary(); canary != "" {
+			all.of(canary).addCanary(n, pool, d.State)
+		}
 	})
-	for object, outcome := range n.Plan.Outcomes { // a Gateway or a canary has no exposure of its own
+	for object, outcome := range n.Plan.Outcomes { // a Gateway has no exposure of its own
 		if facts := all[object]; facts != nil && outcome.Accepted && facts.states == nil && !facts.denies && len(n.Plan.Addrs) > 0 {
 			facts.node, facts.states = n, []exposure.State{exposure.Serving}
 		}
+	}
+}
+
+// addCanary takes the state of the exposure that it has joined.
+func (f *appFacts) addCanary(n *Node, pool *exposure.PlannedPool, joined exposure.State) {
+	f.node, f.pools, f.states = n, append(f.pools, pool), append(f.states, joined)
+	if len(pool.Addrs) == 0 {
+		f.states = append(f.states, exposure.NoBackend)
+	} else if pool.Down != "" {
+		f.states = append(f.states, exposure.Down)
 	}
 }
 
@@ -80,12 +92,12 @@ func (f *appFacts) state(endpoints exposure.EndpointCounts, byRequests exposure.
 	switch {
 	case isStarting:
 		return exposure.StillStarting
-	case f.states == nil && f.lacksEndpoints && !f.hasFault:
-		return exposure.NoBackend
 	case f.states == nil && (f.hasFault || f.denies):
 		return exposure.Refused
 	case f.states == nil:
 		return exposure.NoBackend
+	case slices.Equal(f.states, []exposure.State{exposure.Standby}): // no traffic comes to bring what was last heard up to date
+		return exposure.Standby
 	}
 	states := append(slices.Clip(f.states), byRequests)
 	if f.hasFault || f.denies || endpoints.Down > 0 {
@@ -138,7 +150,7 @@ func (s *Server) apps(now Snapshot) []exposure.AppStatus {
 		if isElsewhere && !facts.hasFault {
 			app.State = exposure.NoHolder
 		} else if facts.node != nil {
-			app.Pod = now.podName()
+			app.Node, app.Pod = facts.node.Object, now.podName()
 		}
 		apps = append(apps, app)
 	}

@@ -33,7 +33,7 @@ var (
 	buildDesc       = prometheus.NewDesc("tsappliance_build_info", "Always 1.", []string{"version"}, nil)
 
 	nodeReadyDesc = prometheus.NewDesc("tsappliance_node_ready", "1 while the node of an object serves it.", []string{"node"}, nil)
-	endpointsDesc = prometheus.NewDesc("tsappliance_backend_endpoints", "Addresses of backends, by whether they answer.", []string{"state"}, nil)
+	endpointsDesc = prometheus.NewDesc("tsappliance_backend_endpoints", "Addresses of backends that are down, or else up.", []string{"state"}, nil)
 	keyExpiryDesc = prometheus.NewDesc("tsappliance_node_key_expiry_timestamp_seconds",
 		"When the node's key expires, or 0 if it does not.", nil, nil)
 	certificateExpiryDesc = prometheus.NewDesc("tsappliance_certificate_expiry_timestamp_seconds",

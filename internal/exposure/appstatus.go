@@ -55,6 +55,8 @@ type AppStatus struct {
 	// App is as in Origin.App.
 	App   string `json:"app"`
 	State State  `json:"state"`
+	// Node is the holder of the node that it is on. It is empty for the home node, and for none.
+	Node string `json:"node,omitempty"`
 	// Pod has it, where several share the nodes.
 	Pod       string         `json:"pod,omitempty"`
 	Endpoints EndpointCounts `json:"endpoints"`

@@ -38,6 +38,14 @@ func (d Detail) Link() string {
 	return link.String()
 }
 
+// Canary returns the object that takes some of the exposure's requests, and its Pool. The object is "" if there is none.
+func (d Detail) Canary() (object string, pool *PlannedPool) {
+	if d.rule == nil || len(d.Pools) != 2 || d.rule.Backends()[1].Canary == nil {
+		return "", nil
+	}
+	return d.rule.Backends()[1].Canary.Object, d.Pools[1]
+}
+
 // Certificate returns the chain, in PEM, that the exposure's clients are shown, or "".
 func (d Detail) Certificate() string {
 	if d.listener == nil || !d.listener.TLS {

@@ -220,7 +220,7 @@ func (c *compiler) relayed(streams []streamOffer) {
 			c.report(takenPort(s.Origin, s.frontend(), winner.Origin))
 		default:
 			c.site.Streams = append(c.site.Streams, s.PlannedStream)
-			c.site.serves = c.usePools(s.Origin, s.Backends) || c.site.serves
+			c.site.serves = c.usePools(s.Origin, s.Backends) && !s.IsIncidental || c.site.serves
 		}
 	}
 }

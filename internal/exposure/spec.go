@@ -186,6 +186,8 @@ type Stream struct {
 	// Publishable is set if Funnel may be switched on or off. The Stream is then carried in
 	// one way either way, so that the switch leaves the tailnet's connections open.
 	Publishable bool
+	// IsIncidental marks one that is no reason for the appliance to be ready.
+	IsIncidental bool
 	// InRange marks one of the ports of a range.
 	InRange       bool
 	ProxyProtocol ProxyProtocol

@@ -11,9 +11,11 @@ import (
 )
 
 const (
-	// An app hangs once a request has waited for hangsAfter and no other has been answered meanwhile,
-	// or once mostStalls in a row were given up after stallsAfter or more.
-	hangsAfter, stallsAfter = 10 * time.Second, 500 * time.Millisecond
+	// An app hangs once a request has waited for hangsAfter and no other has been answered meanwhile.
+	// One that has answered a long poll gets twice the time of that, up to mostPatience.
+	hangsAfter, mostPatience = 10 * time.Second, 10 * time.Minute
+	// It also hangs for stallsLast after mostStalls clients in a row have given up, each after stallsAfter or more.
+	stallsAfter, stallsLast = 500 * time.Millisecond, 90 * time.Second
 	mostStalls              = 3
 	// smoothing is about how many requests the latency is an average of.
 	smoothing = 8
@@ -32,10 +34,11 @@ type App struct {
 	requests, errors, abandoned atomic.Int64
 	openFlows, flows            atomic.Int64
 	toBackend, toClient         atomic.Int64
-	// latency is in nanoseconds, and answeredAt in those since epoch.
-	latency, answeredAt atomic.Int64
-	stalls              atomic.Int64
-	isFailing           atomic.Bool
+	// These are in nanoseconds, and the times in those since epoch.
+	latency, longestLatency atomic.Int64
+	answeredAt, stalledAt   atomic.Int64
+	stalls                  atomic.Int64
+	isFailing               atomic.Bool
 
 	mu       sync.Mutex
 	refusals map[string]int64
@@ -89,8 +92,9 @@ const (
 	Unfailed Outcome = iota
 	// Failed is for a 5xx.
 	Failed
-	// Abandoned is for one whose client left before an answer.
+	// Abandoned is for one whose client left as it waited for an answer, and BrokenOff for one that it had yet to send whole.
 	Abandoned
+	BrokenOff
 )
 
 // Ended counts a request, which took latency to have its Outcome.
@@ -100,10 +104,11 @@ func (a *App) Ended(outcome Outcome, latency time.Duration) {
 	}
 	a.requests.Add(1)
 	switch outcome {
-	case Abandoned:
+	case Abandoned, BrokenOff:
 		a.abandoned.Add(1)
-		if latency >= stallsAfter {
+		if outcome == Abandoned && latency >= stallsAfter {
 			a.stalls.Add(1)
+			a.stalledAt.Store(int64(time.Since(epoch)))
 		}
 	case Failed:
 		a.errors.Add(1)
@@ -117,6 +122,9 @@ func (a *App) Heard(began time.Time, latency time.Duration, isError bool) {
 		return
 	}
 	a.answeredAt.Store(int64(began.Sub(epoch) + latency))
+	if !isError && int64(latency) > a.longestLatency.Load() {
+		a.longestLatency.Store(int64(latency))
+	}
 	if average := a.latency.Load(); average != 0 { // a race loses one sample
 		latency = time.Duration(average) + (latency-time.Duration(average))/smoothing
 	}
@@ -176,8 +184,10 @@ func (b *Book) Fill(s *exposure.AppStatus, waiting Waiting, now time.Time) expos
 		s.WaitSeconds = now.Sub(waiting.Since).Seconds()
 		silence = min(now.Sub(waiting.Since), now.Sub(epoch)-time.Duration(a.answeredAt.Load()))
 	}
+	patience := min(max(hangsAfter, 2*time.Duration(a.longestLatency.Load())), mostPatience)
+	hasStalled := a.stalls.Load() >= mostStalls && now.Sub(epoch)-time.Duration(a.stalledAt.Load()) < stallsLast
 	switch {
-	case silence >= hangsAfter || a.stalls.Load() >= mostStalls:
+	case silence >= patience || hasStalled:
 		return exposure.Hanging
 	case a.isFailing.Load():
 		return exposure.Failing

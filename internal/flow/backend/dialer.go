@@ -70,6 +70,14 @@ func (d *Dialer) Failed(addr netip.AddrPort, err error) {
 	}
 }
 
+// RefusedDatagram is Failed for UDP.
+func (d *Dialer) RefusedDatagram(addr netip.AddrPort, err error) {
+	d.Health().RefusedDatagram(addr, err)
+	if d.OnFailure != nil {
+		d.OnFailure(addr)
+	}
+}
+
 // DialTCP connects to the first of addrs that accepts. It dials one address
 // at a time, so a backend never sees a connection that is then abandoned.
 func (d *Dialer) DialTCP(ctx context.Context, addrs []netip.AddrPort) (*Conn, error) {

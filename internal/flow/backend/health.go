@@ -43,6 +43,8 @@ type Health struct {
 type failure struct {
 	cause string
 	at    time.Time
+	// lapses is set for a datagram's. Many servers of those never answer, so no success might come.
+	lapses bool
 }
 
 func wholeHost(addr netip.AddrPort) netip.AddrPort { return netip.AddrPortFrom(addr.Addr(), 0) }
@@ -52,23 +54,37 @@ func (h *Health) hasRoomLocked(addr netip.AddrPort, taken int) bool {
 	return h.backends[addr] || taken < len(h.backends)+maxOthers
 }
 
-// Failed records why addr did not take a flow.
+// Failed records why addr did not take a connection or a request.
 func (h *Health) Failed(addr netip.AddrPort, err error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	failed := failure{causeOf(err), time.Now()}
+	failed := failure{cause: causeOf(err), at: time.Now()}
 	if h.hasRoomLocked(addr, len(h.down)) {
 		mak.Set(&h.down, addr, failed)
 	}
-	if h.backends[wholeHost(addr)] && errors.Is(err, syscall.EHOSTUNREACH) { // anything less may be of one port only
+	_, hostHasAnswered := h.answered[wholeHost(addr)]
+	isOfHost := errors.Is(err, syscall.EHOSTUNREACH) || errors.Is(err, syscall.ENETUNREACH) || failed.cause == timedOut && !hostHasAnswered
+	if h.backends[wholeHost(addr)] && isOfHost { // anything else may be of one port only
 		mak.Set(&h.down, wholeHost(addr), failed)
 	}
 }
 
+// RefusedDatagram is Failed for UDP. That stands for downFor, after which addr counts as not yet called.
+func (h *Health) RefusedDatagram(addr netip.AddrPort, err error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if last, isDown := h.down[addr]; (!isDown || last.lapses) && h.hasRoomLocked(addr, len(h.down)) {
+		mak.Set(&h.down, addr, failure{causeOf(err), time.Now(), true})
+		delete(h.answered, addr)
+	}
+}
+
+const timedOut = "timed out"
+
 // causeOf leaves out whatever differs from one failure to the next, such as a source port.
 func causeOf(err error) string {
 	if os.IsTimeout(err) || errors.Is(err, context.DeadlineExceeded) {
-		return "timed out"
+		return timedOut
 	}
 	if errno, ok := errors.AsType[syscall.Errno](err); ok {
 		return errno.Error()
@@ -140,7 +156,9 @@ func (h *Health) review(backends map[netip.AddrPort]bool, now time.Time) map[net
 	isSpent := func(addr netip.AddrPort, age, longest time.Duration) bool {
 		return !backends[addr] && (h.backends[addr] || age > longest)
 	}
-	maps.DeleteFunc(h.down, func(addr netip.AddrPort, f failure) bool { return isSpent(addr, now.Sub(f.at), downFor) })
+	maps.DeleteFunc(h.down, func(addr netip.AddrPort, f failure) bool {
+		return isSpent(addr, now.Sub(f.at), downFor) || f.lapses && now.Sub(f.at) > downFor
+	})
 	maps.DeleteFunc(h.answered, func(addr netip.AddrPort, at time.Time) bool { return isSpent(addr, now.Sub(at), upFor) })
 	h.backends = backends
 	causes := make(map[netip.AddrPort]string, len(h.down))

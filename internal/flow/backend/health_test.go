@@ -28,3 +28,16 @@ func TestAFailureStandsUntilASuccess(t *testing.T) {
 		t.Error("an address that has left its backend is remembered")
 	}
 }
+
+func TestAServerThatNeverAnswersDatagramsIsNotDownForGood(t *testing.T) {
+	syslog := netip.MustParseAddrPort("10.0.0.7:514")
+	backends := map[netip.AddrPort]bool{syslog: true}
+	var h Health
+	h.RefusedDatagram(syslog, syscall.ECONNREFUSED)
+	if h.review(backends, time.Now())[syslog] == "" {
+		t.Error("it is not down at first")
+	}
+	if h.review(backends, time.Now().Add(2*downFor))[syslog] != "" || h.HaveAnswered()[syslog] {
+		t.Error("later it is down, or up")
+	}
+}
