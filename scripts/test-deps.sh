@@ -36,6 +36,8 @@ need strace strace
 need systemd systemd-analyze
 need prometheus prometheus
 need knot knotd /usr/sbin/knotd
+need haproxy haproxy /usr/sbin/haproxy
+need openssh-client ssh-keyscan
 need chromium chromium
 need chromium-driver chromedriver
 [[ -d /usr/share/fonts/truetype ]] || missing+=(fonts-dejavu-core)
@@ -46,7 +48,6 @@ if [[ ${1:-} == bench ]]; then
 	need wrk wrk
 	need nghttp2-client h2load
 	need nginx-light nginx
-	need haproxy haproxy
 fi
 
 if ((${#missing[@]} == 0)); then

@@ -49,6 +49,7 @@ func TestImage(t *testing.T) {
 	t.Run("run forwards and keeps its address", func(t *testing.T) { testRun(t, b, s) })
 	t.Run("kernel engine names what it lacks", func(t *testing.T) { testCures(t, b, s) })
 	t.Run("labels", func(t *testing.T) { testLabels(t, b, s) })
+	t.Run("five apps on headscale", func(t *testing.T) { testFiveApps(t, b) })
 	t.Run("compat", func(t *testing.T) { testCompat(t, b, s) })
 }
 

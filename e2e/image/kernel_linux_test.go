@@ -56,7 +56,7 @@ func testCompat(t *testing.T, b *box.Box, s site) {
 		}
 	})
 	t.Run("sidecar", func(t *testing.T) { testSidecar(t, b, s) })
-	t.Run("the Compose walk-through", func(t *testing.T) { testCompose(t, b, s) })
+	t.Run("the sidecar under Compose", func(t *testing.T) { testCompose(t, b, s) })
 	t.Run("iptables-nft", func(t *testing.T) { testIPTables(t, b, s, "(nf_tables)") })
 	t.Run("iptables-legacy", func(t *testing.T) {
 		testIPTables(t, b, s, "(legacy)", "--cap-add=NET_RAW", "--tmpfs=/run", "--env=PATH=/legacy:/usr/local/bin:/bin")

@@ -34,7 +34,7 @@ func startSocketProxy(t *testing.T, b *box.Box) *socketProxy {
 		Rewrite:      func(r *httputil.ProxyRequest) { r.Out.URL.Scheme, r.Out.URL.Host = "http", "engine" },
 		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, _ error) { w.WriteHeader(http.StatusBadGateway) },
 		Transport: &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, "unix", b.Path(engineSocket))
+			return new(net.Dialer).DialContext(ctx, "unix", b.Path(box.EngineSocket))
 		}},
 	}
 	allowed := regexp.MustCompile(`/(_ping|events|containers/(\w+/)?json)$`)
@@ -89,7 +89,7 @@ services:
 
 func (p *project) compose(args ...string) string {
 	p.t.Helper()
-	return p.box.Run(p.t, "env", append([]string{"DOCKER_HOST=unix://" + engineSocket, box.KubeProgram(p.t, "docker-compose"), "--file", p.file}, args...)...)
+	return p.box.Run(p.t, "env", append([]string{"DOCKER_HOST=unix://" + box.EngineSocket, box.KubeProgram(p.t, "docker-compose"), "--file", p.file}, args...)...)
 }
 
 func (p *project) up(services ...string) {
@@ -147,7 +147,7 @@ func (p *project) waitAnswer(addr netip.Addr, want string) {
 }
 
 func testLabels(t *testing.T, b *box.Box, s site) {
-	serveDockerAPI(t, b)
+	b.ServeDockerAPI(t)
 	engine := startSocketProxy(t, b)
 	p := newProject(t, b, s, strings.Replace(engine.URL, "http", "tcp", 1))
 	wiki := func(text string) string { return echoService("wiki", text, "labels: [tsappliance.http=8080]") }

@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/tsappliance/tsappliance/internal/testing/lab"
 )
 
 const builderImage = "localhost/box-builder:local"
@@ -91,6 +93,26 @@ func (b *Box) importBuilder(t testing.TB, env goEnv) {
 		args = append(args, "--change", "ENV "+setting)
 	}
 	b.Run(t, "bash", append(args, "-", builderImage)...)
+}
+
+// ImportProgram makes an image that holds only the static program at path, and runs it as user.
+func (b *Box) ImportProgram(t testing.TB, path, image, user string) {
+	t.Helper()
+	const script = `tar -c --mode=755 -C "$1" "$2" | podman import --quiet --change "ENTRYPOINT [\"/$2\"]" --change "USER $3" - "$4"`
+	b.Run(t, "bash", "-o", "pipefail", "-c", script, "import", filepath.Dir(path), filepath.Base(path), user, image)
+}
+
+// EngineSocket is where ServeDockerAPI listens. In a box, /var/run/docker.sock is the same.
+const EngineSocket = "/run/docker.sock"
+
+// ServeDockerAPI has podman do so until the box ends.
+func (b *Box) ServeDockerAPI(t testing.TB) {
+	t.Helper()
+	b.Start(t, "podman", "system", "service", "--time=0", "unix://"+EngineSocket)
+	lab.WaitFor(t, "podman's socket", func() error {
+		_, err := b.Output("podman", "--url", "unix://"+EngineSocket, "version")
+		return err
+	})
 }
 
 // runGo runs the go command outside the box.

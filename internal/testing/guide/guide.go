@@ -49,7 +49,7 @@ func (s Step) goesOn() bool {
 var (
 	changing = regexp.MustCompile(`\b(?:\d+\.){3}\d+(?::\d{5})?\b|\bfd7a:[\da-f:]+|\b(?:\d+[hms])+\b|\b\d{4}-\d\d-\d\d\b`)
 	spaces   = regexp.MustCompile(`[ \t]+`)
-	onlyAsks = regexp.MustCompile(`^(?:curl |kubectl .*\b(?:get|logs|auth) |.*\btsappliance (?:status|migrate\n))`)
+	onlyAsks = regexp.MustCompile(`^(?:curl |ssh-keyscan |kubectl .*\b(?:get|logs|auth) |.*\btsappliance (?:status|migrate\n))`)
 )
 
 // MayRepeat reports whether the command changes nothing, so that a reader would try it until it works.

@@ -14,6 +14,9 @@ import (
 // AppImage is the app of every page. The tests have a stand-in under its name.
 const AppImage = "docker.io/hashicorp/http-echo:1.0"
 
+// ForgeImage is an app with both HTTP and SSH. It has a stand-in too.
+const ForgeImage = "docker.io/gitea/gitea:1.24"
+
 // patience is that of a reader who repeats a command.
 const patience = 2 * time.Minute
 
@@ -52,13 +55,24 @@ func (r Reader) Follow(t *testing.T, name string) {
 }
 
 // BuildApp gives the box's podman the stand-in for AppImage.
-func (r Reader) BuildApp(t *testing.T) {
+func (r Reader) BuildApp(t testing.TB) {
 	t.Helper()
-	build := exec.CommandContext(t.Context(), "go", "build", "-o", filepath.Join(r.Box.Dir, "echo"), "./internal/testing/guide/testdata/echo")
+	r.buildStandIn(t, "echo", AppImage, "65532")
+}
+
+// BuildForge gives it the stand-in for ForgeImage.
+func (r Reader) BuildForge(t testing.TB) {
+	t.Helper()
+	r.buildStandIn(t, "forge", ForgeImage, "0")
+}
+
+func (r Reader) buildStandIn(t testing.TB, program, image, user string) {
+	t.Helper()
+	path := filepath.Join(r.Box.Dir, program)
+	build := exec.CommandContext(t.Context(), "go", "build", "-o", path, "./internal/testing/guide/testdata/"+program)
 	build.Dir, build.Env = r.Root, append(os.Environ(), "CGO_ENABLED=0")
 	if out, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("build the app: %v\n%s", err, out)
 	}
-	r.Box.Run(t, "bash", "-o", "pipefail", "-c",
-		`tar -c --mode=755 -C "$1" echo | podman import --quiet --change 'ENTRYPOINT ["/echo"]' --change 'USER 65532' - "$2"`, "import", r.Box.Dir, AppImage)
+	r.Box.ImportProgram(t, path, image, user)
 }
