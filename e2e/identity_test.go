@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"fmt"
+	"maps"
 	"net/http"
 	"strings"
 	"testing"
@@ -36,6 +37,9 @@ func checkHeaders(t *testing.T, b *browser, url string, want map[string]string) 
 			got[name] = strings.Join(values, "\n")
 		}
 	}
+	want = maps.Clone(want)
+	want["X-Scheme"], want["X-Forwarded-Scheme"] = want["X-Forwarded-Proto"], want["X-Forwarded-Proto"]
+	want["X-Request-Id"] = fmt.Sprintf("%32s", got["X-Request-Id"]) // any of that length
 	if diff := cmp.Diff(want, got); diff != "" {
 		return fmt.Errorf("the headers for %s differ (-want +got):\n%s", url, diff)
 	}

@@ -59,7 +59,7 @@ func collectApps(out chan<- prometheus.Metric, apps []exposure.AppStatus, now Sn
 		collectApp(out, app, problems[app.App])
 		kind, _, isObject := strings.Cut(app.App, "/")
 		mayHoldNode := now.NodePerObject && isObject && !strings.HasSuffix(kind, "route")
-		if mayHoldNode && !hasNode[app.App] && (app.State == exposure.Refused || app.State == exposure.NoHolder) {
+		if mayHoldNode && !hasNode[app.App] && app.State == exposure.Refused {
 			out <- flag(nodeReadyDesc, false, app.App)
 		}
 	}

@@ -33,6 +33,9 @@ type collector struct {
 	percentInForce int
 	// buffers is how much there was at the last call, and settled when memory was last given back.
 	buffers, settled int64
+	// allocated is how much had been in all at looked, and atGiveBack when the process last gave back for being idle.
+	looked                time.Time
+	allocated, atGiveBack int64
 }
 
 func (c *collector) start() {
@@ -52,6 +55,7 @@ func (c *collector) adjust() {
 		unused = withHeadroom(max(upstream.BufferMemory()-oneNodesBuffers, 0))
 		c.adjustPercent(percentFor(c.gogc, liveHeap(), upstream.BufferMemory(), upstream.BufferMemory()-c.buffers))
 		c.giveBackAfterStarts()
+		c.giveBackWhenIdle()
 	} else {
 		c.adjustPercent(percentAlone(c.gogc, liveHeap(), upstream.BufferMemory()))
 	}
@@ -69,11 +73,13 @@ func (c *collector) adjust() {
 // 50 MB, without which it would collect without pause, and then give up holding the heap to the limit.
 func withHeadroom(bytes int64) int64 { return bytes * 100 / 97 }
 
-func liveHeap() int64 {
-	sample := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
+func readMetric(name string) int64 {
+	sample := []metrics.Sample{{Name: name}}
 	metrics.Read(sample)
 	return int64(sample[0].Value.Uint64())
 }
+
+func liveHeap() int64 { return readMetric("/gc/heap/live:bytes") }
 
 func (c *collector) adjustPercent(percent int) {
 	if c.gogc > 0 && max(percent-c.percentInForce, c.percentInForce-percent) > percent/16 {
@@ -109,5 +115,20 @@ func (c *collector) giveBackAfterStarts() {
 	if quiet && max(buffers-c.settled, c.settled-buffers) > 2*oneNodesBuffers {
 		c.settled = buffers
 		time.AfterFunc(2*time.Second, debug.FreeOSMemory) // by then they have logged in
+	}
+}
+
+// giveBackWhenIdle keeps a process that has little to do from sitting on leastGarbage, which is meant for a busy one.
+func (c *collector) giveBackWhenIdle() {
+	const interval, idleAllocates, idleGarbage = 5 * time.Second, 4 << 20, 8 << 20
+	if time.Since(c.looked) < interval {
+		return
+	}
+	allocated := readMetric("/gc/heap/allocs:bytes")
+	isIdle := allocated-c.allocated < idleAllocates
+	c.looked, c.allocated = time.Now(), allocated
+	if isIdle && allocated-c.atGiveBack > max(idleGarbage, (liveHeap()-c.buffers)/2) {
+		c.atGiveBack = allocated
+		debug.FreeOSMemory()
 	}
 }

@@ -54,6 +54,8 @@ type Config struct {
 	Issuer Issuer
 	// Vault, if set, keeps the ACME account and the certificates of Services.
 	Vault Vault
+	// Regulars, if set, is shared with the other nodes of the process.
+	Regulars *Regulars
 	// Orders, if set, spaces the orders for certificates.
 	Orders *rate.Limiter
 	// NeedsTags holds a new node back until it has been given the tags that it asks for.
@@ -238,12 +240,13 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	defer func() { err = errors.Join(err, server.Close()) }()
 	n.client.Store(client)
 	defer n.client.Store(nil)
-	n.work(ctx, state, server, client, key != "")
+	n.work(ctx, state, server, client, key != "", stored.Persist == nil)
 	return nil
 }
 
-// work runs a node that has started until ctx ends, and then hands it over. offered says that tsnet holds an auth key.
-func (n *Node) work(ctx context.Context, state *state, server *tsnet.Server, client *local.Client, offered bool) {
+// work runs a node that has started until ctx ends, and then hands it over. offered says that tsnet holds an auth key,
+// and isNew that the node has never joined.
+func (n *Node) work(ctx context.Context, state *state, server *tsnet.Server, client *local.Client, offered, isNew bool) {
 	recent := readRecentPeers(state.store, time.Now())
 	uncalled := recent
 	maps := n.newMapKeeper(state)
@@ -264,7 +267,11 @@ func (n *Node) work(ctx context.Context, state *state, server *tsnet.Server, cli
 	workers.Go(func() { maps.run(ctx) })
 	workers.Go(func() { n.keepRecentPeers(ctx, state.store, recent) })
 	workers.Go(func() {
-		if n.callRecentPeers(ctx, recent) {
+		callees := recent
+		if isNew {
+			callees.Peers = n.cfg.Regulars.list(time.Now())
+		}
+		if n.callRecentPeers(ctx, callees) {
 			uncalled = recentPeers{}
 		}
 	})

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"slices"
+	"sync"
 	"time"
 
 	"tailscale.com/ipn"
@@ -77,6 +78,7 @@ func (n *Node) keepRecentPeers(ctx context.Context, store ipn.StateStore, stored
 			continue
 		}
 		active := latestOf(inner.RecentPeers(), nil)
+		n.cfg.Regulars.note(active, time.Now())
 		// The time of the last stop must go, or the list would seem old after a kill.
 		isNews := func(peer key.NodePublic) bool {
 			return !stored.Stopped.IsZero() || !slices.Contains(stored.Peers, peer)
@@ -90,4 +92,37 @@ func (n *Node) keepRecentPeers(ctx context.Context, store ipn.StateStore, stored
 			wait = intervalWhenFull
 		}
 	}
+}
+
+// maxRegulars bounds the calls that each new node makes.
+const maxRegulars = 16
+
+// Regulars are the peers that have lately used any node of a process. A client that calls a new node before that has
+// a relay loses its handshake, and would repeat it only after 5 s; so a new node calls these. A nil Regulars has none.
+type Regulars struct {
+	mu      sync.Mutex
+	peers   []key.NodePublic
+	notedAt time.Time
+}
+
+func (r *Regulars) note(active []key.NodePublic, now time.Time) {
+	if r == nil || len(active) == 0 {
+		return
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	peers := latestOf(active, r.peers)
+	r.peers, r.notedAt = peers[:min(len(peers), maxRegulars)], now
+}
+
+func (r *Regulars) list(now time.Time) []key.NodePublic {
+	if r == nil {
+		return nil
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if now.Sub(r.notedAt) > recentFor {
+		return nil
+	}
+	return r.peers
 }

@@ -93,6 +93,7 @@ func Open(ctx context.Context, cfg Config, base node.Config, changed func()) (*S
 
 // New is Open for a process that has opened its own state.
 func New(cfg Config, base node.Config, store *node.Store) *Set {
+	base.Regulars = new(node.Regulars)
 	s := &Set{Store: store, cfg: cfg, base: base, orders: rate.NewLimiter(rate.Every(orderInterval), 1)}
 	s.Reload()
 	return s
