@@ -240,7 +240,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 	defer func() { err = errors.Join(err, server.Close()) }()
 	n.client.Store(client)
 	defer n.client.Store(nil)
-	n.work(ctx, state, server, client, key != "", stored.Persist == nil)
+	n.work(ctx, state, server, client, key != "", !known)
 	return nil
 }
 
@@ -249,6 +249,7 @@ func (n *Node) Run(ctx context.Context, device tun.Device) (err error) {
 func (n *Node) work(ctx context.Context, state *state, server *tsnet.Server, client *local.Client, offered, isNew bool) {
 	recent := readRecentPeers(state.store, time.Now())
 	uncalled := recent
+	defer n.cfg.Regulars.follow(n)()
 	maps := n.newMapKeeper(state)
 	workers := workers{ctx: ctx}
 	workers.Go(func() { n.watch(ctx, client) })
@@ -269,7 +270,7 @@ func (n *Node) work(ctx context.Context, state *state, server *tsnet.Server, cli
 	workers.Go(func() {
 		callees := recent
 		if isNew {
-			callees.Peers = n.cfg.Regulars.list(time.Now())
+			callees.Peers = n.cfg.Regulars.list()
 		}
 		if n.callRecentPeers(ctx, callees) {
 			uncalled = recentPeers{}

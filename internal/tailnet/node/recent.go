@@ -9,6 +9,7 @@ import (
 
 	"tailscale.com/ipn"
 	"tailscale.com/types/key"
+	"tailscale.com/util/mak"
 
 	"github.com/tsappliance/tsappliance/internal/retry"
 	"github.com/tsappliance/tsappliance/internal/tailnet/upstream"
@@ -78,7 +79,6 @@ func (n *Node) keepRecentPeers(ctx context.Context, store ipn.StateStore, stored
 			continue
 		}
 		active := latestOf(inner.RecentPeers(), nil)
-		n.cfg.Regulars.note(active, time.Now())
 		// The time of the last stop must go, or the list would seem old after a kill.
 		isNews := func(peer key.NodePublic) bool {
 			return !stored.Stopped.IsZero() || !slices.Contains(stored.Peers, peer)
@@ -100,29 +100,35 @@ const maxRegulars = 16
 // Regulars are the peers that have lately used any node of a process. A client that calls a new node before that has
 // a relay loses its handshake, and would repeat it only after 5 s; so a new node calls these. A nil Regulars has none.
 type Regulars struct {
-	mu      sync.Mutex
-	peers   []key.NodePublic
-	notedAt time.Time
+	mu    sync.Mutex
+	nodes map[*Node]bool
 }
 
-func (r *Regulars) note(active []key.NodePublic, now time.Time) {
-	if r == nil || len(active) == 0 {
-		return
+// follow counts a running node's peers among them, until stop is called.
+func (r *Regulars) follow(n *Node) (stop func()) {
+	if r == nil {
+		return func() {}
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	peers := latestOf(active, r.peers)
-	r.peers, r.notedAt = peers[:min(len(peers), maxRegulars)], now
+	mak.Set(&r.nodes, n, true)
+	return func() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		delete(r.nodes, n)
+	}
 }
 
-func (r *Regulars) list(now time.Time) []key.NodePublic {
+func (r *Regulars) list() (peers []key.NodePublic) {
 	if r == nil {
 		return nil
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if now.Sub(r.notedAt) > recentFor {
-		return nil
+	for n := range r.nodes {
+		if len(peers) < maxRegulars {
+			peers = latestOf(peers, n.internals.Load().RecentPeers())
+		}
 	}
-	return r.peers
+	return peers[:min(len(peers), maxRegulars)]
 }
