@@ -88,7 +88,7 @@ func TestCanary(t *testing.T) {
 	}{
 		{[]string{"canary-weight=100"}, "", "new"},
 		{[]string{"canary-weight=0"}, "", "old"},
-		{[]string{"canary-weight=5", "canary-weight-total=10"}, "", "newold"},
+		{[]string{"canary-weight=500", "canary-weight-total=1000"}, "", "newold"},
 		{[]string{"canary-weight=100", "canary-by-header=x-try"}, "X-Try: never\r\n", "old"},
 		{[]string{"canary-by-header=x-try", "canary-by-header-value=yes"}, "X-Try: yes\r\n", "new"},
 		{[]string{"canary-by-header=x-try", "canary-by-header-value=yes"}, "X-Try: always\r\n", "old"},
