@@ -73,6 +73,7 @@ func newNodeLoop(cfg nodeConfig, process *shared, log *zap.Logger, turned func()
 		Changed:  n.changed,
 		Draining: n.draining.Load,
 		Moving:   cfg.tenure.IsMoving, Displaced: cfg.tenure.IsLost, Unsure: cfg.tenure.IsUnsure, Rival: cfg.tenure.NoteRival,
+		Waking: cfg.tenure.IsWaking,
 		Funnel: func(conn net.Conn, src netip.AddrPort, port uint16) { n.web.ServeFunnel(conn, src, port) },
 		Denied: func(flow exposure.Flow) { n.engine.Egress().Denied(flow) },
 		TakeAnswer: func(flow exposure.Flow, packet []byte) bool {

@@ -3,16 +3,12 @@
 package e2e
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net/netip"
 	"os"
-	"slices"
 	"testing"
 	"time"
-
-	"tailscale.com/ipn/ipnstate"
 
 	"github.com/tsappliance/tsappliance/internal/testing/lab"
 	"github.com/tsappliance/tsappliance/internal/testing/tailnet"
@@ -27,22 +23,6 @@ func copyIdentity(t *testing.T, from, to *lab.Pod) {
 	lab.Must(t, "read the state", err)
 	lab.Must(t, "write the state", os.WriteFile(to.Path(storedState), text, 0o600))
 	lab.Must(t, "give the state to the pod", os.Chown(to.Path(storedState), lab.Nobody, lab.Nobody))
-}
-
-// peerStatusAt returns what a client knows of the node that has addr.
-func peerStatusAt(t *testing.T, c *lab.Client, addr netip.Addr) *ipnstate.PeerStatus {
-	t.Helper()
-	command := c.Tailscale(t, "status", "--json")
-	command.WantExit(t, 0)
-	var status ipnstate.Status
-	lab.Must(t, "decode the client's status", json.Unmarshal([]byte(command.Stdout.String()), &status))
-	for _, peer := range status.Peer {
-		if slices.Contains(peer.TailscaleIPs, addr) {
-			return peer
-		}
-	}
-	t.Fatalf("%s has no peer at %s", c.Name, addr)
-	return nil
 }
 
 // bestAddressWasDeleted reports whether a client has dropped its direct path to addr at that node's word.
@@ -71,7 +51,7 @@ func TestAStoppingNodeSendsItsClientsToTheRelay(t *testing.T) {
 			client.Reach(t, a)
 			a.Stop(t)
 			lab.WaitFor(t, "the client to leave the direct path", func() error { return bestAddressWasDeleted(t, client, a.Node4) })
-			if path := peerStatusAt(t, client, a.Node4).CurAddr; path != "" {
+			if path := client.PeerAt(t, a.Node4).CurAddr; path != "" {
 				t.Errorf("the client still sends to %s", path)
 			}
 		})
@@ -97,7 +77,7 @@ func TestAMovedNodeCallsAClientThatSendsNothing(t *testing.T) {
 			copyIdentity(t, s.pod, next)
 			next.Run(t, "--dnat", s.backend.IPv4.String())
 			lab.WaitFor(t, "a handshake with the new process", func() error {
-				if last := peerStatusAt(t, s.client, first.Node4).LastHandshake; !last.After(moved) {
+				if last := s.client.PeerAt(t, first.Node4).LastHandshake; !last.After(moved) {
 					return fmt.Errorf("the last was at %v", last)
 				}
 				return nil
@@ -156,7 +136,7 @@ func TestANodeThatReturnsAsHeadscaleGivesUpIsShownOnline(t *testing.T) {
 	pod.Run(t, "--dnat", lab.Silent.String())
 	wasOffline := false
 	lab.WaitFor(t, "the client to see the node online, after headscale's wait", func() error {
-		online := peerStatusAt(t, client, first.Node4).Online
+		online := client.PeerAt(t, first.Node4).Online
 		wasOffline = wasOffline || !online
 		if since := time.Since(killed); !online || since < lastSecond+4*time.Second {
 			return fmt.Errorf("online is %t after %v", online, since)

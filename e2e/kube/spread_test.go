@@ -189,6 +189,28 @@ func TestAPodThatWakesRunsNothingThatItHasLost(t *testing.T) {
 	})
 }
 
+// The client still takes the sleeper's word for a path, since control has not told it of the other pod.
+func TestAPodThatWakesDrawsNoClientBack(t *testing.T) {
+	c := sharedCluster(t)
+	t.Parallel()
+	s := spreadSiteOnHeadscale(t, c)
+	sleeper, other := s.twoPods(t)
+	lost := runsIn(t, sleeper)
+	s.headscale.StopTelling(t, s.client)
+	sleeper.Signal(t, syscall.SIGSTOP)
+	defer sleeper.Signal(t, syscall.SIGCONT)
+	s.waitOnlyIn(t, other)
+	s.waitServed(t) // which leaves the client's probes waiting in the sleeper's sockets
+	sleeper.Signal(t, syscall.SIGCONT)
+	lab.WaitFor(t, "the former pod to stop its nodes", func() error { return differs(runsIn(t, sleeper), nil) })
+	for _, app := range lost {
+		if path := s.client.PeerAt(t, s.addrs[app]).CurAddr; path != "" {
+			t.Errorf("the client sends to %s at %s, though only the relay leads to its new pod", app, path)
+		}
+	}
+	s.waitServed(t)
+}
+
 func TestAllPodsServeOnWhileTheAPIServerIsAway(t *testing.T) {
 	s := newSpreadSite(t, privateCluster)
 	first, second := s.twoPods(t)

@@ -25,6 +25,7 @@ type Pod struct {
 	wake  chan struct{}
 	// changed is nil until Run.
 	changed atomic.Pointer[func()]
+	pulse   pulse
 
 	mu     sync.Mutex
 	mood   Mood

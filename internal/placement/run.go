@@ -65,6 +65,7 @@ func (p *Pod) Run(ctx context.Context, changed func()) {
 	var watching sync.WaitGroup
 	defer watching.Wait()
 	watching.Go(func() { p.store.Watch(ctx, func() { retry.Wake(p.wake) }) })
+	watching.Go(func() { p.pulse.run(ctx) })
 	backoff := retry.Backoff{Min: 10 * time.Millisecond, Max: RenewEvery / 2}
 	for ctx.Err() == nil {
 		err := s.round(ctx)

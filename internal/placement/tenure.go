@@ -62,6 +62,9 @@ func (t *Tenure) IsMoving() bool { return t != nil && t.given.Load() && !t.lost.
 // IsUnsure reports whether the pod may have lost the app without having heard of it.
 func (t *Tenure) IsUnsure() bool { return t != nil && (t.lost.Load() || !t.pod.isSure()) }
 
+// IsWaking reports whether the pod is unsure, and has just stood still for long enough to have lost the app.
+func (t *Tenure) IsWaking() bool { return t != nil && t.pod.pulse.hasJustResumed() && t.IsUnsure() }
+
 // NoteRival says that another process runs the app. It then stops here, until the Table has been read again.
 func (t *Tenure) NoteRival() {
 	if t != nil {

@@ -82,6 +82,8 @@ type Hooks struct {
 	// Unsure, if set, reports whether another process may have the right to the node. Meanwhile
 	// the node does not remind control of this process. Otherwise it does, as soon as it sees a rival.
 	Unsure func() bool
+	// Waking, if set, reports whether the process has just stood still, and is Unsure. Meanwhile the node answers no probe of a path.
+	Waking func() bool
 	// Rival, if set, is called when control shows that another process has started with the node's key, and
 	// each second while it does, but only if Unsure is true. It must not block.
 	Rival func()
@@ -337,8 +339,8 @@ func (n *Node) upstreamHooks() upstream.Hooks {
 			retry.Wake(n.controlChanged)
 		},
 		UpdateRefused: func() { retry.Wake(n.updateRefused) },
-		Described:     n.rivalry.note,
-		Funnel:        n.hooks.Funnel, Denied: n.hooks.Denied, TakeAnswer: n.hooks.TakeAnswer,
+		Described:     n.rivalry.note, WithholdsPongs: n.hooks.Waking,
+		Funnel: n.hooks.Funnel, Denied: n.hooks.Denied, TakeAnswer: n.hooks.TakeAnswer,
 	}
 	if n.cfg.ReadsRoutes {
 		hooks.Routes = func(routes []netip.Prefix) {

@@ -38,6 +38,8 @@ type Hooks struct {
 	// Described is given the disco key with which each of control's maps describes the node, and
 	// this process's own. tsnet holds its main lock.
 	Described func(shown, own key.DiscoPublic)
+	// WithholdsPongs reports whether probes of direct paths are to go unanswered. It must not stay true for long.
+	WithholdsPongs func() bool
 	// Funnel takes over a connection from the internet client at src.
 	Funnel func(conn net.Conn, src netip.AddrPort, port uint16)
 	// Denied takes a peer's word that its access rules have dropped a TCP flow. TakeAnswer is offered
@@ -89,6 +91,7 @@ type extension struct {
 	log      *zap.Logger
 	budgeted chan struct{} // closed once WireGuard's readers may take their buffers
 	staging  *staging
+	pongs    *pongGate
 	// missing names the reaches that found nothing.
 	missing []string
 }
@@ -122,6 +125,7 @@ func newExtension(_ logger.Logf, safe ipnext.SafeBackend) (ipnext.Extension, err
 	ext.boundStaging(engine)
 	ext.findSessions(engine)
 	ext.findDisco(conn)
+	ext.gatePongs(conn)
 	ext.adoptFirstBatch(wrapper)
 	ext.logMissing()
 	ext.hooks.Started(&ext.Internals)
@@ -201,6 +205,7 @@ func (ext *extension) Init(host ipnext.Host) error {
 		}
 	})
 	host.Hooks().MutateNotifyLocked.Add(func(notify *ipn.Notify) {
+		ext.pongs.shutIfWithheld() // each network map resets the gate's switch
 		if len(notify.PeersChanged)+len(notify.PeersRemoved)+len(notify.PeerChangedPatch) > 0 {
 			ext.peerNews.Add(1)
 		}

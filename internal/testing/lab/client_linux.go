@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
 	"tailscale.com/client/local"
 	"tailscale.com/ipn"
+	"tailscale.com/ipn/ipnstate"
 	"tailscale.com/tailcfg"
 	"tailscale.com/types/views"
 )
@@ -117,6 +119,20 @@ func (c *Client) Router(t testing.TB, addr netip.Addr) string {
 		}
 	}
 	return ""
+}
+
+// PeerAt returns what the client knows of the node that has addr.
+func (c *Client) PeerAt(t testing.TB, addr netip.Addr) *ipnstate.PeerStatus {
+	t.Helper()
+	status, err := c.api.Status(t.Context())
+	Must(t, "ask tailscaled for its peers", err)
+	for _, peer := range status.Peer {
+		if slices.Contains(peer.TailscaleIPs, addr) {
+			return peer
+		}
+	}
+	t.Fatalf("%s has no peer at %s", c.Name, addr)
+	return nil
 }
 
 func byFamily(t testing.TB, addrs []netip.Addr) (v4, v6 netip.Addr) {

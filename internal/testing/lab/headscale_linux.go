@@ -109,6 +109,12 @@ func newHeadscale(t testing.TB, program, policy, recordsDir string) *Headscale {
 // Lab returns the one whose nodes it controls.
 func (h *Headscale) Lab() *Lab { return h.lab }
 
+// StopTelling drops all that it sends to a client from now on.
+func (h *Headscale) StopTelling(t testing.TB, c *Client) {
+	t.Helper()
+	h.server.Mute(t, c.IPv4)
+}
+
 // URL returns that of the control server.
 func (h *Headscale) URL() string { return h.lab.controlURL }
 
