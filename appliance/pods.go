@@ -153,7 +153,11 @@ func (f *fleet) startLead(ctx context.Context) *job {
 	return f.startJob(context.WithoutCancel(ctx), j, nil, backoff, func(ctx context.Context) []exposure.Problem {
 		if err := f.pods.State.Hold(ctx, f.pods.Term(placement.Lead), f.recorderChanged); err != nil {
 			tenure.NoteFailure(err)
-			return []exposure.Problem{exposure.ProblemFrom(exposure.Origin{}, exposure.StateNotSaved, err).AsWarning()}
+			problem := exposure.ProblemFrom(exposure.Origin{}, exposure.StateNotSaved, err).AsWarning()
+			if tenure.IsLost() {
+				problem.Cure = "wait a moment: that pod leads now"
+			}
+			return []exposure.Problem{problem}
 		}
 		return nil
 	})
