@@ -33,6 +33,12 @@ func (s domainInState) Write(encoded []byte) error {
 	return cmp.Or(s.store.Damage(), s.store.Unwritable())
 }
 
+// StoredDomain returns what a process that is in no group has stored for its Domain, if anything.
+func StoredDomain(store *node.Store) []byte {
+	encoded, _ := domainInState{store}.Read()
+	return encoded
+}
+
 // domainInGroup is a domain.Store in the Secret that replicas share.
 type domainInGroup struct{ group *group.Group }
 

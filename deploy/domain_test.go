@@ -6,20 +6,22 @@ import (
 	"testing"
 )
 
-func TestDomainReachesOnlyTheAppliance(t *testing.T) {
-	objects := render(t, "tsappliance", everything+`
-domain: {name: example.com, existingSecret: dns, directory: "https://ca.example.com/dir", email: ann@example.com, resolver: 192.0.2.53, records: true}
-`)
+func TestDomainReachesTheCleanupOnlyForRecords(t *testing.T) {
+	const domain = `
+domain: {name: example.com, existingSecret: dns, directory: "https://ca.example.com/dir", email: ann@example.com, resolver: 192.0.2.53, records: `
+	withRecords, without := render(t, "tsappliance", everything+domain+"true}"), render(t, "tsappliance", everything+domain+"false}")
 	for _, line := range []string{
 		"containers.args=--domain=example.com", "containers.args=--acme-directory=https://ca.example.com/dir",
 		"containers.args=--acme-email=ann@example.com", "containers.args=--acme-resolver=192.0.2.53", "containers.args=--dns-records",
 		"containers.envFrom.secretRef.name=dns",
 	} {
-		if !slices.Contains(objects["StatefulSet/tsappliance"].pod(), line) {
-			t.Errorf("the appliance lacks %s", line)
+		for _, workload := range []string{"StatefulSet/tsappliance", "Job/tsappliance-cleanup"} {
+			if !slices.Contains(withRecords[workload].pod(), line) {
+				t.Errorf("%s lacks %s", workload, line)
+			}
 		}
-		if slices.Contains(objects["Job/tsappliance-cleanup"].pod(), line) {
-			t.Errorf("the cleanup has %s", line)
+		if slices.Contains(without["Job/tsappliance-cleanup"].pod(), line) {
+			t.Errorf("a cleanup with no records to remove has %s", line)
 		}
 	}
 }

@@ -62,6 +62,18 @@ func TestDomainRecordsFollowTheApps(t *testing.T) {
 	waitValues(t, d, "_tsappliance."+blogHost, "TXT")
 	waitValues(t, d, nasHost, "A", foreign)
 	lab.Must(t, "order once", checkOrders(d.Pebble, 1))
+
+	// A cleanup that the provider refuses can be repeated.
+	a.Stop(t)
+	cleanup, variables := append([]string{"cleanup", "--dns-records"}, s.pod.Flags...), s.pod.Env
+	s.pod.Env = append(slices.Clip(variables), "RFC2136_TSIG_SECRET=d3Jvbmc=")
+	s.pod.Exec(t, "tsappliance", cleanup...).WantExit(t, 1)
+	waitValues(t, d, shopHost, "A", store.String())
+	s.pod.Env = variables
+	s.pod.Exec(t, "tsappliance", cleanup...).WantExit(t, 0)
+	waitValues(t, d, shopHost, "A", anyHost)
+	waitValues(t, d, "_tsappliance."+shopHost, "TXT")
+	waitValues(t, d, nasHost, "A", foreign)
 }
 
 func TestHeadscaleReadsTheExtraRecords(t *testing.T) {

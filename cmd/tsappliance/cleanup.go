@@ -9,6 +9,9 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/tsappliance/tsappliance/appliance"
+	"github.com/tsappliance/tsappliance/internal/domain"
+	"github.com/tsappliance/tsappliance/internal/kube/group"
 	"github.com/tsappliance/tsappliance/internal/kube/lifecycle"
 	"github.com/tsappliance/tsappliance/internal/kube/secrets"
 	"github.com/tsappliance/tsappliance/internal/placement"
@@ -19,7 +22,9 @@ import (
 )
 
 type cleanupCommand struct {
-	Node nodeFlags `embed:"" group:"node"`
+	Node         nodeFlags        `embed:"" group:"node"`
+	Domain       domainFlags      `embed:"" group:"node"`
+	Certificates certificateFlags `embed:"" group:"node"`
 	// The next two are taken so that the flags of run can be repeated.
 	Endpoints  endpointFlags  `embed:"" group:"node"`
 	Engine     engineFlags    `embed:"" group:"node"`
@@ -30,11 +35,14 @@ type cleanupCommand struct {
 	DeleteRole string         `placeholder:"NAME" group:"cluster" help:"Last, delete this Role and RoleBinding in each namespace but the first."`
 	Timeout    time.Duration  `default:"1m" help:"When to give up. The wait for pods may take as long again, and their grace period."`
 	LogLevel   string         `default:"info" help:"debug, info, warn or error."`
+
+	// records says where the records of --domain are. It is empty if none are kept.
+	records domain.Config
 }
 
 func (*cleanupCommand) Help() string {
 	return `Give it the flags and credentials that run had, once the appliance has stopped. With an OAuth client it deletes ` +
-		`the device, and that of each object; otherwise it logs them out. Once no replica runs, it also releases their Services and deletes what they share. What is gone already counts as done, and what is not ours stays.
+		`the device, and that of each object; otherwise it logs them out. It removes the records of --domain. Once no replica runs, it also releases their Services and deletes what they share. What is gone already counts as done, and what is not ours stays.
 
 Example:
 
@@ -50,6 +58,9 @@ func (c *cleanupCommand) Run() error {
 	}
 	cfg, err := s.nodeConfig()
 	if err != nil {
+		return err
+	}
+	if err := c.findRecords(); err != nil {
 		return err
 	}
 	log, _, err := newLogger(c.LogLevel)
@@ -83,6 +94,19 @@ func (c *cleanupCommand) Run() error {
 	return nil
 }
 
+func (c *cleanupCommand) findRecords() error {
+	name, err := c.Certificates.domainName()
+	if err != nil || !c.Domain.keepsRecords() {
+		return err
+	}
+	own, err := c.Domain.config(name)
+	if err != nil {
+		return err
+	}
+	c.records = *own
+	return nil
+}
+
 // cleanUp goes on after a step that fails, and keeps only what another run needs to repeat that step.
 func (c *cleanupCommand) cleanUp(cfg node.Config, cluster cluster, pods []lifecycle.PodSelector, log *zap.Logger) error {
 	if len(pods) > 0 {
@@ -105,7 +129,7 @@ func (c *cleanupCommand) cleanUp(cfg node.Config, cluster cluster, pods []lifecy
 	var removing sync.WaitGroup
 	var nodeErr error
 	if stored {
-		removing.Go(func() { nodeErr = removeNodes(ctx, cfg, cluster.secret, log) })
+		removing.Go(func() { nodeErr = c.removeNodes(ctx, cfg, cluster.secret, log) })
 	}
 	sharedErr := c.removeShared(ctx, cfg, cluster, log)
 	removing.Wait()
@@ -115,8 +139,8 @@ func (c *cleanupCommand) cleanUp(cfg node.Config, cluster cluster, pods []lifecy
 	return errors.Join(nodeErr, sharedErr)
 }
 
-// removeNodes keeps the process's own state for as long as it lists a node that could not be removed.
-func removeNodes(ctx context.Context, cfg node.Config, secret *secrets.State, log *zap.Logger) error {
+// removeNodes keeps the process's own state for as long as it lists a node or a record that could not be removed.
+func (c *cleanupCommand) removeNodes(ctx context.Context, cfg node.Config, secret *secrets.State, log *zap.Logger) error {
 	var stored nodeset.Config
 	if secret != nil {
 		stored.StoreOf = func(id string) nodeset.Store { return storesBeside(secret)(id, placement.Term{}) }
@@ -125,8 +149,9 @@ func removeNodes(ctx context.Context, cfg node.Config, secret *secrets.State, lo
 	if err != nil {
 		return err
 	}
+	recordsErr := domain.RemoveRecords(ctx, c.records, appliance.StoredDomain(set.Store), log)
 	err = set.ForgetAll(ctx, log)
-	if err := errors.Join(err, set.Close()); err != nil {
+	if err := errors.Join(recordsErr, err, set.Close()); err != nil {
 		return err
 	}
 	return node.Remove(ctx, cfg, log)
@@ -156,10 +181,13 @@ func (c *cleanupCommand) removeShared(ctx context.Context, cfg node.Config, clus
 	if cluster.group == nil {
 		return err
 	}
-	return errors.Join(err, cluster.group.Dissolve(ctx, func(owner string) error {
-		if err := tsapi.Release(ctx, node.New(cfg, log, node.Hooks{}).CallAPI, owner); err != nil {
-			return fmt.Errorf("release the group's Services: %w; supply the OAuth client that made them", err)
-		}
-		return nil
+	return errors.Join(err, cluster.group.Dissolve(ctx, group.Releases{
+		Services: func(owner string) error {
+			if err := tsapi.Release(ctx, node.New(cfg, log, node.Hooks{}).CallAPI, owner); err != nil {
+				return fmt.Errorf("release the group's Services: %w; supply the OAuth client that made them", err)
+			}
+			return nil
+		},
+		Domain: func(stored []byte) error { return domain.RemoveRecords(ctx, c.records, stored, log) },
 	}))
 }

@@ -67,43 +67,47 @@ func (f certificateFlags) promised() (exposure.Spec, error) {
 }
 
 func (s *settings) applyDomain(cfg *appliance.Config) error {
-	f := s.Domain
 	name, err := s.Files.Certificates.domainName()
-	if err != nil {
+	if err != nil || name == "" && s.Domain == (domainFlags{}) {
 		return err
 	}
-	if name == "" && f != (domainFlags{}) {
-		return usagef("--acme-directory, --acme-email, --acme-resolver, --dns-records and --extra-records have no effect without --domain; add it")
-	} else if name == "" {
-		return nil
-	}
-	if (f.DNSRecords || f.ExtraRecords != "") && cfg.Node.Ephemeral && cfg.Group == nil {
+	if name != "" && s.Domain.keepsRecords() && cfg.Node.Ephemeral && cfg.Group == nil {
 		return usagef("--dns-records and --extra-records need stored state, to know their records after a restart; give --state-dir, and no --ephemeral")
 	}
-	own := &domain.Config{Name: name, Directory: cmp.Or(f.ACMEDirectory, letsEncrypt), Email: f.ACMEEmail, ExtraRecords: f.ExtraRecords}
+	cfg.Domain, err = s.Domain.config(name)
+	return err
+}
+
+func (f domainFlags) keepsRecords() bool { return f.DNSRecords || f.ExtraRecords != "" }
+
+// config reads the provider's variables too.
+func (f domainFlags) config(name string) (own *domain.Config, err error) {
+	if name == "" {
+		return nil, usagef("--acme-directory, --acme-email, --acme-resolver, --dns-records and --extra-records have no effect without --domain; add it")
+	}
+	own = &domain.Config{Name: name, Directory: cmp.Or(f.ACMEDirectory, letsEncrypt), Email: f.ACMEEmail, ExtraRecords: f.ExtraRecords}
 	if err := f.check(); err != nil {
-		return err
+		return nil, err
 	}
 	if own.Resolver, err = f.resolver(); err != nil {
-		return err
+		return nil, err
 	}
 	if own.Roots, err = authorityRoots(); err != nil {
-		return err
+		return nil, err
 	}
 	variables := new(providerVariables)
 	if err := variables.apply(own); err != nil {
-		return err
+		return nil, err
 	}
 	if editor, isEditor := own.Provider.(dnszone.Editor); f.DNSRecords && !isEditor {
-		return usagef("--dns-records: EXEC_PATH sets only the records of challenges; use Cloudflare or RFC 2136, or --extra-records")
+		return nil, usagef("--dns-records: EXEC_PATH sets only the records of challenges; use Cloudflare or RFC 2136, or --extra-records")
 	} else if f.DNSRecords {
 		own.Zone = editor
 	}
 	digest := sha256.Sum256(fmt.Appendf(nil, "%q", append(variables.values,
 		name, own.Directory, f.ACMEEmail, f.ACMEResolver, os.Getenv("LEGO_CA_CERTIFICATES"))))
 	own.Digest = fmt.Sprintf("%x", digest[:4])
-	cfg.Domain = own
-	return nil
+	return own, nil
 }
 
 func (f domainFlags) check() error {

@@ -52,6 +52,22 @@ func TestReplicasOrderTheDomainOnce(t *testing.T) {
 	lab.Must(t, "the orders", differs(d.Orders(), 1))
 }
 
+func TestCleanupRemovesAGroupsRecords(t *testing.T) {
+	g := newGroup(t)
+	d := g.Domain(t, longLife)
+	g.addService(t, "web", 8080, plain)
+	g.apply(t, annotated(ingress("shop", domainHost, "web", "ingressClassName: tsappliance"), "tailscale.com/proxy-group: "+groupName))
+	pod, _ := g.replicaPod(t)
+	d.Serve(t, pod)
+	pod.Flags = append(pod.Flags, "--dns-records")
+	a := pod.Start(t, briefDrain, briefHandover)
+	lab.WaitFor(t, "the record", func() error { return differs(len(d.Values(t, domainHost, "A")), 1) })
+	a.Stop(t)
+	g.allowShared(t, "delete, get, list, watch, patch, create")
+	launch(t, pod, "cleanup").WantExit(t, 0)
+	lab.Must(t, "the records that are left", differs(d.Values(t, domainHost, "A"), nil))
+}
+
 func TestPodsThatShareAppsOrderTheDomainOnce(t *testing.T) {
 	s := newSpreadSite(t, sharedCluster)
 	d := s.Domain(t, longLife)
@@ -76,4 +92,11 @@ func TestPodsThatShareAppsOrderTheDomainOnce(t *testing.T) {
 	pods[0].Stop(t)
 	s.waitCertified(t, d, addrs["shop"])
 	lab.Must(t, "the orders", differs(d.Orders(), 1))
+
+	pods[1].Kill(t)
+	hook := s.podOf(t, "Job")
+	d.Serve(t, hook)
+	hook.Flags = append(hook.Flags, "--dns-records")
+	launch(t, hook, "cleanup").WantExit(t, 0)
+	lab.Must(t, "the records that are left", differs(d.Values(t, domainHost, "A"), nil))
 }

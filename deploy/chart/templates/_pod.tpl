@@ -187,3 +187,15 @@ volumes:
 {{- end }}
 {{- end }}
 {{- end }}
+
+{{- define "tsappliance.domainArgs" -}}
+{{- $domain := .Values.domain | default dict }}
+{{- range $key, $flag := dict "name" "domain" "directory" "acme-directory" "email" "acme-email" "resolver" "acme-resolver" }}
+{{- with get $domain $key }}
+- {{ printf "--%s=%s" $flag . | quote }}
+{{- end }}
+{{- end }}
+{{- if $domain.records }}
+- --dns-records
+{{- end }}
+{{- end }}

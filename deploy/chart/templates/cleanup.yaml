@@ -2,6 +2,7 @@
 {{- /* The release's own account and credentials are gone by now, so the hook has its own. */}}
 {{- $hook := dict "root" . "name" (printf "%s-cleanup" (include "tsappliance.fullname" .)) "hook" true }}
 {{- $labels := set (include "tsappliance.selector" . | fromYaml) "app.kubernetes.io/component" "cleanup" }}
+{{- $domain := .Values.domain | default dict }}
 {{- include "tsappliance.access" $hook }}
 ---
 apiVersion: batch/v1
@@ -42,6 +43,13 @@ spec:
             {{- if include "tsappliance.furtherNamespaces" . | fromJsonArray }}
             - {{ printf "--delete-role=%s" (include "tsappliance.furtherName" $hook) | quote }}
             {{- end }}
+            {{- if $domain.records }}
+            {{- include "tsappliance.domainArgs" . | trim | nindent 12 }}
+            {{- end }}
+          {{- if and $domain.records $domain.existingSecret }}
+          envFrom:
+            - secretRef: {name: {{ quote $domain.existingSecret }}}
+          {{- end }}
           {{- include "tsappliance.container" $hook | nindent 10 }}
       securityContext:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}

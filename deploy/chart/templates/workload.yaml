@@ -107,13 +107,8 @@ spec:
             {{- with .Values.defaultTLSSecret }}
             - {{ printf "--default-tls-secret=%s" . | quote }}
             {{- end }}
-            {{- range $key, $flag := dict "name" "domain" "directory" "acme-directory" "email" "acme-email" "resolver" "acme-resolver" }}
-            {{- with get $domain $key }}
-            - {{ printf "--%s=%s" $flag . | quote }}
-            {{- end }}
-            {{- end }}
-            {{- if $domain.records }}
-            - --dns-records
+            {{- with include "tsappliance.domainArgs" . | trim }}
+            {{- . | nindent 12 }}
             {{- end }}
             {{- if .Values.httpRedirect }}
             - --http-redirect

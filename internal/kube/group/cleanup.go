@@ -35,10 +35,17 @@ func (g *Group) Lives(ctx context.Context) (bool, error) {
 	return false, ctx.Err()
 }
 
-// Dissolve deletes what the replicas share, and leaves whatever else has the same names. It first
-// calls release with the group's name in owner references, if it has one, since that is then lost.
-// If release fails, only the Secret with that name is kept.
-func (g *Group) Dissolve(ctx context.Context, release func(owner string) error) error {
+// Releases remove what a group has made outside the cluster.
+type Releases struct {
+	// Services takes the group's name in owner references.
+	Services func(owner string) error
+	// Domain takes what was given to ShareDomain.
+	Domain func(encoded []byte) error
+}
+
+// Dissolve deletes what the replicas share, and leaves whatever else has the same names. It first calls
+// the Releases, since what they need is then lost. If one fails, only the Secret with that is kept.
+func (g *Group) Dissolve(ctx context.Context, release Releases) error {
 	shared, err := g.shared.Fetch(ctx)
 	if err != nil {
 		return err
@@ -56,10 +63,15 @@ func (g *Group) Dissolve(ctx context.Context, release func(owner string) error) 
 		}
 		errs = append(errs, err)
 	}
+	var unreleased error
 	if founded && shared.Data[keyServices] != nil {
-		if err := release(owner); err != nil {
-			return errors.Join(append(errs, err)...)
-		}
+		unreleased = release.Services(owner)
+	}
+	if founded {
+		unreleased = errors.Join(unreleased, release.Domain(shared.Data[keyDomain]))
+	}
+	if unreleased != nil {
+		return errors.Join(append(errs, unreleased)...)
 	}
 	return errors.Join(append(errs, g.removeSecret(ctx, shared, founded, isSharedKey))...)
 }
