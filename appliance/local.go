@@ -61,9 +61,7 @@ func (l *localPorts) apply(n *nodeLoop, plan *exposure.Plan) (problems []exposur
 		}
 		err := l.use(want, localUser{n, localHosts(plan, want)})
 		if err != nil {
-			problems = append(problems, exposure.NewProblem(exposure.Origin{}, exposure.ListenFailed,
-				fmt.Sprintf("local callers are not served: %v", err),
-				"free the port, and allow it with the sysctl net.ipv4.ip_unprivileged_port_start=0, as Docker and the chart's inCluster.enabled do"))
+			problems = append(problems, exposure.ProblemFrom(exposure.Origin{}, exposure.ListenFailed, fmt.Errorf("local callers are not served: %w", err)))
 		}
 		wanted[want.Port] = err == nil
 	}
@@ -98,7 +96,8 @@ func (l *localPorts) use(want exposure.PlannedListener, user localUser) error {
 		}
 		ln, err := net.ListenTCP(network, net.TCPAddrFromAddrPort(netip.AddrPortFrom(l.addr, want.Port)))
 		if err != nil {
-			return err
+			return exposure.Mistakef("%w", err).
+				Cure("free the port, and allow it with the sysctl net.ipv4.ip_unprivileged_port_start=0, as Docker and the chart's inCluster.enabled do")
 		}
 		port = &localPort{Listener: ln}
 		l.open[want.Port] = port
@@ -106,7 +105,7 @@ func (l *localPorts) use(want exposure.PlannedListener, user localUser) error {
 	}
 	isOther := func(u localUser) bool { return u.node != user.node }
 	if port.isTLS != want.TLS && slices.ContainsFunc(port.users, isOther) {
-		return fmt.Errorf("port %d cannot be both HTTP and HTTPS, and another app has it", want.Port)
+		return exposure.Mistakef("port %d cannot be both HTTP and HTTPS, and another app has it", want.Port).Cure("give one of them another port")
 	}
 	port.isTLS = want.TLS
 	if i := slices.IndexFunc(port.users, func(u localUser) bool { return !isOther(u) }); i >= 0 {

@@ -140,6 +140,22 @@ func TestLocalCallersShareOneListener(t *testing.T) {
 		}
 	}
 
+	// 0.0.0.0 leaves the host's IPv6 addresses alone, which may be public.
+	if conn, err := s.backend.DialContext(patiently(t), "tcp", at(s.pod.IPv6, 443).String()); !errors.Is(err, syscall.ECONNREFUSED) {
+		t.Errorf("a call over IPv6 gets %v, %v", conn, err)
+	}
+
+	// An app cannot change what a port speaks for the others.
+	s.listApps(t, append(apps, "clock: {http: {443: WEB}, local: true}")...)
+	a.WaitStatus(t, "the list to be refused", func(st exposure.Status) bool {
+		return slices.ContainsFunc(st.Problems, func(p exposure.Problem) bool { return strings.Contains(p.Message, "443 for HTTPS") })
+	})
+	s.listApps(t, append(apps, "clock: {http: {8443: WEB}, local: true}", "radio: {https: {8443: WEB}, host: radio.example.com, local: true}")...)
+	if clash := a.WaitProblem(t, exposure.ListenFailed); !strings.Contains(clash.Message, "both HTTP and HTTPS") || !strings.Contains(clash.Cure, "another port") {
+		t.Errorf("the problem is %v", clash)
+	}
+	newBrowser(t, fromLAN, s.roots, http1).get(t, "https://tv.example.com/", http.StatusOK)
+
 	s.listApps(t, apps[2])
 	lab.WaitFor(t, "the port to close with its last app", func() error {
 		conn, err := fromLAN(patiently(t), "tcp", ":443")
