@@ -33,13 +33,18 @@ type control struct {
 func (c control) rowID() string { return c.id }
 
 var controls = []control{
-	{"containers-headscale", "headscale", lab.DomainName, func(b *testing.B, sandbox *box.Box) (*box.Home, string) {
-		home := sandbox.StartHome(b, appsApart)
-		return home, home.AuthKey(b, "tag:app")
-	}},
+	{"containers-headscale", "headscale", lab.DomainName, headscaleWith()},
+	{"containers-tuned", "headscale, tuned", lab.DomainName, headscaleWith("HEADSCALE_TUNING_NODE_STORE_BATCH_TIMEOUT=50ms")},
 	{"containers-hosted", "The stand-in for hosted control", "dev.ts.net", func(b *testing.B, sandbox *box.Box) (*box.Home, string) {
 		return sandbox.StartHostedHome(b), "tskey-auth-bench"
 	}},
+}
+
+func headscaleWith(settings ...string) func(*testing.B, *box.Box) (*box.Home, string) {
+	return func(b *testing.B, sandbox *box.Box) (*box.Home, string) {
+		home := sandbox.StartHome(b, appsApart, settings...)
+		return home, home.AuthKey(b, "tag:app")
+	}
 }
 
 // BenchmarkContainers starts labelled containers one by one under podman, with a domain.

@@ -15,6 +15,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/tsappliance/tsappliance/internal/exposure"
 	"github.com/tsappliance/tsappliance/internal/tailnet/node"
@@ -164,6 +165,30 @@ func TestLocalCallersShareOneListener(t *testing.T) {
 		}
 		return nil
 	})
+}
+
+func TestANewAppCallsOnlyTheClientsOfTheOthers(t *testing.T) {
+	s, _ := newSiteWithoutHTTPS(t)
+	stranger := s.Client(t)
+	s.listApps(t, "wiki: {http: WEB}")
+	a := s.startApps(t)
+	wiki := a.WaitNodes(t, "wiki")["wiki"]
+	lab.WaitFor(t, "a reply", func() error { return s.client.Ping(wiki, 56, time.Second) })
+
+	s.listApps(t, "wiki: {http: WEB}", "notes: {http: WEB}")
+	notes := a.WaitNodes(t, "wiki", "notes")["notes"]
+	wasCalled := func(c *lab.Client) bool {
+		return !c.PeerAt(t, notes).LastHandshake.IsZero()
+	}
+	lab.WaitFor(t, "a session that the client has not asked for", func() error {
+		if !wasCalled(s.client) {
+			return errors.New("there is none")
+		}
+		return nil
+	})
+	if wasCalled(stranger) {
+		t.Error("a peer that has used no app was called")
+	}
 }
 
 func TestAnAppAdoptsTheNodeOfItsName(t *testing.T) {

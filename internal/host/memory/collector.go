@@ -33,9 +33,7 @@ type collector struct {
 	percentInForce int
 	// buffers is how much there was at the last call, and settled when memory was last given back.
 	buffers, settled int64
-	// allocated is how much had been in all at looked, and atGiveBack when the process last gave back for being idle.
-	looked                time.Time
-	allocated, atGiveBack int64
+	idleness         idleness
 }
 
 func (c *collector) start() {
@@ -120,15 +118,28 @@ func (c *collector) giveBackAfterStarts() {
 
 // giveBackWhenIdle keeps a process that has little to do from sitting on leastGarbage, which is meant for a busy one.
 func (c *collector) giveBackWhenIdle() {
-	const interval, idleAllocates, idleGarbage = 5 * time.Second, 4 << 20, 8 << 20
-	if time.Since(c.looked) < interval {
-		return
-	}
-	allocated := readMetric("/gc/heap/allocs:bytes")
-	isIdle := allocated-c.allocated < idleAllocates
-	c.looked, c.allocated = time.Now(), allocated
-	if isIdle && allocated-c.atGiveBack > max(idleGarbage, (liveHeap()-c.buffers)/2) {
-		c.atGiveBack = allocated
+	if c.idleness.isTimeToGiveBack(time.Now(), readMetric("/gc/heap/allocs:bytes"), liveHeap()-c.buffers) {
 		debug.FreeOSMemory()
 	}
+}
+
+// idleness follows how many bytes have been allocated in all.
+type idleness struct {
+	looked             time.Time
+	atLook, atGiveBack int64
+}
+
+// isTimeToGiveBack lets garbage grow with the resident heap, as the cost of a collection does.
+func (i *idleness) isTimeToGiveBack(now time.Time, allocated, resident int64) bool {
+	const interval, idleAllocates, idleGarbage = 5 * time.Second, 4 << 20, 4 << 20
+	if now.Sub(i.looked) < interval {
+		return false
+	}
+	isIdle := allocated-i.atLook < idleAllocates
+	i.looked, i.atLook = now, allocated
+	if !isIdle || allocated-i.atGiveBack <= max(idleGarbage, resident/5) {
+		return false
+	}
+	i.atGiveBack = allocated
+	return true
 }

@@ -2,6 +2,7 @@ package memory
 
 import (
 	"testing"
+	"time"
 )
 
 func TestGarbageFollowsWhatIsResident(t *testing.T) {
@@ -27,6 +28,31 @@ func TestOneNodesGarbageGrowsWithHalfItsHeap(t *testing.T) {
 	for live, want := range map[int64]int{0: 100, 40 * mb: 100, 80 * mb: 50, 1040 * mb: 48} {
 		if got := percentAlone(100, live, 40*mb); got != want {
 			t.Errorf("%d MB: %d%%, want %d%%", live/mb, got, want)
+		}
+	}
+}
+
+func TestOnlyAnIdleProcessGivesItsGarbageBack(t *testing.T) {
+	const mb = 1 << 20
+	for _, c := range []struct {
+		name                string
+		perSecond, resident int64
+		want                int
+	}{
+		{"asleep", 0, 20 * mb, 0},
+		{"idle", mb / 4, 20 * mb, 5},
+		{"idle, with a large heap", mb / 4, 100 * mb, 1},
+		{"busy", 10 * mb, 20 * mb, 0},
+	} {
+		var i idleness
+		began, got := time.Now(), 0
+		for second := range int64(101) {
+			if i.isTimeToGiveBack(began.Add(time.Duration(second)*time.Second), second*c.perSecond, c.resident) {
+				got++
+			}
+		}
+		if got != c.want {
+			t.Errorf("%s: %d times in 100 s, want %d", c.name, got, c.want)
 		}
 	}
 }

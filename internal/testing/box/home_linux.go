@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -31,11 +32,11 @@ type Home struct {
 	box *Box
 }
 
-// StartHome returns one on headscale, which ends with the test. It takes the ports of StartTailnet.
-func (b *Box) StartHome(t testing.TB, policy string) *Home {
+// StartHome returns one on headscale, which ends with the test. It takes the ports of StartTailnet. settings are variables for headscale.
+func (b *Box) StartHome(t testing.TB, policy string, settings ...string) *Home {
 	t.Helper()
 	h, relay := b.prepareHome(t)
-	h.startHeadscale(t, relay, policy)
+	h.startHeadscale(t, relay, policy, settings)
 	h.join(t, h.AuthKey(t, "tag:member"))
 	return h
 }
@@ -63,14 +64,15 @@ func (b *Box) prepareHome(t testing.TB) (h *Home, standIn *tailnet.Tailnet) {
 	return h, standIn
 }
 
-func (h *Home) startHeadscale(t testing.TB, relay *tailnet.Tailnet, policy string) {
+func (h *Home) startHeadscale(t testing.TB, relay *tailnet.Tailnet, policy string, settings []string) {
 	t.Helper()
 	addr := netip.AddrPortFrom(Addr, 8085)
 	h.URL, h.Config = "http://"+addr.String(), filepath.Join(h.box.Dir, "config.yaml")
 	for path, text := range lab.HeadscaleFiles(t, addr, "/run", h.box.Dir, relay, policy) {
 		lab.Must(t, "write "+path, os.WriteFile(path, []byte(text), 0o600))
 	}
-	h.box.Start(t, "env", "HEADSCALE_DNS_EXTRA_RECORDS_PATH="+RecordsDir+"/records.json", headscale(t), "--config", h.Config, "serve")
+	command := []string{"HEADSCALE_DNS_EXTRA_RECORDS_PATH=" + RecordsDir + "/records.json", headscale(t), "--config", h.Config, "serve"}
+	h.box.Start(t, "env", slices.Concat(settings, command)...)
 	lab.WaitFor(t, "headscale to start", func() error {
 		_, err := h.box.Output("curl", "--fail", "--max-time", "5", h.URL+"/health")
 		return err

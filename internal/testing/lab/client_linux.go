@@ -121,18 +121,21 @@ func (c *Client) Router(t testing.TB, addr netip.Addr) string {
 	return ""
 }
 
-// PeerAt returns what the client knows of the node that has addr.
-func (c *Client) PeerAt(t testing.TB, addr netip.Addr) *ipnstate.PeerStatus {
+// PeerAt waits until the client knows of the node that has addr, and returns what.
+func (c *Client) PeerAt(t testing.TB, addr netip.Addr) (found *ipnstate.PeerStatus) {
 	t.Helper()
-	status, err := c.api.Status(t.Context())
-	Must(t, "ask tailscaled for its peers", err)
-	for _, peer := range status.Peer {
-		if slices.Contains(peer.TailscaleIPs, addr) {
-			return peer
+	WaitFor(t, c.Name+" to have a peer at "+addr.String(), func() error {
+		status, err := c.api.Status(t.Context())
+		Must(t, "ask tailscaled for its peers", err)
+		for _, peer := range status.Peer {
+			if slices.Contains(peer.TailscaleIPs, addr) {
+				found = peer
+				return nil
+			}
 		}
-	}
-	t.Fatalf("%s has no peer at %s", c.Name, addr)
-	return nil
+		return errors.New("it has none")
+	})
+	return found
 }
 
 func byFamily(t testing.TB, addrs []netip.Addr) (v4, v6 netip.Addr) {
